@@ -1,0 +1,33 @@
+"""Personalized federated learning for Vision Transformers, built on Flower.
+
+The public interface is `__all__` here, `fl_sim.strategies.__all__`, and the two Flower apps
+`fl_sim.server_app:app` and `fl_sim.client_app:app`. Every other module is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fl_sim.basics.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from fl_sim.launcher import run
+    from fl_sim.methods.base import Method
+    from fl_sim.methods.trainer import Trainer
+    from fl_sim.models.layers import layer_names
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "Method", "RunError", "Trainer", "layer_names", "run"]
+
+# Imported on first use: PyTorch takes seconds to load, and several processes never need it.
+_HOMES = {
+    "Method": "fl_sim.methods.base",
+    "Trainer": "fl_sim.methods.trainer",
+    "layer_names": "fl_sim.models.layers",
+    "run": "fl_sim.launcher",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fl_sim' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,1 @@
+"""Internal: errors, seeds, limits and file formats that every layer uses."""

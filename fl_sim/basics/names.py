@@ -1,0 +1,34 @@
+"""Names that people chose for classes, domains and clients."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+from fl_sim.basics.seeds import digest
+
+
+def name_key(name: str) -> str:
+    """Equal for two spellings of one name: macOS decomposes accents, and people vary the case."""
+    return unicodedata.normalize("NFC", name).strip().casefold()
+
+
+def natural_order(names: Iterable[str]) -> list[str]:
+    """Sorted without regard to case, and with 2 before 10."""
+
+    def key(name: str) -> tuple[str, str]:
+        return re.sub(r"\d+", lambda number: number[0].zfill(20), name_key(name)), name
+
+    return sorted(names, key=key)
+
+
+def unify(names: list[str]) -> list[str]:
+    """The same list, with one spelling for each name."""
+    spellings = {name: name_key(name) for name in sorted(set(names))}
+    chosen = {key: unicodedata.normalize("NFC", name).strip() for name, key in spellings.items()}
+    return [chosen[spellings[name]] for name in names]
+
+
+def file_name(name: str) -> str:
+    """A name that is safe as one path component on any file system, and unique to `name`."""
+    plain = re.sub(r"[^a-z0-9_-]+", "_", name.lower()).lstrip("-")[:80]
+    return plain if plain and plain == name else f"{plain}.{digest(name)[:8]}"

@@ -1,0 +1,19 @@
+"""Randomness is derived from what it is for, never carried, so order and resuming change no bit."""
+
+import hashlib
+import json
+
+import numpy as np
+
+
+def digest(*parts: object) -> str:
+    """A short, stable hash of JSON-like values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def derive_seed(seed: int, *purpose: str | int) -> int:
+    return int(digest(seed, *purpose), 16) >> 1
+
+
+def derive_rng(seed: int, *purpose: str | int) -> np.random.Generator:
+    return np.random.default_rng(derive_seed(seed, *purpose))

@@ -1,0 +1,1 @@
+"""Internal: runs a method for a client, and keeps that client's private state."""

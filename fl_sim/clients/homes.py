@@ -1,0 +1,69 @@
+"""Where a client's images and state are."""
+
+from abc import ABC, abstractmethod
+from functools import lru_cache
+from pathlib import Path
+
+from fl_sim.basics.errors import MachineError
+from fl_sim.basics.tensor_files import Tensors
+from fl_sim.data.listing import file_stamp
+from fl_sim.data.selections import ClientData, load_selections
+from fl_sim.messages import FileWire, Report, Task, Wire
+from fl_sim.plan import Job
+from fl_sim.runs.folder import RunFolder
+
+
+class Home(ABC):
+    job: Job
+    wire: Wire
+
+    @abstractmethod
+    def data(self, client: str) -> ClientData: ...
+
+    @abstractmethod
+    def folder(self, client: str) -> Path: ...
+
+    def check(self) -> None:  # noqa: B027
+        """Raise now if the client's work would fail later."""
+
+    def evaluated(self, task: Task, shared: Tensors, private: Tensors) -> None:  # noqa: B027
+        """Told of the tensors that an evaluation used."""
+
+    def sending(self, task: Task, report: Report, tensors: Tensors) -> None:  # noqa: B027
+        """Told of everything that leaves, before it does."""
+
+
+class SimulatedHome(Home):
+    """Any worker serves any client, from the run folder and the cache."""
+
+    def __init__(self, task: Task) -> None:
+        self._run = RunFolder(Path(task.folder))
+        self.job = task.job
+        self.wire = FileWire(self._run.exchange) if task.wire == "file" else Wire()
+
+    def data(self, client: str) -> ClientData:
+        return self._everyone()[client]
+
+    def folder(self, client: str) -> Path:
+        return self._run.client(client)
+
+    def check(self) -> None:
+        _require_visible(self._run.split_file, "out")
+        _require_visible(self.data(self.job.clients[0])["train"].cache.folder, "cache-dir")
+
+    def _everyone(self) -> dict[str, ClientData]:
+        _require_visible(self._run.split_file, "out")
+        return _selections(self._run.split_file, file_stamp(self._run.split_file))
+
+
+@lru_cache(maxsize=1)
+def _selections(path: Path, stamp: str) -> dict[str, ClientData]:
+    return load_selections(path)
+
+
+def _require_visible(path: Path, key: str) -> None:
+    if not path.exists():
+        raise MachineError(
+            f"a worker cannot see {path}.\nOn several machines, `{key}` must be a shared folder "
+            "that has the same path on each."
+        )

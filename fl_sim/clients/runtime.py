@@ -1,0 +1,117 @@
+"""Carries out a task. It alone loads, saves and uploads, so a method cannot leak a tensor."""
+
+import logging
+import math
+
+import numpy as np
+import torch
+from flwr.app import ArrayRecord, RecordDict
+
+from fl_sim.basics.errors import InputError, MachineError
+from fl_sim.basics.tensor_files import Tensors, save_transient
+from fl_sim.clients.homes import Home
+from fl_sim.clients.state import StateStore
+from fl_sim.messages import Report, Task, check_finite, reply_content
+from fl_sim.methods.workbench import Workbench
+from fl_sim.models.devices import choose_device, is_out_of_memory
+from fl_sim.plan import Job, Turn
+
+log = logging.getLogger("fl_sim")
+
+_warm: list[Workbench] = []
+
+
+def warm_bench(job: Job) -> Workbench:
+    """Building a model costs more than a small client's round, so each process keeps its last."""
+    torch.set_num_threads(job.settings.threads)
+    if not _warm or _warm[0].job != job:
+        cool_down()
+        _warm.append(Workbench(job, choose_device(job.settings.device)))
+    return _warm[0]
+
+
+def cool_down() -> None:
+    _warm.clear()
+
+
+def perform(task: Task, arrays: ArrayRecord | None, home: Home) -> RecordDict:
+    reports: list[Report] = []
+    uploads: dict[str, ArrayRecord] = {}
+    shared: Tensors | None = None
+    for client in task.versions:
+        try:
+            if shared is None:
+                shared = {} if arrays is None else home.wire.unpack(arrays)
+            report, tensors = _serve(task, client, shared, home)
+            home.sending(task, report, tensors)
+            if task.kind == "train":
+                uploads[client] = home.wire.pack(tensors)
+        except Exception as error:  # one client's failure must not cost the others their round
+            log.debug("client %s failed", client, exc_info=True)
+            report = _failure(client, error)
+            if not report.machine_fault:
+                cool_down()  # the method may have left the model in any state
+            home.sending(task, report, {})
+        reports.append(report)
+    return reply_content(reports, uploads)
+
+
+def _failure(client: str, error: Exception) -> Report:
+    if is_out_of_memory(error):
+        advice = (
+            "Lower `workers`, or else `batch-size` or `image-size`; `precision` bf16 also helps."
+        )
+        return Report(
+            client=client, error=f"client {client} ran out of memory. {advice}", machine_fault=True
+        )
+    ours = isinstance(error, MachineError | InputError)
+    text = str(error) if ours else f"{type(error).__name__}: {error}"
+    return Report(client=client, error=text[:2000], machine_fault=isinstance(error, MachineError))
+
+
+def _serve(task: Task, client: str, shared: Tensors, home: Home) -> tuple[Report, Tensors]:
+    store = StateStore(home.folder(client), task.job.run_id)
+    if task.kind == "finish":
+        store.keep_only(task.versions[client])
+        return Report(client=client), {}
+    if task.kind == "check":
+        home.check()
+        return Report(client=client, device=warm_bench(home.job).device.type), {}
+    assert task.turn is not None
+    bench = warm_bench(home.job)
+    private = store.load(task.versions[client] if bench.names("private") else 0)
+    bench.load(shared, private)
+    if task.kind == "train":
+        store.keep_only(task.versions[client])
+        return _train(bench, client, task.turn, home, store)
+    report = _evaluate(bench, client, task.turn, home)
+    home.evaluated(task, shared, private)
+    return report, {}
+
+
+def _train(
+    bench: Workbench, client: str, turn: Turn, home: Home, store: StateStore
+) -> tuple[Report, Tensors]:
+    loss = bench.train(client, turn, home.data(client))._mean_loss()
+    if not math.isfinite(loss):
+        raise FloatingPointError("its loss is NaN or infinite; a lower `lr` may help")
+    if private := bench.read(bench.names("private")):
+        check_finite(private)
+        store.save(turn.round, private)
+    return Report(client=client, loss=loss), bench.read(
+        bench.sent_by(client, bench.phases[turn.phase])
+    )
+
+
+def _evaluate(bench: Workbench, client: str, turn: Turn, home: Home) -> Report:
+    data = home.data(client)
+    evaluation, logits = bench.evaluate(client, turn, data)
+    if turn.final and logits is not None:
+        test = data["test"]
+        predictions = {
+            "logits": logits,
+            "labels": test.labels(bench.job.classes),
+            "indices": np.array(test.indices),
+        }
+        save_transient(home.folder(client) / "predictions.safetensors", predictions)
+    return Report(client=client, evaluation=evaluation)

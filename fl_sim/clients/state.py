@@ -1,0 +1,37 @@
+"""A client's private tensors on its own disk, versioned by the round that made them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fl_sim.basics.errors import MachineError
+from fl_sim.basics.tensor_files import Tensors, load_tensors, save_tensors
+
+
+@dataclass(frozen=True)
+class StateStore:
+    """Only the server's checkpoint knows which version counts, so every task names one."""
+
+    folder: Path
+    run_id: str
+
+    def load(self, version: int) -> Tensors:
+        if version == 0:
+            return {}
+        tensors, note = load_tensors(self._path(version))
+        if note["run"] != self.run_id:
+            raise MachineError(
+                f"{self._path(version)} belongs to another run. Restore this run's from a backup."
+            )
+        return tensors
+
+    def save(self, version: int, tensors: Tensors) -> None:
+        save_tensors(self._path(version), tensors, {"run": self.run_id})
+
+    def keep_only(self, version: int) -> None:
+        """Safe only for a committed version."""
+        for path in self.folder.glob("state-*"):
+            if path != self._path(version):
+                path.unlink(missing_ok=True)
+
+    def _path(self, version: int) -> Path:
+        return self.folder / f"state-{version:06}.safetensors"

@@ -1,0 +1,1 @@
+"""Internal: sources of images, their cache, and batches from it."""

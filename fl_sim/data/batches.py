@@ -1,0 +1,63 @@
+"""From cached bytes to what the model sees. Bytes travel to the device, and grow there."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    side: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(array)
+    # A copy from pinned memory does not wait for the GPU's queue to drain.
+    return (
+        tensor.pin_memory().to(device, non_blocking=True)
+        if device.type == "cuda"
+        else tensor.to(device)
+    )
+
+
+class Preprocessor:
+    def __init__(self, preprocessing: Preprocessing, device: torch.device) -> None:
+        self.preprocessing = preprocessing
+        self.device = device
+        mean, std = (
+            torch.tensor(v).view(1, -1, 1, 1) for v in (preprocessing.mean, preprocessing.std)
+        )
+        self._mean, self._std = (255 * mean).to(device), (255 * std).to(device)
+
+    def __call__(self, pixels: np.ndarray) -> Tensor:
+        """(images, height, width, 1 or 3) bytes to normalized (images, 3, side, side) floats."""
+        images = to_device(pixels, self.device).permute(0, 3, 1, 2).contiguous().float()
+        side = self.preprocessing.side
+        if images.shape[2:] != (side, side):
+            shrinking = max(images.shape[2:]) > side
+            images = functional.interpolate(
+                images, (side, side), mode="bilinear", antialias=shrinking
+            )
+        return (images - self._mean) / self._std
+
+
+def augment(pixels: np.ndarray, kind: str, rng: np.random.Generator) -> np.ndarray:
+    """Shift each image by up to an eighth of its side, and with `crop-flip` mirror half of them."""
+    count, height, width, _ = pixels.shape
+
+    def shifted(length: int) -> np.ndarray:
+        reach = max(1, length // 8)
+        return (np.arange(length) + rng.integers(-reach, reach + 1, (count, 1))).clip(0, length - 1)
+
+    rows, columns = shifted(height), shifted(width)
+    if kind == "crop-flip":
+        columns = np.where(rng.random((count, 1)) < 0.5, columns[:, ::-1], columns)
+    augmented: np.ndarray = pixels[
+        np.arange(count)[:, None, None], rows[:, :, None], columns[:, None, :]
+    ]
+    return augmented

@@ -1,0 +1,127 @@
+"""Images decoded once, into a uint8 file that every worker memory-maps."""
+
+import hashlib
+import shutil
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from fl_sim.basics.errors import InputError, MachineError
+from fl_sim.basics.files import read_json, write_json, writing
+from fl_sim.basics.seeds import digest
+from fl_sim.basics.tensor_files import load_tensors, save_tensors
+from fl_sim.data.listing import Source
+from fl_sim.partitions.samples import UNDECIDED, Samples
+
+_FORMAT = 1
+_PIXELS, _INDEX, _COLUMNS = "pixels.u8", "index.safetensors", "columns.json"
+
+
+@dataclass(frozen=True)
+class ImageCache:
+    folder: Path
+
+    @cached_property
+    def _index(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        if not self.folder.is_dir():
+            raise MachineError(
+                f"the decoded images in {self.folder} are gone. Run the same command to decode them again."
+            )
+        return load_tensors(self.folder / _INDEX)
+
+    @cached_property
+    def pixels(self) -> np.ndarray:
+        """Shaped (images, height, width, channels)."""
+        return np.asarray(np.memmap(self.folder / _PIXELS, np.uint8, "r", shape=self.shape))
+
+    @cached_property
+    def columns(self) -> dict[str, list[str]]:
+        columns: dict[str, list[str]] = read_json(self.folder / _COLUMNS)
+        return columns
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._index[1]["shape"])
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self._index[1]["classes"])
+
+    @property
+    def notes(self) -> list[str]:
+        return list(self._index[1]["notes"])
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self._index[0]["labels"]
+
+    @property
+    def digests(self) -> np.ndarray:
+        return self._index[0]["digests"]
+
+    def samples(self, keep_official_splits: bool) -> Samples:
+        splits = self._index[0]["splits"]
+        if self._index[1]["official_splits"] and not keep_official_splits:
+            splits = np.full_like(splits, UNDECIDED)
+        named = [
+            np.array(self.columns[key]) if key in self.columns else None
+            for key in ("domain", "client", "group")
+        ]
+        return Samples(self.labels, self.digests, splits, *named)
+
+    def describe(self, index: int) -> str:
+        return self.columns["path"][index] if "path" in self.columns else f"image {index}"
+
+    def is_whole(self) -> bool:
+        try:
+            return self.pixels.size > 0 and isinstance(self.columns, dict)
+        except (MachineError, InputError, OSError, ValueError):
+            return False
+
+
+def cached(source: Source, identity: object, root: Path) -> ImageCache:
+    """The cache of `source`, built now if its files are new. An outdated one is deleted."""
+    home = root / "images" / digest(_FORMAT, identity)
+    folder = home / digest(source.stamp)
+    if (cache := ImageCache(folder)).is_whole():
+        return cache
+    with writing(home):
+        home.mkdir(parents=True, exist_ok=True)
+        with FileLock(home.with_suffix(".lock")):
+            if not ImageCache(folder).is_whole():
+                shutil.rmtree(home)
+                try:
+                    _build(source, folder)
+                except BaseException:
+                    shutil.rmtree(folder, ignore_errors=True)
+                    raise
+    return ImageCache(folder)
+
+
+def _build(source: Source, folder: Path) -> None:
+    listing, chunks = source.read()
+    folder.mkdir(parents=True)
+    digests = bytearray()
+    # Appended, not mapped, so that memory stays flat however large the cache grows.
+    with (folder / _PIXELS).open("wb") as file:
+        for chunk in map(np.ascontiguousarray, chunks):
+            file.write(chunk.data)
+            for image in chunk:
+                digests += hashlib.sha256(image.data).digest()[:8]
+    write_json(folder / _COLUMNS, listing.columns)
+    index = {
+        "labels": listing.labels.astype(np.int64),
+        "splits": listing.splits.astype(np.int64),
+        "digests": np.frombuffer(digests, "<i8"),
+    }
+    about = {
+        "shape": [len(listing.labels), *chunk.shape[1:]],
+        "classes": listing.classes,
+        "notes": listing.notes,
+        "official_splits": source.official_splits,
+    }
+    save_tensors(folder / _INDEX, index, about)  # last: it marks the cache as whole

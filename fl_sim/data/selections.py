@@ -1,0 +1,81 @@
+"""Which images of which cache each client holds, and the file that records it."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fl_sim.basics.names import name_key
+from fl_sim.basics.tensor_files import load_tensors, save_tensors
+from fl_sim.data.cache import ImageCache
+from fl_sim.partitions.samples import ClientSplit
+from fl_sim.plan import Holding
+
+
+@dataclass(frozen=True)
+class Selection:
+    cache: ImageCache
+    indices: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def labels(self, classes: Sequence[str]) -> np.ndarray:
+        """Matched by name, so that a class that this source lacks shifts no label."""
+        code = {name_key(name): label for label, name in enumerate(classes)}
+        codes = np.array([code.get(name_key(name), -1) for name in self.cache.classes])
+        labels: np.ndarray = codes[self.cache.labels[self.indices]]
+        return labels
+
+    def fingerprint(self) -> str:
+        """Of the images and their labels, in order, wherever they are stored."""
+        content = np.stack([self.cache.digests[self.indices], self.cache.labels[self.indices]])
+        return hashlib.sha256(content.tobytes()).hexdigest()[:16]
+
+
+ClientData = dict[str, Selection]
+"""By split: train, val and test."""
+
+
+def select(cache: ImageCache, split: ClientSplit) -> ClientData:
+    return {name: Selection(cache, indices) for name, indices in split.parts().items()}
+
+
+def count(data: ClientData, classes: Sequence[str] = ()) -> Holding:
+    """With `classes`, it also counts each class."""
+    sizes = {f"n_{split}": len(selection) for split, selection in data.items()}
+    labels = [
+        selection.labels(classes) for selection in data.values() if classes and len(selection)
+    ]
+    values, counts = np.unique(np.concatenate(labels or [[]]), return_counts=True)
+    return Holding.model_validate(
+        {**sizes, "class_counts": dict(zip(values.tolist(), counts.tolist(), strict=True))}
+    )
+
+
+def save_selections(path: Path, clients: dict[str, ClientData]) -> None:
+    caches: dict[str, int] = {}
+    spans: dict[str, dict[str, list[int]]] = {name: {} for name in clients}
+    end = 0
+    for name, data in clients.items():
+        for split, selection in data.items():
+            cache = caches.setdefault(str(selection.cache.folder), len(caches))
+            spans[name][split] = [cache, end, end := end + len(selection)]
+    indices = np.concatenate([one.indices for data in clients.values() for one in data.values()])
+    save_tensors(
+        path, {"indices": indices.astype(np.int64)}, {"caches": list(caches), "spans": spans}
+    )
+
+
+def load_selections(path: Path) -> dict[str, ClientData]:
+    tensors, note = load_tensors(path)
+    caches = [ImageCache(Path(folder)) for folder in note["caches"]]
+    return {
+        name: {
+            split: Selection(caches[cache], tensors["indices"][start:end])
+            for split, (cache, start, end) in spans.items()
+        }
+        for name, spans in note["spans"].items()
+    }

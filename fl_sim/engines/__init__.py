@@ -1,0 +1,1 @@
+"""Internal: all that knows how Flower's and Ray's processes start and stop."""

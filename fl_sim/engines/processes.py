@@ -1,0 +1,137 @@
+"""Flower's programs as children: in a private home, silent to outside hosts, and never orphaned."""
+
+import os
+import shutil
+import site
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from fl_sim.basics.errors import EngineError, RunError
+from fl_sim.engines import guardian
+
+_LONGEST_TEMP_PATH = 20  # Ray's sockets lie deep inside, and a socket's path may have 107 bytes
+_START_SECONDS = 180
+
+QUIET = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps Ray on loopback
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+
+
+def quiet_environment(home: Path) -> dict[str, str]:
+    """An environment with `home` as its home, in which the user's caches and packages still work."""
+    # Without this file in its home, Ray asks the cloud metadata addresses who hosts it.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
+    kept = {"XDG_CACHE_HOME": cache, "PYTHONUSERBASE": site.getuserbase()}
+    scripts = [sysconfig.get_path("scripts"), str(Path(site.getuserbase()) / "bin")]
+    imports = [
+        os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path
+    ]
+    if (root := Path(__file__).parents[2]).name != "site-packages":
+        imports.insert(0, str(root))
+    direct = ",".join(
+        filter(
+            None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1,localhost"]
+        )
+    )
+    return {
+        **kept,
+        **os.environ,
+        **QUIET,
+        "HOME": str(home),
+        "FLWR_HOME": str(home / "flwr"),
+        "RAY_TMPDIR": str(home),
+        "PATH": os.pathsep.join([scripts[0], os.environ.get("PATH", os.defpath), scripts[1]]),
+        "PYTHONPATH": os.pathsep.join(imports),
+        "PYTHONUNBUFFERED": "1",
+        "NO_PROXY": direct,
+        "no_proxy": direct,
+        "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": os.environ.get(
+            "FLWR_SUPEREXEC_TASK_POLL_INTERVAL", "0.5"
+        ),
+    }
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+class Supervised:
+    """One long-lived program, and short commands that share its home."""
+
+    def __init__(self) -> None:
+        short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH
+        self.home = Path(tempfile.mkdtemp(prefix="fl", dir=None if short else "/tmp"))
+        self.environment = quiet_environment(self.home)
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it outlives the home, until `close`
+        self._guardian: subprocess.Popen[bytes] | None = None
+
+    def start(self, command: list[str], log: Path | None = None) -> None:
+        if log:
+            self._log.close()
+            self._log = log.open("a+b")
+        self._guardian = subprocess.Popen(
+            [sys.executable, "-P", guardian.__file__, str(self.home), *command],
+            stdin=subprocess.PIPE,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            cwd=self.home,
+            env=self.environment,
+            start_new_session=True,  # Ctrl-C reaches the launcher alone, which then stops the rest
+        )
+
+    def call(self, command: list[str]) -> str:
+        done = subprocess.run(
+            command,
+            cwd=self.home,
+            env=self.environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+        if done.returncode:
+            raise RunError(
+                f"`{' '.join(command[:2])}` failed:\n{(done.stdout + done.stderr).strip()[-1500:]}"
+            )
+        return done.stdout
+
+    def has_exited(self) -> bool:
+        return self._guardian is not None and self._guardian.poll() is not None
+
+    def wait_until(self, ready: Callable[[], bool], what: str) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while not ready():
+            if self.has_exited() or time.monotonic() > deadline:
+                raise EngineError(f"{what} did not start. Its log ends:\n{self.log_text()[-1500:]}")
+            time.sleep(0.02)
+
+    def log_text(self) -> str:
+        size = os.fstat(self._log.fileno()).st_size
+        return os.pread(self._log.fileno(), 2**20, max(0, size - 2**20)).decode(errors="replace")
+
+    def close(self) -> None:
+        if self._guardian:
+            with suppress(BrokenPipeError):
+                self._guardian.communicate(b"stop")
+            self._guardian = None
+        self._log.close()
+        shutil.rmtree(self.home, ignore_errors=True)

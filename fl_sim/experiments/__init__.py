@@ -1,0 +1,1 @@
+"""Internal: sweeps, tables, plots and reports."""

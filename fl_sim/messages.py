@@ -1,0 +1,181 @@
+"""Internal: what travels between the server and the clients, and its checks."""
+
+import json
+import math
+import time
+import uuid
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, Metadata, RecordDict
+from pydantic import Field, TypeAdapter
+
+from fl_sim.basics.errors import listing
+from fl_sim.basics.tensor_files import Tensors, load_transient, save_transient
+from fl_sim.plan import Evaluation, Job, Record, TensorSpec, Turn
+
+WireKind = Literal["file", "named", "flat"]
+_FLOWER_TYPES = {"check": "query", "train": "train", "evaluate": "evaluate", "finish": "query"}
+_MOST_REPORT_CHARACTERS = 2**26
+
+
+class Task(Record):
+    kind: Literal["check", "train", "evaluate", "finish"]
+    job: Job
+    turn: Turn | None = None
+    versions: dict[str, int] = {}
+    """The clients to serve, each with the round whose private state it starts from; 0 is none."""
+    wire: WireKind = "flat"
+    folder: str = ""
+    """The run folder, in simulation. A real site takes no path from the server."""
+
+
+class Report(Record):
+    client: str
+    error: str = Field("", max_length=4000)
+    machine_fault: bool = False
+    loss: float | None = None
+    evaluation: Evaluation | None = None
+    device: str = ""
+
+
+_REPORTS = TypeAdapter(list[Report])
+
+
+def make_message(content: RecordDict, node: int, message_type: str, ttl: float) -> Message:
+    try:
+        return Message(content, node, message_type, ttl=ttl)
+    except RuntimeError:  # outside a Flower run, the constructor finds no identity to sign with
+        metadata = Metadata(0, "", 0, node, "", "", time.time(), ttl, message_type)
+        return Message(content=content, metadata=metadata)
+
+
+def task_message(task: Task, arrays: ArrayRecord | None, node: int, ttl: float = 0) -> Message:
+    content = RecordDict({"task": ConfigRecord({"json": task.model_dump_json()})})
+    if arrays is not None:
+        content["arrays"] = arrays
+    # A task expires with its round, so a site that comes back does not work through stale ones.
+    return make_message(
+        content, node, _FLOWER_TYPES[task.kind], (ttl or task.job.settings.round_timeout) + 1
+    )
+
+
+def read_task(message: Message) -> Task:
+    return Task.model_validate_json(str(message.content["task"]["json"]))
+
+
+def reply_content(reports: list[Report], uploads: Mapping[str, ArrayRecord]) -> RecordDict:
+    content = RecordDict({"reports": ConfigRecord({"json": _REPORTS.dump_json(reports).decode()})})
+    for client, arrays in uploads.items():
+        content[f"arrays.{client}"] = arrays
+    return content
+
+
+def read_reports(reply: Message) -> list[Report]:
+    text = reply.content.config_records["reports"]["json"]
+    if not isinstance(text, str) or len(text) > _MOST_REPORT_CHARACTERS:
+        raise ValueError("its report is not short text")
+    return _REPORTS.validate_json(text)
+
+
+def read_upload(reply: Message, client: str) -> ArrayRecord:
+    return reply.content.array_records.get(f"arrays.{client}") or ArrayRecord()
+
+
+def check_tensors(
+    tensors: Tensors, expected: Collection[str], specs: Mapping[str, TensorSpec]
+) -> None:
+    """Raise a ValueError unless these are exactly the expected tensors, and all finite."""
+    if odd := sorted(set(tensors) ^ set(expected)):
+        raise ValueError(f"it sent the wrong set of tensors ({listing(odd, most=3)})")
+    for name, tensor in tensors.items():
+        if tensor.shape != specs[name].shape or tensor.dtype != np.float32:
+            raise ValueError(
+                f"its {name} is {tensor.dtype} {tensor.shape}, not float32 {specs[name].shape}"
+            )
+    check_finite(tensors)
+
+
+def check_finite(tensors: Tensors) -> None:
+    for name, tensor in tensors.items():
+        if not np.isfinite(tensor).all():
+            raise ValueError(f"its {name} holds NaN or infinity; a lower `lr` may help")
+
+
+class Wire:
+    """How tensors ride in a message. This base carries them as they are, one array to a name."""
+
+    kind: WireKind = "named"
+
+    def pack(self, tensors: Tensors) -> ArrayRecord:
+        return ArrayRecord({name: Array(np.asarray(tensor)) for name, tensor in tensors.items()})
+
+    def unpack(self, arrays: ArrayRecord) -> Tensors:
+        return {name: _numbers(array) for name, array in arrays.items()}
+
+
+@dataclass(frozen=True)
+class FileWire(Wire):
+    """In simulation: the name of a file that the receiver memory-maps."""
+
+    folder: Path
+    kind: WireKind = "file"
+
+    def pack(self, tensors: Tensors) -> ArrayRecord:
+        name = f"{uuid.uuid4().hex}.safetensors"
+        save_transient(self.folder / name, tensors)
+        return ArrayRecord({"file": _text_array(name)})
+
+    def unpack(self, arrays: ArrayRecord) -> Tensors:
+        return load_transient(self.path(arrays))
+
+    def path(self, arrays: ArrayRecord) -> Path:
+        return self.folder / _numbers(arrays["file"]).tobytes().decode()
+
+    def keep_only(self, arrays: ArrayRecord) -> None:
+        for path in set(self.folder.iterdir()) - {self.path(arrays)}:
+            path.unlink(missing_ok=True)
+
+
+class FlatWire(Wire):
+    """Over a network, where Flower sends each array on its own: one array, and its manifest."""
+
+    kind: WireKind = "flat"
+
+    def pack(self, tensors: Tensors) -> ArrayRecord:
+        manifest = {name: tensor.shape for name, tensor in tensors.items()}
+        flat = np.concatenate(
+            [np.empty(0, np.float32), *(tensor.ravel() for tensor in tensors.values())]
+        )
+        return ArrayRecord({"manifest": _text_array(json.dumps(manifest)), "float32": Array(flat)})
+
+    def unpack(self, arrays: ArrayRecord) -> Tensors:
+        if set(arrays) != {"manifest", "float32"}:
+            raise ValueError("it sent no manifest of its tensors")
+        shapes = TypeAdapter(dict[str, tuple[int, ...]]).validate_json(
+            _numbers(arrays["manifest"]).tobytes()
+        )
+        flat, sizes = _numbers(arrays["float32"]), [math.prod(shape) for shape in shapes.values()]
+        if flat.shape != (sum(sizes),):
+            raise ValueError(
+                f"its manifest lists {sum(sizes):,} numbers, and it sent {flat.size:,}"
+            )
+        pieces = np.split(flat, np.cumsum(sizes, dtype=np.int64))
+        return {
+            name: piece.reshape(shape)
+            for (name, shape), piece in zip(shapes.items(), pieces, strict=False)
+        }
+
+
+def _text_array(text: str) -> Array:
+    return Array(np.frombuffer(text.encode(), np.uint8))
+
+
+def _numbers(array: Array) -> np.ndarray:
+    try:
+        return array.numpy()
+    except (EOFError, TypeError, MemoryError) as error:
+        raise ValueError(f"it sent an unreadable array ({error})") from error

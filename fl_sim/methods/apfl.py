@@ -1,0 +1,54 @@
+from dataclasses import dataclass
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from fl_sim.config import Real
+from fl_sim.methods.base import Method
+from fl_sim.methods.trainer import Trainer
+from fl_sim.models.layers import add_twin, names_of, twin
+
+
+@dataclass(frozen=True)
+class APFL(Method):
+    """Each client uses alpha v + (1 - alpha) w, for a private v and the shared w (Deng et al., 2020)."""
+
+    alpha: Annotated[Real, Field(ge=0, le=1)] = 0.25
+    adaptive: bool = True
+
+    def build(self, model: nn.Module) -> nn.Module:
+        add_twin(model).alpha = nn.Parameter(torch.tensor([self.alpha]))
+        return model
+
+    def private(self, model: nn.Module) -> set[str]:
+        return names_of(model, [twin(model), model.alpha])
+
+    def train(self, model: nn.Module, trainer: Trainer) -> None:
+        alpha = model.get_parameter("alpha")
+        optimizer = trainer.optimizer(p for p in model.parameters() if p is not alpha)
+        for images, labels in trainer.batches():
+            # Both gradients are taken before either model moves.
+            mixed_loss = trainer.loss(twin(model), images, labels, weights=_mixture(model))
+            torch.autograd.backward([trainer.loss(model, images, labels), mixed_loss])
+            optimizer.step()
+            if self.adaptive and alpha.grad is not None:
+                alpha.detach().sub_(alpha.grad, alpha=trainer.lr).clamp_(0, 1)
+            optimizer.zero_grad()
+            alpha.grad = None
+
+    @torch.no_grad()
+    def personalize(self, model: nn.Module, trainer: Trainer) -> None:
+        # The mixture has run with v's BatchNorm statistics, so they describe it.
+        own = model.state_dict()
+        for name, value in (twin(model).state_dict() | _mixture(model)).items():
+            own[name].copy_(value)
+
+
+def _mixture(model: nn.Module) -> dict[str, Tensor]:
+    alpha, shared = model.get_parameter("alpha"), dict(model.named_parameters())
+    return {
+        name: torch.lerp(shared[name].detach(), v, alpha)
+        for name, v in twin(model).named_parameters()
+    }

@@ -1,0 +1,23 @@
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import nn
+
+from fl_sim.config import Count
+from fl_sim.methods.base import Method
+from fl_sim.methods.trainer import Trainer
+from fl_sim.models.layers import layer_names
+
+
+@dataclass(frozen=True)
+class FedAvgFineTuned(Method):
+    """FedAvg, evaluated after each client fine-tunes a copy on its training images."""
+
+    finetune: Literal["head", "all"] = "all"
+    finetune_epochs: Count = 1
+    finetune_steps: Count | None = None
+    """If given, it replaces `finetune_epochs`."""
+
+    def personalize(self, model: nn.Module, trainer: Trainer) -> None:
+        names = layer_names(model, "head") if self.finetune == "head" else set(model.state_dict())
+        trainer.fit(model, only=names, epochs=self.finetune_epochs, steps=self.finetune_steps)

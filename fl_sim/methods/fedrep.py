@@ -1,0 +1,26 @@
+from dataclasses import dataclass
+
+from torch import nn
+
+from fl_sim.config import Count
+from fl_sim.methods.base import Method
+from fl_sim.methods.trainer import Trainer
+from fl_sim.models.layers import body_names, layer_names
+
+
+@dataclass(frozen=True)
+class FedRep(Method):
+    """A shared body and a private head, trained in turn (Collins et al., 2021)."""
+
+    head_epochs: Count = 1
+    joint: bool = False
+
+    def private(self, model: nn.Module) -> set[str]:
+        return layer_names(model, "head")
+
+    def train(self, model: nn.Module, trainer: Trainer) -> None:
+        if self.joint:
+            trainer.fit(model)
+        else:
+            trainer.fit(model, only=layer_names(model, "head"), epochs=self.head_epochs)
+            trainer.fit(model, only=body_names(model))

@@ -1,0 +1,13 @@
+from dataclasses import dataclass
+
+from torch import nn
+
+from fl_sim.methods.base import Method
+
+
+@dataclass(frozen=True)
+class Local(Method):
+    """No federation: each client trains its own model, in the rounds when it is sampled."""
+
+    def private(self, model: nn.Module) -> set[str]:
+        return set(model.state_dict())

@@ -1,0 +1,23 @@
+import re
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
+from torch import nn
+
+from fl_sim.methods.base import Method
+from fl_sim.models.layers import layer_names
+
+
+def _as_list(kinds: object) -> object:
+    return re.findall(r"[^\s,+]+", kinds) if isinstance(kinds, str) else kinds
+
+
+@dataclass(frozen=True)
+class Partial(Method):
+    """The named kinds of layer stay private, as in FedPerfix's study of layers."""
+
+    layers: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_as_list)] = ("head",)
+
+    def private(self, model: nn.Module) -> set[str]:
+        return layer_names(model, *self.layers)

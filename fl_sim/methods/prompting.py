@@ -1,0 +1,111 @@
+"""The first two steps of A2XP, which also make a meta prompt: a common head, then prompts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import Annotated
+
+import torch
+from pydantic import AfterValidator
+from torch import nn
+
+from fl_sim.basics.errors import InputError
+from fl_sim.config import Count, Part, Positive
+from fl_sim.methods.base import Method, Phase
+from fl_sim.methods.feed import reuse_body
+from fl_sim.methods.linear_probe import PROBE_LR, PROBE_ROUNDS
+from fl_sim.methods.trainer import Trainer
+from fl_sim.models.layers import layer_names, names_of
+from fl_sim.models.prompts import PromptedNetwork
+from fl_sim.models.weights import read_weights
+
+INITIAL_SPREAD = 0.03
+
+
+def _known_start(init: str) -> str:
+    if init not in ("zero", "uniform", "normal") and not init.endswith(".safetensors"):
+        raise ValueError("should be zero, uniform, normal or a meta prompt's .safetensors file")
+    return init
+
+
+@dataclass(frozen=True)
+class Prompting(Method):
+    width: Count | None = None
+    """Of the frame, in pixels. By default, 30 in 224."""
+    init: Annotated[str, AfterValidator(_known_start)] = "zero"
+    head_rounds: Count = PROBE_ROUNDS
+    head_lr: Positive = PROBE_LR
+    expert_steps: Count = 100
+    expert_lr: Positive = 10.0
+    expert_momentum: Part = 0.9
+
+    def frozen(self, model: nn.Module) -> set[str]:
+        return names_of(model, [model.network]) - layer_names(model, "head")
+
+    @torch.no_grad()
+    def _initialize(self, model: nn.Module) -> None:
+        assert isinstance(model, PromptedNetwork)
+        for expert in model.experts:
+            if self.init == "uniform":
+                expert.uniform_(-INITIAL_SPREAD, INITIAL_SPREAD)
+            elif self.init == "normal":
+                expert.normal_(0, INITIAL_SPREAD)
+            elif self.init != "zero":
+                expert.copy_(_read_meta_prompt(Path(self.init), len(expert)))
+
+    def _head_phase(self, model: PromptedNetwork) -> Phase:
+        head = layer_names(model, "head")
+        features = cache(lambda: reuse_body(model.network, lasting=True))
+
+        def train(_: nn.Module, trainer: Trainer) -> None:
+            trainer.fit(
+                model, only=head, epochs=1, optimizer=partial(trainer.optimizer, lr=self.head_lr)
+            )
+
+        return Phase(
+            "head",
+            self.head_rounds,
+            train,
+            route=lambda _: setattr(model, "route", "plain"),
+            receives=lambda _: head,
+            sends=lambda _: head,
+            reuse=lambda _: features(),
+        )
+
+    def _prompt_phase(
+        self, model: PromptedNetwork, name: str, rounds: int, slot: Callable[[str], int]
+    ) -> Phase:
+        """Each client trains the prompt in its slot against the fixed head, and uploads that alone."""
+        head = layer_names(model, "head")
+
+        def own(client: str) -> set[str]:
+            return names_of(model, [model.experts[slot(client)]])
+
+        def train(_: nn.Module, trainer: Trainer) -> None:
+            sgd = partial(torch.optim.SGD, lr=self.expert_lr, momentum=self.expert_momentum)
+            trainer.fit(model, only=own(trainer.client), steps=self.expert_steps, optimizer=sgd)
+
+        return Phase(
+            name,
+            rounds,
+            train,
+            route=lambda client: setattr(model, "route", slot(client)),
+            receives=lambda client: head | own(client),
+            sends=own,
+            everyone=True,
+        )
+
+
+def _read_meta_prompt(path: Path, size: int) -> torch.Tensor:
+    stored = read_weights(path)
+    if "experts.0" not in stored or "experts.1" in stored:
+        raise InputError(
+            f"{path} is not the shared.safetensors of a run of the method meta-prompt."
+        )
+    if stored["experts.0"].shape != (size,):
+        raise InputError(
+            f"the meta prompt {path} has {stored['experts.0'].numel():,} numbers, and this run's "
+            f"prompts have {size:,}. Train it with the same `image-size` and `width`."
+        )
+    return stored["experts.0"]

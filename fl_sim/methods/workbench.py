@@ -1,0 +1,197 @@
+"""One model, kept warm, on which a process trains and evaluates one client after another."""
+
+from collections.abc import Collection
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import nn
+
+from fl_sim.basics.errors import InputError, listing
+from fl_sim.basics.seeds import derive_rng, derive_seed
+from fl_sim.basics.tensor_files import Tensors
+from fl_sim.data.batches import Preprocessor
+from fl_sim.data.selections import ClientData, Selection
+from fl_sim.methods.base import Method, Phase
+from fl_sim.methods.feed import Feed, Reuse
+from fl_sim.methods.registry import METHODS, create_method
+from fl_sim.methods.scoring import score
+from fl_sim.methods.trainer import Trainer, untrained_norms
+from fl_sim.models.class_token import use_class_token
+from fl_sim.models.factory import create_network, preprocessing
+from fl_sim.models.layers import tensors_of
+from fl_sim.models.onednn import use_onednn
+from fl_sim.models.weights import load_weights
+from fl_sim.plan import SERVER, Evaluation, Job, Role, TensorSpec, Turn
+
+
+def build_model(method: Method, job: Job, pretrained: bool = True) -> nn.Module:
+    """The model at its initial values, which are the same in every process."""
+    settings = job.settings
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(settings.seed, "weights"))
+        network = create_network(
+            settings.model, settings.model_args, len(job.classes), job.image_size
+        )
+        if pretrained and settings.weights:
+            load_weights(network, settings.weights, settings.model)
+        try:
+            model = method._assemble(network, job, pretrained)
+        except InputError as error:
+            raise InputError(f"{settings.method} on {settings.model}: {error}") from error
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{settings.method}: build() must return the model.")
+    return model
+
+
+def label_tensors(method: Method, model: nn.Module, job: Job) -> dict[str, TensorSpec]:
+    tensors, name = tensors_of(model), job.settings.method
+    try:
+        private, frozen = set(method.private(model)), set(method.frozen(model))
+    except InputError as error:
+        raise InputError(f"{name} on {job.settings.model}: {error}") from error
+    if unknown := sorted((private | frozen) - set(tensors)):
+        raise InputError(f"{name} selects tensors that the model lacks: {listing(unknown)}.")
+    if both := sorted(private & frozen):
+        raise InputError(f"{name} calls these both private and frozen: {listing(both)}.")
+    secret = {id(tensors[key]) for key in private}
+    if tied := [key for key in tensors if id(tensors[key]) in secret and key not in private]:
+        raise InputError(
+            f"{name} leaves these shared, though they are tied to private ones: {listing(tied)}."
+        )
+
+    def role(key: str) -> Role:
+        if key in private:
+            return "private"
+        return "frozen" if key in frozen or not tensors[key].is_floating_point() else "shared"
+
+    return {
+        key: TensorSpec(shape=tuple(tensor.shape), role=role(key))
+        for key, tensor in tensors.items()
+    }
+
+
+class Workbench:
+    def __init__(self, job: Job, device: torch.device, shortcuts: bool = True) -> None:
+        self.job = job
+        self.device = device
+        self.method = create_method(job.settings, job.method_root)
+        self.model = build_model(self.method, job)
+        self.specs = label_tensors(self.method, self.model, job)
+        self._initial = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
+        # A user's method may read other tokens, or need second derivatives.
+        if shortcuts and job.settings.method in METHODS:
+            use_class_token(self.model)
+            use_onednn(self.model)
+        self.model.to(device)
+        self._tensors = tensors_of(self.model)
+        for name in self.names("frozen"):
+            self._tensors[name].requires_grad_(False)
+        if shortcuts and job.settings.compile:
+            self.model.compile()  # type: ignore[no-untyped-call]
+        self.phases = {phase.name: phase for phase in self.method._phases(self.model, job)}
+        self._shared_in_place: Tensors | None = None
+        self._frozen_in_place = True
+
+    @cached_property
+    def preprocessor(self) -> Preprocessor:
+        return Preprocessor(preprocessing(self.job.settings, self.job.image_size), self.device)
+
+    def names(self, role: Role) -> list[str]:
+        return [name for name, spec in self.specs.items() if spec.role == role]
+
+    def sent_by(self, client: str, phase: Phase) -> list[str]:
+        narrowed = phase.sends(client) if phase.sends else self.specs
+        return [name for name in self.names("shared") if name in narrowed]
+
+    def received_by(self, client: str, phase: Phase) -> list[str]:
+        narrowed = phase.receives(client) if phase.receives else self.specs
+        return [name for name in self.names("shared") if name in narrowed]
+
+    def load(self, shared: Tensors, private: Tensors) -> None:
+        """Put a client's model in place. What is not given returns to its initial value."""
+        if shared is not self._shared_in_place:
+            self._fill(self.names("shared"), shared)
+        if not self._frozen_in_place:
+            self._fill(self.names("frozen"), {})
+        self._fill(self.names("private"), private)
+        self._shared_in_place, self._frozen_in_place = shared, True
+
+    @torch.no_grad()
+    def _fill(self, names: Collection[str], given: Tensors) -> None:
+        for name in names:
+            self._tensors[name].copy_(
+                torch.from_numpy(given[name]) if name in given else self._initial[name]
+            )
+            self._tensors[name].grad = None
+
+    def read(self, names: Collection[str]) -> dict[str, np.ndarray]:
+        """On a CPU these are views of the model: use them before the next `load`."""
+        return {name: self._tensors[name].detach().cpu().numpy() for name in names}
+
+    def feed(self, selection: Selection) -> Feed:
+        return Feed(selection, self.job, self.preprocessor)
+
+    def train(self, client: str, turn: Turn, data: ClientData) -> Trainer:
+        phase, locked = (
+            self.phases[turn.phase],
+            [self._tensors[name] for name in self.names("frozen")],
+        )
+        rng = self._begin(client, turn, "train")
+        trainer = Trainer(
+            self.feed(data["train"]), client, turn.round, rng, locked, self._reuse(client, phase)
+        )
+        self._shared_in_place = None
+        phase.train(self.model, trainer)
+        return trainer
+
+    def personalize(self, client: str, turn: Turn, data: ClientData) -> None:
+        """Make the model in place the one that is evaluated."""
+        phase = self.phases[turn.phase]
+        rng = self._begin(client, turn, "evaluate")
+        if phase.personalize and client != SERVER:
+            self._shared_in_place, self._frozen_in_place = None, False
+            phase.personalize(
+                self.model, Trainer(self.feed(data["train"]), client, turn.round, rng)
+            )
+        self.model.eval()
+
+    def evaluate(
+        self, client: str, turn: Turn, data: ClientData
+    ) -> tuple[Evaluation, np.ndarray | None]:
+        """The scores, and the logits of the test images."""
+        phase = self.phases[turn.phase]
+        self.personalize(client, turn, data)
+        feeds = {
+            split: self.feed(data[split]) for split in ("val", "test") if len(data.get(split, ()))
+        }
+        with torch.no_grad():
+            logits = {
+                split: self._logits(feed, self._reuse(client, phase))
+                for split, feed in feeds.items()
+            }
+            observes = turn.final and "test" in feeds
+            observed = phase.observe(client, feeds["test"]) if phase.observe and observes else {}
+        scores = {split: score(logits[split], feed.labels) for split, feed in feeds.items()}
+        return Evaluation(**scores, observed=observed), logits.get("test")
+
+    def _logits(self, feed: Feed, reuse: Reuse | None) -> np.ndarray:
+        predict = feed.predictor(self.model, reuse)
+        with feed.autocast():
+            return (
+                torch.cat([predict(positions) for positions in feed.passes()]).float().cpu().numpy()
+            )
+
+    def _begin(self, client: str, turn: Turn, purpose: str) -> np.random.Generator:
+        seed = self.job.settings.seed
+        torch.manual_seed(derive_seed(seed, purpose, turn.round, client, "layers"))
+        if route := self.phases[turn.phase].route:
+            route(client)
+        self.model.train()
+        for norm in untrained_norms(self.model):
+            norm.eval()
+        return derive_rng(seed, purpose, turn.round, client)
+
+    @staticmethod
+    def _reuse(client: str, phase: Phase) -> Reuse | None:
+        return phase.reuse(client) if phase.reuse else None

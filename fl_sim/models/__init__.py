@@ -1,0 +1,1 @@
+"""Internal: networks, their weights, and the parts that methods add to them."""

@@ -1,0 +1,33 @@
+"""Where a model runs, and in what precision."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+from fl_sim.basics.errors import InputError
+
+
+def choose_device(wanted: str) -> torch.device:
+    present = {
+        "cuda": torch.cuda.is_available,
+        "mps": torch.backends.mps.is_available,
+        "cpu": lambda: True,
+    }
+    if wanted == "auto":
+        return torch.device(next(name for name, is_present in present.items() if is_present()))
+    if not present[wanted]():
+        raise InputError(
+            f"device = {wanted}, but PyTorch finds no such device here. Use auto or cpu."
+        )
+    return torch.device(wanted)
+
+
+def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
+    return torch.autocast(device.type, torch.bfloat16) if precision == "bf16" else nullcontext()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError)
+        and any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    )

@@ -1,0 +1,91 @@
+"""timm networks by name, and the input that each expects."""
+
+import re
+from typing import Any
+
+import timm
+from timm.layers import PatchEmbed
+from timm.models import PretrainedCfg, VisionTransformer
+from torch import nn
+
+from fl_sim.basics.errors import InputError, suggestion
+from fl_sim.config import Settings
+from fl_sim.data.batches import Preprocessing
+
+MINI = "vit_mini"
+MINI_MOST_SIDE = 32
+_SET_ELSEWHERE = re.compile(
+    r"pretrained.*|checkpoint_path|cache_dir|num_classes|img_size|in_chans|device|dtype"
+)
+
+
+def timm_config(name: str) -> PretrainedCfg:
+    if not timm.is_model(name):
+        raise InputError(f"unknown model '{name}'. {suggestion(name, [MINI, *timm.list_models()])}")
+    try:
+        return timm.get_pretrained_cfg(name) or PretrainedCfg()
+    except RuntimeError as error:
+        raise InputError(f"unknown model '{name}': {error}") from error
+
+
+def fixed_side(settings: Settings) -> int | None:
+    """The side of the model's input, or None if the data decides it."""
+    if settings.image_size or settings.model == MINI:
+        return settings.image_size
+    return timm_config(settings.model).input_size[-1]
+
+
+def preprocessing(settings: Settings, side: int) -> Preprocessing:
+    """Pixels go to [-1, 1], unless pretrained weights expect something else."""
+    if not settings.weights or settings.model == MINI:
+        return Preprocessing(side, (0.5,) * 3, (0.5,) * 3)
+    named_by_weights = settings.weights.removeprefix("timm/")
+    config = timm_config(named_by_weights if timm.is_model(named_by_weights) else settings.model)
+    return Preprocessing(side, tuple(config.mean), tuple(config.std))
+
+
+def create_network(name: str, arguments: dict[str, Any], classes: int, side: int) -> nn.Module:
+    """With random weights, drawn from PyTorch's global generator."""
+    for key in filter(_SET_ELSEWHERE.fullmatch, arguments):
+        raise InputError(
+            f"model-args cannot set '{key}', which other settings and the data decide."
+        )
+    sized = name == MINI or timm_config(name).fixed_input_size
+    given = {**arguments, "num_classes": classes} | ({"img_size": side} if sized else {})
+    try:
+        network = _mini(side, given) if name == MINI else timm.create_model(name, **given)
+    except (
+        TypeError,
+        ValueError,
+        AssertionError,
+        RuntimeError,
+        KeyError,
+        ZeroDivisionError,
+    ) as error:
+        raise InputError(f"cannot build {name} with model-args {arguments}: {error}") from error
+    for module in network.modules():
+        if isinstance(module, PatchEmbed) and side % module.patch_size[0]:
+            raise InputError(
+                f"image-size {side} is not a multiple of {name}'s patch size, {module.patch_size[0]}."
+            )
+        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.momentum is not None:
+            module.num_batches_tracked = (
+                None  # unused with a momentum, and no mean of it makes sense
+            )
+    return network
+
+
+def _mini(side: int, given: dict[str, Any]) -> nn.Module:
+    shape = {"patch_size": max(4, side // 4), "embed_dim": 128, "depth": 4, "num_heads": 4}
+    return VisionTransformer(**{**shape, **given})
+
+
+def model_implied_by(weights: str) -> str | None:
+    """The timm name of the network that a well-known repository holds."""
+    if weights.startswith("timm/") and timm.is_model(weights.removeprefix("timm/")):
+        return weights.removeprefix("timm/")
+    if match := re.fullmatch(r"facebook/dinov2-(small|base|large)", weights):
+        return f"vit_{match[1]}_patch14_dinov2"
+    if match := re.fullmatch(r"google/vit-(base|large)-patch(16|32)-(224|384)", weights):
+        return f"vit_{match[1]}_patch{match[2]}_{match[3]}"
+    return None

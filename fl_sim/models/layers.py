@@ -1,0 +1,89 @@
+"""Selecting tensors by the type or the role of their layer, never by a part of their name."""
+
+from collections.abc import Iterable
+from copy import deepcopy
+
+from timm.layers import Attention, GluMlp, Mlp, PatchEmbed, RmsNorm, RmsNorm2d, SwiGLU
+from torch import Tensor, nn
+
+from fl_sim.basics.errors import InputError, suggestion
+
+_TYPES: dict[str, tuple[type[nn.Module], ...]] = {
+    "patch": (PatchEmbed,),
+    "norm": (
+        nn.modules.batchnorm._NormBase,
+        nn.LayerNorm,
+        nn.GroupNorm,
+        nn.RMSNorm,
+        RmsNorm,
+        RmsNorm2d,
+    ),
+    "attention": (Attention,),
+    "mlp": (Mlp, GluMlp, SwiGLU),
+}
+KINDS = (*_TYPES, "position", "final-norm", "head")
+
+
+def layer_names(model: nn.Module, *kinds: str) -> set[str]:
+    """The names of the parameters and buffers in the given kinds of layer.
+
+    The kinds are patch, position, norm, attention, mlp, final-norm and head. One that the model
+    lacks is an error, since a method that selects nothing would silently become FedAvg.
+    """
+    names: set[str] = set()
+    for kind in kinds:
+        if kind not in KINDS:
+            raise InputError(f"unknown kind of layer '{kind}'. {suggestion(kind, KINDS)}")
+        if not (found := names_of(model, _layers(model, kind))):
+            raise InputError(
+                f"the model has no {kind} layers. Choose a model that has, such as a ViT."
+            )
+        names |= found
+    return names
+
+
+def _layers(model: nn.Module, kind: str) -> list[object]:
+    if kind == "head":
+        return [classifier(model)]
+    if kind == "position":
+        return [getattr(model, "pos_embed", None)]
+    if kind == "final-norm":
+        return [getattr(model, "norm", None), getattr(model, "fc_norm", None)]
+    return [module for module in model.modules() if isinstance(module, _TYPES[kind])]
+
+
+def classifier(model: nn.Module) -> nn.Module:
+    head: nn.Module = model.get_classifier()  # type: ignore[operator]
+    return head
+
+
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    """Every parameter and stored buffer: the live ones, not copies."""
+    return model.state_dict(keep_vars=True)
+
+
+def names_of(model: nn.Module, parts: Iterable[object]) -> set[str]:
+    """The names under which `model` holds the tensors of some of its modules or parameters."""
+    wanted: set[int] = set()
+    for part in parts:
+        wanted.update(map(id, tensors_of(part).values() if isinstance(part, nn.Module) else [part]))
+    return {name for name, tensor in tensors_of(model).items() if id(tensor) in wanted}
+
+
+def body_names(model: nn.Module) -> set[str]:
+    return set(tensors_of(model)) - layer_names(model, "head")
+
+
+def add_twin(model: nn.Module) -> nn.Module:
+    """Give the model a second copy of itself, leaving its own tensors under timm's names."""
+    model.personal = deepcopy(model)
+    return model
+
+
+def twin(model: nn.Module) -> nn.Module:
+    return model.get_submodule("personal")
+
+
+def drop_twin(model: nn.Module) -> None:
+    if type(getattr(model, "personal", None)) is type(model):
+        del model.personal

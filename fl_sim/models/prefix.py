@@ -1,0 +1,85 @@
+"""FedPerfix's attention: an adapter reads the layer's input, and adds to its keys and values."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from timm.layers import Attention
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fl_sim.basics.errors import InputError
+
+PrefixMode = Literal["add", "concat"]
+
+
+class PrefixAttention(Attention):
+    """Made by converting timm's layer in place, so that its tensors keep timm's names."""
+
+    adapter: nn.Module
+    prefix_scale: float
+    prefix_mode: PrefixMode
+
+    def forward(
+        self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False
+    ) -> Tensor:
+        if attn_mask is not None or is_causal:
+            raise NotImplementedError("prefix attention takes no mask")
+        query, key, value = self.qkv(x).chunk(3, dim=-1)
+        return attend(self, x, query, key, value)
+
+
+def attend(layer: Attention, x: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """timm's attention from its projections on, with the prefixes if the layer has them."""
+
+    def by_head(tokens: Tensor) -> Tensor:
+        return tokens.unflatten(-1, (layer.num_heads, -1)).transpose(1, 2)
+
+    query, key, value = layer.q_norm(by_head(query)), layer.k_norm(by_head(key)), by_head(value)
+    if isinstance(layer, PrefixAttention):
+        prefix_key, prefix_value = map(by_head, layer.adapter(x).chunk(2, dim=-1))
+        scale = layer.prefix_scale
+        if layer.prefix_mode == "add":
+            key, value = key.add(prefix_key, alpha=scale), value.add(prefix_value, alpha=scale)
+        else:
+            key = torch.cat([scale * prefix_key, key], dim=2)
+            value = torch.cat([scale * prefix_value, value], dim=2)
+    dropout = layer.attn_drop.p if layer.training else 0.0
+    mixed = functional.scaled_dot_product_attention(query, key, value, dropout_p=dropout)
+    output: Tensor = layer.proj_drop(layer.proj(layer.norm(mixed.transpose(1, 2).flatten(2))))
+    return output
+
+
+def is_plain(layer: nn.Module) -> bool:
+    """Whether `attend` computes what this layer does."""
+    return type(layer) in (Attention, PrefixAttention) and getattr(layer, "gate", None) is None
+
+
+def add_prefixes(
+    model: nn.Module,
+    make_adapter: Callable[[int, int], nn.Module],
+    scale: float,
+    mode: PrefixMode,
+    depth: int | None,
+) -> nn.Module:
+    """Give the last `depth` attention layers an adapter from their input to both prefixes."""
+    layers = [
+        module for module in model.modules() if isinstance(module, Attention) and is_plain(module)
+    ]
+    if not layers:
+        raise InputError(
+            "the model has no attention layers of a plain ViT to give prefixes to. "
+            "Choose a ViT, such as vit_mini, or a method that needs no attention."
+        )
+    if depth is not None and depth > len(layers):
+        raise InputError(f"depth = {depth}, but the model has {len(layers)} attention layers.")
+    for layer in layers[-(depth or len(layers)) :]:
+        layer.__class__ = PrefixAttention
+        assert isinstance(layer, PrefixAttention)
+        layer.adapter = make_adapter(layer.qkv.in_features, 2 * layer.qkv.out_features // 3)
+        layer.prefix_scale, layer.prefix_mode = scale, mode
+    return model
+
+
+def adapters(model: nn.Module) -> list[nn.Module]:
+    return [module.adapter for module in model.modules() if isinstance(module, PrefixAttention)]

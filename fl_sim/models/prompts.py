@@ -1,0 +1,58 @@
+"""A2XP's prompts: learned frames around the normalized image, for a frozen network."""
+
+from typing import Literal, Self
+
+import torch
+from torch import Tensor, nn
+
+from fl_sim.basics.errors import InputError
+from fl_sim.models.class_token import pre_logits
+from fl_sim.models.layers import classifier
+
+_PAPER_WIDTH, _PAPER_SIDE = 30, 224
+
+
+class Frame(nn.Module):
+    """Paints a prompt's numbers on the border of an empty image."""
+
+    border: Tensor
+
+    def __init__(self, side: int, width: int | None) -> None:
+        super().__init__()
+        width = width or max(1, round(_PAPER_WIDTH * side / _PAPER_SIDE))
+        if 2 * width > side:
+            raise InputError(
+                f"a frame of width {width} is wider than half of the {side}-pixel image. "
+                f"Lower `width` to {side // 2} or less."
+            )
+        self.side = side
+        mask = torch.ones(3, side, side, dtype=torch.bool)
+        mask[:, width : side - width, width : side - width] = False
+        self.register_buffer("border", mask.flatten().nonzero().flatten(), persistent=False)
+
+    def forward(self, prompts: Tensor) -> Tensor:
+        canvas = prompts.new_zeros(len(prompts), 3 * self.side**2)
+        return canvas.index_copy(1, self.border, prompts).view(-1, 3, self.side, self.side)
+
+
+class PromptedNetwork(nn.Module):
+    """A frozen network that sees the image with one expert's prompt, or with none."""
+
+    def __init__(self, network: nn.Module, frame: Frame, experts: int) -> None:
+        super().__init__()
+        self.network = network
+        self.frame = frame
+        self.experts = nn.ParameterList(torch.zeros(len(frame.border)) for _ in range(experts))
+        self.route: int | Literal["plain", "mixed"] = "plain"
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)  # frozen networks must not drop units or update statistics
+
+    def get_classifier(self) -> nn.Module:
+        return classifier(self.network)
+
+    def forward(self, images: Tensor) -> Tensor:
+        if isinstance(self.route, int):
+            images = images + self.frame(self.experts[self.route][None])
+        logits: Tensor = self.get_classifier()(pre_logits(self.network, images))
+        return logits

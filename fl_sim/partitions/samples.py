@@ -1,0 +1,68 @@
+"""What the partitioners take and give."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fl_sim.basics.names import name_key
+
+TRAIN, VAL, TEST, UNDECIDED = 0, 1, 2, -1
+SPLIT_NAMES = ("train", "val", "test")
+_SPLIT_SPELLINGS = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validation", "crossval"), VAL),
+    **dict.fromkeys(("test", "testing"), TEST),
+}
+
+
+def split_code(spelling: str) -> int | None:
+    return _SPLIT_SPELLINGS.get(name_key(spelling))
+
+
+@dataclass(frozen=True)
+class Samples:
+    """One entry per image. A column that the source lacks is None."""
+
+    labels: np.ndarray
+    digests: np.ndarray
+    splits: np.ndarray
+    domains: np.ndarray | None = None
+    clients: np.ndarray | None = None
+    groups: np.ndarray | None = None
+
+    @cached_property
+    def _ranks(self) -> np.ndarray:
+        return np.argsort(np.lexsort((self.digests, self.labels)))
+
+    def in_order(self, indices: np.ndarray) -> np.ndarray:
+        """By label and then by content, so that renaming files or reordering rows changes nothing."""
+        return indices[np.argsort(self._ranks[indices])]
+
+    def units(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Sets of images that stay together: each image's unit, and each unit's first image."""
+        if self.groups is None:
+            return np.arange(len(indices)), indices
+        _, first, unit = np.unique(self.groups[indices], return_index=True, return_inverse=True)
+        by_appearance = np.argsort(first)
+        return np.argsort(by_appearance)[unit], indices[first[by_appearance]]
+
+
+@dataclass(frozen=True)
+class ClientSplit:
+    train: np.ndarray
+    val: np.ndarray
+    test: np.ndarray
+
+    def parts(self) -> dict[str, np.ndarray]:
+        return {"train": self.train, "val": self.val, "test": self.test}
+
+    def everything(self) -> np.ndarray:
+        return np.concatenate([self.train, self.val, self.test])
+
+
+def members(keys: np.ndarray) -> dict[str, np.ndarray]:
+    """The positions at which each value stands."""
+    order = np.argsort(keys, kind="stable")
+    values, starts = np.unique(keys[order], return_index=True)
+    return dict(zip(map(str, values), np.split(order, starts[1:]), strict=False))

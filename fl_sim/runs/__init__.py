@@ -1,0 +1,1 @@
+"""Internal: planning a run, and the folder that records it."""

@@ -1,0 +1,40 @@
+"""One line for each committed round, with the time left."""
+
+import logging
+from typing import Any
+
+from fl_sim.plan import Plan
+
+log = logging.getLogger("fl_sim")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+class Progress:
+    def __init__(self, plan: Plan, committed: int) -> None:
+        self.committed = committed
+        self._plan = plan
+        self._seconds: dict[str, list[float]] = {}
+
+    def show(self, record: dict[str, Any]) -> None:
+        plan, self.committed = self._plan, record["round"]
+        recent = self._seconds.setdefault(record["phase"], [])
+        recent.append(record["seconds"])
+        phase, number = plan.phase_at(self.committed)
+        parts = [f"round {self.committed:>{len(str(plan.rounds))}}/{plan.rounds}"]
+        if len(plan.phases) > 1:
+            parts.append(phase.name)
+        if record["train_loss"] is not None:
+            parts.append(f"loss {record['train_loss']:.3f}")
+        if record.get("accuracy_mean") is not None:
+            parts.append(f"accuracy {record['accuracy_mean']:.1f}%")
+        # Another phase's rounds can take a hundred times as long, so only this one's are estimated.
+        left = duration((phase.rounds - number) * sum(recent[-10:]) / len(recent[-10:]))
+        parts.append(f"{left} left" + (" in this phase" if phase is not plan.phases[-1] else ""))
+        log.info("%s", "  ".join(parts))
+        for client, reason in record["left_out"].items():
+            log.warning("round %d left out %s: %s", self.committed, client, reason)

@@ -1,0 +1,87 @@
+"""From settings to each simulated client's images."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fl_sim.basics.errors import InputError, listing
+from fl_sim.basics.names import name_key
+from fl_sim.config import Settings
+from fl_sim.data.cache import ImageCache
+from fl_sim.data.checks import warnings_about
+from fl_sim.data.image_files import Decoding, own_side
+from fl_sim.data.selections import ClientData, Selection, select
+from fl_sim.data.sources import open_images
+from fl_sim.models.factory import MINI_MOST_SIDE, fixed_side
+from fl_sim.partitions.federation import partition, split_server
+from fl_sim.plan import SERVER
+
+
+@dataclass(frozen=True)
+class Split:
+    settings: Settings
+    classes: tuple[str, ...]
+    image_size: int
+    clients: dict[str, ClientData]
+    server: ClientData
+    notes: list[str]
+
+    def everyone(self) -> dict[str, ClientData]:
+        return {**self.clients, SERVER: self.server}
+
+
+def open_for_model(settings: Settings) -> tuple[ImageCache, int]:
+    """The run's images, and the side of the model's input."""
+    side = fixed_side(settings)
+    decoding = Decoding(side or MINI_MOST_SIDE, settings.bit_depth, shrink_to_fit=side is None)
+    images = open_images(settings.data, decoding, settings)
+    return images, side or own_side(max(images.shape[1:3]), MINI_MOST_SIDE)
+
+
+def split_data(settings: Settings) -> Split:
+    images, side = open_for_model(settings)
+    samples = images.samples(settings.keep_splits)
+    given = settings.model_fields_set
+    if samples.clients is not None and "partition" not in given:
+        settings = settings.model_copy(update={"partition": "manifest"})
+    classes = settings.classes or tuple(images.classes)
+    require_known_classes(images, classes, settings.data)
+    if len(classes) < 2:
+        raise InputError(
+            f"{settings.data} has only the class '{classes[0]}'. Classifying needs two or more."
+        )
+    dealt = partition(samples, settings)
+    clients = {name: select(images, split) for name, split in dealt.clients.items()}
+    server = select(images, dealt.server) | servers_own_images(settings, side, classes)
+    notes = images.notes + warnings_about({**clients, SERVER: server})
+    if "clients" in given and settings.clients != len(clients):
+        notes.append(f"clients = {settings.clients} is ignored: this partition has {len(clients)}.")
+    settings = settings.model_copy(update={"clients": len(clients)})
+    return Split(settings, classes, side, clients, server, notes)
+
+
+def servers_own_images(settings: Settings, side: int, classes: tuple[str, ...]) -> ClientData:
+    """The train and val splits of `server-data`, if it is a path."""
+    if not settings.server_data or settings.server_fraction:
+        return {}
+    images = open_images(settings.server_data, Decoding(side, settings.bit_depth), settings)
+    require_known_classes(images, classes, settings.server_data)
+    samples = images.samples(settings.keep_splits)
+    held = np.arange(len(samples.labels))
+    if settings.target and samples.domains is not None:
+        held = held[[name_key(domain) != name_key(settings.target) for domain in samples.domains]]
+    split = split_server(samples, held, settings)
+    if not len(split.train):
+        raise InputError(
+            f"server-data {settings.server_data} has no training images outside the target."
+        )
+    return {"train": Selection(images, split.train), "val": Selection(images, split.val)}
+
+
+def require_known_classes(images: ImageCache, classes: tuple[str, ...], origin: str) -> None:
+    known = set(map(name_key, classes))
+    if unknown := [name for name in images.classes if name_key(name) not in known]:
+        raise InputError(
+            f"{origin} has the class '{unknown[0]}', which the run lacks ({listing(classes)}).\n"
+            "Rename it, or add it to `classes`."
+        )

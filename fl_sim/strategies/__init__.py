@@ -1,0 +1,5 @@
+"""Flower strategies for your own ServerApp. The modules inside this package are internal."""
+
+from fl_sim.strategies.exported import A2XP, APFL, FedAvg, FedBABU, FedBN, FedPerfix, FedRep
+
+__all__ = ["A2XP", "APFL", "FedAvg", "FedBABU", "FedBN", "FedPerfix", "FedRep"]

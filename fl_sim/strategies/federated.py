@@ -1,0 +1,244 @@
+"""The strategy behind every method: it knows tensors' roles and phases, and no method."""
+
+import logging
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
+
+from fl_sim.basics.errors import MachineError, RunError
+from fl_sim.basics.seeds import derive_rng
+from fl_sim.basics.tensor_files import Tensors, byte_count
+from fl_sim.messages import (
+    Report,
+    Task,
+    Wire,
+    check_tensors,
+    read_reports,
+    read_upload,
+    task_message,
+)
+from fl_sim.plan import SERVER, Evaluation, Plan, Turn
+from fl_sim.runs.folder import RunFolder
+from fl_sim.runs.summary import accuracy_figures
+from fl_sim.strategies.averaging import weighted_mean
+from fl_sim.strategies.rosters import Roster, SiteRoster
+
+if TYPE_CHECKING:
+    from fl_sim.strategies.server_work import ServerWork
+
+_SILENT = "it did not answer in time"
+
+
+@dataclass
+class Ledger:
+    """What happened in one round."""
+
+    trained: list[str] = field(default_factory=list)
+    train_loss: float | None = None
+    bytes_up: int = 0
+    bytes_down: int = 0
+    left_out: dict[str, str] = field(default_factory=dict)
+    evaluations: dict[str, Evaluation] = field(default_factory=dict)
+
+
+class FederatedStrategy(Strategy):
+    def __init__(
+        self, plan: Plan, folder: RunFolder, wire: Wire, roster: Roster, versions: dict[str, int]
+    ) -> None:
+        self._plan = plan
+        self._folder = folder
+        self._wire = wire
+        self._roster = roster
+        self._versions = dict(versions)
+        self._ledger = Ledger()
+        self._shared: Tensors = {}
+        self._asked: dict[str, int | None] = {}  # each client's node, or None if it is offline
+
+    def summary(self) -> None:
+        plan = self._plan
+        counts = (
+            plan.settings.method,
+            plan.clients_per_round,
+            len(plan.holdings),
+            len(plan.names("shared")),
+        )
+        logging.getLogger("flwr").info(
+            "\t└──> %s: %d of %d clients a round, %d shared tensors", *counts
+        )
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        self._ledger = Ledger()
+        costs = {name: self._plan.holdings[name].n_train for name in self._sample(server_round)}
+        return self._ask("train", server_round, arrays, costs, grid)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord, MetricRecord]:
+        if self._plan.phase_at(server_round)[0].on_server:
+            trained, loss = self._server_work.train(self._turn(server_round), self._shared)
+        else:
+            trained, loss = self._average(server_round, replies)
+        self._ledger.train_loss = loss
+        return self._wire.pack({**self._shared, **trained}), MetricRecord({"train_loss": loss})
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        # A site that has just cost this round a timeout is not waited for a second time.
+        costs = {
+            name: held.n_test + held.n_val
+            for name, held in self._plan.holdings.items()
+            if self._ledger.left_out.get(name) != _SILENT
+        }
+        return self._ask("evaluate", server_round, arrays, costs, grid)
+
+    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
+        answers = self._answers(replies)
+        evaluations = {
+            name: report.evaluation for name, (report, _) in answers.items() if report.evaluation
+        }
+        self._require_quorum(server_round, len(evaluations), "were evaluated")
+        if splits := self._server_splits(server_round):
+            evaluations[SERVER] = self._server_work.evaluate(
+                self._turn(server_round), self._shared, splits
+            )
+        self._ledger.evaluations = evaluations
+        figures = accuracy_figures(evaluations)
+        if target := evaluations.get(SERVER, Evaluation()).test:
+            figures["target_accuracy"] = target.accuracy
+        return MetricRecord({key: value for key, value in figures.items() if value is not None})
+
+    def _sample(self, server_round: int) -> list[str]:
+        """It depends on no method, so all of them see the same clients for a seed."""
+        phase, names = self._plan.phase_at(server_round)[0], sorted(self._plan.holdings)
+        if phase.on_server or phase.everyone:
+            return [] if phase.on_server else names
+        rng = derive_rng(self._plan.settings.seed, "sample", server_round)
+        return [
+            names[i] for i in sorted(rng.permutation(len(names))[: self._plan.clients_per_round])
+        ]
+
+    def _turn(self, server_round: int) -> Turn:
+        phase = self._plan.phase_at(server_round)[0]
+        return Turn(round=server_round, phase=phase.name, final=server_round == self._plan.rounds)
+
+    def _task(self, kind: str, clients: Iterable[str], turn: Turn | None = None) -> Task:
+        fields: dict[str, Any] = {
+            "kind": kind,
+            "job": self._plan.job,
+            "turn": turn,
+            "wire": self._wire.kind,
+        }
+        folder = "" if isinstance(self._roster, SiteRoster) else str(self._folder.path)
+        return Task(
+            **fields,
+            folder=folder,
+            versions={name: self._versions.get(name, 0) for name in clients},
+        )
+
+    def _ask(
+        self, kind: str, server_round: int, arrays: ArrayRecord, costs: dict[str, int], grid: Grid
+    ) -> list[Message]:
+        self._shared = self._wire.unpack(arrays)
+        self._asked = dict.fromkeys(costs)
+        receives, turn = self._plan.phase_at(server_round)[0].receives, self._turn(server_round)
+        audiences: dict[tuple[str, ...] | None, dict[str, int]] = {}
+        for client, cost in costs.items():
+            audiences.setdefault(receives.get(client), {})[client] = cost
+        messages: list[Message] = []
+        for names, audience in audiences.items():
+            tensors = (
+                self._shared if names is None else {name: self._shared[name] for name in names}
+            )
+            packed = arrays if names is None else self._wire.pack(tensors)
+            for node, clients in self._roster.seat(audience, grid, first=len(messages)):
+                messages.append(task_message(self._task(kind, clients, turn), packed, node))
+                self._asked |= dict.fromkeys(clients, node)
+                self._ledger.bytes_down += len(clients) * byte_count(tensors)
+        return messages
+
+    def _answers(self, replies: Iterable[Message]) -> dict[str, tuple[Report, Message]]:
+        """The good reports of the clients that were asked. The others are entered as left out."""
+        answers = {}
+        problems = {
+            client: _SILENT if node else "it is offline" for client, node in self._asked.items()
+        }
+        for reply in replies:
+            node = reply.metadata.src_node_id
+            try:
+                if reply.has_error():
+                    raise ValueError(reply.error.reason[:500])
+                reports = read_reports(reply)
+            except (KeyError, ValueError) as error:
+                problems |= {
+                    name: f"it failed: {error}" for name in problems if self._asked[name] == node
+                }
+                continue
+            for report in reports:
+                if self._asked.get(report.client) != node:
+                    continue  # a site cannot speak for another
+                if report.machine_fault and not isinstance(self._roster, SiteRoster):
+                    raise MachineError(report.error)
+                if report.error:
+                    problems[report.client] = report.error
+                else:
+                    answers[report.client] = (report, reply)
+        self._ledger.left_out = {
+            n: p for n, p in problems.items() if n not in answers
+        } | self._ledger.left_out
+        return dict(sorted(answers.items()))
+
+    def _average(self, server_round: int, replies: Iterable[Message]) -> tuple[Tensors, float]:
+        plan, ledger = self._plan, self._ledger
+        sends, everything = plan.phase_at(server_round)[0].sends, plan.names("shared")
+        updates, losses = {}, {}
+        for client, (report, reply) in self._answers(replies).items():
+            try:
+                tensors = self._wire.unpack(read_upload(reply, client))
+                check_tensors(tensors, sends.get(client, everything), plan.tensors)
+            except (KeyError, ValueError) as error:
+                ledger.left_out[client] = str(error)[:500]
+                continue
+            updates[client], losses[client] = tensors, report.loss or 0.0
+        self._require_quorum(server_round, len(updates), "trained")
+        weights = {client: plan.holdings[client].n_train for client in updates}
+        self._versions |= dict.fromkeys(updates, server_round)
+        ledger.trained, ledger.bytes_up = list(updates), sum(map(byte_count, updates.values()))
+        loss = sum(losses[client] * weight for client, weight in weights.items()) / sum(
+            weights.values()
+        )
+        return weighted_mean(updates, weights), loss
+
+    def _require_quorum(self, server_round: int, successes: int, verb: str) -> None:
+        needed = max(1, math.ceil(round(self._plan.settings.quorum * len(self._asked), 9)))
+        if successes < needed:
+            reasons = "".join(
+                f"  {n}: {why}\n" for n, why in sorted(self._ledger.left_out.items())[:5]
+            )
+            raise RunError(
+                f"in round {server_round}, {successes} of {len(self._asked)} clients {verb}, below the "
+                f"quorum of {needed}:\n{reasons}The same command resumes from the last committed round."
+            )
+
+    def _server_splits(self, server_round: int) -> list[str]:
+        """The target is seen once, at the end, and only by a model that needs no client."""
+        plan = self._plan
+        validates = plan.phase_at(server_round)[0].on_server and plan.server.n_val
+        tests = server_round == plan.rounds and plan.server.n_test and not plan.names("private")
+        return ["val"] * bool(validates) + ["test"] * bool(tests)
+
+    @cached_property
+    def _server_work(self) -> "ServerWork":
+        from fl_sim.strategies.server_work import (
+            ServerWork,
+        )  # most runs' servers never load PyTorch
+
+        return ServerWork(self._plan, self._folder)
