@@ -53,6 +53,10 @@ class Parser(argparse.ArgumentParser):
         return self.parse_intermixed_args(words)
 
 
+def _path(text: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(text)))
+
+
 def _flags(arguments: argparse.Namespace) -> RawSettings:
     return normalize(
         {k: v for k, v in vars(arguments).items() if k in Settings.model_fields}, Path.cwd()
@@ -83,8 +87,63 @@ def run(parser: Parser, words: Sequence[str]) -> None:
     print(describe_result(summary, prepared.plan.settings.out))
 
 
+def data(parser: Parser, words: Sequence[str]) -> None:
+    """Check the data, and show and plot its split."""
+    parser.add_argument("--json", action="store_true", help="print the classes and each client's counts")
+    raw, arguments = _read_run_settings(parser, words)
+    from fl_sim.experiments import data_report
+    from fl_sim.runs.planning import resolve
+    from fl_sim.runs.splitting import split_data
+
+    split = split_data(resolve(raw))
+    for note in split.notes:
+        log.warning("%s", note)
+    print(json.dumps(data_report.as_json(split)) if arguments.json else data_report.as_text(split))
+    if not arguments.json or "out" in raw:
+        log.info("plots and images: %s", data_report.write_page(split))
+
+
+def sweep(parser: Parser, words: Sequence[str]) -> None:
+    """Run a grid of settings and seeds, and write its tables and report."""
+    parser.add_argument("file", metavar="FILE.toml")
+    parser.add_argument("--check", action="store_true", help="validate every cell, and train nothing")
+    parser.add_settings()
+    arguments = parser.read(words)
+    from fl_sim.experiments.grid import read_sweep
+
+    grid = read_sweep(arguments.file, _flags(arguments))
+    out = Path(grid.cells[0][1].get("out") or Path.cwd() / "runs" / grid.name)
+    from fl_sim.experiments.runner import Runner
+    from fl_sim.experiments.sweep import check_sweep, failure, run_sweep
+
+    if arguments.check:
+        with Runner() as runner:
+            print(f"{len(grid.cells)} cells are valid; {len(check_sweep(grid, out, runner))} are still to run")
+        return
+    failed = run_sweep(grid, out)
+    print(f"{(out / 'table.md').read_text(encoding='utf-8')}\nreport: {out / 'report.html'}")
+    if failed:
+        raise failure(failed, grid)
+
+
+def report(parser: Parser, words: Sequence[str]) -> None:
+    """Rebuild the tables and plots of a run or a sweep."""
+    parser.add_argument("folder", metavar="DIR", type=_path)
+    folder = parser.read(words).folder
+    from fl_sim.experiments.results import SWEEP_FILE
+    from fl_sim.experiments.run_report import write_run_report
+    from fl_sim.experiments.sweep_report import write_sweep_report
+    from fl_sim.runs.folder import RunFolder
+
+    if (folder / SWEEP_FILE).exists():
+        write_sweep_report(folder)
+    else:
+        write_run_report(RunFolder(folder))
+    print(f"report: {folder / 'report.html'}")
+
+
 COMMANDS: dict[str, Callable[[Parser, Sequence[str]], None]] = {
-    command.__name__: command for command in (run,)
+    command.__name__: command for command in (run, data, sweep, report)
 }
 
 

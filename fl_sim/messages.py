@@ -40,6 +40,7 @@ class Report(Record):
     loss: float | None = None
     evaluation: Evaluation | None = None
     device: str = ""
+    peak_memory: int = 0
 
 
 _REPORTS = TypeAdapter(list[Report])

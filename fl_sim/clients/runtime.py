@@ -13,7 +13,7 @@ from fl_sim.clients.homes import Home
 from fl_sim.clients.state import StateStore
 from fl_sim.messages import Report, Task, check_finite, reply_content
 from fl_sim.methods.workbench import Workbench
-from fl_sim.models.devices import choose_device, is_out_of_memory
+from fl_sim.models.devices import choose_device, is_out_of_memory, peak_memory
 from fl_sim.plan import Job, Turn
 
 log = logging.getLogger("fl_sim")
@@ -98,7 +98,8 @@ def _train(
     if private := bench.read(bench.names("private")):
         check_finite(private)
         store.save(turn.round, private)
-    return Report(client=client, loss=loss), bench.read(
+    report = Report(client=client, loss=loss, peak_memory=peak_memory(bench.device))
+    return report, bench.read(
         bench.sent_by(client, bench.phases[turn.phase])
     )
 

@@ -18,6 +18,7 @@ from fl_sim.methods.registry import METHODS, create_method
 from fl_sim.methods.scoring import score
 from fl_sim.methods.trainer import Trainer, untrained_norms
 from fl_sim.models.class_token import use_class_token
+from fl_sim.models.devices import seed_device
 from fl_sim.models.factory import create_network, preprocessing
 from fl_sim.models.layers import tensors_of
 from fl_sim.models.onednn import use_onednn
@@ -184,7 +185,7 @@ class Workbench:
 
     def _begin(self, client: str, turn: Turn, purpose: str) -> np.random.Generator:
         seed = self.job.settings.seed
-        torch.manual_seed(derive_seed(seed, purpose, turn.round, client, "layers"))
+        seed_device(self.device, derive_seed(seed, purpose, turn.round, client, "layers"))
         if route := self.phases[turn.phase].route:
             route(client)
         self.model.train()

@@ -1,5 +1,7 @@
 """Where a model runs, and in what precision."""
 
+import resource
+import sys
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -22,8 +24,22 @@ def choose_device(wanted: str) -> torch.device:
     return torch.device(wanted)
 
 
+def seed_device(device: torch.device, seed: int) -> None:
+    """`torch.manual_seed` also seeds absent devices, which costs more than a small client's step."""
+    torch.default_generator.manual_seed(seed)
+    if device.type in ("cuda", "mps"):
+        getattr(torch, device.type).manual_seed(seed)
+
+
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
     return torch.autocast(device.type, torch.bfloat16) if precision == "bf16" else nullcontext()
+
+
+def peak_memory(device: torch.device) -> int:
+    """In bytes, since this process began."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

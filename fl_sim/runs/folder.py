@@ -26,6 +26,8 @@ class Checkpoint(Record):
     record: dict[str, Any] = {}
     """The round's line in metrics.jsonl, which is appended only after the commit."""
     evaluations: dict[str, Evaluation] = {}
+    peak_memory: int = 0
+    """Of any process that trained a client, in bytes."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ from fl_sim.runs.summary import unfinished
 
 log = logging.getLogger("fl_sim")
 
+DATA_PAGE = "data.html"
+
 _FREE_KEYS = (
     *LAUNCHER_KEYS,
     "out",
@@ -51,7 +53,7 @@ def identity(settings: Settings, with_paths: bool = False) -> dict[str, Any]:
 def check_resumable(plan: Plan, folder: RunFolder) -> Plan | None:
     """The plan of the run that `plan` continues, or None if it is a fresh start."""
     if not folder.plan_file.exists():
-        ours = (LOCK_NAME, folder.plan_file.name + PARTIAL_SUFFIX)
+        ours = (LOCK_NAME, DATA_PAGE, folder.plan_file.name + PARTIAL_SUFFIX)
         if folder.path.exists() and (
             folder.path.is_file() or set(os.listdir(folder.path)) - set(ours)
         ):

@@ -43,6 +43,7 @@ class Ledger:
     train_loss: float | None = None
     bytes_up: int = 0
     bytes_down: int = 0
+    peak_memory: int = 0
     left_out: dict[str, str] = field(default_factory=dict)
     evaluations: dict[str, Evaluation] = field(default_factory=dict)
 
@@ -208,6 +209,7 @@ class FederatedStrategy(Strategy):
                 ledger.left_out[client] = str(error)[:500]
                 continue
             updates[client], losses[client] = tensors, report.loss or 0.0
+            ledger.peak_memory = max(ledger.peak_memory, report.peak_memory)
         self._require_quorum(server_round, len(updates), "trained")
         weights = {client: plan.holdings[client].n_train for client in updates}
         self._versions |= dict.fromkeys(updates, server_round)

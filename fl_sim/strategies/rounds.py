@@ -90,6 +90,7 @@ class CheckpointedStrategy(FederatedStrategy):
             versions=self._versions,
             record=self._record(server_round, time.monotonic() - started),
             evaluations=self._ledger.evaluations,
+            peak_memory=max(self._checkpoint.peak_memory, self._ledger.peak_memory),
         )
         self._folder.commit(self._checkpoint, self._wire.unpack(arrays))
         return arrays

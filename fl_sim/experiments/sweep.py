@@ -1,0 +1,62 @@
+"""Runs a sweep's cells, and keeps the folder that records them."""
+
+import logging
+from pathlib import Path
+
+from fl_sim.basics.errors import InputError, RunError, listing
+from fl_sim.basics.files import PARTIAL_SUFFIX, write_text
+from fl_sim.config import RawSettings
+from fl_sim.experiments.grid import Cell, Sweep
+from fl_sim.experiments.results import SWEEP_FILE, SweepRecord
+from fl_sim.experiments.runner import Runner
+from fl_sim.experiments.sweep_report import write_sweep_report
+from fl_sim.runs.folder import LOCK_NAME, RunFolder, exclusive
+from fl_sim.runs.resuming import check_resumable, is_complete
+
+log = logging.getLogger("fl_sim")
+
+
+def check_sweep(sweep: Sweep, out: Path, runner: Runner) -> list[tuple[Cell, RawSettings]]:
+    """Validate every cell, and return those that are still to be run."""
+    if out.exists() and not (out / SWEEP_FILE).exists():
+        if out.is_file() or {path.name for path in out.iterdir()} - {LOCK_NAME, SWEEP_FILE + PARTIAL_SUFFIX}:
+            raise InputError(f"{out} exists and is not a sweep folder. Choose another `out`.")
+    unfinished = []
+    for cell, raw in sweep.cells:
+        raw, folder = raw | {"out": str(out / cell.folder)}, RunFolder(out / cell.folder)
+        try:
+            plan = runner.prepare(raw).plan
+            if cell.searched and not (plan.server.n_val or any(held.n_val for held in plan.holdings.values())):
+                raise InputError("a search chooses on the validation split, and there is none. Raise `val-fraction`.")
+            if not (check_resumable(plan, folder) and is_complete(plan, folder)):
+                unfinished.append((cell, raw))
+        except InputError as error:
+            raise InputError(f"in the cell {cell.label}: {error}") from error
+    return unfinished
+
+
+def run_sweep(sweep: Sweep, out: Path) -> list[str]:
+    """Run what is unfinished, write the tables, and return the labels of the cells that failed."""
+    failed = []
+    with Runner() as runner:
+        unfinished = check_sweep(sweep, out, runner)
+        with exclusive(out):
+            record = SweepRecord(name=sweep.name, baseline=sweep.baseline, cells=[cell for cell, _ in sweep.cells])
+            write_text(out / SWEEP_FILE, record.model_dump_json(indent=1) + "\n")
+            done = len(sweep.cells) - len(unfinished)
+            if done:
+                log.info("%d of %d cells are finished already", done, len(sweep.cells))
+            for number, (cell, raw) in enumerate(unfinished, done + 1):
+                log.info("cell %d/%d: %s", number, len(sweep.cells), cell.label)
+                try:
+                    runner.run(runner.prepare(raw))
+                except (RunError, InputError) as error:
+                    log.error("the cell %s failed: %s", cell.label, error)
+                    failed.append(cell.label)
+            write_sweep_report(out)
+    return failed
+
+
+def failure(failed: list[str], sweep: Sweep) -> RunError:
+    labels = listing((f"({label})" for label in failed), most=4)
+    return RunError(f"{len(failed)} of {len(sweep.cells)} cells failed: {labels}. The same command retries them.")

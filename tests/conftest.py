@@ -1,0 +1,67 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from fl_sim.engines.processes import QUIET
+
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+os.environ.update(QUIET, HF_HUB_OFFLINE="1")
+os.environ.pop("RAY_ADDRESS", None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def reports_on_request(request, monkeypatch):
+    """Drawing takes longer than a tiny run, so only tests marked `report` wait for it."""
+    if not request.node.get_closest_marker("report"):
+        monkeypatch.setattr("fl_sim.experiments.runner.write_run_report", lambda _: None)
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """An .npz file of 96 small images in three classes."""
+    from samples import write_npz
+
+    return str(write_npz(tmp_path_factory.mktemp("data") / "shapes.npz"))
+
+
+@pytest.fixture(scope="session")
+def domains(tmp_path_factory):
+    """<domain>/<class>/ folders: four domains of 24 images."""
+    from samples import write_domains
+
+    return str(write_domains(tmp_path_factory.mktemp("data") / "domains"))
+
+
+@pytest.fixture
+def tiny(shapes, tmp_path):
+    """Settings for a run that takes a fraction of a second."""
+    from samples import TINY
+
+    return {**TINY, "data": shapes, "clients": 3, "out": str(tmp_path / "run")}
+
+
+@pytest.fixture
+def tiny_a2xp(domains, tmp_path):
+    from samples import TINY_A2XP
+
+    return {**TINY_A2XP, "data": domains, "out": str(tmp_path / "run")}
+
+
+@pytest.fixture
+def traffic(monkeypatch):
+    """Every message of an inline run, with the tensors in it or in the files that it refers to."""
+    from wiretap import tap
+
+    return tap(monkeypatch)

@@ -1,0 +1,120 @@
+"""Generated data, small settings, and ways to run the product and read what it wrote."""
+
+import contextlib
+import io
+import json
+import logging
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from safetensors.torch import load_file
+
+from fl_sim import cli
+from fl_sim.config import normalize
+from fl_sim.runs.folder import RunFolder
+
+ROOT = Path(__file__).parents[1]
+FL_SIM = [sys.executable, "-m", "fl_sim"]
+CLASSES = ("bar", "dot", "ring")
+DOMAINS = ("art", "photo", "sketch", "toon")
+TINY_VIT = {"embed_dim": 16, "depth": 2, "num_heads": 2}
+TINY_RESNET = {"model": "test_resnet", "model_args": {}, "image_size": 16}
+TINY = {
+    "model_args": TINY_VIT,
+    "engine": "inline",
+    "device": "cpu",
+    "rounds": 2,
+    "local_epochs": 1,
+    "batch_size": 8,
+    "lr": 0.01,
+}
+A2XP_ARGS = {"head_rounds": 2, "expert_steps": 3, "expert_lr": 1.0, "embedder": "test_resnet"}
+TINY_A2XP = {**TINY, "method": "a2xp", "method_args": A2XP_ARGS, "target": "toon"}
+
+
+def picture(label, rng, side=8):
+    """Noise, with a bright band whose row tells the class."""
+    pixels = rng.integers(0, 120, (side, side, 3), np.uint8)
+    pixels[2 * label : 2 * label + 2] += 120
+    return pixels
+
+
+def write_npz(path, count=96, classes=3, side=8, seed=0):
+    rng = np.random.default_rng(seed)
+    labels = np.arange(count) % classes
+    np.savez(path, images=np.stack([picture(label, rng, side) for label in labels]), labels=labels)
+    return path
+
+
+def write_classes(root, each=8, seed=0, classes=CLASSES, side=8):
+    rng = np.random.default_rng(seed)
+    for label, name in enumerate(classes):
+        (root / name).mkdir(parents=True)
+        for number in range(each):
+            Image.fromarray(picture(label, rng, side)).save(root / name / f"{number}.png")
+    return root
+
+
+def write_domains(root, names=DOMAINS, **options):
+    for seed, name in enumerate(names):
+        write_classes(root / name, seed=seed, **options)
+    return root
+
+
+def flags(settings):
+    def text(value):
+        return ",".join(f"{k}={v}" for k, v in value.items()) if isinstance(value, dict) else str(value)
+
+    return [word for key, value in settings.items() for word in (f"--{key.replace('_', '-')}", text(value))]
+
+
+def command(*words):
+    """Run `fl-sim` in this process: its status, standard output and standard error."""
+    out, err = io.StringIO(), io.StringIO()
+    logger = logging.getLogger("fl_sim")
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            status = cli.main([str(word) for word in words])
+        finally:
+            logger.handlers, logger.propagate = [], True
+    return status, out.getvalue(), err.getvalue()
+
+
+def prepare(settings):
+    from fl_sim.runs.planning import plan_simulation
+
+    return plan_simulation(normalize(settings, Path.cwd()))
+
+
+def split_of(**settings):
+    from fl_sim.runs.planning import resolve
+    from fl_sim.runs.splitting import split_data
+
+    return split_data(resolve(normalize(settings, Path.cwd())))
+
+
+def shared(out):
+    return load_file(Path(out) / "shared.safetensors")
+
+
+def private(out, client):
+    states = list(RunFolder(Path(out)).client(client).glob("state-*.safetensors"))
+    assert len(states) <= 1
+    return {name: tensor.clone() for name, tensor in load_file(states[0]).items()} if states else {}
+
+
+def metrics(out):
+    return [json.loads(line) for line in (Path(out) / "metrics.jsonl").read_text().splitlines()]
+
+
+def outcome(out, states=True):
+    """All that must be equal, to the bit, between two ways of doing one run."""
+    summary = json.loads((Path(out) / "summary.json").read_text())
+    tensors = {"shared": shared(out)} | {name: private(out, name) for name in summary["clients"] if states}
+    return {
+        "tensors": {owner: {k: v.numpy().tobytes() for k, v in held.items()} for owner, held in tensors.items()},
+        "metrics": [{**record, "seconds": None} for record in metrics(out)],
+        "summary": {**summary, "seconds": None},
+    }

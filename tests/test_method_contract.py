@@ -1,0 +1,159 @@
+"""What must hold for every method, built in or a user's."""
+
+import numpy as np
+import pytest
+import torch
+
+import fl_sim
+from fl_sim.clients import runtime
+from fl_sim.methods.registry import METHODS
+from fl_sim.methods.workbench import Workbench
+from fl_sim.runs.folder import RunFolder
+from samples import A2XP_ARGS, ROOT, TINY, TINY_RESNET, outcome, prepare, private, shared
+
+ARGUMENTS = {
+    "a2xp": A2XP_ARGS,
+    "meta-prompt": {"head_rounds": 1, "expert_steps": 2},
+    "partial": {"layers": "norm,head"},
+}
+NEED_ATTENTION = ("fedperfix", "vanilla-attention")
+CASES = [
+    *((method, "vit") for method in [*METHODS, "fedprox:FedProx"]),
+    *((method, "resnet") for method in METHODS if not method.startswith(NEED_ATTENTION)),
+]
+
+
+@pytest.fixture(params=CASES, ids="-on-".join)
+def settings(request, domains, tmp_path, monkeypatch):
+    method, model = request.param
+    monkeypatch.syspath_prepend(ROOT / "clients")
+    return {
+        **TINY,
+        **(TINY_RESNET if model == "resnet" else {}),
+        "method": method,
+        "method_args": ARGUMENTS.get(method, {}),
+        "data": domains,
+        "partition": "domain",
+        "fraction": 0.75,
+        "rounds": 3,
+        "out": tmp_path / "run",
+    }
+
+
+def test_private_and_frozen_tensors_are_in_no_message_nor_in_a_file_that_one_refers_to(settings, traffic):
+    plan = prepare(settings).plan
+    summary = fl_sim.run(**settings)
+    assert not summary["left_out"]
+    travelled = [tensors for one in traffic for tensors in (one.down, *one.up.values())]
+    assert {name for tensors in travelled for name in tensors} <= set(plan.names("shared"))
+    assert set(shared(settings["out"])) == set(plan.names("shared"))
+    stored = [private(settings["out"], client) for client in summary["clients"]]
+    assert all(set(state) == set(plan.names("private")) for state in stored)
+    # Nor under another name.
+    secrets = {t.numpy().tobytes() for state in stored for t in state.values() if len(t.unique()) > 1}
+    assert not secrets & {tensor.tobytes() for tensors in travelled for tensor in tensors.values()}
+    assert summary["bytes_up"] == sum(t.nbytes for one in traffic for up in one.up.values() for t in up.values())
+    assert summary["bytes_down"] == sum(
+        t.nbytes * len(one.task["versions"]) for one in traffic for t in one.down.values()
+    )
+
+
+def test_frozen_tensors_never_change_and_state_survives_between_rounds(settings, monkeypatch):
+    plan, seen = prepare(settings).plan, []
+    fresh = Workbench(plan.job, torch.device("cpu"))
+    train = Workbench.train
+
+    def watched(bench, client, turn, data):
+        before = {name: t.clone() for name, t in bench.model.state_dict().items()}
+        trainer = train(bench, client, turn, data)
+        seen.append((client, before, {name: t.clone() for name, t in bench.model.state_dict().items()}))
+        return trainer
+
+    monkeypatch.setattr(Workbench, "train", watched)
+    fl_sim.run(**settings)
+    initial, latest = fresh.model.state_dict(), {}
+    for client, before, after in seen:
+        assert any(not torch.equal(before[name], after[name]) for name in before)
+        for name in plan.names("frozen"):
+            assert torch.equal(after[name], initial[name])
+        for name in plan.names("private"):
+            assert torch.equal(before[name], latest.get(client, initial)[name])
+        latest[client] = after
+    assert len(seen) > len(latest)
+
+
+def test_neither_evaluation_nor_a_warm_model_alters_any_state(settings, tmp_path, monkeypatch):
+    fl_sim.run(**settings)
+    serve = runtime._serve
+
+    def on_a_new_model(task, *arguments):
+        if task.kind == "train":
+            runtime.cool_down()
+        return serve(task, *arguments)
+
+    monkeypatch.setattr(runtime, "_serve", on_a_new_model)
+    fl_sim.run(**{**settings, "eval_every": 100, "out": tmp_path / "rarely"})
+    often, rarely = outcome(settings["out"]), outcome(tmp_path / "rarely")
+    assert often["tensors"] == rarely["tensors"]
+    assert often["summary"]["clients"] == rarely["summary"]["clients"]
+
+
+def test_an_interrupted_run_resumes_to_the_same_bits(settings, tmp_path, monkeypatch):
+    settings = {**settings, "augment": "crop-flip"}
+    fl_sim.run(**settings)
+    commit, attempts = RunFolder.commit, []
+
+    def dying_once_in_each_round(folder, checkpoint, tensors):
+        if checkpoint.round and checkpoint.round not in attempts:
+            attempts.append(checkpoint.round)
+            raise KeyboardInterrupt  # after the clients have stored their new state
+        commit(folder, checkpoint, tensors)
+
+    monkeypatch.setattr(RunFolder, "commit", dying_once_in_each_round)
+    again = {**settings, "out": tmp_path / "again"}
+    for _ in outcome(settings["out"])["metrics"]:
+        with pytest.raises(KeyboardInterrupt):
+            fl_sim.run(**again)
+    fl_sim.run(**again)
+    assert outcome(again["out"]) == outcome(settings["out"])
+
+
+def test_prefix_only_sends_the_adapters_alone(tiny, traffic):
+    fl_sim.run(**tiny, method="fedperfix-prefix-only")
+    adapters = {
+        f"blocks.{block}.attn.adapter.{layer}.{kind}"
+        for block in (0, 1)
+        for layer in ("down", "up")
+        for kind in ("weight", "bias")
+    }
+    trained = [one for one in traffic if one.kind == "train"]
+    assert len(trained) == 2
+    for one in trained:
+        assert set(one.down) == adapters
+        assert [set(up) for up in one.up.values()] == [adapters] * 3
+    assert not np.array_equal(*(one.down["blocks.0.attn.adapter.up.weight"] for one in trained))
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments", "parts"),
+    [
+        ("fedperfix", "", {"adapter", "norm", "head"}),
+        ("fedbn", "", {"norm1", "norm2", "norm"}),
+        ("fedrep", "", {"head"}),
+        ("vanilla-attention", "", {"attn", "head"}),
+        ("partial", "layers=patch+position", {"patch_embed", "pos_embed"}),
+        ("partial", "layers=mlp,head", {"mlp", "head"}),
+        ("apfl", "", {"personal", "alpha"}),
+        ("ditto", "", {"personal"}),
+        ("fedbabu", "", set()),
+    ],
+)
+def test_what_stays_on_the_client_is_what_the_definition_says(tiny, method, arguments, parts):
+    plan = prepare({**tiny, "method": method, "method_args": arguments}).plan
+    assert set(plan.names("private")) == {name for name in plan.tensors if parts & set(name.split("."))}
+
+
+def test_batchnorm_statistics_are_averaged_unless_the_method_is_fedbn(tiny):
+    assert "bn1.running_var" in prepare({**tiny, **TINY_RESNET, "method": "fedavg"}).plan.names("shared")
+    kept = prepare({**tiny, **TINY_RESNET, "method": "fedbn"}).plan.names("private")
+    assert {"bn1.running_var", "conv1.1.running_mean"} <= set(kept)
