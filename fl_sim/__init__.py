@@ -10,19 +10,23 @@ from typing import TYPE_CHECKING, Any
 from fl_sim.basics.errors import InputError, RunError
 
 if TYPE_CHECKING:
+    from fl_sim.exports.standalone import load
     from fl_sim.launcher import run
     from fl_sim.methods.base import Method
     from fl_sim.methods.trainer import Trainer
     from fl_sim.models.layers import layer_names
+    from fl_sim.site import Site
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Method", "RunError", "Trainer", "layer_names", "run"]
+__all__ = ["InputError", "Method", "RunError", "Site", "Trainer", "layer_names", "load", "run"]
 
 # Imported on first use: PyTorch takes seconds to load, and several processes never need it.
 _HOMES = {
     "Method": "fl_sim.methods.base",
+    "Site": "fl_sim.site",
     "Trainer": "fl_sim.methods.trainer",
     "layer_names": "fl_sim.models.layers",
+    "load": "fl_sim.exports.standalone",
     "run": "fl_sim.launcher",
 }
 

@@ -18,6 +18,7 @@ RawSettings = dict[str, Any]
 
 PARTITIONS = ("dirichlet", "iid", "shards", "domain", "domain-dirichlet", "manifest")
 ARGUMENT_KEYS = ("method_args", "model_args")
+SITE_KEYS = ("data", "data_root", "cache_dir", "bit_depth", "device", "threads")
 LAUNCHER_KEYS = ("engine", "workers", "federation", "restarts", "ray_address")
 
 
@@ -182,7 +183,7 @@ def normalize(given: Mapping[str, Any], base: Path) -> RawSettings:
 def _normalize_value(key: str, value: Any, base: Path) -> Any:
     if key in ARGUMENT_KEYS:
         return {
-            name: _absolute(item, base) if _is_weights_file(item) else item
+            name: _absolute(item, base) if is_weights_file(item) else item
             for name, item in parse_arguments(key, value).items()
         }
     if key == "method" and isinstance(value, type):
@@ -203,7 +204,7 @@ def _is_path(key: str, value: str) -> bool:
         or (key == "data" and not is_named_data(value))
         or (key == "partition" and value not in PARTITIONS)
         or (key == "server_data" and _as_number(value) is None)
-        or (key == "weights" and _is_weights_file(value))
+        or (key == "weights" and is_weights_file(value))
     )
 
 
@@ -211,7 +212,7 @@ def is_named_data(value: str) -> bool:
     return re.fullmatch(r"digits|cifar100?|[a-z]+mnist(3d)?", value) is not None
 
 
-def _is_weights_file(value: object) -> bool:
+def is_weights_file(value: object) -> bool:
     return isinstance(value, str) and value.lower().endswith(".safetensors")
 
 

@@ -13,17 +13,19 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, Metadata, RecordDict
 from pydantic import Field, TypeAdapter
 
-from fl_sim.basics.errors import listing
+from fl_sim import __version__
+from fl_sim.basics import limits
+from fl_sim.basics.errors import InputError, listing
 from fl_sim.basics.tensor_files import Tensors, load_transient, save_transient
-from fl_sim.plan import Evaluation, Job, Record, TensorSpec, Turn
+from fl_sim.plan import Evaluation, Holding, Job, Record, TensorSpec, Turn
 
 WireKind = Literal["file", "named", "flat"]
-_FLOWER_TYPES = {"check": "query", "train": "train", "evaluate": "evaluate", "finish": "query"}
 _MOST_REPORT_CHARACTERS = 2**26
 
 
 class Task(Record):
-    kind: Literal["check", "train", "evaluate", "finish"]
+    kind: Literal["describe", "join", "check", "train", "evaluate", "finish"]
+    """A real site is asked to describe its data and then to join; a simulated worker, to check."""
     job: Job
     turn: Turn | None = None
     versions: dict[str, int] = {}
@@ -33,12 +35,24 @@ class Task(Record):
     """The run folder, in simulation. A real site takes no path from the server."""
 
 
+class Survey(Record):
+    """A real site's answer to `describe` (the first two fields) or to `join` (the rest)."""
+
+    classes: tuple[str, ...] = Field(default=(), max_length=limits.CLASSES)
+    image_size: int = Field(default=4, ge=4)
+    holding: Holding | None = None
+    images: str = ""
+    manifest: str = ""
+    weights: str = ""
+
+
 class Report(Record):
     client: str
-    error: str = Field("", max_length=4000)
+    error: str = Field(default="", max_length=4000)
     machine_fault: bool = False
     loss: float | None = None
     evaluation: Evaluation | None = None
+    survey: Survey | None = None
     device: str = ""
     peak_memory: int = 0
 
@@ -55,16 +69,26 @@ def make_message(content: RecordDict, node: int, message_type: str, ttl: float) 
 
 
 def task_message(task: Task, arrays: ArrayRecord | None, node: int, ttl: float = 0) -> Message:
-    content = RecordDict({"task": ConfigRecord({"json": task.model_dump_json()})})
+    content = RecordDict(
+        {"task": ConfigRecord({"json": task.model_dump_json(), "release": __version__})}
+    )
     if arrays is not None:
         content["arrays"] = arrays
     # A task expires with its round, so a site that comes back does not work through stale ones.
     return make_message(
-        content, node, _FLOWER_TYPES[task.kind], (ttl or task.job.settings.round_timeout) + 1
+        content,
+        node,
+        task.kind if task.kind in ("train", "evaluate") else "query",
+        (ttl or task.job.settings.round_timeout) + 1,
     )
 
 
 def read_task(message: Message) -> Task:
+    release = str(message.content["task"]["release"])
+    if release.split(".")[:2] != __version__.split(".")[:2]:
+        raise InputError(
+            f"the server has fl-sim {release}, and this site {__version__}. Install the same release."
+        )
     return Task.model_validate_json(str(message.content["task"]["json"]))
 
 

@@ -1,15 +1,17 @@
 """Internal: what a run will do, as plain data that the server and the clients can read."""
 
-from typing import Literal
+from pathlib import Path
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
-from fl_sim.config import Settings
+from fl_sim.config import Settings, is_weights_file
 
 RUN_FORMAT = 1
 SERVER = ""
 """The name under which the server holds images. No client can have it."""
 
+Percent = Annotated[float, Field(ge=0, le=100)]
 Role = Literal["shared", "private", "frozen"]
 
 
@@ -28,13 +30,31 @@ class Job(Record):
     method_root: str = ""
     """The folder from which a user's own method is imported, in simulation."""
 
+    def portable(self) -> Self:
+        """Without any path of this machine, for real sites and exported models."""
+        job = self.with_files_in(Path())
+        paths = dict.fromkeys(("data", "data_root", "cache_dir", "federation", "out"), "")
+        held = "held by the server" if self.settings.server_data else ""
+        settings = job.settings.model_copy(update={**paths, "server_data": held})
+        return job.model_copy(update={"settings": settings, "method_root": ""})
+
+    def with_files_in(self, folder: Path) -> Self:
+        """With each weights file looked for, under its own name, in `folder`."""
+
+        def moved(value: object) -> object:
+            return str(folder / Path(str(value)).name) if is_weights_file(value) else value
+
+        arguments = {name: moved(value) for name, value in self.settings.method_args.items()}
+        update = {"weights": moved(self.settings.weights), "method_args": arguments}
+        return self.model_copy(update={"settings": self.settings.model_copy(update=update)})
+
 
 class Holding(Record):
     """How many images a client has."""
 
-    n_train: int
-    n_val: int
-    n_test: int
+    n_train: int = Field(default=0, ge=0)
+    n_val: int = Field(default=0, ge=0)
+    n_test: int = Field(default=0, ge=0)
     class_counts: dict[int, int] = {}
     """By label. Known in simulation only: real sites do not disclose it."""
 
@@ -66,6 +86,8 @@ class Plan(Record):
     phases: tuple[PhasePlan, ...]
     fingerprints: dict[str, str]
     """Of the data, the split and the weights, by content, so that a resumed run may move."""
+    stored_size: tuple[int, int]
+    """The height and width at which the cache holds the clients' images."""
     device: str
     notes: tuple[str, ...] = ()
 
@@ -108,11 +130,11 @@ class Turn(Record):
 class Scores(Record):
     """On one split of one client. In percent, apart from the loss; None where undefined."""
 
-    accuracy: float
+    accuracy: Percent
     loss: float
-    balanced_accuracy: float
-    macro_f1: float
-    auc: float | None
+    balanced_accuracy: Percent
+    macro_f1: Percent
+    auc: Percent | None
 
 
 class Evaluation(Record):

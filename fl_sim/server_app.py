@@ -12,9 +12,11 @@ from fl_sim.basics.errors import EngineError, InputError, RunError
 from fl_sim.basics.terminal import describe_result, show_log
 from fl_sim.config import normalize
 from fl_sim.engines.mailbox import Mailbox
+from fl_sim.plan import Job
 from fl_sim.runs.folder import RunFolder
-from fl_sim.strategies.rosters import SimulatedRoster
+from fl_sim.strategies.rosters import SimulatedRoster, SiteRoster
 from fl_sim.strategies.rounds import CheckpointedStrategy
+from fl_sim.strategies.surveys import survey_sites
 
 __all__ = ["app"]
 
@@ -39,7 +41,16 @@ def _main(grid: Grid, context: Context) -> None:
 
 
 def _answer(grid: Grid, request: dict[str, Any]) -> object:
-    CheckpointedStrategy(RunFolder(Path(request["run"])), SimulatedRoster()).resume(grid)
+    if "survey" in request:
+        surveys = survey_sites(
+            grid,
+            SiteRoster(request["nodes"]),
+            request["survey"],
+            Job.model_validate(request["job"]),
+        )
+        return {site: survey.model_dump(mode="json") for site, survey in surveys.items()}
+    roster = SiteRoster(request["nodes"]) if "nodes" in request else SimulatedRoster()
+    CheckpointedStrategy(RunFolder(Path(request["run"])), roster).resume(grid)
     return None
 
 

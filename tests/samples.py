@@ -65,9 +65,17 @@ def write_domains(root, names=DOMAINS, **options):
 
 def flags(settings):
     def text(value):
-        return ",".join(f"{k}={v}" for k, v in value.items()) if isinstance(value, dict) else str(value)
+        return (
+            ",".join(f"{k}={v}" for k, v in value.items())
+            if isinstance(value, dict)
+            else str(value)
+        )
 
-    return [word for key, value in settings.items() for word in (f"--{key.replace('_', '-')}", text(value))]
+    return [
+        word
+        for key, value in settings.items()
+        for word in (f"--{key.replace('_', '-')}", text(value))
+    ]
 
 
 def command(*words):
@@ -112,9 +120,14 @@ def metrics(out):
 def outcome(out, states=True):
     """All that must be equal, to the bit, between two ways of doing one run."""
     summary = json.loads((Path(out) / "summary.json").read_text())
-    tensors = {"shared": shared(out)} | {name: private(out, name) for name in summary["clients"] if states}
+    tensors = {"shared": shared(out)} | {
+        name: private(out, name) for name in summary["clients"] if states
+    }
     return {
-        "tensors": {owner: {k: v.numpy().tobytes() for k, v in held.items()} for owner, held in tensors.items()},
+        "tensors": {
+            owner: {k: v.numpy().tobytes() for k, v in held.items()}
+            for owner, held in tensors.items()
+        },
         "metrics": [{**record, "seconds": None} for record in metrics(out)],
         "summary": {**summary, "seconds": None},
     }

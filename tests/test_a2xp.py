@@ -7,6 +7,19 @@ import pytest
 import timm
 import torch
 from safetensors.torch import load_file
+from samples import (
+    A2XP_ARGS,
+    CLASSES,
+    TINY_VIT,
+    command,
+    flags,
+    metrics,
+    outcome,
+    prepare,
+    shared,
+    write_classes,
+    write_domains,
+)
 from scipy import stats
 from torch.nn.functional import cross_entropy
 
@@ -16,7 +29,6 @@ from fl_sim.methods.workbench import Workbench
 from fl_sim.models.factory import create_network
 from fl_sim.models.mixer import MixedNetwork, Mixing
 from fl_sim.models.prompts import Frame
-from samples import A2XP_ARGS, CLASSES, TINY_VIT, command, flags, metrics, outcome, prepare, shared, write_classes, write_domains
 
 MODES = pytest.mark.parametrize("mode", [{}, {"server_data": 0.25}], ids=["federated", "server"])
 
@@ -36,18 +48,35 @@ def test_parameter_counts_are_the_papers(experts, expected):
     frame = Frame(224, None)
     assert len(frame.border) == 69_840
     with torch.device("meta"):
-        network, embedder = timm.create_model("test_resnet"), timm.create_model("resnet18", num_classes=0)
+        network, embedder = (
+            timm.create_model("test_resnet"),
+            timm.create_model("resnet18", num_classes=0),
+        )
         model = MixedNetwork(network, frame, experts, embedder, Mixing())
-    assert sum(p.numel() for n, p in model.named_parameters() if not n.startswith(("network", "head"))) == expected
+    assert (
+        sum(p.numel() for n, p in model.named_parameters() if not n.startswith(("network", "head")))
+        == expected
+    )
 
 
 @pytest.mark.parametrize(
     "mixing",
-    [Mixing(), Mixing(activation="none"), Mixing(activation="softmax"), Mixing(normalize=False), Mixing(weights="constant"), Mixing(gain=0.5), Mixing(experts=2)],
+    [
+        Mixing(),
+        Mixing(activation="none"),
+        Mixing(activation="softmax"),
+        Mixing(normalize=False),
+        Mixing(weights="constant"),
+        Mixing(gain=0.5),
+        Mixing(experts=2),
+    ],
 )
 @torch.no_grad()
 def test_the_mixer_equals_the_algorithm_worked_by_hand(mixing):
-    network, embedder = create_network("vit_mini", TINY_VIT, 3, 8), create_network("test_resnet", {}, 0, 8)
+    network, embedder = (
+        create_network("vit_mini", TINY_VIT, 3, 8),
+        create_network("test_resnet", {}, 0, 8),
+    )
     model = MixedNetwork(network, Frame(8, 1), 3, embedder, mixing).train()
     model.route = "mixed"
     experts = [painted(expert.normal_()) for expert in model.experts][: mixing.experts]
@@ -57,7 +86,9 @@ def test_the_mixer_equals_the_algorithm_worked_by_hand(mixing):
     for x, logits in zip(images, model(images), strict=True):
         z_x = model.image_projection(embedder(x[None]))[0]
         scores = torch.stack([z_x @ model.expert_projection(embedder(p[None]))[0] for p in experts])
-        weights = {"tanh": scores.tanh(), "none": scores, "softmax": scores.softmax(0)}[mixing.activation]
+        weights = {"tanh": scores.tanh(), "none": scores, "softmax": scores.softmax(0)}[
+            mixing.activation
+        ]
         weights = [1 / 3] * 3 if mixing.weights == "constant" else weights
         prompt = gain * sum(weight * p for weight, p in zip(weights, experts, strict=True))
         torch.testing.assert_close(logits, network((x + prompt)[None])[0], atol=1e-5, rtol=1e-4)
@@ -70,11 +101,15 @@ def test_an_expert_is_sgd_with_momentum_on_its_own_domain_against_the_common_hea
     fl_sim.run(**settings)
     final, train = shared(settings["out"]), prepared.data["photo"]["train"]
     network = Workbench(prepared.plan.job, torch.device("cpu"), shortcuts=False).model.network
-    network.head.load_state_dict({kind: final[f"network.head.{kind}"] for kind in ("weight", "bias")})
+    network.head.load_state_dict(
+        {kind: final[f"network.head.{kind}"] for kind in ("weight", "bias")}
+    )
     images = torch.from_numpy(train.cache.pixels[train.indices]).permute(0, 3, 1, 2) / 127.5 - 1
     prompt, velocity = torch.zeros(84, requires_grad=True), 0
     for _ in range(3):
-        loss = cross_entropy(network(images + painted(prompt)), torch.from_numpy(train.labels(CLASSES)))
+        loss = cross_entropy(
+            network(images + painted(prompt)), torch.from_numpy(train.labels(CLASSES))
+        )
         velocity = 0.9 * velocity + torch.autograd.grad(loss, prompt)[0]
         prompt = prompt - 1.0 * velocity
     assert prompt.abs().max() > 1e-3
@@ -100,15 +135,34 @@ def test_no_image_and_no_feature_of_one_is_in_any_message(tiny_a2xp, mode, traff
     def shape_of(value):
         if isinstance(value, dict):
             return {key: shape_of(item) for key, item in value.items() if key != "anova"}
-        return [shape_of(item) for item in value] if isinstance(value, list) else getattr(value, "shape", None)
+        return (
+            [shape_of(item) for item in value]
+            if isinstance(value, list)
+            else getattr(value, "shape", None)
+        )
 
     seen = []
     for each in (20, 30):
-        settings = tiny_a2xp | mode | {"data": write_domains(tmp_path / f"{each}", each=each), "out": f"run{each}"}
+        settings = (
+            tiny_a2xp
+            | mode
+            | {"data": write_domains(tmp_path / f"{each}", each=each), "out": f"run{each}"}
+        )
         fl_sim.run(**settings)
         seen.append([shape_of([one.down, one.up, json.loads(one.reply_text)]) for one in traffic])
-        names = {name.split(".")[0] for one in traffic for sent in (one.down, *one.up.values()) for name in sent}
-        assert names <= {"network", "experts", "image_projection", "expert_projection", "head_change"}
+        names = {
+            name.split(".")[0]
+            for one in traffic
+            for sent in (one.down, *one.up.values())
+            for name in sent
+        }
+        assert names <= {
+            "network",
+            "experts",
+            "image_projection",
+            "expert_projection",
+            "head_change",
+        }
         traffic.clear()
     assert seen[0] == seen[1]
 
@@ -129,8 +183,16 @@ def test_a_federated_mixer_says_that_clients_receive_each_others_prompts(tiny_a2
     status, _, errors = command("run", *flags(tiny_a2xp))
     assert status == 0
     assert "receives the other clients' prompts" in errors.partition("round")[0]
-    assert {"experts.0", "experts.1", "experts.2"} <= set(next(one for one in traffic if one.phase == "mixer").down)
-    assert [record["phase"] for record in metrics(tiny_a2xp["out"])] == ["head", "head", "experts", "mixer", "mixer"]
+    assert {"experts.0", "experts.1", "experts.2"} <= set(
+        next(one for one in traffic if one.phase == "mixer").down
+    )
+    assert [record["phase"] for record in metrics(tiny_a2xp["out"])] == [
+        "head",
+        "head",
+        "experts",
+        "mixer",
+        "mixer",
+    ]
 
 
 def test_the_server_can_hold_a_folder_of_its_own(tiny_a2xp, tmp_path):
@@ -141,19 +203,27 @@ def test_the_server_can_hold_a_folder_of_its_own(tiny_a2xp, tmp_path):
 
 def test_the_mixers_rate_falls_on_a_cosine_to_a_tenth(tiny_a2xp, monkeypatch):
     rates, step = [], torch.optim.AdamW.step
-    monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: (rates.append(self.param_groups[0]["lr"]), step(self)))
+    monkeypatch.setattr(
+        torch.optim.AdamW,
+        "step",
+        lambda self: (rates.append(self.param_groups[0]["lr"]), step(self)),
+    )
     fl_sim.run(**tiny_a2xp | {"rounds": 4, "batch_size": 100, "lr": 1e-4}, server_data=0.25)
     assert rates[-4:] == pytest.approx([1e-4, 7.75e-5, 3.25e-5, 1e-5])
 
 
-@pytest.mark.parametrize(("init", "spread"), [("zero", 0), ("uniform", 0.03 / 3**0.5), ("normal", 0.03)])
+@pytest.mark.parametrize(
+    ("init", "spread"), [("zero", 0), ("uniform", 0.03 / 3**0.5), ("normal", 0.03)]
+)
 def test_experts_start_as_asked(tiny_a2xp, init, spread):
     first = prepare(with_arguments(tiny_a2xp, init=init) | {"image_size": 32}).initial["experts.0"]
     assert first.std() == pytest.approx(spread, rel=0.1)
 
 
 def test_experts_can_start_from_a_meta_prompt(tiny, tiny_a2xp):
-    fl_sim.run(**tiny | {"out": "meta"}, method="meta-prompt", method_args="head_rounds=1,expert_steps=2")
+    fl_sim.run(
+        **tiny | {"out": "meta"}, method="meta-prompt", method_args="head_rounds=1,expert_steps=2"
+    )
     meta = load_file("meta/shared.safetensors")["experts.0"].numpy()
     initial = prepare(with_arguments(tiny_a2xp, init="meta/shared.safetensors")).initial
     assert meta.any()
@@ -162,9 +232,18 @@ def test_experts_can_start_from_a_meta_prompt(tiny, tiny_a2xp):
         prepare(with_arguments(tiny_a2xp, init="meta/shared.safetensors", width=2))
 
 
-def test_each_image_is_embedded_once_however_many_epochs_there_are(tiny_a2xp, tmp_path, monkeypatch):
+def test_each_image_is_embedded_once_however_many_epochs_there_are(
+    tiny_a2xp, tmp_path, monkeypatch
+):
     embedded, forward = [], timm.models.ResNet.forward
-    monkeypatch.setattr(timm.models.ResNet, "forward", lambda self, x: (embedded.extend(i for i in x if i[:, 4, 4].any() and not x.is_meta), forward(self, x))[1])
+    monkeypatch.setattr(
+        timm.models.ResNet,
+        "forward",
+        lambda self, x: (
+            embedded.extend(i for i in x if i[:, 4, 4].any() and not x.is_meta),
+            forward(self, x),
+        )[1],
+    )
     fl_sim.run(**tiny_a2xp | {"local_epochs": 3, "cache_dir": tmp_path / "cache"})
     assert len(embedded) == 96
 
@@ -179,7 +258,15 @@ def test_the_anova_of_two_experts_is_the_paired_t_test():
 def test_the_report_shows_the_experts_and_their_weights(tiny_a2xp):
     fl_sim.run(**tiny_a2xp)
     page = Path(tiny_a2xp["out"], "report.html").read_text()
-    for words in ("The experts", "on its own domain", "Attention weights", "ANOVA", "GFLOPs", "Peak memory", "experts.2"):
+    for words in (
+        "The experts",
+        "on its own domain",
+        "Attention weights",
+        "ANOVA",
+        "GFLOPs",
+        "Peak memory",
+        "experts.2",
+    ):
         assert words in page
 
 
@@ -190,7 +277,10 @@ def test_the_report_shows_the_experts_and_their_weights(tiny_a2xp):
         ({"data": "two"}, "'art' is the only one"),
         ({"method_args": "width=5"}, "wider than half"),
         ({"weights": "nobody/nothing"}, "cannot fetch the weights nobody/nothing"),
-        ({"method": "fedavg", "method_args": "", "clients": 2, "server_data": 0.1}, "trains nothing on the server"),
+        (
+            {"method": "fedavg", "method_args": "", "clients": 2, "server_data": 0.1},
+            "trains nothing on the server",
+        ),
     ],
 )
 def test_mistakes_name_their_cause(tiny_a2xp, tmp_path, change, message):

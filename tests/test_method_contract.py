@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 import torch
+from samples import A2XP_ARGS, ROOT, TINY, TINY_RESNET, outcome, prepare, private, shared
 
 import fl_sim
 from fl_sim.clients import runtime
 from fl_sim.methods.registry import METHODS
 from fl_sim.methods.workbench import Workbench
 from fl_sim.runs.folder import RunFolder
-from samples import A2XP_ARGS, ROOT, TINY, TINY_RESNET, outcome, prepare, private, shared
 
 ARGUMENTS = {
     "a2xp": A2XP_ARGS,
@@ -40,7 +40,9 @@ def settings(request, domains, tmp_path, monkeypatch):
     }
 
 
-def test_private_and_frozen_tensors_are_in_no_message_nor_in_a_file_that_one_refers_to(settings, traffic):
+def test_private_and_frozen_tensors_are_in_no_message_nor_in_a_file_that_one_refers_to(
+    settings, traffic
+):
     plan = prepare(settings).plan
     summary = fl_sim.run(**settings)
     assert not summary["left_out"]
@@ -50,9 +52,13 @@ def test_private_and_frozen_tensors_are_in_no_message_nor_in_a_file_that_one_ref
     stored = [private(settings["out"], client) for client in summary["clients"]]
     assert all(set(state) == set(plan.names("private")) for state in stored)
     # Nor under another name.
-    secrets = {t.numpy().tobytes() for state in stored for t in state.values() if len(t.unique()) > 1}
+    secrets = {
+        t.numpy().tobytes() for state in stored for t in state.values() if len(t.unique()) > 1
+    }
     assert not secrets & {tensor.tobytes() for tensors in travelled for tensor in tensors.values()}
-    assert summary["bytes_up"] == sum(t.nbytes for one in traffic for up in one.up.values() for t in up.values())
+    assert summary["bytes_up"] == sum(
+        t.nbytes for one in traffic for up in one.up.values() for t in up.values()
+    )
     assert summary["bytes_down"] == sum(
         t.nbytes * len(one.task["versions"]) for one in traffic for t in one.down.values()
     )
@@ -66,7 +72,9 @@ def test_frozen_tensors_never_change_and_state_survives_between_rounds(settings,
     def watched(bench, client, turn, data):
         before = {name: t.clone() for name, t in bench.model.state_dict().items()}
         trainer = train(bench, client, turn, data)
-        seen.append((client, before, {name: t.clone() for name, t in bench.model.state_dict().items()}))
+        seen.append(
+            (client, before, {name: t.clone() for name, t in bench.model.state_dict().items()})
+        )
         return trainer
 
     monkeypatch.setattr(Workbench, "train", watched)
@@ -150,10 +158,14 @@ def test_prefix_only_sends_the_adapters_alone(tiny, traffic):
 )
 def test_what_stays_on_the_client_is_what_the_definition_says(tiny, method, arguments, parts):
     plan = prepare({**tiny, "method": method, "method_args": arguments}).plan
-    assert set(plan.names("private")) == {name for name in plan.tensors if parts & set(name.split("."))}
+    assert set(plan.names("private")) == {
+        name for name in plan.tensors if parts & set(name.split("."))
+    }
 
 
 def test_batchnorm_statistics_are_averaged_unless_the_method_is_fedbn(tiny):
-    assert "bn1.running_var" in prepare({**tiny, **TINY_RESNET, "method": "fedavg"}).plan.names("shared")
+    assert "bn1.running_var" in prepare({**tiny, **TINY_RESNET, "method": "fedavg"}).plan.names(
+        "shared"
+    )
     kept = prepare({**tiny, **TINY_RESNET, "method": "fedbn"}).plan.names("private")
     assert {"bn1.running_var", "conv1.1.running_mean"} <= set(kept)

@@ -4,6 +4,7 @@ import pytest
 import timm
 import torch
 from safetensors.torch import save_file
+from samples import TINY_VIT
 from torch import nn
 
 from fl_sim import InputError
@@ -14,7 +15,6 @@ from fl_sim.models.factory import create_network
 from fl_sim.models.layers import layer_names
 from fl_sim.models.prefix import adapters
 from fl_sim.models.weights import load_weights
-from samples import TINY_VIT
 
 
 def size(*modules):
@@ -45,7 +45,9 @@ def test_prefix_attention_equals_the_gated_mixture_of_two_attentions():
     z = torch.randn(7, 16, dtype=torch.float64)
     q, k, v = (z @ layer.qkv.weight.T + layer.qkv.bias).split(16, dim=1)
     down, up = layer.adapter.down, layer.adapter.up
-    p_k, p_v = (1.5 * (torch.tanh(z @ down.weight.T + down.bias) @ up.weight.T + up.bias)).split(16, dim=1)
+    p_k, p_v = (1.5 * (torch.tanh(z @ down.weight.T + down.bias) @ up.weight.T + up.bias)).split(
+        16, dim=1
+    )
     heads = []
     for h in (slice(0, 8), slice(8, 16)):
         own, prefixed = q[:, h] @ k[:, h].T / 8**0.5, q[:, h] @ p_k[:, h].T / 8**0.5
@@ -54,10 +56,14 @@ def test_prefix_attention_equals_the_gated_mixture_of_two_attentions():
     torch.testing.assert_close(layer(z[None])[0], layer.proj(torch.cat(heads, dim=1)))
 
 
-@pytest.mark.parametrize("arguments", [{}, {"qk_norm": True, "qkv_bias": False, "init_values": 0.5}])
+@pytest.mark.parametrize(
+    "arguments", [{}, {"qk_norm": True, "qkv_bias": False, "init_values": 0.5}]
+)
 def test_prefixes_at_scale_zero_leave_timms_vit_as_it_was(arguments):
     plain, images = mini(**arguments), torch.randn(2, 3, 16, 16)
-    torch.testing.assert_close(FedPerfix(scale=0).build(copy.deepcopy(plain))(images), plain(images))
+    torch.testing.assert_close(
+        FedPerfix(scale=0).build(copy.deepcopy(plain))(images), plain(images)
+    )
 
 
 def test_depth_counts_from_the_last_block():
@@ -75,7 +81,9 @@ def assert_same_outputs_and_gradients(fast, plain, images):
 
 
 @pytest.mark.parametrize("prefix", [None, "add", "concat"])
-@pytest.mark.parametrize("arguments", [{}, {"qkv_bias": False, "reg_tokens": 2, "init_values": 0.5, "pre_norm": True}])
+@pytest.mark.parametrize(
+    "arguments", [{}, {"qkv_bias": False, "reg_tokens": 2, "init_values": 0.5, "pre_norm": True}]
+)
 def test_the_class_token_shortcut_equals_the_plain_computation(prefix, arguments):
     plain = FedPerfix(prefix=prefix).build(mini(**arguments)) if prefix else mini(**arguments)
     use_class_token(fast := copy.deepcopy(plain))
@@ -88,7 +96,9 @@ def test_a_vit_that_pools_all_tokens_gets_no_shortcut():
     assert not isinstance(model, ClassTokenViT)
 
 
-@pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="PyTorch without oneDNN")
+@pytest.mark.skipif(
+    not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="PyTorch without oneDNN"
+)
 def test_onednn_layers_equal_pytorchs(monkeypatch):
     monkeypatch.setattr(onednn, "onednn_is_faster", lambda: True)
     plain = create_network("vit_mini", {"depth": 2}, 3, 16)
@@ -113,15 +123,26 @@ def as_transformers(state, dinov2):
         out[f"layernorm.{kind}"] = state[f"norm.{kind}"]
         for i in range(2):
             ours, theirs = f"blocks.{i}", f"encoder.layer.{i}"
-            for part, tensor in zip(("query", "key", "value"), state[f"{ours}.attn.qkv.{kind}"].chunk(3), strict=True):
+            for part, tensor in zip(
+                ("query", "key", "value"), state[f"{ours}.attn.qkv.{kind}"].chunk(3), strict=True
+            ):
                 out[f"{theirs}.attention.attention.{part}.{kind}"] = tensor.clone()
             out[f"{theirs}.attention.output.dense.{kind}"] = state[f"{ours}.attn.proj.{kind}"]
-            vit = {"norm1": "layernorm_before", "norm2": "layernorm_after", "mlp.fc1": "intermediate.dense", "mlp.fc2": "output.dense"}
+            vit = {
+                "norm1": "layernorm_before",
+                "norm2": "layernorm_after",
+                "mlp.fc1": "intermediate.dense",
+                "mlp.fc2": "output.dense",
+            }
             for name, other in vit.items():
                 out[f"{theirs}.{name if dinov2 else other}.{kind}"] = state[f"{ours}.{name}.{kind}"]
             for n in (1, 2) if dinov2 else ():
                 out[f"{theirs}.layer_scale{n}.lambda1"] = state[f"{ours}.ls{n}.gamma"]
-    return out if dinov2 else {f"vit.{k}": v for k, v in out.items()} | {"classifier.bias": torch.zeros(9)}
+    return (
+        out
+        if dinov2
+        else {f"vit.{k}": v for k, v in out.items()} | {"classifier.bias": torch.zeros(9)}
+    )
 
 
 @pytest.mark.parametrize("dinov2", [False, True])

@@ -17,20 +17,39 @@ ALPHAS = st.sampled_from([5e-324, 1e-9, 0.01, 0.5, 1e300])
 def make_samples(count=600, classes=5, seed=0, **columns):
     rng = np.random.default_rng(seed)
     domains = np.array(["a", "b"])[np.arange(count) % 2]
-    return Samples(rng.integers(classes, size=count), rng.permutation(count), np.full(count, -1), domains, **columns)
+    return Samples(
+        rng.integers(classes, size=count),
+        rng.permutation(count),
+        np.full(count, -1),
+        domains,
+        **columns,
+    )
 
 
 def as_lists(clients, of=lambda indices: indices):
-    return {name: [of(part).tolist() for part in split.parts().values()] for name, split in clients.items()}
+    return {
+        name: [of(part).tolist() for part in split.parts().values()]
+        for name, split in clients.items()
+    }
 
 
-@given(scheme=SCHEMES, alpha=ALPHAS, half=st.integers(1, 30), seed=st.integers(0, 99), val=st.sampled_from([0, 0.1]))
+@given(
+    scheme=SCHEMES,
+    alpha=ALPHAS,
+    half=st.integers(1, 30),
+    seed=st.integers(0, 99),
+    val=st.sampled_from([0, 0.1]),
+)
 def test_each_image_is_used_exactly_once_and_each_client_has_enough(scheme, alpha, half, seed, val):
-    settings = Settings(partition=scheme, alpha=alpha, clients=2 * half, seed=seed, val_fraction=val)
+    settings = Settings(
+        partition=scheme, alpha=alpha, clients=2 * half, seed=seed, val_fraction=val
+    )
     with np.errstate(invalid="raise", divide="raise"):
         clients = partition(make_samples(seed=seed), settings).clients
     assert len(clients) == (2 if scheme == "domain" else 2 * half)
-    assert sorted(np.concatenate([split.everything() for split in clients.values()])) == list(range(600))
+    assert sorted(np.concatenate([split.everything() for split in clients.values()])) == list(
+        range(600)
+    )
     for split in clients.values():
         total = len(split.everything())
         assert total >= 10
@@ -40,10 +59,15 @@ def test_each_image_is_used_exactly_once_and_each_client_has_enough(scheme, alph
 
 @given(scheme=SCHEMES, alpha=ALPHAS, seed=st.integers(0, 99))
 def test_a_group_never_straddles_two_splits(scheme, alpha, seed):
-    groups = np.random.default_rng(seed).integers(150, size=600).astype(str)  # some span both domains
+    groups = (
+        np.random.default_rng(seed).integers(150, size=600).astype(str)
+    )  # some span both domains
     settings = Settings(partition=scheme, alpha=alpha, clients=4, seed=seed, val_fraction=0.2)
     clients = partition(make_samples(groups=groups), settings).clients.values()
-    sides = [{g for split in clients for g in groups[split.parts()[side]]} for side in ("train", "val", "test")]
+    sides = [
+        {g for split in clients for g in groups[split.parts()[side]]}
+        for side in ("train", "val", "test")
+    ]
     assert all(sides)
     assert sum(map(len, sides)) == len(set(groups))
     assert sorted(np.concatenate([split.everything() for split in clients])) == list(range(600))
@@ -52,22 +76,33 @@ def test_a_group_never_straddles_two_splits(scheme, alpha, seed):
 @given(scheme=SCHEMES, seed=st.integers(0, 99))
 def test_the_order_of_the_source_changes_nothing(scheme, seed):
     samples, order = make_samples(), np.random.default_rng(seed).permutation(600)
-    shuffled = Samples(samples.labels[order], samples.digests[order], samples.splits, samples.domains[order])
+    shuffled = Samples(
+        samples.labels[order], samples.digests[order], samples.splits, samples.domains[order]
+    )
     settings = Settings(partition=scheme, clients=4, subset=0.5)
-    assert as_lists(partition(shuffled, settings).clients, order.__getitem__) == as_lists(partition(samples, settings).clients)
+    assert as_lists(partition(shuffled, settings).clients, order.__getitem__) == as_lists(
+        partition(samples, settings).clients
+    )
 
 
 def test_a_site_makes_the_split_that_a_simulation_gives_its_domain():
     samples, settings = make_samples(), Settings(partition="domain", val_fraction=0.1, subset=0.7)
     at = np.flatnonzero(samples.domains == "b")
-    site = partition_site(Samples(samples.labels[at], samples.digests[at], samples.splits[at]), "b", settings)
-    assert as_lists({"b": site}, at.__getitem__)["b"] == as_lists(partition(samples, settings).clients)["b"]
+    site = partition_site(
+        Samples(samples.labels[at], samples.digests[at], samples.splits[at]), "b", settings
+    )
+    assert (
+        as_lists({"b": site}, at.__getitem__)["b"]
+        == as_lists(partition(samples, settings).clients)["b"]
+    )
 
 
 def test_dirichlet_shares_have_the_variance_of_the_distribution():
     samples = make_samples(80_000, classes=200)
     clients = partition(samples, Settings(clients=10, alpha=0.5)).clients.values()
-    counts = np.array([np.bincount(samples.labels[split.everything()], minlength=200) for split in clients])
+    counts = np.array(
+        [np.bincount(samples.labels[split.everything()], minlength=200) for split in clients]
+    )
     assert (counts / counts.sum(0)).var() == pytest.approx(0.1 * 0.9 / (10 * 0.5 + 1), rel=0.15)
 
 
@@ -86,7 +121,9 @@ def test_prescribed_splits_are_kept_and_validation_comes_out_of_train():
 
 def test_the_target_and_the_servers_share_reach_no_client():
     samples = make_samples()
-    dealt = partition(samples, Settings(partition="domain", target="B", server_data="0.2", val_fraction=0.1))
+    dealt = partition(
+        samples, Settings(partition="domain", target="B", server_data="0.2", val_fraction=0.1)
+    )
     assert list(dealt.clients) == ["a"]
     assert sorted(dealt.server.test) == list(range(1, 600, 2))
     assert (len(dealt.server.train), len(dealt.server.val)) == (54, 6)

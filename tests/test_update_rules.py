@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from samples import TINY_VIT, metrics, prepare, private, shared
 from timm.models import VisionTransformer
 from torch.func import functional_call
 from torch.nn.functional import cross_entropy, linear
 
 import fl_sim
 from fl_sim.methods.workbench import Workbench
-from samples import TINY_VIT, metrics, prepare, private, shared
 
 LR, EPOCHS, ROUNDS = 0.1, 2, 3
 VIT = VisionTransformer(img_size=8, patch_size=4, num_classes=3, **TINY_VIT)
@@ -39,7 +39,10 @@ def logits(w, x):
 
         return hook
 
-    hooks = [b.attn.qkv.register_forward_hook(add_prefixes(f"blocks.{i}.attn.adapter")) for i, b in enumerate(VIT.blocks)]
+    hooks = [
+        b.attn.qkv.register_forward_hook(add_prefixes(f"blocks.{i}.attn.adapter"))
+        for i, b in enumerate(VIT.blocks)
+    ]
     result = functional_call(VIT, {name: w[name] for name in NAMES}, (x,))
     for hook in hooks:
         hook.remove()
@@ -48,7 +51,9 @@ def logits(w, x):
 
 def gradient(w, batch):
     leaves = {name: tensor.detach().requires_grad_() for name, tensor in w.items()}
-    slopes = torch.autograd.grad(cross_entropy(logits(leaves, batch[0]), batch[1]), list(leaves.values()))
+    slopes = torch.autograd.grad(
+        cross_entropy(logits(leaves, batch[0]), batch[1]), list(leaves.values())
+    )
     return dict(zip(leaves, slopes, strict=True))
 
 
@@ -84,7 +89,9 @@ def ditto(w, batch):
     for _ in range(EPOCHS):
         g = gradient(v, batch)
         v = {name: v[name] - LR * (g[name] + 0.7 * (v[name] - w[name])) for name in NAMES}
-    return descend({name: w[name] for name in NAMES}, batch) | {f"personal.{n}": t for n, t in v.items()}
+    return descend({name: w[name] for name in NAMES}, batch) | {
+        f"personal.{n}": t for n, t in v.items()
+    }
 
 
 def per_fedavg(w, batch):
@@ -114,8 +121,20 @@ RULES = [
     ("fedrep", "head_epochs=3", "head", fedrep, unchanged),
     ("fedrep", "joint=true", "head", descend, unchanged),
     ("fedavg-ft", "finetune_epochs=3", "", descend, lambda w, b: descend(w, b, steps=3)),
-    ("fedbabu", "finetune_steps=1", "", lambda w, b: descend(w, b, BODY), lambda w, b: descend(w, b, HEAD, 1)),
-    ("fedbabu", "finetune=all", "", lambda w, b: descend(w, b, BODY), lambda w, b: descend(w, b, steps=1)),
+    (
+        "fedbabu",
+        "finetune_steps=1",
+        "",
+        lambda w, b: descend(w, b, BODY),
+        lambda w, b: descend(w, b, HEAD, 1),
+    ),
+    (
+        "fedbabu",
+        "finetune=all",
+        "",
+        lambda w, b: descend(w, b, BODY),
+        lambda w, b: descend(w, b, steps=1),
+    ),
     ("per-fedavg", "beta=0.03", "", per_fedavg, lambda w, b: descend(w, b, steps=1)),
     ("apfl", "", "personal alpha", apfl, lambda w, _: mixture(w)),
     ("ditto", "pull=0.7", "personal", ditto, lambda w, _: own(w)),
@@ -127,7 +146,11 @@ RULES = [
 ]
 
 
-@pytest.mark.parametrize(("method", "arguments", "kept", "train", "evaluated"), RULES, ids=[f"{r[0]} {r[1]}" for r in RULES])
+@pytest.mark.parametrize(
+    ("method", "arguments", "kept", "train", "evaluated"),
+    RULES,
+    ids=[f"{r[0]} {r[1]}" for r in RULES],
+)
 def test_a_run_equals_the_plain_reference_loop(tiny, method, arguments, kept, train, evaluated):
     settings = tiny | {
         "method": method,
@@ -154,9 +177,15 @@ def test_a_run_equals_the_plain_reference_loop(tiny, method, arguments, kept, tr
     common = {name: tensor for name, tensor in start.items() if name not in stays}
     held = {client: {name: start[name] for name in stays} for client in summary["clients"]}
     for record in metrics(tiny["out"]):
-        trained = {client: train(common | held[client], batch(client, "train")) for client in record["trained"]}
+        trained = {
+            client: train(common | held[client], batch(client, "train"))
+            for client in record["trained"]
+        }
         sizes = {client: len(batch(client, "train")[1]) for client in trained}
-        common = {name: sum(w[name] * sizes[c] for c, w in trained.items()) / sum(sizes.values()) for name in common}
+        common = {
+            name: sum(w[name] * sizes[c] for c, w in trained.items()) / sum(sizes.values())
+            for name in common
+        }
         held |= {client: {name: w[name] for name in stays} for client, w in trained.items()}
 
     close = {"atol": 2e-5, "rtol": 1e-4}
@@ -169,7 +198,9 @@ def test_a_run_equals_the_plain_reference_loop(tiny, method, arguments, kept, tr
         expected = logits(evaluated(common | held[client], batch(client, "train")), images)
         scored = load_file(f"{tiny['out']}/clients/{client}/predictions.safetensors")["logits"]
         torch.testing.assert_close(scored, expected, **close)
-        assert figures["accuracy"] == pytest.approx(100 * (expected.argmax(1) == labels).float().mean().item())
+        assert figures["accuracy"] == pytest.approx(
+            100 * (expected.argmax(1) == labels).float().mean().item()
+        )
 
 
 def test_apfl_keeps_alpha_between_0_and_1_and_fixed_on_request(tiny, tmp_path):

@@ -33,14 +33,19 @@ def tap(monkeypatch):
 
         def opened(record):
             assert list(record) == ["file"]
-            return load_file(Path(task["folder"]) / "exchange" / record["file"].numpy().tobytes().decode())
+            return load_file(
+                Path(task["folder"]) / "exchange" / record["file"].numpy().tobytes().decode()
+            )
 
         down = opened(message.content["arrays"]) if "arrays" in message.content else {}
         reply = app(message, context)
         assert set(message.content) <= {"task", "arrays"}
         assert list(reply.content.config_records) == ["reports"]
         assert not reply.content.metric_records
-        up = {key.removeprefix("arrays."): opened(record) for key, record in reply.content.array_records.items()}
+        up = {
+            key.removeprefix("arrays."): opened(record)
+            for key, record in reply.content.array_records.items()
+        }
         exchanges.append(Exchange(task, down, up, reply.content["reports"]["json"]))
         return reply
 

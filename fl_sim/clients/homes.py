@@ -8,7 +8,8 @@ from fl_sim.basics.errors import MachineError
 from fl_sim.basics.tensor_files import Tensors
 from fl_sim.data.listing import file_stamp
 from fl_sim.data.selections import ClientData, load_selections
-from fl_sim.messages import FileWire, Report, Task, Wire
+from fl_sim.messages import FileWire, Report, Survey, Task, Wire
+from fl_sim.methods.workbench import Workbench
 from fl_sim.plan import Job
 from fl_sim.runs.folder import RunFolder
 
@@ -25,6 +26,14 @@ class Home(ABC):
 
     def check(self) -> None:  # noqa: B027
         """Raise now if the client's work would fail later."""
+
+    def survey(self, bench: Workbench | None) -> Survey | None:
+        """What a real site says of its data; given a model, of its split and of that model."""
+        return None
+
+    def disclosable(self, error: str) -> str:
+        """The part of an error's text that may go to the server."""
+        return error
 
     def evaluated(self, task: Task, shared: Tensors, private: Tensors) -> None:  # noqa: B027
         """Told of the tensors that an evaluation used."""

@@ -48,7 +48,7 @@ def perform(task: Task, arrays: ArrayRecord | None, home: Home) -> RecordDict:
                 uploads[client] = home.wire.pack(tensors)
         except Exception as error:  # one client's failure must not cost the others their round
             log.debug("client %s failed", client, exc_info=True)
-            report = _failure(client, error)
+            report = _failure(client, error, home)
             if not report.machine_fault:
                 cool_down()  # the method may have left the model in any state
             home.sending(task, report, {})
@@ -56,7 +56,7 @@ def perform(task: Task, arrays: ArrayRecord | None, home: Home) -> RecordDict:
     return reply_content(reports, uploads)
 
 
-def _failure(client: str, error: Exception) -> Report:
+def _failure(client: str, error: Exception, home: Home) -> Report:
     if is_out_of_memory(error):
         advice = (
             "Lower `workers`, or else `batch-size` or `image-size`; `precision` bf16 also helps."
@@ -66,7 +66,11 @@ def _failure(client: str, error: Exception) -> Report:
         )
     ours = isinstance(error, MachineError | InputError)
     text = str(error) if ours else f"{type(error).__name__}: {error}"
-    return Report(client=client, error=text[:2000], machine_fault=isinstance(error, MachineError))
+    return Report(
+        client=client,
+        error=home.disclosable(text)[:2000],
+        machine_fault=isinstance(error, MachineError),
+    )
 
 
 def _serve(task: Task, client: str, shared: Tensors, home: Home) -> tuple[Report, Tensors]:
@@ -74,6 +78,9 @@ def _serve(task: Task, client: str, shared: Tensors, home: Home) -> tuple[Report
     if task.kind == "finish":
         store.keep_only(task.versions[client])
         return Report(client=client), {}
+    if task.kind in ("describe", "join"):
+        survey = home.survey(warm_bench(home.job) if task.kind == "join" else None)
+        return Report(client=client, survey=survey), {}
     if task.kind == "check":
         home.check()
         return Report(client=client, device=warm_bench(home.job).device.type), {}
@@ -99,9 +106,7 @@ def _train(
         check_finite(private)
         store.save(turn.round, private)
     report = Report(client=client, loss=loss, peak_memory=peak_memory(bench.device))
-    return report, bench.read(
-        bench.sent_by(client, bench.phases[turn.phase])
-    )
+    return report, bench.read(bench.sent_by(client, bench.phases[turn.phase]))
 
 
 def _evaluate(bench: Workbench, client: str, turn: Turn, home: Home) -> Report:

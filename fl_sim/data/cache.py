@@ -48,6 +48,11 @@ class ImageCache:
         return tuple(self._index[1]["shape"])
 
     @property
+    def size(self) -> tuple[int, int]:
+        """Each image's height and width."""
+        return self.shape[1], self.shape[2]
+
+    @property
     def classes(self) -> list[str]:
         return list(self._index[1]["classes"])
 

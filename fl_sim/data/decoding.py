@@ -113,3 +113,19 @@ def _decode_dicom(file: IO[bytes]) -> Image.Image:
         black = -(2 ** (scan.BitsStored - 1)) if scan.PixelRepresentation else 0
         image = _scaled(values, black, black + 2**scan.BitsStored - 1)
     return ImageOps.invert(image) if scan.PhotometricInterpretation == "MONOCHROME1" else image
+
+
+def from_memory(image: object, bit_depth: int = 16) -> Decoded:
+    """A PIL image, or a uint8 array or tensor with its channels first, last or absent."""
+    if isinstance(image, Image.Image):
+        return to_rgb(ImageOps.exif_transpose(image), bit_depth)
+    pixels = np.asarray(image)
+    if pixels.dtype != np.uint8:
+        raise UnreadableImageError(
+            f"it is {pixels.dtype}; give a PIL image or uint8 pixels, before any normalization"
+        )
+    if pixels.ndim == 3 and pixels.shape[0] in (1, 3) and pixels.shape[2] not in (1, 3):
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.ndim not in (2, 3) or pixels.shape[2:] not in ((), (1,), (3,), (4,)):
+        raise UnreadableImageError(f"its shape {pixels.shape} is not that of one 2D image")
+    return to_rgb(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))

@@ -63,10 +63,13 @@ def save_selections(path: Path, clients: dict[str, ClientData]) -> None:
         for split, selection in data.items():
             cache = caches.setdefault(str(selection.cache.folder), len(caches))
             spans[name][split] = [cache, end, end := end + len(selection)]
-    indices = np.concatenate([one.indices for data in clients.values() for one in data.values()])
-    save_tensors(
-        path, {"indices": indices.astype(np.int64)}, {"caches": list(caches), "spans": spans}
+    indices = np.concatenate(
+        [
+            np.empty(0, np.int64),
+            *(one.indices for data in clients.values() for one in data.values()),
+        ]
     )
+    save_tensors(path, {"indices": indices}, {"caches": list(caches), "spans": spans})
 
 
 def load_selections(path: Path) -> dict[str, ClientData]:

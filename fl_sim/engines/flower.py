@@ -2,6 +2,7 @@
 
 import os
 from abc import abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -42,7 +43,7 @@ class FlowerEngine(Engine):
     def _connect(self) -> list[str]:
         """Reach a SuperLink under the name CONNECTION, and return further flags for `flwr run`."""
 
-    def ask(self, request: dict[str, Any], while_waiting: Any = lambda: None) -> Any:
+    def ask(self, request: dict[str, Any], while_waiting: Callable[[], None] = lambda: None) -> Any:
         if not self._started:
             self._start()
             self._started = True
@@ -93,8 +94,5 @@ class FlowerEngine(Engine):
             tomli_w.dumps({"project": project, "tool": {"flwr": {"app": application}}}),
         )
         write_text(bundle / "fl_sim_shim.py", _SHIM)
-        self._submit(["flwr", "run", str(bundle), CONNECTION, *flags])
+        self._processes.call(["flwr", "run", str(bundle), CONNECTION, *flags])
         self._processes.wait_until(lambda: self._mailbox.server() is not None, "Flower's ServerApp")
-
-    def _submit(self, command: list[str]) -> None:
-        self._processes.call(command)

@@ -1,7 +1,7 @@
 """Runs a command, and kills all that descends from it once the process that asked is gone.
 
 Flower's and Ray's programs detach from their parents. A launcher that is killed outright cannot
-clean up after them, so this small process does: `python guardian.py SCRATCH COMMAND...`.
+clean up after them, so this small process does: `python guardian.py SCRATCH GRACE COMMAND...`.
 """
 
 import ctypes
@@ -19,7 +19,7 @@ import psutil
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def guard(scratch: str, command: list[str]) -> int:
+def guard(scratch: str, grace: float, command: list[str]) -> int:
     if sys.platform == "linux":  # orphans come back to this process, and stay its descendants
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
@@ -33,6 +33,10 @@ def guard(scratch: str, command: list[str]) -> int:
                 family.update(psutil.Process().children(recursive=True))
         return child.returncode or 0
     finally:
+        if grace:
+            child.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(grace)
         _kill(family)
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -49,4 +53,4 @@ def _kill(family: set[psutil.Process]) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(guard(sys.argv[1], sys.argv[2:]))
+    sys.exit(guard(sys.argv[1], float(sys.argv[2]), sys.argv[3:]))

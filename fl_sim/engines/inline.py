@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-import torch
 from flwr.app import Context, Message, RecordDict
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
@@ -11,6 +10,7 @@ from fl_sim.clients.app import app
 from fl_sim.clients.runtime import cool_down
 from fl_sim.engines.base import Engine
 from fl_sim.messages import make_message
+from fl_sim.models.devices import borrowed_process
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.progress import Progress
 from fl_sim.strategies.rosters import SimulatedRoster
@@ -69,13 +69,8 @@ class InlineGrid(Grid):
 
 class InlineEngine(Engine):
     def run(self, folder: RunFolder, progress: Progress) -> None:
-        threads = torch.get_num_threads()
-        gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-        try:
-            with torch.random.fork_rng(gpus):  # the process is the caller's
-                CheckpointedStrategy(folder, SimulatedRoster()).resume(InlineGrid(), progress.show)
-        finally:
-            torch.set_num_threads(threads)
+        with borrowed_process():
+            CheckpointedStrategy(folder, SimulatedRoster()).resume(InlineGrid(), progress.show)
 
     def close(self) -> None:
         cool_down()

@@ -85,12 +85,13 @@ class Supervised:
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it outlives the home, until `close`
         self._guardian: subprocess.Popen[bytes] | None = None
 
-    def start(self, command: list[str], log: Path | None = None) -> None:
+    def start(self, command: list[str], log: Path | None = None, grace: float = 0) -> None:
+        """With `grace`, it gets SIGTERM and that many seconds before it is killed."""
         if log:
             self._log.close()
             self._log = log.open("a+b")
         self._guardian = subprocess.Popen(
-            [sys.executable, "-P", guardian.__file__, str(self.home), *command],
+            [sys.executable, "-P", guardian.__file__, str(self.home), str(grace), *command],
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=subprocess.STDOUT,

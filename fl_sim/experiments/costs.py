@@ -44,13 +44,24 @@ class _BlankFeed(Feed):
         return _IMAGES
 
     def images(self, positions: np.ndarray, rng: np.random.Generator | None = None) -> torch.Tensor:
-        return torch.empty(len(positions), 3, self.job.image_size, self.job.image_size, device=self.device)
+        return torch.empty(
+            len(positions), 3, self.job.image_size, self.job.image_size, device=self.device
+        )
 
 
 def count_flops(plan: Plan) -> Flops | None:
     """None for a user's method that cannot be imported here, or that needs real values."""
-    neutral = {"local_epochs": 1, "batch_size": _BATCH, "precision": "fp32", "seed": 0, "out": "", "lr": 1.0}
-    job = plan.job.model_copy(update={"run_id": "", "settings": plan.settings.model_copy(update=neutral)})
+    neutral = {
+        "local_epochs": 1,
+        "batch_size": _BATCH,
+        "precision": "fp32",
+        "seed": 0,
+        "out": "",
+        "lr": 1.0,
+    }
+    job = plan.job.model_copy(
+        update={"run_id": "", "settings": plan.settings.model_copy(update=neutral)}
+    )
     try:
         return _count(job.model_dump_json(), plan.names("frozen"))
     except (InputError, RuntimeError):

@@ -21,14 +21,21 @@ _SAMPLE_SIDE = 56
 
 
 def as_json(split: Split) -> dict[str, object]:
-    clients = {name: count(data).model_dump(exclude={"class_counts"}) for name, data in split.clients.items()}
+    clients = {
+        name: count(data).model_dump(exclude={"class_counts"})
+        for name, data in split.clients.items()
+    }
     return {"classes": list(split.classes), "clients": clients}
 
 
 def _clients_table(split: Split) -> Table:
     missing = find_missing_classes(split.clients, split.classes)
     rows = [
-        [name, *(str(len(selection)) for selection in data.values()), listing(missing.get(name, ["none"]), most=4)]
+        [
+            name,
+            *(str(len(selection)) for selection in data.values()),
+            listing(missing.get(name, ["none"]), most=4),
+        ]
         for name, data in split.clients.items()
     ]
     if any(sizes := [len(selection) for selection in split.server.values()]):
@@ -46,7 +53,9 @@ def as_text(split: Split) -> str:
     lines = [_overview(split), aligned([table.header, *table.rows])]
     lines += [f"duplicates: {copies}" for copies in duplicates[:_MOST_DUPLICATES_PRINTED]]
     if len(duplicates) > _MOST_DUPLICATES_PRINTED:
-        lines.append(f"{DATA_PAGE} lists {len(duplicates) - _MOST_DUPLICATES_PRINTED} more duplicates.")
+        lines.append(
+            f"{DATA_PAGE} lists {len(duplicates) - _MOST_DUPLICATES_PRINTED} more duplicates."
+        )
     return printable("\n".join(lines))
 
 
@@ -61,17 +70,31 @@ def _contact_sheet(split: Split) -> page.Gallery:
         picture = Image.fromarray(strip if strip.shape[2] == 3 else strip[..., 0])
         picture = picture.resize((len(chosen) * _SAMPLE_SIDE, _SAMPLE_SIDE), Image.Resampling.BOX)
         pictures.append((split.classes[label], page.picture_address(picture)))
-    return page.Gallery("Contact sheet", pictures, "Training images, as decoded. This page holds images: keep it on site.")
+    return page.Gallery(
+        "Contact sheet",
+        pictures,
+        "Training images, as decoded. This page holds images: keep it on site.",
+    )
 
 
 def write_page(split: Split) -> Path:
     holdings = {name: count(data, split.classes) for name, data in split.clients.items()}
     parts: list[page.Part] = [
-        page.Plot("The split", plots.split(holdings, split.classes), "Images of each class on each client; white is none."),
+        page.Plot(
+            "The split",
+            plots.split(holdings, split.classes),
+            "Images of each class on each client; white is none.",
+        ),
         _clients_table(split),
-        Table("Duplicates", ["Copies of one image"], [[copies] for copies in find_duplicates(split.everyone())]),
+        Table(
+            "Duplicates",
+            ["Copies of one image"],
+            [[copies] for copies in find_duplicates(split.everyone())],
+        ),
         _contact_sheet(split),
     ]
     path = Path(split.settings.out) / DATA_PAGE
-    page.write_page(path, "The data", [_overview(split), *(f"Note: {note}" for note in split.notes)], parts)
+    page.write_page(
+        path, "The data", [_overview(split), *(f"Note: {note}" for note in split.notes)], parts
+    )
     return path

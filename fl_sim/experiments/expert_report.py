@@ -25,9 +25,16 @@ def expert_parts(plan: Plan, folder: RunFolder, records: list[dict[str, Any]]) -
     checkpoint, shared = folder.read_checkpoint()
     experts = {name: shared[f"experts.{slot}"] for slot, name in enumerate(plan.job.clients)}
     frame = Frame(plan.job.image_size, plan.settings.method_args.get("width"))
-    pictures = [(name, _picture(frame, prompt)) for name, prompt in list(experts.items())[:_MOST_EXPERTS_DRAWN]]
+    pictures = [
+        (name, _picture(frame, prompt))
+        for name, prompt in list(experts.items())[:_MOST_EXPERTS_DRAWN]
+    ]
     return [
-        Gallery("The experts", pictures, "Grey is zero. Each is scaled to three of its own standard deviations."),
+        Gallery(
+            "The experts",
+            pictures,
+            "Grey is zero. Each is scaled to three of its own standard deviations.",
+        ),
         _own_domains(experts, records),
         *_attention(plan, checkpoint.evaluations),
         _costs(plan, records, checkpoint.peak_memory),
@@ -37,7 +44,9 @@ def expert_parts(plan: Plan, folder: RunFolder, records: list[dict[str, Any]]) -
 def _picture(frame: Frame, prompt: np.ndarray) -> str:
     painted = frame(torch.from_numpy(prompt)[None])[0].permute(1, 2, 0).numpy()
     levels = (127.5 * (1 + painted / (3 * prompt.std() + 1e-12))).clip(0, 255).astype(np.uint8)
-    return picture_address(Image.fromarray(levels).resize((_PICTURE_SIDE,) * 2, Image.Resampling.NEAREST))
+    return picture_address(
+        Image.fromarray(levels).resize((_PICTURE_SIDE,) * 2, Image.Resampling.NEAREST)
+    )
 
 
 def _own_domains(experts: dict[str, np.ndarray], records: list[dict[str, Any]]) -> Table:
@@ -46,7 +55,11 @@ def _own_domains(experts: dict[str, np.ndarray], records: list[dict[str, Any]]) 
         "Each expert on its own domain",
         ["Domain", "Without a prompt, %", "With its expert, %", "The expert's norm"],
         [
-            [name, *(percent(after.get(phase, {}).get(name)) for phase in ("head", "experts")), f"{np.linalg.norm(prompt):.1f}"]
+            [
+                name,
+                *(percent(after.get(phase, {}).get(name)) for phase in ("head", "experts")),
+                f"{np.linalg.norm(prompt):.1f}",
+            ]
             for name, prompt in experts.items()
         ],
         ["On the domain's test split, with the common head."],
@@ -61,7 +74,10 @@ def _attention(plan: Plan, evaluations: dict[str, Evaluation]) -> list[Part]:
     }
     if not observed:
         return []
-    histograms = {name: [v for key, v in one.items() if key.startswith("histogram")] for name, one in observed.items()}
+    histograms = {
+        name: [v for key, v in one.items() if key.startswith("histogram")]
+        for name, one in observed.items()
+    }
     return [
         Plot(
             "Attention weights",
@@ -71,22 +87,45 @@ def _attention(plan: Plan, evaluations: dict[str, Evaluation]) -> list[Part]:
         Table(
             "Do the experts get different weights?",
             ["Images", "Mean size of a weight", "F", "p"],
-            [[name, f"{one['mean_size'][0]:.2f}", *[f"{v:.3g}" for v in one["anova"]][:2], *["n/a"] * 2][:4] for name, one in observed.items()],
-            ["Repeated-measures ANOVA, with images as subjects. Under tanh, a mean size near 1 is saturation."],
+            [
+                [
+                    name,
+                    f"{one['mean_size'][0]:.2f}",
+                    *[f"{v:.3g}" for v in one["anova"]][:2],
+                    *["n/a"] * 2,
+                ][:4]
+                for name, one in observed.items()
+            ],
+            [
+                "Repeated-measures ANOVA, with images as subjects. Under tanh, a mean size near 1 is saturation."
+            ],
         ),
     ]
 
 
 def _costs(plan: Plan, records: list[dict[str, Any]], peak_memory: int) -> Table:
     flops = count_flops(plan)
-    mixer = [name for name in plan.tensors if not name.startswith(("network.", "head_change.")) and ".running_" not in name]
+    mixer = [
+        name
+        for name in plan.tensors
+        if not name.startswith(("network.", "head_change.")) and ".running_" not in name
+    ]
     rows = [
-        ["Parameters of the mixer, with its embedder and experts", f"{sum(int(np.prod(plan.tensors[n].shape)) for n in mixer):,}"],
-        ["Memory for all the weights", byte_size(4 * (parameter_count(plan, "shared") + parameter_count(plan, "frozen")))],
+        [
+            "Parameters of the mixer, with its embedder and experts",
+            f"{sum(int(np.prod(plan.tensors[n].shape)) for n in mixer):,}",
+        ],
+        [
+            "Memory for all the weights",
+            byte_size(4 * (parameter_count(plan, "shared") + parameter_count(plan, "frozen"))),
+        ],
         ["Peak memory of a client's process", byte_size(peak_memory)],
         ["GFLOPs to classify one image", f"{flops.inference / 1e9:.2f}" if flops else "n/a"],
         *(
-            [f"Seconds in the phase {phase.name}", f"{sum(r['seconds'] for r in records if r['phase'] == phase.name):.1f}"]
+            [
+                f"Seconds in the phase {phase.name}",
+                f"{sum(r['seconds'] for r in records if r['phase'] == phase.name):.1f}",
+            ]
             for phase in plan.phases
         ),
     ]

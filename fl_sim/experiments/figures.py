@@ -48,15 +48,21 @@ def row_figures(row: Row, results: Results) -> dict[str, Any]:
         "accuracy_mean": mean_of_defined(row.values("accuracy_mean")),
         "std_across_seeds": spread(row.values("accuracy_mean")),
         "std_across_clients": mean_of_defined(row.values("accuracy_std")),
-        "worst_tenth": mean_of_defined(worst_tenth(list(run.accuracies.values())) for run in runs.values()),
-        "beat_local_percent": mean_of_defined(100.0 * (gain > 0) for gain in results.gains_over_local(row)),
+        "worst_tenth": mean_of_defined(
+            worst_tenth(list(run.accuracies.values())) for run in runs.values()
+        ),
+        "beat_local_percent": mean_of_defined(
+            100.0 * (gain > 0) for gain in results.gains_over_local(row)
+        ),
         "gain_over_baseline": mean_of_defined(differences),
         "gain_ci95_low": low,
         "gain_ci95_high": high,
         "val_accuracy": mean_of_defined(row.values("val_accuracy")),
         "target_accuracy": mean_of_defined(row.values("target_accuracy")),
         **{key: mean_of_defined(row.values(f"{key}_mean")) for key in MEDICAL_METRICS},
-        "auc_undefined_clients": sum(one["auc"] is None for run in runs.values() for one in run.summary["clients"].values()),
+        "auc_undefined_clients": sum(
+            one["auc"] is None for run in runs.values() for one in run.summary["clients"].values()
+        ),
         **{key: mean_of_defined(row.values(key)) for key in ("bytes_up", "bytes_down", "seconds")},
         "private_parameters": parameter_count(plan, "private") if plan else None,
         "training_flops": flops.training if flops else None,

@@ -68,14 +68,20 @@ def read_sweep(file: str, flags: RawSettings) -> Sweep:
 def _expand(table: dict[str, Any], path: Path, flags: RawSettings) -> Sweep:
     if "grid" not in table:
         raise InputError("a sweep needs a [grid] table of lists, such as seed = [0, 1].")
-    base = with_presets({key: value for key, value in table.items() if key not in _SWEEP_KEYS}, path.parent)
+    base = with_presets(
+        {key: value for key, value in table.items() if key not in _SWEEP_KEYS}, path.parent
+    )
     grid = _axes(table, "grid", flags)
-    overrides = {name: _lowered(_table(_table(table, "methods"), name)) for name in _table(table, "methods")}
+    overrides = {
+        name: _lowered(_table(_table(table, "methods"), name)) for name in _table(table, "methods")
+    }
     default = flags.get("method", base.get("method", Settings().method))
     methods = [str(name) for name in grid.pop("method", [default])]
     for name in overrides if "method" not in flags else ():
         if name not in methods:
-            raise InputError(f"[methods.{name}] is not in the grid's `method`. {suggestion(name, methods)}")
+            raise InputError(
+                f"[methods.{name}] is not in the grid's `method`. {suggestion(name, methods)}"
+            )
     seeds = grid.pop("seed", [flags.get("seed", base.get("seed", 0))])
     if not all(re.fullmatch(r"[0-9]+", str(seed)) for seed in seeds):
         raise InputError(f"seed = {seeds} should be whole numbers from 0.")
@@ -86,31 +92,53 @@ def _expand(table: dict[str, Any], path: Path, flags: RawSettings) -> Sweep:
         )
         for name in methods
     }
-    total = len(seeds) * sum(math.prod(map(len, [*v.values(), *s.values()])) for v, s in axes.values())
+    total = len(seeds) * sum(
+        math.prod(map(len, [*v.values(), *s.values()])) for v, s in axes.values()
+    )
     if total > limits.GRID_CELLS:
         raise InputError(f"the grid has {total:,} cells; the limit is {limits.GRID_CELLS:,}.")
     # Every method gets the validation split, or they would train on different images.
-    defaults = {"val_fraction": SEARCH_VAL_FRACTION} if any(search for _, search in axes.values()) else {}
+    defaults = (
+        {"val_fraction": SEARCH_VAL_FRACTION} if any(search for _, search in axes.values()) else {}
+    )
     flags = {key: value for key, value in flags.items() if key != "method"}
     cells = []
     for name, (varying, searching) in axes.items():
-        if clash := [key for key in searching if key in varying or key in ("seed", "method", "target")]:
-            raise InputError(f"'{clash[0]}' cannot be searched: it is part of the grid, or not a hyperparameter.")
-        own = {key: value for key, value in overrides.get(name, {}).items() if key not in ("grid", "search")}
+        if clash := [
+            key for key in searching if key in varying or key in ("seed", "method", "target")
+        ]:
+            raise InputError(
+                f"'{clash[0]}' cannot be searched: it is part of the grid, or not a hyperparameter."
+            )
+        own = {
+            key: value
+            for key, value in overrides.get(name, {}).items()
+            if key not in ("grid", "search")
+        }
         layer = {"method": name} | with_presets(own, path.parent)
-        for varied, searched, seed in itertools.product(_points(varying), _points(searching), seeds):
+        for varied, searched, seed in itertools.product(
+            _points(varying), _points(searching), seeds
+        ):
             presets = with_presets({"preset": varied.get("preset", [])}, path.parent)
-            point = [_as_settings(key, value, path.parent) for key, value in (varied | searched).items() if key != "preset"]
+            point = [
+                _as_settings(key, value, path.parent)
+                for key, value in (varied | searched).items()
+                if key != "preset"
+            ]
             raw = merge(defaults, base, presets, layer, *point, flags, {"seed": int(seed)})
             cells.append((Cell(method=name, varied=varied, searched=searched, seed=int(seed)), raw))
     baseline = str(table.get("baseline", "fedavg" if "fedavg" in methods else methods[0]))
     if baseline not in methods and len(methods) > 1:
-        raise InputError(f"the baseline '{baseline}' is not in the grid's `method`. {suggestion(baseline, methods)}")
+        raise InputError(
+            f"the baseline '{baseline}' is not in the grid's `method`. {suggestion(baseline, methods)}"
+        )
     return Sweep(path.stem, baseline, cells)
 
 
 def _lowered(table: Mapping[str, Any]) -> dict[str, Any]:
-    return {key.lower() if key.lower() in _SWEEP_KEYS else key: value for key, value in table.items()}
+    return {
+        key.lower() if key.lower() in _SWEEP_KEYS else key: value for key, value in table.items()
+    }
 
 
 def _table(parent: Mapping[str, Any], key: str) -> dict[str, Any]:
@@ -131,7 +159,9 @@ def _axes(parent: Mapping[str, Any], name: str, flags: RawSettings) -> Axes:
                 raise InputError(f"in [{name}], '{key}' has a value twice.")
             owner, _, inner = underscored(key).partition(".")
             if owner == "out":
-                raise InputError(f"`out` cannot be in [{name}]: the sweep gives each cell its folder.")
+                raise InputError(
+                    f"`out` cannot be in [{name}]: the sweep gives each cell its folder."
+                )
             if not (inner in flags.get(owner, {}) if inner else owner in flags):
                 axes[key] = options
     return axes

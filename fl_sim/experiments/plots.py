@@ -58,13 +58,21 @@ def _name_ticks(axes: Axes, names: Sequence[str], vertical: bool = False) -> Non
         axes.set_yticks(positions, labels, fontsize=7)
     else:
         crowded = len(labels) * max(map(len, labels)) > 90
-        axes.set_xticks(positions, labels, rotation=90 if crowded else 0, fontsize=7 if crowded else 9)
+        axes.set_xticks(
+            positions, labels, rotation=90 if crowded else 0, fontsize=7 if crowded else 9
+        )
 
 
 def _lines(axes: Axes, curves: Mapping[str, Curve]) -> list[Any]:
     axes.grid(alpha=0.25)
     return [
-        axes.plot(*curve, color=f"C{i % 10}", ls=_DASHES[i // 10 % 4], marker="o" if len(curve[0]) < 30 else "", ms=3)[0]
+        axes.plot(
+            *curve,
+            color=f"C{i % 10}",
+            ls=_DASHES[i // 10 % 4],
+            marker="o" if len(curve[0]) < 30 else "",
+            ms=3,
+        )[0]
         for i, curve in enumerate(curves.values())
     ]
 
@@ -79,14 +87,18 @@ def curves(named: Mapping[str, Curve], x_label: str, y_label: str, log_x: bool =
             axes.xaxis.set_minor_formatter("")
         elif all(float(x).is_integer() for xs, _ in named.values() for x in xs):
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        drawing.figure.legend(lines, list(map(_clipped, named)), loc="outside right upper", frameon=False)
+        drawing.figure.legend(
+            lines, list(map(_clipped, named)), loc="outside right upper", frameon=False
+        )
     return drawing.address
 
 
 def learning_curves(accuracy: Mapping[str, Curve], loss: Curve) -> str:
     with _drawing() as drawing:
         left, right = drawing.figure.subplots(1, 2)
-        drawing.figure.legend(_lines(left, accuracy), list(accuracy), loc="outside upper left", ncols=3, frameon=False)
+        drawing.figure.legend(
+            _lines(left, accuracy), list(accuracy), loc="outside upper left", ncols=3, frameon=False
+        )
         _lines(right, {"loss": loss})
         for axes, label in ((left, "accuracy, %"), (right, "training loss")):
             axes.set(xlabel="round", ylabel=label)
@@ -113,10 +125,14 @@ def split(holdings: Mapping[str, Holding], classes: Sequence[str]) -> str:
     names = list(holdings)[:: -(-len(holdings) // 1000)]  # more columns than pixels would not show
     counts = np.full((len(classes), len(names)), np.nan, np.float32)
     for column, name in enumerate(names):
-        counts[list(holdings[name].class_counts), column] = list(holdings[name].class_counts.values())
+        counts[list(holdings[name].class_counts), column] = list(
+            holdings[name].class_counts.values()
+        )
     with _drawing(min(5.5, 2.2 + 0.14 * len(classes))) as drawing:
         axes = drawing.figure.subplots()
-        shading = axes.imshow(counts, aspect="auto", cmap="viridis_r", vmin=0, interpolation="nearest")
+        shading = axes.imshow(
+            counts, aspect="auto", cmap="viridis_r", vmin=0, interpolation="nearest"
+        )
         drawing.figure.colorbar(shading, label="images", pad=0.01)
         _name_ticks(axes, names)
         _name_ticks(axes, classes, vertical=True)
@@ -145,9 +161,19 @@ def violins(histograms: Mapping[str, Sequence[Sequence[float]]], experts: Sequen
         for axes, (name, by_expert) in zip(grid.flat, histograms.items(), strict=False):
             for position, counts in enumerate(by_expert):
                 smooth = np.convolve(counts, [0.25, 0.5, 0.25], "same")
-                width, heights = 0.45 * smooth / smooth.max(), (np.arange(len(counts)) + 0.5) * 2 / len(counts) - 1
-                axes.fill_betweenx(heights, position - width, position + width, color=f"C{position % 10}", lw=0)
-            axes.set_xticks(range(len(by_expert)), [_clipped(name, 18) for name in experts[: len(by_expert)]], rotation=45, ha="right")
+                width, heights = (
+                    0.45 * smooth / smooth.max(),
+                    (np.arange(len(counts)) + 0.5) * 2 / len(counts) - 1,
+                )
+                axes.fill_betweenx(
+                    heights, position - width, position + width, color=f"C{position % 10}", lw=0
+                )
+            axes.set_xticks(
+                range(len(by_expert)),
+                [_clipped(name, 18) for name in experts[: len(by_expert)]],
+                rotation=45,
+                ha="right",
+            )
             axes.set(title=_clipped(name, 26), ylim=(-1, 1))
         for axes in grid.flat[len(histograms) :]:
             axes.remove()

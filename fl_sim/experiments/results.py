@@ -57,7 +57,9 @@ class Row:
 
     @property
     def label(self) -> str:
-        return ", ".join([self.method, *(f"{short(key)}={shown(value)}" for key, value in self.varied.items())])
+        return ", ".join(
+            [self.method, *(f"{short(key)}={shown(value)}" for key, value in self.varied.items())]
+        )
 
     @cached_property
     def validation(self) -> dict[str, float]:
@@ -70,12 +72,16 @@ class Row:
 
     @cached_property
     def chosen(self) -> str:
-        return max(self.validation, key=self.validation.__getitem__, default=next(iter(self.candidates)))
+        return max(
+            self.validation, key=self.validation.__getitem__, default=next(iter(self.candidates))
+        )
 
     @cached_property
     def runs(self) -> dict[int, Run]:
         """By seed, the chosen point's completed runs."""
-        return {run.cell.seed: run for run in self.candidates[self.chosen] if run.status == "completed"}
+        return {
+            run.cell.seed: run for run in self.candidates[self.chosen] if run.status == "completed"
+        }
 
     @property
     def status(self) -> str:
@@ -104,7 +110,8 @@ class Results:
         matches = [
             other
             for other in self.rows
-            if other.method == method and all(row.varied.get(key, value) == value for key, value in other.varied.items())
+            if other.method == method
+            and all(row.varied.get(key, value) == value for key, value in other.varied.items())
         ]
         return matches[0] if len(matches) == 1 and matches[0] is not row else None
 

@@ -21,16 +21,26 @@ def write_run_report(folder: RunFolder) -> None:
     complete = summary.get("status") == "completed"
     parts: list[Part] = []
     if records:
-        accuracy = {name: curve(records, key) for name, key in _CURVES.items() if curve(records, key)[0]}
-        parts.append(Plot("Learning curves", plots.learning_curves(accuracy, curve(records, "train_loss"))))
+        accuracy = {
+            name: curve(records, key) for name, key in _CURVES.items() if curve(records, key)[0]
+        }
+        parts.append(
+            Plot("Learning curves", plots.learning_curves(accuracy, curve(records, "train_loss")))
+        )
     if complete:
         parts += [*_clients(summary), *expert_parts(plan, folder, records)]
     parts += [_left_out(records), *split_plot(plan), *_traffic(plan, records), _settings(plan)]
     lead = [_outcome(plan, summary, len(records)), *(f"Note: {note}" for note in plan.notes)]
-    write_page(folder.report_file, f"{plan.settings.method} on {len(plan.holdings)} clients", lead, parts)
+    write_page(
+        folder.report_file, f"{plan.settings.method} on {len(plan.holdings)} clients", lead, parts
+    )
 
 
-_CURVES = {"mean client": "accuracy_mean", "worst client": "accuracy_worst", "validation": "val_accuracy"}
+_CURVES = {
+    "mean client": "accuracy_mean",
+    "worst client": "accuracy_worst",
+    "validation": "val_accuracy",
+}
 
 
 def curve(records: Records, key: str) -> plots.Curve:
@@ -43,37 +53,70 @@ def _outcome(plan: Plan, summary: dict[str, Any], committed: int) -> str:
         status = summary.get("status", "unfinished")
         return f"This run is {status}, with {committed} of {plan.rounds} rounds committed. {summary.get('error', '')}"
     mean, spread, worst, target = (
-        percent(summary[key]) for key in ("accuracy_mean", "accuracy_std", "accuracy_worst", "target_accuracy")
+        percent(summary[key])
+        for key in ("accuracy_mean", "accuracy_std", "accuracy_worst", "target_accuracy")
     )
     return (
         f"After {plan.rounds} rounds and {summary['seconds']:.0f} seconds, the mean client accuracy is {mean}%. "
         f"Its standard deviation across clients is {spread}, and the worst client has {worst}%."
-    ) + (f" On the unseen domain {plan.settings.target}, it is {target}%." if target != "n/a" else "")
+    ) + (
+        f" On the unseen domain {plan.settings.target}, it is {target}%." if target != "n/a" else ""
+    )
 
 
 def _clients(summary: dict[str, Any]) -> list[Part]:
     clients = summary["clients"]
-    accuracies = {name: one["accuracy"] for name, one in clients.items() if one["accuracy"] is not None}
-    counts, scores = ("n_train", "n_val", "n_test"), ("accuracy", "balanced_accuracy", "macro_f1", "auc")
+    accuracies = {
+        name: one["accuracy"] for name, one in clients.items() if one["accuracy"] is not None
+    }
+    counts, scores = (
+        ("n_train", "n_val", "n_test"),
+        ("accuracy", "balanced_accuracy", "macro_f1", "auc"),
+    )
     table = Table(
         "Clients",
         ["Client", "Train", "Val", "Test", "Accuracy", "Balanced accuracy", "Macro-F1", "AUC"],
-        [[name, *(str(one[k]) for k in counts), *(percent(one[k]) for k in scores)] for name, one in clients.items()],
-        ["In percent, on each client's own test split. AUC is undefined (n/a) where that has one class."],
+        [
+            [name, *(str(one[k]) for k in counts), *(percent(one[k]) for k in scores)]
+            for name, one in clients.items()
+        ],
+        [
+            "In percent, on each client's own test split. AUC is undefined (n/a) where that has one class."
+        ],
     )
-    bars = [Plot("Each client's accuracy", plots.client_bars(accuracies), "The dashed line is the mean.")] if accuracies else []
+    bars = (
+        [
+            Plot(
+                "Each client's accuracy",
+                plots.client_bars(accuracies),
+                "The dashed line is the mean.",
+            )
+        ]
+        if accuracies
+        else []
+    )
     return [*bars, table]
 
 
 def _left_out(records: Records) -> Table:
-    rows = [[client, str(record["round"]), why] for record in records for client, why in record["left_out"].items()]
+    rows = [
+        [client, str(record["round"]), why]
+        for record in records
+        for client, why in record["left_out"].items()
+    ]
     return Table("Clients left out of a round", ["Client", "Round", "Reason"], rows)
 
 
 def split_plot(plan: Plan, title: str = "The split") -> list[Part]:
     if not any(held.class_counts for held in plan.holdings.values()):
         return []
-    return [Plot(title, plots.split(plan.holdings, plan.job.classes), "Images of each class on each client; white is none.")]
+    return [
+        Plot(
+            title,
+            plots.split(plan.holdings, plan.job.classes),
+            "Images of each class on each client; white is none.",
+        )
+    ]
 
 
 def _traffic(plan: Plan, records: Records) -> list[Part]:
@@ -83,19 +126,31 @@ def _traffic(plan: Plan, records: Records) -> list[Part]:
     def uploaded(phase: PhasePlan) -> list[str]:
         if phase.on_server:
             return []
-        names = {name for sent in phase.sends.values() for name in sent} if phase.sends else plan.tensors
+        names = (
+            {name for sent in phase.sends.values() for name in sent}
+            if phase.sends
+            else plan.tensors
+        )
         return [name for name in plan.names("shared") if name in names]
 
     def senders(phase: PhasePlan, name: str) -> str:
         clients = [client for client, sent in phase.sends.items() if name in sent]
         return clients[0] if len(clients) == 1 else "each client that trains"
 
-    shared, private, frozen = (parameter_count(plan, role) for role in ("shared", "private", "frozen"))
+    shared, private, frozen = (
+        parameter_count(plan, role) for role in ("shared", "private", "frozen")
+    )
     sent = Table(
         "Bytes sent",
         ["Phase", "Rounds", "Trained by", "To the server", "To the clients"],
         [
-            [phase.name, str(phase.rounds), "the server" if phase.on_server else "the clients", total(phase, "bytes_up"), total(phase, "bytes_down")]
+            [
+                phase.name,
+                str(phase.rounds),
+                "the server" if phase.on_server else "the clients",
+                total(phase, "bytes_up"),
+                total(phase, "bytes_down"),
+            ]
             for phase in plan.phases
         ],
         [
@@ -108,15 +163,24 @@ def _traffic(plan: Plan, records: Records) -> list[Part]:
         "Tensors that leave a client",
         ["Tensor", "Phase", "Sent by", "Shape", "Numbers"],
         [
-            [name, phase.name, senders(phase, name), " × ".join(map(str, shape)), f"{math.prod(shape):,}"]
+            [
+                name,
+                phase.name,
+                senders(phase, name),
+                " × ".join(map(str, shape)),
+                f"{math.prod(shape):,}",
+            ]
             for phase in plan.phases
             for name in uploaded(phase)
             for shape in [plan.tensors[name].shape]
-        ] or [["none", "", "", "", ""]],
+        ]
+        or [["none", "", "", "", ""]],
     )
     return [sent, leaving]
 
 
 def _settings(plan: Plan) -> Table:
-    rows = [[key, shown(value)] for key, value in plan.settings.as_written().items() if shown(value)]
+    rows = [
+        [key, shown(value)] for key, value in plan.settings.as_written().items() if shown(value)
+    ]
     return Table("Settings", ["Key", "Value"], rows)

@@ -6,16 +6,19 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from fl_sim.basics.errors import EngineError, InputError, MachineError, RunError
-from fl_sim.config import RawSettings
+from fl_sim.basics.errors import EngineError, InputError, MachineError, RunError, listing
+from fl_sim.basics.kits import ServerKit
+from fl_sim.config import RawSettings, Settings
 from fl_sim.engines.base import Engine
+from fl_sim.engines.federation import FederationEngine
 from fl_sim.engines.inline import InlineEngine
 from fl_sim.engines.ray import RayEngine
 from fl_sim.engines.sizing import choose_resources
 from fl_sim.experiments.run_report import write_run_report
 from fl_sim.plan import Plan
+from fl_sim.runs.agreement import plan_federation
 from fl_sim.runs.folder import RunFolder, exclusive
-from fl_sim.runs.planning import Prepared, plan_simulation
+from fl_sim.runs.planning import Prepared, plan_simulation, resolve
 from fl_sim.runs.progress import Progress
 from fl_sim.runs.resuming import check_resumable, is_complete, open_run
 from fl_sim.runs.summary import unfinished
@@ -73,13 +76,20 @@ class Runner:
         self._stop_engine()
 
     def prepare(self, raw: RawSettings) -> Prepared:
-        prepared = plan_simulation(raw)
-        settings = prepared.plan.settings
-        if settings.engine == "ray" and settings.method.startswith("__main__:"):
+        settings = resolve(raw)
+        if settings.method.startswith("__main__:") and (
+            settings.engine == "ray" or settings.federation
+        ):
             raise InputError(
-                f"Ray's workers cannot import {settings.method}. Move it to a module, or use the engine inline."
+                f"other processes cannot import {settings.method}. Move it to a module, or use the engine inline."
             )
-        return prepared
+        if not settings.federation:
+            return plan_simulation(raw)
+        (kit := ServerKit(Path(settings.federation))).require()
+        log.info("asking the sites %s", listing(kit.sites()))
+        return plan_federation(
+            settings, kit.sites(), lambda kind, job: self._sites(settings).survey(kind, job)
+        )
 
     def run(self, prepared: Prepared) -> dict[str, Any]:
         return conduct(prepared, lambda folder, progress: self._play(prepared, folder, progress))
@@ -104,10 +114,20 @@ class Runner:
 
     def _engine_for(self, prepared: Prepared) -> Engine:
         plan = prepared.plan
+        if plan.settings.federation:
+            return self._sites(plan.settings)
         if plan.settings.engine == "inline":
             return self._reuse_or_start("inline", InlineEngine)
         resources = choose_resources(plan, prepared.data)
         return self._reuse_or_start(resources, lambda: RayEngine(resources))
+
+    def _sites(self, settings: Settings) -> FederationEngine:
+        kit = ServerKit(Path(settings.federation))
+        engine = self._reuse_or_start(
+            kit.path, lambda: FederationEngine(kit, settings.site_timeout)
+        )
+        assert isinstance(engine, FederationEngine)
+        return engine
 
     def _reuse_or_start(self, key: object, start: Callable[[], Engine]) -> Engine:
         if self._engine is None or self._engine_key != key:

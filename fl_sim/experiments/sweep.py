@@ -19,15 +19,22 @@ log = logging.getLogger("fl_sim")
 def check_sweep(sweep: Sweep, out: Path, runner: Runner) -> list[tuple[Cell, RawSettings]]:
     """Validate every cell, and return those that are still to be run."""
     if out.exists() and not (out / SWEEP_FILE).exists():
-        if out.is_file() or {path.name for path in out.iterdir()} - {LOCK_NAME, SWEEP_FILE + PARTIAL_SUFFIX}:
+        if out.is_file() or {path.name for path in out.iterdir()} - {
+            LOCK_NAME,
+            SWEEP_FILE + PARTIAL_SUFFIX,
+        }:
             raise InputError(f"{out} exists and is not a sweep folder. Choose another `out`.")
     unfinished = []
     for cell, raw in sweep.cells:
         raw, folder = raw | {"out": str(out / cell.folder)}, RunFolder(out / cell.folder)
         try:
             plan = runner.prepare(raw).plan
-            if cell.searched and not (plan.server.n_val or any(held.n_val for held in plan.holdings.values())):
-                raise InputError("a search chooses on the validation split, and there is none. Raise `val-fraction`.")
+            if cell.searched and not (
+                plan.server.n_val or any(held.n_val for held in plan.holdings.values())
+            ):
+                raise InputError(
+                    "a search chooses on the validation split, and there is none. Raise `val-fraction`."
+                )
             if not (check_resumable(plan, folder) and is_complete(plan, folder)):
                 unfinished.append((cell, raw))
         except InputError as error:
@@ -41,7 +48,9 @@ def run_sweep(sweep: Sweep, out: Path) -> list[str]:
     with Runner() as runner:
         unfinished = check_sweep(sweep, out, runner)
         with exclusive(out):
-            record = SweepRecord(name=sweep.name, baseline=sweep.baseline, cells=[cell for cell, _ in sweep.cells])
+            record = SweepRecord(
+                name=sweep.name, baseline=sweep.baseline, cells=[cell for cell, _ in sweep.cells]
+            )
             write_text(out / SWEEP_FILE, record.model_dump_json(indent=1) + "\n")
             done = len(sweep.cells) - len(unfinished)
             if done:
@@ -59,4 +68,6 @@ def run_sweep(sweep: Sweep, out: Path) -> list[str]:
 
 def failure(failed: list[str], sweep: Sweep) -> RunError:
     labels = listing((f"({label})" for label in failed), most=4)
-    return RunError(f"{len(failed)} of {len(sweep.cells)} cells failed: {labels}. The same command retries them.")
+    return RunError(
+        f"{len(failed)} of {len(sweep.cells)} cells failed: {labels}. The same command retries them."
+    )

@@ -27,7 +27,11 @@ def write_sweep_report(out: Path) -> None:
     write_text(out / "table.csv", figures_csv(figures))
     write_text(out / "clients.csv", clients_csv(results))
     runs = [run for row in results.rows for runs in row.candidates.values() for run in runs]
-    unfinished = [[run.cell.label, run.status, run.summary.get("error", "")] for run in runs if run.status != "completed"]
+    unfinished = [
+        [run.cell.label, run.status, run.summary.get("error", "")]
+        for run in runs
+        if run.status != "completed"
+    ]
     parts = [
         Table("Unfinished cells", ["Cell", "Status", "Cause"], unfinished),
         *tables,
@@ -45,26 +49,48 @@ def _mean_curve(row: Row) -> np.ndarray:
     by_seed = []
     for run in row.runs.values():
         records = run.folder.read_metrics()
-        megabytes = np.cumsum([record["bytes_up"] + record["bytes_down"] for record in records]) / 1e6
-        by_seed.append({r["round"]: (r["round"], mb, r["accuracy_mean"]) for r, mb in zip(records, megabytes, strict=True) if r.get("accuracy_mean") is not None})
+        megabytes = (
+            np.cumsum([record["bytes_up"] + record["bytes_down"] for record in records]) / 1e6
+        )
+        by_seed.append(
+            {
+                r["round"]: (r["round"], mb, r["accuracy_mean"])
+                for r, mb in zip(records, megabytes, strict=True)
+                if r.get("accuracy_mean") is not None
+            }
+        )
     common = [number for number in by_seed[0] if all(number in points for points in by_seed)]
-    curve: np.ndarray = np.mean([[points[number] for number in common] for points in by_seed], axis=0).T
+    curve: np.ndarray = np.mean(
+        [[points[number] for number in common] for points in by_seed], axis=0
+    ).T
     return curve
 
 
 def _curves(results: Results) -> Iterator[Part]:
     rows = [row for row in results.rows if row.runs]
     curves = {row.label: _mean_curve(row).tolist() for row in rows[:_MOST_LINES]}
-    note = "Means over clients and seeds." + (f" The first {_MOST_LINES} rows." if len(rows) > _MOST_LINES else "")
-    for title, label, column in (("rounds", "round", 0), ("bytes", "megabytes sent, both ways", 1)) if curves else ():
+    note = "Means over clients and seeds." + (
+        f" The first {_MOST_LINES} rows." if len(rows) > _MOST_LINES else ""
+    )
+    for title, label, column in (
+        (("rounds", "round", 0), ("bytes", "megabytes sent, both ways", 1)) if curves else ()
+    ):
         lines = {name: (curve[column], curve[2]) for name, curve in curves.items()}
         yield Plot(f"Accuracy over {title}", plots.curves(lines, label, "accuracy, %"), note)
 
 
 def _gains(results: Results) -> Iterator[Part]:
-    gains = {row.label: values for row in results.rows[:_MOST_LINES] if (values := results.gains_over_local(row))}
+    gains = {
+        row.label: values
+        for row in results.rows[:_MOST_LINES]
+        if (values := results.gains_over_local(row))
+    }
     if gains:
-        yield Plot("Each client's gain over Local", plots.gains(gains), "A dot is one client in one seed; the bar is the mean.")
+        yield Plot(
+            "Each client's gain over Local",
+            plots.gains(gains),
+            "A dot is one client in one seed; the bar is the mean.",
+        )
 
 
 def _swept_numbers(results: Results) -> Iterator[Part]:
@@ -74,22 +100,35 @@ def _swept_numbers(results: Results) -> Iterator[Part]:
         for point, runs in row.candidates.items():
             for run in (run for run in runs if run.status == "completed"):
                 cell = run.cell
-                tested = "target_accuracy" if run.summary["target_accuracy"] is not None else "accuracy_mean"
+                tested = (
+                    "target_accuracy"
+                    if run.summary["target_accuracy"] is not None
+                    else "accuracy_mean"
+                )
                 swept = [(key, tested) for key in cell.varied if point == row.chosen]
                 for key, metric in [*swept, *((key, "val_accuracy") for key in cell.searched)]:
                     values = cell.varied | (cell.searched if key in cell.searched else {})
                     if type(value := values.pop(key)) in (int, float):
                         values.pop("target", None)  # averaged, as in the table's Mean
-                        line = points.setdefault((key, metric), {}).setdefault(Row(cell.method, values, {}).label, {})
+                        line = points.setdefault((key, metric), {}).setdefault(
+                            Row(cell.method, values, {}).label, {}
+                        )
                         line.setdefault(value, []).append(run.summary[metric])
-    labels = {"accuracy_mean": "accuracy, %", "target_accuracy": "target accuracy, %", "val_accuracy": "validation accuracy, %"}
+    labels = {
+        "accuracy_mean": "accuracy, %",
+        "target_accuracy": "target accuracy, %",
+        "val_accuracy": "validation accuracy, %",
+    }
     for (key, metric), lines in points.items():
         curves = {
             name: (sorted(line), [float(np.mean(line[x])) for x in sorted(line)])
             for name, line in list(lines.items())[:_MOST_LINES]
         }
         xs = [x for line in lines.values() for x in line]
-        yield Plot(f"The effect of {short(key)}", plots.curves(curves, short(key), labels[metric], log_x=0 < 20 * min(xs) <= max(xs)))
+        yield Plot(
+            f"The effect of {short(key)}",
+            plots.curves(curves, short(key), labels[metric], log_x=0 < 20 * min(xs) <= max(xs)),
+        )
 
 
 def _splits(results: Results) -> Iterator[Part]:
@@ -98,4 +137,9 @@ def _splits(results: Results) -> Iterator[Part]:
         if run := next(iter(row.runs.values()), None):
             distinct.setdefault(repr(run.plan.holdings), run)
     for run in list(distinct.values())[:_MOST_SPLITS]:
-        yield from split_plot(run.plan, f"The split of {run.cell.label}" if len(distinct) > 1 else f"The split of seed {run.cell.seed}")
+        yield from split_plot(
+            run.plan,
+            f"The split of {run.cell.label}"
+            if len(distinct) > 1
+            else f"The split of seed {run.cell.seed}",
+        )

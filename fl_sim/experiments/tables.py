@@ -54,18 +54,38 @@ def _name(row: Row, numbers: dict[str, Any]) -> str:
 
 
 def _gain(numbers: dict[str, Any]) -> str:
-    gain, low, high = (numbers[key] for key in ("gain_over_baseline", "gain_ci95_low", "gain_ci95_high"))
+    gain, low, high = (
+        numbers[key] for key in ("gain_over_baseline", "gain_ci95_low", "gain_ci95_high")
+    )
     if gain is None:
         return "n/a"
     return f"{gain:+.1f}" + ("" if low is None else f" ({low:+.1f} to {high:+.1f})")
 
 
 def _accuracy(results: Results, figures: Figures) -> Table:
-    keys = ("accuracy_mean", "std_across_seeds", "std_across_clients", "worst_tenth", "beat_local_percent")
+    keys = (
+        "accuracy_mean",
+        "std_across_seeds",
+        "std_across_clients",
+        "worst_tenth",
+        "beat_local_percent",
+    )
     return Table(
         "Accuracy, %",
-        ["Method", "Seeds", "Mean", "SD across seeds", "SD across clients", "Worst tenth", "Beat Local", f"Gain over {results.baseline} (95% CI)"],
-        [[_name(row, n), str(n["seeds"]), *(percent(n[key]) for key in keys), _gain(n)] for row, n in figures],
+        [
+            "Method",
+            "Seeds",
+            "Mean",
+            "SD across seeds",
+            "SD across clients",
+            "Worst tenth",
+            "Beat Local",
+            f"Gain over {results.baseline} (95% CI)",
+        ],
+        [
+            [_name(row, n), str(n["seeds"]), *(percent(n[key]) for key in keys), _gain(n)]
+            for row, n in figures
+        ],
         [
             "Each client is scored on its own test split after the last round. The interval is paired "
             "by seed, and needs two seeds. Beat Local needs the method local in the sweep.",
@@ -84,7 +104,11 @@ def _medical(figures: Figures) -> Table:
         "Medical metrics, %",
         ["Method", "Balanced accuracy", "Macro-F1", "AUC", "Clients without AUC"],
         [
-            [_name(row, n), *(percent(n[key]) for key in ("balanced_accuracy", "macro_f1", "auc")), str(n["auc_undefined_clients"])]
+            [
+                _name(row, n),
+                *(percent(n[key]) for key in ("balanced_accuracy", "macro_f1", "auc")),
+                str(n["auc_undefined_clients"]),
+            ]
             for row, n in figures
         ],
         [
@@ -98,14 +122,33 @@ def _costs(figures: Figures) -> Table:
     def cells(n: dict[str, Any]) -> list[str]:
         if not n["seeds"]:
             return ["n/a"] * 6
-        flops = ["n/a" if n[key] is None else f"{n[key] / 1e6:,.1f}" for key in ("training_flops", "inference_flops")]
-        return [byte_size(n["bytes_up"]), byte_size(n["bytes_down"]), f"{n['private_parameters']:,}", *flops, f"{n['seconds']:.0f}"]
+        flops = [
+            "n/a" if n[key] is None else f"{n[key] / 1e6:,.1f}"
+            for key in ("training_flops", "inference_flops")
+        ]
+        return [
+            byte_size(n["bytes_up"]),
+            byte_size(n["bytes_down"]),
+            f"{n['private_parameters']:,}",
+            *flops,
+            f"{n['seconds']:.0f}",
+        ]
 
     return Table(
         "Cost",
-        ["Method", "Sent up", "Sent down", "Private parameters", "Training MFLOPs", "Inference MFLOPs", "Seconds"],
+        [
+            "Method",
+            "Sent up",
+            "Sent down",
+            "Private parameters",
+            "Training MFLOPs",
+            "Inference MFLOPs",
+            "Seconds",
+        ],
         [[_name(row, n), *cells(n)] for row, n in figures],
-        ["Bytes and seconds are for a whole run. FLOPs are for one image, and in training for one local epoch."],
+        [
+            "Bytes and seconds are for a whole run. FLOPs are for one image, and in training for one local epoch."
+        ],
     )
 
 
@@ -114,7 +157,12 @@ def _search(results: Results) -> Table:
         "Search",
         ["Method", "Values", "Validation accuracy, %", "Chosen"],
         [
-            [row.label, point, percent(row.validation.get(point)), "yes" if point == row.chosen and row.validation else ""]
+            [
+                row.label,
+                point,
+                percent(row.validation.get(point)),
+                "yes" if point == row.chosen and row.validation else "",
+            ]
             for row in results.rows
             for point in row.candidates
             if point
@@ -128,7 +176,9 @@ def _left_out_domains(results: Results) -> Table:
     for row in results.rows:
         run = next(iter(row.runs.values()), None)
         if target := str(row.varied.get("target") or (run.plan.settings.target if run else "")):
-            rest = Row(row.method, {key: value for key, value in row.varied.items() if key != "target"}, {})
+            rest = Row(
+                row.method, {key: value for key, value in row.varied.items() if key != "target"}, {}
+            )
             by_method.setdefault(rest.label, {})[target] = row
     targets = list({target: None for rows in by_method.values() for target in rows})
 
@@ -136,18 +186,31 @@ def _left_out_domains(results: Results) -> Table:
         if row is None or row.status != "completed":
             return row.status if row else "n/a"
         values = row.values("target_accuracy")
-        return percent(mean_of_defined(values)) + (f" ± {spread(values):.1f}" if len(values) > 1 else "")
+        return percent(mean_of_defined(values)) + (
+            f" ± {spread(values):.1f}" if len(values) > 1 else ""
+        )
 
     def mean(rows: dict[str, Row], key: str) -> str:
-        means = [mean_of_defined(rows[target].values(key)) if target in rows else None for target in targets]
+        means = [
+            mean_of_defined(rows[target].values(key)) if target in rows else None
+            for target in targets
+        ]
         return "n/a" if None in means else percent(mean_of_defined(means))
 
     return Table(
         "Accuracy on the domain left out, %",
         ["Method", *targets, "Mean", "Source validation"],
         [
-            [label, *(cell(rows.get(target)) for target in targets), mean(rows, "target_accuracy"), mean(rows, "val_accuracy")]
+            [
+                label,
+                *(cell(rows.get(target)) for target in targets),
+                mean(rows, "target_accuracy"),
+                mean(rows, "val_accuracy"),
+            ]
             for label, rows in by_method.items()
         ],
-        ["The target is scored once, after the last round. ± is the SD across seeds.", *_subset_note(results)],
+        [
+            "The target is scored once, after the last round. ± is the SD across seeds.",
+            *_subset_note(results),
+        ],
     )

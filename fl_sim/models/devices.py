@@ -2,7 +2,8 @@
 
 import resource
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -24,6 +25,19 @@ def choose_device(wanted: str) -> torch.device:
     return torch.device(wanted)
 
 
+@contextmanager
+def borrowed_process() -> Iterator[None]:
+    """Leave a caller's thread count and random state as they were."""
+    threads = torch.get_num_threads()
+    try:
+        with torch.random.fork_rng(
+            range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+        ):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def seed_device(device: torch.device, seed: int) -> None:
     """`torch.manual_seed` also seeds absent devices, which costs more than a small client's step."""
     torch.default_generator.manual_seed(seed)
@@ -39,7 +53,9 @@ def peak_memory(device: torch.device) -> int:
     """In bytes, since this process began."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -135,7 +135,7 @@ LOCK_NAME = ".lock"
 @contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
     """Hold `folder` against other processes. The system frees it if this one is killed."""
-    lock = FileLock(folder / LOCK_NAME)
+    lock = FileLock(folder / LOCK_NAME, thread_local=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=0)

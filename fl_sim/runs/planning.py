@@ -12,7 +12,7 @@ import torch
 from fl_sim.basics.errors import InputError
 from fl_sim.basics.seeds import derive_seed, digest
 from fl_sim.basics.tensor_files import Tensors
-from fl_sim.config import RawSettings, Settings, validate
+from fl_sim.config import RawSettings, Settings, is_weights_file, validate
 from fl_sim.data.listing import file_stamp
 from fl_sim.data.selections import ClientData, count
 from fl_sim.methods.base import Method, Phase
@@ -21,7 +21,7 @@ from fl_sim.methods.workbench import Workbench
 from fl_sim.models.devices import choose_device
 from fl_sim.models.factory import model_implied_by
 from fl_sim.models.weights import weights_file
-from fl_sim.plan import Holding, Job, PhasePlan, Plan
+from fl_sim.plan import Holding, Job, PhasePlan, Plan, TensorSpec
 from fl_sim.runs.resuming import identity
 from fl_sim.runs.splitting import split_data
 
@@ -67,13 +67,16 @@ def plan_simulation(raw: RawSettings) -> Prepared:
     holdings = {name: count(data, job.classes) for name, data in split.clients.items()}
     fingerprints = {f"images of {name}": fingerprint(data) for name, data in split.clients.items()}
     plan, initial = plan_job(job, holdings, split.server, fingerprints, split.notes)
+    plan = plan.model_copy(
+        update={"stored_size": split.clients[job.clients[0]]["train"].cache.size}
+    )
     return Prepared(plan, split.everyone(), initial)
 
 
 def make_job(
     settings: Settings, classes: tuple[str, ...], clients: tuple[str, ...], image_size: int
 ) -> Job:
-    root = "" if settings.federation else method_root(settings.method)
+    root = method_root(settings.method)
     return Job(
         run_id="",
         settings=settings,
@@ -124,18 +127,22 @@ def plan_job(
         tensors=bench.specs,
         phases=tuple(_plan_phase(bench, phase) for phase in phases),
         fingerprints=fingerprints,
-        device=choose_device("auto" if settings.federation else settings.device).type,
+        stored_size=(job.image_size, job.image_size),
+        # On real sites, `device` is for them: the server need not have what they have.
+        device=choose_device(
+            "auto" if settings.federation and settings.device != "cpu" else settings.device
+        ).type,
         notes=(*notes, *_method_notes(bench)),
     )
     return plan, bench.read(bench.names("shared"))
 
 
 def argument_files(settings: Settings) -> dict[str, str]:
-    return {
-        k: v
-        for k, v in settings.method_args.items()
-        if isinstance(v, str) and v.endswith(".safetensors")
-    }
+    return {k: v for k, v in settings.method_args.items() if is_weights_file(v)}
+
+
+def manifest_digest(tensors: dict[str, TensorSpec]) -> str:
+    return digest({name: spec.model_dump() for name, spec in tensors.items()})
 
 
 def weights_fingerprint(method: Method, job: Job) -> str:

@@ -35,7 +35,7 @@ def open_for_model(settings: Settings) -> tuple[ImageCache, int]:
     side = fixed_side(settings)
     decoding = Decoding(side or MINI_MOST_SIDE, settings.bit_depth, shrink_to_fit=side is None)
     images = open_images(settings.data, decoding, settings)
-    return images, side or own_side(max(images.shape[1:3]), MINI_MOST_SIDE)
+    return images, side or own_side(max(images.size), MINI_MOST_SIDE)
 
 
 def split_data(settings: Settings) -> Split:

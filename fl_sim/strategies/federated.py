@@ -134,14 +134,15 @@ class FederatedStrategy(Strategy):
     def _task(self, kind: str, clients: Iterable[str], turn: Turn | None = None) -> Task:
         fields: dict[str, Any] = {
             "kind": kind,
-            "job": self._plan.job,
             "turn": turn,
             "wire": self._wire.kind,
         }
-        folder = "" if isinstance(self._roster, SiteRoster) else str(self._folder.path)
+        if isinstance(self._roster, SiteRoster):
+            fields["job"] = self._plan.job.portable()
+        else:
+            fields |= {"job": self._plan.job, "folder": str(self._folder.path)}
         return Task(
             **fields,
-            folder=folder,
             versions={name: self._versions.get(name, 0) for name in clients},
         )
 

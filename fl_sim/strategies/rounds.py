@@ -16,7 +16,8 @@ from fl_sim.plan import SERVER
 from fl_sim.runs.folder import Checkpoint, RunFolder
 from fl_sim.runs.summary import accuracy_figures, completed
 from fl_sim.strategies.federated import FederatedStrategy
-from fl_sim.strategies.rosters import Roster, SimulatedRoster, SiteRoster
+from fl_sim.strategies.rosters import Roster, SiteRoster
+from fl_sim.strategies.surveys import await_sites
 
 log = logging.getLogger("fl_sim")
 
@@ -50,8 +51,9 @@ class CheckpointedStrategy(FederatedStrategy):
         return self._roster.exchange(grid, messages, self._plan.settings.round_timeout)
 
     def _check_workers(self, grid: Grid) -> None:
-        """Each worker proves that it sees the run's folders, and builds its model."""
-        if not isinstance(self._roster, SimulatedRoster):
+        """Each site connects; each simulated worker shows that it sees the run's folders."""
+        if isinstance(self._roster, SiteRoster):
+            await_sites(grid, self._roster, self._plan.settings.site_timeout)
             return
         task = self._task("check", self._plan.job.clients[:1])
         replies = self._roster.exchange(

@@ -1,0 +1,1 @@
+"""Internal: standalone models, to take home from a run."""

@@ -1,0 +1,80 @@
+"""Personalizing a finished run for a site that took no part in it."""
+
+from pathlib import Path
+from typing import Any
+
+from fl_sim.basics.errors import InputError, RunError
+from fl_sim.basics.files import require_unused, write_json
+from fl_sim.basics.tensor_files import Tensors
+from fl_sim.clients.site_home import split_site
+from fl_sim.config import RawSettings, validate
+from fl_sim.data.selections import ClientData
+from fl_sim.exports.exporting import bench_for, finished_plan, personalized
+from fl_sim.methods.workbench import Workbench
+from fl_sim.plan import SERVER, Turn
+from fl_sim.runs.folder import RunFolder
+from fl_sim.runs.splitting import require_known_classes
+
+_DEFAULTS = {"rounds": 5, "subset": 1.0, "val_fraction": 0.0, "cache_dir": ""}
+_NEW_SITE = "new site"
+
+
+def onboard(run: RunFolder, given: RawSettings) -> dict[str, Any]:
+    plan, out = finished_plan(run), Path(given["out"])
+    require_unused(out)
+    job = plan.job.model_copy(
+        update={"settings": validate(plan.settings.model_dump() | _DEFAULTS | given)}
+    )
+    data = split_site(job, _NEW_SITE)
+    require_known_classes(data["train"].cache, job.classes, job.settings.data)
+    if not len(data["test"]):
+        raise InputError(f"{job.settings.data} leaves no test images to measure the result on.")
+    last, shared = plan.phases[-1], run.read_checkpoint()[1]
+    turns = [
+        Turn(round=plan.rounds - last.rounds + n, phase=last.name)
+        for n in range(1, job.settings.rounds + 1)
+    ]
+    with bench_for(job) as bench:
+        # A method with a part for each client has none for a newcomer, who gets the server's model.
+        client = SERVER if bench.phases[last.name].route else _NEW_SITE
+        try:
+            before = _accuracy(bench, SERVER, turns[0], shared, data)
+            tensors = _train(bench, client, turns, shared, data)
+            after = _accuracy(bench, client, turns[-1], tensors, data)
+        except FloatingPointError as error:
+            raise RunError(f"onboarding failed: {error}.") from error
+        personalized(bench, client, turns[-1], tensors, data, data["train"].cache.size).save(out)
+    counts = {"n_train": len(data["train"]), "n_test": len(data["test"])}
+    summary = {
+        "method": job.settings.method,
+        "accuracy_before": before,
+        "accuracy_after": after,
+        **counts,
+    }
+    write_json(out / "summary.json", summary)
+    return summary
+
+
+def _accuracy(
+    bench: Workbench, client: str, turn: Turn, tensors: Tensors, data: ClientData
+) -> float:
+    bench.load(tensors, tensors)
+    scores = bench.evaluate(client, turn, data)[0].test
+    assert scores is not None
+    return scores.accuracy
+
+
+def _train(
+    bench: Workbench, client: str, turns: list[Turn], shared: Tensors, data: ClientData
+) -> Tensors:
+    """The site trains as a client whose uploads are ignored. With nothing private, it fine-tunes."""
+    tensors, kept = dict(shared), bench.names("private")
+    if not kept and bench.phases[turns[0].phase].personalize:
+        return tensors  # the method has its own way, which evaluation applies
+    for turn in turns:
+        bench.load(tensors, tensors)
+        bench.train(client, turn, data)
+        tensors = tensors | {
+            name: t.copy() for name, t in bench.read(kept or bench.names("shared")).items()
+        }
+    return tensors

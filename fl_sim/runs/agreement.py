@@ -1,0 +1,111 @@
+"""Planning a run on real sites, which must first agree on class names and on the model."""
+
+from collections import Counter
+from collections.abc import Callable
+
+import numpy as np
+
+from fl_sim.basics.errors import InputError, listing
+from fl_sim.basics.names import name_key, natural_order, unify
+from fl_sim.config import Settings
+from fl_sim.data.selections import ClientData, select
+from fl_sim.messages import Survey
+from fl_sim.models.factory import MINI_MOST_SIDE, fixed_side
+from fl_sim.partitions.federation import take_target, thinned_domains
+from fl_sim.partitions.samples import ClientSplit
+from fl_sim.plan import SERVER, Job
+from fl_sim.runs.planning import Prepared, make_job, manifest_digest, plan_job
+from fl_sim.runs.splitting import open_for_model, require_known_classes, servers_own_images
+
+Ask = Callable[[str, Job], dict[str, Survey]]
+
+
+def plan_federation(settings: Settings, sites: list[str], ask: Ask) -> Prepared:
+    clients = tuple(site for site in sites if name_key(site) != name_key(settings.target))
+    notes = _check_settings(settings, clients)
+    settings = settings.model_copy(update={"clients": len(clients), "partition": "domain"})
+    # With stand-ins for what only the sites know, a mistake shows before anyone is waited for.
+    draft = make_job(
+        settings, settings.classes or ("0", "1"), clients, fixed_side(settings) or MINI_MOST_SIDE
+    )
+    plan_job(draft, {}, {}, {}, [])
+
+    described = ask("describe", draft)
+    classes = agree_on_classes(
+        {site: one.classes for site, one in described.items()}, settings.classes
+    )
+    side = fixed_side(settings) or min(
+        MINI_MOST_SIDE, max(one.image_size for one in described.values())
+    )
+    job = make_job(settings, classes, clients, side)
+    server = _target_images(job) | servers_own_images(settings, side, classes)
+    joined = ask("join", job)
+    holdings = {site: held for site in clients if (held := joined[site].holding) and held.n_train}
+    images = {f"images of {site}": joined[site].images for site in clients}
+    plan, initial = plan_job(job, holdings, server, images, notes)
+    for site, one in joined.items():
+        if site not in holdings:
+            raise InputError(f"site '{site}' has no training images.")
+        if one.manifest != manifest_digest(plan.tensors):
+            raise InputError(
+                f"site '{site}' builds a model with other tensors. Install the same timm and the same method there."
+            )
+        if one.weights != plan.fingerprints["weights"]:
+            raise InputError(
+                f"site '{site}' has other pretrained weights than the server. Give it the same file."
+            )
+    return Prepared(plan, {SERVER: server}, initial)
+
+
+def _check_settings(settings: Settings, clients: tuple[str, ...]) -> list[str]:
+    if not clients:
+        raise InputError(
+            f"{settings.federation} has no site to train on. Add one with `fl-sim provision`."
+        )
+    if settings.server_fraction:
+        raise InputError("on real sites, server-data must be a path: no image leaves a site.")
+    given = settings.model_fields_set
+    if settings.target and not ("data" in given and settings.data):
+        raise InputError(
+            f"the server tests the target itself: give `data` with a folder {settings.target}/ in it."
+        )
+    unused = [
+        key for key in ("clients", "alpha", *(() if settings.target else ("data",))) if key in given
+    ]
+    return (
+        [f"real sites hold their own data, so these are ignored: {listing(unused)}."]
+        if unused
+        else []
+    )
+
+
+def agree_on_classes(
+    held: dict[str, tuple[str, ...]], declared: tuple[str, ...]
+) -> tuple[str, ...]:
+    """Unless `classes` lists them, a class counts if two sites have it: one alone may be a slip."""
+    holders = Counter(unify([name for names in held.values() for name in names]))
+    classes = declared or tuple(
+        natural_order(name for name, sites in holders.items() if sites >= min(2, len(held)))
+    )
+    known = set(map(name_key, classes))
+    for site, names in sorted(held.items()):
+        for name in names:
+            if name_key(name) not in known:
+                raise InputError(
+                    f"site '{site}' has the class '{name}', which the federation lacks ({listing(classes)}).\n"
+                    f"Rename data/{site}/{name}, or add it to `classes`."
+                )
+    if len(classes) < 2:
+        raise InputError(
+            f"the sites have only the class {listing(classes)}. Classifying needs two or more."
+        )
+    return classes
+
+
+def _target_images(job: Job) -> ClientData:
+    if not job.settings.target:
+        return {}
+    images, _ = open_for_model(job.settings.model_copy(update={"image_size": job.image_size}))
+    require_known_classes(images, job.classes, job.settings.data)
+    domains, none = thinned_domains(images.samples(False), job.settings), np.empty(0, np.int64)
+    return select(images, ClientSplit(none, none, take_target(domains, job.settings.target)))
