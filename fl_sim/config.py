@@ -192,9 +192,9 @@ def _normalize_value(key: str, value: Any, base: Path) -> Any:
         return _absolute(os.fspath(value), base)
     if not isinstance(value, str) or not value:
         return value
-    if key == "partition" and value not in PARTITIONS and not re.search(r"[./\\]", value):
-        if not (base / value).is_file():
-            raise InputError(f"unknown partition '{value}'. {suggestion(value, PARTITIONS)}")
+    is_word = not re.search(r"[./\\]", value)
+    if key == "partition" and is_word and value not in PARTITIONS and not (base / value).is_file():
+        raise InputError(f"unknown partition '{value}'. {suggestion(value, PARTITIONS)}")
     return _absolute(value, base) if _is_path(key, value) else value
 
 
@@ -252,6 +252,8 @@ def parse_arguments(key: str, given: object) -> dict[str, Any]:
 
 
 def _literal(text: str) -> Any:
+    if text.lstrip("+-") in ("nan", "inf"):
+        return text
     try:
         return tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")[
             "value"

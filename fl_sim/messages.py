@@ -28,7 +28,7 @@ class Task(Record):
     """A real site is asked to describe its data and then to join; a simulated worker, to check."""
     job: Job
     turn: Turn | None = None
-    versions: dict[str, int] = {}
+    versions: dict[str, int]
     """The clients to serve, each with the round whose private state it starts from; 0 is none."""
     wire: WireKind = "flat"
     folder: str = ""
@@ -87,7 +87,8 @@ def read_task(message: Message) -> Task:
     release = str(message.content["task"]["release"])
     if release.split(".")[:2] != __version__.split(".")[:2]:
         raise InputError(
-            f"the server has fl-sim {release}, and this site {__version__}. Install the same release."
+            f"the server has fl-sim {release}, and this site {__version__}. "
+            "Install the same release."
         )
     return Task.model_validate_json(str(message.content["task"]["json"]))
 
@@ -114,6 +115,13 @@ def check_tensors(
     tensors: Tensors, expected: Collection[str], specs: Mapping[str, TensorSpec]
 ) -> None:
     """Raise a ValueError unless these are exactly the expected tensors, and all finite."""
+    check_shapes(tensors, expected, specs)
+    check_finite(tensors)
+
+
+def check_shapes(
+    tensors: Tensors, expected: Collection[str], specs: Mapping[str, TensorSpec]
+) -> None:
     if odd := sorted(set(tensors) ^ set(expected)):
         raise ValueError(f"it sent the wrong set of tensors ({listing(odd, most=3)})")
     for name, tensor in tensors.items():
@@ -121,7 +129,6 @@ def check_tensors(
             raise ValueError(
                 f"its {name} is {tensor.dtype} {tensor.shape}, not float32 {specs[name].shape}"
             )
-    check_finite(tensors)
 
 
 def check_finite(tensors: Tensors) -> None:

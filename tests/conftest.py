@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 from hypothesis import settings
@@ -65,3 +66,19 @@ def traffic(monkeypatch):
     from wiretap import tap
 
     return tap(monkeypatch)
+
+
+@pytest.fixture
+def programs(tmp_path):
+    from processes import Programs
+
+    yield (started := Programs(tmp_path))
+    started.stop()
+
+
+@pytest.fixture
+def flower(programs):
+    """An environment for plain `flwr run`. Its home has a short path, for Ray's sockets."""
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
+        yield programs.flower_environment(home)
+        programs.stop()

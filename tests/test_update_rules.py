@@ -84,6 +84,15 @@ def apfl(w, batch):
     return w
 
 
+def apfl_apart(w, batch):
+    w = (
+        w
+        | descend({n: w[n] for n in NAMES}, batch)
+        | {f"personal.{n}": t for n, t in descend(own(w), batch).items()}
+    )
+    return w | {f"personal.{name}": tensor for name, tensor in mixture(w).items()}
+
+
 def ditto(w, batch):
     v = own(w)
     for _ in range(EPOCHS):
@@ -137,6 +146,7 @@ RULES = [
     ),
     ("per-fedavg", "beta=0.03", "", per_fedavg, lambda w, b: descend(w, b, steps=1)),
     ("apfl", "", "personal alpha", apfl, lambda w, _: mixture(w)),
+    ("apfl", "apart=true", "personal alpha", apfl_apart, lambda w, _: own(w)),
     ("ditto", "pull=0.7", "personal", ditto, lambda w, _: own(w)),
     ("fedperfix", "hidden=4", "adapter norm head", descend, unchanged),
     ("fedperfix", "hidden=4,depth=1", "adapter norm head", descend, unchanged),

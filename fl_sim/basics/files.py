@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -81,7 +81,11 @@ def read_versioned(path: Path, newest_format: int) -> dict[str, Any]:
     return stored
 
 
+def holds_other_things(folder: Path, ours: Collection[str] = ()) -> bool:
+    return folder.exists() and (not folder.is_dir() or bool(set(os.listdir(folder)) - set(ours)))
+
+
 def require_unused(folder: Path) -> None:
     """Refuse to put new output where something else already is."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if holds_other_things(folder):
         raise InputError(f"{folder} exists and is not an empty folder. Choose another `out`.")

@@ -66,7 +66,7 @@ class ServerKit(Kit):
 
     @property
     def serving_file(self) -> Path:
-        """Written by `fl-sim serve`: its process, the SuperLink's loopback port, and each site's node."""
+        """From `fl-sim serve`: its process, the SuperLink's port, and each site's node."""
         return self.path / "serving.json"
 
     def public_key_file(self, site: str) -> Path:

@@ -56,6 +56,7 @@ def onboard(parser: Parser, words: Sequence[str]) -> None:
 
     summary = onboarding.onboard(RunFolder(arguments.source), given := given_settings(arguments))
     print(
-        f"accuracy on the site's {summary['n_test']} test images: {summary['accuracy_before']:.1f}% "
+        f"accuracy on the site's {summary['n_test']} test images: "
+        f"{summary['accuracy_before']:.1f}% "
         f"before, {summary['accuracy_after']:.1f}% after\nmodel: {given['out']}"
     )

@@ -76,7 +76,8 @@ def sweep(parser: Parser, words: Sequence[str]) -> None:
     if arguments.check:
         with Runner() as runner:
             print(
-                f"{len(grid.cells)} cells are valid; {len(check_sweep(grid, out, runner))} are still to run"
+                f"{len(grid.cells)} cells are valid; {len(check_sweep(grid, out, runner))} "
+                "are still to run"
             )
         return
     failed = run_sweep(grid, out)

@@ -11,7 +11,7 @@ from fl_sim.basics.errors import InputError, MachineError
 from fl_sim.basics.tensor_files import Tensors, save_transient
 from fl_sim.clients.homes import Home
 from fl_sim.clients.state import StateStore
-from fl_sim.messages import Report, Task, check_finite, reply_content
+from fl_sim.messages import Report, Task, check_shapes, check_tensors, reply_content
 from fl_sim.methods.workbench import Workbench
 from fl_sim.models.devices import choose_device, is_out_of_memory, peak_memory
 from fl_sim.plan import Job, Turn
@@ -102,11 +102,16 @@ def _train(
     loss = bench.train(client, turn, home.data(client))._mean_loss()
     if not math.isfinite(loss):
         raise FloatingPointError("its loss is NaN or infinite; a lower `lr` may help")
-    if private := bench.read(bench.names("private")):
-        check_finite(private)
+    private = bench.read(bench.names("private"))
+    upload = bench.read(bench.sent_by(client, bench.phases[turn.phase]))
+    check_tensors(private, private, bench.specs)
+    check_shapes(
+        upload, upload, bench.specs
+    )  # a reshaped tensor would spoil the next client's turn
+    if private:
         store.save(turn.round, private)
     report = Report(client=client, loss=loss, peak_memory=peak_memory(bench.device))
-    return report, bench.read(bench.sent_by(client, bench.phases[turn.phase]))
+    return report, upload
 
 
 def _evaluate(bench: Workbench, client: str, turn: Turn, home: Home) -> Report:

@@ -84,7 +84,7 @@ class SiteHome(Home):
         )
 
     def disclosable(self, error: str) -> str:
-        """Further lines list files, whose names can be patients'. They stay in the site's own log."""
+        """Further lines list files, whose names can be patients'. They stay in the site's log."""
         logging.getLogger("fl_sim").error("%s", error)
         return error.partition("\n")[0]
 

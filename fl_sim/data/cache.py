@@ -29,7 +29,8 @@ class ImageCache:
     def _index(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         if not self.folder.is_dir():
             raise MachineError(
-                f"the decoded images in {self.folder} are gone. Run the same command to decode them again."
+                f"the decoded images in {self.folder} are gone. "
+                "Run the same command to decode them again."
             )
         return load_tensors(self.folder / _INDEX)
 

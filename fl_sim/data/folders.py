@@ -1,4 +1,4 @@
-"""Images in `[<domain>/]<class>/` folders, on disk or in a zip file, with optional split folders."""
+"""Images in `[<domain>/]<class>/` folders, on disk or in a zip file, with any split folders."""
 
 import os
 import zipfile

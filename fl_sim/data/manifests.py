@@ -1,4 +1,4 @@
-"""Images listed in a CSV file: `path`, `label`, and optionally `client`, `domain`, `split`, `group`."""
+"""Images listed in a CSV file: path, label, and optionally client, domain, split and group."""
 
 import os
 import re

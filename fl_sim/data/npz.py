@@ -50,7 +50,8 @@ def check_npz(path: Path) -> dict[str, _Header]:
     declared = sum(math.prod(header.shape) * header.dtype.itemsize for header in headers.values())
     if (size := max(declared, sum(entry.file_size for entry in entries))) > limits.NPZ_BYTES:
         raise InputError(
-            f"{path} decompresses to {size / 2**30:,.1f} GiB, over the limit of {limits.NPZ_BYTES >> 30} GiB."
+            f"{path} decompresses to {size / 2**30:,.1f} GiB, "
+            f"over the limit of {limits.NPZ_BYTES >> 30} GiB."
         )
     for name, header in headers.items():
         if header.dtype.hasobject:
@@ -95,7 +96,7 @@ def _check_pair(path: Path, prefix: str, headers: dict[str, _Header]) -> None:
         kind = "3D volumes" if len(shape) > 3 else "no images"
         problem = f"{prefix}images {shape} holds {kind}. Only 2D grey or RGB images are supported."
     elif shape[1] * shape[2] > limits.IMAGE_PIXELS:
-        problem = f"its images of {shape[2]} x {shape[1]} are over the limit of {limits.IMAGE_PIXELS:,} pixels."
+        problem = f"its images {shape[1:3]} are over the limit of {limits.IMAGE_PIXELS:,} pixels."
     elif images.dtype != np.uint8:
         problem = f"{prefix}images is {images.dtype}. Scale it to uint8, from 0 to 255."
     elif math.prod(labels.shape[1:]) != 1:

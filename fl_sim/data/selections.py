@@ -49,7 +49,7 @@ def count(data: ClientData, classes: Sequence[str] = ()) -> Holding:
     labels = [
         selection.labels(classes) for selection in data.values() if classes and len(selection)
     ]
-    values, counts = np.unique(np.concatenate(labels or [[]]), return_counts=True)
+    values, counts = np.unique(np.concatenate([np.empty(0, np.int64), *labels]), return_counts=True)
     return Holding.model_validate(
         {**sizes, "class_counts": dict(zip(values.tolist(), counts.tolist(), strict=True))}
     )

@@ -29,7 +29,7 @@ def _random_state_kept() -> Iterator[None]:
 
 
 def copy_dataset(dataset: Any, classes: Sequence[str] | None, folder: Path, bit_depth: int) -> Path:
-    """Write lossless images and a manifest, and return the manifest. Unchanged files are left alone."""
+    """Write lossless images, and return their manifest. Unchanged files are left alone."""
     classes = classes if classes is not None else getattr(dataset, "classes", None)
     if not hasattr(dataset, "__len__") or not len(dataset):
         raise InputError("the Dataset must have a length, and at least one image.")

@@ -107,7 +107,8 @@ class Node:
             except httpx.TransportError as error:
                 if "CERTIFICATE_VERIFY_FAILED" in str(error):
                     raise RunError(
-                        f"the server at {address} is not the one that this kit's authority certified: {error}"
+                        f"the server at {address} is not the one that this kit's authority "
+                        f"certified: {error}"
                     ) from error
                 if not told:
                     log.info("waiting for the server at %s", address)
@@ -116,7 +117,8 @@ class Node:
                 continue
             if REFUSED_HEADER in answer.headers:
                 raise RunError(
-                    f"the server at {address} refuses the key of '{self._kit.name}': it is unknown or revoked."
+                    f"the server at {address} refuses the key of '{self._kit.name}': "
+                    "it is unknown or revoked."
                 )
             log.info("reached the server at %s", address)
             return True

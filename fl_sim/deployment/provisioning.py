@@ -71,7 +71,8 @@ def _check_names(server: ServerKit, sites: Sequence[str], revoked: Sequence[str]
     for site in sites:
         if not re.fullmatch(r"\w([\w .-]{0,62}\w)?", site) or name_key(site) == "server":
             raise InputError(
-                f"'{site}' cannot name a site. Use letters, digits, '-', '_' and '.', and not 'server'."
+                f"'{site}' cannot name a site. Use letters, digits, '-', '_' and '.', "
+                "and not 'server'."
             )
         if taken.setdefault(name_key(site), site) != site:
             raise InputError(

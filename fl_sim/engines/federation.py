@@ -71,7 +71,8 @@ class FederationEngine(FlowerEngine):
                     return serving
             if time.monotonic() > deadline:
                 raise RunError(
-                    f"no server is running for {self._kit.path}. Start `fl-sim serve` on this machine."
+                    f"no server is running for {self._kit.path}. "
+                    "Start `fl-sim serve` on this machine."
                 )
             if not told:
                 log.info("waiting for `fl-sim serve %s`", self._kit.path)

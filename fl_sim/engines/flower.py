@@ -19,7 +19,7 @@ from fl_sim.runs.progress import Progress
 
 CONNECTION = "fl-sim"
 
-# The bundle goes first on each process's path, so it holds nothing but a pointer to what is installed.
+# The bundle goes first on each process's path, so it only points to what is installed.
 _SHIM = """\
 from fl_sim.client_app import app as client
 from fl_sim.server_app import app as server

@@ -30,7 +30,7 @@ QUIET = {
 
 
 def quiet_environment(home: Path) -> dict[str, str]:
-    """An environment with `home` as its home, in which the user's caches and packages still work."""
+    """With `home` as its home, in which the user's caches and packages still work."""
     # Without this file in its home, Ray asks the cloud metadata addresses who hosts it.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")

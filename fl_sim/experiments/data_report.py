@@ -45,7 +45,8 @@ def _clients_table(split: Split) -> Table:
 
 def _overview(split: Split) -> str:
     total = sum(len(selection) for data in split.everyone().values() for selection in data.values())
-    return f"{total:,} images on {len(split.clients):,} clients, in {len(split.classes)} classes: {listing(split.classes, most=12)}"
+    classes = f"{len(split.classes)} classes: {listing(split.classes, most=12)}"
+    return f"{total:,} images on {len(split.clients):,} clients, in {classes}"
 
 
 def as_text(split: Split) -> str:

@@ -82,7 +82,8 @@ def _attention(plan: Plan, evaluations: dict[str, Evaluation]) -> list[Part]:
         Plot(
             "Attention weights",
             plots.violins(histograms, plan.job.clients),
-            "Each panel is one domain's test images. An image's weights are divided by the sum of their sizes.",
+            "Each panel is one domain's test images. "
+            "An image's weights are divided by the sum of their sizes.",
         ),
         Table(
             "Do the experts get different weights?",
@@ -97,7 +98,8 @@ def _attention(plan: Plan, evaluations: dict[str, Evaluation]) -> list[Part]:
                 for name, one in observed.items()
             ],
             [
-                "Repeated-measures ANOVA, with images as subjects. Under tanh, a mean size near 1 is saturation."
+                "Repeated-measures ANOVA, with images as subjects. Under tanh, "
+                "a mean size near 1 is saturation."
             ],
         ),
     ]

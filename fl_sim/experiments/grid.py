@@ -37,7 +37,8 @@ class Cell(Record):
 
     @property
     def folder(self) -> str:
-        return f"cells/{re.sub(r'[^A-Za-z0-9.]+', '-', self.label).strip('-.')[:100]}-{digest(self.label)[:6]}"
+        readable = re.sub(r"[^A-Za-z0-9.]+", "-", self.label).strip("-.")[:100]
+        return f"cells/{readable}-{digest(self.label)[:6]}"
 
 
 def shown(value: object) -> str:
@@ -130,7 +131,8 @@ def _expand(table: dict[str, Any], path: Path, flags: RawSettings) -> Sweep:
     baseline = str(table.get("baseline", "fedavg" if "fedavg" in methods else methods[0]))
     if baseline not in methods and len(methods) > 1:
         raise InputError(
-            f"the baseline '{baseline}' is not in the grid's `method`. {suggestion(baseline, methods)}"
+            f"the baseline '{baseline}' is not in the grid's `method`. "
+            f"{suggestion(baseline, methods)}"
         )
     return Sweep(path.stem, baseline, cells)
 

@@ -50,14 +50,15 @@ def curve(records: Records, key: str) -> plots.Curve:
 
 def _outcome(plan: Plan, summary: dict[str, Any], committed: int) -> str:
     if summary.get("status") != "completed":
-        status = summary.get("status", "unfinished")
-        return f"This run is {status}, with {committed} of {plan.rounds} rounds committed. {summary.get('error', '')}"
+        status, cause = summary.get("status", "unfinished"), summary.get("error", "")
+        return f"Status: {status}, with {committed} of {plan.rounds} rounds committed. {cause}"
     mean, spread, worst, target = (
         percent(summary[key])
         for key in ("accuracy_mean", "accuracy_std", "accuracy_worst", "target_accuracy")
     )
     return (
-        f"After {plan.rounds} rounds and {summary['seconds']:.0f} seconds, the mean client accuracy is {mean}%. "
+        f"After {plan.rounds} rounds and {summary['seconds']:.0f} seconds, "
+        f"the mean client accuracy is {mean}%. "
         f"Its standard deviation across clients is {spread}, and the worst client has {worst}%."
     ) + (
         f" On the unseen domain {plan.settings.target}, it is {target}%." if target != "n/a" else ""
@@ -81,7 +82,8 @@ def _clients(summary: dict[str, Any]) -> list[Part]:
             for name, one in clients.items()
         ],
         [
-            "In percent, on each client's own test split. AUC is undefined (n/a) where that has one class."
+            "In percent, on each client's own test split. "
+            "AUC is undefined (n/a) where that has one class."
         ],
     )
     bars = (
@@ -154,8 +156,10 @@ def _traffic(plan: Plan, records: Records) -> list[Part]:
             for phase in plan.phases
         ],
         [
-            f"What a deployment sends, evaluation included. {shared:,} numbers are shared, {private:,} stay "
-            f"private and {frozen:,} are frozen. Beside the tensors below, a client sends only its image "
+            f"What a deployment sends, evaluation included. {shared:,} numbers are shared, "
+            f"{private:,} stay "
+            f"private and {frozen:,} are frozen. Beside the tensors below, "
+            "a client sends only its image "
             "counts, its loss and its scores."
         ],
     )

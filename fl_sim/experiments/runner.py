@@ -81,7 +81,8 @@ class Runner:
             settings.engine == "ray" or settings.federation
         ):
             raise InputError(
-                f"other processes cannot import {settings.method}. Move it to a module, or use the engine inline."
+                f"other processes cannot import {settings.method}. Move it to a module, "
+                "or use the engine inline."
             )
         if not settings.federation:
             return plan_simulation(raw)

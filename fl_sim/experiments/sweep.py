@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from fl_sim.basics.errors import InputError, RunError, listing
-from fl_sim.basics.files import PARTIAL_SUFFIX, write_text
+from fl_sim.basics.files import PARTIAL_SUFFIX, holds_other_things, write_text
 from fl_sim.config import RawSettings
 from fl_sim.experiments.grid import Cell, Sweep
 from fl_sim.experiments.results import SWEEP_FILE, SweepRecord
@@ -18,12 +18,9 @@ log = logging.getLogger("fl_sim")
 
 def check_sweep(sweep: Sweep, out: Path, runner: Runner) -> list[tuple[Cell, RawSettings]]:
     """Validate every cell, and return those that are still to be run."""
-    if out.exists() and not (out / SWEEP_FILE).exists():
-        if out.is_file() or {path.name for path in out.iterdir()} - {
-            LOCK_NAME,
-            SWEEP_FILE + PARTIAL_SUFFIX,
-        }:
-            raise InputError(f"{out} exists and is not a sweep folder. Choose another `out`.")
+    ours = (LOCK_NAME, SWEEP_FILE + PARTIAL_SUFFIX)
+    if not (out / SWEEP_FILE).exists() and holds_other_things(out, ours):
+        raise InputError(f"{out} exists and is not a sweep folder. Choose another `out`.")
     unfinished = []
     for cell, raw in sweep.cells:
         raw, folder = raw | {"out": str(out / cell.folder)}, RunFolder(out / cell.folder)
@@ -33,7 +30,8 @@ def check_sweep(sweep: Sweep, out: Path, runner: Runner) -> list[tuple[Cell, Raw
                 plan.server.n_val or any(held.n_val for held in plan.holdings.values())
             ):
                 raise InputError(
-                    "a search chooses on the validation split, and there is none. Raise `val-fraction`."
+                    "a search chooses on the validation split, and there is none. "
+                    "Raise `val-fraction`."
                 )
             if not (check_resumable(plan, folder) and is_complete(plan, folder)):
                 unfinished.append((cell, raw))
@@ -69,5 +67,6 @@ def run_sweep(sweep: Sweep, out: Path) -> list[str]:
 def failure(failed: list[str], sweep: Sweep) -> RunError:
     labels = listing((f"({label})" for label in failed), most=4)
     return RunError(
-        f"{len(failed)} of {len(sweep.cells)} cells failed: {labels}. The same command retries them."
+        f"{len(failed)} of {len(sweep.cells)} cells failed: {labels}. "
+        "The same command retries them."
     )

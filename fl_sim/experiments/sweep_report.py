@@ -40,7 +40,8 @@ def write_sweep_report(out: Path) -> None:
         *_swept_numbers(results),
         *_splits(results),
     ]
-    lead = f"{len(runs) - len(unfinished)} of {len(runs)} cells completed. Each has its own report, under cells/."
+    done = len(runs) - len(unfinished)
+    lead = f"{done} of {len(runs)} cells completed. Each has its own report, under cells/."
     write_page(out / "report.html", f"Sweep: {results.name}", [lead], parts)
 
 
@@ -94,7 +95,7 @@ def _gains(results: Results) -> Iterator[Part]:
 
 
 def _swept_numbers(results: Results) -> Iterator[Part]:
-    """A line for each number in the grid, on test data; and for each one searched, on validation."""
+    """A line for each number: on test data if in the grid, and on validation if searched."""
     points: dict[tuple[str, str], dict[str, dict[float, list[float]]]] = {}
     for row in results.rows:
         for point, runs in row.candidates.items():

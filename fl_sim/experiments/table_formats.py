@@ -5,9 +5,17 @@ from dataclasses import dataclass, field
 
 _LATEX = {
     **{special: f"\\{special}" for special in "&%$#_{}"},
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
-    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$"},
-    **{"[": "{[}", "]": "{]}", "*": "{*}", "\n": " "},  # after \\, a bracket or a star is an option
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "±": r"$\pm$",
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+    "\n": " ",  # after \\, a bracket or a star is an option
 }
 
 

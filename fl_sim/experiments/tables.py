@@ -87,7 +87,8 @@ def _accuracy(results: Results, figures: Figures) -> Table:
             for row, n in figures
         ],
         [
-            "Each client is scored on its own test split after the last round. The interval is paired "
+            "Each client is scored on its own test split after the last round. "
+            "The interval is paired "
             "by seed, and needs two seeds. Beat Local needs the method local in the sweep.",
             *_subset_note(results),
         ],
@@ -112,8 +113,10 @@ def _medical(figures: Figures) -> Table:
             for row, n in figures
         ],
         [
-            "Means over clients, each on the classes that it has. AUC is undefined for a client whose "
-            "test images are all of one class: those are left out of its mean, and counted over all seeds."
+            "Means over clients, each on the classes that it has. "
+            "AUC is undefined for a client whose "
+            "test images are all of one class: those are left out of its mean, "
+            "and counted over all seeds."
         ],
     )
 
@@ -147,7 +150,8 @@ def _costs(figures: Figures) -> Table:
         ],
         [[_name(row, n), *cells(n)] for row, n in figures],
         [
-            "Bytes and seconds are for a whole run. FLOPs are for one image, and in training for one local epoch."
+            "Bytes and seconds are for a whole run. FLOPs are for one image, "
+            "and in training for one local epoch."
         ],
     )
 

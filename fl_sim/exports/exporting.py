@@ -62,7 +62,8 @@ def run_model(folder: RunFolder, client: str | None) -> ExportedModel:
     if client is None or (client == plan.settings.target and client not in plan.holdings):
         if plan.names("private"):
             raise InputError(
-                f"each client of {plan.settings.method} has its own model: give --client. {suggestion('', plan.holdings)}"
+                f"each client of {plan.settings.method} has its own model: give --client. "
+                f"{suggestion('', plan.holdings)}"
             )
         client = SERVER
     elif client not in plan.holdings:
@@ -90,7 +91,8 @@ def _decode_again(plan: Plan, client: str) -> ClientData:
     data = split_data(plan.settings).clients.get(client, {})
     if fingerprint(data) != plan.fingerprints[f"images of {client}"]:
         raise InputError(
-            f"{plan.settings.method} fine-tunes on the client's images, and {plan.settings.data} has changed."
+            f"{plan.settings.method} fine-tunes on the client's images, "
+            f"and {plan.settings.data} has changed."
         )
     return data
 

@@ -67,7 +67,7 @@ def _accuracy(
 def _train(
     bench: Workbench, client: str, turns: list[Turn], shared: Tensors, data: ClientData
 ) -> Tensors:
-    """The site trains as a client whose uploads are ignored. With nothing private, it fine-tunes."""
+    """As a client whose uploads are ignored. With nothing private, the site fine-tunes."""
     tensors, kept = dict(shared), bench.names("private")
     if not kept and bench.phases[turns[0].phase].personalize:
         return tensors  # the method has its own way, which evaluation applies

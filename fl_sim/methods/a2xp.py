@@ -27,7 +27,7 @@ _GAIN_LR_FACTOR = 100  # at the projections' rate, the gain could move by only a
 
 @dataclass(frozen=True)
 class A2XP(Prompting):
-    """Each source domain trains an expert prompt; attention mixes them for each image (Yu and Hwang, 2024)."""
+    """An expert prompt for each source domain, mixed for each image by attention."""
 
     prompts: Literal["trained", "random"] = "trained"
     experts: Count | None = None
@@ -43,7 +43,7 @@ class A2XP(Prompting):
     _defaults: ClassVar[Mapping[str, Any]] = {
         "partition": "domain",
         "val_fraction": 0.1,
-        "rounds": 3,
+        "rounds": 2,
         "lr": 1e-4,
         "local_epochs": 1,
     }

@@ -8,15 +8,17 @@ from torch import Tensor, nn
 from fl_sim.config import Real
 from fl_sim.methods.base import Method
 from fl_sim.methods.trainer import Trainer
-from fl_sim.models.layers import add_twin, names_of, twin
+from fl_sim.models.layers import add_twin, names_of, overwrite, twin
 
 
 @dataclass(frozen=True)
 class APFL(Method):
-    """Each client uses alpha v + (1 - alpha) w, for a private v and the shared w (Deng et al., 2020)."""
+    """Clients use alpha v + (1 - alpha) w, with v private and w shared (Deng et al., 2020)."""
 
     alpha: Annotated[Real, Field(ge=0, le=1)] = 0.25
     adaptive: bool = True
+    apart: bool = False
+    """As in FedPerfix's program: v trains alone, takes the mixture after a round, and is used."""
 
     def build(self, model: nn.Module) -> nn.Module:
         add_twin(model).alpha = nn.Parameter(torch.tensor([self.alpha]))
@@ -26,6 +28,11 @@ class APFL(Method):
         return names_of(model, [twin(model), model.alpha])
 
     def train(self, model: nn.Module, trainer: Trainer) -> None:
+        if self.apart:
+            trainer.fit(model, only=twin(model).state_dict().keys())
+            trainer.fit(twin(model))
+            overwrite(twin(model), _mixture(model))
+            return
         alpha = model.get_parameter("alpha")
         optimizer = trainer.optimizer(p for p in model.parameters() if p is not alpha)
         for images, labels in trainer.batches():
@@ -38,12 +45,9 @@ class APFL(Method):
             optimizer.zero_grad()
             alpha.grad = None
 
-    @torch.no_grad()
     def personalize(self, model: nn.Module, trainer: Trainer) -> None:
         # The mixture has run with v's BatchNorm statistics, so they describe it.
-        own = model.state_dict()
-        for name, value in (twin(model).state_dict() | _mixture(model)).items():
-            own[name].copy_(value)
+        overwrite(model, twin(model).state_dict() | ({} if self.apart else _mixture(model)))
 
 
 def _mixture(model: nn.Module) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""How A2XP's mixer weighs its experts on a set of images, in figures that describe no single one."""
+"""How A2XP's mixer weighs its experts in figures that describe no single image."""
 
 import numpy as np
 

@@ -13,7 +13,7 @@ from fl_sim.plan import Job
 
 @dataclass(frozen=True)
 class Phase:
-    """Internal: a stretch of rounds that train the same tensors. Functions of a `str` take a client."""
+    """Internal: rounds that train the same tensors. Each `str` argument is a client's name."""
 
     name: str
     rounds: int

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fl_sim.config import Real
 from fl_sim.methods.base import Method
 from fl_sim.methods.trainer import Trainer
-from fl_sim.models.layers import add_twin, names_of, twin
+from fl_sim.models.layers import add_twin, names_of, overwrite, twin
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,4 @@ class Ditto(Method):
         trainer.fit(twin(model), penalty=proximal)
 
     def personalize(self, model: nn.Module, trainer: Trainer) -> None:
-        own = model.state_dict()
-        for name, value in twin(model).state_dict().items():
-            own[name].copy_(value)
+        overwrite(model, twin(model).state_dict())

@@ -28,7 +28,7 @@ class PerFedAvg(Method):
                 for (name, weight), slope in zip(weights.items(), slopes, strict=True)
             }
             # The slopes are constants, so the gradient at the trial weights lands on the originals.
-            trainer.loss(model, *second, weights=trial).backward()  # type: ignore[no-untyped-call]
+            trainer.loss(model, *second, weights=trial).backward()
             optimizer.step()
             optimizer.zero_grad()
 

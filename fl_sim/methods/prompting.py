@@ -36,8 +36,8 @@ class Prompting(Method):
     init: Annotated[str, AfterValidator(_known_start)] = "zero"
     head_rounds: Count = PROBE_ROUNDS
     head_lr: Positive = PROBE_LR
-    expert_steps: Count = 100
-    expert_lr: Positive = 10.0
+    expert_steps: Count = 40
+    expert_lr: Positive = 1.0
     expert_momentum: Part = 0.9
 
     def frozen(self, model: nn.Module) -> set[str]:
@@ -76,7 +76,7 @@ class Prompting(Method):
     def _prompt_phase(
         self, model: PromptedNetwork, name: str, rounds: int, slot: Callable[[str], int]
     ) -> Phase:
-        """Each client trains the prompt in its slot against the fixed head, and uploads that alone."""
+        """A client trains its slot's prompt against the fixed head, and uploads only it."""
         head = layer_names(model, "head")
 
         def own(client: str) -> set[str]:

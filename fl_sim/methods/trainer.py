@@ -70,7 +70,7 @@ class Trainer:
         with _training_only(model, parameters):
             for positions in self._positions(epochs, steps):
                 loss = self._loss(model, lambda: predict(positions), self._labels(positions))  # noqa: B023
-                (loss if penalty is None else loss + penalty()).backward()  # type: ignore[no-untyped-call]
+                (loss if penalty is None else loss + penalty()).backward()
                 step.step()
                 step.zero_grad()
 

@@ -89,7 +89,7 @@ class Workbench:
         for name in self.names("frozen"):
             self._tensors[name].requires_grad_(False)
         if shortcuts and job.settings.compile:
-            self.model.compile()  # type: ignore[no-untyped-call]
+            self.model.compile()
         self.phases = {phase.name: phase for phase in self.method._phases(self.model, job)}
         self._shared_in_place: Tensors | None = None
         self._frozen_in_place = True

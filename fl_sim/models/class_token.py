@@ -34,8 +34,8 @@ def _first_token_of(block: Any, x: Tensor) -> Tensor:
     query = functional.linear(normed[:, :1], weights[0], biases[0])
     key, value = linear(normed, weights[1], biases[1]).chunk(2, dim=-1)
     x = x[:, :1] + block.drop_path1(block.ls1(attend(block.attn, normed, query, key, value)))
-    x = x + block.drop_path2(block.ls2(block.mlp(block.norm2(x))))
-    return x
+    change: Tensor = block.drop_path2(block.ls2(block.mlp(block.norm2(x))))
+    return x + change
 
 
 def use_class_token(model: nn.Module) -> None:

@@ -2,7 +2,7 @@
 
 import resource
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
@@ -11,7 +11,7 @@ from fl_sim.basics.errors import InputError
 
 
 def choose_device(wanted: str) -> torch.device:
-    present = {
+    present: dict[str, Callable[[], bool]] = {
         "cuda": torch.cuda.is_available,
         "mps": torch.backends.mps.is_available,
         "cpu": lambda: True,
@@ -39,7 +39,7 @@ def borrowed_process() -> Iterator[None]:
 
 
 def seed_device(device: torch.device, seed: int) -> None:
-    """`torch.manual_seed` also seeds absent devices, which costs more than a small client's step."""
+    """`torch.manual_seed` also seeds absent devices, which costs as much as a small step."""
     torch.default_generator.manual_seed(seed)
     if device.type in ("cuda", "mps"):
         getattr(torch, device.type).manual_seed(seed)

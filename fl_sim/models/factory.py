@@ -51,7 +51,9 @@ def create_network(name: str, arguments: dict[str, Any], classes: int, side: int
             f"model-args cannot set '{key}', which other settings and the data decide."
         )
     sized = name == MINI or timm_config(name).fixed_input_size
-    given = {**arguments, "num_classes": classes} | ({"img_size": side} if sized else {})
+    given: dict[str, Any] = {**arguments, "num_classes": classes} | (
+        {"img_size": side} if sized else {}
+    )
     try:
         network = _mini(side, given) if name == MINI else timm.create_model(name, **given)
     except (
@@ -66,7 +68,8 @@ def create_network(name: str, arguments: dict[str, Any], classes: int, side: int
     for module in network.modules():
         if isinstance(module, PatchEmbed) and side % module.patch_size[0]:
             raise InputError(
-                f"image-size {side} is not a multiple of {name}'s patch size, {module.patch_size[0]}."
+                f"image-size {side} is not a multiple of {name}'s patch size, "
+                f"{module.patch_size[0]}."
             )
         if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.momentum is not None:
             module.num_batches_tracked = (

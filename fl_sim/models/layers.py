@@ -1,6 +1,6 @@
 """Selecting tensors by the type or the role of their layer, never by a part of their name."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from copy import deepcopy
 
 from timm.layers import Attention, GluMlp, Mlp, PatchEmbed, RmsNorm, RmsNorm2d, SwiGLU
@@ -72,6 +72,12 @@ def names_of(model: nn.Module, parts: Iterable[object]) -> set[str]:
 
 def body_names(model: nn.Module) -> set[str]:
     return set(tensors_of(model)) - layer_names(model, "head")
+
+
+def overwrite(model: nn.Module, values: Mapping[str, Tensor]) -> None:
+    own = model.state_dict()
+    for name, value in values.items():
+        own[name].copy_(value.detach())
 
 
 def add_twin(model: nn.Module) -> nn.Module:

@@ -68,7 +68,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         and not torch.is_autocast_enabled("cpu")
         and onednn_is_faster()
     ):
-        product: Tensor = OneDnnProduct.apply(x.contiguous(), weight, bias)  # type: ignore[no-untyped-call]
+        product: Tensor = OneDnnProduct.apply(x.contiguous(), weight, bias)
         return product
     return functional.linear(x, weight, bias)
 

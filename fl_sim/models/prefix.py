@@ -33,7 +33,7 @@ def attend(layer: Attention, x: Tensor, query: Tensor, key: Tensor, value: Tenso
     """timm's attention from its projections on, with the prefixes if the layer has them."""
 
     def by_head(tokens: Tensor) -> Tensor:
-        return tokens.unflatten(-1, (layer.num_heads, -1)).transpose(1, 2)
+        return torch.unflatten(tokens, -1, (layer.num_heads, -1)).transpose(1, 2)
 
     query, key, value = layer.q_norm(by_head(query)), layer.k_norm(by_head(key)), by_head(value)
     if isinstance(layer, PrefixAttention):

@@ -26,7 +26,7 @@ class Frame(nn.Module):
                 f"Lower `width` to {side // 2} or less."
             )
         self.side = side
-        mask = torch.ones(3, side, side, dtype=torch.bool)
+        mask = torch.ones(3, side, side, dtype=torch.bool, device="cpu")
         mask[:, width : side - width, width : side - width] = False
         self.register_buffer("border", mask.flatten().nonzero().flatten(), persistent=False)
 

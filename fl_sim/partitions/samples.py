@@ -36,7 +36,7 @@ class Samples:
         return np.argsort(np.lexsort((self.digests, self.labels)))
 
     def in_order(self, indices: np.ndarray) -> np.ndarray:
-        """By label and then by content, so that renaming files or reordering rows changes nothing."""
+        """By label, then content, so that renaming files or reordering rows changes nothing."""
         return indices[np.argsort(self._ranks[indices])]
 
     def units(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

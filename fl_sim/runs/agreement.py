@@ -48,11 +48,13 @@ def plan_federation(settings: Settings, sites: list[str], ask: Ask) -> Prepared:
             raise InputError(f"site '{site}' has no training images.")
         if one.manifest != manifest_digest(plan.tensors):
             raise InputError(
-                f"site '{site}' builds a model with other tensors. Install the same timm and the same method there."
+                f"site '{site}' builds a model with other tensors. "
+                "Install the same timm and the same method there."
             )
         if one.weights != plan.fingerprints["weights"]:
             raise InputError(
-                f"site '{site}' has other pretrained weights than the server. Give it the same file."
+                f"site '{site}' has other pretrained weights than the server. "
+                "Give it the same file."
             )
     return Prepared(plan, {SERVER: server}, initial)
 
@@ -67,7 +69,8 @@ def _check_settings(settings: Settings, clients: tuple[str, ...]) -> list[str]:
     given = settings.model_fields_set
     if settings.target and not ("data" in given and settings.data):
         raise InputError(
-            f"the server tests the target itself: give `data` with a folder {settings.target}/ in it."
+            "the server tests the target itself: "
+            f"give `data` with a folder {settings.target}/ in it."
         )
     unused = [
         key for key in ("clients", "alpha", *(() if settings.target else ("data",))) if key in given
@@ -92,7 +95,8 @@ def agree_on_classes(
         for name in names:
             if name_key(name) not in known:
                 raise InputError(
-                    f"site '{site}' has the class '{name}', which the federation lacks ({listing(classes)}).\n"
+                    f"site '{site}' has the class '{name}', "
+                    f"which the federation lacks ({listing(classes)}).\n"
                     f"Rename data/{site}/{name}, or add it to `classes`."
                 )
     if len(classes) < 2:

@@ -10,7 +10,7 @@ from typing import Any
 
 import tomli_w
 from filelock import FileLock, Timeout
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from fl_sim.basics.errors import InputError, MachineError
 from fl_sim.basics.files import read_json, read_versioned, write_json, write_text, writing
@@ -21,11 +21,11 @@ from fl_sim.plan import RUN_FORMAT, Evaluation, Plan, Record
 
 class Checkpoint(Record):
     round: int = 0
-    versions: dict[str, int] = {}
+    versions: dict[str, int] = Field(default_factory=dict)
     """Each client's last accepted round."""
-    record: dict[str, Any] = {}
+    record: dict[str, Any] = Field(default_factory=dict)
     """The round's line in metrics.jsonl, which is appended only after the commit."""
-    evaluations: dict[str, Evaluation] = {}
+    evaluations: dict[str, Evaluation] = Field(default_factory=dict)
     peak_memory: int = 0
     """Of any process that trained a client, in bytes."""
 
@@ -122,7 +122,8 @@ class RunFolder:
         records = self.read_metrics()
         if len(records) < checkpoint.round - 1:
             raise MachineError(
-                f"{self.metrics_file} is damaged: it lacks committed rounds. Restore it from a backup."
+                f"{self.metrics_file} is damaged: it lacks committed rounds. "
+                "Restore it from a backup."
             )
         if checkpoint.round and len(records) != checkpoint.round:
             kept = [*records[: checkpoint.round - 1], checkpoint.record]

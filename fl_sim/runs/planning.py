@@ -199,10 +199,12 @@ def _method_notes(bench: Workbench) -> list[str]:
     frozen = sum(torch.Size(bench.specs[name].shape).numel() for name in bench.names("frozen"))
     if not settings.weights and 2 * frozen > sum(p.numel() for p in bench.model.parameters()):
         notes.append(
-            f"{settings.method} freezes a network whose weights are random. Set `weights` for a real result."
+            f"{settings.method} freezes a network whose weights are random. "
+            "Set `weights` for a real result."
         )
     if settings.target and bench.names("private"):
         notes.append(
-            f"{settings.method} has no model for an unseen domain, so the target is left out but not scored."
+            f"{settings.method} has no model for an unseen domain, "
+            "so the target is left out but not scored."
         )
     return notes

@@ -7,7 +7,7 @@ import uuid
 from typing import Any
 
 from fl_sim.basics.errors import InputError, listing
-from fl_sim.basics.files import PARTIAL_SUFFIX
+from fl_sim.basics.files import PARTIAL_SUFFIX, holds_other_things
 from fl_sim.basics.tensor_files import Tensors
 from fl_sim.config import ARGUMENT_KEYS, LAUNCHER_KEYS, Settings, dashed, is_named_data
 from fl_sim.data.selections import ClientData, save_selections
@@ -54,9 +54,7 @@ def check_resumable(plan: Plan, folder: RunFolder) -> Plan | None:
     """The plan of the run that `plan` continues, or None if it is a fresh start."""
     if not folder.plan_file.exists():
         ours = (LOCK_NAME, DATA_PAGE, folder.plan_file.name + PARTIAL_SUFFIX)
-        if folder.path.exists() and (
-            folder.path.is_file() or set(os.listdir(folder.path)) - set(ours)
-        ):
+        if holds_other_things(folder.path, ours):
             raise InputError(f"{folder.path} exists and is not a run folder. Choose another `out`.")
         return None
     earlier = folder.read_plan()
@@ -91,11 +89,13 @@ def _check_rounds(earlier: Plan, plan: Plan, folder: RunFolder) -> None:
     committed = folder.read_checkpoint()[0].round
     if plan.rounds <= committed:
         raise InputError(
-            f"{change}, but {folder.path} has committed {committed}. Raise it, or choose another `out`."
+            f"{change}, but {folder.path} has committed {committed}. Raise it, "
+            "or choose another `out`."
         )
     if plan.phases[-1].scheduled and committed > earlier.rounds - earlier.phases[-1].rounds:
         raise InputError(
-            f"{change}, but the {plan.phases[-1].name}'s learning-rate schedule depends on it. Choose another `out`."
+            f"{change}, but the {plan.phases[-1].name}'s learning-rate schedule depends on "
+            "it. Choose another `out`."
         )
 
 

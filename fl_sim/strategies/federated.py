@@ -227,8 +227,10 @@ class FederatedStrategy(Strategy):
                 f"  {n}: {why}\n" for n, why in sorted(self._ledger.left_out.items())[:5]
             )
             raise RunError(
-                f"in round {server_round}, {successes} of {len(self._asked)} clients {verb}, below the "
-                f"quorum of {needed}:\n{reasons}The same command resumes from the last committed round."
+                f"in round {server_round}, {successes} of {len(self._asked)} clients {verb}, "
+                "below the "
+                f"quorum of {needed}:\n{reasons}The same command resumes from the last "
+                "committed round."
             )
 
     def _server_splits(self, server_round: int) -> list[str]:

@@ -52,9 +52,7 @@ class SimulatedRoster:
         replies, missing = collect(grid, messages, timeout, pause=0.01, until_error=True)
         for reply in replies:
             if reply.has_error():
-                raise EngineError(
-                    f"a worker died: {reply.error.reason.strip().splitlines()[0][:300]}"
-                )
+                raise EngineError(f"a worker died: {str(reply.error.reason).splitlines()[0][:300]}")
         if missing:
             raise EngineError(f"a worker gave no answer within round-timeout ({timeout:g} s).")
         return replies
@@ -80,7 +78,7 @@ Roster = SimulatedRoster | SiteRoster
 def collect(
     grid: Grid, messages: Iterable[Message], timeout: float, pause: float, until_error: bool
 ) -> tuple[list[Message], bool]:
-    """The replies, and whether time ran out. Flower's own loop polls slowly and never stops early."""
+    """The replies, and whether time ran out. Flower's loop is slower and never stops early."""
     outgoing = list(messages)
     waiting = set(grid.push_messages(outgoing)) if outgoing else set()
     deadline = time.monotonic() + timeout

@@ -71,7 +71,8 @@ class CheckpointedStrategy(FederatedStrategy):
         if self._plan.device == "cuda" and all(report.device == "cpu" for report in reports):
             log.warning(
                 "this machine's GPU is unused, since Flower gives clients none by default. Add:\n"
-                "--federation-config 'num-supernodes=4 client-resources-num-cpus=1 client-resources-num-gpus=0.25'"
+                "--federation-config 'num-supernodes=4 client-resources-num-cpus=1 "
+                "client-resources-num-gpus=0.25'"
             )
 
     def _play(self, server_round: int, grid: Grid) -> ArrayRecord:

@@ -22,7 +22,8 @@ def await_sites(grid: Grid, roster: SiteRoster, timeout: float) -> None:
     ):
         if time.monotonic() > deadline:
             raise RunError(
-                f"these sites did not connect within site-timeout ({timeout:g} s): {listing(absent)}.\n"
+                f"these sites did not connect within site-timeout ({timeout:g} s): "
+                f"{listing(absent)}.\n"
                 "Start `fl-sim site` there, or revoke them with `fl-sim provision`."
             )
         time.sleep(0.5)

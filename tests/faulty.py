@@ -1,0 +1,46 @@
+"""Methods that misbehave on cue, for the tests of faults."""
+
+import os
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import fl_sim
+
+
+@dataclass(frozen=True)
+class Faulty(fl_sim.Method):
+    """FedRep with `joint`, until `clients` reach `round` while the file `cue` exists."""
+
+    fault: str = "raise"
+    clients: str = "c01"
+    round: int = 2
+    cue: str = "/"
+    once: bool = False
+
+    def private(self, model):
+        return fl_sim.layer_names(model, "head")
+
+    def train(self, model, trainer):
+        trainer.fit(model)
+        cue = Path(self.cue)
+        if trainer.client not in self.clients or trainer.round != self.round or not cue.exists():
+            return
+        if self.once:
+            cue.unlink()
+        if self.fault == "nan":
+            model.norm.weight.data[0] = torch.nan
+        elif self.fault == "private-nan":
+            model.head.weight.data[0] = torch.nan
+        elif self.fault == "shape":
+            model.norm.weight.data = torch.ones(5)
+        elif self.fault == "memory":
+            raise torch.OutOfMemoryError
+        elif self.fault == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif self.fault == "hang":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        else:
+            raise ZeroDivisionError("<b>broken</b>")

@@ -1,0 +1,253 @@
+"""Kits, the checks on what sites send, and a real federation on loopback."""
+
+import http.client
+import json
+import random
+import shutil
+import ssl
+import stat
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from processes import wait_for
+from safetensors.numpy import load_file
+from samples import FL_SIM, ROOT, TINY, command, flags, outcome, prepare, write_domains
+
+import fl_sim
+from fl_sim.deployment.proxy import KEY_HEADER, key_header
+from fl_sim.engines.processes import free_port, is_listening
+from fl_sim.messages import FlatWire, check_tensors
+from fl_sim.plan import TensorSpec
+from fl_sim.runs.agreement import agree_on_classes
+
+HIDDEN_ROUTES = [
+    "/v1/control/list-nodes",
+    "/v1/runtime/acquire-task",
+    "/v1/fleet/register-node",
+    "/v1/fleet/../control/list-nodes",
+    "/v1/fleet/%2e%2e/control/list-nodes",
+    "/v1/fleet/get-run/..%2f..%2fcontrol/list-nodes",
+    "/v1/fleet/get-run?/../../control/list-nodes",
+    "//v1/control/list-nodes",
+    "/V1/CONTROL/list-nodes",
+    "/v1/fleet/get-run;/v1/control/list-nodes",
+    "/health",
+    "/docs",
+]
+HOST_CHECKS = """
+import logging, random, runpy, signal, sys, numpy, torch, clients
+def process_state():
+    return (logging.root.handlers[:], logging.root.level, signal.getsignal(2), signal.getsignal(15),
+            random.getstate(), numpy.random.get_state()[1].tolist(),
+            torch.get_rng_state().tolist(), torch.get_num_threads())
+before = process_state()
+sys.argv = sys.argv[1:]
+runpy.run_path(sys.argv[0])
+assert clients.OURS and "ray" not in sys.modules and process_state() == before
+"""
+
+
+def provision(out="kits", sites="a,b", port=9000):
+    assert (
+        command("provision", "--host", "127.0.0.1", "--port", port, "--sites", sites, "--out", out)[
+            0
+        ]
+        == 0
+    )
+    return Path(out).absolute()
+
+
+def test_private_keys_are_for_their_owner_alone_and_each_kit_has_only_its_own():
+    keys = {
+        str(p.relative_to("kits")): stat.S_IMODE(p.stat().st_mode)
+        for p in provision().relative_to(Path.cwd()).rglob("*.*")
+        if b"PRIVATE KEY" in p.read_bytes()
+    }
+    assert keys == dict.fromkeys(
+        ["server/authority.key", "server/server.key", "a/site.key", "b/site.key"], 0o600
+    )
+
+
+def test_adding_and_revoking_a_site_leaves_the_others_keys_alone():
+    before = (provision() / "a/site.key").read_bytes()
+    assert command("provision", "--sites", "a,c", "--revoke", "b", "--out", "kits")[0] == 0
+    assert sorted(path.stem for path in Path("kits/server/sites").iterdir()) == ["a", "c"]
+    assert Path("kits/a/site.key").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("provision --sites ../x --out kits", "cannot name a site"),
+        ("provision --sites server --out kits", "cannot name a site"),
+        ("provision --sites A --out kits", "differ only in case"),
+        ("provision --revoke z --out kits", "not a site"),
+        ("provision --host elsewhere --out kits", "is for 127.0.0.1:9000"),
+        ("provision --sites a --out new", "needs --host"),
+        ("serve kits/a", "needs a server kit"),
+        ("site kits --data x", "not a kit"),
+        ("site kits/a --data nowhere", "does not exist"),
+        ("run --federation kits/server --method-args depth=99", "attention layers"),
+    ],
+)
+def test_mistakes_name_their_cause(words, cause):
+    provision()
+    status, _, errors = command(*words.split())
+    assert status == 2
+    assert cause in errors
+
+
+def test_a_class_that_the_federation_lacks_is_named_with_the_way_out():
+    held = {"bergen": ("Benign", "melanoma"), "oslo": ("benign", "melanoma", "mole")}
+    with pytest.raises(fl_sim.InputError) as raised:
+        agree_on_classes(held, ())
+    assert str(raised.value) == (
+        "site 'oslo' has the class 'mole', which the federation lacks (benign, melanoma).\n"
+        "Rename data/oslo/mole, or add it to `classes`."
+    )
+    assert agree_on_classes(held, ("mole", "benign", "melanoma")) == ("mole", "benign", "melanoma")
+
+
+@pytest.mark.parametrize(
+    ("sent", "cause"),
+    [
+        ({"w": np.ones(2, "f4"), "x": np.ones(1, "f4")}, "wrong set of tensors"),
+        ({}, "wrong set of tensors"),
+        ({"w": np.ones(3, "f4")}, r"not float32 \(2,\)"),
+        ({"w": np.ones(2, "f8")}, "is float64"),
+        ({"w": np.array([1, np.inf], "f4")}, "NaN or infinity"),
+    ],
+)
+def test_a_reply_with_the_wrong_tensors_is_refused(sent, cause):
+    with pytest.raises(ValueError, match=cause):
+        check_tensors(
+            FlatWire().unpack(FlatWire().pack(sent)),
+            ["w"],
+            {"w": TensorSpec(shape=(2,), role="shared")},
+        )
+
+
+def test_a_manifest_that_disagrees_with_its_array_is_refused():
+    short, long = (FlatWire().pack({"w": np.ones(size, "f4")}) for size in (2, 3))
+    short["float32"] = long["float32"]
+    with pytest.raises(ValueError, match="lists 2 numbers, and it sent 3"):
+        FlatWire().unpack(short)
+
+
+def test_no_path_of_the_server_goes_to_a_site(tiny_a2xp, tmp_path):
+    job = prepare(tiny_a2xp | {"server_data": tiny_a2xp["data"], "cache_dir": tmp_path}).plan.job
+    assert "/" not in job.portable().model_dump_json()
+
+
+def test_the_sdk_takes_uint8_tensors_and_leaves_the_hosts_random_state_alone():
+    class Noisy(torch.utils.data.Dataset):
+        classes = ("cat", "dog")
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            random.random()
+            return torch.randint(256, (3, 8, 8), dtype=torch.uint8), torch.tensor(index % 2)
+
+    before = random.getstate(), torch.get_rng_state().tolist()
+    fl_sim.Site(provision() / "a", Noisy())
+    assert (random.getstate(), torch.get_rng_state().tolist()) == before
+    assert Path("kits/a/state/dataset/manifest.csv").read_text().split()[1:3] == [
+        "0.png,cat",
+        "1.png,dog",
+    ]
+    with pytest.raises(fl_sim.InputError, match=r"item 0 .* float32"):
+        fl_sim.Site("kits/a", [(torch.zeros(3, 8, 8), "cat")])
+
+
+def post(port, path, context, key=""):
+    connection = http.client.HTTPSConnection("127.0.0.1", port, context=context, timeout=30)
+    connection.request("POST", path, b"", {KEY_HEADER: key, "content-type": "application/protobuf"})
+    return connection.getresponse().status
+
+
+@pytest.mark.engine
+def test_the_public_port_admits_provisioned_sites_to_the_fleet_routes_and_nothing_else(
+    programs, shapes
+):
+    kits = provision(port=(port := free_port()))
+    stranger = provision("others", port=port)
+    programs.start([*FL_SIM, "serve", kits / "server"])
+    wait_for((kits / "server/serving.json").exists)
+    trust, key = (
+        ssl.create_default_context(cafile=kits / "a/authority.crt"),
+        key_header((kits / "server/sites/a.pub").read_bytes()),
+    )
+    control = json.loads((kits / "server/serving.json").read_text())["port"]
+    assert post(control, HIDDEN_ROUTES[0], trust) == 200  # it does answer on loopback
+    assert {route: post(port, route, trust, key) for route in HIDDEN_ROUTES} == dict.fromkeys(
+        HIDDEN_ROUTES, 404
+    )
+    assert (
+        post(port, "/v1/fleet/pull-messages", trust, key) == 401
+    )  # naming a key is not holding it
+    plain = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
+    with pytest.raises((http.client.HTTPException, OSError)):
+        plain.request("POST", "/v1/fleet/pull-messages")
+        plain.getresponse()
+
+    def refusal(kit):
+        status, _, errors = command("site", kit, "--data", shapes)
+        assert status == 1
+        return errors
+
+    assert "not the one that this kit's authority certified" in refusal(stranger / "a")
+    shutil.copy(kits / "a/authority.crt", stranger / "a")
+    assert "unknown or revoked" in refusal(stranger / "a")
+    command("provision", "--revoke", "b", "--out", kits)
+    wait_for(lambda: "b" not in json.loads((kits / "server/serving.json").read_text())["nodes"])
+    assert "unknown or revoked" in refusal(kits / "b")
+    status, _, errors = command("run", "--federation", kits / "server", "--site-timeout", 1)
+    assert status == 1
+    assert "did not connect within site-timeout (1 s): a" in errors
+
+
+@pytest.mark.engine
+def test_two_sites_on_loopback_reach_the_simulations_bits_and_take_their_models_home(
+    programs, tmp_path
+):
+    data, kits = write_domains(tmp_path / "data", ["a", "b"]), provision(port=(port := free_port()))
+    Path("clients").mkdir()
+    Path("clients/__init__.py").write_text("OURS = True")
+    server = programs.start([*FL_SIM, "serve", kits / "server"])
+    wait_for(lambda: is_listening(port))
+    site = programs.start([*FL_SIM, "site", kits / "a", "--data", data / "a", "--once"])
+    host = programs.start(
+        [sys.executable, "-c", HOST_CHECKS, ROOT / "clients/embed_site.py", kits / "b", data / "b"]
+    )
+    status, _, errors = command(
+        "run", *flags(TINY), "--federation", kits / "server", "--out", "real"
+    )
+    assert status == 0, errors
+    assert (site.wait(120), host.wait(120)) == (0, 0), host.log.read_text()
+    server.terminate()
+    assert server.wait(60) == 0
+    assert not programs.alive()
+
+    fl_sim.run(**TINY, data=data, partition="domain", out="simulated")
+    assert outcome("real", states=False) == outcome("simulated", states=False)
+    assert not Path("real/clients").exists()
+    assert command("export", kits / "a", "--out", "a")[0] == 0
+    for name, folder in (("a", "a"), ("b", "personalized")):
+        command("export", "simulated", "--client", name, "--out", f"expected-{name}")
+        np.testing.assert_equal(
+            *(load_file(f"{one}/model.safetensors") for one in (folder, f"expected-{name}"))
+        )
+    sent = [json.loads(line) for line in (kits / "a/state/sent.jsonl").read_text().splitlines()]
+    assert [entry["kind"] for entry in sent] == [
+        "describe",
+        "join",
+        *["train", "evaluate"] * 2,
+        "finish",
+    ]
+    assert set(sent[2]["tensors"]) == set(load_file("real/shared.safetensors"))
+    assert "train 2" in host.log.read_text()

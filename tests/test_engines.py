@@ -1,0 +1,163 @@
+"""End to end, on real Flower and Ray processes."""
+
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from processes import wait_for
+from samples import FL_SIM, ROOT, flags, metrics, outcome, prepare, shared
+
+import fl_sim
+from fl_sim.engines.ray import Resources
+from fl_sim.engines.sizing import workers_per_gpu
+
+engine = pytest.mark.engine
+
+
+def run_config(settings):
+    words = flags({key: value for key, value in settings.items() if key != "engine"})
+    return " ".join(
+        f'{key[2:]}="{value}"' for key, value in zip(words[::2], words[1::2], strict=True)
+    )
+
+
+@engine
+def test_inline_and_one_and_two_ray_workers_give_the_same_bits(programs, tmp_path):
+    """At vit_mini's full width, where the products are large enough to take every fast path."""
+    settings = {"rounds": 2, "local_epochs": 1, "fraction": 0.5, "threads": 1, "device": "cpu"}
+    fl_sim.run(**settings, engine="inline", out="inline")
+    for workers in (1, 2):
+        output = programs.finish(
+            [*FL_SIM, "run", *flags(settings), "--workers", workers, "--out", f"ray{workers}"]
+        )
+        assert outcome(f"ray{workers}") == outcome("inline")
+        assert "left" in output
+        assert "mean client accuracy" in output
+        assert not programs.alive()
+    assert {"config.toml", "metrics.jsonl", "report.html", "summary.json"} <= {
+        p.name for p in (tmp_path / "ray2").iterdir()
+    }
+
+
+@engine
+def test_plain_flwr_run_trains_twelve_clients_and_a2xp_with_no_federation_flags(
+    programs, flower, tiny, tiny_a2xp, tmp_path
+):
+    for name, settings in {
+        "twelve": tiny | {"clients": 12, "min_samples": 4},
+        "a2xp": tiny_a2xp,
+    }.items():
+        config = run_config(settings | {"out": tmp_path / name})
+        output = programs.finish(
+            ["flwr", "run", ".", "--stream", "-c", config], cwd=ROOT, env=flower
+        )
+        assert (tmp_path / name / "report.html").exists(), output
+        fl_sim.run(**settings | {"out": f"{name}-inline"})
+        assert outcome(name) == outcome(f"{name}-inline")
+    assert len(metrics("twelve")[0]["trained"]) == 12
+
+
+@engine
+def test_flowers_clipping_acts_on_real_weights_in_a_users_own_server_app(
+    programs, flower, shapes, tmp_path
+):
+    settings = {"data": shapes, "clients": 2, "rounds": 1, "out": tmp_path / "own"}
+    config = run_config(settings | {"clipping_norm": 0.01, "noise": 0})
+    output = programs.finish(
+        ["flwr", "run", ROOT / "clients/own-server", "--stream", "-c", config], env=flower
+    )
+    assert (tmp_path / "own/shared.safetensors").exists(), output
+    fl_sim.run(**settings | {"out": "plain"}, engine="inline")
+    start = prepare(settings).initial
+
+    def moved(out):
+        return np.sqrt(
+            sum(np.square(t.numpy() - start[name]).sum() for name, t in shared(out).items())
+        )
+
+    assert 0.005 < moved("own") <= 0.01001
+    assert moved("plain") > 0.1
+
+
+@engine
+def test_a_killed_worker_and_then_ctrl_c_still_give_the_undisturbed_result(
+    programs, tiny, tmp_path
+):
+    cue = tmp_path / "cue"
+    settings = tiny | {
+        "method": "faulty:Faulty",
+        "method_args": f"fault=die,once=true,cue={cue}",
+        "rounds": 12,
+    }
+    fl_sim.run(**settings | {"out": "undisturbed"})
+    cue.touch()
+    run = programs.start([*FL_SIM, "run", *flags(settings | {"engine": "ray", "workers": 2})])
+    wait_for(lambda: run.poll() is not None or "round  3/" in run.log.read_text())
+    assert len(programs.alive()) > 6  # so that finding none below means something
+    run.send_signal(signal.SIGINT)
+    assert run.wait(60) == 130
+    assert not programs.alive()
+    assert "a worker died" in run.log.read_text()
+    assert json.loads((tmp_path / "run/summary.json").read_text())["status"] == "interrupted"
+    fl_sim.run(**settings)
+    assert outcome(settings["out"]) == outcome("undisturbed")
+
+
+@engine
+def test_a_worker_that_hangs_ends_in_status_1_with_the_round_uncommitted(programs, tiny):
+    settings = tiny | {
+        "method": "faulty:Faulty",
+        "method_args": "fault=hang",
+        "engine": "ray",
+        "workers": 1,
+    }
+    output = programs.finish(
+        [*FL_SIM, "run", *flags(settings), "--round-timeout", 6, "--restarts", 0], status=1
+    )
+    assert "round-timeout" in output
+    assert [record["round"] for record in metrics(tiny["out"])] == [1]
+    assert not programs.alive()
+
+
+@engine
+def test_a_sweep_killed_outright_leaves_no_process_and_repeats_no_finished_cell(
+    programs, tiny, tmp_path
+):
+    Path("grid.toml").write_text("[grid]\nseed = [0, 1, 2]\n")
+    words = ["sweep", "grid.toml", *flags(tiny | {"rounds": 4, "engine": "ray", "workers": 1})]
+    sweep = programs.start([*FL_SIM, *words])
+    wait_for(
+        lambda: (
+            sweep.poll() is not None or len(list(tmp_path.glob("run/cells/*/metrics.jsonl"))) == 2
+        )
+    )
+    sweep.kill()
+    wait_for(lambda: not programs.alive(), 30)
+    (first,) = tmp_path.glob("run/cells/*seed-0*")
+    written = {path: path.stat().st_mtime_ns for path in first.rglob("*")}
+    assert "1 of 3 cells are finished already" in programs.finish(
+        [*FL_SIM, *words, "--engine", "inline"]
+    )
+    assert written == {path: path.stat().st_mtime_ns for path in first.rglob("*")}
+    assert [len(metrics(cell)) for cell in tmp_path.glob("run/cells/*")] == [4] * 3
+
+
+def test_the_inline_engine_does_not_import_ray(tiny):
+    script = f"import sys, fl_sim; fl_sim.run(**{tiny!r}); sys.exit('ray' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("workers", "gpus", "share"), [(3, 1, 0.3333), (5, 2, 0.3333), (2, 4, 1.0), (2, 0, 0.0)]
+)
+def test_workers_shares_fit_on_the_gpus(workers, gpus, share):
+    assert f"client-resources-num-gpus={share} " in Resources(workers, 1, gpus).federation_config()
+
+
+def test_clients_per_gpu_follow_the_measured_memory():
+    gib = 2**30
+    assert [workers_per_gpu(free * gib, 5 * gib) for free in (4, 24, 80)] == [1, 3, 8]

@@ -1,0 +1,132 @@
+import csv
+import io
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file
+from samples import A2XP_ARGS, TINY_RESNET, command, flags, write_classes
+
+import fl_sim
+from fl_sim.methods.registry import METHODS
+
+PREDICT = """
+import json, sys, torch, fl_sim
+results = {}
+for folder, paths in json.load(sys.stdin).items():
+    model = fl_sim.load(folder)
+    with torch.no_grad():
+        results[folder] = model(torch.stack([model.preprocess(path) for path in paths])).tolist()
+json.dump(results, sys.stdout)
+"""
+
+
+def test_each_methods_export_gives_the_scored_predictions_in_a_fresh_process(
+    tiny, domains, tmp_path
+):
+    cases = {method: {"method": method} for method in METHODS} | {
+        "a2xp": {"method": "a2xp", "method_args": A2XP_ARGS},
+        "a2xp-server": {"method": "a2xp", "method_args": A2XP_ARGS, "server_data": 0.2},
+        "meta-prompt": {"method": "meta-prompt", "method_args": "head_rounds=1,expert_steps=2"},
+        "resnet": {"method": "apfl", **TINY_RESNET},
+    }
+    scored, images = {}, {}
+    for name, case in cases.items():
+        settings = (
+            tiny
+            | {"data": domains, "partition": "domain", "clients": 4, "cache_dir": "cache"}
+            | case
+        )
+        fl_sim.run(**settings)
+        predictions = load_file("run/clients/photo/predictions.safetensors")
+        paths = sorted(map(str, Path(domains).rglob("*.png")))
+        scored[name], images[name] = (
+            predictions["logits"].copy(),
+            [paths[i] for i in predictions["indices"]],
+        )
+        shutil.rmtree("cache")
+        assert command("export", "run", "--client", "photo", "--out", name)[0] == 0
+        shutil.rmtree("run")
+    fresh = subprocess.run(
+        [sys.executable, "-c", PREDICT], input=json.dumps(images), capture_output=True, text=True
+    )
+    assert fresh.returncode == 0, fresh.stderr
+    for name, logits in json.loads(fresh.stdout).items():
+        assert np.array_equal(np.argmax(logits, axis=1), scored[name].argmax(axis=1)), name
+        np.testing.assert_allclose(logits, scored[name], atol=1e-5, err_msg=name)
+        assert str(tmp_path) not in Path(name, "model.json").read_text()
+
+
+def test_a2xps_mixer_predicts_the_target_as_the_server_scored_it(tiny_a2xp):
+    summary = fl_sim.run(**tiny_a2xp | {"rounds": 4}, server_data=0.5)
+    assert command("export", "run", "--out", "mixer")[0] == 0
+    status, output, _ = command("predict", "mixer", Path(tiny_a2xp["data"], "toon"))
+    rows = list(csv.DictReader(io.StringIO(output)))
+    assert (status, list(rows[0]), len(rows)) == (0, ["path", "label", "confidence"], 24)
+    assert 100 * np.mean(
+        [Path(row["path"]).parent.name == row["label"] for row in rows]
+    ) == pytest.approx(summary["target_accuracy"])
+    assert fl_sim.load("mixer").network.route == "mixed"
+
+
+def test_an_export_resizes_arrays_as_training_did(tiny):
+    fl_sim.run(**tiny, image_size=16)
+    command("export", "run", "--client", "c00", "--out", "model")
+    model, scored = fl_sim.load("model"), load_file("run/clients/c00/predictions.safetensors")
+    images = torch.stack(
+        [model.preprocess(pixels) for pixels in np.load(tiny["data"])["images"][scored["indices"]]]
+    )
+    np.testing.assert_allclose(model(images).detach(), scored["logits"], atol=1e-5)
+
+
+def test_mistakes_in_exporting_and_predicting_name_their_cause(tiny):
+    fl_sim.run(**tiny)
+    assert command("export", "run", "--client", "c00", "--out", "model")[0] == 0
+    write_classes(Path("strange"))
+    for words, cause in {
+        "export run --client c9 --out other": "no client 'c9'",
+        "export run --out other": "give --client",
+        "export run --client c00 --out model": "not an empty folder",
+        "export model --client c00 --out other": "not a run folder",
+        "predict run a.png": "not an exported model",
+        "predict model a.png run/run.json": "2 of the 2 images",
+        "onboard run --data strange --out other": "has the class 'bar'",
+    }.items():
+        status, output, errors = command(*words.split())
+        assert (status, output) == (2, "")
+        assert cause in errors
+
+
+@pytest.mark.parametrize("method", ["fedperfix", "fedavg", "fedbabu", "apfl", "a2xp"])
+def test_onboarding_reports_the_accuracy_of_the_model_that_it_writes(tiny, domains, method):
+    fl_sim.run(
+        **tiny
+        | {
+            "data": domains,
+            "rounds": 6,
+            "lr": 0.003,
+            "method": method,
+            "method_args": A2XP_ARGS if method == "a2xp" else "",
+        }
+    )
+    for split, seed in (
+        ("train", 50),
+        ("test", 51),
+    ):  # with classes that are named the other way round
+        write_classes(Path("new", split), each=30, seed=seed, classes=("ring", "dot", "bar"))
+    status, output, _ = command(
+        "onboard", "run", *flags({"data": "new", "out": "model", "lr": 0.002})
+    )
+    summary = json.loads(Path("model/summary.json").read_text())
+    rows = list(csv.DictReader(io.StringIO(command("predict", "model", "new/test")[1])))
+    assert (status, summary["n_test"]) == (0, 90)
+    assert summary["accuracy_after"] == pytest.approx(
+        100 * np.mean([Path(row["path"]).parent.name == row["label"] for row in rows])
+    )
+    assert summary["accuracy_after"] > summary["accuracy_before"]
+    assert "before" in output
