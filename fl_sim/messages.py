@@ -65,7 +65,7 @@ def make_message(content: RecordDict, node: int, message_type: str, ttl: float) 
         return Message(content, node, message_type, ttl=ttl)
     except RuntimeError:  # outside a Flower run, the constructor finds no identity to sign with
         metadata = Metadata(0, "", 0, node, "", "", time.time(), ttl, message_type)
-        return Message(content=content, metadata=metadata)
+        return Message(content=content, metadata=metadata)  # type: ignore[call-overload, no-any-return]
 
 
 def task_message(task: Task, arrays: ArrayRecord | None, node: int, ttl: float = 0) -> Message:

@@ -66,6 +66,6 @@ def read_settings(name: str, base: Path, depth: int = 0) -> RawSettings:
 def with_presets(table: Mapping[str, Any], base: Path, depth: int = 0) -> RawSettings:
     """The table's settings, over those of the presets or files that its `preset` key names."""
     own = {key: value for key, value in table.items() if underscored(key) != "preset"}
-    named = next((value for key, value in table.items() if key not in own), [])
+    named: Any = next((value for key, value in table.items() if key not in own), [])
     names = named if isinstance(named, list | tuple) else [named]
     return merge(*(read_settings(str(name), base, depth) for name in names), normalize(own, base))

@@ -44,3 +44,19 @@ class Faulty(fl_sim.Method):
             os.kill(os.getpid(), signal.SIGSTOP)
         else:
             raise ZeroDivisionError("<b>broken</b>")
+
+
+@dataclass(frozen=True)
+class Witness(Faulty):
+    """Notes in the file `cue` the network namespace in which each client trained."""
+
+    def train(self, model, trainer):
+        trainer.fit(model)
+        with open(self.cue, "a") as file:
+            print(os.readlink("/proc/self/ns/net"), file=file)
+
+
+@dataclass(frozen=True)
+class FaultyLocal(Faulty):
+    def private(self, model):
+        return set(model.state_dict())

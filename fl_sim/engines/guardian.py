@@ -23,7 +23,8 @@ def guard(scratch: str, grace: float, command: list[str]) -> int:
     if sys.platform == "linux":  # orphans come back to this process, and stay its descendants
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    parent, family = os.getppid(), set()
+    parent = os.getppid()
+    family: set[psutil.Process] = set()
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
     try:
         while child.poll() is None and os.getppid() == parent:

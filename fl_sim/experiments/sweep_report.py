@@ -9,7 +9,7 @@ from fl_sim.basics.files import write_text
 from fl_sim.experiments import plots
 from fl_sim.experiments.figures import row_figures
 from fl_sim.experiments.page import Part, Plot, write_page
-from fl_sim.experiments.results import Results, Row, read_results, short
+from fl_sim.experiments.results import Results, Row, Run, read_results, short
 from fl_sim.experiments.run_report import split_plot
 from fl_sim.experiments.table_formats import Table, latex, markdown
 from fl_sim.experiments.tables import clients_csv, figures_csv, sweep_tables
@@ -133,7 +133,7 @@ def _swept_numbers(results: Results) -> Iterator[Part]:
 
 
 def _splits(results: Results) -> Iterator[Part]:
-    distinct = {}
+    distinct: dict[str, Run] = {}
     for row in results.rows:
         if run := next(iter(row.runs.values()), None):
             distinct.setdefault(repr(run.plan.holdings), run)

@@ -149,7 +149,7 @@ class Trainer:
 
 
 def _is_fixed_below_head(model: nn.Module, trained: list[nn.Parameter]) -> bool:
-    if not isinstance(model, VisionTransformer | ResNet) or getattr(model, "drop_rate", 0):
+    if not isinstance(model, VisionTransformer | ResNet) or getattr(model, "drop_rate", False):
         return False
     random = any(
         isinstance(module, DropPath | DropBlock2d | PatchDropout)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 from torch.nn import functional
@@ -35,7 +36,7 @@ def _first_token_of(block: Any, x: Tensor) -> Tensor:
     key, value = linear(normed, weights[1], biases[1]).chunk(2, dim=-1)
     x = x[:, :1] + block.drop_path1(block.ls1(attend(block.attn, normed, query, key, value)))
     change: Tensor = block.drop_path2(block.ls2(block.mlp(block.norm2(x))))
-    return x + change
+    return torch.add(x, change)
 
 
 def use_class_token(model: nn.Module) -> None:

@@ -106,9 +106,8 @@ def _thin(samples: Samples, held: np.ndarray, domain: str, settings: Settings) -
     held = samples.in_order(held)
     if settings.subset == 1:
         return held
-    return held[
-        set_aside(samples, held, settings.subset, derive_rng(settings.seed, "subset", domain))
-    ]
+    rng = derive_rng(settings.seed, "subset", domain)
+    return held.compress(set_aside(samples, held, settings.subset, rng))
 
 
 def take_target(domains: dict[str, np.ndarray], target: str) -> np.ndarray:

@@ -23,7 +23,7 @@ def set_aside(
 ) -> np.ndarray:
     """A mask over `indices` of about `share` of them, in whole groups."""
     unit, firsts = samples.units(indices)
-    return stratified(samples.labels[firsts], max(1, round(share * len(firsts))), rng)[unit]
+    return stratified(samples.labels[firsts], max(1, round(share * len(firsts))), rng).take(unit)
 
 
 def hold_out(

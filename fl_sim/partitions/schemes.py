@@ -35,7 +35,8 @@ def _dirichlet_shares(clients: int, alpha: float, rng: np.random.Generator) -> n
     alpha = min(max(alpha, 1e-100), 1e100)
     logs = np.log(rng.gamma(alpha + 1, size=clients)) + np.log1p(-rng.random(clients)) / alpha
     shares: np.ndarray = np.exp(logs - logs.max())
-    return shares / shares.sum()
+    shares /= shares.sum()
+    return shares
 
 
 def top_up(

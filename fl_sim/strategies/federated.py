@@ -177,7 +177,7 @@ class FederatedStrategy(Strategy):
             node = reply.metadata.src_node_id
             try:
                 if reply.has_error():
-                    raise ValueError(reply.error.reason[:500])
+                    raise ValueError(str(reply.error.reason)[:500])
                 reports = read_reports(reply)
             except (KeyError, ValueError) as error:
                 problems |= {

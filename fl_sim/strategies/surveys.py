@@ -45,7 +45,7 @@ def survey_sites(grid: Grid, roster: SiteRoster, kind: str, job: Job) -> dict[st
     ):
         site = sites.get(reply.metadata.src_node_id, "?")
         if reply.has_error():
-            raise RunError(f"site '{site}' failed: {reply.error.reason[:500]}")
+            raise RunError(f"site '{site}' failed: {str(reply.error.reason)[:500]}")
         try:
             (report,) = read_reports(reply)
         except (KeyError, ValueError) as error:
