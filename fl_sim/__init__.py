@@ -4,6 +4,7 @@ The public interface is `__all__` here, `fl_sim.strategies.__all__`, and the two
 `fl_sim.server_app:app` and `fl_sim.client_app:app`. Every other module is internal.
 """
 
+import random
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -34,4 +35,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'fl_sim' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    state = random.getstate()  # importing Flower draws from the host's generator
+    try:
+        return getattr(import_module(_HOMES[name]), name)
+    finally:
+        random.setstate(state)

@@ -1,8 +1,10 @@
 import io
 import json
+import os
 import pickle
 import shutil
 import struct
+import sys
 import zipfile
 import zlib
 from pathlib import Path
@@ -150,6 +152,14 @@ def test_existing_split_folders_are_honoured(tmp_path, layout):
         "classes": ["car", "train"],
         "clients": {domain: {"n_train": 10, "n_val": 2, "n_test": 4} for domain in "ab"},
     }
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_folder_named_in_a_windows_encoding_is_the_same_class(tiny, tmp_path):
+    write_classes(tmp_path / "data/a", classes=("bénin", "mole"))
+    write_classes(tmp_path / "data/b", seed=1, classes=(os.fsdecode(b"b\xe9nin"), "mole"))
+    assert split_of(data="data", clients=2).classes == ("bénin", "mole")
+    assert fl_sim.run(**tiny | {"data": "data"})["status"] == "completed"
 
 
 def test_a_changed_file_invalidates_the_cache_and_an_unchanged_one_is_not_decoded(

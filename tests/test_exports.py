@@ -102,8 +102,19 @@ def test_mistakes_in_exporting_and_predicting_name_their_cause(tiny):
         assert cause in errors
 
 
-@pytest.mark.parametrize("method", ["fedperfix", "fedavg", "fedbabu", "apfl", "a2xp"])
-def test_onboarding_reports_the_accuracy_of_the_model_that_it_writes(tiny, domains, method):
+@pytest.mark.parametrize(
+    ("method", "arguments"),
+    [
+        ("fedperfix", ""),
+        ("fedavg", ""),
+        ("fedbabu", "finetune_epochs=30"),
+        ("apfl", "alpha=0.9"),
+        ("a2xp", A2XP_ARGS),
+    ],
+)
+def test_onboarding_reports_the_accuracy_of_the_model_that_it_writes(
+    tiny, domains, method, arguments
+):
     fl_sim.run(
         **tiny
         | {
@@ -111,7 +122,7 @@ def test_onboarding_reports_the_accuracy_of_the_model_that_it_writes(tiny, domai
             "rounds": 6,
             "lr": 0.003,
             "method": method,
-            "method_args": A2XP_ARGS if method == "a2xp" else "",
+            "method_args": arguments,
         }
     )
     for split, seed in (

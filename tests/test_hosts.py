@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from processes import wait_for
 from safetensors.numpy import load_file
+from samples import A2XP_ARGS, FL_SIM, TINY, command, flags, metrics, outcome, write_domains
 
 import fl_sim
-from processes import wait_for
-from samples import A2XP_ARGS, FL_SIM, TINY, command, flags, metrics, outcome, write_domains
 
 pytestmark = [
     pytest.mark.slow,

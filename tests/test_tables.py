@@ -86,6 +86,7 @@ def test_a_patient_stays_on_one_side():
     [
         ("file,class\na,b", "no header row with the columns path, label"),
         ("path,label\n0.png,\n", "line 2: the column 'label' is empty"),
+        ('path,label\n0.png,"a\nb"', "holds a control character"),
         ("path,label\n0.png,a,b\n", "line 2: more cells"),
         ("path,label\n0.png,a\n./0.png,b", "line 3: ./0.png is also on line 2"),
         ("path,label\nnone.png,a\ngone.png,b", "gone.png: No such file"),

@@ -7,9 +7,19 @@ from collections.abc import Iterable
 from fl_sim.basics.seeds import digest
 
 
+def _tidied(name: str) -> str:
+    """Python keeps undecodable bytes of a file name as surrogates, which JSON cannot hold."""
+    raw = name.encode(errors="surrogateescape")
+    try:
+        text = raw.decode()
+    except UnicodeDecodeError:
+        text = raw.decode("cp1252", errors="replace")
+    return unicodedata.normalize("NFC", text).strip()
+
+
 def name_key(name: str) -> str:
     """Equal for two spellings of one name: macOS decomposes accents, and people vary the case."""
-    return unicodedata.normalize("NFC", name).strip().casefold()
+    return _tidied(name).casefold()
 
 
 def natural_order(names: Iterable[str]) -> list[str]:
@@ -24,7 +34,7 @@ def natural_order(names: Iterable[str]) -> list[str]:
 def unify(names: list[str]) -> list[str]:
     """The same list, with one spelling for each name."""
     spellings = {name: name_key(name) for name in sorted(set(names))}
-    chosen = {key: unicodedata.normalize("NFC", name).strip() for name, key in spellings.items()}
+    chosen = {key: _tidied(name) for name, key in spellings.items()}
     return [chosen[spellings[name]] for name in names]
 
 

@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from fl_sim.basics.errors import InputError
 
 _SEPARATORS = ",;\t|"
 _MOST_ROWS_ABOVE_HEADER = 50
+_CONTROL = re.compile(r"[\x00-\x1f]")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -58,6 +60,9 @@ class Table:
         values = self.columns[column]
         if "" in values:
             raise self.error(values.index(""), f"the column '{column}' is empty.")
+        for row, value in enumerate(values):
+            if _CONTROL.search(value):  # it would silently make one more class or client
+                raise self.error(row, f"the {column} {value!r} holds a control character.")
         return values
 
 
@@ -107,7 +112,7 @@ def _rows(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     try:
         for cells in reader:
-            yield reader.line_num, [cell.strip().strip("\u200b\ufeff") for cell in cells]
+            yield reader.line_num, [cell.strip().strip("\0\u200b\ufeff") for cell in cells]
     except csv.Error as error:
         raise InputError(
             f"{path}, line {reader.line_num}: {error}. Is a quote left open?"

@@ -3,6 +3,7 @@
 Each command imports what it needs when it runs, so that help and mistakes answer at once.
 """
 
+import io
 import logging
 import os
 import signal
@@ -61,4 +62,6 @@ def main(words: Sequence[str] | None = None) -> int:
 def console() -> NoReturn:
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not fail a finished run's printing
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(main())
