@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from fl_sim.basics.errors import InputError, RunError
 
 if TYPE_CHECKING:
+    from fl_sim import strategies
     from fl_sim.exports.standalone import load
     from fl_sim.launcher import run
     from fl_sim.methods.base import Method
@@ -19,7 +20,17 @@ if TYPE_CHECKING:
     from fl_sim.site import Site
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Method", "RunError", "Site", "Trainer", "layer_names", "load", "run"]
+__all__ = [
+    "InputError",
+    "Method",
+    "RunError",
+    "Site",
+    "Trainer",
+    "layer_names",
+    "load",
+    "run",
+    "strategies",
+]
 
 # Imported on first use: PyTorch takes seconds to load, and several processes never need it.
 _HOMES = {
@@ -29,6 +40,7 @@ _HOMES = {
     "layer_names": "fl_sim.models.layers",
     "load": "fl_sim.exports.standalone",
     "run": "fl_sim.launcher",
+    "strategies": "fl_sim.strategies",
 }
 
 
@@ -37,6 +49,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'fl_sim' has no attribute {name!r}")
     state = random.getstate()  # importing Flower draws from the host's generator
     try:
-        return getattr(import_module(_HOMES[name]), name)
+        home = import_module(_HOMES[name])
+        return home if name == "strategies" else getattr(home, name)
     finally:
         random.setstate(state)

@@ -8,12 +8,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from flwr.serverapp.strategy import Strategy
 from processes import wait_for
-from samples import FL_SIM, ROOT, flags, metrics, outcome, prepare, shared
+from samples import FL_SIM, ROOT, command, flags, metrics, outcome, prepare, shared
 
 import fl_sim
+from fl_sim.engines.inline import InlineGrid
 from fl_sim.engines.ray import Resources
 from fl_sim.engines.sizing import workers_per_gpu
+from fl_sim.models.devices import borrowed_process
 
 engine = pytest.mark.engine
 
@@ -144,6 +148,27 @@ def test_a_sweep_killed_outright_leaves_no_process_and_repeats_no_finished_cell(
     )
     assert written == {path: path.stat().st_mtime_ns for path in first.rglob("*")}
     assert [len(metrics(cell)) for cell in tmp_path.glob("run/cells/*")] == [4] * 3
+
+
+def test_a_gpu_that_no_worker_got_is_pointed_out(tiny, monkeypatch):
+    monkeypatch.setattr("fl_sim.runs.planning.choose_device", lambda _: torch.device("cuda"))
+    assert "client-resources-num-gpus=" in command("run", *flags(tiny))[2]
+
+
+@pytest.mark.parametrize(
+    "name", ["FedAvg", "FedPerfix", "APFL", "FedBN", "FedRep", "FedBABU", "A2XP"]
+)
+def test_an_exported_strategy_in_flowers_own_loop_gives_the_built_in_result(tiny, tiny_a2xp, name):
+    settings = {k: v for k, v in (tiny_a2xp if name == "A2XP" else tiny).items() if k != "method"}
+    fl_sim.run(**settings | {"out": "built-in"}, method=name.lower())
+    strategy = getattr(fl_sim.strategies, name)(**settings)
+    assert isinstance(strategy, Strategy)
+    with borrowed_process():
+        result = strategy.start(InlineGrid(), strategy.initial_arrays, strategy.num_rounds)
+    np.testing.assert_equal(
+        {key: array.numpy() for key, array in result.arrays.items()},
+        {key: tensor.numpy() for key, tensor in shared("built-in").items()},
+    )
 
 
 def test_the_inline_engine_does_not_import_ray(tiny):

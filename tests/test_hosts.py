@@ -38,9 +38,10 @@ def on(programs):
             subprocess.run(["ip", "netns", "add", name], check=True)
         ip("switch", "link add lan up type bridge")
         for host, address in ADDRESSES.items():
+            peer = f"peer name eth0 netns {names[host]}"
             ip(
                 "switch",
-                f"link add name to-{host} up master lan type veth peer name eth0 netns {names[host]}",
+                f"link add name to-{host} up master lan type veth {peer}",
             )
             for words in (
                 f"address add {address}/24 dev eth0",

@@ -49,6 +49,7 @@ def quiet_environment(home: Path) -> dict[str, str]:
     return {
         **kept,
         **os.environ,
+        **{key: os.path.expanduser(path) for key, path in os.environ.items() if path[:2] == "~/"},
         **QUIET,
         "HOME": str(home),
         "FLWR_HOME": str(home / "flwr"),

@@ -1,5 +1,6 @@
 """The part of a run's report that shows prompts: what they look like, and how they are mixed."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -89,12 +90,7 @@ def _attention(plan: Plan, evaluations: dict[str, Evaluation]) -> list[Part]:
             "Do the experts get different weights?",
             ["Images", "Mean size of a weight", "F", "p"],
             [
-                [
-                    name,
-                    f"{one['mean_size'][0]:.2f}",
-                    *[f"{v:.3g}" for v in one["anova"]][:2],
-                    *["n/a"] * 2,
-                ][:4]
+                [name, f"{one['mean_size'][0]:.2f}", *_f_and_p(one.get("anova", []))]
                 for name, one in observed.items()
             ],
             [
@@ -105,18 +101,19 @@ def _attention(plan: Plan, evaluations: dict[str, Evaluation]) -> list[Part]:
     ]
 
 
+def _f_and_p(anova: list[float]) -> list[str]:
+    return [f"{value:.3g}" for value in anova] if len(anova) == 2 else ["n/a", "n/a"]
+
+
 def _costs(plan: Plan, records: list[dict[str, Any]], peak_memory: int) -> Table:
     flops = count_flops(plan)
-    mixer = [
-        name
-        for name in plan.tensors
+    mixer = sum(
+        math.prod(spec.shape)
+        for name, spec in plan.tensors.items()
         if not name.startswith(("network.", "head_change.")) and ".running_" not in name
-    ]
+    )
     rows = [
-        [
-            "Parameters of the mixer, with its embedder and experts",
-            f"{sum(int(np.prod(plan.tensors[n].shape)) for n in mixer):,}",
-        ],
+        ["Parameters of the mixer, with its embedder and experts", f"{mixer:,}"],
         [
             "Memory for all the weights",
             byte_size(4 * (parameter_count(plan, "shared") + parameter_count(plan, "frozen"))),

@@ -157,10 +157,8 @@ def _traffic(plan: Plan, records: Records) -> list[Part]:
         ],
         [
             f"What a deployment sends, evaluation included. {shared:,} numbers are shared, "
-            f"{private:,} stay "
-            f"private and {frozen:,} are frozen. Beside the tensors below, "
-            "a client sends only its image "
-            "counts, its loss and its scores."
+            f"{private:,} stay private and {frozen:,} are frozen. Beside the tensors below, a "
+            "client sends only overall figures, such as its image counts and its scores."
         ],
     )
     leaving = Table(

@@ -33,7 +33,8 @@ def check_sweep(sweep: Sweep, out: Path, runner: Runner) -> list[tuple[Cell, Raw
                     "a search chooses on the validation split, and there is none. "
                     "Raise `val-fraction`."
                 )
-            if not (check_resumable(plan, folder) and is_complete(plan, folder)):
+            finished = check_resumable(plan, folder) and is_complete(plan, folder)
+            if not (finished and folder.report_file.exists()):
                 unfinished.append((cell, raw))
         except InputError as error:
             raise InputError(f"in the cell {cell.label}: {error}") from error

@@ -87,9 +87,8 @@ def _accuracy(results: Results, figures: Figures) -> Table:
             for row, n in figures
         ],
         [
-            "Each client is scored on its own test split after the last round. "
-            "The interval is paired "
-            "by seed, and needs two seeds. Beat Local needs the method local in the sweep.",
+            "Each client is scored on its own test split after the last round. The interval is "
+            "paired by seed, and needs two seeds. Beat Local needs the method local in the sweep.",
             *_subset_note(results),
         ],
     )
@@ -113,10 +112,9 @@ def _medical(figures: Figures) -> Table:
             for row, n in figures
         ],
         [
-            "Means over clients, each on the classes that it has. "
-            "AUC is undefined for a client whose "
-            "test images are all of one class: those are left out of its mean, "
-            "and counted over all seeds."
+            "Means over clients, each on the classes that it has. AUC is undefined for a client "
+            "whose test images are all of one class: those are left out of its mean, and counted "
+            "over all seeds."
         ],
     )
 

@@ -51,9 +51,8 @@ def weights_file(weights: str, model: str) -> Path:
         (".pt", ".pth", ".bin", ".ckpt")
     ):
         raise InputError(
-            f"weights = '{weights}' is not `pretrained`, "
-            "a Hugging Face repository or a .safetensors "
-            "file. Pickled checkpoints could run code, and are never loaded."
+            f"weights = '{weights}' is not `pretrained`, a Hugging Face repository or a "
+            ".safetensors file. Pickled checkpoints could run code, and are never loaded."
         )
     return _download(weights)
 

@@ -56,7 +56,8 @@ def resolve(raw: RawSettings) -> Settings:
 def _default_out(settings: Settings) -> Path:
     """The same for the same command, so that repeating it resumes."""
     label = re.sub(r"[^\w-]+", "-", f"{settings.method}-{Path(settings.data).stem}")
-    return Path.cwd() / "runs" / f"{label}-{digest(identity(settings, with_paths=True))[:6]}"
+    mark = digest(identity(settings, with_paths=True), settings.rounds)[:6]
+    return Path.cwd() / "runs" / f"{label}-{mark}"
 
 
 def plan_simulation(raw: RawSettings) -> Prepared:

@@ -228,9 +228,8 @@ class FederatedStrategy(Strategy):
             )
             raise RunError(
                 f"in round {server_round}, {successes} of {len(self._asked)} clients {verb}, "
-                "below the "
-                f"quorum of {needed}:\n{reasons}The same command resumes from the last "
-                "committed round."
+                f"below the quorum of {needed}:\n"
+                f"{reasons}The same command resumes from the last committed round."
             )
 
     def _server_splits(self, server_round: int) -> list[str]:
