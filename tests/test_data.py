@@ -124,6 +124,7 @@ def test_dicom_is_scaled_windowed_and_inverted_as_its_tags_say():
     assert grey(
         dicom(values, RescaleSlope=1, RescaleIntercept=-1000, WindowCenter=128, WindowWidth=256)
     ) == [0, 0, 51, 255]
+    assert decode(dicom(values, BitsStored=16, HighBit=15)).deep_peak == 4095
     with pytest.raises(Exception, match="2 frames"):
         decode(dicom(np.zeros((2, 4, 4))))
 
@@ -162,6 +163,12 @@ def test_a_folder_named_in_a_windows_encoding_is_the_same_class(tiny, tmp_path):
     assert fl_sim.run(**tiny | {"data": "data"})["status"] == "completed"
 
 
+def test_folders_that_look_like_class_and_patient_are_pointed_out(tmp_path):
+    write_classes(tmp_path / "data/benign", classes=("ada", "bo"))
+    write_classes(tmp_path / "data/mole", seed=1, classes=("cy", "di"))
+    assert "<class>/<patient>/" in split_of(data="data", clients=2).notes[0]
+
+
 def test_a_changed_file_invalidates_the_cache_and_an_unchanged_one_is_not_decoded(
     tmp_path, monkeypatch
 ):
@@ -182,7 +189,7 @@ def test_the_data_command_shows_duplicates_missing_classes_and_untested_clients(
     write_classes(tmp_path / "data/b/train", seed=2, classes=("bar", "dot"))
     shutil.copy("data/a/train/bar/3.png", "data/a/test/bar/copy.png")
     status, output, errors = command(
-        "data", "--data", "data", "--partition", "domain", "--keep-splits", "--out", "check"
+        "data", "--data", "data", "--partition", "domain", "--out", "check"
     )
     assert status == 0
     assert "a/train/bar/3.png (a, train), a/test/bar/copy.png (a, test)" in output
@@ -248,6 +255,10 @@ IMAGES, LABELS = np.zeros((20, 8, 8), np.uint8), np.arange(20) % 2
         (lambda p: np.savez(p, images=IMAGES, labels=LABELS - 1), "whole numbers from 0"),
         (lambda p: np.savez(p, x=IMAGES), "It has: x"),
         (lambda p: Path(p).write_bytes(pickle.dumps(IMAGES)), "not a readable .npz"),
+        (
+            lambda p: np.savez(p, images=IMAGES, test_images=IMAGES, test_labels=LABELS),
+            "images would be left out",
+        ),
         (write_bomb, "over the limit of 32 GiB"),
     ],
 )

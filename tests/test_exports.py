@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file
-from samples import A2XP_ARGS, TINY_RESNET, command, flags, write_classes
+from safetensors.torch import save_file
+from samples import A2XP_ARGS, TINY_RESNET, TINY_VIT, command, flags, write_classes
 
 import fl_sim
 from fl_sim.methods.registry import METHODS
+from fl_sim.models.factory import create_network
 
 PREDICT = """
 import json, sys, torch, fl_sim
@@ -82,6 +84,17 @@ def test_an_export_resizes_arrays_as_training_did(tiny):
         [model.preprocess(pixels) for pixels in np.load(tiny["data"])["images"][scored["indices"]]]
     )
     np.testing.assert_allclose(model(images).detach(), scored["logits"], atol=1e-5)
+
+
+def test_export_refuses_frozen_weights_that_have_changed(tiny):
+    def write_weights():
+        save_file(create_network("vit_mini", TINY_VIT, 3, 8).state_dict(), "w.safetensors")
+
+    write_weights()
+    fl_sim.run(**tiny, method="linear-probe", partition="iid", weights="w.safetensors")
+    assert command("export", "run", "--out", "model")[0] == 0
+    write_weights()
+    assert "have changed since the run" in command("export", "run", "--out", "other")[2]
 
 
 def test_mistakes_in_exporting_and_predicting_name_their_cause(tiny):

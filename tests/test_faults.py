@@ -113,6 +113,16 @@ def test_more_rounds_extend_a_run_that_has_moved_with_its_data(tiny, tmp_path):
     assert outcome("moved") == outcome("undisturbed")
 
 
+def test_an_extension_that_committed_nothing_can_be_given_up(tiny):
+    settings = tiny | FAULTY | {"method_args": "clients=c00+c01,round=3", "rounds": 2}
+    fl_sim.run(**settings)
+    finished = outcome("run")
+    with pytest.raises(fl_sim.RunError):
+        fl_sim.run(**settings | {"rounds": 9})
+    fl_sim.run(**settings)
+    assert outcome("run") == finished
+
+
 def test_a_runs_own_config_repeats_it(tiny):
     fl_sim.run(**tiny)
     assert command("run", "run/config.toml", "--out", "again")[0] == 0

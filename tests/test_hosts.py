@@ -98,7 +98,8 @@ def test_three_sites_over_tls_reach_the_simulations_bits_with_fedperfix_and_a2xp
 def test_a_killed_site_rejoins_with_its_state_and_a_killed_server_resumes(programs, on):
     federation = Federation(programs, on, SITES[:2])
     settings = TINY | {
-        "method": "local",
+        "method": "faulty:FaultyLocal",
+        "method_args": "clients=none",
         "rounds": 5,
         "eval_every": 9,
         "round_timeout": 90,

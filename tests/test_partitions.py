@@ -97,6 +97,16 @@ def test_a_site_makes_the_split_that_a_simulation_gives_its_domain():
     )
 
 
+def test_a_group_in_two_domains_goes_to_the_server_whole_and_cannot_be_in_the_target():
+    samples = make_samples(groups=(groups := (np.arange(600) // 4).astype(str)))
+    dealt = partition(samples, Settings(partition="domain", server_data="0.2"))
+    held = np.concatenate([split.everything() for split in dealt.clients.values()])
+    assert len(held) + len(dealt.server.train) == 600 > len(held)
+    assert not set(groups[held]) & set(groups[dealt.server.train])
+    with pytest.raises(InputError, match="both the target and a source"):
+        partition(samples, Settings(partition="domain", target="a"))
+
+
 def test_dirichlet_shares_have_the_variance_of_the_distribution():
     samples = make_samples(80_000, classes=200)
     clients = partition(samples, Settings(clients=10, alpha=0.5)).clients.values()

@@ -119,6 +119,9 @@ def test_a_failed_cell_is_shown_and_the_rest_still_run(tiny):
             f"[grid]\nseed = {list(range(101))}\nalpha = {list(range(100))}",
             "10,100 cells; the limit is 10,000",
         ),
+        ('[grid]\npreset = ["fedavg", "local"]', "sets a method"),
+        ("[grid]\n[methods.fedperfix.grid]\nseed = [1, 2]", "belongs in [grid]"),
+        ('partition = "iid"\ngrid.method = ["fedavg", "linear-probe"]', "default val-fraction"),
         ("alpha = 1", "needs a [grid]"),
     ],
 )

@@ -31,10 +31,6 @@ class Home(ABC):
         """What a real site says of its data; given a model, of its split and of that model."""
         return None
 
-    def disclosable(self, error: str) -> str:
-        """The part of an error's text that may go to the server."""
-        return error
-
     def evaluated(self, task: Task, shared: Tensors, private: Tensors) -> None:  # noqa: B027
         """Told of the tensors that an evaluation used."""
 

@@ -48,7 +48,7 @@ def perform(task: Task, arrays: ArrayRecord | None, home: Home) -> RecordDict:
                 uploads[client] = home.wire.pack(tensors)
         except Exception as error:  # one client's failure must not cost the others their round
             log.debug("client %s failed", client, exc_info=True)
-            report = _failure(client, error, home)
+            report = _failure(client, error)
             if not report.machine_fault:
                 cool_down()  # the method may have left the model in any state
             home.sending(task, report, {})
@@ -56,7 +56,7 @@ def perform(task: Task, arrays: ArrayRecord | None, home: Home) -> RecordDict:
     return reply_content(reports, uploads)
 
 
-def _failure(client: str, error: Exception, home: Home) -> Report:
+def _failure(client: str, error: Exception) -> Report:
     if is_out_of_memory(error):
         advice = (
             "Lower `workers`, or else `batch-size` or `image-size`; `precision` bf16 also helps."
@@ -68,7 +68,7 @@ def _failure(client: str, error: Exception, home: Home) -> Report:
     text = str(error) if ours else f"{type(error).__name__}: {error}"
     return Report(
         client=client,
-        error=home.disclosable(text)[:2000],
+        error=text[:2000],
         machine_fault=isinstance(error, MachineError),
     )
 

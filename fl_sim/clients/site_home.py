@@ -2,7 +2,8 @@
 
 import datetime
 import json
-import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from fl_sim.basics.tensor_files import Tensors, checksum, save_tensors
 from fl_sim.clients.homes import Home
 from fl_sim.data.selections import ClientData, count, load_selections, save_selections, select
 from fl_sim.messages import FlatWire, Report, Survey, Task
+from fl_sim.methods.registry import create_method
 from fl_sim.methods.workbench import Workbench
 from fl_sim.partitions.federation import partition_site
 from fl_sim.plan import Job
@@ -37,7 +39,7 @@ def split_site(job: Job, name: str) -> ClientData:
 
 
 def site_data(job: Job, name: str, folder: Path) -> ClientData:
-    """The split that the run began with, even if files have been added since."""
+    """The split that the run began with. Other images would mix its train and test."""
     split_file, print_file = folder / "split.safetensors", folder / "split.json"
     if (
         split_file.exists()
@@ -60,10 +62,12 @@ class SiteHome(Home):
             raise InputError(f"the site '{self._name}' was given a task for {list(task.versions)}.")
         self.job = localized(task.job, state)
         self.wire = FlatWire()
+        self._kept_error = ""
 
     @cached_property
     def _data(self) -> ClientData:
-        return site_data(self.job, self._name, self.folder(self._name))
+        with self._errors_kept_here():
+            return site_data(self.job, self._name, self.folder(self._name))
 
     def data(self, client: str) -> ClientData:
         return self._data
@@ -72,10 +76,11 @@ class SiteHome(Home):
         return self._state.run(self.job.run_id)
 
     def survey(self, bench: Workbench | None) -> Survey:
-        if bench is None:
-            images, side = open_for_model(self.job.settings)
-            return Survey(classes=tuple(images.classes), image_size=side)
-        data = split_site(self.job, self._name)
+        with self._errors_kept_here():
+            if bench is None:
+                images, side = open_for_model(self.job.settings)
+                return Survey(classes=tuple(images.classes), image_size=side)
+            data = split_site(self.job, self._name)
         return Survey(
             holding=count(data),
             images=fingerprint(data),
@@ -83,16 +88,23 @@ class SiteHome(Home):
             weights=weights_fingerprint(bench.method, self.job),
         )
 
-    def disclosable(self, error: str) -> str:
-        """Further lines list files, whose names can be patients'. They stay in the site's log."""
-        logging.getLogger("fl_sim").error("%s", error)
-        return error.partition("\n")[0]
+    @contextmanager
+    def _errors_kept_here(self) -> Iterator[None]:
+        """An error about the data names files and groups, which can be patients."""
+        try:
+            yield
+        except InputError as error:
+            self._kept_error = str(error)
+            raise InputError("its data has a problem, which `fl-sim site` shows there.") from error
 
     def evaluated(self, task: Task, shared: Tensors, private: Tensors) -> None:
         assert task.turn is not None
         note = {
             "job": task.job.model_dump(mode="json"),
             "turn": task.turn.model_dump(mode="json"),
+            "weights": weights_fingerprint(
+                create_method(self.job.settings, self.job.method_root), self.job
+            ),
             "stored_size": self._data["train"].cache.size,
         }
         save_tensors(self.folder(self._name) / SNAPSHOT, {**shared, **private}, note)
@@ -103,6 +115,7 @@ class SiteHome(Home):
             "run": task.job.run_id,
             "round": task.turn.round if task.turn else None,
             "kind": task.kind,
+            "not_sent": self._kept_error,
             "report": report.model_dump(mode="json", exclude_defaults=True),
             "tensors": {
                 name: {"shape": t.shape, "crc32": checksum({name: t})}

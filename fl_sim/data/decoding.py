@@ -1,6 +1,6 @@
 """One image file, as people save them, to 8-bit RGB."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO
 
 import numpy as np
@@ -36,7 +36,7 @@ def is_dicom(file: IO[bytes]) -> bool:
 
 def decode(file: IO[bytes], bit_depth: int = 16) -> Decoded:
     try:
-        return Decoded(_decode_dicom(file)) if is_dicom(file) else _decode_picture(file, bit_depth)
+        return (_decode_dicom if is_dicom(file) else _decode_picture)(file, bit_depth)
     except UnreadableImageError:
         raise
     except Image.DecompressionBombError as error:
@@ -66,14 +66,7 @@ def _decode_picture(file: IO[bytes], bit_depth: int) -> Decoded:
 
 def to_rgb(image: Image.Image, bit_depth: int = 16) -> Decoded:
     if image.mode.startswith("I"):
-        values = np.asarray(image)
-        white = 2**bit_depth - 1
-        if values.min() < 0 or values.max() > white:
-            raise UnreadableImageError(
-                f"its values run from {values.min()} to {values.max()}, outside the 0 to {white} "
-                f"of bit-depth {bit_depth}"
-            )
-        return Decoded(_scaled(values, 0, white), int(values.max()))
+        return _from_deep(np.asarray(image), bit_depth)
     if image.mode == "F":
         values = np.asarray(image)
         if not (values.min() >= 0 and values.max() <= 1):
@@ -85,12 +78,22 @@ def to_rgb(image: Image.Image, bit_depth: int = 16) -> Decoded:
     return Decoded(image.convert("RGB"))
 
 
+def _from_deep(values: np.ndarray, bit_depth: int) -> Decoded:
+    white = 2**bit_depth - 1
+    if values.min() < 0 or values.max() > white:
+        raise UnreadableImageError(
+            f"its values run from {values.min()} to {values.max()}, outside the 0 to {white} "
+            f"of bit-depth {bit_depth}"
+        )
+    return Decoded(_scaled(values, 0, white), int(values.max()))
+
+
 def _scaled(values: np.ndarray, black: float, white: float) -> Image.Image:
     levels = (values.astype(np.float32) - black) * np.float32(255 / (white - black))
     return Image.fromarray(levels.round().clip(0, 255).astype(np.uint8)).convert("RGB")
 
 
-def _decode_dicom(file: IO[bytes]) -> Image.Image:
+def _decode_dicom(file: IO[bytes], bit_depth: int) -> Decoded:
     try:
         import pydicom
         from pydicom.pixels import apply_color_lut, apply_modality_lut
@@ -103,16 +106,21 @@ def _decode_dicom(file: IO[bytes]) -> Image.Image:
     values = scan.pixel_array
     if scan.PhotometricInterpretation == "PALETTE COLOR":
         colours = apply_color_lut(values, scan)
-        return _scaled(colours, 0, np.iinfo(colours.dtype).max)
+        return Decoded(_scaled(colours, 0, np.iinfo(colours.dtype).max))
     if values.ndim == 2 and scan.get("WindowWidth") and scan.get("WindowCenter") is not None:
         # The window is how the image is meant to be seen. A file may list several.
         centre, width = (float(np.ravel(tag)[0]) for tag in (scan.WindowCenter, scan.WindowWidth))
         black = centre - width / 2
-        image = _scaled(apply_modality_lut(values, scan), black, black + max(width - 1, 1))
+        decoded = Decoded(
+            _scaled(apply_modality_lut(values, scan), black, black + max(width - 1, 1))
+        )
+    elif scan.BitsStored == 16 and values.min() >= 0:  # the file does not say how many it uses
+        decoded = _from_deep(values, bit_depth)
     else:
         black = -(2 ** (scan.BitsStored - 1)) if scan.PixelRepresentation else 0
-        image = _scaled(values, black, black + 2**scan.BitsStored - 1)
-    return ImageOps.invert(image) if scan.PhotometricInterpretation == "MONOCHROME1" else image
+        decoded = Decoded(_scaled(values, black, black + 2**scan.BitsStored - 1))
+    inverted = scan.PhotometricInterpretation == "MONOCHROME1"
+    return replace(decoded, image=ImageOps.invert(decoded.image)) if inverted else decoded
 
 
 def from_memory(image: object, bit_depth: int = 16) -> Decoded:

@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import NoReturn
 
 from fl_sim.basics.errors import InputError
+from fl_sim.basics.names import name_key
 from fl_sim.data.decoding import IMAGE_SUFFIXES, is_dicom
 from fl_sim.data.image_files import Decoding, from_files
 from fl_sim.data.listing import ImageFile, Source, on_disk
@@ -18,17 +19,34 @@ from fl_sim.partitions.samples import TRAIN, UNDECIDED, split_code
 _SYSTEM_NAMES = ("__macosx", "thumbs.db", "desktop.ini", "dicomdir", "@eadir", "$recycle.bin")
 _LAYOUTS = "Use <class>/ or <domain>/<class>/ folders, or list the images in a CSV manifest."
 
+DISJOINT_CLASSES = (
+    "the folders were read as <domain>/<class>/, but no two domains share a class. If they are "
+    "<class>/<patient>/, list the images in a CSV manifest, with the patient as `group`."
+)
+
 Place = tuple[str, ...]
 
 
-def folder_source(root: Path, decoding: Decoding) -> Source:
+def images_under(root: Path) -> tuple[list[ImageFile], Counter[str]]:
+    """The image files in path order, and how many others were skipped for each reason."""
+    images = []
     skipped: Counter[str] = Counter()
-    found: list[tuple[Place, ImageFile]] = []
     for file in sorted(_walk(root) if root.is_dir() else _unzip(root), key=lambda file: file.name):
         if reason := _reason_to_skip(file):
             skipped[reason] += 1
         else:
-            found.append((tuple(file.name.split("/")[:-1]), file))
+            images.append(file)
+    return images, skipped
+
+
+def describe_skipped(skipped: Counter[str]) -> list[str]:
+    counts = ", ".join(f"{count} {reason}" for reason, count in sorted(skipped.items()))
+    return [f"skipped {skipped.total()} files: {counts}."] if skipped else []
+
+
+def folder_source(root: Path, decoding: Decoding) -> Source:
+    images, skipped = images_under(root)
+    found = [(tuple(file.name.split("/")[:-1]), file) for file in images]
     meanings = _interpret(root, {place for place, _ in found})
     skipped.update("outside the class folders" for place, _ in found if place not in meanings)
     files = [file for place, file in found if place in meanings]
@@ -37,8 +55,12 @@ def folder_source(root: Path, decoding: Decoding) -> Source:
     domains, labels, splits = zip(
         *(meanings[place] for place, _ in found if place in meanings), strict=True
     )
-    counts = ", ".join(f"{count} {reason}" for reason, count in sorted(skipped.items()))
-    notes = [f"skipped {skipped.total()} files: {counts}."] if skipped else []
+    notes = describe_skipped(skipped)
+    pairs = {(name_key(domain), name_key(label)) for domain, label, _ in meanings.values()}
+    if len({domain for domain, _ in pairs}) > 1 and len({label for _, label in pairs}) == len(
+        pairs
+    ):
+        notes.append(DISJOINT_CLASSES)
     columns = {"domain": list(domains)} if domains[0] else {}
     return from_files(root, files, list(labels), list(splits), columns, notes, decoding)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from fl_sim.basics import limits
 from fl_sim.basics.errors import InputError, listing
-from fl_sim.basics.names import natural_order
+from fl_sim.basics.names import name_key, natural_order, unify
 from fl_sim.data.listing import Listing, Source, file_stamp
 from fl_sim.partitions.samples import SPLIT_NAMES, UNDECIDED
 
@@ -63,6 +63,11 @@ def check_npz(path: Path) -> dict[str, _Header]:
         raise InputError(
             f"{path} needs the arrays images and labels, or train_images, train_labels and so on. "
             f"It has: {listing(headers) or 'none'}."
+        )
+    used = [f"{prefix}images" for prefix in prefixes]
+    if unused := [name for name in headers if name.endswith("images") and name not in used]:
+        raise InputError(
+            f"{path}: {unused[0]} would be left out. Name it train_, val_ or test_images."
         )
     for prefix in prefixes:
         _check_pair(path, prefix, headers)
@@ -144,12 +149,12 @@ def _classes(
             raise InputError(f"{path}: labels must be names, or whole numbers from 0.")
         values = values.astype(np.int64)
         if named is not None:
-            if values.max() >= len(named) or len(set(named)) < len(named):
+            if values.max() >= len(named) or len(set(map(name_key, named))) < len(named):
                 raise InputError(
                     f"{path}: `classes` needs a distinct name for each label up to {values.max()}."
                 )
             return named, values
-    names = values.astype(str).tolist()
+    names = unify(values.astype(str).tolist())
     classes = natural_order(set(names))
     code = {name: label for label, name in enumerate(classes)}
     return classes, np.array([code[name] for name in names])

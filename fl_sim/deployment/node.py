@@ -19,9 +19,11 @@ from fl_sim.basics.errors import InputError, RunError
 from fl_sim.basics.files import write_json
 from fl_sim.basics.kits import SITE_STATE_FORMAT, SITE_STATE_VARIABLE, SiteKit, SiteState
 from fl_sim.config import RawSettings, validate
+from fl_sim.data.folders import DISJOINT_CLASSES
 from fl_sim.deployment.proxy import ACTIVATE_ROUTE, KEY_HEADER, REFUSED_HEADER, key_header
 from fl_sim.engines.processes import Supervised, free_port
 from fl_sim.models.devices import choose_device
+from fl_sim.partitions.federation import refuse_straddling_groups
 from fl_sim.runs.splitting import open_for_model
 
 log = logging.getLogger("fl_sim")
@@ -53,6 +55,9 @@ class Node:
     def check_data(self) -> None:
         choose_device(self._settings.device)
         images, _ = open_for_model(self._settings)
+        refuse_straddling_groups(images.samples(keep_official_splits=False))
+        if DISJOINT_CLASSES in images.notes:  # its class names, sent to the server, may be patients
+            raise InputError(f"{self._settings.data}: {DISJOINT_CLASSES}")
         for note in images.notes:
             log.warning("%s", note)
         log.info(
@@ -151,7 +156,7 @@ class Node:
 def describe_sent(entry: dict[str, Any]) -> None:
     report = entry["report"]
     if report.get("error"):
-        log.warning("%s failed: %s", entry["kind"], report["error"])
+        log.warning("%s failed: %s", entry["kind"], entry["not_sent"] or report["error"])
     elif entry["kind"] == "train":
         log.info(
             "round %d: loss %.3f, sent %d tensors",

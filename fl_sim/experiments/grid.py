@@ -69,9 +69,9 @@ def read_sweep(file: str, flags: RawSettings) -> Sweep:
 def _expand(table: dict[str, Any], path: Path, flags: RawSettings) -> Sweep:
     if "grid" not in table:
         raise InputError("a sweep needs a [grid] table of lists, such as seed = [0, 1].")
-    base = with_presets(
-        {key: value for key, value in table.items() if key not in _SWEEP_KEYS}, path.parent
-    )
+    settings = {key: value for key, value in table.items() if key not in _SWEEP_KEYS}
+    base = with_presets(settings, path.parent)
+    written = with_presets({**settings, "preset": []}, path.parent)
     grid = _axes(table, "grid", flags)
     overrides = {
         name: _lowered(_table(_table(table, "methods"), name)) for name in _table(table, "methods")
@@ -111,6 +111,8 @@ def _expand(table: dict[str, Any], path: Path, flags: RawSettings) -> Sweep:
             raise InputError(
                 f"'{clash[0]}' cannot be searched: it is part of the grid, or not a hyperparameter."
             )
+        if clash := [key for key in ("seed", "method") if key in varying]:
+            raise InputError(f"'{clash[0]}' belongs in [grid], not in the grid of {name}.")
         own = {
             key: value
             for key, value in overrides.get(name, {}).items()
@@ -121,12 +123,18 @@ def _expand(table: dict[str, Any], path: Path, flags: RawSettings) -> Sweep:
             _points(varying), _points(searching), seeds
         ):
             presets = with_presets({"preset": varied.get("preset", [])}, path.parent)
+            if "method" in presets:
+                raise InputError(
+                    f"the preset {shown(varied['preset'])} sets a method, "
+                    "so it cannot be in [grid]. "
+                    "List the methods in `method`, and give each its `preset` in [methods.NAME]."
+                )
             point = [
                 _as_settings(key, value, path.parent)
                 for key, value in (varied | searched).items()
                 if key != "preset"
             ]
-            raw = merge(defaults, base, presets, layer, *point, flags, {"seed": int(seed)})
+            raw = merge(defaults, base, presets, written, layer, *point, flags, {"seed": int(seed)})
             cells.append((Cell(method=name, varied=varied, searched=searched, seed=int(seed)), raw))
     baseline = str(table.get("baseline", "fedavg" if "fedavg" in methods else methods[0]))
     if baseline not in methods and len(methods) > 1:
@@ -139,7 +147,8 @@ def _expand(table: dict[str, Any], path: Path, flags: RawSettings) -> Sweep:
 
 def _lowered(table: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        key.lower() if key.lower() in _SWEEP_KEYS else key: value for key, value in table.items()
+        key.lower() if key.lower() in (*_SWEEP_KEYS, "preset") else key: value
+        for key, value in table.items()
     }
 
 

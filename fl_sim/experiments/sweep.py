@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fl_sim.basics.errors import InputError, RunError, listing
 from fl_sim.basics.files import PARTIAL_SUFFIX, holds_other_things, write_text
-from fl_sim.config import RawSettings
+from fl_sim.config import RawSettings, dashed
 from fl_sim.experiments.grid import Cell, Sweep
 from fl_sim.experiments.results import SWEEP_FILE, SweepRecord
 from fl_sim.experiments.runner import Runner
@@ -16,12 +16,16 @@ from fl_sim.runs.resuming import check_resumable, is_complete
 log = logging.getLogger("fl_sim")
 
 
+_SPLIT_DEFAULTS = frozenset(("partition", "val_fraction"))
+
+
 def check_sweep(sweep: Sweep, out: Path, runner: Runner) -> list[tuple[Cell, RawSettings]]:
     """Validate every cell, and return those that are still to be run."""
     ours = (LOCK_NAME, SWEEP_FILE + PARTIAL_SUFFIX)
     if not (out / SWEEP_FILE).exists() and holds_other_things(out, ours):
         raise InputError(f"{out} exists and is not a sweep folder. Choose another `out`.")
     unfinished = []
+    defaulted: dict[str, object] = {}
     for cell, raw in sweep.cells:
         raw, folder = raw | {"out": str(out / cell.folder)}, RunFolder(out / cell.folder)
         try:
@@ -33,6 +37,13 @@ def check_sweep(sweep: Sweep, out: Path, runner: Runner) -> list[tuple[Cell, Raw
                     "a search chooses on the validation split, and there is none. "
                     "Raise `val-fraction`."
                 )
+            for key in _SPLIT_DEFAULTS.difference(raw):
+                if defaulted.setdefault(key, value := getattr(plan.settings, key)) != value:
+                    raise InputError(
+                        f"the methods differ in their default {dashed(key)} ({defaulted[key]} "
+                        f"and {value}), "
+                        "so they would see different splits. Set it in the file."
+                    )
             finished = check_resumable(plan, folder) and is_complete(plan, folder)
             if not (finished and folder.report_file.exists()):
                 unfinished.append((cell, raw))

@@ -13,11 +13,12 @@ from fl_sim.clients.site_home import SNAPSHOT, localized, site_data
 from fl_sim.clients.state import StateStore
 from fl_sim.data.selections import ClientData, load_selections
 from fl_sim.exports.standalone import Description, ExportedModel
+from fl_sim.methods.registry import create_method
 from fl_sim.methods.workbench import Workbench
 from fl_sim.models.devices import borrowed_process, choose_device
 from fl_sim.plan import SERVER, Job, Plan, Turn
 from fl_sim.runs.folder import RunFolder
-from fl_sim.runs.planning import fingerprint
+from fl_sim.runs.planning import fingerprint, weights_fingerprint
 from fl_sim.runs.splitting import split_data
 
 _ARCHITECTURE_KEYS = {
@@ -49,8 +50,12 @@ def finished_plan(folder: RunFolder) -> Plan:
 
 
 @contextmanager
-def bench_for(job: Job) -> Iterator[Workbench]:
-    """With the run's threads, so that fine-tuning repeats to the bit."""
+def bench_for(job: Job, weights: str) -> Iterator[Workbench]:
+    """With the run's threads, so that fine-tuning repeats to the bit. `weights` is their hash."""
+    if weights_fingerprint(create_method(job.settings, job.method_root), job) != weights:
+        raise InputError(
+            f"the weights {job.settings.weights} have changed since the run. Restore them."
+        )
     with borrowed_process():
         torch.set_num_threads(job.settings.threads)
         yield Workbench(job, choose_device("cpu" if job.settings.device == "cpu" else "auto"))
@@ -76,7 +81,7 @@ def run_model(folder: RunFolder, client: str | None) -> ExportedModel:
     private = StateStore(folder.client(client), plan.job.run_id).load(version)
     turn = Turn(round=plan.rounds, phase=plan.phases[-1].name, final=True)
     received = {name: shared[name] for name in plan.phases[-1].receives.get(client, shared)}
-    with bench_for(plan.job) as bench:
+    with bench_for(plan.job, plan.fingerprints["weights"]) as bench:
         data = load_selections(folder.split_file)[client]
         if (
             bench.phases[turn.phase].personalize
@@ -107,7 +112,7 @@ def site_model(state: SiteState, run_id: str | None = None) -> ExportedModel:
     tensors, note = load_tensors(latest)
     name, turn = state.read_about()["name"], Turn.model_validate(note["turn"])
     job = localized(Job.model_validate(note["job"]), state)
-    with bench_for(job) as bench:
+    with bench_for(job, note["weights"]) as bench:
         data = site_data(job, name, latest.parent) if bench.phases[turn.phase].personalize else {}
         return personalized(bench, name, turn, tensors, data, note["stored_size"])
 

@@ -34,7 +34,7 @@ def onboard(run: RunFolder, given: RawSettings) -> dict[str, Any]:
         Turn(round=plan.rounds - last.rounds + n, phase=last.name)
         for n in range(1, job.settings.rounds + 1)
     ]
-    with bench_for(job) as bench:
+    with bench_for(job, plan.fingerprints["weights"]) as bench:
         # A method with a part for each client has none for a newcomer, who gets the server's model.
         client = SERVER if bench.phases[last.name].route else _NEW_SITE
         try:

@@ -1,12 +1,13 @@
 """`fl-sim predict`: image files to labels."""
 
+import logging
 import os
 from pathlib import Path
 
 import torch
 
 from fl_sim.basics.errors import InputError
-from fl_sim.data.decoding import IMAGE_SUFFIXES
+from fl_sim.data.folders import describe_skipped, images_under
 from fl_sim.exports.standalone import ExportedModel
 from fl_sim.models.devices import choose_device
 
@@ -16,10 +17,12 @@ _BATCH = 64
 def _images_at(path: str) -> list[str]:
     if not os.path.isdir(path):
         return [path]
-    found = sorted(str(p) for p in Path(path).rglob("[!.]*") if p.suffix.lower() in IMAGE_SUFFIXES)
-    if not found:
+    images, skipped = images_under(Path(path))
+    if not images:
         raise InputError(f"the folder {path} has no images.")
-    return found
+    for note in describe_skipped(skipped):
+        logging.getLogger("fl_sim").warning("%s: %s", path, note)
+    return [os.path.join(path, image.name) for image in images]
 
 
 @torch.no_grad()

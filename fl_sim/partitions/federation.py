@@ -35,9 +35,16 @@ class Partition:
 def partition(samples: Samples, settings: Settings) -> Partition:
     if settings.partition not in PARTITIONS:
         samples = apply_partition_file(samples, Path(settings.partition))
-    _refuse_straddling_groups(samples)
+    refuse_straddling_groups(samples)
     domains = thinned_domains(samples, settings)
     target = take_target(domains, settings.target)
+    if samples.groups is not None and len(target) and domains:
+        in_sources = samples.groups[np.concatenate(list(domains.values()))]
+        if len(both := np.intersect1d(samples.groups[target], in_sources)):
+            raise InputError(
+                f"the group '{both[0]}' has images in both the target and a source domain, so it "
+                "would be trained on and tested. Remove it from one."
+            )
     for_server = _take_server_share(samples, domains, settings)
     held = _deal(samples, domains, settings)
     if len(held) > limits.CLIENTS:
@@ -55,7 +62,7 @@ def partition(samples: Samples, settings: Settings) -> Partition:
 
 def partition_site(samples: Samples, name: str, settings: Settings) -> ClientSplit:
     """A real site's split: the one that a simulation gives the domain of that name."""
-    _refuse_straddling_groups(samples)
+    refuse_straddling_groups(samples)
     held = _thin(samples, np.arange(len(samples.labels)), name, settings)
     return split_client(samples, held, name, settings, {})
 
@@ -68,8 +75,8 @@ def split_client(
             f"client '{name}' has {len(held)} images, fewer than min-samples "
             f"({settings.min_samples}). Give it more, or lower `min-samples`."
         )
-    # With official splits dealt at random, a client without test images must not make its own.
-    prescribed_test = settings.keep_splits and bool((samples.splits == TEST).any())
+    # Where the source names the test images, none is taken from those that it calls train.
+    prescribed_test = UNDECIDED not in samples.splits[held] and TEST in samples.splits
     split = hold_out(samples, held, name, settings, group_sides, test=not prescribed_test)
     if not len(split.train):
         raise InputError(
@@ -84,7 +91,7 @@ def split_server(samples: Samples, held: np.ndarray, settings: Settings) -> Clie
     return replace(split, test=held[:0])
 
 
-def _refuse_straddling_groups(samples: Samples) -> None:
+def refuse_straddling_groups(samples: Samples) -> None:
     if samples.groups is None:
         return
     sides: dict[str, int] = {}
@@ -136,7 +143,12 @@ def _take_server_share(
                 taken.append(
                     trainable[set_aside(samples, trainable, settings.server_fraction, rng)]
                 )
-                domains[name] = held[~np.isin(held, taken[-1])]
+    units = np.arange(len(samples.labels)) if samples.groups is None else samples.groups
+    chosen, taken = units[np.concatenate(taken)], taken[:1]
+    for name, held in domains.items():  # a chosen group goes whole, from every domain
+        goes = np.isin(units[held], chosen)
+        taken.append(held[goes])
+        domains[name] = held[~goes]
     return np.concatenate(taken)
 
 

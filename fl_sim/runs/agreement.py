@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
@@ -14,35 +15,37 @@ from fl_sim.models.factory import MINI_MOST_SIDE, fixed_side
 from fl_sim.partitions.federation import take_target, thinned_domains
 from fl_sim.partitions.samples import ClientSplit
 from fl_sim.plan import SERVER, Job
+from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.planning import Prepared, make_job, manifest_digest, plan_job
+from fl_sim.runs.resuming import refuse_changes, settings_changes
 from fl_sim.runs.splitting import open_for_model, require_known_classes, servers_own_images
 
 Ask = Callable[[str, Job], dict[str, Survey]]
 
 
 def plan_federation(settings: Settings, sites: list[str], ask: Ask) -> Prepared:
+    """A run that resumes keeps its sites and classes, whoever has been added, revoked or lost."""
+    folder = RunFolder(Path(settings.out))
+    earlier = folder.read_plan() if folder.plan_file.exists() and folder.has_progress() else None
     clients = tuple(site for site in sites if name_key(site) != name_key(settings.target))
+    clients = earlier.job.clients if earlier else clients
     notes = _check_settings(settings, clients)
     settings = settings.model_copy(update={"clients": len(clients), "partition": "domain"})
-    # With stand-ins for what only the sites know, a mistake shows before anyone is waited for.
-    draft = make_job(
-        settings, settings.classes or ("0", "1"), clients, fixed_side(settings) or MINI_MOST_SIDE
-    )
-    plan_job(draft, {}, {}, {}, [])
-
-    described = ask("describe", draft)
-    classes = agree_on_classes(
-        {site: one.classes for site, one in described.items()}, settings.classes
-    )
-    side = fixed_side(settings) or min(
-        MINI_MOST_SIDE, max(one.image_size for one in described.values())
-    )
-    job = make_job(settings, classes, clients, side)
-    server = _target_images(job) | servers_own_images(settings, side, classes)
+    if earlier:
+        refuse_changes(settings_changes(earlier.settings, settings), folder)
+        job = make_job(settings, earlier.job.classes, clients, earlier.job.image_size)
+        job = job.model_copy(update={"run_id": earlier.job.run_id})
+    else:
+        job = _new_job(settings, clients, ask)
+    server = _target_images(job) | servers_own_images(settings, job.image_size, job.classes)
     joined = ask("join", job)
-    holdings = {site: held for site in clients if (held := joined[site].holding) and held.n_train}
-    images = {f"images of {site}": joined[site].images for site in clients}
-    plan, initial = plan_job(job, holdings, server, images, notes)
+    holdings = {
+        site: held for site, one in joined.items() if (held := one.holding) and held.n_train
+    }
+    images = {f"images of {site}": one.images for site, one in joined.items()}
+    if earlier:
+        holdings, images = earlier.holdings | holdings, earlier.fingerprints | images
+    plan, initial = plan_job(job, dict(sorted(holdings.items())), server, images, notes)
     for site, one in joined.items():
         if site not in holdings:
             raise InputError(f"site '{site}' has no training images.")
@@ -57,6 +60,19 @@ def plan_federation(settings: Settings, sites: list[str], ask: Ask) -> Prepared:
                 "Give it the same file."
             )
     return Prepared(plan, {SERVER: server}, initial)
+
+
+def _new_job(settings: Settings, clients: tuple[str, ...], ask: Ask) -> Job:
+    # With stand-ins for what only the sites know, a mistake shows before anyone is waited for.
+    side = fixed_side(settings)
+    draft = make_job(settings, settings.classes or ("0", "1"), clients, side or MINI_MOST_SIDE)
+    plan_job(draft, {}, {}, {}, [])
+    described = ask("describe", draft)
+    classes = agree_on_classes(
+        {site: one.classes for site, one in described.items()}, settings.classes
+    )
+    largest = min(MINI_MOST_SIDE, max(one.image_size for one in described.values()))
+    return make_job(settings, classes, clients, side or largest)
 
 
 def _check_settings(settings: Settings, clients: tuple[str, ...]) -> list[str]:

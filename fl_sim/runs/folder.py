@@ -26,6 +26,8 @@ class Checkpoint(Record):
     record: dict[str, Any] = Field(default_factory=dict)
     """The round's line in metrics.jsonl, which is appended only after the commit."""
     evaluations: dict[str, Evaluation] = Field(default_factory=dict)
+    final: bool = False
+    """Whether it was evaluated as a run's last round."""
     peak_memory: int = 0
     """Of any process that trained a client, in bytes."""
 

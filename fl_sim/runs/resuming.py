@@ -60,33 +60,40 @@ def check_resumable(plan: Plan, folder: RunFolder) -> Plan | None:
     earlier = folder.read_plan()
     if not folder.has_progress():
         return None
-    if differences := _differences(earlier, plan):
-        raise InputError(
-            f"{folder.path} holds another run:\n"
-            + "".join(f"  {line}\n" for line in differences)
-            + "Undo the change to resume it, or choose another `out`."
-        )
+    refuse_changes(settings_changes(earlier.settings, plan.settings), folder)
+    old, new = earlier.fingerprints, plan.fingerprints
+    if changed := [key for key in old | new if old.get(key) != new.get(key)]:
+        refuse_changes([f"its data has changed: {listing(changed)}"], folder)
     _check_rounds(earlier, plan, folder)
     return earlier
 
 
-def _differences(earlier: Plan, plan: Plan) -> list[str]:
-    old, new = identity(earlier.settings), identity(plan.settings)
-    settings = [
+def settings_changes(earlier: Settings, settings: Settings) -> list[str]:
+    old, new = identity(earlier), identity(settings)
+    return [
         f"{key} was {old.get(key)!r}, and is now {new.get(key)!r}"
         for key in old | new
         if old.get(key) != new.get(key)
     ]
-    old, new = earlier.fingerprints, plan.fingerprints
-    changed = [key for key in old | new if old.get(key) != new.get(key)]
-    return settings or ([f"its data has changed: {listing(changed)}"] if changed else [])
+
+
+def refuse_changes(changes: list[str], folder: RunFolder) -> None:
+    if changes:
+        raise InputError(
+            f"{folder.path} holds another run:\n"
+            + "".join(f"  {line}\n" for line in changes)
+            + "Undo the change to resume it, or choose another `out`."
+        )
 
 
 def _check_rounds(earlier: Plan, plan: Plan, folder: RunFolder) -> None:
     if plan.rounds == earlier.rounds:
         return
     change = f"rounds was {earlier.settings.rounds}, and is now {plan.settings.rounds}"
-    committed = folder.read_checkpoint()[0].round
+    checkpoint = folder.read_checkpoint()[0]
+    committed = checkpoint.round
+    if plan.rounds == committed and checkpoint.final:
+        return  # an extension was given up before it committed anything
     if plan.rounds <= committed:
         raise InputError(
             f"{change}, but {folder.path} has committed {committed}. Raise it, "

@@ -1,12 +1,13 @@
 """From settings to each simulated client's images."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from fl_sim.basics.errors import InputError, listing
 from fl_sim.basics.names import name_key
-from fl_sim.config import Settings
+from fl_sim.config import Settings, is_named_data
 from fl_sim.data.cache import ImageCache
 from fl_sim.data.checks import warnings_about
 from fl_sim.data.image_files import Decoding, own_side
@@ -54,6 +55,10 @@ def split_data(settings: Settings) -> Split:
     clients = {name: select(images, split) for name, split in dealt.clients.items()}
     server = select(images, dealt.server) | servers_own_images(settings, side, classes)
     notes = images.notes + warnings_about({**clients, SERVER: server})
+    if is_named_data(settings.data) and Path(settings.data).is_dir():
+        notes.append(
+            f"this is the named set {settings.data}. For the folder, write ./{settings.data}."
+        )
     if "clients" in given and settings.clients != len(clients):
         notes.append(f"clients = {settings.clients} is ignored: this partition has {len(clients)}.")
     settings = settings.model_copy(update={"clients": len(clients)})

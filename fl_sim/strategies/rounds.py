@@ -53,7 +53,12 @@ class CheckpointedStrategy(FederatedStrategy):
     def _check_workers(self, grid: Grid) -> None:
         """Each site connects; each simulated worker shows that it sees the run's folders."""
         if isinstance(self._roster, SiteRoster):
-            await_sites(grid, self._roster, self._plan.settings.site_timeout)
+            await_sites(
+                grid,
+                self._roster,
+                self._plan.settings.site_timeout,
+                required=not self._checkpoint.round,
+            )
             return
         task = self._task("check", self._plan.job.clients[:1])
         replies = self._roster.exchange(
@@ -93,6 +98,7 @@ class CheckpointedStrategy(FederatedStrategy):
             versions=self._versions,
             record=self._record(server_round, time.monotonic() - started),
             evaluations=self._ledger.evaluations,
+            final=server_round == self._plan.rounds,
             peak_memory=max(self._checkpoint.peak_memory, self._ledger.peak_memory),
         )
         self._folder.commit(self._checkpoint, self._wire.unpack(arrays))
@@ -121,8 +127,7 @@ class CheckpointedStrategy(FederatedStrategy):
 
     def _finish(self, grid: Grid) -> None:
         """Tell the clients which version is final, so that they drop the others."""
-        present = {name: 1 for name in self._plan.holdings if name in self._checkpoint.evaluations}
-        seats = self._roster.seat(present, grid)
+        seats = self._roster.seat(dict.fromkeys(self._plan.holdings, 1), grid)
         self._exchange(
             grid,
             [task_message(self._task("finish", clients), None, node) for node, clients in seats],

@@ -12,7 +12,8 @@ from fl_sim.strategies.rosters import SiteRoster
 _LEAST_SECONDS = 600  # a site may have to decode its images and fetch weights
 
 
-def await_sites(grid: Grid, roster: SiteRoster, timeout: float) -> None:
+def await_sites(grid: Grid, roster: SiteRoster, timeout: float, required: bool) -> None:
+    """A new run needs every site. One that resumes goes on without the absent."""
     deadline, expected = (
         time.monotonic() + timeout,
         {site for site, node in roster.sites.items() if node},
@@ -21,6 +22,8 @@ def await_sites(grid: Grid, roster: SiteRoster, timeout: float) -> None:
         expected - {site for _, (site,) in roster.seat(dict.fromkeys(expected, 0), grid)}
     ):
         if time.monotonic() > deadline:
+            if not required:
+                return
             raise RunError(
                 f"these sites did not connect within site-timeout ({timeout:g} s): "
                 f"{listing(absent)}.\n"
@@ -30,11 +33,10 @@ def await_sites(grid: Grid, roster: SiteRoster, timeout: float) -> None:
 
 
 def survey_sites(grid: Grid, roster: SiteRoster, kind: str, job: Job) -> dict[str, Survey]:
-    await_sites(grid, roster, job.settings.site_timeout)
-    timeout, sites = (
-        max(_LEAST_SECONDS, job.settings.round_timeout),
-        {node: site for site, node in roster.sites.items()},
-    )
+    resuming = bool(job.run_id)
+    await_sites(grid, roster, job.settings.site_timeout, required=not resuming)
+    timeout = max(_LEAST_SECONDS, job.settings.round_timeout)
+    sites = {node: site for node, (site,) in roster.seat(dict.fromkeys(job.clients, 0), grid)}
     tasks = {
         node: Task.model_validate({"kind": kind, "job": job.portable(), "versions": {site: 0}})
         for node, site in sites.items()
@@ -55,6 +57,6 @@ def survey_sites(grid: Grid, roster: SiteRoster, kind: str, job: Job) -> dict[st
         if report.survey is None:
             raise InputError(f"site '{site}' cannot take part: {report.error}")
         surveys[site] = report.survey
-    if silent := sorted(set(roster.sites) - set(surveys)):
+    if (silent := sorted(set(roster.sites) - set(surveys))) and not resuming:
         raise RunError(f"these sites did not answer within {timeout:g} s: {listing(silent)}.")
     return surveys
