@@ -190,6 +190,14 @@ def test_a_run_folder_of_format_1_still_opens_resumes_and_exports(tmp_path):
     assert (summary["rounds"], summary["left_out"]) == (3, [])
 
 
+def test_a_run_from_before_its_method_gained_an_argument_resumes(tiny):
+    fl_sim.run(**tiny)
+    plan = json.loads(Path("run/run.json").read_text())
+    del plan["job"]["settings"]["method_args"]["prefix"]
+    Path("run/run.json").write_text(json.dumps(plan))
+    assert fl_sim.run(**tiny | {"rounds": 3})["rounds"] == 3
+
+
 def test_a_newer_format_is_refused(tiny):
     fl_sim.run(**tiny)
     Path("run/run.json").write_text('{"format": 99}')

@@ -95,3 +95,16 @@ def create_method(settings: Settings, root: str = "") -> Method:
         raise InputError(
             f"the fields of {settings.method} must be numbers, text or lists: {error}"
         ) from error
+
+
+def with_all_arguments(settings: Settings) -> Settings:
+    """A built-in method's defaults spelt out, so that a run records the values that it used."""
+    arguments = dataclasses.asdict(create_method(settings))
+    spelt = {
+        k: list(v) if isinstance(v, tuple) else v for k, v in arguments.items() if v is not None
+    }
+    return (
+        settings.model_copy(update={"method_args": spelt})
+        if settings.method in METHODS
+        else settings
+    )

@@ -1,6 +1,5 @@
 """Everything that can be checked and decided before an engine starts. It writes no run folder."""
 
-import dataclasses
 import hashlib
 import re
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from fl_sim.config import RawSettings, Settings, is_weights_file, validate
 from fl_sim.data.listing import file_stamp
 from fl_sim.data.selections import ClientData, count
 from fl_sim.methods.base import Method, Phase
-from fl_sim.methods.registry import METHODS, create_method, method_class, method_root
+from fl_sim.methods.registry import method_class, method_root, with_all_arguments
 from fl_sim.methods.workbench import Workbench
 from fl_sim.models.devices import choose_device
 from fl_sim.models.factory import model_implied_by
@@ -40,16 +39,7 @@ def resolve(raw: RawSettings) -> Settings:
     defaults = dict(method_class(plain.method, str(Path.cwd()))._defaults)
     if model := model_implied_by(plain.weights):
         defaults["model"] = model
-    settings = validate(defaults | raw)
-    # Spelt out, so that a run still resumes after a release changes a default.
-    arguments = dataclasses.asdict(create_method(settings))
-    spelt = {
-        name: list(v) if isinstance(v, tuple) else v
-        for name, v in arguments.items()
-        if v is not None
-    }
-    if settings.method in METHODS:
-        settings = settings.model_copy(update={"method_args": spelt})
+    settings = with_all_arguments(validate(defaults | raw))
     return settings.model_copy(update={"out": settings.out or str(_default_out(settings))})
 
 

@@ -11,6 +11,7 @@ from fl_sim.basics.files import PARTIAL_SUFFIX, holds_other_things
 from fl_sim.basics.tensor_files import Tensors
 from fl_sim.config import ARGUMENT_KEYS, LAUNCHER_KEYS, Settings, dashed, is_named_data
 from fl_sim.data.selections import ClientData, save_selections
+from fl_sim.methods.registry import with_all_arguments
 from fl_sim.plan import Plan
 from fl_sim.runs.folder import LOCK_NAME, Checkpoint, RunFolder
 from fl_sim.runs.summary import unfinished
@@ -69,6 +70,8 @@ def check_resumable(plan: Plan, folder: RunFolder) -> Plan | None:
 
 
 def settings_changes(earlier: Settings, settings: Settings) -> list[str]:
+    if earlier.method == settings.method:  # this release may have added arguments
+        earlier = with_all_arguments(earlier)
     old, new = identity(earlier), identity(settings)
     return [
         f"{key} was {old.get(key)!r}, and is now {new.get(key)!r}"
