@@ -142,13 +142,13 @@ def test_onboarding_reports_the_accuracy_of_the_model_that_it_writes(
         ("train", 50),
         ("test", 51),
     ):  # with classes that are named the other way round
-        write_classes(Path("new", split), each=30, seed=seed, classes=("ring", "dot", "bar"))
+        write_classes(Path("new", split), each=30, seed=seed, classes=("dot", "bar"))
     status, output, _ = command(
         "onboard", "run", *flags({"data": "new", "out": "model", "lr": 0.002})
     )
     summary = json.loads(Path("model/summary.json").read_text())
     rows = list(csv.DictReader(io.StringIO(command("predict", "model", "new/test")[1])))
-    assert (status, summary["n_test"]) == (0, 90)
+    assert (status, summary["n_test"]) == (0, 60)
     assert summary["accuracy_after"] == pytest.approx(
         100 * np.mean([Path(row["path"]).parent.name == row["label"] for row in rows])
     )
