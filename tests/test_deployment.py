@@ -18,6 +18,7 @@ from samples import FL_SIM, ROOT, TINY, command, flags, outcome, prepare, write_
 
 import fl_sim
 from fl_sim.deployment.proxy import KEY_HEADER, key_header
+from fl_sim.deployment.watchdog import Watchdog
 from fl_sim.engines.processes import free_port, is_listening
 from fl_sim.messages import FlatWire, check_tensors
 from fl_sim.plan import TensorSpec
@@ -164,6 +165,16 @@ def test_the_sdk_takes_uint8_tensors_and_leaves_the_hosts_random_state_alone():
         fl_sim.Site("kits/a", [(torch.zeros(3, 8, 8), "cat")])
 
 
+def test_a_supernode_has_given_up_when_its_log_ends_in_an_error_and_stays_so(tmp_path):
+    (log := tmp_path / "flower.log").write_text("\x1b[91mERROR \x1b[0m:  of an earlier process\n")
+    watchdog, verdicts = Watchdog(log, patience=0), []
+    for line in ("", "\x1b[91mERROR \x1b[0m: timed out\nmore", "\x1b[92mINFO \x1b[0m: Sending"):
+        with log.open("a") as file:
+            print(line, file=file)
+        verdicts.append([watchdog.has_given_up(), watchdog.has_given_up()])
+    assert verdicts == [[False, False], [False, True], [False, False]]
+
+
 def post(port, path, context, key=""):
     connection = http.client.HTTPSConnection("127.0.0.1", port, context=context, timeout=30)
     connection.request("POST", path, b"", {KEY_HEADER: key, "content-type": "application/protobuf"})
@@ -177,7 +188,7 @@ def test_the_public_port_admits_provisioned_sites_to_the_fleet_routes_and_nothin
     kits = provision(port=(port := free_port()))
     stranger = provision("others", port=port)
     programs.start([*FL_SIM, "serve", kits / "server"])
-    wait_for((kits / "server/serving.json").exists)
+    wait_for(lambda: is_listening(port))
     trust, key = (
         ssl.create_default_context(cafile=kits / "a/authority.crt"),
         key_header((kits / "server/sites/a.pub").read_bytes()),

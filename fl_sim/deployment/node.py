@@ -21,6 +21,7 @@ from fl_sim.basics.kits import SITE_STATE_FORMAT, SITE_STATE_VARIABLE, SiteKit, 
 from fl_sim.config import RawSettings, validate
 from fl_sim.data.folders import DISJOINT_CLASSES
 from fl_sim.deployment.proxy import ACTIVATE_ROUTE, KEY_HEADER, REFUSED_HEADER, key_header
+from fl_sim.deployment.watchdog import Watchdog
 from fl_sim.engines.processes import Supervised, free_port
 from fl_sim.models.devices import choose_device
 from fl_sim.partitions.federation import refuse_straddling_groups
@@ -84,9 +85,12 @@ class Node:
         self._state.sent_file.touch()
         self._read_up_to = self._state.sent_file.stat().st_size
         while self._await_server():
+            watchdog = Watchdog(self._state.path / "flower.log")
             supernode = self._start_supernode()
             try:
-                while not supernode.has_exited() and not self.stopping.wait(0.25):
+                while not (
+                    supernode.has_exited() or watchdog.has_given_up() or self.stopping.wait(0.25)
+                ):
                     for entry in self._newly_sent():
                         on_sent(entry)
                         if once and entry["kind"] == "finish":

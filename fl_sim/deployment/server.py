@@ -89,6 +89,7 @@ def serve(kit: ServerKit, listen: str | None = None) -> NoReturn:
         )
         thread = threading.Thread(target=proxy.run, args=([public],), daemon=True)
         thread.start()
+        link.wait_until(lambda: proxy.started or not thread.is_alive(), "The proxy")
         log.info("serving at %s", kit.address)
         while thread.is_alive() and not link.has_exited():
             registry.follow_kit()
@@ -101,11 +102,14 @@ def _bind(kit: ServerKit, listen: str | None) -> socket.socket:
     if listen is None:
         loopback = host in ("localhost", "::1") or host.startswith("127.")
         listen = host if loopback else "::" if ":" in host else "0.0.0.0"
+    # Not listening yet: a SuperNode retries a refused connection, but not a stalled handshake.
+    public = socket.socket(socket.AF_INET6 if ":" in listen else socket.AF_INET)
+    public.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
-        return socket.create_server(
-            (listen, kit.about["port"]), family=socket.AF_INET6 if ":" in listen else socket.AF_INET
-        )
+        public.bind((listen, kit.about["port"]))
+        return public
     except OSError as error:
+        public.close()
         raise InputError(
             f"cannot listen on {listen}, port {kit.about['port']}: {error.strerror}."
         ) from error
