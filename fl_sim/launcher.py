@@ -1,9 +1,12 @@
 """Internal: the home of `fl_sim.run`."""
 
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from fl_sim.experiments.runner import Runner
+from fl_sim.basics.imports import quick_imports
+from fl_sim.config import RawSettings, validate
+from fl_sim.engines.ray import RayEngine, cluster_address
 from fl_sim.settings_files import with_presets
 
 
@@ -14,5 +17,19 @@ def run(**settings: Any) -> dict[str, Any]:
     Bad input raises InputError before training starts, and a run that stops raises RunError.
     Progress goes to the logger "fl_sim".
     """
-    with Runner() as runner:
-        return runner.run(runner.prepare(with_presets(settings, Path.cwd())))
+    return launch(with_presets(settings, Path.cwd()))[0]
+
+
+def launch(raw: RawSettings) -> tuple[dict[str, Any], str]:
+    """The summary, and the run folder."""
+    settings, early = validate(raw), None
+    with ExitStack() as stack:
+        if settings.engine == "ray" and not settings.federation:
+            # Flower's SuperLink starts while this process loads PyTorch and checks the data.
+            early = stack.enter_context(closing(RayEngine(cluster_address(settings))))
+        with quick_imports():
+            from fl_sim.experiments.runner import Runner
+
+        runner = stack.enter_context(Runner(early))
+        prepared = runner.prepare(raw)
+        return runner.run(prepared), prepared.plan.settings.out

@@ -15,6 +15,7 @@ from pydantic import Field, TypeAdapter
 
 from fl_sim import __version__
 from fl_sim.basics import limits
+from fl_sim.basics.cores import on_all_cores
 from fl_sim.basics.errors import InputError, listing
 from fl_sim.basics.tensor_files import Tensors, load_transient, save_transient
 from fl_sim.plan import Evaluation, Holding, Job, Record, TensorSpec, Turn
@@ -108,7 +109,8 @@ def read_reports(reply: Message) -> list[Report]:
 
 
 def read_upload(reply: Message, client: str) -> ArrayRecord:
-    return reply.content.array_records.get(f"arrays.{client}") or ArrayRecord()
+    upload = reply.content.get(f"arrays.{client}")  # `array_records` would copy every client's
+    return upload if isinstance(upload, ArrayRecord) else ArrayRecord()
 
 
 def check_tensors(
@@ -168,8 +170,8 @@ class FileWire(Wire):
         return self.folder / _numbers(arrays["file"]).tobytes().decode()
 
     def keep_only(self, arrays: ArrayRecord) -> None:
-        for path in set(self.folder.iterdir()) - {self.path(arrays)}:
-            path.unlink(missing_ok=True)
+        spent = set(self.folder.iterdir()) - {self.path(arrays)}
+        on_all_cores(lambda path: path.unlink(missing_ok=True), spent)
 
 
 class FlatWire(Wire):

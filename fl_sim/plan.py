@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from fl_sim.basics.seeds import derive_rng
 from fl_sim.config import Settings, is_weights_file
 
 RUN_FORMAT = 1
@@ -113,6 +114,14 @@ class Plan(Record):
                 return phase, server_round
             server_round -= phase.rounds
         return self.phases[-1], server_round
+
+    def sample(self, server_round: int) -> list[str]:
+        """Who trains. It depends on no method, so all of them see the same clients for a seed."""
+        phase, names = self.phase_at(server_round)[0], sorted(self.holdings)
+        if phase.on_server or phase.everyone:
+            return [] if phase.on_server else names
+        rng = derive_rng(self.settings.seed, "sample", server_round)
+        return [names[i] for i in sorted(rng.permutation(len(names))[: self.clients_per_round])]
 
     def evaluates(self, server_round: int) -> bool:
         phase, number = self.phase_at(server_round)

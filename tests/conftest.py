@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from fl_sim.engines.processes import QUIET
+from fl_sim.methods.registry import METHODS
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -51,6 +52,18 @@ def tiny(shapes, tmp_path):
     from samples import TINY
 
     return {**TINY, "data": shapes, "clients": 3, "out": str(tmp_path / "run")}
+
+
+@pytest.fixture(params=METHODS)
+def each_method(request, tiny):
+    from samples import A2XP_ARGS
+
+    arguments = {"a2xp": A2XP_ARGS, "meta-prompt": "head_rounds=1,expert_steps=2"}
+    return tiny | {
+        "partition": "iid",
+        "method": request.param,
+        "method_args": arguments.get(request.param, ""),
+    }
 
 
 @pytest.fixture

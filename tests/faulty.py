@@ -60,3 +60,10 @@ class Witness(Faulty):
 class FaultyLocal(Faulty):
     def private(self, model):
         return set(model.state_dict())
+
+
+@dataclass(frozen=True)
+class Unrepeatable(fl_sim.Method):
+    def train(self, model, trainer):
+        trainer.fit(model)
+        torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))  # deterministic on no device

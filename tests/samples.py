@@ -8,9 +8,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
+import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+import fl_sim
 from fl_sim import cli
 from fl_sim.config import normalize
 from fl_sim.runs.folder import RunFolder
@@ -131,3 +134,13 @@ def outcome(out, states=True):
         "metrics": [{**record, "seconds": None} for record in metrics(out)],
         "summary": {**summary, "seconds": None},
     }
+
+
+def assert_close_to_the_cpu_at_fp32(settings, tolerance, **change):
+    settings = settings | {"optimizer": "sgd"}
+    fl_sim.run(**settings | {"out": "plain"})
+    assert not fl_sim.run(**settings | change)["left_out"]
+    torch.testing.assert_close(shared("run"), shared("plain"), atol=tolerance, rtol=0)
+    losses = [[record["train_loss"] for record in metrics(out)] for out in ("run", "plain")]
+    assert losses[0] == pytest.approx(losses[1], abs=tolerance)
+    return losses

@@ -1,12 +1,14 @@
 """End to end, on real Flower and Ray processes."""
 
 import json
+import resource
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from flwr.serverapp.strategy import Strategy
@@ -45,6 +47,17 @@ def test_inline_and_one_and_two_ray_workers_give_the_same_bits(programs, tmp_pat
     assert {"config.toml", "metrics.jsonl", "report.html", "summary.json"} <= {
         p.name for p in (tmp_path / "ray2").iterdir()
     }
+
+
+def test_a_round_may_have_more_clients_than_a_process_may_have_open_files(tiny):
+    settings = tiny | {"partition": "iid", "clients": 48, "min_samples": 2, "rounds": 1}
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 40, limits[1]))
+    try:
+        fl_sim.run(**settings)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert len(metrics("run")[0]["trained"]) == 48
 
 
 @engine

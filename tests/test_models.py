@@ -13,7 +13,8 @@ from fl_sim.models import onednn
 from fl_sim.models.class_token import ClassTokenViT, use_class_token
 from fl_sim.models.factory import create_network
 from fl_sim.models.layers import layer_names
-from fl_sim.models.prefix import adapters
+from fl_sim.models.lean_layers import LeanPatchEmbed, use_lean_layers
+from fl_sim.models.prefix import LeanAttention, adapters
 from fl_sim.models.weights import load_weights
 
 
@@ -88,6 +89,16 @@ def test_the_class_token_shortcut_equals_the_plain_computation(prefix, arguments
     plain = FedPerfix(prefix=prefix).build(mini(**arguments)) if prefix else mini(**arguments)
     use_class_token(fast := copy.deepcopy(plain))
     assert isinstance(fast, ClassTokenViT)
+    assert_same_outputs_and_gradients(fast, plain, torch.randn(4, 3, 16, 16))
+
+
+@pytest.mark.parametrize(
+    "arguments", [{}, {"patch_size": (4, 8), "qk_norm": True, "pre_norm": True}]
+)
+def test_lean_layers_equal_timms(arguments):
+    use_lean_layers(fast := copy.deepcopy(plain := mini(**arguments)))
+    assert isinstance(fast.patch_embed, LeanPatchEmbed)
+    assert isinstance(fast.blocks[0].attn, LeanAttention)
     assert_same_outputs_and_gradients(fast, plain, torch.randn(4, 3, 16, 16))
 
 

@@ -4,27 +4,51 @@ import subprocess
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
+
+_TICK_SECONDS = 0.02
+_TICKS_BETWEEN_MEMORY_READINGS = 25
 
 
 @dataclass(frozen=True)
 class Measurement:
     seconds: float
     peak_megabytes: float
-    """Resident memory, summed over the processes. Pages that they share count for each."""
+    line_seconds: list[float]
+    """When each line of the watched file appeared: one clock for every program's rounds."""
 
 
-def measure(command: list[Any], **options: Any) -> Measurement:
-    started, peak = time.perf_counter(), 0
-    process = psutil.Popen([str(word) for word in command], **options)
-    while True:
-        resident = 0
-        with suppress(psutil.Error):
-            resident = sum(one.memory_info().rss for one in [process, *process.children(True)])
-        peak = max(peak, resident)
-        with suppress(psutil.TimeoutExpired):
-            if status := process.wait(0.2):
-                raise subprocess.CalledProcessError(status, command)
-            return Measurement(time.perf_counter() - started, peak / 1e6)
+def measure(command: list[Any], watched: Path | None = None, **options: Any) -> Measurement:
+    started, peak, size, ticks = time.perf_counter(), 0, 0, 0
+    lines: list[float] = []
+    with subprocess.Popen([str(word) for word in command], **options) as process:
+        try:
+            while True:
+                status, seconds = process.poll(), time.perf_counter() - started
+                if watched and watched.exists() and size != (size := watched.stat().st_size):
+                    lines += [seconds] * (watched.read_bytes().count(b"\n") - len(lines))
+                if status is not None:
+                    break
+                if (ticks := ticks + 1) % _TICKS_BETWEEN_MEMORY_READINGS == 0:
+                    peak = max(peak, _resident_bytes(process.pid))
+                time.sleep(_TICK_SECONDS)
+        finally:
+            process.terminate()
+    if status:
+        raise subprocess.CalledProcessError(status, command)
+    return Measurement(seconds, peak / 1e6, lines)
+
+
+def _resident_bytes(pid: int) -> int:
+    """Each process's own pages, and the largest one's mapped files: mostly the same libraries."""
+    own, mapped = 0, 0
+    with suppress(psutil.Error):
+        for process in [root := psutil.Process(pid), *root.children(recursive=True)]:
+            with suppress(psutil.Error):
+                memory = process.memory_info()
+                shared = getattr(memory, "shared", 0)
+                own, mapped = own + memory.rss - shared, max(mapped, shared)
+    return own + mapped

@@ -3,6 +3,7 @@
 Each command imports what it needs when it runs, so that help and mistakes answer at once.
 """
 
+import gc
 import io
 import logging
 import os
@@ -64,4 +65,6 @@ def console() -> NoReturn:
         signal.signal(stop, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not fail a finished run's printing
         sys.stdout.reconfigure(errors="backslashreplace")
-    sys.exit(main())
+    status = main()
+    gc.freeze()  # or Python spends a second on PyTorch's objects before it exits
+    sys.exit(status)

@@ -32,12 +32,9 @@ def _read_run_settings(
 def run(parser: Parser, words: Sequence[str]) -> None:
     """Train. Later files override earlier ones, and flags override files."""
     raw, _ = _read_run_settings(parser, words)
-    from fl_sim.experiments.runner import Runner
+    from fl_sim.launcher import launch
 
-    with Runner() as runner:
-        prepared = runner.prepare(raw)
-        summary = runner.run(prepared)
-    print(describe_result(summary, prepared.plan.settings.out))
+    print(describe_result(*launch(raw)))
 
 
 def data(parser: Parser, words: Sequence[str]) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
+from fl_sim.basics.imports import quick_imports
 from fl_sim.basics.kits import SITE_STATE_VARIABLE, SiteState
 from fl_sim.messages import read_task
 
@@ -17,9 +18,10 @@ app = ClientApp()
 @app.evaluate()
 def handle(message: Message, context: Context) -> Message:
     # Imported late: Flower also loads this app in the server's process, which needs no PyTorch.
-    from fl_sim.clients.homes import SimulatedHome
-    from fl_sim.clients.runtime import perform
-    from fl_sim.clients.site_home import SiteHome
+    with quick_imports():
+        from fl_sim.clients.homes import SimulatedHome
+        from fl_sim.clients.runtime import perform
+        from fl_sim.clients.site_home import SiteHome
 
     task = read_task(message)
     arrays = message.content.array_records.get("arrays")

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -24,8 +25,7 @@ class Selection:
 
     def labels(self, classes: Sequence[str]) -> np.ndarray:
         """Matched by name, so that a class that this source lacks shifts no label."""
-        code = {name_key(name): label for label, name in enumerate(classes)}
-        codes = np.array([code.get(name_key(name), -1) for name in self.cache.classes])
+        codes = _codes(tuple(classes), tuple(self.cache.classes))
         labels: np.ndarray = codes[self.cache.labels[self.indices]]
         return labels
 
@@ -33,6 +33,12 @@ class Selection:
         """Of the images and their labels, in order, wherever they are stored."""
         content = np.stack([self.cache.digests[self.indices], self.cache.labels[self.indices]])
         return hashlib.sha256(content.tobytes()).hexdigest()[:16]
+
+
+@lru_cache(maxsize=8)
+def _codes(classes: tuple[str, ...], own: tuple[str, ...]) -> np.ndarray:
+    code = {name_key(name): label for label, name in enumerate(classes)}
+    return np.array([code.get(name_key(name), -1) for name in own])
 
 
 ClientData = dict[str, Selection]

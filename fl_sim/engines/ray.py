@@ -1,8 +1,10 @@
 """Flower's simulation on Ray, under a SuperLink that belongs to this launcher alone."""
 
 import math
+import os
 from dataclasses import dataclass
 
+from fl_sim.config import Settings
 from fl_sim.engines.flower import FlowerEngine, write_connection
 from fl_sim.engines.processes import free_port, is_listening
 
@@ -27,27 +29,28 @@ class Resources:
         return " ".join(f"{key}={value}" for key, value in config.items())
 
 
+def cluster_address(settings: Settings) -> str:
+    return settings.ray_address or os.environ.get("RAY_ADDRESS", "")
+
+
 class RayEngine(FlowerEngine):
-    def __init__(self, resources: Resources) -> None:
+    """Its SuperLink starts at once. Set `resources` before its first run, which starts Ray."""
+
+    resources: Resources
+
+    def __init__(self, cluster: str) -> None:
         super().__init__()
-        self._resources = resources
+        self._port, environment = free_port(), self._processes.environment
+        environment["RAY_ADDRESS"] = cluster or "local"
+        if cluster:
+            del environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
+        # Flower's workers have an environment of their own, so these would never be used.
+        environment["RAY_enable_worker_prestart"] = "0"
+        environment["RAY_prestart_worker_first_driver"] = "0"
+        address = ["--host", "127.0.0.1", "--port", str(self._port)]
+        self._processes.start(["flower-superlink", "--insecure", "--simulation", *address])
 
     def _connect(self) -> list[str]:
-        processes, port = self._processes, free_port()
-        processes.environment["RAY_ADDRESS"] = self._resources.cluster or "local"
-        if self._resources.cluster:
-            del processes.environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
-        processes.start(
-            [
-                "flower-superlink",
-                "--insecure",
-                "--simulation",
-                "--host",
-                "127.0.0.1",
-                "--port",
-                str(port),
-            ]
-        )
-        write_connection(processes, {"address": f"127.0.0.1:{port}", "insecure": True})
-        processes.wait_until(lambda: is_listening(port), "Flower's SuperLink")
-        return ["--federation-config", self._resources.federation_config()]
+        write_connection(self._processes, {"address": f"127.0.0.1:{self._port}", "insecure": True})
+        self._processes.wait_until(lambda: is_listening(self._port), "Flower's SuperLink")
+        return ["--federation-config", self.resources.federation_config()]

@@ -1,14 +1,14 @@
 """How many clients this machine can train at once."""
 
-import os
 from dataclasses import replace
 
 import psutil
 import torch
 
+from fl_sim.basics.cores import usable_cores
 from fl_sim.basics.errors import InputError
 from fl_sim.data.selections import ClientData
-from fl_sim.engines.ray import Resources
+from fl_sim.engines.ray import Resources, cluster_address
 from fl_sim.methods.workbench import Workbench
 from fl_sim.plan import Job, Plan, Turn
 
@@ -17,13 +17,9 @@ _MOST_WORKERS_PER_GPU = 8
 _WORKER_BYTES = 2**30
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def choose_resources(plan: Plan, data: dict[str, ClientData]) -> Resources:
     settings = plan.settings
-    cluster = settings.ray_address or os.environ.get("RAY_ADDRESS", "")
+    cluster = cluster_address(settings)
     gpus = torch.cuda.device_count() if plan.device == "cuda" else 0
     if settings.workers:
         return Resources(settings.workers, settings.threads, gpus, cluster)
@@ -53,9 +49,9 @@ def workers_per_gpu(free_bytes: int, peak_bytes: int) -> int:
 
 
 def _measure_peak_bytes(job: Job, client: str, data: ClientData) -> int:
-    """Of the method's last phase, which is its largest, on two batches."""
+    """Of the method's last phase, which is its largest: a plain step, a replayed and a short."""
     few = {
-        split: replace(one, indices=one.indices[: 2 * job.settings.batch_size])
+        split: replace(one, indices=one.indices[: 3 * job.settings.batch_size - 1])
         for split, one in data.items()
     }
     brief = job.settings.model_copy(update={"local_epochs": 1, "compile": False})

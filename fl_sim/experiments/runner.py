@@ -12,7 +12,7 @@ from fl_sim.config import RawSettings, Settings
 from fl_sim.engines.base import Engine
 from fl_sim.engines.federation import FederationEngine
 from fl_sim.engines.inline import InlineEngine
-from fl_sim.engines.ray import RayEngine
+from fl_sim.engines.ray import RayEngine, Resources
 from fl_sim.engines.sizing import choose_resources
 from fl_sim.experiments.run_report import write_run_report
 from fl_sim.plan import Plan
@@ -65,7 +65,9 @@ def _recording_failure(plan: Plan, folder: RunFolder) -> Iterator[None]:
 
 
 class Runner:
-    def __init__(self) -> None:
+    def __init__(self, early: RayEngine | None = None) -> None:
+        """`early` was started for the first run, before that could be planned."""
+        self._early = early
         self._engine: Engine | None = None
         self._engine_key: object = None
 
@@ -120,7 +122,12 @@ class Runner:
         if plan.settings.engine == "inline":
             return self._reuse_or_start("inline", InlineEngine)
         resources = choose_resources(plan, prepared.data)
-        return self._reuse_or_start(resources, lambda: RayEngine(resources))
+        return self._reuse_or_start(resources, lambda: self._ray(resources))
+
+    def _ray(self, resources: Resources) -> RayEngine:
+        engine, self._early = self._early or RayEngine(resources.cluster), None
+        engine.resources = resources
+        return engine
 
     def _sites(self, settings: Settings) -> FederationEngine:
         kit = ServerKit(Path(settings.federation))

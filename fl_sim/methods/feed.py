@@ -20,7 +20,8 @@ from fl_sim.models.devices import autocast
 from fl_sim.models.layers import body_names, classifier
 from fl_sim.plan import Job
 
-_IMAGES_PER_PASS = 64  # fixed, since a batch's size can change the last bit of its results
+_IMAGES_PER_PASS = 64
+_MOST_IMAGES_PER_GPU_PASS = 256
 
 
 @dataclass(frozen=True)
@@ -74,9 +75,17 @@ class Feed:
             pixels = augment(pixels, self.job.settings.augment, rng)
         return self._preprocessor(pixels)
 
+    @property
+    def _pass_size(self) -> int:
+        """Never from free memory, since a batch's size can change the last bit of its results."""
+        # Without gradients, four batches take less memory than one does in training.
+        fits = max(_IMAGES_PER_PASS, 4 * self.job.settings.batch_size)
+        on_gpu = self.device.type == "cuda"
+        return min(fits, _MOST_IMAGES_PER_GPU_PASS) if on_gpu else _IMAGES_PER_PASS
+
     def passes(self) -> Iterator[np.ndarray]:
-        for start in range(0, len(self), _IMAGES_PER_PASS):
-            yield np.arange(start, min(start + _IMAGES_PER_PASS, len(self)))
+        for start in range(0, len(self), self._pass_size):
+            yield np.arange(start, min(start + self._pass_size, len(self)))
 
     def predictor(
         self, model: nn.Module, reuse: Reuse | None, rng: np.random.Generator | None = None
@@ -93,7 +102,8 @@ class Feed:
         if not reuse.key:
             return self._embed(model, reuse)
         settings = self.job.settings
-        how = (self.device.type, settings.precision, settings.threads, torch.__version__)
+        where = (self.device.type, settings.threads, torch.__version__)
+        how = (*where, settings.precision, self._pass_size)
         name = digest(
             reuse.key, self._selection.fingerprint(), repr(self._preprocessor.preprocessing), how
         )

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from fl_sim.data.batches import to_device
 from fl_sim.methods.feed import Feed, Reuse, reuse_body
+from fl_sim.methods.replay import Replayer, can_replay
 from fl_sim.models.layers import classifier
 
 
@@ -30,6 +32,7 @@ class Trainer:
         rng: np.random.Generator,
         locked: Collection[Tensor] = (),
         reuse: Reuse | None = None,
+        replayer: Replayer | None = None,
     ) -> None:
         self.client = client
         self.round = server_round
@@ -39,6 +42,7 @@ class Trainer:
         self._rng = rng
         self._locked = set(map(id, locked))
         self._reuse = reuse
+        self._replayer = replayer
         self._loss_sum = torch.zeros((), device=feed.device)  # read once: reading waits for a GPU
         self._images_seen = 0
 
@@ -67,10 +71,23 @@ class Trainer:
         reuse = self._reuse_for(model, parameters, epochs, steps)
         predict = self._feed.predictor(model, reuse, self._rng)
         step = (optimizer or self.optimizer)(parameters)
+        replayer = self._replayer if not (reuse or penalty) and can_replay(model) else None
+
+        def loss_of(images: Tensor, labels: Tensor) -> Tensor:
+            return self._cross_entropy(model, lambda: model(images), labels)
+
+        def backward(positions: np.ndarray) -> Tensor:
+            labels = self._labels(positions)
+            if replayer and len(positions) == self._settings.batch_size:
+                images = self._feed.images(positions, self._rng)
+                return replayer.backward(loss_of, (images, labels), parameters)
+            loss = self._cross_entropy(model, lambda: predict(positions), labels)
+            (loss if penalty is None else loss + penalty()).backward()
+            return loss
+
         with _training_only(model, parameters):
             for positions in self._positions(epochs, steps):
-                loss = self._loss(model, lambda: predict(positions), self._labels(positions))  # noqa: B023
-                (loss if penalty is None else loss + penalty()).backward()
+                self._count(backward(positions), len(positions))
                 step.step()
                 step.zero_grad()
 
@@ -90,11 +107,10 @@ class Trainer:
         weights: dict[str, Tensor] | None = None,
     ) -> Tensor:
         """Cross-entropy in the run's precision, with `weights` standing in for the model's own."""
-        if weights is None:
-            return self._loss(model, lambda: model(images), labels)
-        return self._loss(
-            model, lambda: torch.func.functional_call(model, weights, (images,)), labels
-        )
+        forward = model if weights is None else partial(torch.func.functional_call, model, weights)
+        loss = self._cross_entropy(model, lambda: forward(images), labels)
+        self._count(loss, len(labels))
+        return loss
 
     def optimizer(self, parameters: Iterable[Any], *, lr: float | None = None) -> Optimizer:
         """A new optimizer of the run's kind."""
@@ -122,13 +138,16 @@ class Trainer:
     def _labels(self, positions: np.ndarray) -> Tensor:
         return to_device(self._feed.labels[positions], self._feed.device)
 
-    def _loss(self, model: nn.Module, predict: Callable[[], Tensor], labels: Tensor) -> Tensor:
+    def _cross_entropy(
+        self, model: nn.Module, predict: Callable[[], Tensor], labels: Tensor
+    ) -> Tensor:
         # One image has no batch statistics, so BatchNorm uses its running ones.
         with _fixed_statistics(model.modules() if len(labels) == 1 else ()), self._feed.autocast():
-            loss = functional.cross_entropy(predict().float(), labels)
-        self._loss_sum.add_(loss.detach(), alpha=len(labels))
-        self._images_seen += len(labels)
-        return loss
+            return functional.cross_entropy(predict().float(), labels)
+
+    def _count(self, loss: Tensor, images: int) -> None:
+        self._loss_sum.add_(loss.detach(), alpha=images)
+        self._images_seen += images
 
     def _mean_loss(self) -> float:
         return float(self._loss_sum) / max(1, self._images_seen)

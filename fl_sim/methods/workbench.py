@@ -1,7 +1,9 @@
 """One model, kept warm, on which a process trains and evaluates one client after another."""
 
-from collections.abc import Collection
-from functools import cached_property
+import logging
+from collections.abc import Callable, Collection
+from functools import cached_property, partial
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -15,15 +17,21 @@ from fl_sim.data.selections import ClientData, Selection
 from fl_sim.methods.base import Method, Phase
 from fl_sim.methods.feed import Feed, Reuse
 from fl_sim.methods.registry import METHODS, create_method
+from fl_sim.methods.replay import Replayer
 from fl_sim.methods.scoring import score
 from fl_sim.methods.trainer import Trainer, untrained_norms
 from fl_sim.models.class_token import use_class_token
-from fl_sim.models.devices import seed_device
+from fl_sim.models.devices import is_unrepeatable, repeatable_kernels, seed_device
 from fl_sim.models.factory import create_network, preprocessing
 from fl_sim.models.layers import tensors_of
+from fl_sim.models.lean_layers import use_lean_layers
 from fl_sim.models.onednn import use_onednn
 from fl_sim.models.weights import load_weights
 from fl_sim.plan import SERVER, Evaluation, Job, Role, TensorSpec, Turn
+
+log = logging.getLogger("fl_sim")
+
+T = TypeVar("T")
 
 
 def build_model(method: Method, job: Job, pretrained: bool = True) -> nn.Module:
@@ -81,7 +89,8 @@ class Workbench:
         self.specs = label_tensors(self.method, self.model, job)
         self._initial = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
         # A user's method may read other tokens, or need second derivatives.
-        if shortcuts and job.settings.method in METHODS:
+        if trusted := shortcuts and job.settings.method in METHODS:
+            use_lean_layers(self.model)
             use_class_token(self.model)
             use_onednn(self.model)
         self.model.to(device)
@@ -90,9 +99,14 @@ class Workbench:
             self._tensors[name].requires_grad_(False)
         if shortcuts and job.settings.compile:
             self.model.compile()
+        replays = trusted and device.type == "cuda" and not job.settings.compile
+        self._replayer = Replayer() if replays else None
+        self._repeatable = device.type == "cuda"  # a CPU's kernels always are
+        self._loaded: tuple[Tensors, Tensors] = {}, {}
         self.phases = {phase.name: phase for phase in self.method._phases(self.model, job)}
         self._shared_in_place: Tensors | None = None
         self._frozen_in_place = True
+        self._evaluating = False
 
     @cached_property
     def preprocessor(self) -> Preprocessor:
@@ -117,6 +131,7 @@ class Workbench:
             self._fill(self.names("frozen"), {})
         self._fill(self.names("private"), private)
         self._shared_in_place, self._frozen_in_place = shared, True
+        self._loaded = shared, private
 
     @torch.no_grad()
     def _fill(self, names: Collection[str], given: Tensors) -> None:
@@ -134,28 +149,50 @@ class Workbench:
         return Feed(selection, self.job, self.preprocessor)
 
     def train(self, client: str, turn: Turn, data: ClientData) -> Trainer:
-        phase, locked = (
-            self.phases[turn.phase],
-            [self._tensors[name] for name in self.names("frozen")],
-        )
-        rng = self._begin(client, turn, "train")
-        trainer = Trainer(
-            self.feed(data["train"]), client, turn.round, rng, locked, self._reuse(client, phase)
-        )
-        self._shared_in_place = None
-        phase.train(self.model, trainer)
-        return trainer
+        phase = self.phases[turn.phase]
+        locked = [self._tensors[name] for name in self.names("frozen")]
+
+        def attempt() -> Trainer:
+            rng, feed = self._begin(client, turn, "train"), self.feed(data["train"])
+            reuse = self._reuse(client, phase)
+            trainer = Trainer(feed, client, turn.round, rng, locked, reuse, self._replayer)
+            self._shared_in_place = None
+            phase.train(self.model, trainer)
+            return trainer
+
+        return self._repeatably(attempt)
 
     def personalize(self, client: str, turn: Turn, data: ClientData) -> None:
         """Make the model in place the one that is evaluated."""
         phase = self.phases[turn.phase]
-        rng = self._begin(client, turn, "evaluate")
-        if phase.personalize and client != SERVER:
+
+        def attempt(change: Callable[[nn.Module, Trainer], None]) -> None:
+            rng, feed = self._begin(client, turn, "evaluate"), self.feed(data["train"])
             self._shared_in_place, self._frozen_in_place = None, False
-            phase.personalize(
-                self.model, Trainer(self.feed(data["train"]), client, turn.round, rng)
-            )
-        self.model.eval()
+            change(self.model, Trainer(feed, client, turn.round, rng, replayer=self._replayer))
+
+        if phase.personalize and client != SERVER:
+            self._repeatably(partial(attempt, phase.personalize))
+        else:
+            self._turn_to(client, turn, "evaluate")
+        if not self._evaluating:  # visiting every layer takes as long as scoring a small client
+            self.model.eval()
+            self._evaluating = True
+
+    def _repeatably(self, attempt: Callable[[], T]) -> T:
+        """With kernels that give the same bits each time, unless PyTorch has none for the model."""
+        if self._repeatable:
+            try:
+                with repeatable_kernels():
+                    return attempt()
+            except RuntimeError as error:
+                if not is_unrepeatable(error):
+                    raise
+                cause = str(error).partition(", but")[0]
+                log.warning("results on this GPU will vary in their last bits: %s.", cause)
+            self._repeatable = False
+            self.load(*self._loaded)
+        return attempt()
 
     def evaluate(
         self, client: str, turn: Turn, data: ClientData
@@ -183,15 +220,20 @@ class Workbench:
                 torch.cat([predict(positions) for positions in feed.passes()]).float().cpu().numpy()
             )
 
-    def _begin(self, client: str, turn: Turn, purpose: str) -> np.random.Generator:
+    def _turn_to(self, client: str, turn: Turn, purpose: str) -> None:
         seed = self.job.settings.seed
         seed_device(self.device, derive_seed(seed, purpose, turn.round, client, "layers"))
         if route := self.phases[turn.phase].route:
             route(client)
+
+    def _begin(self, client: str, turn: Turn, purpose: str) -> np.random.Generator:
+        """Make the model ready to be trained."""
+        self._turn_to(client, turn, purpose)
         self.model.train()
+        self._evaluating = False
         for norm in untrained_norms(self.model):
             norm.eval()
-        return derive_rng(seed, purpose, turn.round, client)
+        return derive_rng(self.job.settings.seed, purpose, turn.round, client)
 
     @staticmethod
     def _reuse(client: str, phase: Phase) -> Reuse | None:

@@ -4,6 +4,7 @@ import resource
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 
@@ -43,6 +44,25 @@ def seed_device(device: torch.device, seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type in ("cuda", "mps"):
         getattr(torch, device.type).manual_seed(seed)
+
+
+@contextmanager
+def repeatable_kernels() -> Iterator[None]:
+    """Left to itself, a GPU sums attention's gradients in whatever order its threads finish."""
+    settings: Any = torch.utils.deterministic
+    mode, fills = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
+    torch.set_deterministic_debug_mode("error")  # "warn" would leave attention as it is
+    settings.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        settings.fill_uninitialized_memory = fills
+
+
+def is_unrepeatable(error: RuntimeError) -> bool:
+    """Whether `repeatable_kernels` refused an operation."""
+    return "use_deterministic_algorithms" in str(error)
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:

@@ -13,20 +13,25 @@ from fl_sim.basics.errors import InputError
 PrefixMode = Literal["add", "concat"]
 
 
-class PrefixAttention(Attention):
-    """Made by converting timm's layer in place, so that its tensors keep timm's names."""
+class LeanAttention(Attention):
+    """Made by converting timm's layer in place, so that its tensors keep timm's names.
 
-    adapter: nn.Module
-    prefix_scale: float
-    prefix_mode: PrefixMode
+    timm's way of parting queries, keys and values costs the backward pass one more copy.
+    """
 
     def forward(
         self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False
     ) -> Tensor:
         if attn_mask is not None or is_causal:
-            raise NotImplementedError("prefix attention takes no mask")
+            raise NotImplementedError("this attention takes no mask")
         query, key, value = self.qkv(x).chunk(3, dim=-1)
         return attend(self, x, query, key, value)
+
+
+class PrefixAttention(LeanAttention):
+    adapter: nn.Module
+    prefix_scale: float
+    prefix_mode: PrefixMode
 
 
 def attend(layer: Attention, x: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -52,7 +57,8 @@ def attend(layer: Attention, x: Tensor, query: Tensor, key: Tensor, value: Tenso
 
 def is_plain(layer: nn.Module) -> bool:
     """Whether `attend` computes what this layer does."""
-    return type(layer) in (Attention, PrefixAttention) and getattr(layer, "gate", None) is None
+    kinds = (Attention, LeanAttention, PrefixAttention)
+    return type(layer) in kinds and getattr(layer, "gate", None) is None
 
 
 def add_prefixes(

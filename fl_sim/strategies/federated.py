@@ -11,8 +11,8 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
+from fl_sim.basics.cores import on_all_cores
 from fl_sim.basics.errors import MachineError, RunError
-from fl_sim.basics.seeds import derive_rng
 from fl_sim.basics.tensor_files import Tensors, byte_count
 from fl_sim.messages import (
     Report,
@@ -77,7 +77,9 @@ class FederatedStrategy(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         self._ledger = Ledger()
-        costs = {name: self._plan.holdings[name].n_train for name in self._sample(server_round)}
+        costs = {
+            name: self._plan.holdings[name].n_train for name in self._plan.sample(server_round)
+        }
         return self._ask("train", server_round, arrays, costs, grid)
 
     def aggregate_train(
@@ -116,16 +118,6 @@ class FederatedStrategy(Strategy):
         if target := evaluations.get(SERVER, Evaluation()).test:
             figures["target_accuracy"] = target.accuracy
         return MetricRecord({key: value for key, value in figures.items() if value is not None})
-
-    def _sample(self, server_round: int) -> list[str]:
-        """It depends on no method, so all of them see the same clients for a seed."""
-        phase, names = self._plan.phase_at(server_round)[0], sorted(self._plan.holdings)
-        if phase.on_server or phase.everyone:
-            return [] if phase.on_server else names
-        rng = derive_rng(self._plan.settings.seed, "sample", server_round)
-        return [
-            names[i] for i in sorted(rng.permutation(len(names))[: self._plan.clients_per_round])
-        ]
 
     def _turn(self, server_round: int) -> Turn:
         phase = self._plan.phase_at(server_round)[0]
@@ -201,24 +193,30 @@ class FederatedStrategy(Strategy):
     def _average(self, server_round: int, replies: Iterable[Message]) -> tuple[Tensors, float]:
         plan, ledger = self._plan, self._ledger
         sends, everything = plan.phase_at(server_round)[0].sends, plan.names("shared")
-        updates, losses = {}, {}
-        for client, (report, reply) in self._answers(replies).items():
+        answers = self._answers(replies)
+
+        def load(client: str) -> Tensors:
+            return self._wire.unpack(read_upload(answers[client][1], client))
+
+        def checked_bytes(client: str) -> int | None:
             try:
-                tensors = self._wire.unpack(read_upload(reply, client))
-                check_tensors(tensors, sends.get(client, everything), plan.tensors)
+                check_tensors(tensors := load(client), sends.get(client, everything), plan.tensors)
             except (KeyError, ValueError) as error:
                 ledger.left_out[client] = str(error)[:500]
-                continue
-            updates[client], losses[client] = tensors, report.loss or 0.0
-            ledger.peak_memory = max(ledger.peak_memory, report.peak_memory)
-        self._require_quorum(server_round, len(updates), "trained")
-        weights = {client: plan.holdings[client].n_train for client in updates}
-        self._versions |= dict.fromkeys(updates, server_round)
-        ledger.trained, ledger.bytes_up = list(updates), sum(map(byte_count, updates.values()))
-        loss = sum(losses[client] * weight for client, weight in weights.items()) / sum(
-            weights.values()
-        )
-        return weighted_mean(updates, weights), loss
+                return None
+            return byte_count(tensors)
+
+        checked = zip(answers, on_all_cores(checked_bytes, answers), strict=True)
+        sizes = {client: size for client, size in checked if size is not None}
+        self._require_quorum(server_round, len(sizes), "trained")
+        reports = {client: answers[client][0] for client in sizes}
+        weights = {client: plan.holdings[client].n_train for client in sizes}
+        self._versions |= dict.fromkeys(sizes, server_round)
+        ledger.trained, ledger.bytes_up = list(sizes), sum(sizes.values())
+        ledger.peak_memory = max(report.peak_memory for report in reports.values())
+        loss = sum((report.loss or 0.0) * weights[client] for client, report in reports.items())
+        sent = {client: sends.get(client, everything) for client in sizes}
+        return weighted_mean(sent, weights, load), loss / sum(weights.values())
 
     def _require_quorum(self, server_round: int, successes: int, verb: str) -> None:
         needed = max(1, math.ceil(round(self._plan.settings.quorum * len(self._asked), 9)))

@@ -81,7 +81,7 @@ def collect(
     """The replies, and whether time ran out. Flower's loop is slower and never stops early."""
     outgoing = list(messages)
     waiting = set(grid.push_messages(outgoing)) if outgoing else set()
-    deadline = time.monotonic() + timeout
+    started = time.monotonic()
     replies: list[Message] = []
     while waiting:
         arrived = list(grid.pull_messages(waiting))
@@ -89,7 +89,8 @@ def collect(
         waiting -= {reply.metadata.reply_to_message_id for reply in arrived}
         if not waiting or (until_error and any(reply.has_error() for reply in arrived)):
             break
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - started) > timeout:
             return replies, True
-        time.sleep(pause)
+        # Asking takes a core from the workers, so a long wait asks less often.
+        time.sleep(max(pause, min(waited / 50, 0.1)))
     return replies, False

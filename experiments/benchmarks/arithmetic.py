@@ -1,0 +1,59 @@
+"""How much matrix arithmetic a job needs, and how fast this machine can do any."""
+
+import time
+from dataclasses import dataclass, replace
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from fl_sim.basics.cores import usable_cores
+from fl_sim.data.selections import ClientData
+from fl_sim.methods.workbench import Workbench
+from fl_sim.models.onednn import linear
+from fl_sim.plan import Job, Turn
+
+FIRST_TURN = Turn(round=1, phase="train")
+
+
+@dataclass(frozen=True)
+class Operations:
+    """Floating-point operations in matrix products, for one image in one round."""
+
+    train: float
+    evaluate: float
+
+
+def first_images(data: ClientData, count: int) -> ClientData:
+    return {split: replace(one, indices=one.indices[:count]) for split, one in data.items()}
+
+
+def count_operations(job: Job, data: ClientData, shortcuts: bool) -> Operations:
+    settings = job.settings.model_copy(update={"compile": False, "precision": "fp32"})
+    bench = Workbench(
+        job.model_copy(update={"settings": settings}), torch.device("meta"), shortcuts
+    )
+    with FlopCounterMode(display=False) as training:
+        bench.train(job.clients[0], FIRST_TURN, first_images(data, 1))
+    with FlopCounterMode(display=False) as evaluation:
+        bench.model(torch.empty(1, 3, job.image_size, job.image_size, device="meta"))
+    return Operations(training.get_total_flops(), evaluation.get_total_flops())
+
+
+def wait_for(device: str) -> None:
+    if device == "cuda":
+        torch.cuda.synchronize()
+
+
+def peak_rate(device: str, precision: str) -> float:
+    """Operations a second: the best of some large square products, on all cores or on the GPU."""
+    torch.set_num_threads(usable_cores())
+    dtype, best = torch.bfloat16 if precision == "bf16" else torch.float32, 0.0
+    for side in (4096, 8192) if device == "cuda" else (512, 1024, 2048):
+        left, right = torch.randn(2, side, side, device=device, dtype=dtype)
+        for _ in range(8):
+            wait_for(device)
+            started = time.perf_counter()
+            linear(left, right, None)
+            wait_for(device)
+            best = max(best, 2 * side**3 / (time.perf_counter() - started))
+    return best

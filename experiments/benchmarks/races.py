@@ -1,0 +1,93 @@
+"""Whole programs take turns on one workload, so that a machine's drift falls on all alike."""
+
+import json
+import shutil
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import median
+from subprocess import CalledProcessError
+
+from arithmetic import Operations, count_operations, peak_rate
+from contenders import CONTENDERS, Entry
+from figures import spread, table
+from workloads import Race
+
+from fl_sim.runs.folder import RunFolder
+from fl_sim.runs.planning import plan_simulation
+
+
+@dataclass(frozen=True)
+class Result:
+    seconds: float
+    round_seconds: float
+    """The mean from the end of the first round on, with all that happens between two rounds."""
+    round_operations: float
+    peak_megabytes: float
+    accuracy: float
+
+
+def run_entry(contender: str, entry: Entry, operations: Operations) -> Result:
+    entry.folder.mkdir(parents=True)
+    plan, log = entry.plan, entry.folder / "log.txt"
+    try:
+        measured = CONTENDERS[contender](entry)
+    except CalledProcessError:
+        sys.exit(f"{contender} failed. Its log ends:\n{log.read_text()[-3000:]}")
+    records, ends = RunFolder(entry.out).read_metrics(), measured.line_seconds
+    if len(records) != plan.rounds or any(record.get("left_out") for record in records):
+        sys.exit(f"{contender} left work undone. Its log ends:\n{log.read_text()[-3000:]}")
+    trained = sum(plan.holdings[name].n_train for one in records[1:] for name in one["trained"])
+    tested = sum(holding.n_test for holding in plan.holdings.values())
+    return Result(
+        seconds=measured.seconds,
+        round_seconds=(ends[-1] - ends[0]) / (plan.rounds - 1),
+        round_operations=trained * operations.train / (plan.rounds - 1)
+        + tested * operations.evaluate,
+        peak_megabytes=measured.peak_megabytes,
+        accuracy=records[-1]["accuracy_mean"],
+    )
+
+
+def run_race(race: Race, repeats: int, scratch: Path, raw: Path, pfl_python: str | Path) -> str:
+    """The table. Each result is added to the file `raw` as soon as it is known."""
+    entries: dict[str, tuple[Entry, Operations]] = {}
+    for label, (contender, settings) in race.entrants.items():
+        prepared = plan_simulation(settings | {"cache_dir": str(scratch / "cache")})
+        plan, shortcuts = prepared.plan, contender.startswith("fl-sim")
+        operations = count_operations(plan.job, prepared.data[plan.job.clients[0]], shortcuts)
+        entries[label] = Entry(plan, scratch / "entry", pfl_python), operations
+    peak = peak_rate(plan.device, plan.settings.precision)
+    results: dict[str, list[Result]] = {label: [] for label in entries}
+    for repeat in range(repeats):
+        for label in reversed(entries) if repeat % 2 else entries:
+            result = run_entry(race.entrants[label][0], *entries[label])
+            shutil.rmtree(scratch / "entry")
+            results[label].append(result)
+            line = json.dumps({"race": race.title, "entrant": label, **asdict(result)})
+            with raw.open("a") as file:
+                print(line, file=file)
+            print(line, file=sys.stderr)
+    first = next(iter(results.values()))
+    rows = [{"": label, **_row(own, first, peak)} for label, own in results.items()]
+    return f"{table(race.title, rows)}\nPeak matrix rate: {peak / 1e9:,.0f} GFLOP/s.\n"
+
+
+def _row(own: list[Result], first: list[Result], peak: float) -> dict[str, str]:
+    def column(field: str, decimals: int) -> str:
+        return spread([getattr(one, field) for one in own], decimals)
+
+    def gain(field: str) -> str:
+        theirs, ours = (median(getattr(one, field) for one in runs) for runs in (first, own))
+        return f"{theirs / ours:.2f}×"
+
+    shares = [100 * one.round_operations / one.round_seconds / peak for one in own]
+    return {
+        "Whole run, s": column("seconds", 1),
+        "Speed": gain("seconds"),
+        "Round, s": column("round_seconds", 2),
+        "Speed of a round": gain("round_seconds"),
+        "Peak memory, MB": column("peak_megabytes", 0),
+        "Accuracy, %": column("accuracy", 1),
+        "Of peak rate, %": spread(shares, 0),
+    }

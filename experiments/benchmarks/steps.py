@@ -1,0 +1,59 @@
+"""What a FedPerfix step costs over a FedAvg step, beside what its arithmetic explains."""
+
+import time
+from pathlib import Path
+
+import torch
+from arithmetic import FIRST_TURN, count_operations, first_images, wait_for
+from figures import spread, table
+from workloads import SMALL, VIT_S, Settings, generate
+
+from fl_sim.methods.workbench import Workbench
+from fl_sim.runs.planning import plan_simulation
+
+_CASES: dict[str, dict[str, tuple[Settings, int, int]]] = {
+    # By device and label: the settings, FedPerfix's `hidden`, and the steps in one timing.
+    "cpu": {
+        "vit_mini, batch 32": ({}, 64, 10),
+        "ViT-S/16 at 224, batch 4": (VIT_S | {"batch_size": 4}, 256, 1),
+    },
+    "cuda": {
+        "ViT-S/16 at 224, batch 64, fp32": (VIT_S, 256, 10),
+        "ViT-S/16 at 224, batch 64, bf16": (VIT_S | {"precision": "bf16"}, 256, 20),
+    },
+}
+
+
+def compare_steps(device: str, timings: int, scratch: Path) -> str:
+    common = SMALL | generate(scratch, 2, train=1280, test=100)
+    common |= {"device": device, "local_epochs": 1, "cache_dir": str(scratch / "cache")}
+    torch.set_num_threads(1)  # as in a worker
+    rows = [
+        {"": label, **_compare(common | settings, hidden, steps, timings)}
+        for label, (settings, hidden, steps) in _CASES[device].items()
+    ]
+    return table(f"A step of FedPerfix and of FedAvg on {device}", rows)
+
+
+def _compare(settings: Settings, hidden: int, steps: int, timings: int) -> dict[str, str]:
+    fedperfix = {"method": "fedperfix", "method_args": {"hidden": hidden}}
+    prepared = [plan_simulation(settings), plan_simulation(settings | fedperfix)]
+    jobs, device = [one.plan.job for one in prepared], settings["device"]
+    client = jobs[0].clients[0]
+    data = first_images(prepared[0].data[client], steps * settings["batch_size"])
+    benches = [Workbench(job, torch.device(device)) for job in jobs]
+
+    def milliseconds(bench: Workbench) -> float:
+        started = time.perf_counter()
+        bench.train(client, FIRST_TURN, data)
+        wait_for(device)
+        return 1e3 * (time.perf_counter() - started) / steps
+
+    _, *pairs = [[milliseconds(bench) for bench in benches] for _ in range(1 + timings)]
+    plain, prefixed = (count_operations(job, data, shortcuts=True).train for job in jobs)
+    return {
+        "FedAvg, ms": spread([pair[0] for pair in pairs], 1),
+        "FedPerfix, ms": spread([pair[1] for pair in pairs], 1),
+        "Time": spread([pair[1] / pair[0] for pair in pairs], 2),
+        "Arithmetic": f"{prefixed / plain:.2f}",
+    }

@@ -1,0 +1,102 @@
+"""The work that the speed benchmark gives out, as fl-sim's settings."""
+
+import csv
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fl_sim.settings_files import read_settings
+
+Settings = dict[str, Any]
+
+IDLE = "idle:Idle"
+SMALL: Settings = read_settings("small-workload.toml", Path(__file__).parents[1]) | {
+    "method": "fedavg",
+    "device": "cpu",
+}
+VIT_S: Settings = {"model": "vit_small_patch16_224", "batch_size": 64, "lr": 0.01}
+
+
+@dataclass(frozen=True)
+class Race:
+    """Entrants that take turns. The first is the one that the others are compared with."""
+
+    title: str
+    entrants: dict[str, tuple[str, Settings]]
+    """By label: a name in contenders.CONTENDERS, and its settings."""
+
+
+def generate(folder: Path, clients: int, train: int, test: int) -> Settings:
+    """Noise over one of 100 patterns, `train` and `test` images to a client, and its split.
+
+    The images depend on their total alone, so that two numbers of clients can share them.
+    """
+    total, rng = clients * (train + test), np.random.default_rng(0)
+    data, split = folder / f"{total}.npz", folder / f"{total}-{clients}.csv"
+    patterns = rng.integers(0, 128, (100, 4, 4, 3), np.uint8).repeat(8, axis=1).repeat(8, axis=2)
+    labels = rng.permutation(total) % len(patterns)
+    images = patterns[labels] + rng.integers(0, 128, (total, 32, 32, 3), np.uint8)
+    cut = clients * train
+    parts = {"train_images": images[:cut], "test_images": images[cut:]}
+    np.savez(data, **parts, train_labels=labels[:cut], test_labels=labels[cut:])
+    with split.open("w", newline="") as file:
+        rows = [(i, f"c{i % clients:04}", "train" if i < cut else "test") for i in range(total)]
+        csv.writer(file).writerows([("index", "client", "split"), *rows])
+    return {"data": str(data), "partition": str(split), "min_samples": 1}
+
+
+def _on_each(settings: Settings, *contenders: str) -> dict[str, tuple[str, Settings]]:
+    return {name: (name, settings) for name in contenders}
+
+
+def small(files: Settings, scratch: Path) -> Race:
+    settings = SMALL | files
+    entrants = _on_each(settings, "plain loop", "fl-sim, ray", "fl-sim, inline", "Flower", "pfl")
+    return Race("The small workload", entrants)
+
+
+def overhead(files: Settings, scratch: Path) -> Race:
+    # Whole ViT-S weights travel, and each client is scored on one image of four patches.
+    settings = SMALL | VIT_S | generate(scratch, 64, train=1, test=1)
+    settings |= {"method": IDLE, "image_size": 32, "fraction": 0.125, "rounds": 4}
+    entrants = _on_each(settings, "Flower", "fl-sim, ray", "fl-sim, inline")
+    return Race("ViT-S with training switched off", entrants)
+
+
+def _by_clients(title: str, change: Callable[[int], Settings]) -> Race:
+    return Race(title, {f"{n:,} clients": ("fl-sim, ray", SMALL | change(n)) for n in (100, 1000)})
+
+
+def scale(files: Settings, scratch: Path) -> Race:
+    return _by_clients(
+        "The same 24,000 images on more clients",
+        lambda n: generate(scratch, n, 18_000 // n, 6000 // n) | {"rounds": 3},
+    )
+
+
+def memory(files: Settings, scratch: Path) -> Race:
+    # Every client trains once, so that each has a second model to keep.
+    apfl = {"method": "apfl", "rounds": 2, "fraction": 1.0, "local_epochs": 1}
+    return _by_clients(
+        "APFL on more clients", lambda n: generate(scratch, n, 2000 // n, 1000 // n) | apfl
+    )
+
+
+def _on_a_gpu(scratch: Path, precision: str, rounds: int) -> Race:
+    settings = SMALL | VIT_S | generate(scratch, 64, train=700, test=236)
+    settings |= {"device": "cuda", "precision": precision, "fraction": 0.125, "rounds": rounds}
+    entrants = _on_each(settings, "plain loop", "fl-sim, inline", "fl-sim, ray")
+    return Race(f"ViT-S/16 at 224 on a GPU, {precision}", entrants)
+
+
+RACES: dict[str, Callable[[Settings, Path], Race]] = {
+    "small": small,
+    "overhead": overhead,
+    "scale": scale,
+    "memory": memory,
+    "gpu-fp32": lambda _, scratch: _on_a_gpu(scratch, "fp32", rounds=3),
+    "gpu-bf16": lambda _, scratch: _on_a_gpu(scratch, "bf16", rounds=5),
+}
