@@ -24,7 +24,7 @@ PFL = "pfl[pytorch]==0.6.0"
 STEPS = {"steps": "cpu", "gpu-steps": "cuda"}
 PARTS = [*RACES, *STEPS]
 _NEED_RAY = ("fl-sim, ray", "Flower")
-_TIMINGS_PER_REPEAT = 5
+_TIMINGS_PER_REPEAT = 10
 
 
 def read_arguments() -> argparse.Namespace:

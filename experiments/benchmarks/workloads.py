@@ -78,8 +78,8 @@ def scale(files: Settings, scratch: Path) -> Race:
 
 
 def memory(files: Settings, scratch: Path) -> Race:
-    # Every client trains once, so that each has a second model to keep.
-    apfl = {"method": "apfl", "rounds": 2, "fraction": 1.0, "local_epochs": 1}
+    # Three clients in four train at least once, and so have a second model to keep.
+    apfl = {"method": "apfl", "rounds": 2, "fraction": 0.5, "local_epochs": 1}
     return _by_clients(
         "APFL on more clients", lambda n: generate(scratch, n, 2000 // n, 1000 // n) | apfl
     )

@@ -5,11 +5,15 @@ import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from fl_sim.basics.errors import InputError, MachineError
 
 PARTIAL_SUFFIX = ".partial"
+
+Stored = TypeVar("Stored", bound=BaseModel)
 
 
 @contextmanager
@@ -79,6 +83,13 @@ def read_versioned(path: Path, newest_format: int) -> dict[str, Any]:
             f"{newest_format}. Upgrade fl-sim."
         )
     return stored
+
+
+def read_record(path: Path, kind: type[Stored], newest_format: int) -> Stored:
+    try:
+        return kind.model_validate(read_versioned(path, newest_format))
+    except ValidationError as error:
+        raise InputError(f"{path} is damaged: {error.errors()[0]['msg']}.") from error
 
 
 def holds_other_things(folder: Path, ours: Collection[str] = ()) -> bool:

@@ -6,10 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import ValidationError
 
-from fl_sim.basics.errors import InputError
-from fl_sim.basics.files import read_versioned
+from fl_sim.basics.files import read_record
 from fl_sim.experiments.grid import Cell, shown
 from fl_sim.plan import Plan, Record
 from fl_sim.runs.folder import RunFolder
@@ -128,10 +126,7 @@ class Results:
 
 
 def read_results(out: Path) -> Results:
-    try:
-        record = SweepRecord.model_validate(read_versioned(out / SWEEP_FILE, SWEEP_FORMAT))
-    except ValidationError as error:
-        raise InputError(f"{out / SWEEP_FILE} is damaged: {error.errors()[0]['msg']}.") from error
+    record = read_record(out / SWEEP_FILE, SweepRecord, SWEEP_FORMAT)
     rows: dict[tuple[str, str], Row] = {}
     for cell in record.cells:
         row = rows.setdefault((cell.method, shown(cell.varied)), Row(cell.method, cell.varied, {}))

@@ -6,11 +6,10 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
-from pydantic import ValidationError
 from torch import Tensor, nn
 
 from fl_sim.basics.errors import InputError, MachineError
-from fl_sim.basics.files import read_versioned, require_unused, write_json
+from fl_sim.basics.files import read_record, require_unused, write_json
 from fl_sim.basics.tensor_files import Tensors, load_tensors, save_tensors
 from fl_sim.config import validate
 from fl_sim.data.batches import Preprocessing, Preprocessor
@@ -106,10 +105,8 @@ def load(folder: str | os.PathLike[str]) -> ExportedModel:
         raise InputError(
             f"{folder} is not an exported model: it has no {_ABOUT}. `fl-sim export` makes one."
         )
+    about = read_record(folder / _ABOUT, Description, EXPORT_FORMAT)
     try:
-        about = Description.model_validate(read_versioned(folder / _ABOUT, EXPORT_FORMAT))
         return ExportedModel(about, load_tensors(folder / _WEIGHTS)[0])
-    except ValidationError as error:
-        raise InputError(f"{folder / _ABOUT} is damaged: {error.errors()[0]['msg']}.") from error
     except MachineError as error:
         raise InputError(str(error)) from error

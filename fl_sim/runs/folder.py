@@ -10,10 +10,10 @@ from typing import Any
 
 import tomli_w
 from filelock import FileLock, Timeout
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from fl_sim.basics.errors import InputError, MachineError
-from fl_sim.basics.files import read_json, read_versioned, write_json, write_text, writing
+from fl_sim.basics.files import read_json, read_record, write_json, write_text, writing
 from fl_sim.basics.names import file_name
 from fl_sim.basics.tensor_files import Tensors, load_tensors, save_tensors
 from fl_sim.plan import RUN_FORMAT, Evaluation, Plan, Record
@@ -74,10 +74,7 @@ class RunFolder:
     def read_plan(self) -> Plan:
         if not self.plan_file.is_file():
             raise InputError(f"{self.path} is not a run folder: it has no {self.plan_file.name}.")
-        try:
-            return Plan.model_validate(read_versioned(self.plan_file, RUN_FORMAT))
-        except ValidationError as error:
-            raise InputError(f"{self.plan_file} is damaged: {error.errors()[0]['msg']}.") from error
+        return read_record(self.plan_file, Plan, RUN_FORMAT)
 
     def write_plan(self, plan: Plan) -> None:
         write_text(self.plan_file, plan.model_dump_json() + "\n")

@@ -57,10 +57,8 @@ def plan_simulation(raw: RawSettings) -> Prepared:
     job = make_job(split.settings, split.classes, tuple(split.clients), split.image_size)
     holdings = {name: count(data, job.classes) for name, data in split.clients.items()}
     fingerprints = {f"images of {name}": fingerprint(data) for name, data in split.clients.items()}
-    plan, initial = plan_job(job, holdings, split.server, fingerprints, split.notes)
-    plan = plan.model_copy(
-        update={"stored_size": split.clients[job.clients[0]]["train"].cache.size}
-    )
+    stored_size = split.clients[job.clients[0]]["train"].cache.size
+    plan, initial = plan_job(job, holdings, split.server, fingerprints, split.notes, stored_size)
     return Prepared(plan, split.everyone(), initial)
 
 
@@ -90,6 +88,7 @@ def plan_job(
     server: ClientData,
     fingerprints: dict[str, str],
     notes: list[str],
+    stored_size: tuple[int, int] | None = None,
 ) -> tuple[Plan, Tensors]:
     """The plan, and the shared tensors' first values."""
     settings = job.settings
@@ -118,7 +117,7 @@ def plan_job(
         tensors=bench.specs,
         phases=tuple(_plan_phase(bench, phase) for phase in phases),
         fingerprints=fingerprints,
-        stored_size=(job.image_size, job.image_size),
+        stored_size=stored_size or (job.image_size, job.image_size),
         # On real sites, `device` is for them: the server need not have what they have.
         device=choose_device(
             "auto" if settings.federation and settings.device != "cpu" else settings.device
