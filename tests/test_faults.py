@@ -227,12 +227,12 @@ def run_until_killed(settings, instant):
         replace(old, new)
         chance(f"after {new.name}")
 
-    def stepping(*arguments, loss=Trainer._loss):
+    def stepping(*arguments, loss=Trainer._cross_entropy):
         chance("training")
         return loss(*arguments)
 
     prepared = runner.Runner().prepare(normalize(settings, Path.cwd()))
-    tensor_files.save_file, Path.replace, Trainer._loss = saving, renaming, stepping
+    tensor_files.save_file, Path.replace, Trainer._cross_entropy = saving, renaming, stepping
     runner.write_run_report = lambda _: None
     runner.Runner().run(prepared)
     Path(settings["out"]).with_suffix(".json").write_text(json.dumps(passed))

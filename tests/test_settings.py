@@ -3,6 +3,7 @@ import re
 import tomllib
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -44,12 +45,14 @@ from fl_sim.settings_files import presets, read_settings, with_presets
         ("cifar1000", "Did you mean 'cifar100'?"),
     ],
 )
-def test_a_mistake_exits_2_with_one_message_before_any_engine_starts(words, message, monkeypatch):
-    monkeypatch.setattr("subprocess.Popen", None)
+def test_a_mistake_exits_2_with_one_message_before_ray_starts(words, message, monkeypatch):
+    monkeypatch.setattr("subprocess.run", None)  # `flwr run`, which is what starts Ray
+    children = psutil.Process().children(recursive=True)
     status, output, errors = command("run", *words.split())
     assert (status, output, errors.count("error:")) == (2, "", 1)
     assert message in errors
     assert not list(Path().iterdir())
+    assert psutil.Process().children(recursive=True) == children
 
 
 def test_later_files_override_earlier_ones_and_paths_are_relative_to_their_file(tmp_path):

@@ -16,13 +16,14 @@ from pathlib import Path
 import torch
 from races import run_race
 from steps import compare_steps
+from turn_profile import profile_turn
 from workloads import RACES
 
 from fl_sim.basics.cores import usable_cores
 
 PFL = "pfl[pytorch]==0.6.0"
 STEPS = {"steps": "cpu", "gpu-steps": "cuda"}
-PARTS = [*RACES, *STEPS]
+PARTS = [*RACES, *STEPS, "profile"]
 _NEED_RAY = ("fl-sim, ray", "Flower")
 _TIMINGS_PER_REPEAT = 10
 
@@ -74,6 +75,8 @@ def describe_machine() -> str:
 def run_part(part: str, arguments: argparse.Namespace, scratch: Path) -> str:
     if part.startswith("gpu") and not torch.cuda.is_available():
         return f"Skipped {part}: it needs a CUDA GPU.\n"
+    if part == "profile":
+        return profile_turn(scratch)
     if part in STEPS:
         return compare_steps(STEPS[part], _TIMINGS_PER_REPEAT * arguments.repeats, scratch)
     race = RACES[part](
