@@ -83,10 +83,17 @@ def assert_same_outputs_and_gradients(fast, plain, images):
 
 @pytest.mark.parametrize("prefix", [None, "add", "concat"])
 @pytest.mark.parametrize(
-    "arguments", [{}, {"qkv_bias": False, "reg_tokens": 2, "init_values": 0.5, "pre_norm": True}]
+    "arguments",
+    [
+        {},
+        {"qk_norm": True},
+        {"qkv_bias": False, "reg_tokens": 2, "init_values": 0.5, "pre_norm": True},
+    ],
 )
 def test_the_class_token_shortcut_equals_the_plain_computation(prefix, arguments):
     plain = FedPerfix(prefix=prefix).build(mini(**arguments)) if prefix else mini(**arguments)
+    for parameter in plain.parameters():  # timm starts with no biases, and all but even attention
+        nn.init.normal_(parameter, std=0.3)
     use_class_token(fast := copy.deepcopy(plain))
     assert isinstance(fast, ClassTokenViT)
     assert_same_outputs_and_gradients(fast, plain, torch.randn(4, 3, 16, 16))

@@ -38,11 +38,11 @@ class Preprocessor:
         """(images, height, width, 1 or 3) bytes to normalized (images, 3, side, side) floats."""
         images = to_device(pixels, self.device).permute(0, 3, 1, 2).contiguous().float()
         side = self.preprocessing.side
-        if images.shape[2:] != (side, side):
-            shrinking = max(images.shape[2:]) > side
-            images = functional.interpolate(
-                images, (side, side), mode="bilinear", antialias=shrinking
-            )
+        if max(images.shape[2:]) > side:
+            images = functional.interpolate(images, (side, side), mode="bilinear", antialias=True)
+        elif images.shape[2:] != (side, side):
+            # For its gradient's sake, `interpolate` is slow on a GPU that is asked to repeat.
+            images = torch.ops.aten.upsample_bilinear2d(images, [side, side], False)
         return (images - self._mean) / self._std
 
 

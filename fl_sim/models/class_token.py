@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fl_sim.models.onednn import linear
-from fl_sim.models.prefix import attend, is_plain
+from fl_sim.models.prefix import PrefixAttention, attend, is_plain
 
 
 class ClassTokenViT(VisionTransformer):
@@ -28,15 +28,39 @@ class ClassTokenViT(VisionTransformer):
 
 
 def _first_token_of(block: Any, x: Tensor) -> Tensor:
-    normed, qkv = block.norm1(x), block.attn.qkv
+    x = x[:, :1] + block.drop_path1(block.ls1(_attend_from_first(block.attn, block.norm1(x))))
+    change: Tensor = block.drop_path2(block.ls2(block.mlp(block.norm2(x))))
+    return torch.add(x, change)
+
+
+def _attend_from_first(layer: Any, x: Tensor) -> Tensor:
+    qkv = layer.qkv
     sizes = [qkv.out_features // 3, 2 * qkv.out_features // 3]
     weights = qkv.weight.split(sizes)
     biases = (None, None) if qkv.bias is None else qkv.bias.split(sizes)
-    query = functional.linear(normed[:, :1], weights[0], biases[0])
-    key, value = linear(normed, weights[1], biases[1]).chunk(2, dim=-1)
-    x = x[:, :1] + block.drop_path1(block.ls1(attend(block.attn, normed, query, key, value)))
-    change: Tensor = block.drop_path2(block.ls2(block.mlp(block.norm2(x))))
-    return torch.add(x, change)
+    query = functional.linear(x[:, :1], weights[0], biases[0])
+    linear_in_tokens = not isinstance(layer, PrefixAttention) and type(layer.k_norm) is nn.Identity
+    # A GPU would lose more by the additional kernels than it saves.
+    if linear_in_tokens and not layer.attn_drop.p and not x.is_cuda:
+        return _attend_unprojected(layer, x, query, weights[1], biases[1])
+    return attend(layer, x, query, *linear(x, weights[1], biases[1]).chunk(2, dim=-1))
+
+
+def _attend_unprojected(
+    layer: Any, x: Tensor, query: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    """For one query, no token needs a key or a value: q.(Kx) = (qK).x, and sum(a Vx) = V sum(a x).
+
+    The keys' bias moves all of a query's scores alike, so the softmax does not see it.
+    """
+    to_keys, to_values = weight.unflatten(0, (2, layer.num_heads, -1))
+    by_head = (layer.scale * query).view(len(x), layer.num_heads, -1).transpose(0, 1)
+    shares = ((by_head @ to_keys).transpose(0, 1) @ x.mT).softmax(dim=-1)
+    mixed = ((shares @ x).transpose(0, 1) @ to_values.mT).transpose(0, 1).reshape_as(query)
+    if bias is not None:
+        mixed = mixed + bias.chunk(2)[1]
+    output: Tensor = layer.proj_drop(layer.proj(layer.norm(mixed)))
+    return output
 
 
 def use_class_token(model: nn.Module) -> None:
