@@ -4,11 +4,11 @@ The public interface is `__all__` here, `fl_sim.strategies.__all__`, and the two
 `fl_sim.server_app:app` and `fl_sim.client_app:app`. Every other module is internal.
 """
 
-import random
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from fl_sim.basics.errors import InputError, RunError
+from fl_sim.basics.imports import heavy_imports
 
 if TYPE_CHECKING:
     from fl_sim import strategies
@@ -47,9 +47,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'fl_sim' has no attribute {name!r}")
-    state = random.getstate()  # importing Flower draws from the host's generator
-    try:
+    with heavy_imports():
         home = import_module(_HOMES[name])
         return home if name == "strategies" else getattr(home, name)
-    finally:
-        random.setstate(state)

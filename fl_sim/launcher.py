@@ -4,7 +4,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from fl_sim.basics.imports import quick_imports
+from fl_sim.basics.imports import heavy_imports
 from fl_sim.config import RawSettings, validate
 from fl_sim.engines.ray import RayEngine, cluster_address
 from fl_sim.settings_files import with_presets
@@ -27,7 +27,7 @@ def launch(raw: RawSettings) -> tuple[dict[str, Any], str]:
         if settings.engine == "ray" and not settings.federation:
             # Flower's SuperLink starts while this process loads PyTorch and checks the data.
             early = stack.enter_context(closing(RayEngine(cluster_address(settings))))
-        with quick_imports():
+        with heavy_imports():
             from fl_sim.experiments.runner import Runner
 
         runner = stack.enter_context(Runner(early))

@@ -34,6 +34,8 @@ class Task(Record):
     wire: WireKind = "flat"
     folder: str = ""
     """The run folder, in simulation. A real site takes no path from the server."""
+    queue: str = ""
+    """Names a task that several workers were given. Each client goes to the first to claim it."""
 
 
 class Survey(Record):
@@ -56,6 +58,7 @@ class Report(Record):
     survey: Survey | None = None
     device: str = ""
     peak_memory: int = 0
+    repeatable: bool = True
 
 
 _REPORTS = TypeAdapter(list[Report])

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,6 +53,7 @@ class Witness(Faulty):
 
     def train(self, model, trainer):
         trainer.fit(model)
+        time.sleep(1)  # or one worker could claim every client
         with open(self.cue, "a") as file:
             print(os.readlink("/proc/self/ns/net"), file=file)
 

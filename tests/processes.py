@@ -29,11 +29,12 @@ class Programs:
     def __init__(self, folder):
         self.folder = Path(folder)
         self.mark = uuid.uuid4().hex
+        inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
         # Ray overwrites a worker's environment with its title unless told not to.
         self.environment = os.environ | {
             MARK: self.mark,
             "SPT_NOENV": "1",
-            "PYTHONPATH": str(ROOT / "tests"),
+            "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *map(os.path.abspath, inherited)]),
         }
 
     def start(self, words, name=None, **options):

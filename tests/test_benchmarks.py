@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from arithmetic import count_operations
@@ -13,13 +14,18 @@ from workloads import SMALL, generate
 
 import fl_sim
 
+# vit_mini's multiplications for one image of 17 tokens, 128 wide.
+PATCHES, BLOCK, HEAD = 16 * 192 * 128, 17 * 12 * 128**2 + 2 * 17**2 * 128, 128 * 100
+
 
 @pytest.mark.engine
 @pytest.mark.parametrize("rival", ["plain loop", "Flower"])
 def test_a_rival_trains_the_model_that_fl_sim_does(rival, tmp_path):
     """With one batch to an epoch and every client in each round, no random choice is left."""
     settings = SMALL | generate(tmp_path, 2, train=90, test=10)
-    settings |= {"rounds": 2, "fraction": 1.0, "batch_size": 90, "engine": "inline", "out": "own"}
+    split = Path(settings["partition"])  # 150 and 30 images, so that the mean's weights matter
+    split.write_text(split.read_text().replace("c0001,train", "c0000,train", 60))
+    settings |= {"rounds": 2, "fraction": 1.0, "batch_size": 150, "engine": "inline", "out": "own"}
     clients = fl_sim.run(**settings)["clients"].values()
     prepared = prepare(settings)
     operations = count_operations(prepared.plan.job, prepared.data["c0000"], shortcuts=False)
@@ -33,11 +39,21 @@ def test_a_rival_trains_the_model_that_fl_sim_does(rival, tmp_path):
 def test_the_count_of_operations_is_the_one_worked_by_hand(tmp_path):
     prepared = prepare(SMALL | generate(tmp_path, 2, train=90, test=10))
     counted = count_operations(prepared.plan.job, prepared.data["c0000"], shortcuts=False)
-    patches, head = 16 * 192 * 128, 128 * 100
-    block = 17 * 12 * 128**2 + 2 * 17**2 * 128
-    forward = 2 * (patches + 4 * block + head)
+    forward = 2 * (PATCHES + 4 * BLOCK + HEAD)
     assert counted.evaluate == forward
-    assert counted.train == 2 * (3 * forward - 2 * patches)  # two epochs; images need no gradient
+    assert counted.train == 2 * (3 * forward - 2 * PATCHES)  # two epochs; images need no gradient
+
+
+@pytest.mark.parametrize(
+    ("device", "last_block"),
+    [("cuda", (10 + 2 * 17) * 128**2 + 2 * 17 * 128), ("cpu", 12 * 128**2 + 2 * 4 * 17 * 128)],
+)
+def test_the_count_follows_each_devices_way_through_the_last_block(device, last_block, tmp_path):
+    prepared = prepare(SMALL | generate(tmp_path, 2, train=90, test=10))
+    job = prepared.plan.job
+    job = job.model_copy(update={"settings": job.settings.model_copy(update={"device": device})})
+    counted = count_operations(job, prepared.data["c0000"], shortcuts=True)
+    assert counted.evaluate == 2 * (PATCHES + 3 * BLOCK + last_block + HEAD)
 
 
 def test_the_gpu_benchmark_says_that_it_skips_without_a_gpu(tmp_path, monkeypatch):

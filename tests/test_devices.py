@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from samples import assert_close_to_the_cpu_at_fp32, prepare
+from samples import assert_close_to_the_cpu_at_fp32, metrics, prepare, shared
 
+import fl_sim
 from fl_sim.methods.workbench import Workbench
 from fl_sim.plan import Turn
 
@@ -29,15 +30,18 @@ def test_a_compiled_model_is_close_to_the_plain_one(tiny):
     assert_close_to_the_cpu_at_fp32(tiny | {"batch_size": 100}, 1e-4, compile=True)
 
 
-def test_a_method_with_no_repeatable_kernel_starts_again_without_them(tiny, caplog):
-    prepared = prepare(tiny | {"method": "faulty:Unrepeatable"})
-    trained = []
-    for as_on_a_gpu in (False, True):
-        bench = Workbench(prepared.plan.job, torch.device("cpu"))
-        bench._repeatable = as_on_a_gpu
-        bench.load(prepared.initial, {})
-        bench.train("c00", Turn(round=1, phase="train"), prepared.data["c00"])
-        trained.append(bench.model.state_dict())
-        assert ("will vary in their last bits: put_" in caplog.text) == as_on_a_gpu
-    torch.testing.assert_close(*trained, atol=0, rtol=0)
+def test_a_method_with_no_repeatable_kernel_starts_again_without_them(tiny, monkeypatch, caplog):
+    def as_on_a_gpu(bench, *arguments, start=Workbench.__init__, **options):
+        start(bench, *arguments, **options)
+        bench._chooses_kernels = True
+
+    settings = tiny | {"method": "faulty:Unrepeatable"}
+    fl_sim.run(**settings | {"out": "plain"})
+    assert "will vary" not in caplog.text
+    monkeypatch.setattr(Workbench, "__init__", as_on_a_gpu)
+    fl_sim.run(**settings)
+    assert caplog.text.count("will vary") == 1
+    assert "put_ does not have a deterministic" in caplog.text
+    assert [record["repeatable"] for record in metrics("run")] == [False, False]
+    torch.testing.assert_close(shared("run"), shared("plain"), atol=0, rtol=0)
     assert not torch.are_deterministic_algorithms_enabled()

@@ -16,6 +16,7 @@ from processes import wait_for
 from samples import FL_SIM, ROOT, command, flags, metrics, outcome, prepare, shared
 
 import fl_sim
+from fl_sim.clients import runtime
 from fl_sim.engines.inline import InlineGrid
 from fl_sim.engines.ray import Resources
 from fl_sim.engines.sizing import workers_per_gpu
@@ -47,6 +48,23 @@ def test_inline_and_one_and_two_ray_workers_give_the_same_bits(programs, tmp_pat
     assert {"config.toml", "metrics.jsonl", "report.html", "summary.json"} <= {
         p.name for p in (tmp_path / "ray2").iterdir()
     }
+
+
+def test_each_client_is_served_once_by_whichever_worker_claims_it(tiny, monkeypatch):
+    fl_sim.run(**tiny | {"out": "alone"})
+    served = []
+
+    def counted(task, client, *rest, serve=runtime._serve):
+        served.append((task.kind, task.turn, client))
+        return serve(task, client, *rest)
+
+    # Inline, the first of three nodes to be asked finishes before the others begin.
+    monkeypatch.setattr(InlineGrid, "get_node_ids", lambda _: [2, 3, 4])
+    monkeypatch.setattr(runtime, "_serve", counted)
+    fl_sim.run(**tiny)
+    work = [one for one in served if one[0] != "check"]
+    assert len(work) == len(set(work)) == 3 * (2 + 2 + 1)
+    assert outcome("run") == outcome("alone")
 
 
 def test_a_round_may_have_more_clients_than_a_process_may_have_open_files(tiny):
@@ -184,8 +202,14 @@ def test_an_exported_strategy_in_flowers_own_loop_gives_the_built_in_result(tiny
     )
 
 
-def test_the_inline_engine_does_not_import_ray(tiny):
-    script = f"import sys, fl_sim; fl_sim.run(**{tiny!r}); sys.exit('ray' in sys.modules)"
+def test_the_inline_engine_imports_no_ray_and_leaves_the_hosts_generator_alone(tiny):
+    script = f"""
+import gc, random, sys, fl_sim
+state = random.getstate()
+fl_sim.run(**{tiny!r})
+assert 'ray' not in sys.modules
+assert random.getstate() == state and gc.isenabled()
+"""
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 

@@ -38,7 +38,7 @@ def replays(monkeypatch):
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 5e-3), ("bf16", 0.05)])
 def test_a_gpu_is_close_to_the_cpu(each_method, precision, tolerance, caplog):
     assert_close_to_the_cpu_at_fp32(each_method, tolerance, device="cuda", precision=precision)
-    assert "will vary" not in caplog.text
+    assert "deterministic" not in caplog.text
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -96,11 +96,16 @@ def test_memory_stays_flat_over_rounds(tiny, method, monkeypatch):
     assert max(used[5:]) <= max(used[:5])
 
 
-def test_workers_are_sized_by_a_measurement(tiny):
+def test_workers_are_sized_by_a_measurement(tiny, monkeypatch):
+    peaks = []
+    monkeypatch.setattr(
+        "fl_sim.engines.sizing.workers_per_gpu", lambda free, peak: peaks.append(peak) or 1
+    )
     prepared = prepare(tiny | {"device": "cuda"})
     resources = choose_resources(prepared.plan, prepared.data)
     assert resources.gpus == torch.cuda.device_count()
-    assert 1 <= resources.workers <= 3
+    assert resources.workers <= resources.gpus
+    assert peaks[0] > sum(tensor.nbytes for tensor in prepared.initial.values())
 
 
 def test_running_out_of_memory_names_the_setting_to_lower(tiny):

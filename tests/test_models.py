@@ -1,14 +1,16 @@
 import copy
 
+import numpy as np
 import pytest
 import timm
 import torch
 from safetensors.torch import save_file
-from samples import TINY_VIT
+from samples import TINY_VIT, prepare
 from torch import nn
 
 from fl_sim import InputError
 from fl_sim.methods.fedperfix import FedPerfix
+from fl_sim.methods.workbench import Workbench
 from fl_sim.models import onednn
 from fl_sim.models.class_token import ClassTokenViT, use_class_token
 from fl_sim.models.factory import create_network
@@ -16,6 +18,7 @@ from fl_sim.models.layers import layer_names
 from fl_sim.models.lean_layers import LeanPatchEmbed, use_lean_layers
 from fl_sim.models.prefix import LeanAttention, adapters
 from fl_sim.models.weights import load_weights
+from fl_sim.plan import Turn
 
 
 def size(*modules):
@@ -123,6 +126,24 @@ def test_onednn_layers_equal_pytorchs(monkeypatch):
     onednn.use_onednn(fast := copy.deepcopy(plain))
     assert "OneDnn" in type(fast.blocks[0].mlp.fc1(torch.randn(16, 17, 128)).grad_fn).__name__
     assert_same_outputs_and_gradients(fast, plain, torch.randn(16, 3, 16, 16))
+
+
+def test_a_network_that_caches_weights_in_evaluation_is_scored_with_the_newest(tiny):
+    network = {"model": "tiny_vit_5m_224", "model_args": {}, "image_size": 64}
+    prepared, rng = prepare(tiny | network | {"method": "fedavg"}), np.random.default_rng(0)
+    newer = prepared.initial | {
+        name: rng.normal(0, 5, tensor.shape).astype("f4")
+        for name, tensor in prepared.initial.items()
+        if name.endswith("attention_biases")
+    }
+    logits = []
+    for history in ([prepared.initial], [prepared.initial, newer], [newer]):
+        bench = Workbench(prepared.plan.job, torch.device("cpu"))
+        for weights in history:
+            bench.load(weights, {})
+            scored = bench.evaluate("c00", Turn(round=1, phase="train"), prepared.data["c00"])[1]
+        logits.append(scored.tobytes())
+    assert logits[0] != logits[1] == logits[2]
 
 
 def test_selecting_a_kind_of_layer_that_the_model_lacks_is_an_error():

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, replace
+from unittest.mock import patch
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -32,10 +33,12 @@ def count_operations(job: Job, data: ClientData, shortcuts: bool) -> Operations:
     bench = Workbench(
         job.model_copy(update={"settings": settings}), torch.device("meta"), shortcuts
     )
-    with FlopCounterMode(display=False) as training:
-        bench.train(job.clients[0], FIRST_TURN, first_images(data, 1))
-    with FlopCounterMode(display=False) as evaluation:
-        bench.model(torch.empty(1, 3, job.image_size, job.image_size, device="meta"))
+    on_gpu = settings.device == "cuda"  # which takes another way through the last block
+    with patch("fl_sim.models.class_token._pays_by_the_kernel", return_value=on_gpu):
+        with FlopCounterMode(display=False) as training:
+            bench.train(job.clients[0], FIRST_TURN, first_images(data, 1))
+        with FlopCounterMode(display=False) as evaluation:
+            bench.model(torch.empty(1, 3, job.image_size, job.image_size, device="meta"))
     return Operations(training.get_total_flops(), evaluation.get_total_flops())
 
 

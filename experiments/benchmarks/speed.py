@@ -1,6 +1,6 @@
 """fl-sim beside a plain PyTorch loop, stock Flower and pfl. Run it on an idle machine.
 
-python speed.py --data cifar100-24k.npz --partition cifar100-24k-split.csv --out DIR
+python speed.py --out DIR; docs/speed.md explains the tables.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
+from contenders import CONTENDERS
 from races import run_race
 from steps import compare_steps
 from turn_profile import profile_turn
@@ -33,19 +34,19 @@ def read_arguments() -> argparse.Namespace:
         return Path(text).absolute()
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=path, help="the small workload's images")
-    parser.add_argument("--partition", type=path, help="their split")
+    parser.add_argument("--data", type=path, help="the small workload's .npz; else generated")
+    parser.add_argument("--partition", type=path, help="its split, as index,client,split")
     parser.add_argument("--out", type=path, required=True, help="gets speed.md and speed.jsonl")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--repeats", type=int, choices=range(1, 100), default=3, metavar="N")
     parser.add_argument("--pfl-python", type=path, help="by default, installed in OUT/pfl")
+    parser.add_argument("--without", nargs="+", choices=CONTENDERS, default=[], metavar="PROGRAM")
     arguments = parser.parse_args()
-    if "small" in arguments.parts:
-        for flag, file in (("--data", arguments.data), ("--partition", arguments.partition)):
-            if not (file and file.is_file()):
-                parser.error(f"the part 'small' needs a file for {flag}")
-    if arguments.pfl_python and not arguments.pfl_python.is_file():
-        parser.error(f"--pfl-python: {arguments.pfl_python} does not exist")
+    if bool(arguments.data) != bool(arguments.partition):
+        parser.error("give both --data and --partition, or neither")
+    for file in filter(None, (arguments.data, arguments.partition, arguments.pfl_python)):
+        if not file.is_file():
+            parser.error(f"the file {file} does not exist")
     if (earlier := arguments.out / "speed.jsonl").exists():
         parser.error(f"{earlier} holds an earlier run. Choose another --out")
     return arguments
@@ -56,7 +57,8 @@ def install_pfl(folder: Path) -> Path:
     same = [f"{name}=={version(name).split('+')[0]}" for name in ("torch", "torchvision", "timm")]
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)
     python = folder / "bin" / "python"
-    subprocess.run([python, "-m", "pip", "install", "--quiet", PFL, *same], check=True)
+    if subprocess.run([python, "-m", "pip", "install", "--quiet", PFL, *same]).returncode:
+        sys.exit("pip could not install pfl. Give --pfl-python or --without pfl.")
     return python
 
 
@@ -79,18 +81,15 @@ def run_part(part: str, arguments: argparse.Namespace, scratch: Path) -> str:
         return profile_turn(scratch)
     if part in STEPS:
         return compare_steps(STEPS[part], _TIMINGS_PER_REPEAT * arguments.repeats, scratch)
-    race = RACES[part](
-        {"data": str(arguments.data), "partition": str(arguments.partition)}, scratch
-    )
-    able = {
-        label: entrant
-        for label, entrant in race.entrants.items()
-        if entrant[0] not in _NEED_RAY or find_spec("ray")
-    }
+    files = {"data": str(arguments.data), "partition": str(arguments.partition)}
+    race = RACES[part](files if arguments.data else {}, scratch)
+    absent = {} if find_spec("ray") else dict.fromkeys(_NEED_RAY, "Ray is not installed")
+    absent |= dict.fromkeys(arguments.without, "--without names it")
+    able = {label: one for label, one in race.entrants.items() if one[0] not in absent}
     skipped = "".join(
-        f"Skipped {part} for {label}: Ray is not installed.\n"
-        for label in race.entrants
-        if label not in able
+        f"Skipped {part} for {label}: {absent[contender]}.\n"
+        for label, (contender, _) in race.entrants.items()
+        if contender in absent
     )
     if not able:
         return skipped

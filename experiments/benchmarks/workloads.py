@@ -53,9 +53,9 @@ def _on_each(settings: Settings, *contenders: str) -> dict[str, tuple[str, Setti
 
 
 def small(files: Settings, scratch: Path) -> Race:
-    settings = SMALL | files
+    settings = SMALL | (files or generate(scratch, 32, train=562, test=188))
     entrants = _on_each(settings, "plain loop", "fl-sim, ray", "fl-sim, inline", "Flower", "pfl")
-    return Race("The small workload", entrants)
+    return Race("The small workload" + ("" if files else ", on generated images"), entrants)
 
 
 def overhead(files: Settings, scratch: Path) -> Race:

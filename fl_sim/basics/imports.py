@@ -1,17 +1,18 @@
-"""Importing PyTorch and timm, which every worker waits for."""
+"""Importing PyTorch, timm and Flower: quickly, and leaving a host program as it was."""
 
 import gc
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 @contextmanager
-def quick_imports() -> Iterator[None]:
-    """Imports make a million objects and no garbage, so collecting meanwhile only costs time."""
-    collecting = gc.isenabled()
-    gc.disable()
+def heavy_imports() -> Iterator[None]:
+    collecting, state = gc.isenabled(), random.getstate()
+    gc.disable()  # imports make a million objects and no garbage
     try:
         yield
     finally:
+        random.setstate(state)  # importing Flower draws from the host's generator
         if collecting:
             gc.enable()

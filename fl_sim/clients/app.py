@@ -6,7 +6,7 @@ from pathlib import Path
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from fl_sim.basics.imports import quick_imports
+from fl_sim.basics.imports import heavy_imports
 from fl_sim.basics.kits import SITE_STATE_VARIABLE, SiteState
 from fl_sim.messages import read_task
 
@@ -18,7 +18,7 @@ app = ClientApp()
 @app.evaluate()
 def handle(message: Message, context: Context) -> Message:
     # Imported late: Flower also loads this app in the server's process, which needs no PyTorch.
-    with quick_imports():
+    with heavy_imports():
         from fl_sim.clients.homes import SimulatedHome
         from fl_sim.clients.runtime import perform
         from fl_sim.clients.site_home import SiteHome

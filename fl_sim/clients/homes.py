@@ -1,10 +1,13 @@
 """Where a client's images and state are."""
 
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
 from fl_sim.basics.errors import MachineError
+from fl_sim.basics.files import writing
+from fl_sim.basics.names import file_name
 from fl_sim.basics.tensor_files import Tensors
 from fl_sim.data.listing import file_stamp
 from fl_sim.data.selections import ClientData, load_selections
@@ -23,6 +26,10 @@ class Home(ABC):
 
     @abstractmethod
     def folder(self, client: str) -> Path: ...
+
+    def claim(self, task: Task, client: str) -> bool:
+        """Whether this process is the one to serve the client."""
+        return True
 
     def check(self) -> None:  # noqa: B027
         """Raise now if the client's work would fail later."""
@@ -51,6 +58,15 @@ class SimulatedHome(Home):
 
     def folder(self, client: str) -> Path:
         return self._run.client(client)
+
+    def claim(self, task: Task, client: str) -> bool:
+        if not task.queue:
+            return True
+        mark = self._run.exchange / f"{task.queue}-{file_name(client)}"
+        with writing(mark), suppress(FileExistsError):
+            mark.touch(exist_ok=False)
+            return True
+        return False
 
     def check(self) -> None:
         _require_visible(self._run.split_file, "out")

@@ -40,6 +40,8 @@ def perform(task: Task, arrays: ArrayRecord | None, home: Home) -> RecordDict:
     shared: Tensors | None = None
     for client in task.versions:
         try:
+            if not home.claim(task, client):
+                continue
             if shared is None:
                 shared = {} if arrays is None else home.wire.unpack(arrays)
             report, tensors = _serve(task, client, shared, home)
@@ -105,13 +107,11 @@ def _train(
     private = bench.read(bench.names("private"))
     upload = bench.read(bench.sent_by(client, bench.phases[turn.phase]))
     check_tensors(private, private, bench.specs)
-    check_shapes(
-        upload, upload, bench.specs
-    )  # a reshaped tensor would spoil the next client's turn
+    check_shapes(upload, upload, bench.specs)  # a reshaped tensor would spoil the next client
     if private:
         store.save(turn.round, private)
-    report = Report(client=client, loss=loss, peak_memory=peak_memory(bench.device))
-    return report, upload
+    memory = peak_memory(bench.device)
+    return Report(client=client, loss=loss, peak_memory=memory, repeatable=bench.repeatable), upload
 
 
 def _evaluate(bench: Workbench, client: str, turn: Turn, home: Home) -> Report:
@@ -125,4 +125,4 @@ def _evaluate(bench: Workbench, client: str, turn: Turn, home: Home) -> Report:
             "indices": np.array(test.indices),
         }
         save_transient(home.folder(client) / "predictions.safetensors", predictions)
-    return Report(client=client, evaluation=evaluation)
+    return Report(client=client, evaluation=evaluation, repeatable=bench.repeatable)

@@ -8,6 +8,12 @@ from fl_sim.config import Settings
 from fl_sim.engines.flower import FlowerEngine, write_connection
 from fl_sim.engines.processes import free_port, is_listening
 
+# Or glibc hands a step's memory back to the system, and the next step faults it in page by page.
+_ALLOCATOR = ":".join(
+    f"glibc.malloc.{key}={value}"
+    for key, value in {"mmap_threshold": 2**25, "trim_threshold": 2**28, "hugetlb": 1}.items()
+)
+
 
 @dataclass(frozen=True)
 class Resources:
@@ -47,6 +53,7 @@ class RayEngine(FlowerEngine):
         # Flower's workers have an environment of their own, so these would never be used.
         environment["RAY_enable_worker_prestart"] = "0"
         environment["RAY_prestart_worker_first_driver"] = "0"
+        environment.setdefault("GLIBC_TUNABLES", _ALLOCATOR)
         address = ["--host", "127.0.0.1", "--port", str(self._port)]
         self._processes.start(["flower-superlink", "--insecure", "--simulation", *address])
 

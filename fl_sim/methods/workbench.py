@@ -101,12 +101,13 @@ class Workbench:
             self.model.compile()
         replays = trusted and device.type == "cuda" and not job.settings.compile
         self._replayer = Replayer() if replays else None
-        self._repeatable = device.type == "cuda"  # a CPU's kernels always are
+        self.repeatable = True
+        self._chooses_kernels = device.type == "cuda"  # all of a CPU's are repeatable
         self._loaded: tuple[Tensors, Tensors] = {}, {}
         self.phases = {phase.name: phase for phase in self.method._phases(self.model, job)}
         self._shared_in_place: Tensors | None = None
         self._frozen_in_place = True
-        self._evaluating = False
+        self._ready_to_score = False
 
     @cached_property
     def preprocessor(self) -> Preprocessor:
@@ -173,24 +174,28 @@ class Workbench:
 
         if phase.personalize and client != SERVER:
             self._repeatably(partial(attempt, phase.personalize))
-        else:
+        elif self._ready_to_score:  # visiting every layer takes as long as scoring a small client
             self._turn_to(client, turn, "evaluate")
-        if not self._evaluating:  # visiting every layer takes as long as scoring a small client
-            self.model.eval()
-            self._evaluating = True
+            return
+        else:
+            self._begin(client, turn, "evaluate")
+        self.model.eval()
+        # Layers such as TinyViT's keep what they derive from weights until `train` is called.
+        self._ready_to_score = all(
+            type(module).train is nn.Module.train for module in self.model.modules()
+        )
 
     def _repeatably(self, attempt: Callable[[], T]) -> T:
         """With kernels that give the same bits each time, unless PyTorch has none for the model."""
-        if self._repeatable:
+        if self._chooses_kernels and self.repeatable:
             try:
                 with repeatable_kernels():
                     return attempt()
             except RuntimeError as error:
                 if not is_unrepeatable(error):
                     raise
-                cause = str(error).partition(", but")[0]
-                log.warning("results on this GPU will vary in their last bits: %s.", cause)
-            self._repeatable = False
+                log.warning("%s.", str(error).partition(", but")[0])
+            self.repeatable = False
             self.load(*self._loaded)
         return attempt()
 
@@ -230,7 +235,7 @@ class Workbench:
         """Make the model ready to be trained."""
         self._turn_to(client, turn, purpose)
         self.model.train()
-        self._evaluating = False
+        self._ready_to_score = False
         for norm in untrained_norms(self.model):
             norm.eval()
         return derive_rng(self.job.settings.seed, purpose, turn.round, client)

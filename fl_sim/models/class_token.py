@@ -40,10 +40,14 @@ def _attend_from_first(layer: Any, x: Tensor) -> Tensor:
     biases = (None, None) if qkv.bias is None else qkv.bias.split(sizes)
     query = functional.linear(x[:, :1], weights[0], biases[0])
     linear_in_tokens = not isinstance(layer, PrefixAttention) and type(layer.k_norm) is nn.Identity
-    # A GPU would lose more by the additional kernels than it saves.
-    if linear_in_tokens and not layer.attn_drop.p and not x.is_cuda:
+    if linear_in_tokens and not layer.attn_drop.p and not _pays_by_the_kernel(x):
         return _attend_unprojected(layer, x, query, weights[1], biases[1])
     return attend(layer, x, query, *linear(x, weights[1], biases[1]).chunk(2, dim=-1))
+
+
+def _pays_by_the_kernel(x: Tensor) -> bool:
+    """On a GPU, launching several small products costs more than one large one does."""
+    return x.is_cuda
 
 
 def _attend_unprojected(

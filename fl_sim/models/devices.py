@@ -1,5 +1,6 @@
 """Where a model runs, and in what precision."""
 
+import os
 import resource
 import sys
 from collections.abc import Callable, Iterator
@@ -49,6 +50,8 @@ def seed_device(device: torch.device, seed: int) -> None:
 @contextmanager
 def repeatable_kernels() -> Iterator[None]:
     """Left to itself, a GPU sums attention's gradients in whatever order its threads finish."""
+    if torch.__version__ < "2.10":  # it refuses to multiply matrices without this
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     settings: Any = torch.utils.deterministic
     mode, fills = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
     torch.set_deterministic_debug_mode("error")  # "warn" would leave attention as it is

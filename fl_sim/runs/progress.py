@@ -18,6 +18,7 @@ class Progress:
     def __init__(self, plan: Plan, committed: int) -> None:
         self.committed = committed
         self._plan = plan
+        self._repeatable = True
         self._seconds: dict[str, list[float]] = {}
 
     def show(self, record: dict[str, Any]) -> None:
@@ -36,5 +37,8 @@ class Progress:
         left = duration((phase.rounds - number) * sum(recent[-10:]) / len(recent[-10:]))
         parts.append(f"{left} left" + (" in this phase" if phase is not plan.phases[-1] else ""))
         log.info("%s", "  ".join(parts))
+        if self._repeatable and not record.get("repeatable", True):
+            self._repeatable = False
+            log.warning("a GPU has no repeatable kernel for this model, so last bits will vary.")
         for client, reason in record["left_out"].items():
             log.warning("round %d left out %s: %s", self.committed, client, reason)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -27,7 +28,7 @@ from fl_sim.plan import SERVER, Evaluation, Plan, Turn
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.summary import accuracy_figures
 from fl_sim.strategies.averaging import weighted_mean
-from fl_sim.strategies.rosters import Roster, SiteRoster
+from fl_sim.strategies.rosters import Roster, Seats, SiteRoster
 
 if TYPE_CHECKING:
     from fl_sim.strategies.server_work import ServerWork
@@ -44,6 +45,7 @@ class Ledger:
     bytes_up: int = 0
     bytes_down: int = 0
     peak_memory: int = 0
+    repeatable: bool = True
     left_out: dict[str, str] = field(default_factory=dict)
     evaluations: dict[str, Evaluation] = field(default_factory=dict)
 
@@ -59,7 +61,7 @@ class FederatedStrategy(Strategy):
         self._versions = dict(versions)
         self._ledger = Ledger()
         self._shared: Tensors = {}
-        self._asked: dict[str, int | None] = {}  # each client's node, or None if it is offline
+        self._asked: dict[str, set[int]] = {}  # the nodes that may answer for each client
 
     def summary(self) -> None:
         plan = self._plan
@@ -123,11 +125,14 @@ class FederatedStrategy(Strategy):
         phase = self._plan.phase_at(server_round)[0]
         return Turn(round=server_round, phase=phase.name, final=server_round == self._plan.rounds)
 
-    def _task(self, kind: str, clients: Iterable[str], turn: Turn | None = None) -> Task:
+    def _task(
+        self, kind: str, clients: Iterable[str], turn: Turn | None = None, queue: str = ""
+    ) -> Task:
         fields: dict[str, Any] = {
             "kind": kind,
             "turn": turn,
             "wire": self._wire.kind,
+            "queue": queue,
         }
         if isinstance(self._roster, SiteRoster):
             fields["job"] = self._plan.job.portable()
@@ -138,11 +143,21 @@ class FederatedStrategy(Strategy):
             versions={name: self._versions.get(name, 0) for name in clients},
         )
 
+    def _messages(
+        self, kind: str, seats: Seats, turn: Turn | None = None, arrays: ArrayRecord | None = None
+    ) -> list[Message]:
+        served = [client for _, clients in seats for client in clients]
+        queue = uuid.uuid4().hex if len(served) > len(set(served)) else ""
+        return [
+            task_message(self._task(kind, clients, turn, queue), arrays, node)
+            for node, clients in seats
+        ]
+
     def _ask(
         self, kind: str, server_round: int, arrays: ArrayRecord, costs: dict[str, int], grid: Grid
     ) -> list[Message]:
         self._shared = self._wire.unpack(arrays)
-        self._asked = dict.fromkeys(costs)
+        self._asked = {client: set() for client in costs}
         receives, turn = self._plan.phase_at(server_round)[0].receives, self._turn(server_round)
         audiences: dict[tuple[str, ...] | None, dict[str, int]] = {}
         for client, cost in costs.items():
@@ -153,17 +168,20 @@ class FederatedStrategy(Strategy):
                 self._shared if names is None else {name: self._shared[name] for name in names}
             )
             packed = arrays if names is None else self._wire.pack(tensors)
-            for node, clients in self._roster.seat(audience, grid, first=len(messages)):
-                messages.append(task_message(self._task(kind, clients, turn), packed, node))
-                self._asked |= dict.fromkeys(clients, node)
-                self._ledger.bytes_down += len(clients) * byte_count(tensors)
+            seats = self._roster.seat(audience, grid, first=len(messages))
+            messages += self._messages(kind, seats, turn, packed)
+            for node, clients in seats:
+                for client in clients:
+                    self._asked[client].add(node)
+            reached = sum(bool(self._asked[client]) for client in audience)
+            self._ledger.bytes_down += reached * byte_count(tensors)
         return messages
 
     def _answers(self, replies: Iterable[Message]) -> dict[str, tuple[Report, Message]]:
         """The good reports of the clients that were asked. The others are entered as left out."""
         answers = {}
         problems = {
-            client: _SILENT if node else "it is offline" for client, node in self._asked.items()
+            client: _SILENT if nodes else "it is offline" for client, nodes in self._asked.items()
         }
         for reply in replies:
             node = reply.metadata.src_node_id
@@ -173,11 +191,11 @@ class FederatedStrategy(Strategy):
                 reports = read_reports(reply)
             except (KeyError, ValueError) as error:
                 problems |= {
-                    name: f"it failed: {error}" for name in problems if self._asked[name] == node
+                    name: f"it failed: {error}" for name in problems if node in self._asked[name]
                 }
                 continue
             for report in reports:
-                if self._asked.get(report.client) != node:
+                if node not in self._asked.get(report.client, ()):
                     continue  # a site cannot speak for another
                 if report.machine_fault and not isinstance(self._roster, SiteRoster):
                     raise MachineError(report.error)
@@ -185,6 +203,7 @@ class FederatedStrategy(Strategy):
                     problems[report.client] = report.error
                 else:
                     answers[report.client] = (report, reply)
+                    self._ledger.repeatable &= report.repeatable
         self._ledger.left_out = {
             n: p for n, p in problems.items() if n not in answers
         } | self._ledger.left_out
@@ -239,8 +258,7 @@ class FederatedStrategy(Strategy):
 
     @cached_property
     def _server_work(self) -> "ServerWork":
-        from fl_sim.strategies.server_work import (
-            ServerWork,
-        )  # most runs' servers never load PyTorch
+        # Most runs' servers never load PyTorch.
+        from fl_sim.strategies.server_work import ServerWork
 
         return ServerWork(self._plan, self._folder)

@@ -1,6 +1,5 @@
 """Which Flower node serves which client, and how the server waits for them."""
 
-import heapq
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -21,22 +20,17 @@ class SimulatedRoster:
     """Any node serves any client."""
 
     batched: bool = True
-    """Flower hands a node ten messages a second at most, so one message carries many clients."""
+    """Flower hands a node ten messages a second at most, so one message carries many clients.
+
+    Each worker gets them all, the largest first, and claims one at a time: cores differ in speed.
+    """
 
     def seat(self, costs: dict[str, int], grid: Grid, first: int = 0) -> Seats:
         nodes = self.nodes(grid)
-        largest_first = sorted(costs, key=lambda client: -costs[client])
-        if not self.batched:
-            return [
-                (nodes[(first + i) % len(nodes)], [client])
-                for i, client in enumerate(largest_first)
-            ]
-        loads: list[tuple[int, int, list[str]]] = [(0, i, []) for i in range(len(nodes))]
-        for client in largest_first:
-            load, i, clients = loads[0]
-            clients.append(client)
-            heapq.heapreplace(loads, (load + costs[client] + 1, i, clients))
-        return [(nodes[(first + i) % len(nodes)], clients) for _, i, clients in loads if clients]
+        clients = sorted(costs, key=lambda client: -costs[client])
+        busy = min(len(nodes), len(clients))
+        lists = [clients] * busy if self.batched else [[c] for c in clients]
+        return [(nodes[(first + i) % len(nodes)], listed) for i, listed in enumerate(lists)]
 
     def nodes(self, grid: Grid) -> list[int]:
         """The ServerApp can start before any node has registered."""

@@ -116,6 +116,8 @@ class CheckpointedStrategy(FederatedStrategy):
             "bytes_down": ledger.bytes_down,
             "left_out": dict(sorted(ledger.left_out.items())),
         }
+        if not ledger.repeatable:
+            record["repeatable"] = False
         if not ledger.evaluations:
             return record
         accuracies = {
@@ -128,10 +130,7 @@ class CheckpointedStrategy(FederatedStrategy):
     def _finish(self, grid: Grid) -> None:
         """Tell the clients which version is final, so that they drop the others."""
         seats = self._roster.seat(dict.fromkeys(self._plan.holdings, 1), grid)
-        self._exchange(
-            grid,
-            [task_message(self._task("finish", clients), None, node) for node, clients in seats],
-        )
+        self._exchange(grid, self._messages("finish", seats))
         save_tensors(self._folder.shared_file, self._wire.unpack(self._arrays))
         self._folder.write_summary(
             completed(self._plan, self._checkpoint, self._folder.read_metrics())
