@@ -57,10 +57,12 @@ def run_race(race: Race, repeats: int, scratch: Path, raw: Path, pfl_python: str
         plan, shortcuts = prepared.plan, contender.startswith("fl-sim")
         operations = count_operations(plan.job, prepared.data[plan.job.clients[0]], shortcuts)
         entries[label] = Entry(plan, scratch / "entry", pfl_python), operations
-    peak = peak_rate(plan.device, plan.settings.precision)
+    peak = 0.0
     results: dict[str, list[Result]] = {label: [] for label in entries}
     for repeat in range(repeats):
         for label in reversed(entries) if repeat % 2 else entries:
+            # One reading can fall in a moment when a shared host is busy.
+            peak = max(peak, peak_rate(plan.device, plan.settings.precision))
             result = run_entry(race.entrants[label][0], *entries[label])
             shutil.rmtree(scratch / "entry")
             results[label].append(result)
