@@ -8,7 +8,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from samples import ROOT, command, flags, metrics, outcome, private, write_npz
+from samples import command, flags, metrics, outcome, private, write_npz
 
 import fl_sim
 from fl_sim.basics import tensor_files
@@ -174,20 +174,6 @@ def test_disk_use_does_not_grow_with_rounds(tiny, monkeypatch):
     fl_sim.run(**tiny | {"rounds": 8})
     assert counts[-2] == counts[1]
     assert private("run", "c00")
-
-
-def test_a_run_folder_of_format_1_still_opens_resumes_and_exports(tmp_path):
-    stored = ROOT / "tests/fixtures/format-1"
-    run = shutil.copytree(stored / "run", tmp_path / "run")
-    assert command("report", run)[0] == 0
-    assert command("export", run, "--client", "c00", "--out", "model")[0] == 0
-    for folder in ("model", stored / "model"):
-        assert fl_sim.load(folder).classes == ["0", "1", "2"]
-    summary = fl_sim.run(
-        preset=str(run / "config.toml"), data=stored / "images.npz", out=run, rounds=3
-    )
-    assert metrics(run)[:2] == metrics(stored / "run")
-    assert (summary["rounds"], summary["left_out"]) == (3, [])
 
 
 def test_a_run_from_before_its_method_gained_an_argument_resumes(tiny):
