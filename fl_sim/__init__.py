@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from fl_sim.models.layers import layer_names
     from fl_sim.site import Site
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "InputError",
     "Method",

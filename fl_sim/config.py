@@ -2,6 +2,7 @@
 
 import os
 import re
+import reprlib
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -39,6 +40,8 @@ def _not_a_switch(value: object) -> object:
 def _split_commas(value: object) -> object:
     if isinstance(value, str):
         value = [name.strip() for name in value.split(",") if name.strip()]
+    if isinstance(value, list | tuple) and len(value) > limits.CLASSES:
+        raise ValueError(f"names {len(value):,} classes; the limit is {limits.CLASSES:,}")
     if isinstance(value, list | tuple) and len({name_key(str(v)) for v in value}) < len(value):
         raise ValueError("should name each class once")
     return value
@@ -151,6 +154,10 @@ def validate(raw: Mapping[str, Any]) -> Settings:
     return settings
 
 
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = 80
+
+
 def describe_invalid(error: ValidationError) -> str:
     first = error.errors()[0]
     problem = re.sub(r"^(Input |Value error, )", "", first["msg"])
@@ -161,7 +168,7 @@ def describe_invalid(error: ValidationError) -> str:
     return (
         f"{key} is required."
         if first["type"] == "missing"
-        else f"{key} = {first['input']!r} {problem}."
+        else f"{key} = {_BRIEF.repr(first['input'])} {problem}."
     )
 
 

@@ -7,10 +7,10 @@ import uuid
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, Metadata, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, Metadata, MetricRecord, RecordDict
 from pydantic import Field, TypeAdapter
 
 from fl_sim import __version__
@@ -31,6 +31,8 @@ class Task(Record):
     turn: Turn | None = None
     versions: dict[str, int]
     """The clients to serve, each with the round whose private state it starts from; 0 is none."""
+    kept: dict[str, list[int]] = Field(default_factory=dict)
+    """Other versions that a client must keep, since the run may go back to them."""
     wire: WireKind = "flat"
     folder: str = ""
     """The run folder, in simulation. A real site takes no path from the server."""
@@ -47,12 +49,15 @@ class Survey(Record):
     images: str = ""
     manifest: str = ""
     weights: str = ""
+    code: str = ""
 
 
 class Report(Record):
     client: str
     error: str = Field(default="", max_length=4000)
     machine_fault: bool = False
+    diverged: bool = False
+    """Whether the error is one of numbers that are not finite, which a repeat would meet too."""
     loss: float | None = None
     evaluation: Evaluation | None = None
     survey: Survey | None = None
@@ -72,10 +77,16 @@ def make_message(content: RecordDict, node: int, message_type: str, ttl: float) 
         return Message(content=content, metadata=metadata)  # type: ignore[call-overload, no-any-return]
 
 
-def task_message(task: Task, arrays: ArrayRecord | None, node: int, ttl: float = 0) -> Message:
-    content = RecordDict(
-        {"task": ConfigRecord({"json": task.model_dump_json(), "release": __version__})}
-    )
+def task_message(
+    task: Task,
+    arrays: ArrayRecord | None,
+    node: int,
+    ttl: float = 0,
+    config: Mapping[str, Any] | None = None,
+) -> Message:
+    """`config` shares the task's record, since Flower's mods refuse a message with two."""
+    fields = {**(config or {}), "json": task.model_dump_json(), "release": __version__}
+    content = RecordDict({"task": ConfigRecord(fields)})
     if arrays is not None:
         content["arrays"] = arrays
     # A task expires with its round, so a site that comes back does not work through stale ones.
@@ -97,10 +108,14 @@ def read_task(message: Message) -> Task:
     return Task.model_validate_json(str(message.content["task"]["json"]))
 
 
-def reply_content(reports: list[Report], uploads: Mapping[str, ArrayRecord]) -> RecordDict:
+def reply_content(
+    task: Task, reports: list[Report], uploads: Mapping[str, ArrayRecord]
+) -> RecordDict:
     content = RecordDict({"reports": ConfigRecord({"json": _REPORTS.dump_json(reports).decode()})})
     for client, arrays in uploads.items():
         content[f"arrays.{client}"] = arrays
+    if task.wire == "named":  # Flower's adaptive clipping writes in a record that it expects there
+        content["metrics"] = MetricRecord()
     return content
 
 
@@ -114,6 +129,10 @@ def read_reports(reply: Message) -> list[Report]:
 def read_upload(reply: Message, client: str) -> ArrayRecord:
     upload = reply.content.get(f"arrays.{client}")  # `array_records` would copy every client's
     return upload if isinstance(upload, ArrayRecord) else ArrayRecord()
+
+
+class NotFiniteError(ValueError, FloatingPointError):
+    pass
 
 
 def check_tensors(
@@ -139,7 +158,7 @@ def check_shapes(
 def check_finite(tensors: Tensors) -> None:
     for name, tensor in tensors.items():
         if not np.isfinite(tensor).all():
-            raise ValueError(f"its {name} holds NaN or infinity; a lower `lr` may help")
+            raise NotFiniteError(f"its {name} holds NaN or infinity; a lower `lr` may help")
 
 
 class Wire:
@@ -152,6 +171,9 @@ class Wire:
 
     def unpack(self, arrays: ArrayRecord) -> Tensors:
         return {name: _numbers(array) for name, array in arrays.items()}
+
+    def keep_only(self, arrays: ArrayRecord) -> None:
+        """Free what earlier messages held."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from fl_sim.basics.seeds import derive_rng
 from fl_sim.config import Settings, is_weights_file
 
-RUN_FORMAT = 1
+RUN_FORMAT = 2
 SERVER = ""
 """The name under which the server holds images. No client can have it."""
 
@@ -30,6 +30,8 @@ class Job(Record):
     image_size: int
     method_root: str = ""
     """The folder from which a user's own method is imported, in simulation."""
+    method_code: str = ""
+    """A hash of that method. Release 0.1.0 kept none."""
 
     def portable(self) -> Self:
         """Without any path of this machine, for real sites and exported models."""
@@ -37,7 +39,7 @@ class Job(Record):
         paths = dict.fromkeys(("data", "data_root", "cache_dir", "federation", "out"), "")
         held = "held by the server" if self.settings.server_data else ""
         settings = job.settings.model_copy(update={**paths, "server_data": held})
-        return job.model_copy(update={"settings": settings, "method_root": ""})
+        return job.model_copy(update={"settings": settings, "method_root": "", "method_code": ""})
 
     def with_files_in(self, folder: Path) -> Self:
         """With each weights file looked for, under its own name, in `folder`."""
@@ -80,6 +82,8 @@ class PhasePlan(Record):
 
 class Plan(Record):
     format: int = RUN_FORMAT
+    first_format: int = 1
+    """The format in which the run began, which tells the defaults that it began with."""
     job: Job
     holdings: dict[str, Holding]
     server: Holding
@@ -91,6 +95,11 @@ class Plan(Record):
     """The height and width at which the cache holds the clients' images."""
     device: str
     notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    """Unlike notes, they bear on the result, and go wherever it goes."""
+    own_loop: bool = False
+    """Whether a user's ServerApp drives the rounds. It may alter weights, so none can resume."""
+    equal_weights: bool = False
 
     @property
     def settings(self) -> Settings:
@@ -123,6 +132,25 @@ class Plan(Record):
         rng = derive_rng(self.settings.seed, "sample", server_round)
         return [names[i] for i in sorted(rng.permutation(len(names))[: self.clients_per_round])]
 
+    def weight(self, client: str) -> int:
+        """What a client counts for in a mean."""
+        return 1 if self.equal_weights else self.holdings[client].n_train
+
+    def turn(self, server_round: int) -> "Turn":
+        phase = self.phase_at(server_round)[0]
+        return Turn(round=server_round, phase=phase.name, final=server_round == self.rounds)
+
+    def ending_at(self, server_round: int) -> Self | None:
+        """The plan whose last round that is, if another `rounds` gives one."""
+        *earlier, last = self.phases
+        change = server_round - self.rounds
+        if last.scheduled or min(last.rounds, self.settings.rounds) + change < 1:
+            return None
+        settings = self.settings.model_copy(update={"rounds": self.settings.rounds + change})
+        phases = (*earlier, last.model_copy(update={"rounds": last.rounds + change}))
+        job = self.job.model_copy(update={"settings": settings})
+        return self.model_copy(update={"job": job, "phases": phases})
+
     def evaluates(self, server_round: int) -> bool:
         phase, number = self.phase_at(server_round)
         return number == phase.rounds or server_round % self.settings.eval_every == 0
@@ -151,3 +179,4 @@ class Evaluation(Record):
     val: Scores | None = None
     observed: dict[str, list[float]] = {}
     """Statistics of the method's own, over all the test images and never of one."""
+    warning: str = Field(default="", max_length=500)

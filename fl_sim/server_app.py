@@ -14,9 +14,9 @@ from fl_sim.config import normalize
 from fl_sim.engines.mailbox import Mailbox
 from fl_sim.plan import Job
 from fl_sim.runs.folder import RunFolder
-from fl_sim.strategies.rosters import SimulatedRoster, SiteRoster
-from fl_sim.strategies.rounds import CheckpointedStrategy
-from fl_sim.strategies.surveys import survey_sites
+from fl_sim.runs.rounds import play_out
+from fl_sim.server.surveys import survey_sites
+from fl_sim.server.transports import Sites, Workers
 
 __all__ = ["app"]
 
@@ -42,15 +42,12 @@ def _main(grid: Grid, context: Context) -> None:
 
 def _answer(grid: Grid, request: dict[str, Any]) -> object:
     if "survey" in request:
-        surveys = survey_sites(
-            grid,
-            SiteRoster(request["nodes"]),
-            request["survey"],
-            Job.model_validate(request["job"]),
-        )
+        job = Job.model_validate(request["job"])
+        surveys = survey_sites(Sites(grid, request["nodes"]), request["survey"], job)
         return {site: survey.model_dump(mode="json") for site, survey in surveys.items()}
-    roster = SiteRoster(request["nodes"]) if "nodes" in request else SimulatedRoster()
-    CheckpointedStrategy(RunFolder(Path(request["run"])), roster).resume(grid)
+    folder = RunFolder(Path(request["run"]))
+    nodes = request.get("nodes")
+    play_out(folder, Sites(grid, nodes) if nodes else Workers(grid, folder.path, folder.exchange))
     return None
 
 
@@ -62,8 +59,8 @@ def _run_from_config(grid: Grid, given: dict[str, Any]) -> None:
     prepared = plan_simulation(normalize(given, Path.cwd()))
     summary = conduct(
         prepared,
-        lambda folder, progress: CheckpointedStrategy(folder, SimulatedRoster()).resume(
-            grid, progress.show
+        lambda folder, progress: play_out(
+            folder, Workers(grid, folder.path, folder.exchange), progress.show
         ),
     )
     print(describe_result(summary, prepared.plan.settings.out))

@@ -95,9 +95,12 @@ class Site:
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join()
 
-    def model(self) -> ExportedModel:
-        """The personalized model that was last evaluated here, in a finished run or not."""
-        return site_model(self._state)
+    def model(self, run: str | None = None) -> ExportedModel:
+        """The personalized model that was last evaluated here, or in the run with that id.
+
+        If it is not a finished run's last, its `warnings` and the log say so.
+        """
+        return site_model(self._state, run)
 
     def __enter__(self) -> Self:
         return self.start()

@@ -1,5 +1,6 @@
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -95,3 +96,13 @@ def flower(programs):
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
         yield programs.flower_environment(home)
         programs.stop()
+
+
+@pytest.fixture
+def sites(monkeypatch):
+    """Three sites, a, b and c, whose state and data/ are in the working folder."""
+    from local_sites import NODES, LocalSites
+    from samples import write_domains
+
+    write_domains(Path("data"), NODES)
+    return LocalSites(monkeypatch)

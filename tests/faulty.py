@@ -69,3 +69,50 @@ class Unrepeatable(fl_sim.Method):
     def train(self, model, trainer):
         trainer.fit(model)
         torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))  # deterministic on no device
+
+
+@dataclass(frozen=True)
+class Scaled(fl_sim.Method):
+    """FedRep with `joint`, in which `clients` multiply their update from `round` on."""
+
+    factor: float = 1.0
+    clients: str = "c01"
+    round: int = 1
+    head: bool = True
+
+    def private(self, model):
+        return fl_sim.layer_names(model, "head") if self.head else set()
+
+    def train(self, model, trainer):
+        kept = self.private(model)
+        body = [(p, p.detach().clone()) for name, p in model.named_parameters() if name not in kept]
+        trainer.fit(model)
+        if trainer.client in self.clients and trainer.round >= self.round:
+            for parameter, received in body:
+                parameter.data.copy_(received + self.factor * (parameter.data - received))
+
+
+@dataclass(frozen=True)
+class Poisoned(Faulty):
+    """From `round` on, the shared weights are finite and ordinary, but give NaN."""
+
+    def build(self, model):
+        model.register_buffer("poison", torch.zeros(1))
+        model.head.register_forward_hook(lambda _, __, out: out + 0 * (0.001 - model.poison).log())
+        return model
+
+    def train(self, model, trainer):
+        trainer.fit(model)
+        model.poison.fill_(0.002 * (trainer.round >= self.round))
+
+
+@dataclass(frozen=True)
+class Unscored(Faulty):
+    """`clients` give NaN whenever they are evaluated."""
+
+    def train(self, model, trainer):
+        trainer.fit(model)
+
+    def personalize(self, model, trainer):
+        if trainer.client in self.clients:
+            model.head.bias.data.fill_(torch.nan)

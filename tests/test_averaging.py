@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fl_sim.strategies.averaging import weighted_mean
+from fl_sim.server.averaging import weighted_mean
 
 
 @pytest.mark.parametrize("clients", [1, 8, 9, 21])

@@ -91,7 +91,7 @@ def test_sixteen_bits_are_scaled_and_never_clipped(form):
 def test_dark_sixteen_bit_images_are_pointed_out(tmp_path):
     write_classes(tmp_path / "data")
     Image.fromarray(RAMP.astype(np.uint16) * 16).save(tmp_path / "data/bar/deep.png")
-    assert "Set bit-depth = 12" in split_of(data="data", clients=2).notes[0]
+    assert "Set bit-depth = 12" in split_of(data="data", clients=2).warnings[0]
 
 
 def test_a_cmyk_jpeg_keeps_its_colours():
@@ -166,7 +166,7 @@ def test_a_folder_named_in_a_windows_encoding_is_the_same_class(tiny, tmp_path):
 def test_folders_that_look_like_class_and_patient_are_pointed_out(tmp_path):
     write_classes(tmp_path / "data/benign", classes=("ada", "bo"))
     write_classes(tmp_path / "data/mole", seed=1, classes=("cy", "di"))
-    assert "<class>/<patient>/" in split_of(data="data", clients=2).notes[0]
+    assert "<class>/<patient>/" in split_of(data="data", clients=2).warnings[0]
 
 
 def test_a_changed_file_invalidates_the_cache_and_an_unchanged_one_is_not_decoded(

@@ -106,6 +106,7 @@ def test_flowers_clipping_acts_on_real_weights_in_a_users_own_server_app(
         ["flwr", "run", ROOT / "clients/own-server", "--stream", "-c", config], env=flower
     )
     assert (tmp_path / "own/shared.safetensors").exists(), output
+    assert json.loads((tmp_path / "own/summary.json").read_text())["status"] == "completed"
     fl_sim.run(**settings | {"out": "plain"}, engine="inline")
     start = prepare(settings).initial
 

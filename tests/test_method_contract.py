@@ -111,11 +111,11 @@ def test_an_interrupted_run_resumes_to_the_same_bits(settings, tmp_path, monkeyp
     fl_sim.run(**settings)
     commit, attempts = RunFolder.commit, []
 
-    def dying_once_in_each_round(folder, checkpoint, tensors):
-        if checkpoint.round and checkpoint.round not in attempts:
-            attempts.append(checkpoint.round)
+    def dying_once_in_each_round(folder, state):
+        if state.round and state.round not in attempts:
+            attempts.append(state.round)
             raise KeyboardInterrupt  # after the clients have stored their new state
-        commit(folder, checkpoint, tensors)
+        commit(folder, state)
 
     monkeypatch.setattr(RunFolder, "commit", dying_once_in_each_round)
     again = {**settings, "out": tmp_path / "again"}

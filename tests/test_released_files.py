@@ -80,7 +80,7 @@ def test_a_sweep_keeps_its_figures_and_takes_more_cells(stored):
 
 def test_a_sites_state_exports_the_model_that_the_release_exported(stored):
     status, _, errors = command("export", "kits/a", "--out", "again")
-    assert (status, errors) == (0, "")
+    assert (status, "warning" in errors) == (0, False)
     np.testing.assert_equal(*(load_file(f"{m}/model.safetensors") for m in ("again", "site-model")))
     assert read("again/model.json").items() >= read("site-model/model.json").items()
 

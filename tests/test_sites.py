@@ -1,67 +1,16 @@
-"""The server's and the sites' own code, in one process, without Flower's network between them."""
+"""Real sites' own code, with no network between them and the server."""
 
 import json
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
-from samples import TINY, metrics, write_classes, write_domains
+from local_sites import LocalSites
+from safetensors.numpy import load_file
+from samples import TINY, command, metrics, write_classes
 
 import fl_sim
-from fl_sim.basics.files import write_json
-from fl_sim.basics.kits import SITE_STATE_VARIABLE
-from fl_sim.config import normalize
-from fl_sim.engines.inline import InlineGrid
-from fl_sim.experiments.runner import conduct
-from fl_sim.models.devices import borrowed_process
-from fl_sim.runs.agreement import plan_federation
-from fl_sim.runs.planning import resolve
-from fl_sim.strategies.rosters import SiteRoster
-from fl_sim.strategies.rounds import CheckpointedStrategy
-from fl_sim.strategies.surveys import survey_sites
-
-NODES = {"a": 11, "b": 12, "c": 13}
-
-
-class Sites(InlineGrid):
-    def __init__(self, monkeypatch):
-        super().__init__()
-        self.monkeypatch, self.online = monkeypatch, set(NODES)
-        for site in NODES:
-            self.point(site, Path("data", site))
-
-    def point(self, site, data):
-        about = {"name": site, "kit": "", "imports": "", "settings": {"data": str(data.absolute())}}
-        write_json(Path(site, "site.json"), {"format": 1, **about})
-
-    def get_node_ids(self):
-        return [NODES[site] for site in self.online]
-
-    def pull_messages(self, message_ids):
-        replies = []
-        for identifier in message_ids:
-            node = self._waiting[identifier].metadata.dst_node_id
-            self.monkeypatch.setenv(SITE_STATE_VARIABLE, next(s for s in NODES if NODES[s] == node))
-            replies += super().pull_messages([identifier])
-        return replies
-
-    def train(self, provisioned=tuple(NODES), **settings):
-        given = TINY | {"federation": "kit", "site_timeout": 0.01, "out": "run"} | settings
-        roster = SiteRoster(NODES)
-        with borrowed_process():
-            prepared = plan_federation(
-                resolve(normalize(given, Path.cwd())),
-                list(provisioned),
-                lambda kind, job: survey_sites(self, roster, kind, job),
-            )
-            return conduct(
-                prepared, lambda folder, _: CheckpointedStrategy(folder, roster).resume(self)
-            )
-
-
-@pytest.fixture
-def sites(monkeypatch):
-    write_domains(Path("data"), NODES)
-    return Sites(monkeypatch)
 
 
 def sent(site):
@@ -107,3 +56,89 @@ def test_a_site_that_failed_the_last_evaluation_still_hears_that_the_run_is_over
     )
     assert sites.train()["clients"]["b"]["accuracy"] is None
     assert sent("b")[-1]["kind"] == "finish"
+
+
+def run_id(out="run"):
+    return json.loads(Path(out, "run.json").read_text())["job"]["run_id"]
+
+
+def export(site, *words):
+    """What model.json says of its origin, and standard error."""
+    out = Path(f"model-{len(list(Path().glob('model-*')))}")
+    status, _, errors = command("export", site, "--out", out, *words)
+    assert status == 0, errors
+    about = json.loads((out / "model.json").read_text())
+    assert all(warning in errors for warning in about["warnings"])
+    assert f"round {about['round']} of the run {about['run']}" in errors
+    return (about["run"], about["round"], about["finished"]), errors
+
+
+def abort(sites, in_round, **settings):
+    arguments = f"clients=a+b+c,round={in_round}"
+    with pytest.raises(fl_sim.RunError):
+        sites.train(method="faulty:Faulty", method_args=arguments, out="aborted", **settings)
+
+
+def test_an_aborted_runs_model_is_marked_and_the_finished_runs_can_be_chosen(sites):
+    sites.train()
+    origin, errors = export("a")
+    assert (origin, "warning" in errors) == ((run_id(), 2, True), False)
+    abort(sites, in_round=2)
+    origin, errors = export("a")
+    assert origin == (run_id("aborted"), 1, False)
+    assert "has not seen finish" in errors
+    assert f"{run_id()} (finished)" in errors
+    origin, errors = export("a", "--run", run_id()[:8])
+    assert (origin, "warning" in errors) == ((run_id(), 2, True), False)
+    assert "has not seen finish" in command("predict", "model-1", "data/a/bar/0.png")[2]
+    status, _, errors = command("export", "a", "--run", "zz", "--out", "none")
+    assert (status, run_id() in errors) == (2, True)
+
+
+def test_an_earlier_runs_model_is_marked_when_the_latest_left_none(sites):
+    sites.train()
+    abort(sites, in_round=1)
+    origin, errors = export("a")
+    assert origin == (run_id(), 2, True)
+    assert f"{run_id('aborted')} came after it" in errors
+
+
+@pytest.mark.parametrize("absence", ["offline", "failed"])
+def test_repeating_a_finished_run_brings_a_site_that_missed_the_end_up_to_date(
+    sites, monkeypatch, absence
+):
+    def without_b_at_the_end(self, message_ids, pull=LocalSites.pull_messages):
+        replies = pull(self, message_ids)
+        if [entry["kind"] for entry in sent("b")].count("train") == 2:
+            if absence == "offline":
+                sites.online.discard("b")
+            elif not Path("away").exists():
+                next(Path("b/runs").glob("*/state-000002*")).rename("away")
+        return replies
+
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalSites, "pull_messages", without_b_at_the_end)
+        assert "2 of 3 clients" in sites.train()["warnings"][0]
+    origin, errors = export("b")
+    assert (origin, "repeat the run's command" in errors) == ((run_id(), 1, False), True)
+
+    sites.online.add("b")
+    if absence == "failed":
+        Path("away").rename(Path("b/runs", run_id(), "state-000002.safetensors"))
+    summary = sites.train()
+    assert (sent("b")[-1]["kind"], export("b")[0]) == ("finish", (run_id(), 2, True))
+    simulated = fl_sim.run(**TINY, data="data", partition="domain", out="simulated")
+    assert (summary["clients"], summary["clients_scored"]) == (simulated["clients"], 3)
+    command("export", "simulated", "--client", "b", "--out", "expected")
+    np.testing.assert_equal(*(load_file(f"{m}/model.safetensors") for m in ("model-1", "expected")))
+
+
+def test_a_site_refuses_to_go_on_with_an_edited_method(sites, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "on_site", raising=False)
+    Path("on_site.py").write_text("import fl_sim\nclass Own(fl_sim.Method): rate = 1")
+    sites.train(method="on_site:Own", rounds=1)
+    Path("on_site.py").write_text("import fl_sim\nclass Own(fl_sim.Method): rate = 2")
+    with pytest.raises(fl_sim.InputError, match=r"cannot take part: .* has changed on this site"):
+        sites.train(method="on_site:Own", rounds=2)
+    assert "has changed" in command("export", "a", "--out", "model")[2]

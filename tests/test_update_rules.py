@@ -145,8 +145,8 @@ RULES = [
         lambda w, b: descend(w, b, steps=1),
     ),
     ("per-fedavg", "beta=0.03", "", per_fedavg, lambda w, b: descend(w, b, steps=1)),
-    ("apfl", "", "personal alpha", apfl, lambda w, _: mixture(w)),
-    ("apfl", "apart=true", "personal alpha", apfl_apart, lambda w, _: own(w)),
+    ("apfl", "apart=false", "personal alpha", apfl, lambda w, _: mixture(w)),
+    ("apfl", "", "personal alpha", apfl_apart, lambda w, _: own(w)),
     ("ditto", "pull=0.7", "personal", ditto, lambda w, _: own(w)),
     ("fedperfix", "hidden=4", "adapter norm head", descend, unchanged),
     ("fedperfix", "hidden=4,depth=1", "adapter norm head", descend, unchanged),
@@ -215,9 +215,9 @@ def test_a_run_equals_the_plain_reference_loop(tiny, method, arguments, kept, tr
 
 def test_apfl_keeps_alpha_between_0_and_1_and_fixed_on_request(tiny, tmp_path):
     fast = tiny | {"method": "apfl", "optimizer": "sgd", "lr": 0.5, "rounds": 1}
-    fl_sim.run(**fast, method_args="alpha=1")
+    fl_sim.run(**fast, method_args="alpha=1,apart=false")
     alphas = [private(tiny["out"], client)["alpha"].item() for client in ("c00", "c01", "c02")]
     assert all(0 <= alpha <= 1 for alpha in alphas)
     assert 1 in alphas  # the private model fits best, which pushes alpha up
-    fl_sim.run(**fast | {"out": tmp_path / "fixed"}, method_args="adaptive=false")
+    fl_sim.run(**fast | {"out": tmp_path / "fixed"}, method_args="adaptive=false,apart=false")
     assert private(tmp_path / "fixed", "c00")["alpha"].item() == 0.25

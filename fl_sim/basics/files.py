@@ -37,16 +37,16 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
             path.parent.mkdir(parents=True, exist_ok=True)
             yield partial
             if durable:
-                _sync(partial)
+                sync(partial)
             partial.replace(path)
             if durable:
-                _sync(path.parent)
+                sync(path.parent)
     finally:
         with suppress(OSError):
             partial.unlink()
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -89,7 +89,10 @@ def read_record(path: Path, kind: type[Stored], newest_format: int) -> Stored:
     try:
         return kind.model_validate(read_versioned(path, newest_format))
     except ValidationError as error:
-        raise InputError(f"{path} is damaged: {error.errors()[0]['msg']}.") from error
+        first = error.errors()[0]
+        field = ".".join(part for part in first["loc"] if isinstance(part, str))
+        problem = first["msg"].removeprefix("Value error, ")
+        raise InputError(f"{path} is damaged, in {field}: {problem}.") from error
 
 
 def holds_other_things(folder: Path, ours: Collection[str] = ()) -> bool:

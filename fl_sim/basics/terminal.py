@@ -34,6 +34,11 @@ def percent(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.1f}"
 
 
+def coverage(scored: int, clients: int) -> str:
+    """The mark on a mean that leaves clients out, or nothing."""
+    return f"{scored} of {clients} clients" if scored < clients else ""
+
+
 def aligned(rows: Sequence[Sequence[object]]) -> str:
     """A plain table: the first column to the left, and the rest to the right."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]
@@ -60,9 +65,11 @@ def describe_result(summary: dict[str, Any], folder: str) -> str:
         if len(rows) <= _MOST_CLIENTS_LISTED
         else []
     )
+    among = coverage(summary["clients_scored"], len(clients))
     lines.append(
         f"mean client accuracy {percent(summary['accuracy_mean'])}% "
         f"(spread {percent(summary['accuracy_std'])}, worst {percent(summary['accuracy_worst'])})"
+        + (among and f", over {among}")
     )
     if summary["target_accuracy"] is not None:
         lines.append(f"target accuracy {percent(summary['target_accuracy'])}%")

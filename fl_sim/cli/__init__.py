@@ -22,7 +22,7 @@ from fl_sim.cli.training import data, report, run, sweep
 
 log = logging.getLogger("fl_sim")
 
-_INTERRUPTED = 130
+_INTERRUPTED, _READER_GONE = 130, 141
 
 COMMANDS: dict[str, Callable[[Parser, Sequence[str]], None]] = {
     command.__name__: command
@@ -51,6 +51,10 @@ def main(words: Sequence[str] | None = None) -> int:
     show_log(sys.stderr, logging.DEBUG if os.environ.get("FL_SIM_DEBUG") else logging.INFO)
     try:
         _dispatch(sys.argv[1:] if words is None else words)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting flushes again
+        return _READER_GONE
     except (InputError, RunError, OSError) as error:
         log.error("%s", error, exc_info=log.isEnabledFor(logging.DEBUG))
         return 2 if isinstance(error, InputError) else 1

@@ -1,5 +1,6 @@
 """The commands that make and use standalone models."""
 
+import logging
 import sys
 from collections.abc import Sequence
 
@@ -22,12 +23,15 @@ def export(parser: Parser, words: Sequence[str]) -> None:
     parser.add_argument(
         "--client", metavar="NAME", help="without it: the shared model, or A2XP's mixer"
     )
+    parser.add_argument("--run", metavar="ID", help="one of a site's runs; by default its latest")
     parser.add_argument("--out", metavar="DIR", type=absolute_path, required=True)
     arguments = parser.read(words)
     require_unused(arguments.out)
     from fl_sim.exports.exporting import export_model
 
-    export_model(arguments.source, arguments.client).save(arguments.out)
+    model = export_model(arguments.source, arguments.client, arguments.run)
+    model.save(arguments.out)
+    logging.getLogger("fl_sim").info("exported round %d of the run %s", model.round, model.run)
     print(f"model: {arguments.out}")
 
 

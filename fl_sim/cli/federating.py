@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from fl_sim.basics.kits import ServerKit, SiteKit, SiteState
 from fl_sim.cli.parsing import Parser, absolute_path, given_settings
@@ -62,4 +63,4 @@ def site(parser: Parser, words: Sequence[str]) -> None:
     node = Node(kit, state, given_settings(arguments))
     with exclusive(state.path), suppress(*() if arguments.once else [KeyboardInterrupt]):
         node.check_data()
-        node.serve(describe_sent, arguments.once)
+        node.serve(partial(describe_sent, state), arguments.once)

@@ -48,11 +48,13 @@ def data(parser: Parser, words: Sequence[str]) -> None:
     from fl_sim.runs.splitting import split_data
 
     split = split_data(resolve(raw))
-    for note in split.notes:
+    # Before any printing, which a reader such as `head` may cut off.
+    page = data_report.write_page(split) if not arguments.json or "out" in raw else None
+    for note in split.warnings + split.notes:
         log.warning("%s", note)
     print(json.dumps(data_report.as_json(split)) if arguments.json else data_report.as_text(split))
-    if not arguments.json or "out" in raw:
-        log.info("plots and images: %s", data_report.write_page(split))
+    if page:
+        log.info("plots and images: %s", page)
 
 
 def sweep(parser: Parser, words: Sequence[str]) -> None:

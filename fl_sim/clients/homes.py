@@ -12,6 +12,7 @@ from fl_sim.basics.tensor_files import Tensors
 from fl_sim.data.listing import file_stamp
 from fl_sim.data.selections import ClientData, load_selections
 from fl_sim.messages import FileWire, Report, Survey, Task, Wire
+from fl_sim.methods.registry import method_code
 from fl_sim.methods.workbench import Workbench
 from fl_sim.plan import Job
 from fl_sim.runs.folder import RunFolder
@@ -26,6 +27,10 @@ class Home(ABC):
 
     @abstractmethod
     def folder(self, client: str) -> Path: ...
+
+    @abstractmethod
+    def require_same_method(self) -> None:
+        """Raise if this process has other code for a user's method than the run began with."""
 
     def claim(self, task: Task, client: str) -> bool:
         """Whether this process is the one to serve the client."""
@@ -58,6 +63,14 @@ class SimulatedHome(Home):
 
     def folder(self, client: str) -> Path:
         return self._run.client(client)
+
+    def require_same_method(self) -> None:
+        job = self.job
+        if method_code(job.settings.method, job.method_root, as_loaded=True) != job.method_code:
+            raise MachineError(
+                f"the method {job.settings.method} has changed since this run began.\n"
+                "Undo the edit to resume it, or choose another `out`."
+            )
 
     def claim(self, task: Task, client: str) -> bool:
         if not task.queue:

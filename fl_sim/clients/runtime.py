@@ -11,7 +11,7 @@ from fl_sim.basics.errors import InputError, MachineError
 from fl_sim.basics.tensor_files import Tensors, save_transient
 from fl_sim.clients.homes import Home
 from fl_sim.clients.state import StateStore
-from fl_sim.messages import Report, Task, check_shapes, check_tensors, reply_content
+from fl_sim.messages import NotFiniteError, Report, Task, check_shapes, check_tensors, reply_content
 from fl_sim.methods.workbench import Workbench
 from fl_sim.models.devices import choose_device, is_out_of_memory, peak_memory
 from fl_sim.plan import Job, Turn
@@ -55,7 +55,7 @@ def perform(task: Task, arrays: ArrayRecord | None, home: Home) -> RecordDict:
                 cool_down()  # the method may have left the model in any state
             home.sending(task, report, {})
         reports.append(report)
-    return reply_content(reports, uploads)
+    return reply_content(task, reports, uploads)
 
 
 def _failure(client: str, error: Exception) -> Report:
@@ -66,20 +66,23 @@ def _failure(client: str, error: Exception) -> Report:
         return Report(
             client=client, error=f"client {client} ran out of memory. {advice}", machine_fault=True
         )
-    ours = isinstance(error, MachineError | InputError)
+    ours = isinstance(error, MachineError | InputError | NotFiniteError)
     text = str(error) if ours else f"{type(error).__name__}: {error}"
     return Report(
         client=client,
         error=text[:2000],
         machine_fault=isinstance(error, MachineError),
+        diverged=isinstance(error, FloatingPointError),
     )
 
 
 def _serve(task: Task, client: str, shared: Tensors, home: Home) -> tuple[Report, Tensors]:
     store = StateStore(home.folder(client), task.job.run_id)
+    versions = task.versions[client], *task.kept.get(client, ())
     if task.kind == "finish":
-        store.keep_only(task.versions[client])
+        store.keep_only(*versions)
         return Report(client=client), {}
+    home.require_same_method()
     if task.kind in ("describe", "join"):
         survey = home.survey(warm_bench(home.job) if task.kind == "join" else None)
         return Report(client=client, survey=survey), {}
@@ -91,7 +94,7 @@ def _serve(task: Task, client: str, shared: Tensors, home: Home) -> tuple[Report
     private = store.load(task.versions[client] if bench.names("private") else 0)
     bench.load(shared, private)
     if task.kind == "train":
-        store.keep_only(task.versions[client])
+        store.keep_only(*versions)
         return _train(bench, client, task.turn, home, store)
     report = _evaluate(bench, client, task.turn, home)
     home.evaluated(task, shared, private)
@@ -102,7 +105,7 @@ def _train(
     bench: Workbench, client: str, turn: Turn, home: Home, store: StateStore
 ) -> tuple[Report, Tensors]:
     loss = bench.train(client, turn, home.data(client))._mean_loss()
-    if not math.isfinite(loss):
+    if loss is not None and not math.isfinite(loss):
         raise FloatingPointError("its loss is NaN or infinite; a lower `lr` may help")
     private = bench.read(bench.names("private"))
     upload = bench.read(bench.sent_by(client, bench.phases[turn.phase]))

@@ -11,17 +11,16 @@ from fl_sim.basics.errors import InputError
 from fl_sim.basics.files import read_json, write_json, writing
 from fl_sim.basics.kits import SiteState
 from fl_sim.basics.tensor_files import Tensors, checksum, save_tensors
+from fl_sim.clients.history import SNAPSHOT
 from fl_sim.clients.homes import Home
 from fl_sim.data.selections import ClientData, count, load_selections, save_selections, select
 from fl_sim.messages import FlatWire, Report, Survey, Task
-from fl_sim.methods.registry import create_method
+from fl_sim.methods.registry import create_method, method_code
 from fl_sim.methods.workbench import Workbench
 from fl_sim.partitions.federation import partition_site
 from fl_sim.plan import Job
 from fl_sim.runs.planning import fingerprint, manifest_digest, weights_fingerprint
 from fl_sim.runs.splitting import open_for_model
-
-SNAPSHOT = "evaluated.safetensors"
 
 
 def localized(job: Job, state: SiteState) -> Job:
@@ -54,6 +53,19 @@ def site_data(job: Job, name: str, folder: Path) -> ClientData:
     return data
 
 
+def require_same_method(job: Job, folder: Path) -> None:
+    """A user's method must be the one that this site first ran."""
+    if not (job.run_id and (code := method_code(job.settings.method, job.method_root))):
+        return
+    if not (file := folder / "method.json").exists():
+        write_json(file, code)
+    if read_json(file) != code:
+        raise InputError(
+            f"the method {job.settings.method} has changed on this site since the run began. "
+            "Undo the edit, or start another run."
+        )
+
+
 class SiteHome(Home):
     def __init__(self, task: Task, state: SiteState) -> None:
         self._state = state
@@ -75,6 +87,9 @@ class SiteHome(Home):
     def folder(self, client: str) -> Path:
         return self._state.run(self.job.run_id)
 
+    def require_same_method(self) -> None:
+        require_same_method(self.job, self.folder(self._name))
+
     def survey(self, bench: Workbench | None) -> Survey:
         with self._errors_kept_here():
             if bench is None:
@@ -86,6 +101,7 @@ class SiteHome(Home):
             images=fingerprint(data),
             manifest=manifest_digest(bench.specs),
             weights=weights_fingerprint(bench.method, self.job),
+            code=method_code(self.job.settings.method, self.job.method_root),
         )
 
     @contextmanager

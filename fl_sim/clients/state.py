@@ -27,11 +27,10 @@ class StateStore:
     def save(self, version: int, tensors: Tensors) -> None:
         save_tensors(self._path(version), tensors, {"run": self.run_id})
 
-    def keep_only(self, version: int) -> None:
-        """Safe only for a committed version."""
-        for path in self.folder.glob("state-*"):
-            if path != self._path(version):
-                path.unlink(missing_ok=True)
+    def keep_only(self, *versions: int) -> None:
+        """Safe only for committed versions."""
+        for path in set(self.folder.glob("state-*")) - set(map(self._path, versions)):
+            path.unlink(missing_ok=True)
 
     def _path(self, version: int) -> Path:
         return self.folder / f"state-{version:06}.safetensors"

@@ -1,18 +1,24 @@
 """From cached bytes to what the model sees. Bytes travel to the device, and grow there."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
+
+_BY_CHANNEL = Field(min_length=3, max_length=3)
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    side: int
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
+    """The bounds are checked when it is read from an exported model."""
+
+    side: Annotated[int, Field(ge=1, le=2048)]
+    mean: Annotated[tuple[Annotated[float, Field(allow_inf_nan=False)], ...], _BY_CHANNEL]
+    std: Annotated[tuple[Annotated[float, Field(gt=0, allow_inf_nan=False)], ...], _BY_CHANNEL]
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:

@@ -1,9 +1,11 @@
 """Images decoded once, into a uint8 file that every worker memory-maps."""
 
 import hashlib
+import logging
+import math
 import shutil
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,13 @@ import numpy as np
 from filelock import FileLock
 
 from fl_sim.basics.errors import InputError, MachineError
-from fl_sim.basics.files import read_json, write_json, writing
+from fl_sim.basics.files import read_json, sync, write_json, writing
 from fl_sim.basics.seeds import digest
 from fl_sim.basics.tensor_files import load_tensors, save_tensors
-from fl_sim.data.listing import Source
+from fl_sim.data.listing import Source, file_stamp
 from fl_sim.partitions.samples import UNDECIDED, Samples
+
+log = logging.getLogger("fl_sim")
 
 _FORMAT = 1
 _PIXELS, _INDEX, _COLUMNS = "pixels.u8", "index.safetensors", "columns.json"
@@ -83,10 +87,25 @@ class ImageCache:
         return self.columns["path"][index] if "path" in self.columns else f"image {index}"
 
     def is_whole(self) -> bool:
+        """Whether every image is as it was decoded. A power cut can leave a file of zeros."""
         try:
-            return self.pixels.size > 0 and isinstance(self.columns, dict)
+            stamps = [file_stamp(self.folder / name) for name in (_PIXELS, _INDEX, _COLUMNS)]
+            return _matches_its_index(self.folder, *stamps)
         except (MachineError, InputError, OSError, ValueError):
             return False
+
+
+@lru_cache(maxsize=64)
+def _matches_its_index(folder: Path, *stamps: str) -> bool:
+    cache = ImageCache(folder)
+    count, size = cache.shape[0], math.prod(cache.shape[1:])
+    with (folder / _PIXELS).open("rb") as file:  # read, not mapped, so that memory stays flat
+        digests = b"".join(_image_digest(file.read(size)) for _ in range(count))
+    return digests == cache.digests.tobytes() and isinstance(cache.columns, dict)
+
+
+def _image_digest(pixels: bytes | memoryview) -> bytes:
+    return hashlib.sha256(pixels).digest()[:8]
 
 
 def cached(source: Source, identity: object, root: Path) -> ImageCache:
@@ -99,6 +118,8 @@ def cached(source: Source, identity: object, root: Path) -> ImageCache:
         home.mkdir(parents=True, exist_ok=True)
         with FileLock(home.with_suffix(".lock")):
             if not ImageCache(folder).is_whole():
+                if (folder / _INDEX).exists():
+                    log.warning("the decoded images in %s are damaged; decoding again.", folder)
                 shutil.rmtree(home)
                 try:
                     _build(source, folder)
@@ -117,7 +138,8 @@ def _build(source: Source, folder: Path) -> None:
         for chunk in map(np.ascontiguousarray, chunks):
             file.write(chunk.data)
             for image in chunk:
-                digests += hashlib.sha256(image.data).digest()[:8]
+                digests += _image_digest(image.data)
+    sync(folder / _PIXELS)
     write_json(folder / _COLUMNS, listing.columns)
     index = {
         "labels": listing.labels.astype(np.int64),

@@ -18,6 +18,7 @@ from cryptography.hazmat.primitives.serialization import (
 from fl_sim.basics.errors import InputError, RunError
 from fl_sim.basics.files import write_json
 from fl_sim.basics.kits import SITE_STATE_FORMAT, SITE_STATE_VARIABLE, SiteKit, SiteState
+from fl_sim.clients.history import CATCHING_UP, evaluated_round
 from fl_sim.config import RawSettings, validate
 from fl_sim.data.folders import DISJOINT_CLASSES
 from fl_sim.deployment.proxy import ACTIVATE_ROUTE, KEY_HEADER, REFUSED_HEADER, key_header
@@ -157,18 +158,16 @@ class Node:
                     yield json.loads(line)
 
 
-def describe_sent(entry: dict[str, Any]) -> None:
+def describe_sent(state: SiteState, entry: dict[str, Any]) -> None:
     report = entry["report"]
     if report.get("error"):
         log.warning("%s failed: %s", entry["kind"], entry["not_sent"] or report["error"])
     elif entry["kind"] == "train":
-        log.info(
-            "round %d: loss %.3f, sent %d tensors",
-            entry["round"],
-            report["loss"],
-            len(entry["tensors"]),
-        )
+        loss = f"loss {report['loss']:.3f}, " if "loss" in report else ""
+        log.info("round %d: %ssent %d tensors", entry["round"], loss, len(entry["tensors"]))
     elif test := report.get("evaluation", {}).get("test"):
         log.info("round %d: accuracy %.1f%%", entry["round"], test["accuracy"])
-    elif entry["kind"] == "finish":
+    elif entry["kind"] == "finish" and evaluated_round(state, entry["run"]) == entry["round"]:
         log.info("the run is finished. `fl-sim export` takes this site's model.")
+    elif entry["kind"] == "finish":
+        log.warning("the run is finished, but this site missed its last round. %s", CATCHING_UP)

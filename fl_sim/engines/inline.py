@@ -13,8 +13,8 @@ from fl_sim.messages import make_message
 from fl_sim.models.devices import borrowed_process
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.progress import Progress
-from fl_sim.strategies.rosters import SimulatedRoster
-from fl_sim.strategies.rounds import CheckpointedStrategy
+from fl_sim.runs.rounds import play_out
+from fl_sim.server.transports import Workers
 
 _NODE = 2  # Flower keeps 1 for the SuperLink
 
@@ -70,7 +70,7 @@ class InlineGrid(Grid):
 class InlineEngine(Engine):
     def run(self, folder: RunFolder, progress: Progress) -> None:
         with borrowed_process():
-            CheckpointedStrategy(folder, SimulatedRoster()).resume(InlineGrid(), progress.show)
+            play_out(folder, Workers(InlineGrid(), folder.path, folder.exchange), progress.show)
 
     def close(self) -> None:
         cool_down()

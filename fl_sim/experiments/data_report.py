@@ -96,6 +96,9 @@ def write_page(split: Split) -> Path:
     ]
     path = Path(split.settings.out) / DATA_PAGE
     page.write_page(
-        path, "The data", [_overview(split), *(f"Note: {note}" for note in split.notes)], parts
+        path,
+        "The data",
+        [_overview(split), *(f"Note: {note}" for note in split.warnings + split.notes)],
+        parts,
     )
     return path

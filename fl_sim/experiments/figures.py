@@ -8,7 +8,8 @@ import numpy as np
 
 from fl_sim.experiments.costs import count_flops, parameter_count
 from fl_sim.experiments.results import Results, Row
-from fl_sim.runs.summary import MEDICAL_METRICS, mean_of_defined
+from fl_sim.runs.summary import MEDICAL_METRICS
+from fl_sim.server.headlines import mean_of_defined
 
 
 def spread(values: Sequence[float]) -> float | None:
@@ -32,12 +33,8 @@ def confidence_interval(differences: Sequence[float]) -> tuple[float, float] | t
 
 def row_figures(row: Row, results: Results) -> dict[str, Any]:
     """Means over the seeds that completed. None is undefined."""
-    runs, baseline = row.runs, results.partner(row, results.baseline)
-    differences = [
-        run.summary["accuracy_mean"] - baseline.runs[seed].summary["accuracy_mean"]
-        for seed, run in runs.items()
-        if baseline and seed in baseline.runs
-    ]
+    runs = row.runs
+    differences = [float(np.mean(gains)) for gains in results.gains(row, results.baseline)]
     plan = next((run.plan for run in runs.values()), None)
     flops = count_flops(plan) if plan else None
     low, high = confidence_interval(differences)
@@ -49,7 +46,7 @@ def row_figures(row: Row, results: Results) -> dict[str, Any]:
         "std_across_seeds": spread(row.values("accuracy_mean")),
         "std_across_clients": mean_of_defined(row.values("accuracy_std")),
         "worst_tenth": mean_of_defined(
-            worst_tenth(list(run.accuracies.values())) for run in runs.values()
+            worst_tenth(list(run.accuracies.values())) for run in runs.values() if run.accuracies
         ),
         "beat_local_percent": mean_of_defined(
             100.0 * (gain > 0) for gain in results.gains_over_local(row)
@@ -67,4 +64,6 @@ def row_figures(row: Row, results: Results) -> dict[str, Any]:
         "private_parameters": parameter_count(plan, "private") if plan else None,
         "training_flops": flops.training if flops else None,
         "inference_flops": flops.inference if flops else None,
+        "clients_scored": sum(len(run.accuracies) for run in runs.values()),
+        "clients_in_all": sum(len(run.summary["clients"]) for run in runs.values()),
     }

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -32,12 +33,15 @@ th, td { padding: .2rem .7rem; text-align: right; border-bottom: 1px solid #e3e7
 th { vertical-align: bottom; border-bottom-color: #8b95a3 }
 th:first-child, td:first-child { text-align: left; padding-left: 0 }
 img { max-width: 100% }
+.warning { background: #fff4e0; border-left: 4px solid #c76b00; padding: .4rem .8rem }
 .note { color: #566070; font-size: .9rem }
 .samples { display: flex; flex-wrap: wrap; gap: .8rem 1.5rem }
 figure { margin: 0 }
 figure img { display: block; image-rendering: pixelated }
 </style></head><body>
 <h1>{{ title }}</h1>
+{% for line in warnings %}<p class="warning"><strong>Warning:</strong> {{ line }}</p>
+{% endfor %}
 {% for line in lead %}<p>{{ line }}</p>
 {% endfor %}
 {% for part in parts %}
@@ -97,6 +101,8 @@ def _template() -> jinja2.Template:
     return jinja2.Environment(autoescape=True, trim_blocks=True).from_string(_TEMPLATE)
 
 
-def write_page(path: Path, title: str, lead: list[str], parts: list[Part]) -> None:
+def write_page(
+    path: Path, title: str, lead: list[str], parts: list[Part], warnings: Sequence[str] = ()
+) -> None:
     shown = [part for part in parts if not isinstance(part, Table) or part.rows]
-    write_text(path, _template().render(title=title, lead=lead, parts=shown))
+    write_text(path, _template().render(title=title, warnings=warnings, lead=lead, parts=shown))

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from fl_sim.basics.files import read_record
+from fl_sim.basics.terminal import coverage
 from fl_sim.experiments.grid import Cell, shown
 from fl_sim.plan import Plan, Record
 from fl_sim.runs.folder import RunFolder
+from fl_sim.runs.summary import sound_summary
 
 SWEEP_FILE = "sweep.json"
 SWEEP_FORMAT = 1
@@ -30,7 +32,7 @@ class Run:
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        return self.folder.read_summary()
+        return sound_summary(self.folder) if self.folder.plan_file.exists() else {}
 
     @cached_property
     def plan(self) -> Plan:
@@ -42,8 +44,35 @@ class Run:
 
     @cached_property
     def accuracies(self) -> dict[str, float]:
+        return self.by_client("accuracy")
+
+    def by_client(self, score: str) -> dict[str, float]:
         clients = self.summary["clients"].items()
-        return {name: one["accuracy"] for name, one in clients if one["accuracy"] is not None}
+        return {name: one[score] for name, one in clients if one[score] is not None}
+
+    @property
+    def lost(self) -> int:
+        """The clients that have images to be scored on, and no score."""
+        return sum(
+            (one["n_test"] and one["accuracy"] is None)
+            or (one["n_val"] and one["val_accuracy"] is None)
+            for one in self.summary["clients"].values()
+        )
+
+    def has_split_of(self, other: "Run") -> bool:
+        """Clients of one name hold the same images only if the settings dealt them alike."""
+        own, others = (
+            {name: run.plan.fingerprints[f"images of {name}"] for name in run.plan.holdings}
+            for run in (self, other)
+        )
+        return own == others
+
+
+def coverage_of(runs: list[Run]) -> str:
+    """Of the run that has scores for the smallest share of its clients."""
+    counts = [(len(run.accuracies), len(run.summary["clients"])) for run in runs]
+    scored, clients = min(counts, key=lambda pair: pair[0] / pair[1], default=(0, 0))
+    return coverage(scored, clients) + " in a seed" * (scored < clients and len(set(counts)) > 1)
 
 
 @dataclass
@@ -70,9 +99,15 @@ class Row:
 
     @cached_property
     def chosen(self) -> str:
-        return max(
-            self.validation, key=self.validation.__getitem__, default=next(iter(self.candidates))
+        """Losing a client can raise a mean, so the best of the points that lost the fewest."""
+        lost = {point: sum(run.lost for run in self.candidates[point]) for point in self.validation}
+        fewest = {p: self.candidates[p] for p in lost if lost[p] == min(lost.values())}
+        if not fewest:
+            return next(iter(self.candidates))
+        comparable = (
+            not any(map(lost.get, fewest)) or next(iter(fewest.values()))[0].plan.server.n_val
         )
+        return max(fewest, key=(self.validation if comparable else _on_common(fewest)).__getitem__)
 
     @cached_property
     def runs(self) -> dict[int, Run]:
@@ -91,6 +126,20 @@ class Row:
 
     def values(self, key: str) -> list[float]:
         return [run.summary[key] for run in self.runs.values() if run.summary[key] is not None]
+
+
+def _on_common(points: dict[str, list[Run]]) -> dict[str, float]:
+    """Each point's validation accuracy, summed over the clients that all the points have scored."""
+    scores = {
+        point: {
+            (run.cell.seed, client): value
+            for run in runs
+            for client, value in run.by_client("val_accuracy").items()
+        }
+        for point, runs in points.items()
+    }
+    common = sorted(set.intersection(*map(set, scores.values())))
+    return {point: sum(own[key] for key in common) for point, own in scores.items()}
 
 
 def short(key: str) -> str:
@@ -113,16 +162,40 @@ class Results:
         ]
         return matches[0] if len(matches) == 1 and matches[0] is not row else None
 
-    def gains_over_local(self, row: Row) -> list[float]:
-        """For each client of each seed, its accuracy minus what it reached alone."""
-        local = self.partner(row, "local")
-        return [
-            accuracy - local.runs[seed].accuracies[client]
-            for seed, run in row.runs.items()
-            if local and seed in local.runs
-            for client, accuracy in run.accuracies.items()
-            if client in local.runs[seed].accuracies
+    def gains(self, row: Row, method: str) -> list[list[float]]:
+        """By seed, each client's accuracy minus its own under `method`, on the same images."""
+        gains = [
+            [
+                own - other.accuracies[c]
+                for c, own in run.accuracies.items()
+                if c in other.accuracies
+            ]
+            for run, other in self._pairs(row, method)
+            if run.has_split_of(other)
         ]
+        return [one for one in gains if one]
+
+    def gains_over_local(self, row: Row) -> list[float]:
+        return [gain for of_seed in self.gains(row, "local") for gain in of_seed]
+
+    def comparison_warnings(self) -> list[str]:
+        warnings = []
+        for row in self.rows:
+            for method in dict.fromkeys([self.baseline, "local"]):
+                pairs = self._pairs(row, method)
+                if not all(run.has_split_of(other) for run, other in pairs):
+                    warnings.append(
+                        f"{row.label} and {method} have different splits, so they are not compared."
+                    )
+                elif any(run.accuracies.keys() != other.accuracies.keys() for run, other in pairs):
+                    warnings.append(
+                        f"{row.label} is compared with {method} on the clients that both scored."
+                    )
+        return warnings
+
+    def _pairs(self, row: Row, method: str) -> list[tuple[Run, Run]]:
+        others = partner.runs if (partner := self.partner(row, method)) else {}
+        return [(run, others[seed]) for seed, run in row.runs.items() if seed in others]
 
 
 def read_results(out: Path) -> Results:

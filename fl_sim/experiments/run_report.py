@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from fl_sim.basics.terminal import percent
+from fl_sim.basics.terminal import coverage, percent
 from fl_sim.experiments import plots
 from fl_sim.experiments.costs import parameter_count
 from fl_sim.experiments.expert_report import expert_parts
@@ -12,12 +12,13 @@ from fl_sim.experiments.page import Part, Plot, write_page
 from fl_sim.experiments.table_formats import Table, byte_size
 from fl_sim.plan import PhasePlan, Plan
 from fl_sim.runs.folder import RunFolder
+from fl_sim.runs.summary import sound_summary
 
 Records = list[dict[str, Any]]
 
 
 def write_run_report(folder: RunFolder) -> None:
-    plan, summary, records = folder.read_plan(), folder.read_summary(), folder.read_metrics()
+    plan, summary, records = folder.read_plan(), sound_summary(folder), folder.read_metrics()
     complete = summary.get("status") == "completed"
     parts: list[Part] = []
     if records:
@@ -32,7 +33,11 @@ def write_run_report(folder: RunFolder) -> None:
     parts += [_left_out(records), *split_plot(plan), *_traffic(plan, records), _settings(plan)]
     lead = [_outcome(plan, summary, len(records)), *(f"Note: {note}" for note in plan.notes)]
     write_page(
-        folder.report_file, f"{plan.settings.method} on {len(plan.holdings)} clients", lead, parts
+        folder.report_file,
+        f"{plan.settings.method} on {len(plan.holdings)} clients",
+        lead,
+        parts,
+        summary.get("warnings", plan.warnings),
     )
 
 
@@ -56,9 +61,10 @@ def _outcome(plan: Plan, summary: dict[str, Any], committed: int) -> str:
         percent(summary[key])
         for key in ("accuracy_mean", "accuracy_std", "accuracy_worst", "target_accuracy")
     )
+    among = coverage(summary["clients_scored"], len(plan.holdings))
     return (
         f"After {plan.rounds} rounds and {summary['seconds']:.0f} seconds, "
-        f"the mean client accuracy is {mean}%. "
+        f"the mean client accuracy is {mean}%{among and f', over {among}'}. "
         f"Its standard deviation across clients is {spread}, and the worst client has {worst}%."
     ) + (
         f" On the unseen domain {plan.settings.target}, it is {target}%." if target != "n/a" else ""
@@ -185,4 +191,4 @@ def _settings(plan: Plan) -> Table:
     rows = [
         [key, shown(value)] for key, value in plan.settings.as_written().items() if shown(value)
     ]
-    return Table("Settings", ["Key", "Value"], rows)
+    return Table("Settings", ["Key", "Value"], rows, [f"The run's id is {plan.job.run_id}."])

@@ -33,10 +33,10 @@ def conduct(prepared: Prepared, play: Callable[[RunFolder, Progress], None]) -> 
         check_resumable(prepared.plan, folder)  # before the lock file lands in somebody's folder
     with exclusive(folder.path):
         plan = open_run(prepared.plan, prepared.data, prepared.initial, folder)
-        if not is_complete(plan, folder):
-            for note in plan.notes:
+        settings, said = plan.settings, plan.warnings
+        if not is_complete(plan, folder.read_summary()):
+            for note in (*plan.warnings, *plan.notes):
                 log.warning("%s", note)
-            settings = plan.settings
             log.info(
                 "%s on %s: %d clients, %s, into %s",
                 settings.method,
@@ -45,10 +45,20 @@ def conduct(prepared: Prepared, play: Callable[[RunFolder, Progress], None]) -> 
                 settings.model,
                 folder.path,
             )
+            if settings.federation:
+                log.info("sites know this run as %s", plan.job.run_id)
             with _recording_failure(plan, folder):
                 play(folder, Progress(plan, len(folder.read_metrics())))
+        else:
+            said = ()
+            if settings.federation:  # a site may have missed the end
+                play(folder, Progress(plan, plan.rounds))
         write_run_report(folder)
-    return folder.read_summary()
+    summary = folder.read_summary()
+    for warning in summary["warnings"]:
+        if warning not in said:
+            log.warning("%s", warning)
+    return summary
 
 
 @contextmanager

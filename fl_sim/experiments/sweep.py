@@ -11,7 +11,9 @@ from fl_sim.experiments.results import SWEEP_FILE, SweepRecord
 from fl_sim.experiments.runner import Runner
 from fl_sim.experiments.sweep_report import write_sweep_report
 from fl_sim.runs.folder import LOCK_NAME, RunFolder, exclusive
+from fl_sim.runs.planning import defaults_kept_in
 from fl_sim.runs.resuming import check_resumable, is_complete
+from fl_sim.runs.summary import sound_summary
 
 log = logging.getLogger("fl_sim")
 
@@ -26,8 +28,13 @@ def check_sweep(sweep: Sweep, out: Path, runner: Runner) -> list[tuple[Cell, Raw
         raise InputError(f"{out} exists and is not a sweep folder. Choose another `out`.")
     unfinished = []
     defaulted: dict[str, object] = {}
+    kept: dict[str, RawSettings] = {}  # so that no method's row mixes two of its forms
+    for cell, _ in sweep.cells:
+        kept.setdefault(cell.method, {}).update(defaults_kept_in(RunFolder(out / cell.folder)))
     for cell, raw in sweep.cells:
         raw, folder = raw | {"out": str(out / cell.folder)}, RunFolder(out / cell.folder)
+        if not folder.has_progress() or folder.read_plan().first_format > 1:
+            raw["method_args"] = kept[cell.method] | raw.get("method_args", {})
         try:
             plan = runner.prepare(raw).plan
             if cell.searched and not (
@@ -44,7 +51,7 @@ def check_sweep(sweep: Sweep, out: Path, runner: Runner) -> list[tuple[Cell, Raw
                         f"and {value}), "
                         "so they would see different splits. Set it in the file."
                     )
-            finished = check_resumable(plan, folder) and is_complete(plan, folder)
+            finished = check_resumable(plan, folder) and is_complete(plan, sound_summary(folder))
             if not (finished and folder.report_file.exists()):
                 unfinished.append((cell, raw))
         except InputError as error:
@@ -72,7 +79,8 @@ def run_sweep(sweep: Sweep, out: Path) -> list[str]:
                 except (RunError, InputError) as error:
                     log.error("the cell %s failed: %s", cell.label, error)
                     failed.append(cell.label)
-            write_sweep_report(out)
+            for warning in write_sweep_report(out):
+                log.warning("%s", warning)
     return failed
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fl_sim.basics.errors import listing
 from fl_sim.basics.files import write_text
 from fl_sim.experiments import plots
 from fl_sim.experiments.figures import row_figures
@@ -16,9 +17,11 @@ from fl_sim.experiments.tables import clients_csv, figures_csv, sweep_tables
 
 _MOST_LINES = 40
 _MOST_SPLITS = 4
+_MOST_WARNINGS = 12
 
 
-def write_sweep_report(out: Path) -> None:
+def write_sweep_report(out: Path) -> list[str]:
+    """Returns the warnings that head it."""
     results = read_results(out)
     figures = [(row, row_figures(row, results)) for row in results.rows]
     tables = sweep_tables(results, figures)
@@ -40,9 +43,24 @@ def write_sweep_report(out: Path) -> None:
         *_swept_numbers(results),
         *_splits(results),
     ]
+    warnings = results.comparison_warnings() + _warnings_of(runs)
     done = len(runs) - len(unfinished)
     lead = f"{done} of {len(runs)} cells completed. Each has its own report, under cells/."
-    write_page(out / "report.html", f"Sweep: {results.name}", [lead], parts)
+    write_page(out / "report.html", f"Sweep: {results.name}", [lead], parts, warnings)
+    return warnings
+
+
+def _warnings_of(runs: list[Run]) -> list[str]:
+    cells: dict[str, list[str]] = {}
+    for run in runs:
+        for warning in run.summary.get("warnings", ()):
+            cells.setdefault(warning, []).append(f"({run.cell.label})")
+    lines = [
+        f"in {'every cell' if len(labels) == len(runs) > 1 else listing(labels, most=3)}, {warning}"
+        for warning, labels in cells.items()
+    ]
+    rest = [f"the cells' own reports have {len(lines) - _MOST_WARNINGS} more warnings."]
+    return lines[:_MOST_WARNINGS] + (rest if len(lines) > _MOST_WARNINGS else [])
 
 
 def _mean_curve(row: Row) -> np.ndarray:

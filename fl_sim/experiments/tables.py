@@ -6,9 +6,9 @@ from fl_sim.basics.terminal import percent
 from fl_sim.basics.text_files import csv_text
 from fl_sim.experiments.figures import spread
 from fl_sim.experiments.grid import shown
-from fl_sim.experiments.results import Results, Row
+from fl_sim.experiments.results import Results, Row, coverage_of
 from fl_sim.experiments.table_formats import Table, byte_size
-from fl_sim.runs.summary import mean_of_defined
+from fl_sim.server.headlines import mean_of_defined
 
 Figures = list[tuple[Row, dict[str, Any]]]
 
@@ -49,7 +49,8 @@ def sweep_tables(results: Results, figures: Figures) -> list[Table]:
 
 
 def _name(row: Row, numbers: dict[str, Any]) -> str:
-    remarks = [numbers["chosen"], row.status if row.status != "completed" else ""]
+    status = row.status if row.status != "completed" else ""
+    remarks = [numbers["chosen"], status, coverage_of(list(row.runs.values()))]
     return row.label + "".join(f" ({remark})" for remark in remarks if remark)
 
 
@@ -89,6 +90,7 @@ def _accuracy(results: Results, figures: Figures) -> Table:
         [
             "Each client is scored on its own test split after the last round. The interval is "
             "paired by seed, and needs two seeds. Beat Local needs the method local in the sweep.",
+            *results.comparison_warnings(),
             *_subset_note(results),
         ],
     )
@@ -154,6 +156,11 @@ def _costs(figures: Figures) -> Table:
     )
 
 
+def _validation(row: Row, point: str) -> str:
+    among = coverage_of(row.candidates[point]) if point in row.validation else ""
+    return percent(row.validation.get(point)) + (among and f" ({among})")
+
+
 def _search(results: Results) -> Table:
     return Table(
         "Search",
@@ -162,14 +169,17 @@ def _search(results: Results) -> Table:
             [
                 row.label,
                 point,
-                percent(row.validation.get(point)),
+                _validation(row, point),
                 "yes" if point == row.chosen and row.validation else "",
             ]
             for row in results.rows
             for point in row.candidates
             if point
         ],
-        ["Chosen on the validation split alone, by the mean over seeds."],
+        [
+            "Chosen on the validation split alone, by the mean over seeds, among the values that "
+            "lost the fewest clients."
+        ],
     )
 
 
@@ -197,7 +207,11 @@ def _left_out_domains(results: Results) -> Table:
             mean_of_defined(rows[target].values(key)) if target in rows else None
             for target in targets
         ]
-        return "n/a" if None in means else percent(mean_of_defined(means))
+        runs = [run for row in rows.values() for run in row.runs.values() if key == "val_accuracy"]
+        among = coverage_of(runs)
+        return (
+            "n/a" if None in means else percent(mean_of_defined(means)) + (among and f" ({among})")
+        )
 
     return Table(
         "Accuracy on the domain left out, %",

@@ -1,5 +1,6 @@
 """From a run folder, or from a site's own state, to the model that was scored."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,17 +10,22 @@ import torch
 from fl_sim.basics.errors import InputError, suggestion
 from fl_sim.basics.kits import SiteKit, SiteState
 from fl_sim.basics.tensor_files import Tensors, load_tensors
-from fl_sim.clients.site_home import SNAPSHOT, localized, site_data
+from fl_sim.clients.history import SNAPSHOT, choose_run, describe_runs
+from fl_sim.clients.site_home import localized, require_same_method, site_data
 from fl_sim.clients.state import StateStore
 from fl_sim.data.selections import ClientData, load_selections
-from fl_sim.exports.standalone import Description, ExportedModel
-from fl_sim.methods.registry import create_method
+from fl_sim.exports.standalone import Description, ExportedModel, Origin
+from fl_sim.methods.registry import create_method, method_code
 from fl_sim.methods.workbench import Workbench
 from fl_sim.models.devices import borrowed_process, choose_device
 from fl_sim.plan import SERVER, Job, Plan, Turn
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.planning import fingerprint, weights_fingerprint
 from fl_sim.runs.splitting import split_data
+from fl_sim.runs.summary import sound_summary
+from fl_sim.server.state import State
+
+log = logging.getLogger("fl_sim")
 
 _ARCHITECTURE_KEYS = {
     "method",
@@ -32,21 +38,29 @@ _ARCHITECTURE_KEYS = {
 }
 
 
-def export_model(source: Path, client: str | None) -> ExportedModel:
+def export_model(source: Path, client: str | None, run: str | None = None) -> ExportedModel:
     """`source` is a run folder, a site's state, or the kit that holds that state."""
     for state in (SiteState(source), SiteState(SiteKit(source).default_state)):
         if state.about_file.exists():
             if client not in (None, name := state.read_about()["name"]):
                 raise InputError(f"{source} holds the state of '{name}', not of '{client}'.")
-            return site_model(state)
+            return site_model(state, run)
+    if run is not None and not (held := RunFolder(source).read_plan().job.run_id).startswith(run):
+        raise InputError(f"{source} holds the run {held}, not {run}. --run is for a site's runs.")
     return run_model(RunFolder(source), client)
 
 
-def finished_plan(folder: RunFolder) -> Plan:
-    plan = folder.read_plan()
-    if folder.read_summary().get("status") != "completed":
+def finished_state(folder: RunFolder) -> tuple[State, tuple[str, ...]]:
+    """The run's last state, and the warnings about its result."""
+    summary = sound_summary(folder)
+    if summary.get("status") == "completed":
+        return folder.read_state(), tuple(summary["warnings"])
+    if not folder.read_plan().own_loop:
         raise InputError(f"{folder.path} has not finished. Run its command again to resume it.")
-    return plan
+    # A wrapper's loop does not tell a strategy that it has ended early.
+    if not (state := folder.read_state()).round:
+        raise InputError(f"{folder.path} has no evaluated round. Run its ServerApp again.")
+    return state, (f"this is round {state.round} of the {state.plan.rounds} that were planned.",)
 
 
 @contextmanager
@@ -56,14 +70,18 @@ def bench_for(job: Job, weights: str) -> Iterator[Workbench]:
         raise InputError(
             f"the weights {job.settings.weights} have changed since the run. Restore them."
         )
+    if job.method_code not in ("", method_code(job.settings.method, job.method_root)):
+        raise InputError(
+            f"the method {job.settings.method} has changed since the run. Undo the edit."
+        )
     with borrowed_process():
         torch.set_num_threads(job.settings.threads)
         yield Workbench(job, choose_device("cpu" if job.settings.device == "cpu" else "auto"))
 
 
 def run_model(folder: RunFolder, client: str | None) -> ExportedModel:
-    plan = finished_plan(folder)
-    checkpoint, shared = folder.read_checkpoint()
+    state, warnings = finished_state(folder)
+    plan, checkpoint, shared = state.plan, state.checkpoint, state.shared
     if client is None or (client == plan.settings.target and client not in plan.holdings):
         if plan.names("private"):
             raise InputError(
@@ -79,8 +97,9 @@ def run_model(folder: RunFolder, client: str | None) -> ExportedModel:
         raise InputError(f"the model of '{client}' is on that site. Run `fl-sim export KIT` there.")
     version = checkpoint.versions.get(client, 0) if plan.names("private") else 0
     private = StateStore(folder.client(client), plan.job.run_id).load(version)
-    turn = Turn(round=plan.rounds, phase=plan.phases[-1].name, final=True)
-    received = {name: shared[name] for name in plan.phases[-1].receives.get(client, shared)}
+    turn, phase = plan.turn(state.round), plan.phase_at(state.round)[0]
+    received = {name: shared[name] for name in phase.receives.get(client, shared)}
+    origin = Origin(run=plan.job.run_id, round=turn.round, finished=turn.final, warnings=warnings)
     with bench_for(plan.job, plan.fingerprints["weights"]) as bench:
         data = load_selections(folder.split_file)[client]
         if (
@@ -89,7 +108,9 @@ def run_model(folder: RunFolder, client: str | None) -> ExportedModel:
             and not data["train"].cache.is_whole()
         ):
             data = _decode_again(plan, client)
-        return personalized(bench, client, turn, {**received, **private}, data, plan.stored_size)
+        return personalized(
+            bench, client, turn, {**received, **private}, data, plan.stored_size, origin
+        )
 
 
 def _decode_again(plan: Plan, client: str) -> ClientData:
@@ -103,18 +124,24 @@ def _decode_again(plan: Plan, client: str) -> ClientData:
 
 
 def site_model(state: SiteState, run_id: str | None = None) -> ExportedModel:
-    snapshots = list(
-        state.run(run_id).glob(SNAPSHOT) if run_id else state.path.glob(f"runs/*/{SNAPSHOT}")
-    )
-    if not snapshots:
-        raise InputError(f"{state.path} holds no model yet: no run has evaluated this site.")
-    latest = max(snapshots, key=lambda path: path.stat().st_mtime_ns)
-    tensors, note = load_tensors(latest)
+    run, runs = choose_run(state, run_id)
+    folder = state.path / "runs" / run.id
+    tensors, note = load_tensors(folder / SNAPSHOT)
     name, turn = state.read_about()["name"], Turn.model_validate(note["turn"])
+    warnings = [shortfall] if (shortfall := run.shortfall(turn)) else []
+    if run_id is None and run is not runs[-1]:
+        warnings.append(
+            f"the run {run.id} is not the latest: {runs[-1].id} came after it, and has left no "
+            "model on this site."
+        )
+    if run_id is None and (others := [one for one in runs if one.has_model and one is not run]):
+        log.info("--run chooses another of this site's runs: %s.", describe_runs(others))
+    origin = Origin(run=run.id, round=turn.round, finished=not shortfall, warnings=tuple(warnings))
     job = localized(Job.model_validate(note["job"]), state)
+    require_same_method(job, folder)
     with bench_for(job, note["weights"]) as bench:
-        data = site_data(job, name, latest.parent) if bench.phases[turn.phase].personalize else {}
-        return personalized(bench, name, turn, tensors, data, note["stored_size"])
+        data = site_data(job, name, folder) if bench.phases[turn.phase].personalize else {}
+        return personalized(bench, name, turn, tensors, data, note["stored_size"], origin)
 
 
 def personalized(
@@ -124,11 +151,16 @@ def personalized(
     tensors: Tensors,
     data: ClientData,
     stored_size: tuple[int, int],
+    origin: Origin,
 ) -> ExportedModel:
     bench.load(tensors, tensors)
     bench.personalize(client, turn, data)
     job = bench.job
+    for warning in origin.warnings:
+        log.warning("%s", warning)
     about = Description(
+        **origin.model_dump(),
+        method_code=method_code(job.settings.method, job.method_root),
         classes=job.classes,
         stored_size=stored_size,
         preprocessing=bench.preprocessor.preprocessing,

@@ -9,7 +9,8 @@ from fl_sim.basics.tensor_files import Tensors
 from fl_sim.clients.site_home import split_site
 from fl_sim.config import RawSettings, validate
 from fl_sim.data.selections import ClientData
-from fl_sim.exports.exporting import bench_for, finished_plan, personalized
+from fl_sim.exports.exporting import bench_for, finished_state, personalized
+from fl_sim.exports.standalone import Origin
 from fl_sim.methods.workbench import Workbench
 from fl_sim.plan import SERVER, Turn
 from fl_sim.runs.folder import RunFolder
@@ -20,7 +21,8 @@ _NEW_SITE = "new site"
 
 
 def onboard(run: RunFolder, given: RawSettings) -> dict[str, Any]:
-    plan, out = finished_plan(run), Path(given["out"])
+    state, warnings = finished_state(run)
+    plan, out = state.plan, Path(given["out"])
     require_unused(out)
     job = plan.job.model_copy(
         update={"settings": validate(plan.settings.model_dump() | _DEFAULTS | given)}
@@ -29,7 +31,7 @@ def onboard(run: RunFolder, given: RawSettings) -> dict[str, Any]:
     require_known_classes(data["train"].cache, job.classes, job.settings.data)
     if not len(data["test"]):
         raise InputError(f"{job.settings.data} leaves no test images to measure the result on.")
-    last, shared = plan.phases[-1], run.read_checkpoint()[1]
+    last, shared = plan.phases[-1], state.shared
     turns = [
         Turn(round=plan.rounds - last.rounds + n, phase=last.name)
         for n in range(1, job.settings.rounds + 1)
@@ -43,13 +45,23 @@ def onboard(run: RunFolder, given: RawSettings) -> dict[str, Any]:
             after = _accuracy(bench, client, turns[-1], tensors, data)
         except FloatingPointError as error:
             raise RunError(f"onboarding failed: {error}.") from error
-        personalized(bench, client, turns[-1], tensors, data, data["train"].cache.size).save(out)
+        if after < before:  # the model is saved all the same: test images must choose nothing
+            warnings += (
+                f"onboarding made the model worse: {before:.1f}% before, and {after:.1f}% after, "
+                f"on the site's {len(data['test'])} test images. "
+                "Try a lower --lr, or fewer --rounds.",
+            )
+        finished = state.checkpoint.final
+        origin = Origin(run=job.run_id, round=state.round, finished=finished, warnings=warnings)
+        size = data["train"].cache.size
+        personalized(bench, client, turns[-1], tensors, data, size, origin).save(out)
     counts = {"n_train": len(data["train"]), "n_test": len(data["test"])}
     summary = {
         "method": job.settings.method,
         "accuracy_before": before,
         "accuracy_after": after,
         **counts,
+        "warnings": list(warnings),
     }
     write_json(out / "summary.json", summary)
     return summary

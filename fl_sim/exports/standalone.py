@@ -1,11 +1,14 @@
 """An exported model: its folder, and the module that it loads as. Neither needs a run folder."""
 
+import logging
 import os
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import torch
 from PIL import Image
+from pydantic import AfterValidator, Field
 from torch import Tensor, nn
 
 from fl_sim.basics.errors import InputError, MachineError
@@ -16,20 +19,40 @@ from fl_sim.data.batches import Preprocessing, Preprocessor
 from fl_sim.data.decoding import UnreadableImageError, from_memory
 from fl_sim.data.image_files import read_image
 from fl_sim.data.listing import on_disk
-from fl_sim.methods.registry import create_method
+from fl_sim.methods.registry import create_method, method_code
 from fl_sim.methods.workbench import build_model
 from fl_sim.models.devices import autocast
 from fl_sim.models.layers import drop_twin
-from fl_sim.plan import Job, Record
+from fl_sim.plan import SERVER, Job, Record
 
 EXPORT_FORMAT = 1
 _ABOUT, _WEIGHTS = "model.json", "model.safetensors"
 
 
-class Description(Record):
+def _distinct(classes: tuple[str, ...]) -> tuple[str, ...]:
+    if len(set(classes)) < max(2, len(classes)):
+        raise ValueError("it should have two or more names, each once")
+    return classes
+
+
+_Side = Annotated[int, Field(ge=1)]
+
+
+class Origin(Record):
+    """Where a model comes from. Release 0.1.0 did not say."""
+
+    run: str | None = None
+    round: int | None = None
+    finished: bool | None = None
+    """Whether that round is a finished run's last."""
+    warnings: tuple[str, ...] = ()
+
+
+class Description(Origin):
     format: int = EXPORT_FORMAT
-    classes: tuple[str, ...]
-    stored_size: tuple[int, int]
+    method_code: str = ""
+    classes: Annotated[tuple[str, ...], AfterValidator(_distinct)]
+    stored_size: tuple[_Side, _Side]
     """The height and width at which training images were held, before resizing to `side`."""
     preprocessing: Preprocessing
     settings: dict[str, object]
@@ -46,6 +69,7 @@ class ExportedModel(nn.Module):
     def __init__(self, about: Description, tensors: Tensors, method_root: str = "") -> None:
         super().__init__()
         self.classes: list[str] = list(about.classes)
+        self.run, self.round, self.warnings = about.run, about.round, list(about.warnings)
         self._about = about
         self._settings = validate(about.settings)
         job = Job(
@@ -57,14 +81,21 @@ class ExportedModel(nn.Module):
         )
         method = create_method(job.settings, method_root or str(Path.cwd()))
         self.network = build_model(method, job, pretrained=False)
-        for phase in method._phases(self.network, job):
-            if phase.name == about.phase and phase.route:
-                phase.route(about.client)
+        phases = {phase.name: phase for phase in method._phases(self.network, job)}
+        if about.phase not in phases:
+            raise InputError(f"its phase '{about.phase}' is not one of {job.settings.method}'s.")
+        if route := phases[about.phase].route:
+            if about.client not in (SERVER, *about.clients):
+                raise InputError(f"its client '{about.client}' is not one of its clients.")
+            route(about.client)
+        if about.method_code not in ("", method_code(job.settings.method)):
+            self.warnings.append(f"the method {job.settings.method} has changed since the export.")
         drop_twin(self.network)
         for name, tensor in self.network.state_dict().items():
             if name not in tensors or tensors[name].shape != tensor.shape:
                 raise InputError(
-                    f"the exported weights lack {name} {tuple(tensor.shape)}. Was timm changed?"
+                    f"its weights lack {name} {tuple(tensor.shape)}. "
+                    "Were its classes, side or settings edited, or was timm changed?"
                 )
             tensor.copy_(torch.from_numpy(tensors[name]))
         self.eval()
@@ -107,6 +138,11 @@ def load(folder: str | os.PathLike[str]) -> ExportedModel:
         )
     about = read_record(folder / _ABOUT, Description, EXPORT_FORMAT)
     try:
-        return ExportedModel(about, load_tensors(folder / _WEIGHTS)[0])
+        model = ExportedModel(about, load_tensors(folder / _WEIGHTS)[0])
     except MachineError as error:
         raise InputError(str(error)) from error
+    except InputError as error:
+        raise InputError(f"{folder / _ABOUT}: {error}") from error
+    for warning in model.warnings:
+        logging.getLogger("fl_sim").warning("%s: %s", folder, warning)
+    return model

@@ -110,7 +110,7 @@ class A2XP(Prompting):
             return Reuse(
                 model.embedder,
                 lambda images, z: model.classify_mixed(images(), z),
-                weights_key(model.embedder),
+                f"{self.embedder} {weights_key(model.embedder)}",
             )
 
         def train(_: nn.Module, trainer: Trainer) -> None:

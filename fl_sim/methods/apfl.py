@@ -1,3 +1,4 @@
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -17,8 +18,9 @@ class APFL(Method):
 
     alpha: Annotated[Real, Field(ge=0, le=1)] = 0.25
     adaptive: bool = True
-    apart: bool = False
-    """As in FedPerfix's program: v trains alone, takes the mixture after a round, and is used."""
+    """Whether alpha is learned. It does not apply to `apart`, whose alpha is fixed."""
+    apart: bool = True
+    """As in FedPerfix's baseline: v trains alone, takes the mixture after a round, and is used."""
 
     def build(self, model: nn.Module) -> nn.Module:
         add_twin(model).alpha = nn.Parameter(torch.tensor([self.alpha]))
@@ -48,6 +50,19 @@ class APFL(Method):
     def personalize(self, model: nn.Module, trainer: Trainer) -> None:
         # The mixture has run with v's BatchNorm statistics, so they describe it.
         overwrite(model, twin(model).state_dict() | ({} if self.apart else _mixture(model)))
+
+    def _doubt(self, model: nn.Module) -> str:
+        if self.apart or model.get_parameter("alpha").item() >= self.alpha / 5:
+            return ""
+        return (
+            "APFL's alpha has collapsed to under a fifth of its start, so the model is close to "
+            "FedAvg's. Use apart=true, or adaptive=false."
+        )
+
+    def _remarks(self, given: Collection[str]) -> list[str]:
+        if self.apart and "adaptive" in given:
+            return ["`adaptive` does not apply to apart=true, whose alpha is fixed."]
+        return []
 
 
 def _mixture(model: nn.Module) -> dict[str, Tensor]:

@@ -1,6 +1,6 @@
 """What a method is."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -71,6 +71,14 @@ class Method:
 
     def _initialize(self, model: nn.Module) -> None:
         """Set shared tensors' first values. The server alone does this."""
+
+    def _doubt(self, model: nn.Module) -> str:
+        """Why a client's trained model may not be what the method promises."""
+        return ""
+
+    def _remarks(self, given: Collection[str]) -> list[str]:
+        """What to say of the `method-args` that were given."""
+        return []
 
     def _weight_sources(self, job: Job) -> list[tuple[str, str]]:
         """The `weights` and `model` of each pretrained network that clients must fetch."""

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import timm
 import torch
 from torch import Tensor, nn
 
@@ -104,9 +105,10 @@ class Feed:
         settings = self.job.settings
         where = (self.device.type, settings.threads, torch.__version__)
         how = (*where, settings.precision, self._pass_size)
-        name = digest(
-            reuse.key, self._selection.fingerprint(), repr(self._preprocessor.preprocessing), how
-        )
+        # Arguments such as num_heads change what a network computes, and none of its tensors.
+        network = (reuse.key, settings.model, repr(settings.model_args), timm.__version__)
+        images = (self._selection.fingerprint(), repr(self._preprocessor.preprocessing))
+        name = digest(network, images, how)
         path = self._selection.cache.folder / "embeddings" / f"{name}.safetensors"
         with suppress(MachineError):  # missing or damaged: compute them again
             return torch.from_numpy(load_tensors(path)[0]["embeddings"]).to(self.device, copy=True)

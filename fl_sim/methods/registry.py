@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
+from fl_sim.basics.code_digests import code_digest, loaded_code_digest
 from fl_sim.basics.errors import InputError, suggestion
 from fl_sim.config import Settings, dashed, describe_invalid
 from fl_sim.methods.a2xp import A2XP
@@ -76,6 +77,12 @@ def method_root(name: str) -> str:
     module = name.partition(":")[0]
     file = Path(getattr(sys.modules[module], "__file__", None) or "main").absolute()
     return str(file.parents[module.count(".") + (file.stem == "__init__")])
+
+
+def method_code(name: str, root: str = "", as_loaded: bool = False) -> str:
+    """A hash of a user's method. A built-in one has none."""
+    read = loaded_code_digest if as_loaded else code_digest
+    return "" if name in METHODS else read(method_class(name, root))
 
 
 def create_method(settings: Settings, root: str = "") -> Method:

@@ -33,6 +33,7 @@ class Trainer:
         locked: Collection[Tensor] = (),
         reuse: Reuse | None = None,
         replayer: Replayer | None = None,
+        may_skip_forward: bool = False,
     ) -> None:
         self.client = client
         self.round = server_round
@@ -43,6 +44,7 @@ class Trainer:
         self._locked = set(map(id, locked))
         self._reuse = reuse
         self._replayer = replayer
+        self._may_skip_forward = may_skip_forward
         self._loss_sum = torch.zeros((), device=feed.device)  # read once: reading waits for a GPU
         self._images_seen = 0
 
@@ -87,7 +89,7 @@ class Trainer:
 
         with _training_only(model, parameters):
             for positions in self._positions(epochs, steps):
-                self._count(backward(positions), len(positions))
+                self.record_loss(backward(positions), len(positions))
                 step.step()
                 step.zero_grad()
 
@@ -109,8 +111,13 @@ class Trainer:
         """Cross-entropy in the run's precision, with `weights` standing in for the model's own."""
         forward = model if weights is None else partial(torch.func.functional_call, model, weights)
         loss = self._cross_entropy(model, lambda: forward(images), labels)
-        self._count(loss, len(labels))
+        self.record_loss(loss, len(labels))
         return loss
+
+    def record_loss(self, loss: Tensor, images: int) -> None:
+        """Count a batch's mean loss in the run's `train_loss`, as `fit` and `loss` do."""
+        self._loss_sum.add_(loss.detach(), alpha=images)
+        self._images_seen += images
 
     def optimizer(self, parameters: Iterable[Any], *, lr: float | None = None) -> Optimizer:
         """A new optimizer of the run's kind."""
@@ -145,12 +152,8 @@ class Trainer:
         with _fixed_statistics(model.modules() if len(labels) == 1 else ()), self._feed.autocast():
             return functional.cross_entropy(predict().float(), labels)
 
-    def _count(self, loss: Tensor, images: int) -> None:
-        self._loss_sum.add_(loss.detach(), alpha=images)
-        self._images_seen += images
-
-    def _mean_loss(self) -> float:
-        return float(self._loss_sum) / max(1, self._images_seen)
+    def _mean_loss(self) -> float | None:
+        return float(self._loss_sum) / self._images_seen if self._images_seen else None
 
     def _reuse_for(
         self,
@@ -161,7 +164,7 @@ class Trainer:
     ) -> Reuse | None:
         if self._settings.augment != "none":
             return None
-        repeats = steps is None and self._epochs(epochs) > 1
+        repeats = self._may_skip_forward and steps is None and self._epochs(epochs) > 1
         if self._reuse is None and repeats and _is_fixed_below_head(model, parameters):
             return reuse_body(model, lasting=False)
         return self._reuse

@@ -26,6 +26,7 @@ from fl_sim.models.factory import create_network, preprocessing
 from fl_sim.models.layers import tensors_of
 from fl_sim.models.lean_layers import use_lean_layers
 from fl_sim.models.onednn import use_onednn
+from fl_sim.models.snapshots import Snapshot
 from fl_sim.models.weights import load_weights
 from fl_sim.plan import SERVER, Evaluation, Job, Role, TensorSpec, Turn
 
@@ -108,6 +109,9 @@ class Workbench:
         self._shared_in_place: Tensors | None = None
         self._frozen_in_place = True
         self._ready_to_score = False
+        self._trusted = trusted
+        # A user's method may change anything, and none of it may reach the next client.
+        self._snapshot = None if job.settings.method in METHODS else Snapshot(self.model)
 
     @cached_property
     def preprocessor(self) -> Preprocessor:
@@ -126,6 +130,9 @@ class Workbench:
 
     def load(self, shared: Tensors, private: Tensors) -> None:
         """Put a client's model in place. What is not given returns to its initial value."""
+        if self._snapshot:
+            self._snapshot.restore()
+            self._shared_in_place, self._frozen_in_place, self._ready_to_score = None, False, False
         if shared is not self._shared_in_place:
             self._fill(self.names("shared"), shared)
         if not self._frozen_in_place:
@@ -144,7 +151,8 @@ class Workbench:
 
     def read(self, names: Collection[str]) -> dict[str, np.ndarray]:
         """On a CPU these are views of the model: use them before the next `load`."""
-        return {name: self._tensors[name].detach().cpu().numpy() for name in names}
+        tensors = tensors_of(self.model) if self._snapshot else self._tensors  # it may rebind them
+        return {name: tensors[name].detach().cpu().numpy() for name in names}
 
     def feed(self, selection: Selection) -> Feed:
         return Feed(selection, self.job, self.preprocessor)
@@ -156,7 +164,9 @@ class Workbench:
         def attempt() -> Trainer:
             rng, feed = self._begin(client, turn, "train"), self.feed(data["train"])
             reuse = self._reuse(client, phase)
-            trainer = Trainer(feed, client, turn.round, rng, locked, reuse, self._replayer)
+            trainer = Trainer(
+                feed, client, turn.round, rng, locked, reuse, self._replayer, self._trusted
+            )
             self._shared_in_place = None
             phase.train(self.model, trainer)
             return trainer
@@ -170,7 +180,10 @@ class Workbench:
         def attempt(change: Callable[[nn.Module, Trainer], None]) -> None:
             rng, feed = self._begin(client, turn, "evaluate"), self.feed(data["train"])
             self._shared_in_place, self._frozen_in_place = None, False
-            change(self.model, Trainer(feed, client, turn.round, rng, replayer=self._replayer))
+            change(
+                self.model,
+                Trainer(feed, client, turn.round, rng, (), None, self._replayer, self._trusted),
+            )
 
         if phase.personalize and client != SERVER:
             self._repeatably(partial(attempt, phase.personalize))
@@ -204,6 +217,7 @@ class Workbench:
     ) -> tuple[Evaluation, np.ndarray | None]:
         """The scores, and the logits of the test images."""
         phase = self.phases[turn.phase]
+        warning = self.method._doubt(self.model)
         self.personalize(client, turn, data)
         feeds = {
             split: self.feed(data[split]) for split in ("val", "test") if len(data.get(split, ()))
@@ -216,7 +230,7 @@ class Workbench:
             observes = turn.final and "test" in feeds
             observed = phase.observe(client, feeds["test"]) if phase.observe and observes else {}
         scores = {split: score(logits[split], feed.labels) for split, feed in feeds.items()}
-        return Evaluation(**scores, observed=observed), logits.get("test")
+        return Evaluation(**scores, observed=observed, warning=warning), logits.get("test")
 
     def _logits(self, feed: Feed, reuse: Reuse | None) -> np.ndarray:
         predict = feed.predictor(self.model, reuse)

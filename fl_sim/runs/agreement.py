@@ -45,7 +45,9 @@ def plan_federation(settings: Settings, sites: list[str], ask: Ask) -> Prepared:
     images = {f"images of {site}": one.images for site, one in joined.items()}
     if earlier:
         holdings, images = earlier.holdings | holdings, earlier.fingerprints | images
-    plan, initial = plan_job(job, dict(sorted(holdings.items())), server, images, notes)
+    unlike = [site for site, one in joined.items() if one.code != job.method_code]
+    warnings = [f"the method's code differs from the server's on {listing(unlike)}."] * bool(unlike)
+    plan, initial = plan_job(job, dict(sorted(holdings.items())), server, images, notes, warnings)
     for site, one in joined.items():
         if site not in holdings:
             raise InputError(f"site '{site}' has no training images.")

@@ -2,34 +2,23 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 from filelock import FileLock, Timeout
-from pydantic import Field
 
 from fl_sim.basics.errors import InputError, MachineError
-from fl_sim.basics.files import read_json, read_record, write_json, write_text, writing
+from fl_sim.basics.files import read_json, read_record, replacing, write_json, write_text, writing
 from fl_sim.basics.names import file_name
-from fl_sim.basics.tensor_files import Tensors, load_tensors, save_tensors
-from fl_sim.plan import RUN_FORMAT, Evaluation, Plan, Record
-
-
-class Checkpoint(Record):
-    round: int = 0
-    versions: dict[str, int] = Field(default_factory=dict)
-    """Each client's last accepted round."""
-    record: dict[str, Any] = Field(default_factory=dict)
-    """The round's line in metrics.jsonl, which is appended only after the commit."""
-    evaluations: dict[str, Evaluation] = Field(default_factory=dict)
-    final: bool = False
-    """Whether it was evaluated as a run's last round."""
-    peak_memory: int = 0
-    """Of any process that trained a client, in bytes."""
+from fl_sim.basics.tensor_files import load_tensors, save_tensors
+from fl_sim.plan import RUN_FORMAT, Plan
+from fl_sim.runs.releases import migrated
+from fl_sim.server.state import Checkpoint, State
 
 
 @dataclass(frozen=True)
@@ -74,59 +63,92 @@ class RunFolder:
     def read_plan(self) -> Plan:
         if not self.plan_file.is_file():
             raise InputError(f"{self.path} is not a run folder: it has no {self.plan_file.name}.")
-        return read_record(self.plan_file, Plan, RUN_FORMAT)
+        return migrated(read_record(self.plan_file, Plan, RUN_FORMAT))
 
     def write_plan(self, plan: Plan) -> None:
         write_text(self.plan_file, plan.model_dump_json() + "\n")
         write_text(self.path / "config.toml", tomli_w.dumps(plan.settings.as_written()))
 
     def read_summary(self) -> dict[str, Any]:
-        return dict(read_json(self.summary_file)) if self.summary_file.exists() else {}
+        """Empty if it is missing or damaged, since the checkpoint holds all that it says."""
+        with suppress(InputError):
+            if isinstance(summary := read_json(self.summary_file), dict) and "status" in summary:
+                return summary
+        return {}
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_json(self.summary_file, summary)
 
-    def commit(self, checkpoint: Checkpoint, shared: Tensors) -> None:
+    def commit(self, state: State) -> None:
         """The rename inside `save_tensors` is the instant at which a round has happened."""
-        save_tensors(self.checkpoint_file, shared, checkpoint.model_dump(mode="json"))
-        if checkpoint.round:
-            with writing(self.metrics_file), self.metrics_file.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(checkpoint.record) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
+        checkpoint = state.checkpoint
+        pinned = {self._pinned_file(pin.round) for pin in checkpoint.pins.values()}
+        if (
+            previous := self._pinned_file(checkpoint.round - 1)
+        ) in pinned and not previous.exists():
+            self._keep_checkpoint_as(previous)
+        save_tensors(self.checkpoint_file, state.shared, checkpoint.model_dump(mode="json"))
+        for file in set(self.path.glob("checkpoint-*")) - pinned:
+            file.unlink()
 
-    def read_checkpoint(self) -> tuple[Checkpoint, Tensors]:
-        shared, note = load_tensors(self.checkpoint_file)
-        return Checkpoint.model_validate(note), shared
+    def append_metrics(self, checkpoint: Checkpoint) -> None:
+        with writing(self.metrics_file), self.metrics_file.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(checkpoint.record) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+    def read_state(self, pinned_round: int | None = None) -> State:
+        file = self.checkpoint_file if pinned_round is None else self._pinned_file(pinned_round)
+        shared, note = load_tensors(file)
+        return State(self.read_plan(), shared, Checkpoint.model_validate(note))
 
     def has_progress(self) -> bool:
+        """Whether it holds rounds that a run can go on from."""
+        if self.plan_file.exists() and self.read_plan().own_loop:
+            return False
         if self.metrics_file.exists():
             return True
-        return self.checkpoint_file.exists() and self.read_checkpoint()[0].round > 0
+        return self.checkpoint_file.exists() and self.read_state().round > 0
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """Whole lines only, since the last may be in the middle of being written."""
-        lines = (
-            self.metrics_file.read_bytes().split(b"\n")[:-1] if self.metrics_file.exists() else []
-        )
-        try:
-            return [json.loads(line) for line in lines]
-        except ValueError as error:
-            raise MachineError(
-                f"{self.metrics_file} is damaged: {error}. Restore it from a backup."
-            ) from error
+        """Up to the first line that is damaged, or in the middle of being written."""
+        records: list[dict[str, Any]] = []
+        with suppress(FileNotFoundError, ValueError, TypeError, KeyError):
+            for line in self.metrics_file.read_bytes().split(b"\n")[:-1]:
+                if (record := json.loads(line))["round"] != len(records) + 1:
+                    break
+                records.append(record)
+        return records
 
     def repair_metrics(self, checkpoint: Checkpoint) -> None:
-        """Finish the commit that a kill cut off between its rename and its line."""
-        records = self.read_metrics()
-        if len(records) < checkpoint.round - 1:
+        """Make the file end as the checkpoint does, after a kill, a power cut or going back."""
+        if not checkpoint.round:
+            self.metrics_file.unlink(missing_ok=True)
+        elif (text := self.mended_metrics(checkpoint)) is not None:
+            write_text(self.metrics_file, text)
+
+    def mended_metrics(self, checkpoint: Checkpoint) -> str | None:
+        """None if the file needs no mending."""
+        last, records = [*checkpoint.earlier_records, checkpoint.record], self.read_metrics()
+        if len(records) < (before := checkpoint.round - len(last)):
             raise MachineError(
-                f"{self.metrics_file} is damaged: it lacks committed rounds. "
-                "Restore it from a backup."
+                f"{self.metrics_file} is damaged from line {len(records) + 1}, which is further "
+                "back than the checkpoint can rebuild. Restore it from a backup."
             )
-        if checkpoint.round and len(records) != checkpoint.round:
-            kept = [*records[: checkpoint.round - 1], checkpoint.record]
-            write_text(self.metrics_file, "".join(json.dumps(record) + "\n" for record in kept))
+        text = "".join(json.dumps(record) + "\n" for record in [*records[:before], *last])
+        whole = self.metrics_file.exists() and self.metrics_file.read_bytes() == text.encode()
+        return None if whole else text
+
+    def _pinned_file(self, server_round: int) -> Path:
+        return self.path / f"checkpoint-{server_round:06}.safetensors"
+
+    def _keep_checkpoint_as(self, path: Path) -> None:
+        with replacing(path) as partial:
+            partial.unlink(missing_ok=True)
+            try:
+                partial.hardlink_to(self.checkpoint_file)
+            except OSError:  # some shared file systems have no links
+                shutil.copyfile(self.checkpoint_file, partial)
 
 
 LOCK_NAME = ".lock"

@@ -1,10 +1,13 @@
 """Everything that can be checked and decided before an engine starts. It writes no run folder."""
 
 import hashlib
+import logging
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,12 +18,21 @@ from fl_sim.config import RawSettings, Settings, is_weights_file, validate
 from fl_sim.data.listing import file_stamp
 from fl_sim.data.selections import ClientData, count
 from fl_sim.methods.base import Method, Phase
-from fl_sim.methods.registry import method_class, method_root, with_all_arguments
+from fl_sim.methods.footprint import require_room
+from fl_sim.methods.registry import (
+    create_method,
+    method_class,
+    method_code,
+    method_root,
+    with_all_arguments,
+)
 from fl_sim.methods.workbench import Workbench
 from fl_sim.models.devices import choose_device
 from fl_sim.models.factory import model_implied_by
 from fl_sim.models.weights import weights_file
-from fl_sim.plan import Holding, Job, PhasePlan, Plan, TensorSpec
+from fl_sim.plan import RUN_FORMAT, Holding, Job, PhasePlan, Plan, TensorSpec
+from fl_sim.runs.folder import RunFolder
+from fl_sim.runs.releases import FORMER_DEFAULTS, kept_defaults
 from fl_sim.runs.resuming import identity
 from fl_sim.runs.splitting import split_data
 
@@ -39,8 +51,21 @@ def resolve(raw: RawSettings) -> Settings:
     defaults = dict(method_class(plain.method, str(Path.cwd()))._defaults)
     if model := model_implied_by(plain.weights):
         defaults["model"] = model
-    settings = with_all_arguments(validate(defaults | raw))
+    settings = _as_it_began(with_all_arguments(validate(defaults | raw)), plain.method_args)
     return settings.model_copy(update={"out": settings.out or str(_default_out(settings))})
+
+
+def _as_it_began(settings: Settings, given: dict[str, Any]) -> Settings:
+    """With a method's former defaults, if this command began a run when they held."""
+    former = {k: v for k, v in FORMER_DEFAULTS.get(settings.method, {}).items() if k not in given}
+    then = settings.model_copy(update={"method_args": settings.method_args | former})
+    kept = former and defaults_kept_in(RunFolder(Path(then.out or _default_out(then))))
+    return then if kept == former else settings
+
+
+def defaults_kept_in(folder: RunFolder) -> dict[str, Any]:
+    has_begun = folder.plan_file.exists() and folder.has_progress()
+    return kept_defaults(folder.read_plan()) if has_begun else {}
 
 
 def _default_out(settings: Settings) -> Path:
@@ -58,7 +83,11 @@ def plan_simulation(raw: RawSettings) -> Prepared:
     holdings = {name: count(data, job.classes) for name, data in split.clients.items()}
     fingerprints = {f"images of {name}": fingerprint(data) for name, data in split.clients.items()}
     stored_size = split.clients[job.clients[0]]["train"].cache.size
-    plan, initial = plan_job(job, holdings, split.server, fingerprints, split.notes, stored_size)
+    plan, initial = plan_job(
+        job, holdings, split.server, fingerprints, split.notes, split.warnings, stored_size
+    )
+    for remark in create_method(settings)._remarks(raw.get("method_args", ())):
+        logging.getLogger("fl_sim").warning("%s", remark)
     return Prepared(plan, split.everyone(), initial)
 
 
@@ -73,6 +102,7 @@ def make_job(
         clients=clients,
         image_size=image_size,
         method_root=root,
+        method_code=method_code(settings.method),
     )
 
 
@@ -88,10 +118,12 @@ def plan_job(
     server: ClientData,
     fingerprints: dict[str, str],
     notes: list[str],
+    warnings: Sequence[str] = (),
     stored_size: tuple[int, int] | None = None,
 ) -> tuple[Plan, Tensors]:
     """The plan, and the shared tensors' first values."""
     settings = job.settings
+    require_room(job)
     bench = Workbench(job, torch.device("cpu"), shortcuts=False)
     phases = list(bench.phases.values())
     if settings.server_data and not any(phase.on_server for phase in phases):
@@ -111,6 +143,7 @@ def plan_job(
         ),
     }
     plan = Plan(
+        first_format=RUN_FORMAT,
         job=job,
         holdings=holdings,
         server=count(server),
@@ -123,6 +156,7 @@ def plan_job(
             "auto" if settings.federation and settings.device != "cpu" else settings.device
         ).type,
         notes=(*notes, *_method_notes(bench)),
+        warnings=(*warnings, *_method_warnings(bench)),
     )
     return plan, bench.read(bench.names("shared"))
 
@@ -183,15 +217,20 @@ def _plan_phase(bench: Workbench, phase: Phase) -> PhasePlan:
     )
 
 
+def _method_warnings(bench: Workbench) -> list[str]:
+    settings = bench.job.settings
+    frozen = sum(torch.Size(bench.specs[name].shape).numel() for name in bench.names("frozen"))
+    if settings.weights or 2 * frozen <= sum(p.numel() for p in bench.model.parameters()):
+        return []
+    return [
+        f"{settings.method} freezes a network whose weights are random. "
+        "Set `weights` for a real result."
+    ]
+
+
 def _method_notes(bench: Workbench) -> list[str]:
     settings = bench.job.settings
     notes = [phase.notice for phase in bench.phases.values() if phase.notice]
-    frozen = sum(torch.Size(bench.specs[name].shape).numel() for name in bench.names("frozen"))
-    if not settings.weights and 2 * frozen > sum(p.numel() for p in bench.model.parameters()):
-        notes.append(
-            f"{settings.method} freezes a network whose weights are random. "
-            "Set `weights` for a real result."
-        )
     if settings.target and bench.names("private"):
         notes.append(
             f"{settings.method} has no model for an unseen domain, "

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from fl_sim.basics.terminal import coverage
 from fl_sim.plan import Plan
 
 log = logging.getLogger("fl_sim")
@@ -32,7 +33,8 @@ class Progress:
         if record["train_loss"] is not None:
             parts.append(f"loss {record['train_loss']:.3f}")
         if record.get("accuracy_mean") is not None:
-            parts.append(f"accuracy {record['accuracy_mean']:.1f}%")
+            among = coverage(len(record["accuracies"]), len(plan.holdings))
+            parts.append(f"accuracy {record['accuracy_mean']:.1f}%{among and f' ({among})'}")
         # Another phase's rounds can take a hundred times as long, so only this one's are estimated.
         left = duration((phase.rounds - number) * sum(recent[-10:]) / len(recent[-10:]))
         parts.append(f"{left} left" + (" in this phase" if phase is not plan.phases[-1] else ""))
@@ -42,3 +44,5 @@ class Progress:
             log.warning("a GPU has no repeatable kernel for this model, so last bits will vary.")
         for client, reason in record["left_out"].items():
             log.warning("round %d left out %s: %s", self.committed, client, reason)
+        for client, reason in record.get("out_of_line", {}).items():
+            log.warning("round %d counted %s, but %s.", self.committed, client, reason)

@@ -13,8 +13,10 @@ from fl_sim.config import ARGUMENT_KEYS, LAUNCHER_KEYS, Settings, dashed, is_nam
 from fl_sim.data.selections import ClientData, save_selections
 from fl_sim.methods.registry import with_all_arguments
 from fl_sim.plan import Plan
-from fl_sim.runs.folder import LOCK_NAME, Checkpoint, RunFolder
-from fl_sim.runs.summary import unfinished
+from fl_sim.runs.folder import LOCK_NAME, RunFolder
+from fl_sim.runs.releases import legacy_warnings
+from fl_sim.runs.summary import mend, unfinished
+from fl_sim.server.state import State
 
 log = logging.getLogger("fl_sim")
 
@@ -62,6 +64,10 @@ def check_resumable(plan: Plan, folder: RunFolder) -> Plan | None:
     if not folder.has_progress():
         return None
     refuse_changes(settings_changes(earlier.settings, plan.settings), folder)
+    if earlier.job.method_code not in ("", plan.job.method_code):
+        refuse_changes(
+            [f"the method {plan.settings.method} has changed: its code was edited"], folder
+        )
     old, new = earlier.fingerprints, plan.fingerprints
     if changed := [key for key in old | new if old.get(key) != new.get(key)]:
         refuse_changes([f"its data has changed: {listing(changed)}"], folder)
@@ -93,11 +99,11 @@ def _check_rounds(earlier: Plan, plan: Plan, folder: RunFolder) -> None:
     if plan.rounds == earlier.rounds:
         return
     change = f"rounds was {earlier.settings.rounds}, and is now {plan.settings.rounds}"
-    checkpoint = folder.read_checkpoint()[0]
+    checkpoint = folder.read_state().checkpoint
     committed = checkpoint.round
     if plan.rounds == committed and checkpoint.final:
         return  # an extension was given up before it committed anything
-    if plan.rounds <= committed:
+    if plan.rounds < committed:
         raise InputError(
             f"{change}, but {folder.path} has committed {committed}. Raise it, "
             "or choose another `out`."
@@ -109,13 +115,8 @@ def _check_rounds(earlier: Plan, plan: Plan, folder: RunFolder) -> None:
         )
 
 
-def is_complete(plan: Plan, folder: RunFolder) -> bool:
-    summary = folder.read_summary()
-    return (
-        summary.get("status") == "completed"
-        and summary["rounds"] == plan.rounds
-        and folder.shared_file.exists()
-    )
+def is_complete(plan: Plan, summary: dict[str, Any]) -> bool:
+    return summary.get("status") == "completed" and summary["rounds"] == plan.rounds
 
 
 def open_run(plan: Plan, data: dict[str, ClientData], initial: Tensors, folder: RunFolder) -> Plan:
@@ -124,16 +125,21 @@ def open_run(plan: Plan, data: dict[str, ClientData], initial: Tensors, folder: 
     run_id = earlier.job.run_id if earlier else uuid.uuid4().hex
     plan = plan.model_copy(update={"job": plan.job.model_copy(update={"run_id": run_id})})
     if earlier:
-        checkpoint, _ = folder.read_checkpoint()
-        folder.repair_metrics(checkpoint)
+        mend(folder)
+        warnings = (*legacy_warnings(earlier), *plan.warnings)
+        plan = plan.model_copy(update={"first_format": earlier.first_format, "warnings": warnings})
         _warn_of_changed_bits(earlier, plan)
-        log.info("resuming %s after round %d", folder.path, checkpoint.round)
+        log.info("resuming %s after round %d", folder.path, len(folder.read_metrics()))
+    elif folder.metrics_file.exists():
+        log.warning("replacing the run that a ServerApp of your own left in %s.", folder.path)
+        for file in (folder.summary_file, folder.checkpoint_file, folder.metrics_file):
+            file.unlink(missing_ok=True)
     folder.write_plan(plan)
     save_selections(folder.split_file, data)
     shutil.rmtree(folder.exchange, ignore_errors=True)
     if not earlier:
-        folder.commit(Checkpoint(), initial)
-    if not is_complete(plan, folder):
+        folder.commit(State(plan, initial))
+    if not (earlier and is_complete(plan, folder.read_summary())):
         folder.write_summary(unfinished(plan, folder, "running"))
     return plan
 

@@ -17,6 +17,9 @@ from fl_sim.models.factory import MINI_MOST_SIDE, fixed_side
 from fl_sim.partitions.federation import partition, split_server
 from fl_sim.plan import SERVER
 
+_OF_WHAT_WAS_NOT_READ = ("skipped ", "ignored ")
+"""A source's other notes say that its images or labels may be misread."""
+
 
 @dataclass(frozen=True)
 class Split:
@@ -26,6 +29,7 @@ class Split:
     clients: dict[str, ClientData]
     server: ClientData
     notes: list[str]
+    warnings: list[str]
 
     def everyone(self) -> dict[str, ClientData]:
         return {**self.clients, SERVER: self.server}
@@ -54,7 +58,9 @@ def split_data(settings: Settings) -> Split:
     dealt = partition(samples, settings)
     clients = {name: select(images, split) for name, split in dealt.clients.items()}
     server = select(images, dealt.server) | servers_own_images(settings, side, classes)
-    notes = images.notes + warnings_about({**clients, SERVER: server})
+    notes = [note for note in images.notes if note.startswith(_OF_WHAT_WAS_NOT_READ)]
+    warnings = [note for note in images.notes if note not in notes]
+    warnings += warnings_about({**clients, SERVER: server})
     if is_named_data(settings.data) and Path(settings.data).is_dir():
         notes.append(
             f"this is the named set {settings.data}. For the folder, write ./{settings.data}."
@@ -62,7 +68,7 @@ def split_data(settings: Settings) -> Split:
     if "clients" in given and settings.clients != len(clients):
         notes.append(f"clients = {settings.clients} is ignored: this partition has {len(clients)}.")
     settings = settings.model_copy(update={"clients": len(clients)})
-    return Split(settings, classes, side, clients, server, notes)
+    return Split(settings, classes, side, clients, server, notes, warnings)
 
 
 def servers_own_images(settings: Settings, side: int, classes: tuple[str, ...]) -> ClientData:

@@ -1,33 +1,75 @@
-"""summary.json, and the accuracy figures that it shares with metrics.jsonl."""
+"""A run's results: summary.json and shared.safetensors, which both follow from the checkpoint."""
 
-from collections.abc import Iterable
+import logging
+from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
+from fl_sim.basics.errors import InputError, MachineError
+from fl_sim.basics.tensor_files import load_tensors, load_transient, save_tensors
 from fl_sim.plan import SERVER, Evaluation, Plan, Scores
-from fl_sim.runs.folder import Checkpoint, RunFolder
+from fl_sim.runs.doubts import warnings_about
+from fl_sim.runs.folder import RunFolder, exclusive
+from fl_sim.server.headlines import headline_scores, mean_of_defined
+from fl_sim.server.state import State
+
+log = logging.getLogger("fl_sim")
 
 MEDICAL_METRICS = ("balanced_accuracy", "macro_f1", "auc")
 
 
-def mean_of_defined(values: Iterable[float | None]) -> float | None:
-    defined = [value for value in values if value is not None]
-    return float(np.mean(defined)) if defined else None
+def write_results(folder: RunFolder, state: State) -> None:
+    save_tensors(folder.shared_file, state.shared)
+    folder.write_summary(completed(state, folder.read_metrics()))
 
 
-def accuracy_figures(evaluations: dict[str, Evaluation]) -> dict[str, Any]:
-    """Each client counts once, however many images it has."""
-    clients = {name: one for name, one in sorted(evaluations.items()) if name != SERVER}
-    tested = [one.test.accuracy for one in clients.values() if one.test]
-    on_server = evaluations.get(SERVER, Evaluation()).val
-    validated = [on_server] if on_server else [one.val for one in clients.values() if one.val]
-    return {
-        "accuracy_mean": mean_of_defined(tested),
-        "accuracy_std": float(np.std(tested)) if tested else None,
-        "accuracy_worst": min(tested, default=None),
-        "val_accuracy": mean_of_defined(scores.accuracy for scores in validated),
-    }
+def mend(folder: RunFolder) -> None:
+    """Rebuild from the checkpoint whatever is damaged. The caller holds the folder's lock."""
+    state = folder.read_state()
+    folder.repair_metrics(state.checkpoint)
+    stored = folder.read_summary()
+    if not (state.checkpoint.final and state.round == state.plan.rounds):
+        if not stored:
+            folder.write_summary(unfinished(state.plan, folder, "interrupted"))
+    elif stored.get("status", "completed") == "completed":
+        if not _has_shared_file(folder, state.plan):
+            log.warning("%s is damaged; rebuilding it from the checkpoint.", folder.shared_file)
+            save_tensors(folder.shared_file, state.shared)
+        if not stored:
+            log.warning("%s is damaged; rebuilding it from the checkpoint.", folder.summary_file)
+        if (summary := completed(state, folder.read_metrics())).keys() - stored.keys():
+            folder.write_summary(summary | stored)
+
+
+def sound_summary(folder: RunFolder) -> dict[str, Any]:
+    """For those who only read a run. The folder is written to only if it is damaged."""
+    plan, summary = folder.read_plan(), folder.read_summary()
+    done = summary.get("status") == "completed"
+    if folder.checkpoint_file.exists() and not (summary and _is_whole(folder, plan, done)):
+        with suppress(InputError), exclusive(folder.path):  # else it is running, or read-only
+            mend(folder)
+        summary = folder.read_summary()
+    if done and "warnings" not in summary:  # release 0.1.0 wrote none
+        records = folder.read_metrics()
+        state = State(plan, {}).recording(**records[-1] if records else {})
+        scored = sum(one["accuracy"] is not None for one in summary["clients"].values())
+        return summary | {"warnings": warnings_about(state, records), "clients_scored": scored}
+    return summary
+
+
+def _is_whole(folder: RunFolder, plan: Plan, done: bool) -> bool:
+    lines = folder.metrics_file.read_bytes() if folder.metrics_file.exists() else b""
+    records = len(folder.read_metrics())
+    if records != len(lines.splitlines()):
+        return False
+    return not done or (records == plan.rounds and _has_shared_file(folder, plan))
+
+
+def _has_shared_file(folder: RunFolder, plan: Plan) -> bool:
+    with suppress(MachineError):
+        # A user's ServerApp may have saved its own, which has no checksum.
+        (load_transient if plan.own_loop else load_tensors)(folder.shared_file)
+        return True
+    return False
 
 
 def unfinished(plan: Plan, folder: RunFolder, status: str, error: str = "") -> dict[str, Any]:
@@ -39,10 +81,11 @@ def unfinished(plan: Plan, folder: RunFolder, status: str, error: str = "") -> d
     return summary | ({"error": error} if error else {})
 
 
-def completed(plan: Plan, checkpoint: Checkpoint, records: list[dict[str, Any]]) -> dict[str, Any]:
+def completed(state: State, records: list[dict[str, Any]]) -> dict[str, Any]:
+    plan, checkpoint = state.plan, state.checkpoint
     target = checkpoint.evaluations.get(SERVER, Evaluation()).test
     clients = {
-        name: _client_figures(checkpoint.evaluations.get(name, Evaluation()))
+        name: _client_scores(checkpoint.evaluations.get(name, Evaluation()))
         | held.model_dump(exclude={"class_counts"})
         for name, held in plan.holdings.items()
     }
@@ -50,7 +93,9 @@ def completed(plan: Plan, checkpoint: Checkpoint, records: list[dict[str, Any]])
         "status": "completed",
         "method": plan.settings.method,
         "rounds": checkpoint.round,
-        **accuracy_figures(checkpoint.evaluations),
+        "warnings": warnings_about(state, records),
+        **headline_scores(checkpoint.evaluations),
+        "clients_scored": sum(one["accuracy"] is not None for one in clients.values()),
         **{
             f"{key}_mean": mean_of_defined(one[key] for one in clients.values())
             for key in MEDICAL_METRICS
@@ -69,8 +114,6 @@ def completed(plan: Plan, checkpoint: Checkpoint, records: list[dict[str, Any]])
     }
 
 
-def _client_figures(evaluation: Evaluation) -> dict[str, float | None]:
-    figures = (
-        evaluation.test.model_dump() if evaluation.test else dict.fromkeys(Scores.model_fields)
-    )
-    return figures | {"val_accuracy": evaluation.val.accuracy if evaluation.val else None}
+def _client_scores(evaluation: Evaluation) -> dict[str, float | None]:
+    test = evaluation.test.model_dump() if evaluation.test else dict.fromkeys(Scores.model_fields)
+    return test | {"val_accuracy": evaluation.val.accuracy if evaluation.val else None}

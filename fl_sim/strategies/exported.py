@@ -1,44 +1,18 @@
-"""The strategies that users put in their own ServerApp.
+"""The strategies that users put in their own ServerApp."""
 
-They carry real arrays, one client to a message, so that Flower's wrappers act on true weights.
-"""
-
-from pathlib import Path
 from typing import Any, ClassVar
 
-from flwr.app import ArrayRecord
-
 from fl_sim.basics.errors import InputError
-from fl_sim.config import normalize
-from fl_sim.messages import Wire
-from fl_sim.runs.folder import RunFolder, exclusive
-from fl_sim.strategies.federated import FederatedStrategy
-from fl_sim.strategies.rosters import SimulatedRoster
+from fl_sim.strategies.adapter import Adapter
 
 
-class _Exported(FederatedStrategy):
+class _Exported(Adapter):
     _method: ClassVar[str]
 
     def __init__(self, **settings: Any) -> None:
-        """Takes the settings of `fl_sim.run`, apart from `method`."""
-        from fl_sim.runs.planning import plan_simulation  # PyTorch loads only when it is needed
-        from fl_sim.runs.resuming import open_run
-
         if "method" in settings:
             raise InputError(f"{type(self).__name__} takes no `method`: it is {self._method}.")
-        prepared = plan_simulation(normalize({**settings, "method": self._method}, Path.cwd()))
-        folder = RunFolder(Path(prepared.plan.settings.out))
-        if folder.has_progress():
-            raise InputError(
-                f"{folder.path} holds a run whose state would be overwritten. Choose another `out`."
-            )
-        with exclusive(folder.path):
-            plan = open_run(prepared.plan, prepared.data, prepared.initial, folder)
-        super().__init__(plan, folder, Wire(), SimulatedRoster(batched=False), {})
-        self.initial_arrays: ArrayRecord = self._wire.pack(prepared.initial)
-        """The shared tensors' first values, for `start`."""
-        self.num_rounds: int = plan.rounds
-        """The rounds of all the method's phases together, for `start`."""
+        super().__init__(**settings, method=self._method)
 
 
 class FedAvg(_Exported):

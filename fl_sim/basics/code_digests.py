@@ -1,0 +1,167 @@
+"""A hash of a user's class, and of all the user's code that it reaches.
+
+Comments, docstrings and layout do not count, and nor does the rest of its file: a script may hold
+both a method and the call that runs it for more rounds.
+"""
+
+import ast
+import dis
+import inspect
+import site
+import symtable
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.util import find_spec, resolve_name
+from pathlib import Path
+from types import CodeType
+
+from fl_sim.basics.seeds import digest
+
+_EVERYTHING = "*"
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+_Reference = tuple[str, str]
+"""A module, and a name in it."""
+
+_last_read: dict[type, str] = {}
+
+
+def code_digest(kind: type) -> str:
+    """From the files as they are now."""
+    _last_read[kind] = digest(sorted(_code_of(kind)))
+    return _last_read[kind]
+
+
+def loaded_code_digest(kind: type) -> str:
+    """As this process last read it: later edits do not reach a class that is imported already."""
+    return _last_read.get(kind) or code_digest(kind)
+
+
+def _code_of(kind: type) -> Iterator[str]:
+    package = kind.__module__.partition(".")[0]
+    waiting = [(base.__module__, base.__qualname__.partition(".")[0]) for base in kind.__mro__]
+    if _file_of(kind.__module__) is None:  # typed into a notebook
+        for base in (base for base in kind.__mro__ if base.__module__ == kind.__module__):
+            yield from _bytecode_of(base)
+    seen: set[_Reference] = set()
+    modules: dict[str, list[ast.stmt]] = {}
+    reached: set[ast.stmt] = set()
+    while waiting:
+        module, name = reference = waiting.pop()
+        if reference in seen:
+            continue
+        seen.add(reference)
+        if module not in modules:
+            modules[module] = _statements(module, package)
+        for statement in modules[module]:
+            bound = _bound_by(statement)
+            if name == _EVERYTHING or name in bound or _EVERYTHING in bound:
+                reached.add(statement)
+                waiting += _references(statement, module)
+    yield from map(ast.unparse, reached)
+
+
+def _file_of(module: str) -> Path | None:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if module not in sys.modules and ("." not in module or _file_of(module.rpartition(".")[0])):
+        with suppress(ImportError, ValueError, AttributeError):  # imported inside a function
+            file = getattr(find_spec(module), "origin", None)
+    return Path(file) if file and file.endswith(".py") and Path(file).is_file() else None
+
+
+def _statements(module: str, package: str) -> list[ast.stmt]:
+    """None for a library, which is anything installed apart from the class's own package."""
+    top = module.partition(".")[0]
+    libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    if top == "fl_sim" or (file := _file_of(module)) is None:
+        return []
+    if top != package and any(map(file.is_relative_to, libraries)):
+        return []
+    try:
+        tree = ast.parse(file.read_bytes())
+    except SyntaxError:  # edited since it was imported, which is a change too
+        return []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | _Definition):
+            node.body = [one for one in node.body if not _is_docstring(one)] or [ast.Pass()]
+    return [part for one in tree.body if not _is_main_block(one) for part in _split_imports(one)]
+
+
+def _is_docstring(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+
+
+def _is_main_block(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test)
+
+
+def _split_imports(statement: ast.stmt) -> list[ast.stmt]:
+    if isinstance(statement, ast.ImportFrom):
+        return [ast.ImportFrom(statement.module, [one], statement.level) for one in statement.names]
+    return [statement]
+
+
+def _bound_by(node: ast.AST) -> set[str]:
+    """The module's names that a statement defines or changes."""
+    match node:
+        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+            return {node.name}
+        case ast.alias():
+            return {node.asname or node.name.partition(".")[0]}
+        case ast.Name(ctx=ast.Store()):
+            return {node.id}
+        case (
+            ast.Attribute(value=owner, ctx=ast.Store())
+            | ast.Subscript(value=owner, ctx=ast.Store())
+            | ast.Call(func=ast.Attribute(value=owner, attr="update" | "append" | "extend" | "add"))
+        ):
+            return {ast.unparse(owner).partition(".")[0].partition("[")[0]}
+    return {name for child in ast.iter_child_nodes(node) for name in _bound_by(child)}
+
+
+def _references(statement: ast.stmt, module: str) -> Iterator[_Reference]:
+    scopes = [symtable.symtable(ast.unparse(statement), module, "exec")]
+    for scope in scopes:
+        scopes += scope.get_children()
+        for symbol in scope.get_symbols():
+            if symbol.is_global() and symbol.is_referenced():
+                yield module, symbol.get_name()
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Import):
+            yield from ((one.name, _EVERYTHING) for one in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            is_package = (file := _file_of(module)) and file.stem == "__init__"
+            anchor = module if is_package else module.rpartition(".")[0]
+            with suppress(ImportError):
+                origin = resolve_name("." * node.level + (node.module or ""), anchor)
+                for one in node.names:
+                    yield origin, one.name
+                    yield f"{origin}.{one.name}", _EVERYTHING
+
+
+def _bytecode_of(kind: type) -> Iterator[str]:
+    """Of its functions and their module's that they call, with the plain values that they read."""
+
+    def instructions(code: CodeType) -> list[object]:
+        return [
+            instructions(one.argval) if inspect.iscode(one.argval) else _shown(one)
+            for one in dis.get_instructions(code)
+        ]
+
+    module = vars(sys.modules[kind.__module__])
+    named = [item for item in vars(kind).items() if not item[0].startswith("__")]
+    seen: set[str] = set()
+    for name, value in named:
+        if isinstance(value, int | float | str):
+            yield f"{name} = {value!r}"
+        elif inspect.isfunction(value) and value.__module__ == kind.__module__:
+            yield f"{name}: {instructions(value.__code__)}"
+            used = set(value.__code__.co_names) & module.keys() - seen
+            seen |= used
+            named += [(one, module[one]) for one in used]
+
+
+def _shown(instruction: dis.Instruction) -> str:
+    value = instruction.argval  # a set's order differs between processes
+    return f"{instruction.opname} {sorted(map(repr, value)) if type(value) is frozenset else value}"

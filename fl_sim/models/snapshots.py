@@ -1,0 +1,45 @@
+"""Undoing what a method did to a model, beyond the values of its stored tensors."""
+
+from copy import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+
+class Snapshot:
+    """A model's layers, hooks, attributes and unsaved buffers, as they are now.
+
+    A copy of the model would not do: a hook that closes over a layer would keep the original's.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._attributes = [(module, dict(vars(module))) for module in model.modules()]
+        self._containers: list[tuple[Any, Any]] = [
+            (value, copy(value))
+            for _, attributes in self._attributes
+            for value in attributes.values()
+            if isinstance(value, dict | list | set)
+        ]
+        self._parameters = [(one, one.data, one.requires_grad) for one in model.parameters()]
+        stored = set(map(id, model.state_dict(keep_vars=True).values()))
+        loose = [value for _, attributes in self._attributes for value in attributes.values()]
+        self._unsaved = [
+            (tensor, tensor.clone())
+            for tensor in (*model.buffers(), *loose)
+            if isinstance(tensor, torch.Tensor) and id(tensor) not in stored
+        ]
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for module, attributes in self._attributes:
+            vars(module).clear()
+            vars(module).update(attributes)
+        for container, contents in self._containers:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(contents)
+        for parameter, storage, trainable in self._parameters:
+            parameter.data = storage
+            parameter.requires_grad_(trainable)
+        for tensor, values in self._unsaved:
+            tensor.copy_(values)

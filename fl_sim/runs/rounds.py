@@ -1,0 +1,72 @@
+"""The loop that plays and commits rounds. Flower's own starts at round 1 and saves nothing."""
+
+import shlex
+import shutil
+from collections.abc import Callable
+from typing import Any
+
+from fl_sim.basics.errors import RunError
+from fl_sim.runs.folder import RunFolder
+from fl_sim.runs.summary import write_results
+from fl_sim.server.calls import Exchange
+from fl_sim.server.exchange import MessageExchange
+from fl_sim.server.round import catch_up, end_here, finishing_call, play
+from fl_sim.server.state import State
+from fl_sim.server.stopping import LAST_GOOD, DivergedError, is_over
+from fl_sim.server.transports import Transport
+
+OnCommit = Callable[[dict[str, Any]], None]
+
+
+def play_out(folder: RunFolder, transport: Transport, on_commit: OnCommit | None = None) -> None:
+    """Take a run folder from its last committed round to its summary."""
+    state, exchange = folder.read_state(), MessageExchange(transport, folder.split_file)
+    folder.repair_metrics(state.checkpoint)
+    try:
+        if not (is_over(state) and state.plan.settings.federation):  # planning has just waited
+            transport.await_clients(state.plan, resuming=bool(state.round))
+        if is_over(state):
+            state = _complete_last_round(folder, state, exchange)
+        while not is_over(state):
+            folder.commit(state := play(state, exchange))
+            folder.append_metrics(state.checkpoint)
+            if on_commit:
+                on_commit(state.checkpoint.record)
+        exchange(finishing_call(state))
+        write_results(folder, state)
+    except DivergedError as error:
+        raise RunError(_go_back(folder, state, error)) from error
+    finally:
+        shutil.rmtree(folder.exchange, ignore_errors=True)
+
+
+def _complete_last_round(folder: RunFolder, state: State, exchange: Exchange) -> State:
+    if not state.checkpoint.final:
+        state = end_here(state, exchange)
+    elif state.plan.settings.federation:
+        state = catch_up(state, exchange)
+    _replace_last_round(folder, state)
+    return state
+
+
+def _replace_last_round(folder: RunFolder, state: State) -> None:
+    folder.commit(state)
+    folder.repair_metrics(state.checkpoint)
+
+
+def _go_back(folder: RunFolder, state: State, error: DivergedError) -> str:
+    """Leave the folder at its last good round, and say what can be done from there."""
+    lines, checkpoint = [str(error)], state.checkpoint
+    for client, why in checkpoint.record.get("out_of_line", {}).items():
+        lines.append(f"In round {state.round}, {client} was counted although {why}.")
+    if error.weights_of == state.round and (good := checkpoint.pins.get(LAST_GOOD)):
+        state = folder.read_state(good.round)
+        others = {name: pin for name, pin in checkpoint.pins.items() if pin.round < good.round}
+        _replace_last_round(folder, state := state.noting(pins=others))
+    lines.append("Start again in another `out`, with a lower `lr` or without the cause.")
+    if state.round:
+        lines.append(f"Round {state.round} is the last good one, and the run is kept there.")
+    if ending := state.plan.ending_at(state.round):
+        out = shlex.quote(str(folder.path))
+        lines[-1] += f" To end it there, add: --rounds {ending.settings.rounds} --out {out}"
+    return "\n".join(lines)

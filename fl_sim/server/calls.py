@@ -1,0 +1,41 @@
+"""What a round asks of the clients and what it gets back, in terms that know no transport."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from fl_sim.basics.tensor_files import Tensors
+from fl_sim.messages import Report
+from fl_sim.plan import Turn
+from fl_sim.server.state import State
+
+SILENT = "it did not answer in time"
+
+
+@dataclass(frozen=True)
+class Call:
+    kind: Literal["train", "evaluate", "finish"]
+    state: State
+    turn: Turn
+    costs: dict[str, int]
+    """The clients to ask, each with the number of images that it will go through."""
+    own_splits: tuple[str, ...] = ()
+    """Those of its own images on which the server does the same."""
+
+
+@dataclass
+class Answers:
+    upload: Callable[[str], Tensors]
+    """Opens a client's tensors anew each time, so that only a few need be held at once."""
+    reports: dict[str, Report] = field(default_factory=dict)
+    """One for each party that was asked, in name order. One that failed has an `error`."""
+    bytes_down: int = 0
+
+    def succeeded(self) -> dict[str, Report]:
+        return {name: report for name, report in self.reports.items() if not report.error}
+
+    def failures(self) -> dict[str, str]:
+        return {name: report.error for name, report in self.reports.items() if report.error}
+
+
+Exchange = Callable[[Call], Answers]

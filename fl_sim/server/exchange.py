@@ -1,0 +1,124 @@
+"""From a round's call to Flower's messages, and from their replies to its answers."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from flwr.app import ArrayRecord, Message
+
+from fl_sim.basics.tensor_files import Tensors, byte_count
+from fl_sim.messages import Report, read_reports, read_upload, task_message
+from fl_sim.plan import SERVER
+from fl_sim.server.calls import SILENT, Answers, Call
+from fl_sim.server.transports import Transport
+
+if TYPE_CHECKING:
+    from fl_sim.server.own_work import OwnWork
+
+
+@dataclass
+class Outgoing:
+    call: Call
+    nodes: dict[str, set[int]]
+    """Those that may answer for each client."""
+    messages: list[Message] = field(default_factory=list)
+    bytes_down: int = 0
+
+
+class MessageExchange:
+    def __init__(self, transport: Transport, split_file: Path) -> None:
+        self.transport = transport
+        self._split_file = split_file
+        self._packed: tuple[Tensors, ArrayRecord] | None = None
+        self._own_work: OwnWork | None = None
+
+    def __call__(self, call: Call) -> Answers:
+        outgoing = self.address(call)
+        timeout = call.state.plan.settings.round_timeout
+        return self.read(outgoing, self.transport.deliver(outgoing.messages, timeout))
+
+    def address(self, call: Call, config: Mapping[str, Any] | None = None) -> Outgoing:
+        plan, checkpoint = call.state.plan, call.state.checkpoint
+        outgoing = Outgoing(call, {client: set() for client in call.costs})
+        for tensors, arrays, costs in self._audiences(call):
+            for seat in self.transport.seat(costs, first=len(outgoing.messages)):
+                kept = {
+                    name: [pin.versions.get(name, 0) for pin in checkpoint.pins.values()]
+                    for name in seat.clients
+                    if checkpoint.pins and call.kind != "evaluate"
+                }
+                versions = {name: checkpoint.versions.get(name, 0) for name in seat.clients}
+                task = self.transport.task(
+                    plan.job,
+                    kind=call.kind,
+                    turn=call.turn,
+                    versions=versions,
+                    kept=kept,
+                    queue=seat.queue,
+                )
+                outgoing.messages.append(task_message(task, arrays, seat.node, config=config))
+                for client in seat.clients:
+                    outgoing.nodes[client].add(seat.node)
+            outgoing.bytes_down += byte_count(tensors) * sum(bool(outgoing.nodes[c]) for c in costs)
+        return outgoing
+
+    def read(self, outgoing: Outgoing, replies: Iterable[Message]) -> Answers:
+        asked = outgoing.nodes
+        reports = {
+            client: Report(client=client, error=SILENT if nodes else "it is offline")
+            for client, nodes in sorted(asked.items())
+        }
+        carriers: dict[str, Message] = {}
+        for reply in replies:
+            node = reply.metadata.src_node_id
+            for report in _reports_in(reply, asked):
+                # A site cannot speak for another.
+                if node in asked.get(report.client, ()) and report.client not in carriers:
+                    self.transport.vet(report)
+                    reports[report.client] = report
+                    if not report.error:
+                        carriers[report.client] = reply
+        own: Tensors = {}
+        if outgoing.call.own_splits:
+            reports[SERVER], own = self._work_on_own_images(outgoing.call)
+
+        def upload(name: str) -> Tensors:
+            wire = self.transport.wire
+            return own if name == SERVER else wire.unpack(read_upload(carriers[name], name))
+
+        return Answers(upload, reports, outgoing.bytes_down)
+
+    def _audiences(self, call: Call) -> list[tuple[Tensors, ArrayRecord | None, dict[str, int]]]:
+        """The clients that receive the same tensors, with those tensors."""
+        if call.kind == "finish":
+            return [({}, None, call.costs)]
+        shared, wire = call.state.shared, self.transport.wire
+        if not self._packed or self._packed[0] is not shared:  # evaluated, then trained from
+            self._packed = shared, wire.pack(shared)
+        wire.keep_only(self._packed[1])
+        receives = call.state.plan.phase_at(call.turn.round)[0].receives
+        audiences: dict[tuple[str, ...] | None, dict[str, int]] = {}
+        for client, cost in call.costs.items():
+            audiences.setdefault(receives.get(client), {})[client] = cost
+        return [
+            (*self._packed, costs)
+            if names is None
+            else (some := {name: shared[name] for name in names}, wire.pack(some), costs)
+            for names, costs in audiences.items()
+        ]
+
+    def _work_on_own_images(self, call: Call) -> tuple[Report, Tensors]:
+        from fl_sim.server.own_work import OwnWork  # most runs' servers never load PyTorch
+
+        self._own_work = self._own_work or OwnWork(call.state.plan, self._split_file)
+        return self._own_work.answer(call)
+
+
+def _reports_in(reply: Message, asked: dict[str, set[int]]) -> list[Report]:
+    try:
+        if reply.has_error():
+            raise ValueError(str(reply.error.reason))
+        return read_reports(reply)
+    except (KeyError, ValueError) as error:
+        return [Report(client=name, error=f"it failed: {str(error)[:500]}") for name in asked]

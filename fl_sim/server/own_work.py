@@ -1,0 +1,34 @@
+"""What the server does with images of its own: A2XP's mixer, and the target domain's test."""
+
+from pathlib import Path
+
+import torch
+
+from fl_sim.basics.tensor_files import Tensors
+from fl_sim.data.selections import load_selections
+from fl_sim.messages import Report, check_finite
+from fl_sim.methods.workbench import Workbench
+from fl_sim.plan import SERVER, Plan
+from fl_sim.server.calls import Call
+
+
+class OwnWork:
+    def __init__(self, plan: Plan, split_file: Path) -> None:
+        torch.set_num_threads(plan.settings.threads)
+        self._bench = Workbench(plan.job, torch.device(plan.device))
+        self._data = load_selections(split_file)[SERVER]
+
+    def answer(self, call: Call) -> tuple[Report, Tensors]:
+        """As a client would: with a report, and the tensors that it trained."""
+        bench, data = self._bench, {split: self._data[split] for split in call.own_splits}
+        bench.load(call.state.shared, {})
+        try:
+            if call.kind == "evaluate":
+                evaluation = bench.evaluate(SERVER, call.turn, data)[0]
+                return Report(client=SERVER, evaluation=evaluation), {}
+            loss = bench.train(SERVER, call.turn, data)._mean_loss()
+            trained = bench.read(bench.sent_by(SERVER, bench.phases[call.turn.phase]))
+            check_finite(trained)
+        except FloatingPointError as error:
+            return Report(client=SERVER, error=str(error), diverged=True), {}
+        return Report(client=SERVER, loss=loss), {name: t.copy() for name, t in trained.items()}

@@ -1,0 +1,70 @@
+"""All that the server knows between two rounds. A run folder's checkpoint is this state."""
+
+import json
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from pydantic import Field
+
+from fl_sim.basics.tensor_files import Tensors
+from fl_sim.plan import Evaluation, Plan, Record
+
+_MOST_RECORD_CHARACTERS = 2**16
+
+
+class UpdateSize(Record):
+    length: float
+    batches: int
+
+
+class Pin(Record):
+    """An earlier round that the server and the clients keep, so that the run can go back to it."""
+
+    round: int
+    versions: dict[str, int]
+
+
+class Checkpoint(Record):
+    """The state, apart from its tensors."""
+
+    round: int = 0
+    versions: dict[str, int] = Field(default_factory=dict)
+    """Each client's last accepted round."""
+    record: dict[str, Any] = Field(default_factory=dict)
+    """The round's line in metrics.jsonl, which is appended only after the commit."""
+    earlier_records: tuple[dict[str, Any], ...] = ()
+    """The lines just before it, from which a damaged end of that file is rebuilt."""
+    evaluations: dict[str, Evaluation] = Field(default_factory=dict)
+    final: bool = False
+    """Whether it was evaluated as a run's last round."""
+    peak_memory: int = 0
+    """Of any process that trained a client, in bytes."""
+    usual_update: UpdateSize | None = None
+    """The largest that a typical client's has been in this phase."""
+    pins: dict[str, Pin] = Field(default_factory=dict)
+    """By the name of the rule that wants each."""
+
+    def last_records(self) -> list[dict[str, Any]]:
+        """Those up to this round's, as many as are worth writing with every commit."""
+        records = [*self.earlier_records, self.record] if self.round else []
+        sizes = [len(json.dumps(record)) for record in records]
+        while len(records) > 1 and sum(sizes) > _MOST_RECORD_CHARACTERS:
+            del records[0], sizes[0]
+        return records
+
+
+@dataclass(frozen=True)
+class State:
+    plan: Plan
+    shared: Tensors
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
+
+    @property
+    def round(self) -> int:
+        return self.checkpoint.round
+
+    def noting(self, **changes: Any) -> Self:
+        return replace(self, checkpoint=self.checkpoint.model_copy(update=changes))
+
+    def recording(self, **entries: Any) -> Self:
+        return self.noting(record=self.checkpoint.record | entries)

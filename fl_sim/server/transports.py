@@ -1,0 +1,185 @@
+"""The two ways to reach clients: on simulated workers, and on real sites."""
+
+import logging
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from fl_sim.basics.errors import EngineError, MachineError, RunError, listing
+from fl_sim.messages import FileWire, FlatWire, Report, Task, Wire, read_reports, task_message
+from fl_sim.plan import Job, Plan
+
+log = logging.getLogger("fl_sim")
+
+_NODE_WAIT_SECONDS = 120
+_START_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One message's node and clients."""
+
+    node: int
+    clients: list[str]
+    queue: str = ""
+    """Names the seats that have the same clients. Each goes to the first node to claim it."""
+
+
+class Transport(ABC):
+    grid: Grid
+    wire: Wire
+
+    @abstractmethod
+    def task(self, job: Job, **fields: Any) -> Task: ...
+
+    @abstractmethod
+    def seat(self, costs: dict[str, int], first: int = 0) -> list[Seat]:
+        """`first` counts the messages that go out with these."""
+
+    @abstractmethod
+    def deliver(self, messages: Iterable[Message], timeout: float) -> list[Message]: ...
+
+    @abstractmethod
+    def await_clients(self, plan: Plan, resuming: bool) -> None: ...
+
+    def vet(self, report: Report) -> None:  # noqa: B027
+        """Raise if one client's failure is a reason to stop."""
+
+
+class Workers(Transport):
+    """Any node serves any client, from the run folder.
+
+    Flower hands a node ten messages a second at most, so one message carries many clients.
+    Each worker gets them all, the largest first, and claims one at a time: cores differ in speed.
+    """
+
+    def __init__(self, grid: Grid, folder: Path, exchange: Path) -> None:
+        self.grid, self.wire, self._folder = grid, FileWire(exchange), folder
+
+    def task(self, job: Job, **fields: Any) -> Task:
+        return Task(job=job, wire=self.wire.kind, folder=str(self._folder), **fields)
+
+    def seat(self, costs: dict[str, int], first: int = 0) -> list[Seat]:
+        nodes, clients = self._nodes(first)[: len(costs)], _largest_first(costs)
+        queue = uuid.uuid4().hex if len(nodes) > 1 else ""
+        return [Seat(node, clients, queue) for node in nodes]
+
+    def deliver(self, messages: Iterable[Message], timeout: float) -> list[Message]:
+        """The ClientApp reports its clients' errors itself, so any other is the engine's."""
+        replies, missing = _collect(self.grid, messages, timeout, pause=0.01, until_error=True)
+        for reply in replies:
+            if reply.has_error():
+                raise EngineError(f"a worker died: {str(reply.error.reason).splitlines()[0][:300]}")
+        if missing:
+            raise EngineError(f"a worker gave no answer within round-timeout ({timeout:g} s).")
+        return replies
+
+    def await_clients(self, plan: Plan, resuming: bool) -> None:
+        """Each worker shows that it sees the run's folders."""
+        task = self.task(plan.job, kind="check", versions={plan.job.clients[0]: 0})
+        messages = [task_message(task, None, node, _START_SECONDS) for node in self._nodes()]
+        replies = self.deliver(messages, _START_SECONDS)
+        reports = [report for reply in replies for report in read_reports(reply)]
+        for report in reports:
+            if report.error:
+                raise RunError(report.error)
+        if plan.device == "cuda" and all(report.device == "cpu" for report in reports):
+            log.warning(
+                "this machine's GPU is unused, since Flower gives clients none by default. Add:\n"
+                "--federation-config 'num-supernodes=4 client-resources-num-cpus=1 "
+                "client-resources-num-gpus=0.25'"
+            )
+
+    def vet(self, report: Report) -> None:
+        if report.machine_fault:  # every client is on that machine
+            raise MachineError(report.error)
+
+    def _nodes(self, first: int = 0) -> list[int]:
+        """The ServerApp can start before any node has registered."""
+        deadline = time.monotonic() + _NODE_WAIT_SECONDS
+        while not (nodes := sorted(self.grid.get_node_ids())):
+            if time.monotonic() > deadline:
+                raise EngineError("no simulated node started.")
+            time.sleep(0.05)
+        return nodes[first % len(nodes) :] + nodes[: first % len(nodes)]
+
+
+class WrappedWorkers(Workers):
+    """Real arrays and one client to a message, so that Flower's wrappers act on true weights."""
+
+    def __init__(self, grid: Grid, folder: Path) -> None:
+        self.grid, self.wire, self._folder = grid, Wire(), folder
+
+    def seat(self, costs: dict[str, int], first: int = 0) -> list[Seat]:
+        nodes = self._nodes(first)
+        return [Seat(nodes[i % len(nodes)], [one]) for i, one in enumerate(_largest_first(costs))]
+
+
+class Sites(Transport):
+    """Each node is one site, known by the key that it was provisioned with."""
+
+    def __init__(self, grid: Grid, nodes: dict[str, int]) -> None:
+        self.grid, self.wire, self.nodes = grid, FlatWire(), nodes
+
+    def task(self, job: Job, **fields: Any) -> Task:
+        return Task(job=job.portable(), wire=self.wire.kind, **fields)
+
+    def seat(self, costs: dict[str, int], first: int = 0) -> list[Seat]:
+        return [Seat(self.nodes[site], [site]) for site in self.online(costs)]
+
+    def deliver(self, messages: Iterable[Message], timeout: float) -> list[Message]:
+        return _collect(self.grid, messages, timeout, pause=0.25, until_error=False)[0]
+
+    def await_clients(self, plan: Plan, resuming: bool) -> None:
+        self.wait(plan.settings.site_timeout, required=not resuming)
+
+    def online(self, sites: Iterable[str]) -> list[str]:
+        nodes = set(self.grid.get_node_ids())
+        return [site for site in sites if self.nodes[site] in nodes]
+
+    def wait(self, timeout: float, required: bool) -> None:
+        """A new run needs every site. One that resumes goes on without the absent."""
+        deadline = time.monotonic() + timeout
+        expected = {site for site, node in self.nodes.items() if node}
+        while absent := sorted(expected.difference(self.online(expected))):
+            if time.monotonic() > deadline:
+                if not required:
+                    return
+                raise RunError(
+                    f"these sites did not connect within site-timeout ({timeout:g} s): "
+                    f"{listing(absent)}.\n"
+                    "Start `fl-sim site` there, or revoke them with `fl-sim provision`."
+                )
+            time.sleep(0.5)
+
+
+def _largest_first(costs: dict[str, int]) -> list[str]:
+    return sorted(costs, key=lambda client: -costs[client])
+
+
+def _collect(
+    grid: Grid, messages: Iterable[Message], timeout: float, pause: float, until_error: bool
+) -> tuple[list[Message], bool]:
+    """The replies, and whether time ran out. Flower's loop is slower and never stops early."""
+    outgoing = list(messages)
+    waiting = set(grid.push_messages(outgoing)) if outgoing else set()
+    started = time.monotonic()
+    replies: list[Message] = []
+    while waiting:
+        arrived = list(grid.pull_messages(waiting))
+        replies += arrived
+        waiting -= {reply.metadata.reply_to_message_id for reply in arrived}
+        if not waiting or (until_error and any(reply.has_error() for reply in arrived)):
+            break
+        if (waited := time.monotonic() - started) > timeout:
+            return replies, True
+        # Asking takes a core from the workers, so a long wait asks less often.
+        time.sleep(max(pause, min(waited / 50, 0.1)))
+    return replies, False

@@ -1,0 +1,147 @@
+"""Flower's four hooks of a strategy, over the functions that make a round."""
+
+import logging
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Result, Strategy
+
+from fl_sim.basics.errors import InputError
+from fl_sim.config import normalize
+from fl_sim.messages import Wire
+from fl_sim.plan import SERVER, Evaluation
+from fl_sim.runs.folder import RunFolder, exclusive
+from fl_sim.runs.summary import unfinished, write_results
+from fl_sim.server import round as rounds
+from fl_sim.server.calls import Answers, Call
+from fl_sim.server.exchange import MessageExchange, Outgoing
+from fl_sim.server.headlines import headline_scores
+from fl_sim.server.state import State
+from fl_sim.server.transports import WrappedWorkers
+
+
+class Adapter(Strategy):
+    def __init__(self, *, equal_weights: bool = False, **settings: Any) -> None:
+        """Takes the settings of `fl_sim.run`. Flower's noise is sized for `equal_weights`."""
+        from fl_sim.runs.planning import plan_simulation  # PyTorch loads only when it is needed
+        from fl_sim.runs.resuming import open_run
+
+        prepared = plan_simulation(normalize(settings, Path.cwd()))
+        plan = prepared.plan.model_copy(update={"own_loop": True, "equal_weights": equal_weights})
+        self._folder = folder = RunFolder(Path(plan.settings.out))
+        if folder.has_progress():
+            raise InputError(
+                f"{folder.path} holds a run whose state would be overwritten. Choose another `out`."
+            )
+        with exclusive(folder.path):
+            plan = open_run(plan, prepared.data, prepared.initial, folder)
+        for note in (*plan.warnings, *plan.notes):
+            logging.getLogger("fl_sim").warning("%s", note)
+        self._state = State(plan, prepared.initial)
+        self._exchange: MessageExchange | None = None
+        self._outgoing: Outgoing | None = None
+        self._started = 0.0
+
+        self.initial_arrays: ArrayRecord = Wire().pack(prepared.initial)
+        """The shared tensors' first values, for `start`."""
+        self.num_rounds: int = plan.rounds
+        """The rounds of all the method's phases together, for `start`."""
+        self.clients_per_round: int = plan.clients_per_round
+        """For a wrapper's `num_sampled_clients`."""
+
+    def start(
+        self, grid: Grid, initial_arrays: ArrayRecord, num_rounds: int = 3, *rest: Any, **more: Any
+    ) -> Result:
+        self._end_at(num_rounds)
+        return super().start(grid, initial_arrays, num_rounds, *rest, **more)
+
+    def summary(self) -> None:
+        plan = self._state.plan
+        logging.getLogger("flwr").info(
+            "\t└──> %s: %d of %d clients a round, %d shared tensors",
+            plan.settings.method,
+            plan.clients_per_round,
+            len(plan.holdings),
+            len(plan.names("shared")),
+        )
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        if server_round > self._state.plan.rounds:
+            self._end_at(server_round)
+        self._started = time.monotonic()
+        self._take_up(server_round - 1, arrays)
+        return self._send(rounds.training_call(self._state), config, grid)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord, MetricRecord]:
+        self._state = rounds.after_training(self._state, self._read(replies))
+        loss = self._state.checkpoint.record["train_loss"]
+        return Wire().pack(self._state.shared), _metrics(train_loss=loss)
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        self._take_up(server_round, arrays)
+        if not server_round:  # a loop of the user's own may score the weights before any training
+            self._state = self._state.noting(
+                record=rounds.next_round(self._state).checkpoint.record
+            )
+        return self._send(rounds.evaluation_call(self._state), config, grid)
+
+    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
+        state = rounds.after_evaluation(self._state, self._read(replies))
+        self._state = state.recording(seconds=round(time.monotonic() - self._started, 4))
+        self._commit()
+        evaluations = state.checkpoint.evaluations
+        target = evaluations.get(SERVER, Evaluation()).test
+        return _metrics(
+            **headline_scores(evaluations), target_accuracy=target.accuracy if target else None
+        )
+
+    def _take_up(self, server_round: int, arrays: ArrayRecord) -> None:
+        """The loop is the user's: it may change the weights, skip a round or begin again."""
+        state = self._state
+        if state.round > server_round:
+            state = State(state.plan, {}).noting(versions=state.checkpoint.versions)
+        while state.round < server_round:
+            state = rounds.next_round(state)
+        self._state = replace(state, shared=Wire().unpack(arrays))
+
+    def _end_at(self, server_round: int) -> None:
+        plan = self._state.plan
+        if server_round != plan.rounds and (ending := plan.ending_at(server_round)):
+            self._state = replace(self._state, plan=ending)
+            self._folder.write_plan(ending)
+
+    def _send(self, call: Call, config: ConfigRecord, grid: Grid) -> list[Message]:
+        if not self._exchange or self._exchange.transport.grid is not grid:
+            transport = WrappedWorkers(grid, self._folder.path)
+            self._exchange = MessageExchange(transport, self._folder.split_file)
+        self._outgoing = self._exchange.address(call, config)
+        return self._outgoing.messages
+
+    def _read(self, replies: Iterable[Message]) -> Answers:
+        assert self._exchange and self._outgoing, "Flower configures a round before it aggregates"
+        return self._exchange.read(self._outgoing, replies)
+
+    def _commit(self) -> None:
+        """After evaluation, since only then has a wrapper's noise been added."""
+        state, folder = self._state, self._folder
+        folder.commit(state)
+        folder.repair_metrics(state.checkpoint)
+        if state.checkpoint.final:
+            write_results(folder, state)
+        else:
+            folder.write_summary(unfinished(state.plan, folder, "running"))
+
+
+def _metrics(**values: float | None) -> MetricRecord:
+    return MetricRecord({key: value for key, value in values.items() if value is not None})

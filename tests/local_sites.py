@@ -1,0 +1,54 @@
+"""The server's and the sites' own code, in one process, without Flower's network between them."""
+
+from pathlib import Path
+
+from samples import TINY
+
+from fl_sim.basics.files import write_json
+from fl_sim.basics.kits import SITE_STATE_VARIABLE
+from fl_sim.config import normalize
+from fl_sim.engines.inline import InlineGrid
+from fl_sim.experiments.runner import conduct
+from fl_sim.models.devices import borrowed_process
+from fl_sim.runs.agreement import plan_federation
+from fl_sim.runs.planning import resolve
+from fl_sim.runs.rounds import play_out
+from fl_sim.server.surveys import survey_sites
+from fl_sim.server.transports import Sites
+
+NODES = {"a": 11, "b": 12, "c": 13}
+
+
+class LocalSites(InlineGrid):
+    def __init__(self, monkeypatch):
+        super().__init__()
+        self.monkeypatch, self.online = monkeypatch, set(NODES)
+        for site in NODES:
+            self.point(site, Path("data", site))
+
+    def point(self, site, data):
+        about = {"name": site, "kit": "", "imports": "", "settings": {"data": str(data.absolute())}}
+        write_json(Path(site, "site.json"), {"format": 1, **about})
+
+    def get_node_ids(self):
+        return [NODES[site] for site in self.online]
+
+    def pull_messages(self, message_ids):
+        replies = []
+        for identifier in message_ids:
+            node = self._waiting[identifier].metadata.dst_node_id
+            with self.monkeypatch.context() as patch:
+                patch.setenv(SITE_STATE_VARIABLE, next(s for s in NODES if NODES[s] == node))
+                replies += super().pull_messages([identifier])
+        return replies
+
+    def train(self, provisioned=tuple(NODES), **settings):
+        given = TINY | {"federation": "kit", "site_timeout": 0.01, "out": "run"} | settings
+        transport = Sites(self, NODES)
+        with borrowed_process():
+            prepared = plan_federation(
+                resolve(normalize(given, Path.cwd())),
+                list(provisioned),
+                lambda kind, job: survey_sites(transport, kind, job),
+            )
+            return conduct(prepared, lambda folder, _: play_out(folder, transport))
