@@ -12,17 +12,21 @@ from fl_sim.basics.imports import heavy_imports
 
 if TYPE_CHECKING:
     from fl_sim import strategies
-    from fl_sim.exports.standalone import load
+    from fl_sim.aggregation.aggregator import Aggregator
+    from fl_sim.export.standalone import load
     from fl_sim.launcher import run
-    from fl_sim.methods.base import Method
-    from fl_sim.methods.trainer import Trainer
     from fl_sim.models.layers import layer_names
     from fl_sim.site import Site
+    from fl_sim.training.method import Method
+    from fl_sim.training.phases import Phase
+    from fl_sim.training.trainer import Trainer
 
 __version__ = "0.2.0"
 __all__ = [
+    "Aggregator",
     "InputError",
     "Method",
+    "Phase",
     "RunError",
     "Site",
     "Trainer",
@@ -33,20 +37,22 @@ __all__ = [
 ]
 
 # Imported on first use: PyTorch takes seconds to load, and several processes never need it.
-_HOMES = {
-    "Method": "fl_sim.methods.base",
+_MODULES = {
+    "Aggregator": "fl_sim.aggregation.aggregator",
+    "Phase": "fl_sim.training.phases",
+    "Method": "fl_sim.training.method",
     "Site": "fl_sim.site",
-    "Trainer": "fl_sim.methods.trainer",
+    "Trainer": "fl_sim.training.trainer",
     "layer_names": "fl_sim.models.layers",
-    "load": "fl_sim.exports.standalone",
+    "load": "fl_sim.export.standalone",
     "run": "fl_sim.launcher",
     "strategies": "fl_sim.strategies",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'fl_sim' has no attribute {name!r}")
     with heavy_imports():
-        home = import_module(_HOMES[name])
-        return home if name == "strategies" else getattr(home, name)
+        module = import_module(_MODULES[name])
+        return module if name == "strategies" else getattr(module, name)

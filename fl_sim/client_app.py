@@ -1,5 +1,5 @@
 """The Flower ClientApp, for `flwr run` and for use beside your own ServerApp."""
 
-from fl_sim.clients.app import app
+from fl_sim.client.app import app
 
 __all__ = ["app"]

@@ -1,13 +1,18 @@
-"""Internal: the home of `fl_sim.run`."""
+"""Internal: defines `fl_sim.run`."""
 
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fl_sim.basics.imports import heavy_imports
-from fl_sim.config import RawSettings, validate
-from fl_sim.engines.ray import RayEngine, cluster_address
-from fl_sim.settings_files import with_presets
+from fl_sim.engines.base import EngineSlot
+from fl_sim.engines.ray import start_early
+from fl_sim.settings.fields import Settings, validate
+from fl_sim.settings.files import with_presets
+
+if TYPE_CHECKING:
+    from fl_sim.runs.runner import Runner
 
 
 def run(**settings: Any) -> dict[str, Any]:
@@ -17,19 +22,22 @@ def run(**settings: Any) -> dict[str, Any]:
     Bad input raises InputError before training starts, and a run that stops raises RunError.
     Progress goes to the logger "fl_sim".
     """
-    return launch(with_presets(settings, Path.cwd()))[0]
+    return launch(validate(with_presets(settings, Path.cwd())))[0]
 
 
-def launch(raw: RawSettings) -> tuple[dict[str, Any], str]:
+def launch(settings: Settings) -> tuple[dict[str, Any], str]:
     """The summary, and the run folder."""
-    settings, early = validate(raw), None
-    with ExitStack() as stack:
-        if settings.engine == "ray" and not settings.federation:
-            # Flower's SuperLink starts while this process loads PyTorch and checks the data.
-            early = stack.enter_context(closing(RayEngine(cluster_address(settings))))
-        with heavy_imports():
-            from fl_sim.experiments.runner import Runner
-
-        runner = stack.enter_context(Runner(early))
-        prepared = runner.prepare(raw)
+    with open_runner(first=settings) as runner:
+        prepared = runner.prepare(settings)
         return runner.run(prepared), prepared.plan.settings.out
+
+
+@contextmanager
+def open_runner(first: Settings | None = None) -> Iterator["Runner"]:
+    with closing(EngineSlot()) as slot:
+        if first:
+            start_early(slot, first)
+        with heavy_imports():
+            from fl_sim.reports import run_report
+            from fl_sim.runs.runner import Runner
+        yield Runner(slot, run_report.write_run_report)

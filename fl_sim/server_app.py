@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,10 @@ from flwr.serverapp import Grid, ServerApp
 
 from fl_sim.basics.errors import EngineError, InputError, RunError
 from fl_sim.basics.terminal import describe_result, show_log
-from fl_sim.config import normalize
-from fl_sim.engines.mailbox import Mailbox
-from fl_sim.plan import Job
-from fl_sim.runs.folder import RunFolder
-from fl_sim.runs.rounds import play_out
-from fl_sim.server.surveys import survey_sites
-from fl_sim.server.transports import Sites, Workers
+from fl_sim.engines import link
+from fl_sim.runs.requests import answer
+from fl_sim.settings.fields import validate
+from fl_sim.settings.layers import normalize
 
 __all__ = ["app"]
 
@@ -27,10 +25,8 @@ app = ServerApp()
 def _main(grid: Grid, context: Context) -> None:
     config = context.run_config
     show_log(sys.stdout)
-    if "mailbox" in config:
-        Mailbox(Path(str(config["mailbox"]))).serve(
-            lambda request: _answer(grid, request), int(config["launcher"])
-        )
+    if "link" in config:
+        link.serve(str(config["link"]), partial(answer, grid))
         return
     try:
         _run_from_config(grid, {key: value for key, value in config.items() if value != ""})
@@ -40,27 +36,17 @@ def _main(grid: Grid, context: Context) -> None:
         raise  # so that `flwr ls` shows the run as failed
 
 
-def _answer(grid: Grid, request: dict[str, Any]) -> object:
-    if "survey" in request:
-        job = Job.model_validate(request["job"])
-        surveys = survey_sites(Sites(grid, request["nodes"]), request["survey"], job)
-        return {site: survey.model_dump(mode="json") for site, survey in surveys.items()}
-    folder = RunFolder(Path(request["run"]))
-    nodes = request.get("nodes")
-    play_out(folder, Sites(grid, nodes) if nodes else Workers(grid, folder.path, folder.exchange))
-    return None
-
-
 def _run_from_config(grid: Grid, given: dict[str, Any]) -> None:
     """Under plain `flwr run` there is no launcher, so the ServerApp plans and reports too."""
-    from fl_sim.experiments.runner import conduct
+    from fl_sim.reports.run_report import write_run_report
+    from fl_sim.runs.conducting import conduct
     from fl_sim.runs.planning import plan_simulation
+    from fl_sim.runs.resolving import resolve
 
-    prepared = plan_simulation(normalize(given, Path.cwd()))
+    prepared = plan_simulation(resolve(validate(normalize(given, Path.cwd()))))
     summary = conduct(
         prepared,
-        lambda folder, progress: play_out(
-            folder, Workers(grid, folder.path, folder.exchange), progress.show
-        ),
+        lambda folder, progress: answer(grid, {"run": str(folder.path)}, progress.show),
+        write_run_report,
     )
     print(describe_result(summary, prepared.plan.settings.out))

@@ -1,4 +1,4 @@
-"""Internal: the home of `fl_sim.Site`, the client SDK."""
+"""Internal: defines `fl_sim.Site`, the client SDK."""
 
 import os
 import threading
@@ -11,13 +11,15 @@ from typing import Any, Self
 from torch.utils.data import Dataset
 
 from fl_sim.basics.errors import InputError, RunError, suggestion
-from fl_sim.basics.kits import SiteKit, SiteState
-from fl_sim.config import SITE_KEYS, normalize, validate
+from fl_sim.basics.locks import exclusive
+from fl_sim.client.site_state import SiteState
 from fl_sim.deployment.datasets import copy_dataset
+from fl_sim.deployment.kits import SiteKit
 from fl_sim.deployment.node import Node
-from fl_sim.exports.exporting import site_model
-from fl_sim.exports.standalone import ExportedModel
-from fl_sim.runs.folder import exclusive
+from fl_sim.export.exporting import site_model
+from fl_sim.export.standalone import ExportedModel
+from fl_sim.settings.fields import SITE_KEYS, validate
+from fl_sim.settings.layers import normalize
 
 PathLike = str | os.PathLike[str]
 

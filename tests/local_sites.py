@@ -2,16 +2,14 @@
 
 from pathlib import Path
 
-from samples import TINY
+from samples import TINY, resolved
 
 from fl_sim.basics.files import write_json
-from fl_sim.basics.kits import SITE_STATE_VARIABLE
-from fl_sim.config import normalize
+from fl_sim.client.site_state import SITE_STATE_VARIABLE
 from fl_sim.engines.inline import InlineGrid
-from fl_sim.experiments.runner import conduct
 from fl_sim.models.devices import borrowed_process
-from fl_sim.runs.agreement import plan_federation
-from fl_sim.runs.planning import resolve
+from fl_sim.runs.agreement import plan_on_sites
+from fl_sim.runs.conducting import conduct
 from fl_sim.runs.rounds import play_out
 from fl_sim.server.surveys import survey_sites
 from fl_sim.server.transports import Sites
@@ -46,9 +44,9 @@ class LocalSites(InlineGrid):
         given = TINY | {"federation": "kit", "site_timeout": 0.01, "out": "run"} | settings
         transport = Sites(self, NODES)
         with borrowed_process():
-            prepared = plan_federation(
-                resolve(normalize(given, Path.cwd())),
+            prepared = plan_on_sites(
+                resolved(given),
                 list(provisioned),
                 lambda kind, job: survey_sites(transport, kind, job),
             )
-            return conduct(prepared, lambda folder, _: play_out(folder, transport))
+            return conduct(prepared, lambda folder, _: play_out(folder, transport), lambda _: None)

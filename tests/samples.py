@@ -15,8 +15,9 @@ from safetensors.torch import load_file
 
 import fl_sim
 from fl_sim import cli
-from fl_sim.config import normalize
 from fl_sim.runs.folder import RunFolder
+from fl_sim.settings.fields import validate
+from fl_sim.settings.files import with_presets
 
 ROOT = Path(__file__).parents[1]
 FL_SIM = [sys.executable, "-m", "fl_sim"]
@@ -93,17 +94,22 @@ def command(*words):
     return status, out.getvalue(), err.getvalue()
 
 
+def resolved(settings):
+    from fl_sim.runs.resolving import resolve
+
+    return resolve(validate(with_presets(settings, Path.cwd())))
+
+
 def prepare(settings):
     from fl_sim.runs.planning import plan_simulation
 
-    return plan_simulation(normalize(settings, Path.cwd()))
+    return plan_simulation(resolved(settings))
 
 
 def split_of(**settings):
-    from fl_sim.runs.planning import resolve
     from fl_sim.runs.splitting import split_data
 
-    return split_data(resolve(normalize(settings, Path.cwd())))
+    return split_data(resolved(settings))
 
 
 def shared(out):

@@ -20,8 +20,9 @@ import fl_sim
 from fl_sim.deployment.proxy import KEY_HEADER, key_header
 from fl_sim.deployment.watchdog import Watchdog
 from fl_sim.engines.processes import free_port, is_listening
-from fl_sim.messages import FlatWire, check_tensors
-from fl_sim.plan import TensorSpec
+from fl_sim.protocol.checks import check_tensors
+from fl_sim.protocol.plan import TensorSpec
+from fl_sim.protocol.wires import FlatWire
 from fl_sim.runs.agreement import agree_on_classes
 
 HIDDEN_ROUTES = [
@@ -131,7 +132,7 @@ def test_a_reply_with_the_wrong_tensors_is_refused(sent, cause):
         )
 
 
-def test_a_manifest_that_disagrees_with_its_array_is_refused():
+def test_a_layout_that_disagrees_with_its_array_is_refused():
     short, long = (FlatWire().pack({"w": np.ones(size, "f4")}) for size in (2, 3))
     short["float32"] = long["float32"]
     with pytest.raises(ValueError, match="lists 2 numbers, and it sent 3"):

@@ -5,14 +5,15 @@ import torch
 from samples import assert_close_to_the_cpu_at_fp32, metrics, prepare, shared
 
 import fl_sim
-from fl_sim.methods.workbench import Workbench
-from fl_sim.plan import Turn
+from fl_sim.methods.registry import workbench
+from fl_sim.protocol.plan import Turn
+from fl_sim.training.workbench import Workbench
 
 
 def test_training_stays_on_its_device_and_never_waits_for_a_value(each_method):
     """The meta device refuses to mix with the CPU's tensors, and has no values to read."""
     prepared = prepare(each_method | {"augment": "crop", "image_size": 16})
-    bench = Workbench(prepared.plan.job, torch.device("meta"))
+    bench = workbench(prepared.plan.job, torch.device("meta"))
     for name, phase in bench.phases.items():
         object.__setattr__(phase, "reuse", None)  # its key is a checksum of values
         trainer = bench.train("c00", Turn(round=1, phase=name), prepared.data["c00"])

@@ -16,7 +16,7 @@ from processes import wait_for
 from samples import FL_SIM, ROOT, command, flags, metrics, outcome, prepare, shared
 
 import fl_sim
-from fl_sim.clients import runtime
+from fl_sim.client import runtime
 from fl_sim.engines.inline import InlineGrid
 from fl_sim.engines.ray import Resources
 from fl_sim.engines.sizing import workers_per_gpu
@@ -218,7 +218,7 @@ assert random.getstate() == state and gc.isenabled()
     ("workers", "gpus", "share"), [(3, 1, 0.3333), (5, 2, 0.3333), (2, 4, 1.0), (2, 0, 0.0)]
 )
 def test_workers_shares_fit_on_the_gpus(workers, gpus, share):
-    assert f"client-resources-num-gpus={share} " in Resources(workers, 1, gpus).federation_config()
+    assert f"client-resources-num-gpus={share} " in Resources(workers, 1, gpus).simulation_config()
 
 
 def test_clients_per_gpu_follow_the_measured_memory():

@@ -8,12 +8,13 @@ import signal
 from pathlib import Path
 
 import pytest
-from samples import command, flags, metrics, outcome, private, write_npz
+from samples import command, flags, metrics, outcome, prepare, private, write_npz
 
 import fl_sim
 from fl_sim.basics import tensor_files
-from fl_sim.config import normalize
-from fl_sim.runs.folder import exclusive
+from fl_sim.basics.locks import exclusive
+from fl_sim.engines.base import EngineSlot
+from fl_sim.runs.runner import Runner
 
 FAULTY = {"method": "faulty:Faulty", "rounds": 3}
 
@@ -192,8 +193,7 @@ def test_a_newer_format_is_refused(tiny):
 
 def run_until_killed(settings, instant):
     """SIGKILL this process at its `instant`th chance: in or after a write, or in training."""
-    from fl_sim.experiments import runner
-    from fl_sim.methods.trainer import Trainer
+    from fl_sim.training.trainer import Trainer
 
     passed = []
 
@@ -213,14 +213,13 @@ def run_until_killed(settings, instant):
         replace(old, new)
         chance(f"after {new.name}")
 
-    def stepping(*arguments, loss=Trainer._cross_entropy):
+    def stepping(*arguments, loss=Trainer._loss_of):
         chance("training")
         return loss(*arguments)
 
-    prepared = runner.Runner().prepare(normalize(settings, Path.cwd()))
-    tensor_files.save_file, Path.replace, Trainer._cross_entropy = saving, renaming, stepping
-    runner.write_run_report = lambda _: None
-    runner.Runner().run(prepared)
+    runner, prepared = Runner(EngineSlot(), report=lambda _: None), prepare(settings)
+    tensor_files.save_file, Path.replace, Trainer._loss_of = saving, renaming, stepping
+    runner.run(prepared)
     Path(settings["out"]).with_suffix(".json").write_text(json.dumps(passed))
 
 
@@ -229,9 +228,7 @@ def test_sigkill_at_seeded_instants_repeats_no_committed_round_and_changes_no_bi
     tiny, tiny_a2xp, tmp_path, method
 ):
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(
-        ["fl_sim.experiments.runner", "fl_sim.clients.runtime", "test_faults"]
-    )
+    processes.set_forkserver_preload(["fl_sim.runs.runner", "fl_sim.client.runtime", "test_faults"])
     settings = (tiny_a2xp if method == "a2xp" else tiny | {"rounds": 3}) | {"method": method}
 
     def attempt(name, instant):

@@ -59,7 +59,7 @@ def test_replayed_steps_give_the_bits_of_plain_ones(tiny, change, precision, rep
     fl_sim.run(**settings)
     assert replays
     replays.clear()
-    monkeypatch.setattr("fl_sim.methods.replay._has_room", lambda: False)
+    monkeypatch.setattr("fl_sim.models.speedups.replay._has_room", lambda: False)
     fl_sim.run(**settings | {"out": "plain"})
     assert not replays
     assert outcome("run") == outcome("plain")

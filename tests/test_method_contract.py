@@ -6,10 +6,10 @@ import torch
 from samples import A2XP_ARGS, ROOT, TINY, TINY_RESNET, outcome, prepare, private, shared
 
 import fl_sim
-from fl_sim.clients import runtime
-from fl_sim.methods.registry import METHODS
-from fl_sim.methods.workbench import Workbench
+from fl_sim.client import runtime
+from fl_sim.methods.registry import METHODS, workbench
 from fl_sim.runs.folder import RunFolder
+from fl_sim.training.workbench import Workbench
 
 ARGUMENTS = {
     "a2xp": A2XP_ARGS,
@@ -66,7 +66,7 @@ def test_private_and_frozen_tensors_are_in_no_message_nor_in_a_file_that_one_ref
 
 def test_frozen_tensors_never_change_and_state_survives_between_rounds(settings, monkeypatch):
     plan, seen = prepare(settings).plan, []
-    fresh = Workbench(plan.job, torch.device("cpu"))
+    fresh = workbench(plan.job, torch.device("cpu"))
     train = Workbench.train
 
     def watched(bench, client, turn, data):

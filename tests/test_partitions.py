@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fl_sim import InputError
-from fl_sim.config import Settings
-from fl_sim.partitions.federation import partition, partition_site
-from fl_sim.partitions.samples import TEST, TRAIN, Samples
+from fl_sim.data.partitions.dealing import partition, partition_site
+from fl_sim.data.partitions.samples import TEST, TRAIN, Samples
+from fl_sim.settings.fields import Settings
 
 SCHEMES = st.sampled_from(["dirichlet", "iid", "shards", "domain", "domain-dirichlet"])
 ALPHAS = st.sampled_from([5e-324, 1e-9, 0.01, 0.5, 1e300])

@@ -10,12 +10,10 @@ import numpy as np
 import pytest
 from processes import wait_for
 from safetensors.numpy import load_file
-from samples import FL_SIM, ROOT, command, metrics
+from samples import FL_SIM, ROOT, command, metrics, resolved
 
 import fl_sim
 from fl_sim.engines.processes import free_port, is_listening
-from fl_sim.runs.planning import resolve
-from fl_sim.settings_files import with_presets
 
 STORED = ROOT / "tests/fixtures/format-1"
 DEFAULT_OUT = json.loads((STORED / "default-out.json").read_text())
@@ -37,7 +35,7 @@ def losses(summary):
 def default_out(line):
     presets, *options = line.split("--")
     given = dict(option.split() for option in options) | {"preset": presets.split()}
-    return Path(resolve(with_presets(given, Path.cwd())).out)
+    return Path(resolved(given).out)
 
 
 def test_a_finished_run_opens_exports_and_goes_on(stored):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 from sklearn import metrics
 
-from fl_sim.methods.scoring import score
+from fl_sim.objectives.single_label import score
 
 
 @given(seed=st.integers(0, 999), images=st.integers(1, 60), classes=st.integers(2, 6))

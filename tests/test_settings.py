@@ -7,13 +7,13 @@ import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import ROOT, TINY_RESNET, command, flags
+from samples import ROOT, TINY_RESNET, command, flags, resolved
 
 import fl_sim
-from fl_sim.config import LAUNCHER_KEYS, Settings, dashed, parse_arguments
 from fl_sim.methods.registry import METHODS
-from fl_sim.runs.planning import resolve
-from fl_sim.settings_files import presets, read_settings, with_presets
+from fl_sim.settings.fields import Settings, dashed, keys_where
+from fl_sim.settings.files import presets, read_settings, with_presets
+from fl_sim.settings.layers import parse_arguments
 
 
 @pytest.mark.parametrize(
@@ -60,14 +60,14 @@ def test_later_files_override_earlier_ones_and_paths_are_relative_to_their_file(
     Path("sub/mine.toml").write_bytes(
         'data = "é\\\\scans"\r\nLR = 0.5\r\n[method-args]\r\nhidden = 8\r\n'.encode("utf-16")
     )
-    settings = resolve(
+    settings = resolved(
         with_presets({"preset": ["fedperfix", "sub/mine.toml"], "rounds": 2}, tmp_path)
     )
     assert (settings.lr, settings.rounds, settings.batch_size) == (0.5, 2, 64)
     assert settings.data == str(tmp_path / "sub/é/scans")
     assert settings.method_args == {"hidden": 8, "scale": 1.5, "prefix": "add"}
     assert (
-        resolve(with_presets({"preset": "fedperfix", "method": "fedavg"}, tmp_path)).method_args
+        resolved(with_presets({"preset": "fedperfix", "method": "fedavg"}, tmp_path)).method_args
         == {}
     )
 
@@ -105,7 +105,7 @@ def test_arguments_as_text_equal_the_table(arguments):
 
 @pytest.mark.parametrize("name", presets())
 def test_every_preset_is_valid(name):
-    assert resolve(read_settings(name, Path())).method == (
+    assert resolved(read_settings(name, Path())).method == (
         name if name in METHODS else "a2xp" if "a2xp" in name else "fedperfix"
     )
 
@@ -116,9 +116,7 @@ def test_every_method_has_a_preset():
 
 def test_flwr_run_and_the_manual_know_every_key():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
-    assert set(declared) == {
-        dashed(key) for key in Settings.model_fields if key not in (*LAUNCHER_KEYS, "site_timeout")
-    }
+    assert set(declared) == {dashed(key) for key in keys_where(lambda tags: not tags.launcher)}
     assert set(map(dashed, Settings.model_fields)) <= set(
         re.findall(r"`([a-z-]+)`", (ROOT / "docs/settings.md").read_text())
     )

@@ -52,7 +52,8 @@ def test_a_site_that_failed_the_last_evaluation_still_hears_that_the_run_is_over
     sites, monkeypatch
 ):
     monkeypatch.setattr(
-        "fl_sim.clients.site_home.SiteHome.evaluated", lambda home, *_: 1 / (home._name != "b")
+        "fl_sim.client.site_storage.SiteStorage.evaluated",
+        lambda storage, *_: 1 / (storage._name != "b"),
     )
     assert sites.train()["clients"]["b"]["accuracy"] is None
     assert sent("b")[-1]["kind"] == "finish"

@@ -6,15 +6,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from samples import ROOT, command, flags, metrics, prepare, write_domains
+from samples import ROOT, command, flags, metrics, prepare, resolved, write_domains
 from scipy import stats
 
-from fl_sim.experiments.costs import count_flops
-from fl_sim.experiments.grid import read_sweep
-from fl_sim.methods.registry import create_method
-from fl_sim.methods.workbench import build_model, label_tensors
+from fl_sim.methods.registry import methods
 from fl_sim.models.factory import fixed_side
-from fl_sim.runs.planning import make_job, resolve
+from fl_sim.reports.costs import count_flops
+from fl_sim.runs.planning import make_job
+from fl_sim.sweeps.grid import read_sweep
+from fl_sim.training.assembly import build_model, label_tensors
 
 SWEEP_FILES = sorted(
     path for path in (ROOT / "experiments").rglob("*.toml") if "[grid]" in path.read_text()
@@ -170,12 +170,12 @@ def test_every_sweep_file_in_experiments_is_valid(path):
     """All that needs neither data nor weights: each cell's settings, and its model."""
     built = set()
     for _, raw in read_sweep(str(path), {}).cells:
-        settings = resolve(raw)
+        settings = resolved(raw)
         if (key := (settings.method, settings.model, str(settings.method_args))) not in built:
             built.add(key)
             job = make_job(settings, ("a", "b"), ("x", "y", "z"), fixed_side(settings) or 32)
             with torch.device("meta"):
-                method = create_method(settings)
+                method = methods.create(settings)
                 assert label_tensors(
                     method,
                     build_model(method, job, pretrained=False),

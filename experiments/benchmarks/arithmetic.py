@@ -9,9 +9,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fl_sim.basics.cores import usable_cores
 from fl_sim.data.selections import ClientData
-from fl_sim.methods.workbench import Workbench
-from fl_sim.models.onednn import linear
-from fl_sim.plan import Job, Turn
+from fl_sim.methods.registry import workbench
+from fl_sim.models.speedups.onednn import linear
+from fl_sim.protocol.plan import Job, Turn
 
 FIRST_TURN = Turn(round=1, phase="train")
 
@@ -30,11 +30,11 @@ def first_images(data: ClientData, count: int) -> ClientData:
 
 def count_operations(job: Job, data: ClientData, shortcuts: bool) -> Operations:
     settings = job.settings.model_copy(update={"compile": False, "precision": "fp32"})
-    bench = Workbench(
+    bench = workbench(
         job.model_copy(update={"settings": settings}), torch.device("meta"), shortcuts
     )
     on_gpu = settings.device == "cuda"  # which takes another way through the last block
-    with patch("fl_sim.models.class_token._pays_by_the_kernel", return_value=on_gpu):
+    with patch("fl_sim.models.speedups.class_token._pays_by_the_kernel", return_value=on_gpu):
         with FlopCounterMode(display=False) as training:
             bench.train(job.clients[0], FIRST_TURN, first_images(data, 1))
         with FlopCounterMode(display=False) as evaluation:

@@ -18,7 +18,7 @@ from fl_sim.basics.cores import usable_cores
 from fl_sim.basics.seeds import derive_seed
 from fl_sim.engines import guardian
 from fl_sim.engines.processes import free_port, quiet_environment
-from fl_sim.plan import Plan
+from fl_sim.protocol.plan import Plan
 
 HERE = Path(__file__).resolve().parent
 RIVALS = HERE / "rivals"

@@ -10,11 +10,10 @@ from subprocess import CalledProcessError
 
 from arithmetic import Operations, count_operations, peak_rate
 from contenders import CONTENDERS, Entry
-from figures import spread, table
-from workloads import Race
+from medians import spread, table
+from workloads import Race, prepare
 
 from fl_sim.runs.folder import RunFolder
-from fl_sim.runs.planning import plan_simulation
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ def run_race(race: Race, repeats: int, scratch: Path, raw: Path, pfl_python: str
     """The table. Each result is added to the file `raw` as soon as it is known."""
     entries: dict[str, tuple[Entry, Operations]] = {}
     for label, (contender, settings) in race.entrants.items():
-        prepared = plan_simulation(settings | {"cache_dir": str(scratch / "cache")})
+        prepared = prepare(settings | {"cache_dir": str(scratch / "cache")})
         plan, shortcuts = prepared.plan, contender.startswith("fl-sim")
         operations = count_operations(plan.job, prepared.data[plan.job.clients[0]], shortcuts)
         entries[label] = Entry(plan, scratch / "entry", pfl_python), operations

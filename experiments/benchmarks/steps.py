@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 from arithmetic import FIRST_TURN, count_operations, first_images, wait_for
-from figures import spread, table
-from workloads import SMALL, VIT_S, Settings, generate
+from medians import spread, table
+from workloads import SMALL, VIT_S, Settings, generate, prepare
 
-from fl_sim.methods.workbench import Workbench
-from fl_sim.runs.planning import plan_simulation
+from fl_sim.methods.registry import workbench
+from fl_sim.training.workbench import Workbench
 
 _CASES: dict[str, dict[str, tuple[Settings, int, int]]] = {
     # By device and label: the settings, FedPerfix's `hidden`, and the steps in one timing.
@@ -37,11 +37,11 @@ def compare_steps(device: str, timings: int, scratch: Path) -> str:
 
 def _compare(settings: Settings, hidden: int, steps: int, timings: int) -> dict[str, str]:
     fedperfix = {"method": "fedperfix", "method_args": {"hidden": hidden}}
-    prepared = [plan_simulation(settings), plan_simulation(settings | fedperfix)]
+    prepared = [prepare(settings), prepare(settings | fedperfix)]
     jobs, device = [one.plan.job for one in prepared], settings["device"]
     client = jobs[0].clients[0]
     data = first_images(prepared[0].data[client], steps * settings["batch_size"])
-    benches = [Workbench(job, torch.device(device)) for job in jobs]
+    benches = [workbench(job, torch.device(device)) for job in jobs]
 
     def milliseconds(bench: Workbench) -> float:
         started = time.perf_counter()

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import torch
 from arithmetic import FIRST_TURN
-from figures import table
-from workloads import SMALL, generate
+from medians import table
+from workloads import SMALL, generate, prepare
 
-from fl_sim.methods.workbench import Workbench
-from fl_sim.runs.planning import plan_simulation
+from fl_sim.methods.registry import workbench
 
 _KINDS = {
     "Matrix products": r"aten::(add)?mm|mkldnn::_linear",
@@ -27,10 +26,10 @@ _REST = "Python and autograd, with the profiler's own cost"
 def profile_turn(scratch: Path) -> str:
     # An average client. Four are scored for each that trains, so it has their test images too.
     settings = SMALL | generate(scratch, 2, train=562, test=750)
-    prepared = plan_simulation(settings | {"cache_dir": str(scratch / "cache")})
+    prepared = prepare(settings | {"cache_dir": str(scratch / "cache")})
     job = prepared.plan.job
     torch.set_num_threads(1)
-    bench, client = Workbench(job, torch.device("cpu")), job.clients[0]
+    bench, client = workbench(job, torch.device("cpu")), job.clients[0]
     columns = {}
     for label, work in (("Training", bench.train), ("Evaluation", bench.evaluate)):
         work(client, FIRST_TURN, prepared.data[client])

@@ -8,7 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from fl_sim.settings_files import read_settings
+from fl_sim.runs.planning import Prepared, plan_simulation
+from fl_sim.runs.resolving import resolve
+from fl_sim.settings.fields import validate
+from fl_sim.settings.files import read_settings
 
 Settings = dict[str, Any]
 
@@ -100,3 +103,7 @@ RACES: dict[str, Callable[[Settings, Path], Race]] = {
     "gpu-fp32": lambda _, scratch: _on_a_gpu(scratch, "fp32", rounds=3),
     "gpu-bf16": lambda _, scratch: _on_a_gpu(scratch, "bf16", rounds=5),
 }
+
+
+def prepare(settings: Settings) -> Prepared:
+    return plan_simulation(resolve(validate(settings)))

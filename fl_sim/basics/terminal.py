@@ -1,9 +1,16 @@
 """What a person sees in a terminal."""
 
+import io
 import logging
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Table
+from rich.text import Text
 
 _MOST_CLIENTS_LISTED = 100
 
@@ -21,9 +28,61 @@ class _Formatter(logging.Formatter):
         return prefix + printable(super().format(record)).replace("\n", "\n" + " " * len(prefix))
 
 
+@dataclass(frozen=True)
+class Bar:
+    """A log record's `bar`: how far a run is. Only a terminal draws it."""
+
+    done: int
+    total: int
+    replaces_line: bool = True
+
+
+class _TerminalHandler(logging.Handler):
+    def __init__(self, stream: TextIO) -> None:
+        super().__init__()
+        self._console = Console(file=stream, markup=False, highlight=False, emoji=False)
+        self._progress: Progress | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        bar: Bar | None = getattr(record, "bar", None)
+        if record.levelno >= logging.ERROR or (bar and not bar.replaces_line):
+            self._end_bar()
+        if not (bar and bar.replaces_line):
+            self._console.print(self.format(record), soft_wrap=True)
+        if bar:
+            self._draw(bar, self.format(record) if bar.replaces_line else "starting")
+
+    def close(self) -> None:
+        self._end_bar()
+        super().close()
+
+    def _draw(self, bar: Bar, text: str) -> None:
+        if not self._progress:
+            self._progress = Progress(
+                BarColumn(20),
+                TextColumn("{task.description}", markup=False),
+                console=self._console,
+                auto_refresh=False,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._progress.add_task(text, total=bar.total)
+            self._progress.start()
+        (task,) = self._progress.task_ids
+        self._progress.update(task, completed=bar.done, description=text, refresh=True)
+        if bar.done >= bar.total:
+            self._end_bar()
+
+    def _end_bar(self) -> None:
+        if self._progress:
+            self._progress.stop()
+        self._progress = None
+
+
 def show_log(stream: TextIO, level: int = logging.INFO) -> None:
     """For the programs that own their process. The library never configures logging."""
-    handler = logging.StreamHandler(stream)
+    draws = stream.isatty() and Console(file=stream).is_interactive
+    handler = _TerminalHandler(stream) if draws else logging.StreamHandler(stream)
     handler.setFormatter(_Formatter())
     logger = logging.getLogger("fl_sim")
     logger.handlers, logger.propagate = [handler], False
@@ -41,17 +100,17 @@ def coverage(scored: int, clients: int) -> str:
 
 def aligned(rows: Sequence[Sequence[object]]) -> str:
     """A plain table: the first column to the left, and the rest to the right."""
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join(
-            [
-                row[0].ljust(widths[0]),
-                *(cell.rjust(w) for cell, w in zip(row[1:], widths[1:], strict=True)),
-            ]
-        )
-        for row in cells
+    table = Table(box=None, show_header=False, pad_edge=False)
+    for column in range(len(rows[0])):
+        table.add_column(justify="right" if column else "left", no_wrap=True)
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    # Never wrapped to the terminal's width, since programs read these lines too.
+    console = Console(
+        file=(text := io.StringIO()), width=10**6, color_system=None, force_jupyter=False
     )
+    console.print(table)
+    return text.getvalue().removesuffix("\n")
 
 
 def describe_result(summary: dict[str, Any], folder: str) -> str:

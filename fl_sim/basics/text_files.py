@@ -1,17 +1,20 @@
 """Text and tables as editors and spreadsheets save them."""
 
-import codecs
 import csv
 import io
 import itertools
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from charset_normalizer import from_bytes
+
 from fl_sim.basics import limits
 from fl_sim.basics.errors import InputError
 
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 _SEPARATORS = ",;\t|"
 _MOST_ROWS_ABOVE_HEADER = 50
 _CONTROL = re.compile(r"[\x00-\x1f]")
@@ -28,21 +31,19 @@ def read_text(path: Path) -> str:
         raise InputError(f"cannot read {path}: {error.strerror}.") from error
     if raw.startswith(b"PK\x03\x04"):
         raise InputError(f"{path} is a workbook or an archive, not text. Save it as CSV.")
-    for encoding in _likely_encodings(raw):
-        try:
-            text = raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
-    raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    readings = from_bytes(
+        raw, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    if not readings:
+        raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    text = max(map(str, readings), key=_plainness)
+    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _likely_encodings(raw: bytes) -> list[str]:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return ["utf-16"]
-    if b"\0" in raw[:2]:
-        return ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
-    return ["utf-8", "cp1252"]
+def _plainness(text: str) -> tuple[int, int]:
+    """The library ranks prose, and takes some valid UTF-8 tables for Windows-1252."""
+    start = text[:4096]
+    return len(start.encode("ascii", "ignore")) - 2 * start.count("\0"), -len(text)
 
 
 @dataclass(frozen=True)

@@ -9,42 +9,69 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
-from typing import NoReturn
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Annotated, NoReturn
+
+import click
+import typer
 
 import fl_sim
 from fl_sim.basics.errors import InputError, RunError, suggestion
 from fl_sim.basics.terminal import show_log
 from fl_sim.cli.exporting import export, onboard, predict
 from fl_sim.cli.federating import provision, serve, site
-from fl_sim.cli.parsing import Parser
+from fl_sim.cli.parsing import Action, Command
 from fl_sim.cli.training import data, report, run, sweep
 
 log = logging.getLogger("fl_sim")
 
 _INTERRUPTED, _READER_GONE = 130, 141
 
-COMMANDS: dict[str, Callable[[Parser, Sequence[str]], None]] = {
-    command.__name__: command
-    for command in (run, data, sweep, report, export, predict, onboard, provision, serve, site)
+EXAMPLES: dict[Action, str] = {
+    run: "fl-sim run --data scans/ --partition domain --method fedrep --out run",
+    data: "fl-sim data --data scans/ --partition domain",
+    sweep: "fl-sim sweep grid.toml --out compare",
+    report: "fl-sim report run",
+    export: "fl-sim export run --client oslo --out model",
+    predict: "fl-sim predict model scan.png more-scans/",
+    onboard: "fl-sim onboard run --data new-site/ --out model",
+    provision: "fl-sim provision --host fl.example.org --port 8443 --sites oslo,bergen --out kits",
+    serve: "fl-sim serve kits/server",
+    site: "fl-sim site kits/oslo --data /srv/images",
 }
+
+app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+for action, example in EXAMPLES.items():
+    app.command(cls=Command, epilog=f"Example: {example}")(action)
+
+
+@app.callback(invoke_without_command=True)
+def _before_any(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the release.")] = False,
+) -> None:
+    """Personalized federated learning for Vision Transformers, built on Flower."""
+    if version:
+        print(f"fl-sim {fl_sim.__version__}")
+        raise typer.Exit
+    if not context.invoked_subcommand:
+        print(context.get_help())
+        raise InputError("name a command.")
 
 
 def _dispatch(words: Sequence[str]) -> None:
-    if not words or words[0] in ("-h", "--help"):
-        print(f"usage: fl-sim COMMAND ...\n\n{(fl_sim.__doc__ or '').splitlines()[0]}\n")
-        print("\n".join(f"  {name:<10} {command.__doc__}" for name, command in COMMANDS.items()))
-        if not words:
-            raise InputError("name a command.")
-    elif words[0] == "--version":
-        print(f"fl-sim {fl_sim.__version__}")
-    elif command := COMMANDS.get(words[0]):
-        command(
-            Parser(prog=f"fl-sim {words[0]}", description=command.__doc__, allow_abbrev=False),
-            words[1:],
-        )
-    else:
-        raise InputError(f"unknown command '{words[0]}'. {suggestion(words[0], COMMANDS)}")
+    """Without Click's own `main`, which would choose the exit status itself."""
+    names = [action.__name__ for action in EXAMPLES]
+    if words and not words[0].startswith("-") and words[0] not in names:
+        raise InputError(f"unknown command '{words[0]}'. {suggestion(words[0], names)}")
+    group = typer.main.get_command(app)
+    try:
+        with suppress(typer.Exit), group.make_context("fl-sim", list(words)) as context:
+            group.invoke(context)
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "fl-sim"
+        raise InputError(f"{error.format_message().rstrip('.')}. See `{command} --help`.") from None
 
 
 def main(words: Sequence[str] | None = None) -> int:

@@ -2,63 +2,62 @@
 
 import logging
 import sys
-from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from fl_sim.basics.files import require_unused
 from fl_sim.basics.text_files import csv_text
-from fl_sim.cli.parsing import Parser, absolute_path, given_settings
-from fl_sim.config import validate
-
-_ONBOARD_KEYS = (
-    *("data", "out", "rounds", "local_epochs", "lr", "batch_size", "test_fraction", "min_samples"),
-    *("data_root", "cache_dir", "bit_depth", "device", "threads"),
-)
+from fl_sim.cli.parsing import path_argument, path_option, with_settings
+from fl_sim.settings.fields import RawSettings, keys_where, validate
 
 
-def export(parser: Parser, words: Sequence[str]) -> None:
+def export(
+    source: Annotated[Path, path_argument("RUN", "a run folder, or a site's kit or state")],
+    out: Annotated[Path, path_option("a new folder for the model")],
+    client: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="without it: the shared model, or A2XP's mixer"),
+    ] = None,
+    run: Annotated[
+        str | None, typer.Option(metavar="ID", help="one of a site's runs; by default its latest")
+    ] = None,
+) -> None:
     """Write one client's standalone model."""
-    parser.add_argument(
-        "source", metavar="RUN", type=absolute_path, help="a run folder, or a site's kit or state"
-    )
-    parser.add_argument(
-        "--client", metavar="NAME", help="without it: the shared model, or A2XP's mixer"
-    )
-    parser.add_argument("--run", metavar="ID", help="one of a site's runs; by default its latest")
-    parser.add_argument("--out", metavar="DIR", type=absolute_path, required=True)
-    arguments = parser.read(words)
-    require_unused(arguments.out)
-    from fl_sim.exports.exporting import export_model
+    require_unused(out)
+    from fl_sim.export.exporting import export_model
 
-    model = export_model(arguments.source, arguments.client, arguments.run)
-    model.save(arguments.out)
+    (model := export_model(source, client, run)).save(out)
     logging.getLogger("fl_sim").info("exported round %d of the run %s", model.round, model.run)
-    print(f"model: {arguments.out}")
+    print(f"model: {out}")
 
 
-def predict(parser: Parser, words: Sequence[str]) -> None:
+@with_settings(["device"])
+def predict(
+    given: RawSettings,
+    folder: Annotated[Path, path_argument("DIR", "an exported model")],
+    images: Annotated[
+        list[str], typer.Argument(metavar="IMAGE ...", help="an image file, or a folder of them")
+    ],
+) -> None:
     """Classify images with an exported model, and print CSV."""
-    parser.add_argument("folder", metavar="DIR", type=absolute_path)
-    parser.add_argument(
-        "images", metavar="IMAGE", nargs="+", help="an image file, or a folder of them"
-    )
-    parser.add_settings(["device"])
-    arguments = parser.read(words)
-    device = validate(given_settings(arguments)).device
-    from fl_sim.exports import predicting, standalone
+    device = validate(given).device
+    from fl_sim.export import predicting, standalone
 
-    rows = predicting.predict(standalone.load(arguments.folder), arguments.images, device)
+    rows = predicting.predict(standalone.load(folder), images, device)
     sys.stdout.write(csv_text([("path", "label", "confidence"), *rows]))
 
 
-def onboard(parser: Parser, words: Sequence[str]) -> None:
+@with_settings(keys_where(lambda tags: tags.onboard or tags.site), required=("data", "out"))
+def onboard(
+    given: RawSettings, source: Annotated[Path, path_argument("RUN", "a run folder")]
+) -> None:
     """Personalize a finished run for a new site."""
-    parser.add_argument("source", metavar="RUN", type=absolute_path)
-    parser.add_settings(_ONBOARD_KEYS, required=("data", "out"), defaults=False)
-    arguments = parser.read(words)
-    from fl_sim.exports import onboarding
+    from fl_sim.export import onboarding
     from fl_sim.runs.folder import RunFolder
 
-    summary = onboarding.onboard(RunFolder(arguments.source), given := given_settings(arguments))
+    summary = onboarding.onboard(RunFolder(source), given)
     print(
         f"accuracy on the site's {summary['n_test']} test images: "
         f"{summary['accuracy_before']:.1f}% "

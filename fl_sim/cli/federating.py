@@ -1,66 +1,66 @@
 """The commands that set up and run a federation of real sites."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
+from typing import Annotated
 
-from fl_sim.basics.kits import ServerKit, SiteKit, SiteState
-from fl_sim.cli.parsing import Parser, absolute_path, given_settings
-from fl_sim.config import SITE_KEYS
+import typer
+
+from fl_sim.basics.locks import exclusive
+from fl_sim.cli.parsing import path_argument, path_option, with_settings
+from fl_sim.client.site_state import SiteState
+from fl_sim.deployment.kits import ServerKit, SiteKit
+from fl_sim.settings.fields import SITE_KEYS, RawSettings
 
 
 def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
-def provision(parser: Parser, words: Sequence[str]) -> None:
+def provision(
+    out: Annotated[Path, path_option("the folder of all the kits")],
+    host: Annotated[
+        str | None, typer.Option(help="the name or address at which sites reach the server")
+    ] = None,
+    port: Annotated[int | None, typer.Option(help="the server's public port")] = None,
+    sites: Annotated[str, typer.Option(metavar="A,B", help="sites to add")] = "",
+    revoke: Annotated[str, typer.Option(metavar="A,B", help="sites to shut out")] = "",
+) -> None:
     """Make a federation's kits; later, add or revoke sites."""
-    parser.add_argument("--host", help="the name or address at which sites reach the server")
-    parser.add_argument("--port", type=int)
-    parser.add_argument("--sites", type=_names, default=[], metavar="A,B", help="sites to add")
-    parser.add_argument(
-        "--revoke", type=_names, default=[], metavar="A,B", help="sites to shut out"
-    )
-    parser.add_argument("--out", metavar="DIR", type=absolute_path, required=True)
-    arguments = parser.read(words)
     from fl_sim.deployment import provisioning
 
-    done = provisioning.provision(
-        arguments.out, arguments.host, arguments.port, arguments.sites, arguments.revoke
-    )
+    done = provisioning.provision(out, host, port, _names(sites), _names(revoke))
     print("\n".join(done) or "nothing to change")
 
 
-def serve(parser: Parser, words: Sequence[str]) -> None:
+def serve(
+    kit: Annotated[Path, path_argument("KIT", "the server's kit")],
+    listen: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="by default all, unless the kit's host is loopback"),
+    ] = None,
+) -> None:
     """Run a federation's server, until it is stopped."""
-    parser.add_argument("kit", metavar="KIT", type=absolute_path)
-    parser.add_argument(
-        "--listen",
-        metavar="ADDRESS",
-        help="by default all addresses, unless the kit's host is loopback",
-    )
-    arguments = parser.read(words)
     from fl_sim.deployment import server
 
     with suppress(KeyboardInterrupt):  # being stopped is how a service ends
-        server.serve(ServerKit(arguments.kit), arguments.listen)
+        server.serve(ServerKit(kit), listen)
 
 
-def site(parser: Parser, words: Sequence[str]) -> None:
+@with_settings(SITE_KEYS, required=["data"])
+def site(
+    given: RawSettings,
+    kit: Annotated[Path, path_argument("KIT", "this site's kit")],
+    state: Annotated[Path | None, path_option("for private state (default KIT/state)")] = None,
+    once: Annotated[bool, typer.Option("--once", help="exit when a run has finished")] = False,
+) -> None:
     """Run one site, until it is stopped."""
-    parser.add_argument("kit", metavar="KIT", type=absolute_path)
-    parser.add_argument(
-        "--state", metavar="DIR", type=absolute_path, help="for private state (default KIT/state)"
-    )
-    parser.add_argument("--once", action="store_true", help="exit when a run has finished")
-    parser.add_settings(SITE_KEYS, required=["data"], defaults=False)
-    arguments = parser.read(words)
-    (kit := SiteKit(arguments.kit)).require()
-    state = SiteState(arguments.state or kit.default_state)
+    (own_kit := SiteKit(kit)).require()
+    own_state = SiteState(state or own_kit.default_state)
     from fl_sim.deployment.node import Node, describe_sent
-    from fl_sim.runs.folder import exclusive
 
-    node = Node(kit, state, given_settings(arguments))
-    with exclusive(state.path), suppress(*() if arguments.once else [KeyboardInterrupt]):
+    node = Node(own_kit, own_state, given)
+    with exclusive(own_state.path), suppress(*() if once else [KeyboardInterrupt]):
         node.check_data()
-        node.serve(partial(describe_sent, state), arguments.once)
+        node.serve(partial(describe_sent, own_state), once)

@@ -1,57 +1,90 @@
-"""Reading a command's flags."""
+"""Commands whose flags are settings."""
 
-import argparse
+import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Annotated, Any
+
+import click
+import typer
+from typer.core import TyperCommand
 
 from fl_sim.basics.errors import InputError, suggestion
-from fl_sim.config import RawSettings, Settings, dashed, normalize
+from fl_sim.settings.fields import RawSettings, Settings, about, dashed
+from fl_sim.settings.layers import normalize
+
+Action = Callable[..., None]
+
+_SWITCHES = {
+    f"--{dashed(key)}" for key, field in Settings.model_fields.items() if field.annotation is bool
+}
 
 
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}. See `{self.prog} --help`.")
+class Command(TyperCommand):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Click would take one flag for another's value, and has no switch that may take one."""
+        options = [one for one in self.get_params(ctx) if isinstance(one, click.Option)]
+        takes_value = {flag: not one.is_flag for one in options for flag in one.opts}
+        words = list(args)
+        for at, word in enumerate(words[: words.index("--") if "--" in words else None]):
+            if word.startswith("--") and (flag := word.partition("=")[0]) not in takes_value:
+                raise InputError(f"unknown setting '{flag}'. {suggestion(flag, takes_value)}")
+            following = words[at + 1] if at + 1 < len(words) else "--"
+            if takes_value.get(word) and (following.startswith("--") or following == "-h"):
+                if word not in _SWITCHES:
+                    raise click.UsageError(f"{word} needs a value", ctx)
+                words[at] = f"{word}=true"
+        return super().parse_args(ctx, words)
 
-    def add_settings(
-        self,
-        keys: Sequence[str] = tuple(Settings.model_fields),
-        required: Sequence[str] = (),
-        defaults: bool = True,
-    ) -> None:
-        group = self.add_argument_group("settings")
-        for key in keys:
-            field = Settings.model_fields[key]
-            switch = field.annotation is bool
-            default = (
-                f" (default {field.default})" if defaults and field.default and not switch else ""
-            )
-            group.add_argument(
-                f"--{dashed(key)}",
-                default=argparse.SUPPRESS,
-                required=key in required,
-                metavar="true|false" if switch else "VALUE",
-                nargs="?" if switch else None,
-                const="true" if switch else None,
-                help=f"{field.description}{default}",
-            )
 
-    def read(self, words: Sequence[str]) -> argparse.Namespace:
-        flags = [flag for action in self._actions for flag in action.option_strings]
-        for word in words:
-            if word == "--":
-                break
-            if word.startswith("--") and (flag := word.partition("=")[0]) not in flags:
-                raise InputError(f"unknown setting '{flag}'. {suggestion(flag, flags)}")
-        return self.parse_intermixed_args(words)
+def with_settings(
+    keys: Sequence[str] = tuple(Settings.model_fields), required: Sequence[str] = ()
+) -> Callable[[Action], Action]:
+    """Gives a command a flag for each key, and passes it those that were given as `given`."""
+
+    def flag(key: str) -> inspect.Parameter:
+        default, is_switch = Settings.model_fields[key].default, f"--{dashed(key)}" in _SWITCHES
+        # A command with only some of the flags takes the others' values from a run.
+        shown = default and not is_switch and len(keys) == len(Settings.model_fields)
+        option = typer.Option(
+            f"--{dashed(key)}",
+            help=about(key).meaning + (f" (default {default})" if shown else ""),
+            metavar="true|false" if is_switch else "VALUE",
+            rich_help_panel=about(key).group,
+            show_default=False,
+        )
+        return inspect.Parameter(
+            key,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=inspect.Parameter.empty if key in required else None,
+            annotation=Annotated[str | None, option],
+        )
+
+    def decorate(action: Action) -> Action:
+        def command(**values: Any) -> None:
+            given: RawSettings = normalize({key: values.pop(key) for key in keys}, Path.cwd())
+            action(given=given, **values)
+
+        own = [p for p in inspect.signature(action).parameters.values() if p.name != "given"]
+        command.__signature__ = inspect.Signature([*own, *map(flag, keys)])  # type: ignore[attr-defined]
+        command.__name__, command.__doc__, command.__annotations__ = (
+            action.__name__,
+            action.__doc__,
+            {},
+        )
+        return command
+
+    return decorate
 
 
 def absolute_path(text: str) -> Path:
     return Path(os.path.abspath(os.path.expanduser(text)))
 
 
-def given_settings(arguments: argparse.Namespace) -> RawSettings:
-    return normalize(
-        {k: v for k, v in vars(arguments).items() if k in Settings.model_fields}, Path.cwd()
-    )
+def path_argument(metavar: str, meaning: str) -> Any:
+    return typer.Argument(metavar=metavar, parser=absolute_path, help=meaning, show_default=False)
+
+
+def path_option(meaning: str) -> Any:
+    return typer.Option(metavar="DIR", parser=absolute_path, help=meaning, show_default=False)

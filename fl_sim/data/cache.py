@@ -17,7 +17,7 @@ from fl_sim.basics.files import read_json, sync, write_json, writing
 from fl_sim.basics.seeds import digest
 from fl_sim.basics.tensor_files import load_tensors, save_tensors
 from fl_sim.data.listing import Source, file_stamp
-from fl_sim.partitions.samples import UNDECIDED, Samples
+from fl_sim.data.partitions.samples import UNDECIDED, Samples
 
 log = logging.getLogger("fl_sim")
 
@@ -87,21 +87,24 @@ class ImageCache:
         return self.columns["path"][index] if "path" in self.columns else f"image {index}"
 
     def is_whole(self) -> bool:
-        """Whether every image is as it was decoded. A power cut can leave a file of zeros."""
-        try:
-            stamps = [file_stamp(self.folder / name) for name in (_PIXELS, _INDEX, _COLUMNS)]
-            return _matches_its_index(self.folder, *stamps)
-        except (MachineError, InputError, OSError, ValueError):
-            return False
+        return _checked(self.folder) is not None
 
 
-@lru_cache(maxsize=64)
-def _matches_its_index(folder: Path, *stamps: str) -> bool:
+def _checked(folder: Path) -> ImageCache | None:
+    """The cache, if every image is as it was decoded. A power cut can leave a file of zeros."""
+    try:
+        return _check(folder, *(file_stamp(folder / name) for name in (_PIXELS, _INDEX, _COLUMNS)))
+    except (MachineError, InputError, OSError, ValueError):
+        return None
+
+
+@lru_cache(maxsize=16)  # so that a sweep's cells share one check, and one set of open files
+def _check(folder: Path, *stamps: str) -> ImageCache | None:
     cache = ImageCache(folder)
     count, size = cache.shape[0], math.prod(cache.shape[1:])
     with (folder / _PIXELS).open("rb") as file:  # read, not mapped, so that memory stays flat
         digests = b"".join(_image_digest(file.read(size)) for _ in range(count))
-    return digests == cache.digests.tobytes() and isinstance(cache.columns, dict)
+    return cache if digests == cache.digests.tobytes() and isinstance(cache.columns, dict) else None
 
 
 def _image_digest(pixels: bytes | memoryview) -> bytes:
@@ -110,17 +113,17 @@ def _image_digest(pixels: bytes | memoryview) -> bytes:
 
 def cached(source: Source, identity: object, root: Path) -> ImageCache:
     """The cache of `source`, built now if its files are new. An outdated one is deleted."""
-    home = root / "images" / digest(_FORMAT, identity)
-    folder = home / digest(source.stamp)
-    if (cache := ImageCache(folder)).is_whole():
+    versions = root / "images" / digest(_FORMAT, identity)
+    folder = versions / digest(source.stamp)
+    if cache := _checked(folder):
         return cache
-    with writing(home):
-        home.mkdir(parents=True, exist_ok=True)
-        with FileLock(home.with_suffix(".lock")):
-            if not ImageCache(folder).is_whole():
+    with writing(versions):
+        versions.mkdir(parents=True, exist_ok=True)
+        with FileLock(versions.with_suffix(".lock")):
+            if not _checked(folder):
                 if (folder / _INDEX).exists():
                     log.warning("the decoded images in %s are damaged; decoding again.", folder)
-                shutil.rmtree(home)
+                shutil.rmtree(versions)
                 try:
                     _build(source, folder)
                 except BaseException:

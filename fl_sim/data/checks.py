@@ -6,7 +6,7 @@ import numpy as np
 
 from fl_sim.basics.errors import listing
 from fl_sim.data.selections import ClientData
-from fl_sim.plan import SERVER
+from fl_sim.protocol.plan import SERVER
 
 
 def find_duplicates(clients: dict[str, ClientData]) -> list[str]:

@@ -14,7 +14,7 @@ from fl_sim.basics.names import name_key
 from fl_sim.data.decoding import IMAGE_SUFFIXES, is_dicom
 from fl_sim.data.image_files import Decoding, from_files
 from fl_sim.data.listing import ImageFile, Source, on_disk
-from fl_sim.partitions.samples import TRAIN, UNDECIDED, split_code
+from fl_sim.data.partitions.samples import TRAIN, UNDECIDED, split_code
 
 _SYSTEM_NAMES = ("__macosx", "thumbs.db", "desktop.ini", "dicomdir", "@eadir", "$recycle.bin")
 _LAYOUTS = "Use <class>/ or <domain>/<class>/ folders, or list the images in a CSV manifest."

@@ -9,7 +9,7 @@ from fl_sim.basics.errors import listing
 from fl_sim.basics.text_files import Table, read_table
 from fl_sim.data.image_files import Decoding, from_files
 from fl_sim.data.listing import Source, on_disk
-from fl_sim.partitions.partition_file import read_splits
+from fl_sim.data.partitions.partition_file import read_splits
 
 _NAMED_COLUMNS = ("client", "domain", "group")
 

@@ -9,7 +9,7 @@ import numpy as np
 from fl_sim.basics.errors import InputError, suggestion
 from fl_sim.data.listing import Listing, Source, file_stamp
 from fl_sim.data.npz import check_npz
-from fl_sim.partitions.samples import SPLIT_NAMES, TEST, TRAIN, UNDECIDED
+from fl_sim.data.partitions.samples import SPLIT_NAMES, TEST, TRAIN, UNDECIDED
 
 Parts = dict[int, tuple[np.ndarray, np.ndarray]]
 """Images and labels, by split."""

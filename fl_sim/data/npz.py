@@ -14,7 +14,7 @@ from fl_sim.basics import limits
 from fl_sim.basics.errors import InputError, listing
 from fl_sim.basics.names import name_key, natural_order, unify
 from fl_sim.data.listing import Listing, Source, file_stamp
-from fl_sim.partitions.samples import SPLIT_NAMES, UNDECIDED
+from fl_sim.data.partitions.samples import SPLIT_NAMES, UNDECIDED
 
 _CHUNK_BYTES = 2**24
 

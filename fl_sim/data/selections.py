@@ -11,8 +11,8 @@ import numpy as np
 from fl_sim.basics.names import name_key
 from fl_sim.basics.tensor_files import load_tensors, save_tensors
 from fl_sim.data.cache import ImageCache
-from fl_sim.partitions.samples import ClientSplit
-from fl_sim.plan import Holding
+from fl_sim.data.partitions.samples import ClientSplit
+from fl_sim.protocol.plan import Holding
 
 
 @dataclass(frozen=True)

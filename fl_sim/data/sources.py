@@ -4,13 +4,13 @@ from pathlib import Path
 
 from fl_sim.basics import limits
 from fl_sim.basics.errors import InputError, suggestion
-from fl_sim.config import Settings, is_named_data
 from fl_sim.data.cache import ImageCache, cached
 from fl_sim.data.folders import folder_source
 from fl_sim.data.image_files import Decoding
 from fl_sim.data.manifests import manifest_source
 from fl_sim.data.named import named_source
 from fl_sim.data.npz import npz_source
+from fl_sim.settings.fields import Settings, is_named_data
 
 _COMMON_NAMES = ("digits", "cifar10", "cifar100", "breastmnist", "organamnist")
 

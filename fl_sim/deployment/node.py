@@ -17,16 +17,17 @@ from cryptography.hazmat.primitives.serialization import (
 
 from fl_sim.basics.errors import InputError, RunError
 from fl_sim.basics.files import write_json
-from fl_sim.basics.kits import SITE_STATE_FORMAT, SITE_STATE_VARIABLE, SiteKit, SiteState
-from fl_sim.clients.history import CATCHING_UP, evaluated_round
-from fl_sim.config import RawSettings, validate
+from fl_sim.client.history import CATCHING_UP, evaluated_round
+from fl_sim.client.site_state import SITE_STATE_FORMAT, SITE_STATE_VARIABLE, SiteState
 from fl_sim.data.folders import DISJOINT_CLASSES
+from fl_sim.data.partitions.dealing import refuse_straddling_groups
+from fl_sim.deployment.kits import SiteKit
 from fl_sim.deployment.proxy import ACTIVATE_ROUTE, KEY_HEADER, REFUSED_HEADER, key_header
 from fl_sim.deployment.watchdog import Watchdog
 from fl_sim.engines.processes import Supervised, free_port
 from fl_sim.models.devices import choose_device
-from fl_sim.partitions.federation import refuse_straddling_groups
-from fl_sim.runs.splitting import open_for_model
+from fl_sim.settings.fields import RawSettings, validate
+from fl_sim.training.inputs import open_for_model
 
 log = logging.getLogger("fl_sim")
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from fl_sim.basics.errors import InputError, suggestion
 from fl_sim.basics.files import replacing, require_unused, write_json
-from fl_sim.basics.kits import KIT_FORMAT, Kit, ServerKit, SiteKit
 from fl_sim.basics.names import name_key
 from fl_sim.deployment import certificates
+from fl_sim.deployment.kits import KIT_FORMAT, Kit, ServerKit, SiteKit
 
 
 def provision(

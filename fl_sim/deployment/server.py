@@ -13,11 +13,11 @@ import uvicorn
 
 from fl_sim.basics.errors import InputError, RunError
 from fl_sim.basics.files import write_json
-from fl_sim.basics.kits import ServerKit
+from fl_sim.basics.locks import exclusive
+from fl_sim.deployment.kits import ServerKit
 from fl_sim.deployment.proxy import fleet_proxy, key_header
 from fl_sim.engines.flower import CONNECTION, write_connection
 from fl_sim.engines.processes import Supervised, free_port, is_listening
-from fl_sim.runs.folder import exclusive
 
 log = logging.getLogger("fl_sim")
 

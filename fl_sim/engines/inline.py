@@ -1,20 +1,16 @@
 """The same strategy and ClientApp in this process, for debuggers, notebooks and fast tests."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from flwr.app import Context, Message, RecordDict
 from flwr.serverapp import Grid
-from flwr.supercore.run import Run
 
-from fl_sim.clients.app import app
-from fl_sim.clients.runtime import cool_down
-from fl_sim.engines.base import Engine
-from fl_sim.messages import make_message
+from fl_sim.client.app import app
+from fl_sim.client.runtime import cool_down
+from fl_sim.engines.base import Engine, Handler, Json, OnEvent
 from fl_sim.models.devices import borrowed_process
-from fl_sim.runs.folder import RunFolder
-from fl_sim.runs.progress import Progress
-from fl_sim.runs.rounds import play_out
-from fl_sim.server.transports import Workers
+from fl_sim.protocol.messages import detached_message, make_message
 
 _NODE = 2  # Flower keeps 1 for the SuperLink
 
@@ -23,15 +19,15 @@ class InlineGrid(Grid):
     """One node, which answers a message when its reply is asked for."""
 
     def __init__(self) -> None:
-        self._run = Run.create_empty(0)
+        self._run: Any = None
         self._waiting: dict[str, Message] = {}
         self._pushed = 0
 
-    def set_run(self, run: Run) -> None:
+    def set_run(self, run: Any) -> None:
         self._run = run
 
     @property
-    def run(self) -> Run:
+    def run(self) -> Any:
         return self._run
 
     def create_message(
@@ -52,13 +48,15 @@ class InlineGrid(Grid):
         for message in messages:
             self._pushed += 1
             identifiers.append(str(self._pushed))
-            message.metadata.__dict__["_message_id"] = identifiers[-1]  # as Flower's own grids do
-            message.metadata.ttl = float("inf")  # a person at a breakpoint is not a hung worker
-            self._waiting[identifiers[-1]] = message
+            node, kind = message.metadata.dst_node_id, message.metadata.message_type
+            # It never expires: a person at a breakpoint is not a hung worker.
+            self._waiting[identifiers[-1]] = detached_message(
+                message.content, node, kind, float("inf"), identifiers[-1]
+            )
         return identifiers
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
-        context = Context(self._run.run_id, _NODE, {}, RecordDict(), {})
+        context = Context(0, _NODE, {}, RecordDict(), {})
         return [app(self._waiting.pop(identifier), context) for identifier in message_ids]
 
     def send_and_receive(
@@ -68,9 +66,12 @@ class InlineGrid(Grid):
 
 
 class InlineEngine(Engine):
-    def run(self, folder: RunFolder, progress: Progress) -> None:
+    def __init__(self, handle: Handler) -> None:
+        self._handle = handle
+
+    def ask(self, request: Json, on_event: OnEvent) -> Any:
         with borrowed_process():
-            play_out(folder, Workers(InlineGrid(), folder.path, folder.exchange), progress.show)
+            return self._handle(InlineGrid(), request, on_event)
 
     def close(self) -> None:
         cool_down()

@@ -4,9 +4,10 @@ import math
 import os
 from dataclasses import dataclass
 
-from fl_sim.config import Settings
+from fl_sim.engines.base import EngineSlot
 from fl_sim.engines.flower import FlowerEngine, write_connection
 from fl_sim.engines.processes import free_port, is_listening
+from fl_sim.settings.fields import Settings
 
 # Or glibc hands a step's memory back to the system, and the next step faults it in page by page.
 _ALLOCATOR = ":".join(
@@ -22,7 +23,7 @@ class Resources:
     gpus: int = 0
     cluster: str = ""
 
-    def federation_config(self) -> str:
+    def simulation_config(self) -> str:
         # Rounded down, or the last worker's share would not fit on its GPU.
         share = math.floor(1e4 / math.ceil(self.workers / self.gpus)) / 1e4 if self.gpus else 0.0
         config = {
@@ -40,12 +41,11 @@ def cluster_address(settings: Settings) -> str:
 
 
 class RayEngine(FlowerEngine):
-    """Its SuperLink starts at once. Set `resources` before its first run, which starts Ray."""
+    """Its SuperLink starts at once, and Ray with its first request."""
 
-    resources: Resources
-
-    def __init__(self, cluster: str) -> None:
+    def __init__(self, cluster: str, resources: Resources | None = None) -> None:
         super().__init__()
+        self._cluster, self._resources = cluster, resources
         self._port, environment = free_port(), self._processes.environment
         environment["RAY_ADDRESS"] = cluster or "local"
         if cluster:
@@ -57,7 +57,20 @@ class RayEngine(FlowerEngine):
         address = ["--host", "127.0.0.1", "--port", str(self._port)]
         self._processes.start(["flower-superlink", "--insecure", "--simulation", *address])
 
+    def takes(self, resources: Resources) -> bool:
+        """One that was started before a run could be planned takes the first that it is offered."""
+        if self._resources is None and resources.cluster == self._cluster:
+            self._resources = resources
+        return self._resources == resources
+
     def _connect(self) -> list[str]:
+        assert self._resources
         write_connection(self._processes, {"address": f"127.0.0.1:{self._port}", "insecure": True})
         self._processes.wait_until(lambda: is_listening(self._port), "Flower's SuperLink")
-        return ["--federation-config", self.resources.federation_config()]
+        return ["--federation-config", self._resources.simulation_config()]
+
+
+def start_early(slot: EngineSlot, settings: Settings) -> None:
+    """So that Flower's SuperLink starts while this process loads PyTorch and checks the data."""
+    if settings.engine == "ray" and not settings.federation:
+        slot.engine(lambda _: False, lambda: RayEngine(cluster_address(settings)))

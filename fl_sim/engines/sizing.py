@@ -9,8 +9,8 @@ from fl_sim.basics.cores import usable_cores
 from fl_sim.basics.errors import InputError
 from fl_sim.data.selections import ClientData
 from fl_sim.engines.ray import Resources, cluster_address
-from fl_sim.methods.workbench import Workbench
-from fl_sim.plan import Job, Plan, Turn
+from fl_sim.methods.registry import workbench
+from fl_sim.protocol.plan import Job, Plan, Turn
 
 _CUDA_CONTEXT_BYTES = 2**30
 _MOST_WORKERS_PER_GPU = 8
@@ -57,7 +57,7 @@ def _measure_peak_bytes(job: Job, client: str, data: ClientData) -> int:
     brief = job.settings.model_copy(update={"local_epochs": 1, "compile": False})
     torch.cuda.reset_peak_memory_stats()
     try:
-        bench = Workbench(job.model_copy(update={"settings": brief}), torch.device("cuda"))
+        bench = workbench(job.model_copy(update={"settings": brief}), torch.device("cuda"))
         bench.train(client, Turn(round=1, phase=list(bench.phases)[-1]), few)
         del bench
         return torch.cuda.max_memory_reserved()

@@ -1,1 +1,1 @@
-"""Internal: one file per method, and the machinery that runs one. No Flower."""
+"""Internal: the methods' definitions, one to a file."""

@@ -9,18 +9,18 @@ from pydantic import Field
 from torch import nn
 
 from fl_sim.basics.errors import InputError
-from fl_sim.config import Count, Positive, Real
-from fl_sim.methods.attention_statistics import describe_attention
-from fl_sim.methods.base import Phase
-from fl_sim.methods.feed import Feed, Reuse, weights_key
 from fl_sim.methods.prompting import INITIAL_SPREAD, Prompting
-from fl_sim.methods.trainer import Trainer
+from fl_sim.models.attention_statistics import describe_attention
 from fl_sim.models.factory import create_network
 from fl_sim.models.layers import layer_names, names_of
 from fl_sim.models.mixer import MixedNetwork, Mixing
 from fl_sim.models.prompts import Frame
 from fl_sim.models.weights import load_weights
-from fl_sim.plan import SERVER, Job
+from fl_sim.protocol.plan import SERVER, Job
+from fl_sim.settings.fields import Count, Positive, Real
+from fl_sim.training.feed import Feed, Reuse, weights_key
+from fl_sim.training.phases import Phase, WiredPhase
+from fl_sim.training.trainer import Trainer
 
 _GAIN_LR_FACTOR = 100  # at the projections' rate, the gain could move by only a few percent
 
@@ -84,15 +84,18 @@ class A2XP(Prompting):
     def _phases(self, model: nn.Module, job: Job) -> list[Phase]:
         assert isinstance(model, MixedNetwork)
         experts = self._prompt_phase(model, "experts", 1, job.clients.index)
-        before = [self._head_phase(model), *([experts] if self.prompts == "trained" else [])]
+        before: list[Phase] = [
+            self._head_phase(model),
+            *([experts] if self.prompts == "trained" else []),
+        ]
         return [
             *before,
             self._mixer_phase(model, job, experts, sum(phase.rounds for phase in before)),
         ]
 
     def _mixer_phase(
-        self, model: MixedNetwork, job: Job, experts: Phase, rounds_before: int
-    ) -> Phase:
+        self, model: MixedNetwork, job: Job, experts: WiredPhase, rounds_before: int
+    ) -> WiredPhase:
         rounds, on_server = job.settings.rounds, bool(job.settings.server_data)
         trained = names_of(model, model.trained_in_mixing())
         needed = (
@@ -136,10 +139,10 @@ class A2XP(Prompting):
 
         own = experts.receives
         assert own is not None
-        return Phase(
+        return WiredPhase(
             "mixer",
             rounds,
-            train,
+            train=train,
             route=route,
             receives=lambda client: needed if mixes(client) else own(client),
             sends=lambda client: trained if mixes(client) else set(),

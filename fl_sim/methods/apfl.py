@@ -6,10 +6,10 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from fl_sim.config import Real
-from fl_sim.methods.base import Method
-from fl_sim.methods.trainer import Trainer
 from fl_sim.models.layers import add_twin, names_of, overwrite, twin
+from fl_sim.settings.fields import Real
+from fl_sim.training.method import SPEEDUPS, Method
+from fl_sim.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class APFL(Method):
     """Whether alpha is learned. It does not apply to `apart`, whose alpha is fixed."""
     apart: bool = True
     """As in FedPerfix's baseline: v trains alone, takes the mixture after a round, and is used."""
+
+    allowed_speedups = SPEEDUPS
 
     def build(self, model: nn.Module) -> nn.Module:
         add_twin(model).alpha = nn.Parameter(torch.tensor([self.alpha]))
@@ -40,11 +42,9 @@ class APFL(Method):
         for images, labels in trainer.batches():
             # Both gradients are taken before either model moves.
             mixed_loss = trainer.loss(twin(model), images, labels, weights=_mixture(model))
-            torch.autograd.backward([trainer.loss(model, images, labels), mixed_loss])
-            optimizer.step()
+            trainer.step(optimizer, trainer.loss(model, images, labels) + mixed_loss)
             if self.adaptive and alpha.grad is not None:
                 alpha.detach().sub_(alpha.grad, alpha=trainer.lr).clamp_(0, 1)
-            optimizer.zero_grad()
             alpha.grad = None
 
     def personalize(self, model: nn.Module, trainer: Trainer) -> None:

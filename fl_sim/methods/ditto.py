@@ -1,14 +1,14 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-import torch
 from pydantic import Field
-from torch import Tensor, nn
+from torch import nn
 
-from fl_sim.config import Real
-from fl_sim.methods.base import Method
-from fl_sim.methods.trainer import Trainer
 from fl_sim.models.layers import add_twin, names_of, overwrite, twin
+from fl_sim.settings.fields import Real
+from fl_sim.training.method import SPEEDUPS, Method
+from fl_sim.training.penalties import proximal
+from fl_sim.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,8 @@ class Ditto(Method):
     pull: Annotated[Real, Field(ge=0)] = 0.1
     """The paper's lambda."""
 
+    allowed_speedups = SPEEDUPS
+
     def build(self, model: nn.Module) -> nn.Module:
         return add_twin(model)
 
@@ -25,15 +27,11 @@ class Ditto(Method):
         return names_of(model, [twin(model)])
 
     def train(self, model: nn.Module, trainer: Trainer) -> None:
-        personal = dict(twin(model).named_parameters())
-        received = {name: model.get_parameter(name).detach().clone() for name in personal}
-
-        def proximal() -> Tensor:
-            distances = [(v - received[name]).square().sum() for name, v in personal.items()]
-            return self.pull / 2 * torch.stack(distances).sum()
-
-        trainer.fit(model, only=personal.keys())  # the same names, in the shared model
-        trainer.fit(twin(model), penalty=proximal)
+        pull = proximal(twin(model), model, self.pull)
+        trainer.fit(
+            model, only=twin(model).state_dict().keys()
+        )  # the same names, in the shared one
+        trainer.fit(twin(model), penalty=pull)
 
     def personalize(self, model: nn.Module, trainer: Trainer) -> None:
         overwrite(model, twin(model).state_dict())

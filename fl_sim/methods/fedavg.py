@@ -1,8 +1,10 @@
 from dataclasses import dataclass
 
-from fl_sim.methods.base import Method
+from fl_sim.training.method import SPEEDUPS, Method
 
 
 @dataclass(frozen=True)
 class FedAvg(Method):
     """One model, averaged by the clients' numbers of images (McMahan et al., 2017)."""
+
+    allowed_speedups = SPEEDUPS

@@ -3,10 +3,10 @@ from typing import Literal
 
 from torch import nn
 
-from fl_sim.config import Count
-from fl_sim.methods.base import Method
-from fl_sim.methods.trainer import Trainer
 from fl_sim.models.layers import layer_names
+from fl_sim.settings.fields import Count
+from fl_sim.training.method import SPEEDUPS, Method
+from fl_sim.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,8 @@ class FedAvgFineTuned(Method):
     finetune_epochs: Count = 1
     finetune_steps: Count | None = None
     """If given, it replaces `finetune_epochs`."""
+
+    allowed_speedups = SPEEDUPS
 
     def personalize(self, model: nn.Module, trainer: Trainer) -> None:
         names = layer_names(model, "head") if self.finetune == "head" else set(model.state_dict())

@@ -5,10 +5,10 @@ from typing import Annotated
 from pydantic import Field
 from torch import nn
 
-from fl_sim.config import Count, Real
-from fl_sim.methods.base import Method
 from fl_sim.models.layers import layer_names, names_of
 from fl_sim.models.prefix import PrefixMode, adapters, add_prefixes
+from fl_sim.settings.fields import Count, Real
+from fl_sim.training.method import SPEEDUPS, Method
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,8 @@ class PrefixMethod(Method):
     scale: Annotated[Real, Field(ge=0)] = 1.5
     depth: Count | None = None
     prefix: PrefixMode = "add"
+
+    allowed_speedups = SPEEDUPS
 
     def adapter(self, width: int, prefixes_width: int) -> nn.Module:
         raise NotImplementedError

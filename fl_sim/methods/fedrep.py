@@ -2,10 +2,10 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from fl_sim.config import Count
-from fl_sim.methods.base import Method
-from fl_sim.methods.trainer import Trainer
 from fl_sim.models.layers import body_names, layer_names
+from fl_sim.settings.fields import Count
+from fl_sim.training.method import SPEEDUPS, Method
+from fl_sim.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,8 @@ class FedRep(Method):
 
     head_epochs: Count = 1
     joint: bool = False
+
+    allowed_speedups = SPEEDUPS
 
     def private(self, model: nn.Module) -> set[str]:
         return layer_names(model, "head")

@@ -1,14 +1,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, ClassVar
 
 from torch import nn
 
-from fl_sim.methods.base import Method, Phase
-from fl_sim.methods.feed import reuse_body
 from fl_sim.models.layers import body_names
-from fl_sim.plan import Job
+from fl_sim.training.method import SPEEDUPS, Method
+from fl_sim.training.phases import Outline, Phase
 
 PROBE_ROUNDS = 20
 PROBE_LR = 3e-3
@@ -17,6 +15,8 @@ PROBE_LR = 3e-3
 @dataclass(frozen=True)
 class LinearProbe(Method):
     """One averaged head on a frozen network, whose features are computed once."""
+
+    allowed_speedups = SPEEDUPS
 
     _defaults: ClassVar[Mapping[str, Any]] = {
         "partition": "domain",
@@ -29,6 +29,5 @@ class LinearProbe(Method):
     def frozen(self, model: nn.Module) -> set[str]:
         return body_names(model)
 
-    def _phases(self, model: nn.Module, job: Job) -> list[Phase]:
-        features = cache(lambda: reuse_body(model, lasting=True))
-        return [Phase("head", job.settings.rounds, self.train, reuse=lambda _: features())]
+    def plan_phases(self, model: nn.Module, run: Outline) -> list[Phase]:
+        return [Phase("head", run.rounds)]

@@ -2,12 +2,14 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from fl_sim.methods.base import Method
+from fl_sim.training.method import SPEEDUPS, Method
 
 
 @dataclass(frozen=True)
 class Local(Method):
     """No federation: each client trains its own model, in the rounds when it is sampled."""
+
+    allowed_speedups = SPEEDUPS
 
     def private(self, model: nn.Module) -> set[str]:
         return set(model.state_dict())

@@ -2,10 +2,10 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from fl_sim.methods.base import Phase
 from fl_sim.methods.prompting import Prompting
 from fl_sim.models.prompts import Frame, PromptedNetwork
-from fl_sim.plan import Job
+from fl_sim.protocol.plan import Job
+from fl_sim.training.phases import Phase
 
 
 @dataclass(frozen=True)

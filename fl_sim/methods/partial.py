@@ -5,8 +5,8 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field
 from torch import nn
 
-from fl_sim.methods.base import Method
 from fl_sim.models.layers import layer_names
+from fl_sim.training.method import SPEEDUPS, Method
 
 
 def _as_list(kinds: object) -> object:
@@ -18,6 +18,8 @@ class Partial(Method):
     """The named kinds of layer stay private, as in FedPerfix's study of layers."""
 
     layers: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_as_list)] = ("head",)
+
+    allowed_speedups = SPEEDUPS
 
     def private(self, model: nn.Module) -> set[str]:
         return layer_names(model, *self.layers)

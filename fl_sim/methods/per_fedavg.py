@@ -3,9 +3,9 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from fl_sim.config import Count, Positive
-from fl_sim.methods.base import Method
-from fl_sim.methods.trainer import Trainer
+from fl_sim.settings.fields import Count, Positive
+from fl_sim.training.method import SPEEDUPS, Method
+from fl_sim.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,8 @@ class PerFedAvg(Method):
     beta: Positive | None = None
     """The size of the real step. By default, `lr`, which is the size of the trial step."""
     finetune_steps: Count = 1
+
+    allowed_speedups = SPEEDUPS
 
     def train(self, model: nn.Module, trainer: Trainer) -> None:
         weights = dict(model.named_parameters())
@@ -28,9 +30,7 @@ class PerFedAvg(Method):
                 for (name, weight), slope in zip(weights.items(), slopes, strict=True)
             }
             # The slopes are constants, so the gradient at the trial weights lands on the originals.
-            trainer.loss(model, *second, weights=trial).backward()
-            optimizer.step()
-            optimizer.zero_grad()
+            trainer.step(optimizer, trainer.loss(model, *second, weights=trial))
 
     def personalize(self, model: nn.Module, trainer: Trainer) -> None:
         # The step that training prepared for, whatever the run's optimizer.

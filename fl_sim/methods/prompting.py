@@ -11,14 +11,15 @@ from pydantic import AfterValidator
 from torch import nn
 
 from fl_sim.basics.errors import InputError
-from fl_sim.config import Count, Part, Positive
-from fl_sim.methods.base import Method, Phase
-from fl_sim.methods.feed import reuse_body
 from fl_sim.methods.linear_probe import PROBE_LR, PROBE_ROUNDS
-from fl_sim.methods.trainer import Trainer
-from fl_sim.models.layers import layer_names, names_of
+from fl_sim.models.layers import body_names, layer_names, names_of
 from fl_sim.models.prompts import PromptedNetwork
 from fl_sim.models.weights import read_weights
+from fl_sim.settings.fields import Count, Part, Positive
+from fl_sim.training.feed import reuse_body, weights_key
+from fl_sim.training.method import SPEEDUPS, Method
+from fl_sim.training.phases import WiredPhase
+from fl_sim.training.trainer import Trainer
 
 INITIAL_SPREAD = 0.03
 
@@ -40,6 +41,8 @@ class Prompting(Method):
     expert_lr: Positive = 1.0
     expert_momentum: Part = 0.9
 
+    allowed_speedups = SPEEDUPS
+
     def frozen(self, model: nn.Module) -> set[str]:
         return names_of(model, [model.network]) - layer_names(model, "head")
 
@@ -54,19 +57,19 @@ class Prompting(Method):
             elif self.init != "zero":
                 expert.copy_(_read_meta_prompt(Path(self.init), len(expert)))
 
-    def _head_phase(self, model: PromptedNetwork) -> Phase:
-        head = layer_names(model, "head")
-        features = cache(lambda: reuse_body(model.network, lasting=True))
+    def _head_phase(self, model: PromptedNetwork) -> WiredPhase:
+        head, network = layer_names(model, "head"), model.network
+        features = cache(lambda: reuse_body(network, weights_key(network, body_names(network))))
 
         def train(_: nn.Module, trainer: Trainer) -> None:
             trainer.fit(
                 model, only=head, epochs=1, optimizer=partial(trainer.optimizer, lr=self.head_lr)
             )
 
-        return Phase(
+        return WiredPhase(
             "head",
             self.head_rounds,
-            train,
+            train=train,
             route=lambda _: setattr(model, "route", "plain"),
             receives=lambda _: head,
             sends=lambda _: head,
@@ -75,7 +78,7 @@ class Prompting(Method):
 
     def _prompt_phase(
         self, model: PromptedNetwork, name: str, rounds: int, slot: Callable[[str], int]
-    ) -> Phase:
+    ) -> WiredPhase:
         """A client trains its slot's prompt against the fixed head, and uploads only it."""
         head = layer_names(model, "head")
 
@@ -86,10 +89,10 @@ class Prompting(Method):
             sgd = partial(torch.optim.SGD, lr=self.expert_lr, momentum=self.expert_momentum)
             trainer.fit(model, only=own(trainer.client), steps=self.expert_steps, optimizer=sgd)
 
-        return Phase(
+        return WiredPhase(
             name,
             rounds,
-            train,
+            train=train,
             route=lambda client: setattr(model, "route", slot(client)),
             receives=lambda client: head | own(client),
             sends=own,

@@ -9,8 +9,9 @@ from timm.models import PretrainedCfg, VisionTransformer
 from torch import nn
 
 from fl_sim.basics.errors import InputError, suggestion
-from fl_sim.config import Settings
 from fl_sim.data.batches import Preprocessing
+from fl_sim.models.layers import BATCH_NORMS
+from fl_sim.settings.fields import Settings
 
 MINI = "vit_mini"
 MINI_MOST_SIDE = 32
@@ -71,7 +72,7 @@ def create_network(name: str, arguments: dict[str, Any], classes: int, side: int
                 f"image-size {side} is not a multiple of {name}'s patch size, "
                 f"{module.patch_size[0]}."
             )
-        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.momentum is not None:
+        if isinstance(module, BATCH_NORMS) and module.momentum is not None:
             module.num_batches_tracked = (
                 None  # unused with a momentum, and no mean of it makes sense
             )

@@ -8,10 +8,14 @@ from torch import Tensor, nn
 
 from fl_sim.basics.errors import InputError, suggestion
 
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+RUNNING_NORMS = (*BATCH_NORMS, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+"""Those that can keep running statistics."""
+
 _TYPES: dict[str, tuple[type[nn.Module], ...]] = {
     "patch": (PatchEmbed,),
     "norm": (
-        nn.modules.batchnorm._NormBase,
+        *RUNNING_NORMS,
         nn.LayerNorm,
         nn.GroupNorm,
         nn.RMSNorm,

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fl_sim.models.class_token import pre_logits
 from fl_sim.models.prompts import Frame, PromptedNetwork
+from fl_sim.models.speedups.class_token import pre_logits
 
 PROJECTION_WIDTH = 512
 

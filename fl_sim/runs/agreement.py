@@ -8,22 +8,24 @@ import numpy as np
 
 from fl_sim.basics.errors import InputError, listing
 from fl_sim.basics.names import name_key, natural_order, unify
-from fl_sim.config import Settings
+from fl_sim.data.partitions.dealing import take_target, thinned_domains
+from fl_sim.data.partitions.samples import ClientSplit
 from fl_sim.data.selections import ClientData, select
-from fl_sim.messages import Survey
 from fl_sim.models.factory import MINI_MOST_SIDE, fixed_side
-from fl_sim.partitions.federation import take_target, thinned_domains
-from fl_sim.partitions.samples import ClientSplit
-from fl_sim.plan import SERVER, Job
+from fl_sim.protocol.messages import Survey
+from fl_sim.protocol.plan import SERVER, Job
 from fl_sim.runs.folder import RunFolder
-from fl_sim.runs.planning import Prepared, make_job, manifest_digest, plan_job
+from fl_sim.runs.planning import Prepared, make_job, plan_job
 from fl_sim.runs.resuming import refuse_changes, settings_changes
-from fl_sim.runs.splitting import open_for_model, require_known_classes, servers_own_images
+from fl_sim.runs.splitting import servers_own_images
+from fl_sim.settings.fields import Settings
+from fl_sim.training.fingerprints import specs_digest
+from fl_sim.training.inputs import open_for_model, require_known_classes
 
 Ask = Callable[[str, Job], dict[str, Survey]]
 
 
-def plan_federation(settings: Settings, sites: list[str], ask: Ask) -> Prepared:
+def plan_on_sites(settings: Settings, sites: list[str], ask: Ask) -> Prepared:
     """A run that resumes keeps its sites and classes, whoever has been added, revoked or lost."""
     folder = RunFolder(Path(settings.out))
     earlier = folder.read_plan() if folder.plan_file.exists() and folder.has_progress() else None
@@ -51,7 +53,7 @@ def plan_federation(settings: Settings, sites: list[str], ask: Ask) -> Prepared:
     for site, one in joined.items():
         if site not in holdings:
             raise InputError(f"site '{site}' has no training images.")
-        if one.manifest != manifest_digest(plan.tensors):
+        if one.layout != specs_digest(plan.tensors):
             raise InputError(
                 f"site '{site}' builds a model with other tensors. "
                 "Install the same timm and the same method there."

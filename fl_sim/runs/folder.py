@@ -3,35 +3,25 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import tomli_w
-from filelock import FileLock, Timeout
 
 from fl_sim.basics.errors import InputError, MachineError
 from fl_sim.basics.files import read_json, read_record, replacing, write_json, write_text, writing
-from fl_sim.basics.names import file_name
 from fl_sim.basics.tensor_files import load_tensors, save_tensors
-from fl_sim.plan import RUN_FORMAT, Plan
+from fl_sim.protocol.plan import RUN_FORMAT, Plan
+from fl_sim.protocol.shared_folder import SharedFolder
 from fl_sim.runs.releases import migrated
 from fl_sim.server.state import Checkpoint, State
 
 
-@dataclass(frozen=True)
-class RunFolder:
-    path: Path
-
+class RunFolder(SharedFolder):
     @property
     def plan_file(self) -> Path:
         return self.path / "run.json"
-
-    @property
-    def split_file(self) -> Path:
-        return self.path / "split.safetensors"
 
     @property
     def checkpoint_file(self) -> Path:
@@ -52,13 +42,6 @@ class RunFolder:
     @property
     def report_file(self) -> Path:
         return self.path / "report.html"
-
-    @property
-    def exchange(self) -> Path:
-        return self.path / "exchange"
-
-    def client(self, name: str) -> Path:
-        return self.path / "clients" / file_name(name)
 
     def read_plan(self) -> Plan:
         if not self.plan_file.is_file():
@@ -87,7 +70,9 @@ class RunFolder:
             previous := self._pinned_file(checkpoint.round - 1)
         ) in pinned and not previous.exists():
             self._keep_checkpoint_as(previous)
-        save_tensors(self.checkpoint_file, state.shared, checkpoint.model_dump(mode="json"))
+        save_tensors(
+            self.checkpoint_file, state.stored_tensors(), checkpoint.model_dump(mode="json")
+        )
         for file in set(self.path.glob("checkpoint-*")) - pinned:
             file.unlink()
 
@@ -99,8 +84,7 @@ class RunFolder:
 
     def read_state(self, pinned_round: int | None = None) -> State:
         file = self.checkpoint_file if pinned_round is None else self._pinned_file(pinned_round)
-        shared, note = load_tensors(file)
-        return State(self.read_plan(), shared, Checkpoint.model_validate(note))
+        return State.from_stored(self.read_plan(), *load_tensors(file))
 
     def has_progress(self) -> bool:
         """Whether it holds rounds that a run can go on from."""
@@ -149,25 +133,3 @@ class RunFolder:
                 partial.hardlink_to(self.checkpoint_file)
             except OSError:  # some shared file systems have no links
                 shutil.copyfile(self.checkpoint_file, partial)
-
-
-LOCK_NAME = ".lock"
-
-
-@contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
-    """Hold `folder` against other processes. The system frees it if this one is killed."""
-    lock = FileLock(folder / LOCK_NAME, thread_local=False)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=0)
-    except Timeout as error:
-        raise InputError(
-            f"another process is using {folder}. Wait for it, or choose another folder."
-        ) from error
-    except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}.") from error
-    try:
-        yield
-    finally:
-        lock.release()

@@ -1,40 +1,31 @@
 """Everything that can be checked and decided before an engine starts. It writes no run folder."""
 
-import hashlib
-import logging
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import torch
 
-from fl_sim.basics.errors import InputError
+from fl_sim.aggregation.registry import aggregators
+from fl_sim.basics.errors import InputError, listing
 from fl_sim.basics.seeds import derive_seed, digest
 from fl_sim.basics.tensor_files import Tensors
-from fl_sim.config import RawSettings, Settings, is_weights_file, validate
-from fl_sim.data.listing import file_stamp
 from fl_sim.data.selections import ClientData, count
-from fl_sim.methods.base import Method, Phase
-from fl_sim.methods.footprint import require_room
-from fl_sim.methods.registry import (
-    create_method,
-    method_class,
-    method_code,
-    method_root,
-    with_all_arguments,
-)
-from fl_sim.methods.workbench import Workbench
+from fl_sim.methods.registry import methods, workbench
 from fl_sim.models.devices import choose_device
-from fl_sim.models.factory import model_implied_by
-from fl_sim.models.weights import weights_file
-from fl_sim.plan import RUN_FORMAT, Holding, Job, PhasePlan, Plan, TensorSpec
-from fl_sim.runs.folder import RunFolder
-from fl_sim.runs.releases import FORMER_DEFAULTS, kept_defaults
-from fl_sim.runs.resuming import identity
+from fl_sim.protocol.plan import RUN_FORMAT, Holding, Job, PhasePlan, Plan
 from fl_sim.runs.splitting import split_data
+from fl_sim.settings.fields import Settings
+from fl_sim.training.fingerprints import (
+    argument_files,
+    file_digest,
+    fingerprint,
+    weights_fingerprint,
+)
+from fl_sim.training.footprint import require_room
+from fl_sim.training.phases import WiredPhase
+from fl_sim.training.workbench import Workbench
 
 
 @dataclass(frozen=True)
@@ -42,41 +33,25 @@ class Prepared:
     plan: Plan
     data: dict[str, ClientData]
     """The images that this machine holds: in simulation, everyone's."""
-    initial: Tensors
+    held_initial: Tensors | None
+
+    @property
+    def initial(self) -> Tensors:
+        """The shared tensors' first values."""
+        if self.held_initial is not None:
+            return self.held_initial
+        bench = _first_bench(job := self.plan.job)
+        if weights_fingerprint(bench.method, job) != self.plan.fingerprints["weights"]:
+            raise InputError(f"the weights {job.settings.weights} have changed since the check.")
+        return bench.read(bench.names("shared"))
+
+    def lightened(self) -> Self:
+        """For a sweep, which cannot hold a model for each of its cells."""
+        return replace(self, held_initial=None)
 
 
-def resolve(raw: RawSettings) -> Settings:
-    """Validated settings, with the defaults that depend on the method filled in."""
-    plain = validate(raw)
-    defaults = dict(method_class(plain.method, str(Path.cwd()))._defaults)
-    if model := model_implied_by(plain.weights):
-        defaults["model"] = model
-    settings = _as_it_began(with_all_arguments(validate(defaults | raw)), plain.method_args)
-    return settings.model_copy(update={"out": settings.out or str(_default_out(settings))})
-
-
-def _as_it_began(settings: Settings, given: dict[str, Any]) -> Settings:
-    """With a method's former defaults, if this command began a run when they held."""
-    former = {k: v for k, v in FORMER_DEFAULTS.get(settings.method, {}).items() if k not in given}
-    then = settings.model_copy(update={"method_args": settings.method_args | former})
-    kept = former and defaults_kept_in(RunFolder(Path(then.out or _default_out(then))))
-    return then if kept == former else settings
-
-
-def defaults_kept_in(folder: RunFolder) -> dict[str, Any]:
-    has_begun = folder.plan_file.exists() and folder.has_progress()
-    return kept_defaults(folder.read_plan()) if has_begun else {}
-
-
-def _default_out(settings: Settings) -> Path:
-    """The same for the same command, so that repeating it resumes."""
-    label = re.sub(r"[^\w-]+", "-", f"{settings.method}-{Path(settings.data).stem}")
-    mark = digest(identity(settings, with_paths=True), settings.rounds)[:6]
-    return Path.cwd() / "runs" / f"{label}-{mark}"
-
-
-def plan_simulation(raw: RawSettings) -> Prepared:
-    settings = resolve(raw)
+def plan_simulation(settings: Settings) -> Prepared:
+    """From resolved settings."""
     choose_device(settings.device)
     split = split_data(settings)
     job = make_job(split.settings, split.classes, tuple(split.clients), split.image_size)
@@ -86,29 +61,20 @@ def plan_simulation(raw: RawSettings) -> Prepared:
     plan, initial = plan_job(
         job, holdings, split.server, fingerprints, split.notes, split.warnings, stored_size
     )
-    for remark in create_method(settings)._remarks(raw.get("method_args", ())):
-        logging.getLogger("fl_sim").warning("%s", remark)
     return Prepared(plan, split.everyone(), initial)
 
 
 def make_job(
     settings: Settings, classes: tuple[str, ...], clients: tuple[str, ...], image_size: int
 ) -> Job:
-    root = method_root(settings.method)
     return Job(
         run_id="",
         settings=settings,
         classes=classes,
         clients=clients,
         image_size=image_size,
-        method_root=root,
-        method_code=method_code(settings.method),
-    )
-
-
-def fingerprint(data: ClientData) -> str:
-    return digest(
-        {split: selection.fingerprint() for split, selection in data.items() if len(selection)}
+        method_root=methods.root(settings),
+        method_code=methods.code(settings),
     )
 
 
@@ -123,28 +89,28 @@ def plan_job(
 ) -> tuple[Plan, Tensors]:
     """The plan, and the shared tensors' first values."""
     settings = job.settings
-    require_room(job)
-    bench = Workbench(job, torch.device("cpu"), shortcuts=False)
+    require_room(methods.create(settings, job.method_root), job)
+    bench = _first_bench(job)
+    initial = {name: t.copy() for name, t in bench.read(bench.names("shared")).items()}
+    _try_a_batch(bench)
     phases = list(bench.phases.values())
     if settings.server_data and not any(phase.on_server for phase in phases):
         raise InputError(
             f"server-data is for a2xp. The method {settings.method} trains nothing on the server."
         )
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derive_seed(settings.seed, "shared start"))
-        bench.method._initialize(bench.model)
-        _try_a_batch(bench)
     fingerprints = fingerprints | {
         "classes": digest(job.classes),
         "images of the server": fingerprint(server),
         "weights": weights_fingerprint(bench.method, job),
         "files in method-args": digest(
-            [_file_digest(Path(path)) for path in argument_files(settings).values()]
+            [file_digest(Path(path)) for path in argument_files(settings).values()]
         ),
     }
     plan = Plan(
         first_format=RUN_FORMAT,
         job=job,
+        aggregator_root=aggregators.root(settings),
+        aggregator_code=aggregators.code(settings),
         holdings=holdings,
         server=count(server),
         tensors=bench.specs,
@@ -158,37 +124,22 @@ def plan_job(
         notes=(*notes, *_method_notes(bench)),
         warnings=(*warnings, *_method_warnings(bench)),
     )
-    return plan, bench.read(bench.names("shared"))
+    idle = aggregators.create(settings)._warnings(plan.clients_per_round)
+    return plan.model_copy(update={"warnings": (*plan.warnings, *idle)}), initial
 
 
-def argument_files(settings: Settings) -> dict[str, str]:
-    return {k: v for k, v in settings.method_args.items() if is_weights_file(v)}
-
-
-def manifest_digest(tensors: dict[str, TensorSpec]) -> str:
-    return digest({name: spec.model_dump() for name, spec in tensors.items()})
-
-
-def weights_fingerprint(method: Method, job: Job) -> str:
-    return digest([_file_digest(weights_file(*source)) for source in method._weight_sources(job)])
-
-
-def _file_digest(path: Path) -> str:
-    if not path.is_file():
-        raise InputError(f"the file {path} does not exist.")
-    return _stamped_digest(path, file_stamp(path))
-
-
-@cache
-def _stamped_digest(path: Path, stamp: str) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _first_bench(job: Job) -> Workbench:
+    bench = workbench(job, torch.device("cpu"), speedups=False)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(job.settings.seed, "shared start"))
+        bench.method._initialize(bench.model)
+    return bench
 
 
 def _try_a_batch(bench: Workbench) -> None:
     job = bench.job
     try:
-        with torch.no_grad():
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
             shape = tuple(
                 bench.model.eval()(torch.zeros(1, 3, job.image_size, job.image_size)).shape
             )
@@ -202,8 +153,13 @@ def _try_a_batch(bench: Workbench) -> None:
         )
 
 
-def _plan_phase(bench: Workbench, phase: Phase) -> PhasePlan:
+def _plan_phase(bench: Workbench, phase: WiredPhase) -> PhasePlan:
     parties = bench.job.clients
+    for select in filter(None, (phase.sends, phase.receives)):
+        if unknown := sorted({name for one in parties for name in select(one)} - set(bench.specs)):
+            raise InputError(
+                f"the phase '{phase.name}' names tensors that the model lacks: {listing(unknown)}."
+            )
     return PhasePlan(
         name=phase.name,
         rounds=phase.rounds,
@@ -231,7 +187,7 @@ def _method_warnings(bench: Workbench) -> list[str]:
 def _method_notes(bench: Workbench) -> list[str]:
     settings = bench.job.settings
     notes = [phase.notice for phase in bench.phases.values() if phase.notice]
-    if settings.target and bench.names("private"):
+    if settings.target and bench.weight_names("private"):
         notes.append(
             f"{settings.method} has no model for an unseen domain, "
             "so the target is left out but not scored."

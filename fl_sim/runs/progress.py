@@ -3,8 +3,8 @@
 import logging
 from typing import Any
 
-from fl_sim.basics.terminal import coverage
-from fl_sim.plan import Plan
+from fl_sim.basics.terminal import Bar, coverage
+from fl_sim.protocol.plan import Plan
 
 log = logging.getLogger("fl_sim")
 
@@ -16,18 +16,25 @@ def duration(seconds: float) -> str:
 
 
 class Progress:
-    def __init__(self, plan: Plan, committed: int) -> None:
-        self.committed = committed
+    def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._repeatable = True
         self._seconds: dict[str, list[float]] = {}
 
+    def begin(self, committed: int) -> None:
+        plan, settings = self._plan, self._plan.settings
+        log.info(
+            "%s on %s: %d clients, %s, into %s",
+            *(settings.method, plan.device, len(plan.holdings), settings.model, settings.out),
+            extra={"bar": Bar(committed, plan.rounds, replaces_line=False)},
+        )
+
     def show(self, record: dict[str, Any]) -> None:
-        plan, self.committed = self._plan, record["round"]
+        plan, committed = self._plan, record["round"]
         recent = self._seconds.setdefault(record["phase"], [])
         recent.append(record["seconds"])
-        phase, number = plan.phase_at(self.committed)
-        parts = [f"round {self.committed:>{len(str(plan.rounds))}}/{plan.rounds}"]
+        phase, number = plan.phase_at(committed)
+        parts = [f"round {committed:>{len(str(plan.rounds))}}/{plan.rounds}"]
         if len(plan.phases) > 1:
             parts.append(phase.name)
         if record["train_loss"] is not None:
@@ -38,11 +45,11 @@ class Progress:
         # Another phase's rounds can take a hundred times as long, so only this one's are estimated.
         left = duration((phase.rounds - number) * sum(recent[-10:]) / len(recent[-10:]))
         parts.append(f"{left} left" + (" in this phase" if phase is not plan.phases[-1] else ""))
-        log.info("%s", "  ".join(parts))
+        log.info("%s", "  ".join(parts), extra={"bar": Bar(committed, plan.rounds)})
         if self._repeatable and not record.get("repeatable", True):
             self._repeatable = False
             log.warning("a GPU has no repeatable kernel for this model, so last bits will vary.")
         for client, reason in record["left_out"].items():
-            log.warning("round %d left out %s: %s", self.committed, client, reason)
+            log.warning("round %d left out %s: %s", committed, client, reason)
         for client, reason in record.get("out_of_line", {}).items():
-            log.warning("round %d counted %s, but %s.", self.committed, client, reason)
+            log.warning("round %d counted %s, but %s.", committed, client, reason)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fl_sim.plan import RUN_FORMAT, Plan
+from fl_sim.protocol.plan import RUN_FORMAT, Plan
 
 FORMER_DEFAULTS: dict[str, dict[str, Any]] = {"apfl": {"apart": False}}
 """By method, the arguments whose defaults were different in format 1."""

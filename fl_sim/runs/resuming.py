@@ -1,56 +1,30 @@
 """Starting a run folder, or taking one up again if it is the same run."""
 
 import logging
-import os
 import shutil
 import uuid
 from typing import Any
 
 from fl_sim.basics.errors import InputError, listing
 from fl_sim.basics.files import PARTIAL_SUFFIX, holds_other_things
-from fl_sim.basics.tensor_files import Tensors
-from fl_sim.config import ARGUMENT_KEYS, LAUNCHER_KEYS, Settings, dashed, is_named_data
-from fl_sim.data.selections import ClientData, save_selections
-from fl_sim.methods.registry import with_all_arguments
-from fl_sim.plan import Plan
-from fl_sim.runs.folder import LOCK_NAME, RunFolder
+from fl_sim.basics.locks import LOCK_NAME
+from fl_sim.data.selections import save_selections
+from fl_sim.methods.registry import methods
+from fl_sim.protocol.plan import Plan
+from fl_sim.runs.folder import RunFolder
+from fl_sim.runs.planning import Prepared
 from fl_sim.runs.releases import legacy_warnings
 from fl_sim.runs.summary import mend, unfinished
 from fl_sim.server.state import State
+from fl_sim.settings.fields import (
+    Settings,
+    keys_where,
+)
+from fl_sim.settings.identity import identity
 
 log = logging.getLogger("fl_sim")
 
 DATA_PAGE = "data.html"
-
-_FREE_KEYS = (
-    *LAUNCHER_KEYS,
-    "out",
-    "data_root",
-    "cache_dir",
-    "round_timeout",
-    "site_timeout",
-    "quorum",
-    "rounds",
-)
-_BIT_CHANGING_KEYS = ("device", "threads", "compile")
-
-
-def identity(settings: Settings, with_paths: bool = False) -> dict[str, Any]:
-    """The settings that make a run what it is. Files may move, so they are compared by content."""
-    values = settings.model_dump(mode="json", exclude={*_FREE_KEYS, *_BIT_CHANGING_KEYS})
-    for key in ARGUMENT_KEYS:
-        values |= {f"{key}.{name}": value for name, value in values.pop(key).items()}
-    values["federation"] = (
-        settings.federation if with_paths else "sites" if settings.federation else ""
-    )
-    if not with_paths and not is_named_data(settings.data):
-        values["data"] = "a file"
-    return {
-        dashed(key): "a file"
-        if not with_paths and isinstance(value, str) and os.path.isabs(value)
-        else value
-        for key, value in values.items()
-    }
 
 
 def check_resumable(plan: Plan, folder: RunFolder) -> Plan | None:
@@ -68,6 +42,9 @@ def check_resumable(plan: Plan, folder: RunFolder) -> Plan | None:
         refuse_changes(
             [f"the method {plan.settings.method} has changed: its code was edited"], folder
         )
+    if earlier.aggregator_code != plan.aggregator_code:
+        name = plan.settings.aggregator
+        refuse_changes([f"the aggregator {name} has changed: its code was edited"], folder)
     old, new = earlier.fingerprints, plan.fingerprints
     if changed := [key for key in old | new if old.get(key) != new.get(key)]:
         refuse_changes([f"its data has changed: {listing(changed)}"], folder)
@@ -77,7 +54,7 @@ def check_resumable(plan: Plan, folder: RunFolder) -> Plan | None:
 
 def settings_changes(earlier: Settings, settings: Settings) -> list[str]:
     if earlier.method == settings.method:  # this release may have added arguments
-        earlier = with_all_arguments(earlier)
+        earlier = methods.spelt_out(earlier)
     old, new = identity(earlier), identity(settings)
     return [
         f"{key} was {old.get(key)!r}, and is now {new.get(key)!r}"
@@ -101,6 +78,8 @@ def _check_rounds(earlier: Plan, plan: Plan, folder: RunFolder) -> None:
     change = f"rounds was {earlier.settings.rounds}, and is now {plan.settings.rounds}"
     checkpoint = folder.read_state().checkpoint
     committed = checkpoint.round
+    if any(earlier.turn(n).phase != plan.turn(n).phase for n in range(1, committed + 1)):
+        raise InputError(f"{change}, which moves the method's phases. Choose another `out`.")
     if plan.rounds == committed and checkpoint.final:
         return  # an extension was given up before it committed anything
     if plan.rounds < committed:
@@ -119,9 +98,9 @@ def is_complete(plan: Plan, summary: dict[str, Any]) -> bool:
     return summary.get("status") == "completed" and summary["rounds"] == plan.rounds
 
 
-def open_run(plan: Plan, data: dict[str, ClientData], initial: Tensors, folder: RunFolder) -> Plan:
+def open_run(prepared: Prepared, folder: RunFolder) -> Plan:
     """Make the folder ready for the round loop. The caller holds its lock."""
-    earlier = check_resumable(plan, folder)
+    earlier = check_resumable(plan := prepared.plan, folder)
     run_id = earlier.job.run_id if earlier else uuid.uuid4().hex
     plan = plan.model_copy(update={"job": plan.job.model_copy(update={"run_id": run_id})})
     if earlier:
@@ -135,17 +114,17 @@ def open_run(plan: Plan, data: dict[str, ClientData], initial: Tensors, folder: 
         for file in (folder.summary_file, folder.checkpoint_file, folder.metrics_file):
             file.unlink(missing_ok=True)
     folder.write_plan(plan)
-    save_selections(folder.split_file, data)
+    save_selections(folder.split_file, prepared.data)
     shutil.rmtree(folder.exchange, ignore_errors=True)
     if not earlier:
-        folder.commit(State(plan, initial))
+        folder.commit(State(plan, prepared.initial))
     if not (earlier and is_complete(plan, folder.read_summary())):
         folder.write_summary(unfinished(plan, folder, "running"))
     return plan
 
 
 def _warn_of_changed_bits(earlier: Plan, plan: Plan) -> None:
-    for key in _BIT_CHANGING_KEYS:
+    for key in keys_where(lambda tags: tags.on_resume == "warn"):
         old, new = (
             getattr(one if key == "device" else one.settings, key) for one in (earlier, plan)
         )

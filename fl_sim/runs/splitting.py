@@ -5,17 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from fl_sim.basics.errors import InputError, listing
+from fl_sim.basics.errors import InputError
 from fl_sim.basics.names import name_key
-from fl_sim.config import Settings, is_named_data
-from fl_sim.data.cache import ImageCache
 from fl_sim.data.checks import warnings_about
-from fl_sim.data.image_files import Decoding, own_side
+from fl_sim.data.image_files import Decoding
+from fl_sim.data.partitions.dealing import partition, split_server
 from fl_sim.data.selections import ClientData, Selection, select
 from fl_sim.data.sources import open_images
-from fl_sim.models.factory import MINI_MOST_SIDE, fixed_side
-from fl_sim.partitions.federation import partition, split_server
-from fl_sim.plan import SERVER
+from fl_sim.protocol.plan import SERVER
+from fl_sim.settings.fields import Settings, is_named_data
+from fl_sim.training.inputs import open_for_model, require_known_classes
 
 _OF_WHAT_WAS_NOT_READ = ("skipped ", "ignored ")
 """A source's other notes say that its images or labels may be misread."""
@@ -33,14 +32,6 @@ class Split:
 
     def everyone(self) -> dict[str, ClientData]:
         return {**self.clients, SERVER: self.server}
-
-
-def open_for_model(settings: Settings) -> tuple[ImageCache, int]:
-    """The run's images, and the side of the model's input."""
-    side = fixed_side(settings)
-    decoding = Decoding(side or MINI_MOST_SIDE, settings.bit_depth, shrink_to_fit=side is None)
-    images = open_images(settings.data, decoding, settings)
-    return images, side or own_side(max(images.size), MINI_MOST_SIDE)
 
 
 def split_data(settings: Settings) -> Split:
@@ -87,12 +78,3 @@ def servers_own_images(settings: Settings, side: int, classes: tuple[str, ...]) 
             f"server-data {settings.server_data} has no training images outside the target."
         )
     return {"train": Selection(images, split.train), "val": Selection(images, split.val)}
-
-
-def require_known_classes(images: ImageCache, classes: tuple[str, ...], origin: str) -> None:
-    known = set(map(name_key, classes))
-    if unknown := [name for name in images.classes if name_key(name) not in known]:
-        raise InputError(
-            f"{origin} has the class '{unknown[0]}', which the run lacks ({listing(classes)}).\n"
-            "Rename it, or add it to `classes`."
-        )

@@ -5,10 +5,13 @@ from contextlib import suppress
 from typing import Any
 
 from fl_sim.basics.errors import InputError, MachineError
+from fl_sim.basics.locks import exclusive
 from fl_sim.basics.tensor_files import load_tensors, load_transient, save_tensors
-from fl_sim.plan import SERVER, Evaluation, Plan, Scores
+from fl_sim.objectives.objective import Objective
+from fl_sim.objectives.registry import objective_for
+from fl_sim.protocol.plan import SERVER, Evaluation, Plan
 from fl_sim.runs.doubts import warnings_about
-from fl_sim.runs.folder import RunFolder, exclusive
+from fl_sim.runs.folder import RunFolder
 from fl_sim.server.headlines import headline_scores, mean_of_defined
 from fl_sim.server.state import State
 
@@ -83,9 +86,10 @@ def unfinished(plan: Plan, folder: RunFolder, status: str, error: str = "") -> d
 
 def completed(state: State, records: list[dict[str, Any]]) -> dict[str, Any]:
     plan, checkpoint = state.plan, state.checkpoint
+    objective = objective_for(plan.settings)
     target = checkpoint.evaluations.get(SERVER, Evaluation()).test
     clients = {
-        name: _client_scores(checkpoint.evaluations.get(name, Evaluation()))
+        name: _client_scores(checkpoint.evaluations.get(name, Evaluation()), objective)
         | held.model_dump(exclude={"class_counts"})
         for name, held in plan.holdings.items()
     }
@@ -100,7 +104,7 @@ def completed(state: State, records: list[dict[str, Any]]) -> dict[str, Any]:
             f"{key}_mean": mean_of_defined(one[key] for one in clients.values())
             for key in MEDICAL_METRICS
         },
-        "target_accuracy": target.accuracy if target else None,
+        "target_accuracy": target["accuracy"] if target else None,
         "clients": clients,
         **{
             key: sum(record[key] for record in records)
@@ -114,6 +118,6 @@ def completed(state: State, records: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def _client_scores(evaluation: Evaluation) -> dict[str, float | None]:
-    test = evaluation.test.model_dump() if evaluation.test else dict.fromkeys(Scores.model_fields)
-    return test | {"val_accuracy": evaluation.val.accuracy if evaluation.val else None}
+def _client_scores(evaluation: Evaluation, objective: Objective) -> dict[str, float | None]:
+    test = {name: (evaluation.test or {}).get(name) for name in objective.score_names}
+    return test | {"val_accuracy": evaluation.val["accuracy"] if evaluation.val else None}

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from fl_sim.basics.tensor_files import Tensors
-from fl_sim.messages import Report
-from fl_sim.plan import Turn
+from fl_sim.protocol.messages import Report
+from fl_sim.protocol.plan import Turn
 from fl_sim.server.state import State
 
 SILENT = "it did not answer in time"

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from flwr.app import ArrayRecord, Message
 
 from fl_sim.basics.tensor_files import Tensors, byte_count
-from fl_sim.messages import Report, read_reports, read_upload, task_message
-from fl_sim.plan import SERVER
+from fl_sim.protocol.messages import Report, read_reports, read_upload, task_message
+from fl_sim.protocol.plan import SERVER
 from fl_sim.server.calls import SILENT, Answers, Call
 from fl_sim.server.transports import Transport
 

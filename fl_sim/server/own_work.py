@@ -6,16 +6,17 @@ import torch
 
 from fl_sim.basics.tensor_files import Tensors
 from fl_sim.data.selections import load_selections
-from fl_sim.messages import Report, check_finite
-from fl_sim.methods.workbench import Workbench
-from fl_sim.plan import SERVER, Plan
+from fl_sim.methods.registry import workbench
+from fl_sim.protocol.checks import check_finite
+from fl_sim.protocol.messages import Report
+from fl_sim.protocol.plan import SERVER, Plan
 from fl_sim.server.calls import Call
 
 
 class OwnWork:
     def __init__(self, plan: Plan, split_file: Path) -> None:
         torch.set_num_threads(plan.settings.threads)
-        self._bench = Workbench(plan.job, torch.device(plan.device))
+        self._bench = workbench(plan.job, torch.device(plan.device))
         self._data = load_selections(split_file)[SERVER]
 
     def answer(self, call: Call) -> tuple[Report, Tensors]:

@@ -3,10 +3,10 @@
 import time
 from dataclasses import replace
 
-from fl_sim.messages import Report
-from fl_sim.plan import SERVER
-from fl_sim.server.averaging import weighted_mean
+from fl_sim.protocol.messages import Report
+from fl_sim.protocol.plan import SERVER
 from fl_sim.server.calls import SILENT, Answers, Call, Exchange
+from fl_sim.server.combining import combine
 from fl_sim.server.headlines import headline_scores
 from fl_sim.server.screening import Screening, screen
 from fl_sim.server.state import State
@@ -36,15 +36,15 @@ def after_training(state: State, answers: Answers) -> State:
     require_quorum(plan, number, answers.reports, trained=True)
 
     reports = answers.succeeded()
+    weights = {name: plan.weight(name) for name in reports if name != SERVER}
     if phase.on_server:
-        trained, weights, loss = answers.upload(SERVER), {}, reports[SERVER].loss
+        trained = replace(state, shared={**state.shared, **answers.upload(SERVER)}, rule_states={})
+        loss = reports[SERVER].loss
     else:
-        weights = {name: plan.weight(name) for name in reports}
-        sent = {name: phase.sends.get(name, plan.names("shared")) for name in reports}
-        trained, loss = weighted_mean(sent, weights, answers.upload), _mean_loss(reports, weights)
+        trained, loss = combine(state, list(reports), answers.upload), _mean_loss(reports, weights)
 
     before = state.checkpoint
-    after = next_round(replace(state, shared={**state.shared, **trained})).noting(
+    after = next_round(trained).noting(
         versions=before.versions | dict.fromkeys(weights, number),
         peak_memory=max(before.peak_memory, *(one.peak_memory for one in reports.values())),
         usual_update=screening.usual_update,
@@ -117,7 +117,7 @@ def _own_splits(state: State) -> tuple[str, ...]:
     """The target is seen once, at the end, and only by a model that needs no client."""
     plan = state.plan
     validates = plan.phase_at(state.round)[0].on_server and plan.server.n_val
-    tests = state.round == plan.rounds and plan.server.n_test and not plan.names("private")
+    tests = state.round == plan.rounds and plan.server.n_test and not plan.has_personal_models
     return ("val",) * bool(validates) + ("test",) * bool(tests)
 
 
@@ -126,7 +126,9 @@ def _with_evaluations(state: State, answers: Answers) -> State:
     merged = state.checkpoint.evaluations | scored
     evaluations = {name: merged[name] for name in (*state.plan.holdings, SERVER) if name in merged}
     accuracies = {
-        name: one.test.accuracy for name, one in evaluations.items() if one.test and name != SERVER
+        name: one.test["accuracy"]
+        for name, one in evaluations.items()
+        if one.test and name != SERVER
     }
     state = _with_answers(state.noting(evaluations=evaluations), answers)
     return state.recording(**headline_scores(evaluations), accuracies=accuracies)

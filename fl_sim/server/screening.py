@@ -11,7 +11,8 @@ import numpy as np
 
 from fl_sim.basics.cores import on_all_cores
 from fl_sim.basics.tensor_files import Tensors, byte_count
-from fl_sim.messages import Report, check_finite, check_shapes
+from fl_sim.protocol.checks import check_finite, check_shapes
+from fl_sim.protocol.messages import Report
 from fl_sim.server.calls import Answers
 from fl_sim.server.state import State, UpdateSize
 
@@ -36,12 +37,18 @@ def screen(state: State, answers: Answers) -> Screening:
     usual = state.checkpoint.usual_update if number > 1 else None
     everything = plan.names("shared")
 
+    def weights(client: str) -> list[str]:
+        sent = phase.sends.get(client, everything)
+        return [name for name in sent if plan.tensors[name].kind != "statistic"]
+
     def measure(client: str) -> tuple[UpdateSize, int] | None:
         try:
             upload = answers.upload(client)
             check_shapes(upload, phase.sends.get(client, everything), plan.tensors)
             batches = math.ceil(plan.holdings[client].n_train / plan.settings.batch_size)
-            size = UpdateSize(length=_length(upload, upload, state.shared), batches=batches)
+            check_finite({name: upload[name] for name in upload.keys() - weights(client)})
+            length = _length(weights(client), upload, state.shared)
+            size = UpdateSize(length=length, batches=batches)
             return size, byte_count(upload)
         except (KeyError, ValueError) as error:
             diverged = isinstance(error, FloatingPointError)
@@ -64,7 +71,7 @@ def screen(state: State, answers: Answers) -> Screening:
         excess = min((one for one in (over_peer, over_usual) if one is not None), default=0)
         if max(excess, over_usual or 0) <= _WARNING_LEVEL:
             continue
-        share = size.length / (_length(phase.sends.get(client, everything), state.shared) or 1e-30)
+        share = size.length / (_length(weights(client), state.shared) or 1e-30)
         if averaged and peer and excess > _REFUSAL_LEVEL and share > _HARMLESS_SHARE:
             reason = _describe(excess)
         elif averaged and over_usual and over_usual > _REFUSAL_LEVEL_WITHOUT_PEERS and share > 1:

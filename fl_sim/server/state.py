@@ -1,15 +1,18 @@
 """All that the server knows between two rounds. A run folder's checkpoint is this state."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+import numpy as np
 from pydantic import Field
 
 from fl_sim.basics.tensor_files import Tensors
-from fl_sim.plan import Evaluation, Plan, Record
+from fl_sim.protocol.plan import Evaluation, Plan, Record
 
 _MOST_RECORD_CHARACTERS = 2**16
+_RULE_PREFIX = ".rule/"  # no tensor of a model starts with a dot
 
 
 class UpdateSize(Record):
@@ -58,6 +61,27 @@ class State:
     plan: Plan
     shared: Tensors
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    rule_states: Mapping[str, Tensors] = field(default_factory=dict)
+    """Of the aggregators, by the group of tensors that each combines."""
+
+    @classmethod
+    def from_stored(cls, plan: Plan, tensors: Tensors, note: object) -> Self:
+        shared = {}
+        rule_states: dict[str, dict[str, np.ndarray]] = {}
+        for key, tensor in tensors.items():
+            if key.startswith(_RULE_PREFIX):
+                group, _, name = key.removeprefix(_RULE_PREFIX).partition("/")
+                rule_states.setdefault(group, {})[name] = tensor
+            else:
+                shared[key] = tensor
+        return cls(plan, shared, Checkpoint.model_validate(note), rule_states)
+
+    def stored_tensors(self) -> Tensors:
+        return dict(self.shared) | {
+            f"{_RULE_PREFIX}{group}/{name}": tensor
+            for group, tensors in self.rule_states.items()
+            for name, tensor in tensors.items()
+        }
 
     @property
     def round(self) -> int:

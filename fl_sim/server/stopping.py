@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 
 from fl_sim.basics.errors import RunError
-from fl_sim.messages import Report
-from fl_sim.plan import SERVER, Plan
+from fl_sim.protocol.messages import Report
+from fl_sim.protocol.plan import SERVER, Plan
 from fl_sim.server.state import Pin, State
 
 LAST_GOOD = "last good"

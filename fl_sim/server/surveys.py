@@ -1,8 +1,8 @@
 """The server's questions to real sites, before round one."""
 
 from fl_sim.basics.errors import InputError, RunError, listing
-from fl_sim.messages import Survey, read_reports, task_message
-from fl_sim.plan import Job
+from fl_sim.protocol.messages import Survey, read_reports, task_message
+from fl_sim.protocol.plan import Job
 from fl_sim.server.transports import Sites
 
 _LEAST_SECONDS = 600  # a site may have to decode its images and fetch weights

@@ -6,15 +6,16 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fl_sim.basics.errors import EngineError, MachineError, RunError, listing
-from fl_sim.messages import FileWire, FlatWire, Report, Task, Wire, read_reports, task_message
-from fl_sim.plan import Job, Plan
+from fl_sim.protocol.messages import Report, Task, read_reports, task_message
+from fl_sim.protocol.plan import Job, Plan
+from fl_sim.protocol.shared_folder import SharedFolder
+from fl_sim.protocol.wires import FileWire, FlatWire, Wire
 
 log = logging.getLogger("fl_sim")
 
@@ -60,11 +61,11 @@ class Workers(Transport):
     Each worker gets them all, the largest first, and claims one at a time: cores differ in speed.
     """
 
-    def __init__(self, grid: Grid, folder: Path, exchange: Path) -> None:
-        self.grid, self.wire, self._folder = grid, FileWire(exchange), folder
+    def __init__(self, grid: Grid, folder: SharedFolder) -> None:
+        self.grid, self.wire, self._folder = grid, FileWire(folder.exchange), folder
 
     def task(self, job: Job, **fields: Any) -> Task:
-        return Task(job=job, wire=self.wire.kind, folder=str(self._folder), **fields)
+        return Task(job=job, wire=self.wire.kind, folder=str(self._folder.path), **fields)
 
     def seat(self, costs: dict[str, int], first: int = 0) -> list[Seat]:
         nodes, clients = self._nodes(first)[: len(costs)], _largest_first(costs)
@@ -114,7 +115,7 @@ class Workers(Transport):
 class WrappedWorkers(Workers):
     """Real arrays and one client to a message, so that Flower's wrappers act on true weights."""
 
-    def __init__(self, grid: Grid, folder: Path) -> None:
+    def __init__(self, grid: Grid, folder: SharedFolder) -> None:
         self.grid, self.wire, self._folder = grid, Wire(), folder
 
     def seat(self, costs: dict[str, int], first: int = 0) -> list[Seat]:

@@ -12,10 +12,10 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from fl_sim.basics.errors import InputError
-from fl_sim.config import normalize
-from fl_sim.messages import Wire
-from fl_sim.plan import SERVER, Evaluation
-from fl_sim.runs.folder import RunFolder, exclusive
+from fl_sim.basics.locks import exclusive
+from fl_sim.protocol.plan import SERVER, Evaluation
+from fl_sim.protocol.wires import Wire
+from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.summary import unfinished, write_results
 from fl_sim.server import round as rounds
 from fl_sim.server.calls import Answers, Call
@@ -23,15 +23,20 @@ from fl_sim.server.exchange import MessageExchange, Outgoing
 from fl_sim.server.headlines import headline_scores
 from fl_sim.server.state import State
 from fl_sim.server.transports import WrappedWorkers
+from fl_sim.settings.fields import validate
+from fl_sim.settings.files import with_presets
 
 
-class Adapter(Strategy):
+class Federated(Strategy):
+    """Any method, under any aggregator."""
+
     def __init__(self, *, equal_weights: bool = False, **settings: Any) -> None:
         """Takes the settings of `fl_sim.run`. Flower's noise is sized for `equal_weights`."""
         from fl_sim.runs.planning import plan_simulation  # PyTorch loads only when it is needed
+        from fl_sim.runs.resolving import resolve
         from fl_sim.runs.resuming import open_run
 
-        prepared = plan_simulation(normalize(settings, Path.cwd()))
+        prepared = plan_simulation(resolve(validate(with_presets(settings, Path.cwd()))))
         plan = prepared.plan.model_copy(update={"own_loop": True, "equal_weights": equal_weights})
         self._folder = folder = RunFolder(Path(plan.settings.out))
         if folder.has_progress():
@@ -39,7 +44,7 @@ class Adapter(Strategy):
                 f"{folder.path} holds a run whose state would be overwritten. Choose another `out`."
             )
         with exclusive(folder.path):
-            plan = open_run(plan, prepared.data, prepared.initial, folder)
+            plan = open_run(replace(prepared, plan=plan), folder)
         for note in (*plan.warnings, *plan.notes):
             logging.getLogger("fl_sim").warning("%s", note)
         self._state = State(plan, prepared.initial)
@@ -103,7 +108,7 @@ class Adapter(Strategy):
         evaluations = state.checkpoint.evaluations
         target = evaluations.get(SERVER, Evaluation()).test
         return _metrics(
-            **headline_scores(evaluations), target_accuracy=target.accuracy if target else None
+            **headline_scores(evaluations), target_accuracy=target["accuracy"] if target else None
         )
 
     def _take_up(self, server_round: int, arrays: ArrayRecord) -> None:
@@ -123,7 +128,7 @@ class Adapter(Strategy):
 
     def _send(self, call: Call, config: ConfigRecord, grid: Grid) -> list[Message]:
         if not self._exchange or self._exchange.transport.grid is not grid:
-            transport = WrappedWorkers(grid, self._folder.path)
+            transport = WrappedWorkers(grid, self._folder)
             self._exchange = MessageExchange(transport, self._folder.split_file)
         self._outgoing = self._exchange.address(call, config)
         return self._outgoing.messages

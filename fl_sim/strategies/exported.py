@@ -3,15 +3,18 @@
 from typing import Any, ClassVar
 
 from fl_sim.basics.errors import InputError
-from fl_sim.strategies.adapter import Adapter
+from fl_sim.strategies.adapter import Federated
 
 
-class _Exported(Adapter):
+class _Exported(Federated):
     _method: ClassVar[str]
 
     def __init__(self, **settings: Any) -> None:
         if "method" in settings:
-            raise InputError(f"{type(self).__name__} takes no `method`: it is {self._method}.")
+            raise InputError(
+                f"{type(self).__name__} takes no `method`: it is {self._method}. "
+                "fl_sim.strategies.Federated takes any."
+            )
         super().__init__(**settings, method=self._method)
 
 
@@ -28,7 +31,7 @@ class FedPerfix(_Exported):
 
 
 class APFL(_Exported):
-    """A learned mixture of the shared model and a private one."""
+    """A private model that is mixed with the shared one."""
 
     _method = "apfl"
 

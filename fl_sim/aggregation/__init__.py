@@ -1,0 +1,1 @@
+"""Internal: the server's rules, one to a file."""

@@ -1,0 +1,35 @@
+from dataclasses import dataclass
+
+import numpy as np
+
+from fl_sim.aggregation.aggregator import Aggregator, Update
+from fl_sim.aggregation.uploads import Uploads
+from fl_sim.basics.tensor_files import Tensors
+from fl_sim.settings.fields import Part, Positive
+
+
+@dataclass(frozen=True)
+class FedAdam(Aggregator):
+    """Adam on the mean change, with no bias correction (Reddi et al., 2021)."""
+
+    lr: Positive = 0.01
+    beta1: Part = 0.9
+    beta2: Part = 0.99
+    tau: Positive = 1e-3
+
+    parameters_only = True
+
+    def init(self, shared: Tensors) -> Tensors:
+        return {f"{part}.{name}": np.zeros_like(w) for name, w in shared.items() for part in "mu"}
+
+    def update(self, state: Tensors, shared: Tensors, uploads: Uploads) -> Update:
+        moments, weights = {}, {}
+        for name, mean in uploads.mean().items():
+            change = mean - shared[name]
+            m = moments[f"m.{name}"] = self.beta1 * state[f"m.{name}"] + (1 - self.beta1) * change
+            u = moments[f"u.{name}"] = self.second_moment(state[f"u.{name}"], change**2)
+            weights[name] = shared[name] + self.lr * m / (np.sqrt(u) + self.tau)
+        return moments, weights
+
+    def second_moment(self, u: np.ndarray, square: np.ndarray) -> np.ndarray:
+        return np.asarray(self.beta2 * u + (1 - self.beta2) * square)

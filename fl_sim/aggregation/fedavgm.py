@@ -1,0 +1,26 @@
+from dataclasses import dataclass
+
+import numpy as np
+
+from fl_sim.aggregation.aggregator import Aggregator, Update
+from fl_sim.aggregation.uploads import Uploads
+from fl_sim.basics.tensor_files import Tensors
+from fl_sim.settings.fields import Part, Positive
+
+
+@dataclass(frozen=True)
+class FedAvgM(Aggregator):
+    """The mean change, with momentum on the server (Hsu et al., 2019)."""
+
+    lr: Positive = 1.0
+    momentum: Part = 0.9
+
+    parameters_only = True
+
+    def init(self, shared: Tensors) -> Tensors:
+        return {name: np.zeros_like(w) for name, w in shared.items()}
+
+    def update(self, state: Tensors, shared: Tensors, uploads: Uploads) -> Update:
+        mean = uploads.mean()
+        m = {name: self.momentum * state[name] + (mean[name] - w) for name, w in shared.items()}
+        return m, {name: w + self.lr * m[name] for name, w in shared.items()}

@@ -1,0 +1,8 @@
+from dataclasses import dataclass
+
+from fl_sim.aggregation.aggregator import Aggregator
+
+
+@dataclass(frozen=True)
+class Mean(Aggregator):
+    """Weighted by the clients' numbers of training images (McMahan et al., 2017)."""

@@ -1,0 +1,31 @@
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+from fl_sim.aggregation.aggregator import Aggregator, Update
+from fl_sim.aggregation.uploads import Uploads
+from fl_sim.basics.tensor_files import Tensors
+from fl_sim.settings.fields import Real
+
+
+@dataclass(frozen=True)
+class TrimmedMean(Aggregator):
+    """Each number's unweighted mean, without its highest and lowest values (Yin et al., 2018)."""
+
+    trim: Annotated[Real, Field(ge=0, lt=0.5)] = 0.2
+    """The share of the clients dropped at each end, rounded down."""
+
+    def update(self, state: Tensors, shared: Tensors, uploads: Uploads) -> Update:
+        cut, means = self._cut(len(uploads)), {}
+        for name, stack in uploads.stacks():
+            stack.sort(axis=0)
+            means[name] = stack[cut : len(stack) - cut].mean(axis=0)
+        return state, means
+
+    def _cut(self, clients: int) -> int:
+        return int(round(self.trim * clients, 9))
+
+    def _warnings(self, clients: int) -> list[str]:
+        idle = self.trim > 0 and not self._cut(clients)
+        return [f"trim = {self.trim} drops none of {clients} clients, so it guards nothing."] * idle

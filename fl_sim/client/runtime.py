@@ -1,0 +1,135 @@
+"""Carries out a task. It alone loads, saves and uploads, so a method cannot leak a tensor."""
+
+import logging
+import math
+
+import numpy as np
+import torch
+from flwr.app import ArrayRecord, RecordDict
+
+from fl_sim.basics.errors import InputError, MachineError
+from fl_sim.basics.tensor_files import Tensors, save_transient
+from fl_sim.client.state_store import StateStore
+from fl_sim.client.storage import Storage
+from fl_sim.methods.registry import workbench
+from fl_sim.models.devices import choose_device, is_out_of_memory, peak_memory
+from fl_sim.privacy.transforms import transform_upload
+from fl_sim.protocol.checks import NotFiniteError, check_shapes, check_tensors
+from fl_sim.protocol.messages import Report, Task, reply_content
+from fl_sim.protocol.plan import Job, Turn
+from fl_sim.training.workbench import Workbench
+
+log = logging.getLogger("fl_sim")
+
+_warm: list[Workbench] = []
+
+
+def warm_bench(job: Job) -> Workbench:
+    """Building a model costs more than a small client's round, so each process keeps its last."""
+    torch.set_num_threads(job.settings.threads)
+    if not _warm or _warm[0].job != job:
+        cool_down()
+        _warm.append(workbench(job, choose_device(job.settings.device)))
+    return _warm[0]
+
+
+def cool_down() -> None:
+    _warm.clear()
+
+
+def perform(task: Task, arrays: ArrayRecord | None, storage: Storage) -> RecordDict:
+    reports: list[Report] = []
+    uploads: dict[str, ArrayRecord] = {}
+    shared: Tensors | None = None
+    for client in task.versions:
+        try:
+            if not storage.claim(task, client):
+                continue
+            if shared is None:
+                shared = {} if arrays is None else storage.wire.unpack(arrays)
+            report, tensors = _serve(task, client, shared, storage)
+            storage.sending(task, report, tensors)
+            if task.kind == "train":
+                uploads[client] = storage.wire.pack(tensors)
+        except Exception as error:  # one client's failure must not cost the others their round
+            log.debug("client %s failed", client, exc_info=True)
+            report = _failure(client, error)
+            if not report.machine_fault:
+                cool_down()  # the method may have left the model in any state
+            storage.sending(task, report, {})
+        reports.append(report)
+    return reply_content(task, reports, uploads)
+
+
+def _failure(client: str, error: Exception) -> Report:
+    if is_out_of_memory(error):
+        advice = (
+            "Lower `workers`, or else `batch-size` or `image-size`; `precision` bf16 also helps."
+        )
+        return Report(
+            client=client, error=f"client {client} ran out of memory. {advice}", machine_fault=True
+        )
+    ours = isinstance(error, MachineError | InputError | NotFiniteError)
+    text = str(error) if ours else f"{type(error).__name__}: {error}"
+    return Report(
+        client=client,
+        error=text[:2000],
+        machine_fault=isinstance(error, MachineError),
+        diverged=isinstance(error, FloatingPointError),
+    )
+
+
+def _serve(task: Task, client: str, shared: Tensors, storage: Storage) -> tuple[Report, Tensors]:
+    store = StateStore(storage.folder(client), task.job.run_id)
+    versions = task.versions[client], *task.kept.get(client, ())
+    if task.kind == "finish":
+        store.keep_only(*versions)
+        return Report(client=client), {}
+    storage.require_same_method()
+    if task.kind in ("describe", "join"):
+        survey = storage.survey(warm_bench(storage.job) if task.kind == "join" else None)
+        return Report(client=client, survey=survey), {}
+    if task.kind == "check":
+        storage.check()
+        return Report(client=client, device=warm_bench(storage.job).device.type), {}
+    assert task.turn is not None
+    bench = warm_bench(storage.job)
+    private = store.load(task.versions[client] if bench.names("private") else 0)
+    bench.load(shared, private)
+    if task.kind == "train":
+        store.keep_only(*versions)
+        report, upload = _train(bench, client, task.turn, storage, store)
+        return report, transform_upload(storage.job, upload, shared, client, task.turn)
+    report = _evaluate(bench, client, task.turn, storage)
+    storage.evaluated(task, shared, private)
+    return report, {}
+
+
+def _train(
+    bench: Workbench, client: str, turn: Turn, storage: Storage, store: StateStore
+) -> tuple[Report, Tensors]:
+    loss = bench.train(client, turn, storage.data(client))._mean_loss()
+    if loss is not None and not math.isfinite(loss):
+        raise FloatingPointError("its loss is NaN or infinite; a lower `lr` may help")
+    private = bench.read(bench.names("private"))
+    upload = bench.read(bench.sent_by(client, bench.phases[turn.phase]))
+    check_tensors(private, private, bench.specs)
+    check_shapes(upload, upload, bench.specs)  # a reshaped tensor would spoil the next client
+    if private:
+        store.save(turn.round, private)
+    memory = peak_memory(bench.device)
+    return Report(client=client, loss=loss, peak_memory=memory, repeatable=bench.repeatable), upload
+
+
+def _evaluate(bench: Workbench, client: str, turn: Turn, storage: Storage) -> Report:
+    data = storage.data(client)
+    evaluation, logits = bench.evaluate(client, turn, data)
+    if turn.final and logits is not None:
+        test = data["test"]
+        predictions = {
+            "logits": logits,
+            "labels": bench.feed(test).targets,
+            "indices": np.array(test.indices),
+        }
+        save_transient(storage.folder(client) / "predictions.safetensors", predictions)
+    return Report(client=client, evaluation=evaluation, repeatable=bench.repeatable)

@@ -1,0 +1,146 @@
+"""A real site's images and state. Every path here is the site's own, never the server's."""
+
+import datetime
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+from fl_sim.basics.errors import InputError
+from fl_sim.basics.files import read_json, write_json, writing
+from fl_sim.basics.tensor_files import Tensors, checksum, save_tensors
+from fl_sim.client.history import SNAPSHOT
+from fl_sim.client.site_state import SiteState
+from fl_sim.client.storage import Storage
+from fl_sim.data.partitions.dealing import partition_site
+from fl_sim.data.selections import ClientData, count, load_selections, save_selections, select
+from fl_sim.methods.registry import methods
+from fl_sim.protocol.messages import Report, Survey, Task
+from fl_sim.protocol.plan import Job
+from fl_sim.protocol.wires import FlatWire
+from fl_sim.training.fingerprints import fingerprint, specs_digest, weights_fingerprint
+from fl_sim.training.inputs import open_for_model
+from fl_sim.training.workbench import Workbench
+
+
+def localized(job: Job, state: SiteState) -> Job:
+    about = state.read_about()
+    job = job.with_files_in(Path(about["kit"]) / "weights")
+    settings = job.settings.model_copy(update=about["settings"])
+    return job.model_copy(update={"settings": settings, "method_root": about["imports"]})
+
+
+def split_site(job: Job, name: str) -> ClientData:
+    images, _ = open_for_model(job.settings.model_copy(update={"image_size": job.image_size}))
+    return select(
+        images, partition_site(images.samples(job.settings.keep_splits), name, job.settings)
+    )
+
+
+def site_data(job: Job, name: str, folder: Path) -> ClientData:
+    """The split that the run began with. Other images would mix its train and test."""
+    split_file, print_file = folder / "split.safetensors", folder / "split.json"
+    if (
+        split_file.exists()
+        and (data := load_selections(split_file)[name])["train"].cache.is_whole()
+    ):
+        return data
+    data = split_site(job, name)
+    if print_file.exists() and read_json(print_file) != fingerprint(data):
+        raise InputError(f"the images of site '{name}' have changed since this run began.")
+    write_json(print_file, fingerprint(data))
+    save_selections(split_file, {name: data})
+    return data
+
+
+def require_same_method(job: Job, folder: Path) -> None:
+    """A user's method must be the one that this site first ran."""
+    if not (job.run_id and (code := methods.code(job.settings, job.method_root))):
+        return
+    if not (file := folder / "method.json").exists():
+        write_json(file, code)
+    if read_json(file) != code:
+        raise InputError(
+            f"the method {job.settings.method} has changed on this site since the run began. "
+            "Undo the edit, or start another run."
+        )
+
+
+class SiteStorage(Storage):
+    def __init__(self, task: Task, state: SiteState) -> None:
+        self._state = state
+        self._name = state.read_about()["name"]
+        if list(task.versions) != [self._name]:
+            raise InputError(f"the site '{self._name}' was given a task for {list(task.versions)}.")
+        self.job = localized(task.job, state)
+        self.wire = FlatWire()
+        self._kept_error = ""
+
+    @cached_property
+    def _data(self) -> ClientData:
+        with self._errors_kept_here():
+            return site_data(self.job, self._name, self.folder(self._name))
+
+    def data(self, client: str) -> ClientData:
+        return self._data
+
+    def folder(self, client: str) -> Path:
+        return self._state.run(self.job.run_id)
+
+    def require_same_method(self) -> None:
+        require_same_method(self.job, self.folder(self._name))
+
+    def survey(self, bench: Workbench | None) -> Survey:
+        with self._errors_kept_here():
+            if bench is None:
+                images, side = open_for_model(self.job.settings)
+                return Survey(classes=tuple(images.classes), image_size=side)
+            data = split_site(self.job, self._name)
+        return Survey(
+            holding=count(data),
+            images=fingerprint(data),
+            layout=specs_digest(bench.specs),
+            weights=weights_fingerprint(bench.method, self.job),
+            code=methods.code(self.job.settings, self.job.method_root),
+        )
+
+    @contextmanager
+    def _errors_kept_here(self) -> Iterator[None]:
+        """An error about the data names files and groups, which can be patients."""
+        try:
+            yield
+        except InputError as error:
+            self._kept_error = str(error)
+            raise InputError("its data has a problem, which `fl-sim site` shows there.") from error
+
+    def evaluated(self, task: Task, shared: Tensors, private: Tensors) -> None:
+        assert task.turn is not None
+        note = {
+            "job": task.job.model_dump(mode="json"),
+            "turn": task.turn.model_dump(mode="json"),
+            "weights": weights_fingerprint(
+                methods.create(self.job.settings, self.job.method_root), self.job
+            ),
+            "stored_size": self._data["train"].cache.size,
+        }
+        save_tensors(self.folder(self._name) / SNAPSHOT, {**shared, **private}, note)
+
+    def sending(self, task: Task, report: Report, tensors: Tensors) -> None:
+        entry = {
+            "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            "run": task.job.run_id,
+            "round": task.turn.round if task.turn else None,
+            "kind": task.kind,
+            "not_sent": self._kept_error,
+            "report": report.model_dump(mode="json", exclude_defaults=True),
+            "tensors": {
+                name: {"shape": t.shape, "crc32": checksum({name: t})}
+                for name, t in tensors.items()
+            },
+        }
+        with (
+            writing(self._state.sent_file),
+            self._state.sent_file.open("a", encoding="utf-8") as file,
+        ):
+            file.write(json.dumps(entry) + "\n")

@@ -1,0 +1,104 @@
+"""Where a client's images and state are."""
+
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+from fl_sim.basics.errors import MachineError
+from fl_sim.basics.files import writing
+from fl_sim.basics.names import file_name
+from fl_sim.basics.tensor_files import Tensors
+from fl_sim.data.listing import file_stamp
+from fl_sim.data.selections import ClientData, load_selections
+from fl_sim.methods.registry import methods
+from fl_sim.protocol.messages import Report, Survey, Task
+from fl_sim.protocol.plan import Job
+from fl_sim.protocol.shared_folder import SharedFolder
+from fl_sim.protocol.wires import FileWire, Wire
+from fl_sim.training.workbench import Workbench
+
+
+class Storage(ABC):
+    job: Job
+    wire: Wire
+
+    @abstractmethod
+    def data(self, client: str) -> ClientData: ...
+
+    @abstractmethod
+    def folder(self, client: str) -> Path: ...
+
+    @abstractmethod
+    def require_same_method(self) -> None:
+        """Raise if this process has other code for a user's method than the run began with."""
+
+    def claim(self, task: Task, client: str) -> bool:
+        """Whether this process is the one to serve the client."""
+        return True
+
+    def check(self) -> None:  # noqa: B027
+        """Raise now if the client's work would fail later."""
+
+    def survey(self, bench: Workbench | None) -> Survey | None:
+        """What a real site says of its data; given a model, of its split and of that model."""
+        return None
+
+    def evaluated(self, task: Task, shared: Tensors, private: Tensors) -> None:  # noqa: B027
+        """Told of the tensors that an evaluation used."""
+
+    def sending(self, task: Task, report: Report, tensors: Tensors) -> None:  # noqa: B027
+        """Told of everything that leaves, before it does."""
+
+
+class SimulatedStorage(Storage):
+    """Any worker serves any client, from the run folder and the cache."""
+
+    def __init__(self, task: Task) -> None:
+        self._run = SharedFolder(Path(task.folder))
+        self.job = task.job
+        self.wire = FileWire(self._run.exchange) if task.wire == "file" else Wire()
+
+    def data(self, client: str) -> ClientData:
+        return self._everyone()[client]
+
+    def folder(self, client: str) -> Path:
+        return self._run.client(client)
+
+    def require_same_method(self) -> None:
+        job = self.job
+        if methods.code(job.settings, job.method_root, as_loaded=True) != job.method_code:
+            raise MachineError(
+                f"the method {job.settings.method} has changed since this run began.\n"
+                "Undo the edit to resume it, or choose another `out`."
+            )
+
+    def claim(self, task: Task, client: str) -> bool:
+        if not task.queue:
+            return True
+        mark = self._run.exchange / f"{task.queue}-{file_name(client)}"
+        with writing(mark), suppress(FileExistsError):
+            mark.touch(exist_ok=False)
+            return True
+        return False
+
+    def check(self) -> None:
+        _require_visible(self._run.split_file, "out")
+        _require_visible(self.data(self.job.clients[0])["train"].cache.folder, "cache-dir")
+
+    def _everyone(self) -> dict[str, ClientData]:
+        _require_visible(self._run.split_file, "out")
+        return _selections(self._run.split_file, file_stamp(self._run.split_file))
+
+
+@lru_cache(maxsize=1)
+def _selections(path: Path, stamp: str) -> dict[str, ClientData]:
+    return load_selections(path)
+
+
+def _require_visible(path: Path, key: str) -> None:
+    if not path.exists():
+        raise MachineError(
+            f"a worker cannot see {path}.\nOn several machines, `{key}` must be a shared folder "
+            "that has the same path on each."
+        )

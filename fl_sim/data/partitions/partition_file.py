@@ -1,0 +1,47 @@
+"""A partition given as a CSV file: `index,client,split`."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fl_sim.basics.names import unify
+from fl_sim.basics.text_files import Table, read_table
+from fl_sim.data.partitions.samples import UNDECIDED, Samples, split_code
+
+
+def apply_partition_file(samples: Samples, path: Path) -> Samples:
+    """The samples with the file's clients and splits. An image that it omits has the client ""."""
+    table = read_table(path, required=("index", "client"), optional=("split",))
+    total = len(samples.labels)
+    rows: dict[int, int] = {}
+    for row, text in enumerate(table.filled("index")):
+        # A spreadsheet may write 12 as 12.0 or 12,00. Three zeros could be a thousand.
+        if not (whole := re.fullmatch(r"([0-9]{1,18})(?:[.,]00?)?", text)):
+            raise table.error(row, f"the index '{text}' is not a plain whole number.")
+        index = int(whole[1])
+        if index >= total:
+            raise table.error(row, f"the index {index} is beyond the data's last, {total - 1}.")
+        if index in rows:
+            raise table.error(row, f"the index {index} is also on line {table.lines[rows[index]]}.")
+        rows[index] = row
+    names = np.array(unify(table.filled("client")))
+    clients = np.full(total, "", names.dtype)
+    clients[list(rows)] = names
+    splits = samples.splits.copy()
+    if any(table.columns.get("split", ())):
+        splits[list(rows)] = read_splits(table)
+    return replace(samples, clients=clients, splits=splits)
+
+
+def read_splits(table: Table) -> list[int]:
+    """The column `split` as codes. It is filled throughout, or not at all."""
+    if not any(table.columns.get("split", ())):
+        return [UNDECIDED] * len(table.lines)
+    if (codes := [split_code(text) for text in table.filled("split")]).count(None):
+        row = codes.index(None)
+        raise table.error(
+            row, f"the split '{table.columns['split'][row]}' is not train, val or test."
+        )
+    return [code for code in codes if code is not None]

@@ -1,0 +1,65 @@
+"""Real sites, through the SuperLink that `fl-sim serve` keeps on this machine."""
+
+import logging
+import time
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from fl_sim.basics.errors import InputError, RunError
+from fl_sim.basics.files import read_json
+from fl_sim.deployment.kits import ServerKit
+from fl_sim.engines.base import Json, OnEvent
+from fl_sim.engines.flower import FlowerEngine, write_connection
+from fl_sim.engines.processes import is_listening
+
+log = logging.getLogger("fl_sim")
+
+
+class SitesEngine(FlowerEngine):
+    def __init__(self, kit: ServerKit, timeout: float) -> None:
+        super().__init__()
+        self.kit, self._timeout = kit, timeout
+
+    def ask(self, request: Json, on_event: OnEvent) -> Any:
+        """The request's `sites` go with their nodes."""
+        return super().ask(request | {"nodes": self._nodes(request["sites"])}, on_event)
+
+    def close(self) -> None:
+        super().close()
+        self._link.await_end()  # it is the child of `fl-sim serve`, and not of this launcher
+
+    def _connect(self) -> list[str]:
+        connection = {
+            "address": f"127.0.0.1:{self._serving()['port']}",
+            "root-certificates": str(self.kit.authority_file),
+        }
+        write_connection(self._processes, connection)
+        return []
+
+    def _nodes(self, sites: tuple[str, ...]) -> dict[str, int]:
+        """A site that was revoked during a run has the node 0, which is never online."""
+        nodes = self._serving()["nodes"]
+        return {site: nodes.get(site, 0) for site in sites}
+
+    def _serving(self) -> dict[str, Any]:
+        deadline, told = time.monotonic() + self._timeout, False
+        while True:
+            with suppress(InputError):  # no server has written the file yet
+                serving: dict[str, Any] = read_json(self.kit.serving_file)
+                if (
+                    psutil.pid_exists(serving["pid"])
+                    and is_listening(serving["port"])
+                    and sorted(serving["nodes"]) == self.kit.sites()
+                ):
+                    return serving
+            if time.monotonic() > deadline:
+                raise RunError(
+                    f"no server is running for {self.kit.path}. "
+                    "Start `fl-sim serve` on this machine."
+                )
+            if not told:
+                log.info("waiting for `fl-sim serve %s`", self.kit.path)
+            told = True
+            time.sleep(0.5)

@@ -1,0 +1,101 @@
+"""How the launcher talks to its ServerApp: JSON over a socket in a private folder.
+
+`flwr run` exits 0 when a ServerApp raises, and starts one engine for each run. Over this link, the
+launcher learns each run's true outcome, and a sweep's runs share one engine.
+"""
+
+import json
+import os
+import queue
+import socket
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Client, Connection, wait
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from fl_sim.basics.errors import EngineError, InputError, MachineError, RunError
+from fl_sim.engines.base import Json, OnEvent
+
+_ERRORS = (InputError, EngineError, MachineError, RunError)
+
+
+class Link:
+    """The launcher's end."""
+
+    def __init__(self, address: Path) -> None:
+        self.address = address
+        self._listener = socket.create_server(str(address), family=socket.AF_UNIX)
+        self._connection: Connection | None = None
+        self._server: psutil.Process | None = None
+
+    def is_connected(self) -> bool:
+        if not self._connection and wait([self._listener], timeout=0):
+            self._connection = Connection(self._listener.accept()[0].detach())
+            with suppress(psutil.Error):
+                self._server = psutil.Process(self._receive()["pid"])
+        return self._connection is not None
+
+    def ask(self, request: Json, on_event: OnEvent) -> Any:
+        assert self._connection
+        with suppress(OSError):  # receiving tells of it
+            _send(self._connection, request)
+        while "event" in (answer := self._receive()):
+            on_event(answer["event"])
+        if "error" in answer:
+            raise _ERRORS[answer["error"]](answer["text"])
+        return answer["value"]
+
+    def close(self) -> None:
+        """The ServerApp ends when its link does."""
+        self._listener.close()
+        if self._connection:
+            self._connection.close()
+
+    def await_end(self) -> None:
+        with suppress(psutil.Error):
+            if self._server and psutil.wait_procs([self._server], timeout=2)[1]:
+                self._server.kill()
+
+    def _receive(self) -> Json:
+        assert self._connection
+        try:
+            return dict(json.loads(self._connection.recv_bytes()))
+        except (EOFError, OSError) as error:
+            raise EngineError("the ServerApp's process died.") from error
+
+
+def serve(address: str, handle: Callable[[Json, OnEvent], object]) -> None:
+    """The ServerApp's end. It answers requests until the launcher closes the link or dies."""
+    connection, busy = Client(address, family="AF_UNIX"), threading.Event()
+    requests: queue.SimpleQueue[Json | None] = queue.SimpleQueue()
+
+    def listen() -> None:
+        with suppress(EOFError, OSError):
+            while request := json.loads(connection.recv_bytes()):
+                busy.set()
+                requests.put(request)
+        if busy.is_set():  # the launcher held the run folder's lock, so nothing may write there now
+            os._exit(1)
+        requests.put(None)
+
+    _send(connection, {"pid": os.getpid()})
+    threading.Thread(target=listen, daemon=True).start()
+    while request := requests.get():
+        try:
+            answer = {"value": handle(request, lambda event: _send(connection, {"event": event}))}
+        except _ERRORS as error:
+            kind = next(at for at, one in enumerate(_ERRORS) if isinstance(error, one))
+            answer = {"error": kind, "text": str(error)}
+        except Exception:
+            answer = {"error": -1, "text": f"the server failed:\n{traceback.format_exc()}"}
+        busy.clear()
+        _send(connection, answer)
+
+
+def _send(connection: Connection, value: object) -> None:
+    connection.send_bytes(json.dumps(value).encode())

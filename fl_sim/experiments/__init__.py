@@ -1,1 +1,0 @@
-"""Internal: sweeps, tables, plots and reports."""

@@ -1,0 +1,166 @@
+"""From a run folder, or from a site's own state, to the model that was scored."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from fl_sim.basics.errors import InputError, suggestion
+from fl_sim.basics.tensor_files import Tensors, load_tensors
+from fl_sim.client.history import SNAPSHOT, choose_run, describe_runs
+from fl_sim.client.site_state import SiteState
+from fl_sim.client.site_storage import localized, require_same_method, site_data
+from fl_sim.client.state_store import StateStore
+from fl_sim.data.selections import ClientData, load_selections
+from fl_sim.deployment.kits import SiteKit
+from fl_sim.export.standalone import Description, ExportedModel, Origin
+from fl_sim.methods.registry import methods, workbench
+from fl_sim.models.devices import borrowed_process, choose_device
+from fl_sim.protocol.plan import SERVER, Job, Plan, Turn
+from fl_sim.runs.folder import RunFolder
+from fl_sim.runs.splitting import split_data
+from fl_sim.runs.summary import sound_summary
+from fl_sim.server.state import State
+from fl_sim.settings.fields import keys_where
+from fl_sim.training.fingerprints import fingerprint, weights_fingerprint
+from fl_sim.training.workbench import Workbench
+
+log = logging.getLogger("fl_sim")
+
+_EXPORTED_KEYS = set(keys_where(lambda tags: tags.exported))
+
+
+def export_model(source: Path, client: str | None, run: str | None = None) -> ExportedModel:
+    """`source` is a run folder, a site's state, or the kit that holds that state."""
+    for state in (SiteState(source), SiteState(SiteKit(source).default_state)):
+        if state.about_file.exists():
+            if client not in (None, name := state.read_about()["name"]):
+                raise InputError(f"{source} holds the state of '{name}', not of '{client}'.")
+            return site_model(state, run)
+    if run is not None and not (held := RunFolder(source).read_plan().job.run_id).startswith(run):
+        raise InputError(f"{source} holds the run {held}, not {run}. --run is for a site's runs.")
+    return run_model(RunFolder(source), client)
+
+
+def finished_state(folder: RunFolder) -> tuple[State, tuple[str, ...]]:
+    """The run's last state, and the warnings about its result."""
+    summary = sound_summary(folder)
+    if summary.get("status") == "completed":
+        return folder.read_state(), tuple(summary["warnings"])
+    if not folder.read_plan().own_loop:
+        raise InputError(f"{folder.path} has not finished. Run its command again to resume it.")
+    # A wrapper's loop does not tell a strategy that it has ended early.
+    if not (state := folder.read_state()).round:
+        raise InputError(f"{folder.path} has no evaluated round. Run its ServerApp again.")
+    return state, (f"this is round {state.round} of the {state.plan.rounds} that were planned.",)
+
+
+@contextmanager
+def bench_for(job: Job, weights: str) -> Iterator[Workbench]:
+    """With the run's threads, so that fine-tuning repeats to the bit. `weights` is their hash."""
+    if weights_fingerprint(methods.create(job.settings, job.method_root), job) != weights:
+        raise InputError(
+            f"the weights {job.settings.weights} have changed since the run. Restore them."
+        )
+    if job.method_code not in ("", methods.code(job.settings, job.method_root)):
+        raise InputError(
+            f"the method {job.settings.method} has changed since the run. Undo the edit."
+        )
+    with borrowed_process():
+        torch.set_num_threads(job.settings.threads)
+        yield workbench(job, choose_device("cpu" if job.settings.device == "cpu" else "auto"))
+
+
+def run_model(folder: RunFolder, client: str | None) -> ExportedModel:
+    state, warnings = finished_state(folder)
+    plan, checkpoint, shared = state.plan, state.checkpoint, state.shared
+    if client is None or (client == plan.settings.target and client not in plan.holdings):
+        if plan.has_personal_models:
+            raise InputError(
+                f"each client of {plan.settings.method} has its own model: give --client. "
+                f"{suggestion('', plan.holdings)}"
+            )
+        client = SERVER
+    elif client not in plan.holdings:
+        raise InputError(
+            f"{folder.path} has no client '{client}'. {suggestion(client, plan.holdings)}"
+        )
+    elif plan.settings.federation:
+        raise InputError(f"the model of '{client}' is on that site. Run `fl-sim export KIT` there.")
+    version = checkpoint.versions.get(client, 0) if plan.names("private") else 0
+    private = StateStore(folder.client(client), plan.job.run_id).load(version)
+    turn, phase = plan.turn(state.round), plan.phase_at(state.round)[0]
+    received = {name: shared[name] for name in phase.receives.get(client, shared)}
+    origin = Origin(run=plan.job.run_id, round=turn.round, finished=turn.final, warnings=warnings)
+    with bench_for(plan.job, plan.fingerprints["weights"]) as bench:
+        data = load_selections(folder.split_file)[client]
+        if (
+            bench.phases[turn.phase].personalize
+            and client != SERVER
+            and not data["train"].cache.is_whole()
+        ):
+            data = _decode_again(plan, client)
+        return personalized(
+            bench, client, turn, {**received, **private}, data, plan.stored_size, origin
+        )
+
+
+def _decode_again(plan: Plan, client: str) -> ClientData:
+    data = split_data(plan.settings).clients.get(client, {})
+    if fingerprint(data) != plan.fingerprints[f"images of {client}"]:
+        raise InputError(
+            f"{plan.settings.method} fine-tunes on the client's images, "
+            f"and {plan.settings.data} has changed."
+        )
+    return data
+
+
+def site_model(state: SiteState, run_id: str | None = None) -> ExportedModel:
+    run, runs = choose_run(state, run_id)
+    folder = state.path / "runs" / run.id
+    tensors, note = load_tensors(folder / SNAPSHOT)
+    name, turn = state.read_about()["name"], Turn.model_validate(note["turn"])
+    warnings = [shortfall] if (shortfall := run.shortfall(turn)) else []
+    if run_id is None and run is not runs[-1]:
+        warnings.append(
+            f"the run {run.id} is not the latest: {runs[-1].id} came after it, and has left no "
+            "model on this site."
+        )
+    if run_id is None and (others := [one for one in runs if one.has_model and one is not run]):
+        log.info("--run chooses another of this site's runs: %s.", describe_runs(others))
+    origin = Origin(run=run.id, round=turn.round, finished=not shortfall, warnings=tuple(warnings))
+    job = localized(Job.model_validate(note["job"]), state)
+    require_same_method(job, folder)
+    with bench_for(job, note["weights"]) as bench:
+        data = site_data(job, name, folder) if bench.phases[turn.phase].personalize else {}
+        return personalized(bench, name, turn, tensors, data, note["stored_size"], origin)
+
+
+def personalized(
+    bench: Workbench,
+    client: str,
+    turn: Turn,
+    tensors: Tensors,
+    data: ClientData,
+    stored_size: tuple[int, int],
+    origin: Origin,
+) -> ExportedModel:
+    bench.load(tensors, tensors)
+    bench.personalize(client, turn, data)
+    job = bench.job
+    for warning in origin.warnings:
+        log.warning("%s", warning)
+    about = Description(
+        **origin.model_dump(),
+        method_code=methods.code(job.settings, job.method_root),
+        classes=job.classes,
+        stored_size=stored_size,
+        preprocessing=bench.preprocessor.preprocessing,
+        settings=job.portable().settings.model_dump(mode="json", include=_EXPORTED_KEYS),
+        client=client,
+        clients=job.clients if bench.phases[turn.phase].route else (),
+        phase=turn.phase,
+    )
+    return ExportedModel(about, bench.read(bench.specs), job.method_root)

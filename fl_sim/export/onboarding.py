@@ -1,0 +1,92 @@
+"""Personalizing a finished run for a site that took no part in it."""
+
+from pathlib import Path
+from typing import Any
+
+from fl_sim.basics.errors import InputError, RunError
+from fl_sim.basics.files import require_unused, write_json
+from fl_sim.basics.tensor_files import Tensors
+from fl_sim.client.site_storage import split_site
+from fl_sim.data.selections import ClientData
+from fl_sim.export.exporting import bench_for, finished_state, personalized
+from fl_sim.export.standalone import Origin
+from fl_sim.protocol.plan import SERVER, Turn
+from fl_sim.runs.folder import RunFolder
+from fl_sim.settings.fields import RawSettings, validate
+from fl_sim.training.inputs import require_known_classes
+from fl_sim.training.workbench import Workbench
+
+_DEFAULTS = {"rounds": 5, "subset": 1.0, "val_fraction": 0.0, "cache_dir": ""}
+_NEW_SITE = "new site"
+
+
+def onboard(run: RunFolder, given: RawSettings) -> dict[str, Any]:
+    state, warnings = finished_state(run)
+    plan, out = state.plan, Path(given["out"])
+    require_unused(out)
+    job = plan.job.model_copy(
+        update={"settings": validate(plan.settings.model_dump() | _DEFAULTS | given)}
+    )
+    data = split_site(job, _NEW_SITE)
+    require_known_classes(data["train"].cache, job.classes, job.settings.data)
+    if not len(data["test"]):
+        raise InputError(f"{job.settings.data} leaves no test images to measure the result on.")
+    last, shared = plan.phases[-1], state.shared
+    turns = [
+        Turn(round=plan.rounds - last.rounds + n, phase=last.name)
+        for n in range(1, job.settings.rounds + 1)
+    ]
+    with bench_for(job, plan.fingerprints["weights"]) as bench:
+        # A method with a part for each client has none for a newcomer, who gets the server's model.
+        client = SERVER if bench.phases[last.name].route else _NEW_SITE
+        try:
+            before = _accuracy(bench, SERVER, turns[0], shared, data)
+            tensors = _train(bench, client, turns, shared, data)
+            after = _accuracy(bench, client, turns[-1], tensors, data)
+        except FloatingPointError as error:
+            raise RunError(f"onboarding failed: {error}.") from error
+        if after < before:  # the model is saved all the same: test images must choose nothing
+            warnings += (
+                f"onboarding made the model worse: {before:.1f}% before, and {after:.1f}% after, "
+                f"on the site's {len(data['test'])} test images. "
+                "Try a lower --lr, or fewer --rounds.",
+            )
+        finished = state.checkpoint.final
+        origin = Origin(run=job.run_id, round=state.round, finished=finished, warnings=warnings)
+        size = data["train"].cache.size
+        personalized(bench, client, turns[-1], tensors, data, size, origin).save(out)
+    counts = {"n_train": len(data["train"]), "n_test": len(data["test"])}
+    summary = {
+        "method": job.settings.method,
+        "accuracy_before": before,
+        "accuracy_after": after,
+        **counts,
+        "warnings": list(warnings),
+    }
+    write_json(out / "summary.json", summary)
+    return summary
+
+
+def _accuracy(
+    bench: Workbench, client: str, turn: Turn, tensors: Tensors, data: ClientData
+) -> float:
+    bench.load(tensors, tensors)
+    scores = bench.evaluate(client, turn, data)[0].test
+    assert scores is not None and scores["accuracy"] is not None
+    return scores["accuracy"]
+
+
+def _train(
+    bench: Workbench, client: str, turns: list[Turn], shared: Tensors, data: ClientData
+) -> Tensors:
+    """As a client whose uploads are ignored. With nothing private, the site fine-tunes."""
+    tensors, kept = dict(shared), bench.weight_names("private")
+    if not kept and bench.phases[turns[0].phase].personalize:
+        return tensors  # the method has its own way, which evaluation applies
+    for turn in turns:
+        bench.load(tensors, tensors)
+        bench.train(client, turn, data)
+        tensors = tensors | {
+            name: t.copy() for name, t in bench.read(kept or bench.weight_names("shared")).items()
+        }
+    return tensors

@@ -1,0 +1,22 @@
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+from torch import nn
+
+from fl_sim.settings.fields import Real
+from fl_sim.training.method import SPEEDUPS, Method
+from fl_sim.training.penalties import proximal
+from fl_sim.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class FedProx(Method):
+    """FedAvg, with each client held near the weights that it received (Li et al., 2020)."""
+
+    mu: Annotated[Real, Field(ge=0)] = 0.01
+
+    allowed_speedups = SPEEDUPS
+
+    def train(self, model: nn.Module, trainer: Trainer) -> None:
+        trainer.fit(model, penalty=proximal(model, model, self.mu))

@@ -1,0 +1,1 @@
+"""Internal: faster ways to the same results, which a method opts into."""

@@ -1,0 +1,86 @@
+"""A ViT classifies from its class token alone, so its last block need not update the others."""
+
+from typing import Any
+
+import torch
+from timm.models.vision_transformer import Block, VisionTransformer
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fl_sim.models.prefix import PrefixAttention, attend, is_plain
+from fl_sim.models.speedups.onednn import linear
+
+
+class ClassTokenViT(VisionTransformer):
+    def forward(
+        self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False
+    ) -> Tensor:
+        logits: Tensor = self.head(pre_logits(self, x))
+        return logits
+
+    def class_token(self, images: Tensor) -> Tensor:
+        x = self.norm_pre(self.patch_drop(self._pos_embed(self.patch_embed(images))))
+        *earlier, last = self.blocks
+        for block in earlier:
+            x = block(x)
+        token: Tensor = self.norm(_first_token_of(last, x))
+        return token
+
+
+def _first_token_of(block: Any, x: Tensor) -> Tensor:
+    x = x[:, :1] + block.drop_path1(block.ls1(_attend_from_first(block.attn, block.norm1(x))))
+    change: Tensor = block.drop_path2(block.ls2(block.mlp(block.norm2(x))))
+    return torch.add(x, change)
+
+
+def _attend_from_first(layer: Any, x: Tensor) -> Tensor:
+    qkv = layer.qkv
+    sizes = [qkv.out_features // 3, 2 * qkv.out_features // 3]
+    weights = qkv.weight.split(sizes)
+    biases = (None, None) if qkv.bias is None else qkv.bias.split(sizes)
+    query = functional.linear(x[:, :1], weights[0], biases[0])
+    linear_in_tokens = not isinstance(layer, PrefixAttention) and type(layer.k_norm) is nn.Identity
+    if linear_in_tokens and not layer.attn_drop.p and not _pays_by_the_kernel(x):
+        return _attend_unprojected(layer, x, query, weights[1], biases[1])
+    return attend(layer, x, query, *linear(x, weights[1], biases[1]).chunk(2, dim=-1))
+
+
+def _pays_by_the_kernel(x: Tensor) -> bool:
+    """On a GPU, launching several small products costs more than one large one does."""
+    return x.is_cuda
+
+
+def _attend_unprojected(
+    layer: Any, x: Tensor, query: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    """For one query, no token needs a key or a value: q.(Kx) = (qK).x, and sum(a Vx) = V sum(a x).
+
+    The keys' bias moves all of a query's scores alike, so the softmax does not see it.
+    """
+    to_keys, to_values = weight.unflatten(0, (2, layer.num_heads, -1))
+    by_head = (layer.scale * query).view(len(x), layer.num_heads, -1).transpose(0, 1)
+    shares = ((by_head @ to_keys).transpose(0, 1) @ x.mT).softmax(dim=-1)
+    mixed = ((shares @ x).transpose(0, 1) @ to_values.mT).transpose(0, 1).reshape_as(query)
+    if bias is not None:
+        mixed = mixed + bias.chunk(2)[1]
+    output: Tensor = layer.proj_drop(layer.proj(layer.norm(mixed)))
+    return output
+
+
+def use_class_token(model: nn.Module) -> None:
+    """Convert, in place, each ViT in `model` whose result it leaves unchanged."""
+    if not hasattr(VisionTransformer, "_pos_embed"):  # private, so timm may drop it
+        return
+    for vit in model.modules():
+        if type(vit) is VisionTransformer and vit.global_pool == "token" and len(vit.blocks):
+            last = vit.blocks[-1]
+            if type(last) is Block and is_plain(last.attn):
+                vit.__class__ = ClassTokenViT
+
+
+def pre_logits(network: Any, images: Tensor) -> Tensor:
+    """What a timm network's classifier receives."""
+    shortened = isinstance(network, ClassTokenViT)
+    tokens = network.class_token(images) if shortened else network.forward_features(images)
+    features: Tensor = network.forward_head(tokens, pre_logits=True)
+    return features

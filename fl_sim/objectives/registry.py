@@ -1,0 +1,9 @@
+"""From the settings to an objective."""
+
+from fl_sim.objectives.objective import Objective
+from fl_sim.objectives.single_label import SingleLabel
+from fl_sim.settings.fields import Settings
+
+
+def objective_for(settings: Settings) -> Objective:
+    return SingleLabel()

@@ -1,0 +1,1 @@
+"""Internal: what is done to an upload before it leaves its client."""

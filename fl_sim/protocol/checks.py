@@ -1,0 +1,39 @@
+"""What tensors must be before they are stored, sent or summed."""
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from fl_sim.basics.errors import listing
+from fl_sim.basics.tensor_files import Tensors
+from fl_sim.protocol.plan import TensorSpec
+
+
+class NotFiniteError(ValueError, FloatingPointError):
+    pass
+
+
+def check_tensors(
+    tensors: Tensors, expected: Collection[str], specs: Mapping[str, TensorSpec]
+) -> None:
+    """Raise a ValueError unless these are exactly the expected tensors, and all finite."""
+    check_shapes(tensors, expected, specs)
+    check_finite(tensors)
+
+
+def check_shapes(
+    tensors: Tensors, expected: Collection[str], specs: Mapping[str, TensorSpec]
+) -> None:
+    if odd := sorted(set(tensors) ^ set(expected)):
+        raise ValueError(f"it sent the wrong set of tensors ({listing(odd, most=3)})")
+    for name, tensor in tensors.items():
+        if tensor.shape != specs[name].shape or tensor.dtype != np.float32:
+            raise ValueError(
+                f"its {name} is {tensor.dtype} {tensor.shape}, not float32 {specs[name].shape}"
+            )
+
+
+def check_finite(tensors: Tensors) -> None:
+    for name, tensor in tensors.items():
+        if not np.isfinite(tensor).all():
+            raise NotFiniteError(f"its {name} holds NaN or infinity; a lower `lr` may help")

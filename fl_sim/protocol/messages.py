@@ -1,0 +1,130 @@
+"""What travels between the server and the clients."""
+
+import time
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, Metadata, MetricRecord, RecordDict
+from pydantic import Field, TypeAdapter
+
+from fl_sim import __version__
+from fl_sim.basics import limits
+from fl_sim.basics.errors import InputError
+from fl_sim.protocol.plan import Evaluation, Holding, Job, Record, Turn
+from fl_sim.protocol.wires import WireKind
+
+_MOST_REPORT_CHARACTERS = 2**26
+
+
+class Task(Record):
+    kind: Literal["describe", "join", "check", "train", "evaluate", "finish"]
+    """A real site is asked to describe its data and then to join; a simulated worker, to check."""
+    job: Job
+    turn: Turn | None = None
+    versions: dict[str, int]
+    """The clients to serve, each with the round whose private state it starts from; 0 is none."""
+    kept: dict[str, list[int]] = Field(default_factory=dict)
+    """Other versions that a client must keep, since the run may go back to them."""
+    wire: WireKind = "flat"
+    folder: str = ""
+    """The run folder, in simulation. A real site takes no path from the server."""
+    queue: str = ""
+    """Names a task that several workers were given. Each client goes to the first to claim it."""
+
+
+class Survey(Record):
+    """A real site's answer to `describe` (the first two fields) or to `join` (the rest)."""
+
+    classes: tuple[str, ...] = Field(default=(), max_length=limits.CLASSES)
+    image_size: int = Field(default=4, ge=4)
+    holding: Holding | None = None
+    images: str = ""
+    layout: str = ""
+    weights: str = ""
+    code: str = ""
+
+
+class Report(Record):
+    client: str
+    error: str = Field(default="", max_length=4000)
+    machine_fault: bool = False
+    diverged: bool = False
+    """Whether the error is one of numbers that are not finite, which a repeat would meet too."""
+    loss: float | None = None
+    evaluation: Evaluation | None = None
+    survey: Survey | None = None
+    device: str = ""
+    peak_memory: int = 0
+    repeatable: bool = True
+
+
+_REPORTS = TypeAdapter(list[Report])
+
+
+def make_message(content: RecordDict, node: int, message_type: str, ttl: float) -> Message:
+    try:
+        return Message(content, node, message_type, ttl=ttl)
+    except RuntimeError:  # outside a Flower run, the constructor finds no identity to sign with
+        return detached_message(content, node, message_type, ttl)
+
+
+def detached_message(
+    content: RecordDict, node: int, message_type: str, ttl: float, identifier: str = ""
+) -> Message:
+    """Through a form of the constructor that Flower does not document."""
+    metadata = Metadata(0, identifier, 0, node, "", "", time.time(), ttl, message_type)
+    return Message(content=content, metadata=metadata)  # type: ignore[call-overload, no-any-return]
+
+
+def task_message(
+    task: Task,
+    arrays: ArrayRecord | None,
+    node: int,
+    ttl: float = 0,
+    config: Mapping[str, Any] | None = None,
+) -> Message:
+    """`config` shares the task's record, since Flower's mods refuse a message with two."""
+    fields = {**(config or {}), "json": task.model_dump_json(), "release": __version__}
+    content = RecordDict({"task": ConfigRecord(fields)})
+    if arrays is not None:
+        content["arrays"] = arrays
+    # A task expires with its round, so a site that comes back does not work through stale ones.
+    return make_message(
+        content,
+        node,
+        task.kind if task.kind in ("train", "evaluate") else "query",
+        (ttl or task.job.settings.round_timeout) + 1,
+    )
+
+
+def read_task(message: Message) -> Task:
+    release = str(message.content["task"]["release"])
+    if release.split(".")[:2] != __version__.split(".")[:2]:
+        raise InputError(
+            f"the server has fl-sim {release}, and this site {__version__}. "
+            "Install the same release."
+        )
+    return Task.model_validate_json(str(message.content["task"]["json"]))
+
+
+def reply_content(
+    task: Task, reports: list[Report], uploads: Mapping[str, ArrayRecord]
+) -> RecordDict:
+    content = RecordDict({"reports": ConfigRecord({"json": _REPORTS.dump_json(reports).decode()})})
+    for client, arrays in uploads.items():
+        content[f"arrays.{client}"] = arrays
+    if task.wire == "named":  # Flower's adaptive clipping writes in a record that it expects there
+        content["metrics"] = MetricRecord()
+    return content
+
+
+def read_reports(reply: Message) -> list[Report]:
+    text = reply.content.config_records["reports"]["json"]
+    if not isinstance(text, str) or len(text) > _MOST_REPORT_CHARACTERS:
+        raise ValueError("its report is not short text")
+    return _REPORTS.validate_json(text)
+
+
+def read_upload(reply: Message, client: str) -> ArrayRecord:
+    upload = reply.content.get(f"arrays.{client}")  # `array_records` would copy every client's
+    return upload if isinstance(upload, ArrayRecord) else ArrayRecord()

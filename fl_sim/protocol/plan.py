@@ -1,0 +1,191 @@
+"""What a run will do, as plain data that the server and the clients can read."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from fl_sim.basics.seeds import derive_rng
+from fl_sim.settings.fields import Settings, is_weights_file, keys_where
+
+RUN_FORMAT = 2
+SERVER = ""
+"""The name under which the server holds images. No client can have it."""
+
+Role = Literal["shared", "private", "frozen"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Job(Record):
+    """All that a client needs in order to build the run's model and to train it."""
+
+    run_id: str
+    settings: Settings
+    classes: tuple[str, ...]
+    clients: tuple[str, ...]
+    image_size: int
+    method_root: str = ""
+    """The folder from which a user's own method is imported, in simulation."""
+    method_code: str = ""
+    """A hash of that method. Release 0.1.0 kept none."""
+
+    def portable(self) -> Self:
+        """Without any path of this machine, for real sites and exported models."""
+        job = self.with_files_in(Path())
+        paths = dict.fromkeys(keys_where(lambda tags: tags.local), "")
+        held = "held by the server" if self.settings.server_data else ""
+        settings = job.settings.model_copy(update={**paths, "server_data": held})
+        return job.model_copy(update={"settings": settings, "method_root": "", "method_code": ""})
+
+    def with_files_in(self, folder: Path) -> Self:
+        """With each weights file looked for, under its own name, in `folder`."""
+
+        def moved(value: object) -> object:
+            return str(folder / Path(str(value)).name) if is_weights_file(value) else value
+
+        arguments = {name: moved(value) for name, value in self.settings.method_args.items()}
+        update = {"weights": moved(self.settings.weights), "method_args": arguments}
+        return self.model_copy(update={"settings": self.settings.model_copy(update=update)})
+
+
+class Holding(Record):
+    """How many images a client has."""
+
+    n_train: int = Field(default=0, ge=0)
+    n_val: int = Field(default=0, ge=0)
+    n_test: int = Field(default=0, ge=0)
+    class_counts: dict[int, int] = {}
+    """By label. Known in simulation only: real sites do not disclose it."""
+
+
+class TensorSpec(Record):
+    shape: tuple[int, ...]
+    role: Role
+    kind: Literal["parameter", "buffer", "statistic"] = "parameter"
+    """A statistic is no part of the weights: a control variate, say."""
+
+
+class PhasePlan(Record):
+    """A stretch of rounds in which the same tensors are trained, by the same parties."""
+
+    name: str
+    rounds: int
+    on_server: bool = False
+    everyone: bool = False
+    scheduled: bool = False
+    # By client. Empty means every shared tensor, for all of them.
+    receives: dict[str, tuple[str, ...]] = {}
+    sends: dict[str, tuple[str, ...]] = {}
+
+
+class Plan(Record):
+    format: int = RUN_FORMAT
+    first_format: int = 1
+    """The format in which the run began, which tells the defaults that it began with."""
+    job: Job
+    aggregator_root: str = ""
+    aggregator_code: str = ""
+    """As a job has them for a user's method. Only the server needs a user's aggregator."""
+    holdings: dict[str, Holding]
+    server: Holding
+    tensors: dict[str, TensorSpec]
+    phases: tuple[PhasePlan, ...]
+    fingerprints: dict[str, str]
+    """Of the data, the split and the weights, by content, so that a resumed run may move."""
+    stored_size: tuple[int, int]
+    """The height and width at which the cache holds the clients' images."""
+    device: str
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    """Unlike notes, they bear on the result, and go wherever it goes."""
+    own_loop: bool = False
+    """Whether a user's ServerApp drives the rounds. It may alter weights, so none can resume."""
+    equal_weights: bool = False
+
+    @property
+    def settings(self) -> Settings:
+        return self.job.settings
+
+    @property
+    def rounds(self) -> int:
+        return sum(phase.rounds for phase in self.phases)
+
+    @property
+    def clients_per_round(self) -> int:
+        return max(1, round(self.settings.fraction * len(self.holdings)))
+
+    def names(self, role: Role) -> tuple[str, ...]:
+        return tuple(name for name, spec in self.tensors.items() if spec.role == role)
+
+    @property
+    def has_personal_models(self) -> bool:
+        return any(self.tensors[name].kind != "statistic" for name in self.names("private"))
+
+    def phase_at(self, server_round: int) -> tuple[PhasePlan, int]:
+        """The round's phase, and its number within it. The last phase takes any later round."""
+        for phase in self.phases[:-1]:
+            if server_round <= phase.rounds:
+                return phase, server_round
+            server_round -= phase.rounds
+        return self.phases[-1], server_round
+
+    def sample(self, server_round: int) -> list[str]:
+        """Who trains. It depends on no method, so all of them see the same clients for a seed."""
+        phase, names = self.phase_at(server_round)[0], sorted(self.holdings)
+        if phase.on_server or phase.everyone:
+            return [] if phase.on_server else names
+        rng = derive_rng(self.settings.seed, "sample", server_round)
+        return [names[i] for i in sorted(rng.permutation(len(names))[: self.clients_per_round])]
+
+    def weight(self, client: str) -> int:
+        """What a client counts for in a mean."""
+        return 1 if self.equal_weights else self.holdings[client].n_train
+
+    def turn(self, server_round: int) -> "Turn":
+        phase = self.phase_at(server_round)[0]
+        return Turn(round=server_round, phase=phase.name, final=server_round == self.rounds)
+
+    def ending_at(self, server_round: int) -> Self | None:
+        """The plan whose last round that is, if another `rounds` gives one."""
+        *earlier, last = self.phases
+        change = server_round - self.rounds
+        if last.scheduled or min(last.rounds, self.settings.rounds) + change < 1:
+            return None
+        settings = self.settings.model_copy(update={"rounds": self.settings.rounds + change})
+        phases = (*earlier, last.model_copy(update={"rounds": last.rounds + change}))
+        job = self.job.model_copy(update={"settings": settings})
+        return self.model_copy(update={"job": job, "phases": phases})
+
+    def evaluates(self, server_round: int) -> bool:
+        phase, number = self.phase_at(server_round)
+        return number == phase.rounds or server_round % self.settings.eval_every == 0
+
+
+class Turn(Record):
+    """When a piece of work happens."""
+
+    round: int
+    phase: str
+    final: bool = False
+
+
+def _are_scores(scores: dict[str, float | None]) -> dict[str, float | None]:
+    percents = [value for name, value in scores.items() if name != "loss" and value is not None]
+    if scores.get("accuracy") is None or not all(0 <= value <= 100 for value in percents):
+        raise ValueError("scores should be in percent, and have an accuracy")
+    return scores
+
+
+Scores = Annotated[dict[str, float | None], Field(max_length=64), AfterValidator(_are_scores)]
+"""An objective's, on one split of one client. In percent, but for the loss; None if undefined."""
+
+
+class Evaluation(Record):
+    test: Scores | None = None
+    val: Scores | None = None
+    observed: dict[str, list[float]] = {}
+    """Statistics of the method's own, over all the test images and never of one."""
+    warning: str = Field(default="", max_length=500)

@@ -1,0 +1,22 @@
+"""The part of a run folder through which the server and simulated workers meet."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fl_sim.basics.names import file_name
+
+
+@dataclass(frozen=True)
+class SharedFolder:
+    path: Path
+
+    @property
+    def split_file(self) -> Path:
+        return self.path / "split.safetensors"
+
+    @property
+    def exchange(self) -> Path:
+        return self.path / "exchange"
+
+    def client(self, name: str) -> Path:
+        return self.path / "clients" / file_name(name)

@@ -1,0 +1,1 @@
+"""Internal: the pages and plots of runs and of data."""

@@ -1,0 +1,104 @@
+"""What `fl-sim data` shows: the split, what is odd about it, and a contact sheet."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from fl_sim.basics.errors import listing
+from fl_sim.basics.terminal import aligned, printable
+from fl_sim.data.checks import find_duplicates, find_missing_classes
+from fl_sim.data.selections import count
+from fl_sim.reports import page, plots
+from fl_sim.reports.table_formats import Table
+from fl_sim.runs.resuming import DATA_PAGE
+from fl_sim.runs.splitting import Split
+
+_MOST_DUPLICATES_PRINTED = 20
+_MOST_CLASSES_SHOWN = 200
+_SAMPLES_PER_CLASS = 8
+_SAMPLE_SIDE = 56
+
+
+def as_json(split: Split) -> dict[str, object]:
+    clients = {
+        name: count(data).model_dump(exclude={"class_counts"})
+        for name, data in split.clients.items()
+    }
+    return {"classes": list(split.classes), "clients": clients}
+
+
+def _clients_table(split: Split) -> Table:
+    missing = find_missing_classes(split.clients, split.classes)
+    rows = [
+        [
+            name,
+            *(str(len(selection)) for selection in data.values()),
+            listing(missing.get(name, ["none"]), most=4),
+        ]
+        for name, data in split.clients.items()
+    ]
+    if any(sizes := [len(selection) for selection in split.server.values()]):
+        rows.append(["(server and target)", *map(str, sizes), ""])
+    return Table("Clients", ["client", "train", "val", "test", "classes missing from train"], rows)
+
+
+def _overview(split: Split) -> str:
+    total = sum(len(selection) for data in split.everyone().values() for selection in data.values())
+    classes = f"{len(split.classes)} classes: {listing(split.classes, most=12)}"
+    return f"{total:,} images on {len(split.clients):,} clients, in {classes}"
+
+
+def as_text(split: Split) -> str:
+    table, duplicates = _clients_table(split), find_duplicates(split.everyone())
+    lines = [_overview(split), aligned([table.header, *table.rows])]
+    lines += [f"duplicates: {copies}" for copies in duplicates[:_MOST_DUPLICATES_PRINTED]]
+    if len(duplicates) > _MOST_DUPLICATES_PRINTED:
+        lines.append(
+            f"{DATA_PAGE} lists {len(duplicates) - _MOST_DUPLICATES_PRINTED} more duplicates."
+        )
+    return printable("\n".join(lines))
+
+
+def _contact_sheet(split: Split) -> page.Gallery:
+    trained = [data["train"] for data in split.clients.values()]
+    indices = np.concatenate([selection.indices for selection in trained])
+    labels = np.concatenate([selection.labels(split.classes) for selection in trained])
+    pictures = []
+    for label in np.unique(labels)[:_MOST_CLASSES_SHOWN]:
+        chosen = np.random.default_rng(0).permutation(indices[labels == label])[:_SAMPLES_PER_CLASS]
+        strip = np.concatenate(list(trained[0].cache.pixels[chosen]), axis=1)
+        picture = Image.fromarray(strip if strip.shape[2] == 3 else strip[..., 0])
+        picture = picture.resize((len(chosen) * _SAMPLE_SIDE, _SAMPLE_SIDE), Image.Resampling.BOX)
+        pictures.append((split.classes[label], page.picture_address(picture)))
+    return page.Gallery(
+        "Contact sheet",
+        pictures,
+        "Training images, as decoded. This page holds images: keep it on site.",
+    )
+
+
+def write_page(split: Split) -> Path:
+    holdings = {name: count(data, split.classes) for name, data in split.clients.items()}
+    parts: list[page.Part] = [
+        page.Plot(
+            "The split",
+            plots.split(holdings, split.classes),
+            "Images of each class on each client; white is none.",
+        ),
+        _clients_table(split),
+        Table(
+            "Duplicates",
+            ["Copies of one image"],
+            [[copies] for copies in find_duplicates(split.everyone())],
+        ),
+        _contact_sheet(split),
+    ]
+    path = Path(split.settings.out) / DATA_PAGE
+    page.write_page(
+        path,
+        "The data",
+        [_overview(split), *(f"Note: {note}" for note in split.warnings + split.notes)],
+        parts,
+    )
+    return path

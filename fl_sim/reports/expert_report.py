@@ -1,0 +1,132 @@
+"""The part of a run's report that shows prompts: what they look like, and how they are mixed."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from fl_sim.basics.terminal import percent
+from fl_sim.models.prompts import Frame
+from fl_sim.protocol.plan import SERVER, Evaluation, Plan
+from fl_sim.reports import plots
+from fl_sim.reports.costs import count_flops, parameter_count
+from fl_sim.reports.page import Gallery, Part, Plot, picture_address
+from fl_sim.reports.table_formats import Table, byte_size
+from fl_sim.runs.folder import RunFolder
+
+_PICTURE_SIDE = 168
+_MOST_EXPERTS_DRAWN = 16
+
+
+def expert_parts(plan: Plan, folder: RunFolder, records: list[dict[str, Any]]) -> list[Part]:
+    if plan.settings.method != "a2xp":
+        return []
+    state = folder.read_state()
+    checkpoint, shared = state.checkpoint, state.shared
+    experts = {name: shared[f"experts.{slot}"] for slot, name in enumerate(plan.job.clients)}
+    frame = Frame(plan.job.image_size, plan.settings.method_args.get("width"))
+    pictures = [
+        (name, _picture(frame, prompt))
+        for name, prompt in list(experts.items())[:_MOST_EXPERTS_DRAWN]
+    ]
+    return [
+        Gallery(
+            "The experts",
+            pictures,
+            "Grey is zero. Each is scaled to three of its own standard deviations.",
+        ),
+        _own_domains(experts, records),
+        *_attention(plan, checkpoint.evaluations),
+        _costs(plan, records, checkpoint.peak_memory),
+    ]
+
+
+def _picture(frame: Frame, prompt: np.ndarray) -> str:
+    painted = frame(torch.from_numpy(prompt)[None])[0].permute(1, 2, 0).numpy()
+    levels = (127.5 * (1 + painted / (3 * prompt.std() + 1e-12))).clip(0, 255).astype(np.uint8)
+    return picture_address(
+        Image.fromarray(levels).resize((_PICTURE_SIDE,) * 2, Image.Resampling.NEAREST)
+    )
+
+
+def _own_domains(experts: dict[str, np.ndarray], records: list[dict[str, Any]]) -> Table:
+    after = {record["phase"]: record["accuracies"] for record in records if "accuracies" in record}
+    return Table(
+        "Each expert on its own domain",
+        ["Domain", "Without a prompt, %", "With its expert, %", "The expert's norm"],
+        [
+            [
+                name,
+                *(percent(after.get(phase, {}).get(name)) for phase in ("head", "experts")),
+                f"{np.linalg.norm(prompt):.1f}",
+            ]
+            for name, prompt in experts.items()
+        ],
+        ["On the domain's test split, with the common head."],
+    )
+
+
+def _attention(plan: Plan, evaluations: dict[str, Evaluation]) -> list[Part]:
+    observed = {
+        f"{plan.settings.target} (target)" if name == SERVER else name: one.observed
+        for name, one in list(evaluations.items())[-_MOST_EXPERTS_DRAWN:]
+        if one.observed.get("mean_size")
+    }
+    if not observed:
+        return []
+    histograms = {
+        name: [v for key, v in one.items() if key.startswith("histogram")]
+        for name, one in observed.items()
+    }
+    return [
+        Plot(
+            "Attention weights",
+            plots.violins(histograms, plan.job.clients),
+            "Each panel is one domain's test images. "
+            "An image's weights are divided by the sum of their sizes.",
+        ),
+        Table(
+            "Do the experts get different weights?",
+            ["Images", "Mean size of a weight", "F", "p"],
+            [
+                [name, f"{one['mean_size'][0]:.2f}", *_f_and_p(one.get("anova", []))]
+                for name, one in observed.items()
+            ],
+            [
+                "Repeated-measures ANOVA, with images as subjects. Under tanh, "
+                "a mean size near 1 is saturation."
+            ],
+        ),
+    ]
+
+
+def _f_and_p(anova: list[float]) -> list[str]:
+    return [f"{value:.3g}" for value in anova] if len(anova) == 2 else ["n/a", "n/a"]
+
+
+def _costs(plan: Plan, records: list[dict[str, Any]], peak_memory: int) -> Table:
+    flops = count_flops(plan)
+    mixer = sum(
+        math.prod(spec.shape)
+        for name, spec in plan.tensors.items()
+        if not name.startswith(("network.", "head_change.")) and ".running_" not in name
+    )
+    rows = [
+        ["Parameters of the mixer, with its embedder and experts", f"{mixer:,}"],
+        [
+            "Memory for all the weights",
+            byte_size(4 * (parameter_count(plan, "shared") + parameter_count(plan, "frozen"))),
+        ],
+        ["Peak memory of a client's process", byte_size(peak_memory)],
+        ["GFLOPs to classify one image", f"{flops.inference / 1e9:.2f}" if flops else "n/a"],
+        *(
+            [
+                f"Seconds in the phase {phase.name}",
+                f"{sum(r['seconds'] for r in records if r['phase'] == phase.name):.1f}",
+            ]
+            for phase in plan.phases
+        ),
+    ]
+    return Table("Cost", ["", "Amount"], rows)

@@ -1,0 +1,73 @@
+"""A table of text as Markdown and as LaTeX, in which every cell stays text."""
+
+import re
+from dataclasses import dataclass, field
+
+from rich import filesize
+
+_LATEX = {
+    **{special: f"\\{special}" for special in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "±": r"$\pm$",
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+    "\n": " ",  # after \\, a bracket or a star is an option
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    notes: list[str] = field(default_factory=list)
+
+
+def markdown(tables: list[Table]) -> str:
+    def line(cells: list[str]) -> str:
+        return f"| {' | '.join(map(_markdown_text, cells))} |"
+
+    blocks = []
+    for table in tables:
+        rule = "|---|" + "---:|" * (len(table.header) - 1)
+        body = "\n".join([line(table.header), rule, *map(line, table.rows)])
+        blocks += [f"## {_markdown_text(table.title)}", body, *map(_markdown_text, table.notes)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _markdown_text(text: str) -> str:
+    escaped = re.sub(r"[\\`*_|\[\]$~]", r"\\\g<0>", text.replace("\n", " "))
+    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def latex(tables: list[Table]) -> str:
+    """It needs no package."""
+
+    def text(words: str) -> str:
+        return "".join(_LATEX.get(character, character) for character in words)
+
+    def line(cells: list[str]) -> str:
+        return " & ".join(map(text, cells)) + r" \\"
+
+    lines = []
+    for table in tables:
+        lines += [
+            r"\begin{table}\centering\footnotesize",
+            rf"\caption{{{text(' '.join([f'{table.title}.', *table.notes]))}}}",
+            rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}",
+            *(r"\hline", line(table.header), r"\hline", *map(line, table.rows), r"\hline"),
+            r"\end{tabular}",
+            r"\end{table}",
+            "",
+        ]
+    return "\n".join(lines)
+
+
+def byte_size(count: float) -> str:
+    return re.sub("bytes?", "B", filesize.decimal(round(count)))

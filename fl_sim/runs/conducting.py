@@ -1,0 +1,64 @@
+"""One run in its folder, from taking the lock to the report."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from fl_sim.basics.errors import MachineError
+from fl_sim.basics.locks import exclusive
+from fl_sim.protocol.plan import Plan
+from fl_sim.runs.folder import RunFolder
+from fl_sim.runs.planning import Prepared
+from fl_sim.runs.progress import Progress
+from fl_sim.runs.resuming import check_resumable, is_complete, open_run
+from fl_sim.runs.summary import unfinished
+
+log = logging.getLogger("fl_sim")
+
+Reporter = Callable[[RunFolder], None]
+
+
+def conduct(
+    prepared: Prepared, play: Callable[[RunFolder, Progress], object], report: Reporter
+) -> dict[str, Any]:
+    """Lock and open the run folder, have `play` run its rounds, and write how it ended."""
+    folder = RunFolder(Path(prepared.plan.settings.out))
+    if not folder.plan_file.exists():
+        check_resumable(prepared.plan, folder)  # before the lock file lands in somebody's folder
+    with exclusive(folder.path):
+        plan = open_run(prepared, folder)
+        settings, said = plan.settings, plan.warnings
+        if not is_complete(plan, folder.read_summary()):
+            for note in (*plan.warnings, *plan.notes):
+                log.warning("%s", note)
+            progress = Progress(plan)
+            progress.begin(len(folder.read_metrics()))
+            if settings.federation:
+                log.info("sites know this run as %s", plan.job.run_id)
+            with _recording_failure(plan, folder, report):
+                play(folder, progress)
+        else:
+            said = ()
+            if settings.federation:  # a site may have missed the end
+                play(folder, Progress(plan))
+        report(folder)
+    summary = folder.read_summary()
+    for warning in summary["warnings"]:
+        if warning not in said:
+            log.warning("%s", warning)
+    return summary
+
+
+@contextmanager
+def _recording_failure(plan: Plan, folder: RunFolder, report: Reporter) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        with suppress(MachineError):  # a full disk must not hide the error that it caused
+            status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+            folder.write_summary(unfinished(plan, folder, status, str(error)))
+            if status == "failed":
+                report(folder)
+        raise

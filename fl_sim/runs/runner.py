@@ -1,0 +1,104 @@
+"""Plans runs and takes them to their reports, on an engine that it keeps between them."""
+
+import logging
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fl_sim.basics.errors import EngineError, InputError, MachineError, RunError, listing
+from fl_sim.basics.files import write_text
+from fl_sim.deployment.engine import SitesEngine
+from fl_sim.deployment.kits import ServerKit
+from fl_sim.engines.base import Engine, EngineSlot
+from fl_sim.engines.inline import InlineEngine
+from fl_sim.engines.ray import RayEngine
+from fl_sim.engines.sizing import choose_resources
+from fl_sim.protocol.messages import Survey
+from fl_sim.protocol.plan import Job
+from fl_sim.runs.agreement import plan_on_sites
+from fl_sim.runs.conducting import Reporter, conduct
+from fl_sim.runs.folder import RunFolder
+from fl_sim.runs.planning import Prepared, plan_simulation
+from fl_sim.runs.progress import Progress
+from fl_sim.runs.requests import answer
+from fl_sim.runs.resolving import resolve
+from fl_sim.settings.fields import Settings
+
+log = logging.getLogger("fl_sim")
+
+
+class Runner:
+    def __init__(self, slot: EngineSlot, report: Reporter) -> None:
+        self._slot, self._report = slot, report
+
+    def prepare(self, given: Settings) -> Prepared:
+        settings = resolve(given)
+        for name in (settings.method, settings.aggregator):
+            if name.startswith("__main__:") and (settings.engine == "ray" or settings.federation):
+                raise InputError(
+                    f"other processes cannot import {name}. Move it to a module, "
+                    "or use the engine inline."
+                )
+        if not settings.federation:
+            return plan_simulation(settings)
+        (kit := ServerKit(Path(settings.federation))).require()
+        log.info("asking the sites %s", listing(kit.sites()))
+        return plan_on_sites(settings, kit.sites(), self._survey)
+
+    def run(self, prepared: Prepared) -> dict[str, Any]:
+        return conduct(prepared, partial(self._play, prepared), self._report)
+
+    def _survey(self, kind: str, job: Job) -> dict[str, Survey]:
+        request = {"survey": kind, "job": job.model_dump(mode="json"), "sites": job.clients}
+        answers = self._sites(job.settings).ask(request, lambda _: None)
+        return {site: Survey.model_validate(one) for site, one in answers.items()}
+
+    def _play(self, prepared: Prepared, folder: RunFolder, progress: Progress) -> None:
+        restarts = prepared.plan.settings.restarts
+        for attempt in range(restarts + 1):
+            try:
+                self._attempt(prepared, folder, progress)
+                return
+            except EngineError as error:
+                self._slot.close()
+                if attempt == restarts:
+                    raise RunError(
+                        f"{error}\nGave up after {restarts} restarts. The same command resumes."
+                    ) from error
+                log.warning("%s\nRestarting the engine (%d of %d).", error, attempt + 1, restarts)
+            except BaseException as error:
+                if not isinstance(error, RunError):
+                    self._slot.close()  # it must not write on once the folder's lock is released
+                raise
+
+    def _attempt(self, prepared: Prepared, folder: RunFolder, progress: Progress) -> None:
+        engine = self._engine_for(prepared)
+        try:
+            engine.ask({"run": str(folder.path), "sites": prepared.plan.job.clients}, progress.show)
+        except RunError:
+            with suppress(MachineError):
+                if text := engine.log_text():
+                    write_text(folder.path / "engine.log", text)
+            raise
+
+    def _engine_for(self, prepared: Prepared) -> Engine:
+        settings = prepared.plan.settings
+        if settings.federation:
+            return self._sites(settings)
+        if settings.engine == "inline":
+            return self._slot.engine(
+                lambda held: isinstance(held, InlineEngine), lambda: InlineEngine(answer)
+            )
+        resources = choose_resources(prepared.plan, prepared.data)
+        return self._slot.engine(
+            lambda held: isinstance(held, RayEngine) and held.takes(resources),
+            lambda: RayEngine(resources.cluster, resources),
+        )
+
+    def _sites(self, settings: Settings) -> Engine:
+        kit = ServerKit(Path(settings.federation))
+        return self._slot.engine(
+            lambda held: isinstance(held, SitesEngine) and held.kit == kit,
+            lambda: SitesEngine(kit, settings.site_timeout),
+        )

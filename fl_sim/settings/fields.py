@@ -1,0 +1,349 @@
+"""The one set of settings behind flags, TOML files, `flwr run -c` and Python.
+
+A setting is declared here alone. Flower also needs its name in pyproject.toml.
+"""
+
+import os
+import re
+import reprlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from fl_sim.basics import limits
+from fl_sim.basics.errors import InputError
+from fl_sim.basics.names import name_key
+
+RawSettings = dict[str, Any]
+"""Settings as given, with underscores in their keys, before defaults and validation."""
+
+PARTITIONS = ("dirichlet", "iid", "shards", "domain", "domain-dirichlet", "manifest")
+METHOD, DATA, SPLIT, MODEL = "Method and server rule", "Data", "Split", "Model"
+TRAINING, FAULTS, MACHINE, PLACE = "Training", "Faults", "Machine", "Where it runs"
+
+
+@dataclass(frozen=True)
+class About:
+    """All that the rest of the code knows of a setting."""
+
+    group: str
+    meaning: str
+    on_resume: Literal["fixed", "free", "warn"] = "fixed"
+    """Whether a run may go on with another value; `warn` if that can change last bits."""
+    is_path: Callable[[str], bool] = lambda _: False
+    local: bool = False
+    """It names something on this machine, and is blank in what other machines get."""
+    site: bool = False
+    """A real site may have its own."""
+    launcher: bool = False
+    """Plain `flwr run` has no use for it."""
+    exported: bool = False
+    """An exported model needs it."""
+    onboard: bool = False
+    """`fl-sim onboard` takes it, as it does a site's own."""
+
+
+def is_named_data(value: str) -> bool:
+    return re.fullmatch(r"digits|cifar100?|[a-z]+mnist(3d)?", value) is not None
+
+
+def is_weights_file(value: object) -> bool:
+    return isinstance(value, str) and value.lower().endswith(".safetensors")
+
+
+def _as_number(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None
+
+
+def dashed(key: str) -> str:
+    return key.replace("_", "-")
+
+
+def underscored(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
+
+
+def _not_a_switch(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _split_commas(value: object) -> object:
+    if isinstance(value, str):
+        value = [name.strip() for name in value.split(",") if name.strip()]
+    if isinstance(value, list | tuple) and len(value) > limits.CLASSES:
+        raise ValueError(f"names {len(value):,} classes; the limit is {limits.CLASSES:,}")
+    if isinstance(value, list | tuple) and len({name_key(str(v)) for v in value}) < len(value):
+        raise ValueError("should name each class once")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_not_a_switch)]
+Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_switch)]
+Count = Annotated[Whole, Field(ge=1)]
+Positive = Annotated[Real, Field(gt=0)]
+Share = Annotated[Real, Field(gt=0, le=1)]
+Part = Annotated[Real, Field(ge=0, lt=1)]
+
+
+Side = Annotated[Whole, Field(ge=4, le=2048)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
+Arguments = dict[str, Any]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", coerce_numbers_to_str=True, protected_namespaces=()
+    )
+
+    method: Annotated[str, About(METHOD, "a built-in method, or module:Class", exported=True)] = (
+        "fedperfix"
+    )
+    method_args: Annotated[Arguments, About(METHOD, "as hidden=64,scale=1.5", exported=True)] = {}
+    aggregator: Annotated[str, About(METHOD, "a built-in server rule, or module:Class")] = "mean"
+    aggregator_args: Annotated[Arguments, About(METHOD, "as lr=0.01,tau=0.001")] = {}
+    data: Annotated[
+        str,
+        About(
+            DATA,
+            "digits, cifar10, cifar100, a MedMNIST name, or a path",
+            is_path=lambda value: not is_named_data(value),
+            local=True,
+            site=True,
+        ),
+    ] = "digits"
+    data_root: Annotated[
+        str,
+        About(
+            DATA,
+            "where named data sets are kept and downloaded to",
+            "free",
+            is_path=bool,
+            local=True,
+            site=True,
+        ),
+    ] = ""
+    cache_dir: Annotated[
+        str,
+        About(DATA, "where decoded images are kept", "free", is_path=bool, local=True, site=True),
+    ] = ""
+    classes: Annotated[
+        Names, About(DATA, "class names in label order; by default, those found")
+    ] = ()
+    bit_depth: Annotated[
+        Whole,
+        Field(ge=8, le=16),
+        About(DATA, "bits in use in 16-bit image files", site=True, exported=True),
+    ] = 16
+    subset: Annotated[Share, About(DATA, "seeded share of the images to use")] = 1.0
+    partition: Annotated[
+        str,
+        About(
+            SPLIT,
+            f"{', '.join(PARTITIONS)}, or a CSV file",
+            is_path=lambda value: value not in PARTITIONS,
+        ),
+    ] = "dirichlet"
+    clients: Annotated[Count, Field(le=limits.CLIENTS), About(SPLIT, "number of clients")] = 8
+    alpha: Annotated[Positive, About(SPLIT, "Dirichlet concentration; smaller is more skewed")] = (
+        0.5
+    )
+    shards: Annotated[Count, About(SPLIT, "shards per client, for the partition shards")] = 2
+    min_samples: Annotated[
+        Count, About(SPLIT, "fewest images that a client may hold", onboard=True)
+    ] = 10
+    test_fraction: Annotated[
+        Part, Field(gt=0), About(SPLIT, "share of a client's images kept for testing", onboard=True)
+    ] = 0.25
+    val_fraction: Annotated[
+        Part, About(SPLIT, "share of a client's images kept for validation")
+    ] = 0.0
+    keep_splits: Annotated[
+        bool, About(SPLIT, "keep the official splits of a named set or an .npz file")
+    ] = False
+    target: Annotated[str, About(SPLIT, "domain left out of training, for the final test")] = ""
+    server_data: Annotated[
+        str,
+        About(
+            SPLIT,
+            "A2XP: the server's own images, as a path or a fraction",
+            is_path=lambda value: _as_number(value) is None,
+            exported=True,
+        ),
+    ] = ""
+    model: Annotated[str, About(MODEL, "vit_mini or a timm name", exported=True)] = "vit_mini"
+    model_args: Annotated[
+        Arguments, About(MODEL, "for timm, as drop_path_rate=0.1", exported=True)
+    ] = {}
+    weights: Annotated[
+        str,
+        About(
+            MODEL,
+            "pretrained, a Hugging Face repository or a safetensors file",
+            is_path=is_weights_file,
+        ),
+    ] = ""
+    image_size: Annotated[
+        Side | None, About(MODEL, "side of the model's input; by default, the model's own")
+    ] = None
+    rounds: Annotated[Count, About(TRAINING, "rounds of training", "free", onboard=True)] = 10
+    fraction: Annotated[Share, About(TRAINING, "share of the clients that train in each round")] = (
+        1.0
+    )
+    local_epochs: Annotated[
+        Count,
+        About(TRAINING, "passes over its images that a client makes in a round", onboard=True),
+    ] = 2
+    batch_size: Annotated[Count, About(TRAINING, "images in a batch", onboard=True)] = 32
+    lr: Annotated[Positive, About(TRAINING, "learning rate", onboard=True)] = 5e-4
+    optimizer: Annotated[Literal["adamw", "adam", "sgd"], About(TRAINING, "adamw, adam or sgd")] = (
+        "adamw"
+    )
+    momentum: Annotated[Part, About(TRAINING, "SGD's momentum")] = 0.0
+    weight_decay: Annotated[Real, Field(ge=0), About(TRAINING, "weight decay")] = 0.0
+    augment: Annotated[
+        Literal["none", "crop", "crop-flip"], About(TRAINING, "none, crop or crop-flip")
+    ] = "none"
+    seed: Annotated[
+        Whole,
+        Field(ge=0, lt=2**63),
+        About(TRAINING, "seed of the split, the weights and the training"),
+    ] = 0
+    eval_every: Annotated[Count, About(TRAINING, "rounds between evaluations of all clients")] = 1
+    quorum: Annotated[
+        Share, About(FAULTS, "share of a round's clients that must succeed", "free")
+    ] = 0.5
+    round_timeout: Annotated[
+        Positive, About(FAULTS, "seconds to wait for a round's replies", "free")
+    ] = 3600.0
+    engine: Annotated[
+        Literal["ray", "inline"], About(MACHINE, "ray or inline", "free", launcher=True)
+    ] = "ray"
+    workers: Annotated[
+        Count | None,
+        About(
+            MACHINE, "clients at once; by default, what the machine holds", "free", launcher=True
+        ),
+    ] = None
+    threads: Annotated[
+        Count, Field(le=1024), About(MACHINE, "threads per client", "warn", site=True)
+    ] = 1
+    device: Annotated[
+        Literal["auto", "cpu", "cuda", "mps"],
+        About(MACHINE, "auto, cpu, cuda or mps", "warn", site=True),
+    ] = "auto"
+    precision: Annotated[Literal["fp32", "bf16"], About(MACHINE, "fp32 or bf16", exported=True)] = (
+        "fp32"
+    )
+    compile: Annotated[
+        bool, About(MACHINE, "use torch.compile, paid for once per worker", "warn")
+    ] = False
+    restarts: Annotated[
+        Whole,
+        Field(ge=0),
+        About(FAULTS, "times that a dead engine is restarted", "free", launcher=True),
+    ] = 3
+    ray_address: Annotated[
+        str, About(PLACE, "an existing Ray cluster to simulate on", "free", launcher=True)
+    ] = ""
+    federation: Annotated[
+        str,
+        About(
+            PLACE,
+            "a server kit: run on its real sites",
+            "free",
+            is_path=bool,
+            local=True,
+            launcher=True,
+        ),
+    ] = ""
+    site_timeout: Annotated[
+        Positive, About(FAULTS, "seconds to wait for every site to connect", "free", launcher=True)
+    ] = 300.0
+    out: Annotated[
+        str,
+        About(
+            PLACE,
+            "the run folder; the same command with the same folder resumes",
+            "free",
+            is_path=bool,
+            local=True,
+            onboard=True,
+        ),
+    ] = ""
+
+    def as_written(self) -> dict[str, Any]:
+        """With the keys and values that a TOML file would have."""
+        values = self.model_dump(mode="json", exclude_none=True)
+        return {dashed(key): value for key, value in values.items()}
+
+    @property
+    def server_fraction(self) -> float | None:
+        return _as_number(self.server_data)
+
+    @property
+    def cache_folder(self) -> Path:
+        user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        return Path(self.cache_dir) if self.cache_dir else user_cache / "fl-sim"
+
+
+@cache
+def about(key: str) -> About:
+    return next(tag for tag in Settings.model_fields[key].metadata if isinstance(tag, About))
+
+
+def keys_where(test: Callable[[About], object]) -> tuple[str, ...]:
+    return tuple(key for key in Settings.model_fields if test(about(key)))
+
+
+SITE_KEYS = keys_where(lambda tags: tags.site)
+ARGUMENT_KEYS = tuple(key for key in Settings.model_fields if key.endswith("_args"))
+"""Each belongs to the setting that it is named after."""
+
+
+def validate(raw: Mapping[str, Any]) -> Settings:
+    try:
+        return consistent(Settings(**raw))
+    except ValidationError as error:
+        raise InputError(describe_invalid(error)) from error
+
+
+def consistent(settings: Settings) -> Settings:
+    if settings.test_fraction + settings.val_fraction >= 1:
+        raise InputError(
+            f"test-fraction ({settings.test_fraction}) and val-fraction ({settings.val_fraction}) "
+            "leave no images for training. Their sum must be below 1."
+        )
+    if settings.server_fraction is not None and not 0 < settings.server_fraction < 1:
+        raise InputError(
+            f"server-data = {settings.server_data}: a fraction must be between 0 and 1."
+        )
+    if settings.momentum and settings.optimizer != "sgd":
+        raise InputError(f"momentum applies to the optimizer sgd, not to {settings.optimizer}.")
+    return settings
+
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = 80
+
+
+def describe_invalid(error: ValidationError) -> str:
+    first = error.errors()[0]
+    problem = re.sub(r"^(Input |Value error, )", "", first["msg"])
+    problem = problem.split(", unable to")[0]
+    if not first["loc"]:
+        return f"{problem}."
+    key = dashed(str(first["loc"][0]))
+    return (
+        f"{key} is required."
+        if first["type"] == "missing"
+        else f"{key} = {_BRIEF.repr(first['input'])} {problem}."
+    )

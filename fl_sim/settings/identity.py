@@ -1,0 +1,47 @@
+"""Which settings make a run what it is, and the folder that it gets by default."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from fl_sim.basics.seeds import digest
+from fl_sim.settings.fields import ARGUMENT_KEYS, Settings, dashed, is_named_data, keys_where
+
+# Release 0.1.0 hashed these, so this never changes. A later key counts only when it is not at its
+# default, or a released command would lose its folder.
+_FIRST_KEYS = """method method-args data classes bit-depth subset partition clients alpha shards
+min-samples test-fraction val-fraction keep-splits target server-data model model-args weights
+image-size fraction local-epochs batch-size lr optimizer momentum weight-decay augment seed
+eval-every precision federation""".split()  # noqa: SIM905
+
+
+def identity(settings: Settings) -> dict[str, Any]:
+    """What a resumed run must keep. Files may move, so they are compared by content instead."""
+    values = _fixed_values(settings) | {"federation": "sites" if settings.federation else ""}
+    if not is_named_data(settings.data):
+        values["data"] = "a file"
+    return {
+        key: "a file" if isinstance(value, str) and os.path.isabs(value) else value
+        for key, value in values.items()
+    }
+
+
+def default_out(settings: Settings) -> Path:
+    """The same for the same command, so that repeating it resumes."""
+    defaults = _fixed_values(Settings())
+    values = {
+        key: value
+        for key, value in _fixed_values(settings).items()
+        if key.partition(".")[0] in _FIRST_KEYS or value != defaults.get(key)
+    }
+    label = re.sub(r"[^\w-]+", "-", f"{settings.method}-{Path(settings.data).stem}")
+    return Path.cwd() / "runs" / f"{label}-{digest(values, settings.rounds)[:6]}"
+
+
+def _fixed_values(settings: Settings) -> dict[str, Any]:
+    fixed = {"federation", *keys_where(lambda tags: tags.on_resume == "fixed")}
+    values = settings.model_dump(mode="json", include=fixed)
+    for key in ARGUMENT_KEYS:
+        values |= {f"{key}.{name}": value for name, value in values.pop(key).items()}
+    return {dashed(key): value for key, value in values.items()}

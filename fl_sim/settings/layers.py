@@ -1,0 +1,113 @@
+"""Settings as they are given: one layer from each file or command line, merged in order."""
+
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fl_sim.basics.errors import InputError, suggestion
+from fl_sim.settings.fields import (
+    ARGUMENT_KEYS,
+    PARTITIONS,
+    RawSettings,
+    Settings,
+    about,
+    dashed,
+    is_weights_file,
+    underscored,
+)
+
+
+def normalize(given: Mapping[str, Any], base: Path) -> RawSettings:
+    """One layer of settings with its keys checked, and its paths made absolute from `base`."""
+    layer: RawSettings = {}
+    for spelling, value in given.items():
+        key = underscored(spelling)
+        if key not in Settings.model_fields:
+            hint = suggestion(dashed(key), map(dashed, Settings.model_fields))
+            raise InputError(f"unknown setting '{spelling}'. {hint}")
+        if key in layer:
+            raise InputError(f"the setting '{dashed(key)}' is given twice.")
+        if value is not None:
+            layer[key] = _normalize_value(key, value, base)
+    return layer
+
+
+def _normalize_value(key: str, value: Any, base: Path) -> Any:
+    if key in ARGUMENT_KEYS:
+        return {
+            name: _absolute(item, base) if is_weights_file(item) else item
+            for name, item in parse_arguments(key, value).items()
+        }
+    if isinstance(value, type):
+        return f"{value.__module__}:{value.__qualname__}"
+    if isinstance(value, os.PathLike):
+        return _absolute(os.fspath(value), base)
+    if not isinstance(value, str) or not value:
+        return value
+    is_word = not re.search(r"[./\\]", value)
+    if key == "partition" and is_word and value not in PARTITIONS and not (base / value).is_file():
+        raise InputError(f"unknown partition '{value}'. {suggestion(value, PARTITIONS)}")
+    return _absolute(value, base) if about(key).is_path(value) else value
+
+
+def _absolute(value: str, base: Path) -> str:
+    if "\0" in value:
+        raise InputError(f"{value!r} is not a path.")
+    path = base / os.path.expanduser(value)
+    if "\\" in value and not os.path.exists(path):
+        path = base / value.replace("\\", "/")
+    return os.path.abspath(path)
+
+
+def parse_arguments(key: str, given: object) -> dict[str, Any]:
+    """`"hidden=64,scale=1.5"` or a table, as a dictionary."""
+    if isinstance(given, Mapping):
+        return {
+            underscored(name): os.fspath(value) if isinstance(value, os.PathLike) else value
+            for name, value in given.items()
+            if value is not None
+        }
+    # Only a comma before `name=` separates, so that a value may be a list: layers=norm,head.
+    pairs = re.split(r",\s*(?=[\w-]+\s*=)", str(given).strip(", ")) if given != "" else []
+    arguments = {}
+    for pair in pairs:
+        name, equals, text = pair.partition("=")
+        if not equals or not name.strip():
+            raise InputError(f"{dashed(key)} = {given!r} should look like name=value,name=value.")
+        arguments[underscored(name)] = _literal(text.strip())
+    return arguments
+
+
+def _literal(text: str) -> Any:
+    if text.lstrip("+-") in ("nan", "inf"):
+        return text
+    try:
+        return tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")[
+            "value"
+        ]
+    except tomllib.TOMLDecodeError:
+        return text
+
+
+def merge(*layers: Mapping[str, Any]) -> RawSettings:
+    """Later layers win. Arguments add up, until what they belong to is replaced."""
+    merged: RawSettings = {}
+    for layer in layers:
+        for owner in (key.removesuffix("_args") for key in ARGUMENT_KEYS):
+            if owner in layer and merged.get(owner, layer[owner]) != layer[owner]:
+                merged.pop(f"{owner}_args", None)
+        for key, value in layer.items():
+            merged[key] = {**merged.get(key, {}), **value} if key in ARGUMENT_KEYS else value
+    return merged
+
+
+def shown(value: object) -> str:
+    """A setting's value, as it would be typed."""
+    if isinstance(value, list):
+        return "+".join(map(shown, value))
+    if isinstance(value, dict):
+        return ",".join(f"{key}={shown(item)}" for key, item in value.items())
+    return str(value).lower() if isinstance(value, bool) else str(value)

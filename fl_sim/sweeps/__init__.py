@@ -1,0 +1,1 @@
+"""Internal: grids of runs, and their tables."""

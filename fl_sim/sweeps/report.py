@@ -1,0 +1,164 @@
+"""A sweep's tables as files, and its report.html."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from fl_sim.basics.errors import listing
+from fl_sim.basics.files import write_text
+from fl_sim.reports import plots
+from fl_sim.reports.page import Part, Plot, write_page
+from fl_sim.reports.run_report import split_plot
+from fl_sim.reports.table_formats import Table, latex, markdown
+from fl_sim.sweeps.results import Results, Row, Run, read_results, short
+from fl_sim.sweeps.rows import row_values
+from fl_sim.sweeps.tables import clients_csv, rows_csv, sweep_tables
+
+_MOST_LINES = 40
+_MOST_SPLITS = 4
+_MOST_WARNINGS = 12
+
+
+def write_sweep_report(out: Path) -> list[str]:
+    """Returns the warnings that head it."""
+    results = read_results(out)
+    by_row = [(row, row_values(row, results)) for row in results.rows]
+    tables = sweep_tables(results, by_row)
+    write_text(out / "table.md", markdown(tables))
+    write_text(out / "table.tex", latex(tables))
+    write_text(out / "table.csv", rows_csv(by_row))
+    write_text(out / "clients.csv", clients_csv(results))
+    runs = [run for row in results.rows for runs in row.candidates.values() for run in runs]
+    unfinished = [
+        [run.cell.label, run.status, run.summary.get("error", "")]
+        for run in runs
+        if run.status != "completed"
+    ]
+    parts = [
+        Table("Unfinished cells", ["Cell", "Status", "Cause"], unfinished),
+        *tables,
+        *_curves(results),
+        *_gains(results),
+        *_swept_numbers(results),
+        *_splits(results),
+    ]
+    warnings = results.comparison_warnings() + _warnings_of(runs)
+    done = len(runs) - len(unfinished)
+    lead = f"{done} of {len(runs)} cells completed. Each has its own report, under cells/."
+    write_page(out / "report.html", f"Sweep: {results.name}", [lead], parts, warnings)
+    return warnings
+
+
+def _warnings_of(runs: list[Run]) -> list[str]:
+    cells: dict[str, list[str]] = {}
+    for run in runs:
+        for warning in run.summary.get("warnings", ()):
+            cells.setdefault(warning, []).append(f"({run.cell.label})")
+    lines = [
+        f"in {'every cell' if len(labels) == len(runs) > 1 else listing(labels, most=3)}, {warning}"
+        for warning, labels in cells.items()
+    ]
+    rest = [f"the cells' own reports have {len(lines) - _MOST_WARNINGS} more warnings."]
+    return lines[:_MOST_WARNINGS] + (rest if len(lines) > _MOST_WARNINGS else [])
+
+
+def _mean_curve(row: Row) -> np.ndarray:
+    """Rounds, megabytes and accuracy at each evaluation, averaged over seeds."""
+    by_seed = []
+    for run in row.runs.values():
+        records = run.folder.read_metrics()
+        megabytes = (
+            np.cumsum([record["bytes_up"] + record["bytes_down"] for record in records]) / 1e6
+        )
+        by_seed.append(
+            {
+                r["round"]: (r["round"], mb, r["accuracy_mean"])
+                for r, mb in zip(records, megabytes, strict=True)
+                if r.get("accuracy_mean") is not None
+            }
+        )
+    common = [number for number in by_seed[0] if all(number in points for points in by_seed)]
+    curve: np.ndarray = np.mean(
+        [[points[number] for number in common] for points in by_seed], axis=0
+    ).T
+    return curve
+
+
+def _curves(results: Results) -> Iterator[Part]:
+    rows = [row for row in results.rows if row.runs]
+    curves = {row.label: _mean_curve(row).tolist() for row in rows[:_MOST_LINES]}
+    note = "Means over clients and seeds." + (
+        f" The first {_MOST_LINES} rows." if len(rows) > _MOST_LINES else ""
+    )
+    for title, label, column in (
+        (("rounds", "round", 0), ("bytes", "megabytes sent, both ways", 1)) if curves else ()
+    ):
+        lines = {name: (curve[column], curve[2]) for name, curve in curves.items()}
+        yield Plot(f"Accuracy over {title}", plots.curves(lines, label, "accuracy, %"), note)
+
+
+def _gains(results: Results) -> Iterator[Part]:
+    gains = {
+        row.label: values
+        for row in results.rows[:_MOST_LINES]
+        if (values := results.gains_over_local(row))
+    }
+    if gains:
+        yield Plot(
+            "Each client's gain over Local",
+            plots.gains(gains),
+            "A dot is one client in one seed; the bar is the mean.",
+        )
+
+
+def _swept_numbers(results: Results) -> Iterator[Part]:
+    """A line for each number: on test data if in the grid, and on validation if searched."""
+    points: dict[tuple[str, str], dict[str, dict[float, list[float]]]] = {}
+    for row in results.rows:
+        for point, runs in row.candidates.items():
+            for run in (run for run in runs if run.status == "completed"):
+                cell = run.cell
+                tested = (
+                    "target_accuracy"
+                    if run.summary["target_accuracy"] is not None
+                    else "accuracy_mean"
+                )
+                swept = [(key, tested) for key in cell.varied if point == row.chosen]
+                for key, metric in [*swept, *((key, "val_accuracy") for key in cell.searched)]:
+                    values = cell.varied | (cell.searched if key in cell.searched else {})
+                    if type(value := values.pop(key)) in (int, float):
+                        values.pop("target", None)  # averaged, as in the table's Mean
+                        line = points.setdefault((key, metric), {}).setdefault(
+                            Row(cell.method, values, {}).label, {}
+                        )
+                        line.setdefault(value, []).append(run.summary[metric])
+    labels = {
+        "accuracy_mean": "accuracy, %",
+        "target_accuracy": "target accuracy, %",
+        "val_accuracy": "validation accuracy, %",
+    }
+    for (key, metric), lines in points.items():
+        curves = {
+            name: (sorted(line), [float(np.mean(line[x])) for x in sorted(line)])
+            for name, line in list(lines.items())[:_MOST_LINES]
+        }
+        xs = [x for line in lines.values() for x in line]
+        yield Plot(
+            f"The effect of {short(key)}",
+            plots.curves(curves, short(key), labels[metric], log_x=0 < 20 * min(xs) <= max(xs)),
+        )
+
+
+def _splits(results: Results) -> Iterator[Part]:
+    distinct: dict[str, Run] = {}
+    for row in results.rows:
+        if run := next(iter(row.runs.values()), None):
+            distinct.setdefault(repr(run.plan.holdings), run)
+    for run in list(distinct.values())[:_MOST_SPLITS]:
+        yield from split_plot(
+            run.plan,
+            f"The split of {run.cell.label}"
+            if len(distinct) > 1
+            else f"The split of seed {run.cell.seed}",
+        )

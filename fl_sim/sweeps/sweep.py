@@ -1,0 +1,94 @@
+"""Runs a sweep's cells, and keeps the folder that records them."""
+
+import logging
+from pathlib import Path
+
+from fl_sim.basics.errors import InputError, RunError, listing
+from fl_sim.basics.files import PARTIAL_SUFFIX, holds_other_things, write_text
+from fl_sim.basics.locks import LOCK_NAME, exclusive
+from fl_sim.runs.folder import RunFolder
+from fl_sim.runs.planning import Prepared
+from fl_sim.runs.resolving import defaults_kept_in
+from fl_sim.runs.resuming import check_resumable, is_complete
+from fl_sim.runs.runner import Runner
+from fl_sim.runs.summary import sound_summary
+from fl_sim.settings.fields import RawSettings, dashed, validate
+from fl_sim.sweeps.grid import Cell, Sweep
+from fl_sim.sweeps.report import write_sweep_report
+from fl_sim.sweeps.results import SWEEP_FILE, SweepRecord
+
+log = logging.getLogger("fl_sim")
+
+
+_SPLIT_DEFAULTS = frozenset(("partition", "val_fraction"))
+
+
+def check_sweep(sweep: Sweep, out: Path, runner: Runner) -> list[tuple[Cell, Prepared]]:
+    """Plan every cell, and return those that are still to be run."""
+    ours = (LOCK_NAME, SWEEP_FILE + PARTIAL_SUFFIX)
+    if not (out / SWEEP_FILE).exists() and holds_other_things(out, ours):
+        raise InputError(f"{out} exists and is not a sweep folder. Choose another `out`.")
+    unfinished = []
+    defaulted: dict[str, object] = {}
+    kept: dict[str, RawSettings] = {}  # so that no method's row mixes two of its forms
+    for cell, _ in sweep.cells:
+        kept.setdefault(cell.method, {}).update(defaults_kept_in(RunFolder(out / cell.folder)))
+    for cell, raw in sweep.cells:
+        raw, folder = raw | {"out": str(out / cell.folder)}, RunFolder(out / cell.folder)
+        if not folder.has_progress() or folder.read_plan().first_format > 1:
+            raw["method_args"] = kept[cell.method] | raw.get("method_args", {})
+        try:
+            prepared = runner.prepare(validate(raw))
+            plan = prepared.plan
+            if cell.searched and not (
+                plan.server.n_val or any(held.n_val for held in plan.holdings.values())
+            ):
+                raise InputError(
+                    "a search chooses on the validation split, and there is none. "
+                    "Raise `val-fraction`."
+                )
+            for key in _SPLIT_DEFAULTS.difference(raw):
+                if defaulted.setdefault(key, value := getattr(plan.settings, key)) != value:
+                    raise InputError(
+                        f"the methods differ in their default {dashed(key)} ({defaulted[key]} "
+                        f"and {value}), "
+                        "so they would see different splits. Set it in the file."
+                    )
+            finished = check_resumable(plan, folder) and is_complete(plan, sound_summary(folder))
+            if not (finished and folder.report_file.exists()):
+                unfinished.append((cell, prepared.lightened()))
+        except InputError as error:
+            raise InputError(f"in the cell {cell.label}: {error}") from error
+    return unfinished
+
+
+def run_sweep(sweep: Sweep, out: Path, runner: Runner) -> list[str]:
+    """Run what is unfinished, write the tables, and return the labels of the cells that failed."""
+    failed = []
+    unfinished = check_sweep(sweep, out, runner)
+    with exclusive(out):
+        record = SweepRecord(
+            name=sweep.name, baseline=sweep.baseline, cells=[cell for cell, _ in sweep.cells]
+        )
+        write_text(out / SWEEP_FILE, record.model_dump_json(indent=1) + "\n")
+        done = len(sweep.cells) - len(unfinished)
+        if done:
+            log.info("%d of %d cells are finished already", done, len(sweep.cells))
+        for number, (cell, prepared) in enumerate(unfinished, done + 1):
+            log.info("cell %d/%d: %s", number, len(sweep.cells), cell.label)
+            try:
+                runner.run(prepared)
+            except (RunError, InputError) as error:
+                log.error("the cell %s failed: %s", cell.label, error)
+                failed.append(cell.label)
+        for warning in write_sweep_report(out):
+            log.warning("%s", warning)
+    return failed
+
+
+def failure(failed: list[str], sweep: Sweep) -> RunError:
+    labels = listing((f"({label})" for label in failed), most=4)
+    return RunError(
+        f"{len(failed)} of {len(sweep.cells)} cells failed: {labels}. "
+        "The same command retries them."
+    )

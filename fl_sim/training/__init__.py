@@ -1,0 +1,1 @@
+"""Internal: what runs a method: the workbench, the step, and its batches. No Flower."""

@@ -1,0 +1,44 @@
+"""Hashes by which a resumed run, or a site, shows that it has the same images and weights."""
+
+import hashlib
+from functools import cache
+from pathlib import Path
+
+from fl_sim.basics.errors import InputError
+from fl_sim.basics.seeds import digest
+from fl_sim.data.listing import file_stamp
+from fl_sim.data.selections import ClientData
+from fl_sim.models.weights import weights_file
+from fl_sim.protocol.plan import Job, TensorSpec
+from fl_sim.settings.fields import Settings, is_weights_file
+from fl_sim.training.method import Method
+
+
+def fingerprint(data: ClientData) -> str:
+    return digest(
+        {split: selection.fingerprint() for split, selection in data.items() if len(selection)}
+    )
+
+
+def argument_files(settings: Settings) -> dict[str, str]:
+    return {k: v for k, v in settings.method_args.items() if is_weights_file(v)}
+
+
+def specs_digest(tensors: dict[str, TensorSpec]) -> str:
+    return digest({name: spec.model_dump() for name, spec in tensors.items()})
+
+
+def weights_fingerprint(method: Method, job: Job) -> str:
+    return digest([file_digest(weights_file(*source)) for source in method._weight_sources(job)])
+
+
+def file_digest(path: Path) -> str:
+    if not path.is_file():
+        raise InputError(f"the file {path} does not exist.")
+    return _stamped_digest(path, file_stamp(path))
+
+
+@cache
+def _stamped_digest(path: Path, stamp: str) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,52 @@
+"""Phases: stretches of rounds that train the same tensors."""
+
+from collections.abc import Callable, Collection
+from dataclasses import KW_ONLY, dataclass
+
+from torch import nn
+
+from fl_sim.training.feed import Feed, Reuse
+from fl_sim.training.trainer import Trainer
+
+Work = Callable[[nn.Module, Trainer], None]
+ByClient = Callable[[str], Collection[str]]
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What `Method.plan_phases` knows of a run."""
+
+    rounds: int
+    clients: tuple[str, ...]
+    classes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str
+    rounds: int
+    train: Work | None = None
+    """By default, the method's own."""
+    _: KW_ONLY
+    sends: ByClient | None = None
+    """From a client's name to the shared tensors that it trains and uploads; by default, all."""
+    receives: ByClient | None = None
+    """Likewise, those that it gets. The others have their initial values."""
+    everyone: bool = False
+    """Every client trains in every round, whatever `fraction` is."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WiredPhase(Phase):
+    """Internal: a phase as the workbench runs it. Each `str` argument is a client's name."""
+
+    train: Work
+    personalize: Work | None = None
+    route: Callable[[str], None] | None = None
+    """Sets what the model computes for a client, without changing a tensor."""
+    reuse: Callable[[str], Reuse | None] | None = None
+    observe: Callable[[str, Feed], dict[str, list[float]]] | None = None
+    on_server: bool = False
+    scheduled: bool = False
+    """What a round does depends on how many there are, so a run cannot be extended."""
+    notice: str = ""

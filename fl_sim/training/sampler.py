@@ -1,0 +1,17 @@
+"""The one source of training batches."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+
+def sample_batches(
+    images: int, size: int, epochs: int, steps: int | None, rng: np.random.Generator
+) -> Iterator[np.ndarray]:
+    """Positions of images, shuffled anew in each pass. If given, `steps` replaces `epochs`."""
+    orders = (
+        rng.permutation(images) for _ in (range(epochs) if steps is None else itertools.count())
+    )
+    batches = (order[start : start + size] for order in orders for start in range(0, images, size))
+    return itertools.islice(batches, steps)

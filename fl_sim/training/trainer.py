@@ -1,0 +1,183 @@
+"""What a method trains with: one client's training images, for one round."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from timm.layers import DropBlock2d, DropPath, PatchDropout
+from timm.models import ResNet, VisionTransformer
+from torch import Tensor, nn
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from fl_sim.data.batches import to_device
+from fl_sim.models.layers import classifier
+from fl_sim.models.speedups.replay import Replayer, can_replay
+from fl_sim.training.feed import Feed, Reuse, reuse_body
+from fl_sim.training.sampler import sample_batches
+from fl_sim.training.step import fixed_statistics, take_step, training_only
+
+
+class Trainer:
+    """Handed to `Method.train` and `Method.personalize`; never constructed by a method."""
+
+    def __init__(
+        self,
+        feed: Feed,
+        client: str,
+        server_round: int,
+        rng: np.random.Generator,
+        locked: Collection[Tensor] = (),
+        reuse: Reuse | None = None,
+        replayer: Replayer | None = None,
+        may_skip_forward: bool = False,
+    ) -> None:
+        self.client = client
+        self.round = server_round
+        self.lr = feed.job.settings.lr
+        self._feed = feed
+        self._settings = feed.job.settings
+        self._rng = rng
+        self._locked = set(map(id, locked))
+        self._reuse = reuse
+        self._replayer = replayer
+        self._may_skip_forward = may_skip_forward
+        self._loss_sum = torch.zeros((), device=feed.device)  # read once: reading waits for a GPU
+        self._images_seen = 0
+
+    def fit(
+        self,
+        model: nn.Module,
+        *,
+        only: Collection[str] | None = None,
+        epochs: int | None = None,
+        steps: int | None = None,
+        optimizer: Callable[[list[nn.Parameter]], Optimizer] | None = None,
+        penalty: Callable[[], Tensor] | None = None,
+    ) -> int:
+        """Minimize the run's loss plus `penalty()`, over the parameters named in `only` or all.
+
+        It runs for `steps` batches, or `epochs` passes, or else the run's `local-epochs`, and
+        returns the number of steps that it took.
+        """
+        parameters = [
+            parameter
+            for name, parameter in model.named_parameters()
+            if (parameter.requires_grad if only is None else name in only)
+            and id(parameter) not in self._locked
+        ]
+        if not parameters:
+            raise ValueError("nothing to train: no parameter that `only` names may change")
+        reuse = self._reuse_for(model, parameters, epochs, steps)
+        predict = self._feed.predictor(model, reuse, self._rng)
+        mover = (optimizer or self.optimizer)(parameters)
+        replayer = self._replayer if not (reuse or penalty) and can_replay(model) else None
+
+        def loss_of(images: Tensor, labels: Tensor) -> Tensor:
+            return self._loss_of(model, lambda: model(images), labels)
+
+        def backward(positions: np.ndarray) -> Tensor:
+            labels = self._labels(positions)
+            if replayer and len(positions) == self._settings.batch_size:
+                images = self._feed.images(positions, self._rng)
+                return replayer.backward(loss_of, (images, labels), parameters)
+            loss = self._loss_of(model, lambda: predict(positions), labels)
+            (loss if penalty is None else loss + penalty()).backward()
+            return loss
+
+        taken = 0
+        with training_only(model, parameters):
+            for positions in self._positions(epochs, steps):
+                self.record_loss(take_step(mover, partial(backward, positions)), len(positions))
+                taken += 1
+        return taken
+
+    def step(self, optimizer: Optimizer, loss: Tensor) -> None:
+        """Take one step down `loss`, in a method's own loop."""
+
+        def backward() -> Tensor:
+            loss.backward()
+            return loss
+
+        take_step(optimizer, backward)
+
+    def batches(
+        self, *, epochs: int | None = None, steps: int | None = None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Shuffled (images, labels) on the model's device, for a method's own loop."""
+        for positions in self._positions(epochs, steps):
+            yield self._feed.images(positions, self._rng), self._labels(positions)
+
+    def loss(
+        self,
+        model: nn.Module,
+        images: Tensor,
+        labels: Tensor,
+        *,
+        weights: dict[str, Tensor] | None = None,
+    ) -> Tensor:
+        """The run's loss in its precision, with `weights` standing in for the model's own."""
+        forward = model if weights is None else partial(torch.func.functional_call, model, weights)
+        loss = self._loss_of(model, lambda: forward(images), labels)
+        self.record_loss(loss, len(labels))
+        return loss
+
+    def record_loss(self, loss: Tensor, images: int) -> None:
+        """Count a batch's mean loss in the run's `train_loss`, as `fit` and `loss` do."""
+        self._loss_sum.add_(loss.detach(), alpha=images)
+        self._images_seen += images
+
+    def optimizer(self, parameters: Iterable[Any], *, lr: float | None = None) -> Optimizer:
+        """A new optimizer of the run's kind."""
+        options: dict[str, Any] = {
+            "lr": self.lr if lr is None else lr,
+            "weight_decay": self._settings.weight_decay,
+            "fused": self._feed.device.type in ("cpu", "cuda") or None,
+        }
+        if self._settings.optimizer == "sgd":
+            return SGD(parameters, momentum=self._settings.momentum, **options)
+        return (AdamW if self._settings.optimizer == "adamw" else Adam)(parameters, **options)
+
+    def _epochs(self, epochs: int | None) -> int:
+        return self._settings.local_epochs if epochs is None else epochs
+
+    def _positions(self, epochs: int | None, steps: int | None) -> Iterator[np.ndarray]:
+        size = self._settings.batch_size
+        return sample_batches(len(self._feed), size, self._epochs(epochs), steps, self._rng)
+
+    def _labels(self, positions: np.ndarray) -> Tensor:
+        return to_device(self._feed.targets[positions], self._feed.device)
+
+    def _loss_of(self, model: nn.Module, predict: Callable[[], Tensor], labels: Tensor) -> Tensor:
+        # One image has no batch statistics, so BatchNorm uses its running ones.
+        with fixed_statistics(model.modules() if len(labels) == 1 else ()), self._feed.autocast():
+            return self._feed.objective.loss(predict().float(), labels)
+
+    def _mean_loss(self) -> float | None:
+        return float(self._loss_sum) / self._images_seen if self._images_seen else None
+
+    def _reuse_for(
+        self,
+        model: nn.Module,
+        parameters: list[nn.Parameter],
+        epochs: int | None,
+        steps: int | None,
+    ) -> Reuse | None:
+        if self._settings.augment != "none":
+            return None
+        repeats = self._may_skip_forward and steps is None and self._epochs(epochs) > 1
+        if self._reuse is None and repeats and _is_fixed_below_head(model, parameters):
+            return reuse_body(model)
+        return self._reuse
+
+
+def _is_fixed_below_head(model: nn.Module, trained: list[nn.Parameter]) -> bool:
+    if not isinstance(model, VisionTransformer | ResNet) or getattr(model, "drop_rate", False):
+        return False
+    random = any(
+        isinstance(module, DropPath | DropBlock2d | PatchDropout)
+        or (isinstance(module, nn.Dropout) and module.p)
+        for module in model.modules()
+    )
+    return not random and set(map(id, trained)) <= set(map(id, classifier(model).parameters()))

@@ -1,0 +1,253 @@
+"""One model, kept warm, on which a process trains and evaluates one client after another."""
+
+import logging
+from collections.abc import Callable, Collection
+from functools import cached_property, partial
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from fl_sim.basics.code_digests import loaded_code_digest
+from fl_sim.basics.seeds import derive_rng, derive_seed
+from fl_sim.basics.tensor_files import Tensors
+from fl_sim.data.batches import Preprocessor
+from fl_sim.data.selections import ClientData, Selection
+from fl_sim.models.devices import is_unrepeatable, repeatable_kernels, seed_device
+from fl_sim.models.factory import preprocessing
+from fl_sim.models.layers import body_names, tensors_of
+from fl_sim.models.snapshots import Snapshot
+from fl_sim.models.speedups.class_token import use_class_token
+from fl_sim.models.speedups.lean_layers import use_lean_layers
+from fl_sim.models.speedups.onednn import use_onednn
+from fl_sim.models.speedups.replay import Replayer
+from fl_sim.protocol.plan import SERVER, Evaluation, Job, Role, Turn
+from fl_sim.training.assembly import build_model, is_built_in, label_tensors, phases_of, speedups_of
+from fl_sim.training.feed import Feed, Reuse, reuse_body, weights_key
+from fl_sim.training.method import SPEEDUPS, Method
+from fl_sim.training.phases import WiredPhase
+from fl_sim.training.step import untrained_norms
+from fl_sim.training.trainer import Trainer
+
+log = logging.getLogger("fl_sim")
+
+T = TypeVar("T")
+
+
+class Workbench:
+    def __init__(self, method: Method, job: Job, device: torch.device, speedups: bool) -> None:
+        self.method, self.job, self.device = method, job, device
+        self.model = build_model(method, job)
+        self.specs = label_tensors(method, self.model, job)
+        self._initial = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
+        self._speedups = speedups_of(method) & set(SPEEDUPS if speedups else ())
+        if "layers" in self._speedups:
+            use_lean_layers(self.model)
+            use_class_token(self.model)
+            use_onednn(self.model)
+        self.model.to(device)
+        self._tensors = tensors_of(self.model)
+        for name in self.names("frozen"):
+            self._tensors[name].requires_grad_(False)
+        if speedups and job.settings.compile:
+            self.model.compile()
+        replays = "replay" in self._speedups and device.type == "cuda" and not job.settings.compile
+        self._replayer = Replayer() if replays else None
+        self.phases = {phase.name: phase for phase in phases_of(method, self.model, job)}
+        # A user's method may change anything, and none of it may reach the next client.
+        self._snapshot = None if is_built_in(type(method)) else Snapshot(self.model)
+
+        self.repeatable = True
+        self._chooses_kernels = device.type == "cuda"  # all of a CPU's are repeatable
+        self._loaded: tuple[Tensors, Tensors] = {}, {}
+        self._shared_in_place: Tensors | None = None
+        self._frozen_in_place = True
+        self._ready_to_score = False
+        self._features: dict[str, Reuse | None] = {}
+
+    @cached_property
+    def preprocessor(self) -> Preprocessor:
+        return Preprocessor(preprocessing(self.job.settings, self.job.image_size), self.device)
+
+    def names(self, role: Role) -> list[str]:
+        return [name for name, spec in self.specs.items() if spec.role == role]
+
+    def weight_names(self, role: Role) -> list[str]:
+        return [name for name in self.names(role) if self.specs[name].kind != "statistic"]
+
+    def sent_by(self, client: str, phase: WiredPhase) -> list[str]:
+        narrowed = phase.sends(client) if phase.sends else self.specs
+        return [name for name in self.names("shared") if name in narrowed]
+
+    def received_by(self, client: str, phase: WiredPhase) -> list[str]:
+        narrowed = phase.receives(client) if phase.receives else self.specs
+        return [name for name in self.names("shared") if name in narrowed]
+
+    def load(self, shared: Tensors, private: Tensors) -> None:
+        """Put a client's model in place. What is not given returns to its initial value."""
+        if self._snapshot:
+            self._snapshot.restore()
+            self._shared_in_place, self._frozen_in_place, self._ready_to_score = None, False, False
+        if shared is not self._shared_in_place:
+            self._fill(self.names("shared"), shared)
+        if not self._frozen_in_place:
+            self._fill(self.names("frozen"), {})
+        self._fill(self.names("private"), private)
+        self._shared_in_place, self._frozen_in_place = shared, True
+        self._loaded = shared, private
+
+    @torch.no_grad()
+    def _fill(self, names: Collection[str], given: Tensors) -> None:
+        for name in names:
+            self._tensors[name].copy_(
+                torch.from_numpy(given[name]) if name in given else self._initial[name]
+            )
+            self._tensors[name].grad = None
+
+    def read(self, names: Collection[str]) -> dict[str, np.ndarray]:
+        """On a CPU these are views of the model: use them before the next `load`."""
+        tensors = tensors_of(self.model) if self._snapshot else self._tensors  # it may rebind them
+        return {name: tensors[name].detach().cpu().numpy() for name in names}
+
+    def feed(self, selection: Selection) -> Feed:
+        return Feed(selection, self.job, self.preprocessor)
+
+    def train(self, client: str, turn: Turn, data: ClientData) -> Trainer:
+        phase = self.phases[turn.phase]
+        moving = {*self.names("private"), *self.sent_by(client, phase)}
+        locked = [tensor for name, tensor in self._tensors.items() if name not in moving]
+
+        def attempt() -> Trainer:
+            rng, feed = self._begin(client, turn, "train"), self.feed(data["train"])
+            reuse = self._reuse(client, phase)
+            trainer = Trainer(
+                feed,
+                client,
+                turn.round,
+                rng,
+                locked,
+                reuse,
+                self._replayer,
+                "features" in self._speedups,
+            )
+            self._shared_in_place = None
+            phase.train(self.model, trainer)
+            return trainer
+
+        return self._repeatably(attempt)
+
+    def personalize(self, client: str, turn: Turn, data: ClientData) -> None:
+        """Make the model in place the one that is evaluated."""
+        phase = self.phases[turn.phase]
+
+        def attempt(change: Callable[[nn.Module, Trainer], None]) -> None:
+            rng, feed = self._begin(client, turn, "evaluate"), self.feed(data["train"])
+            self._shared_in_place, self._frozen_in_place = None, False
+            change(
+                self.model,
+                Trainer(
+                    feed,
+                    client,
+                    turn.round,
+                    rng,
+                    (),
+                    None,
+                    self._replayer,
+                    "features" in self._speedups,
+                ),
+            )
+
+        if phase.personalize and client != SERVER:
+            self._repeatably(partial(attempt, phase.personalize))
+        elif self._ready_to_score:  # visiting every layer takes as long as scoring a small client
+            self._turn_to(client, turn, "evaluate")
+            return
+        else:
+            self._begin(client, turn, "evaluate")
+        self.model.eval()
+        # Layers such as TinyViT's keep what they derive from weights until `train` is called.
+        self._ready_to_score = all(
+            type(module).train is nn.Module.train for module in self.model.modules()
+        )
+
+    def _repeatably(self, attempt: Callable[[], T]) -> T:
+        """With kernels that give the same bits each time, unless PyTorch has none for the model."""
+        if self._chooses_kernels and self.repeatable:
+            try:
+                with repeatable_kernels():
+                    return attempt()
+            except RuntimeError as error:
+                if not is_unrepeatable(error):
+                    raise
+                log.warning("%s.", str(error).partition(", but")[0])
+            self.repeatable = False
+            self.load(*self._loaded)
+        return attempt()
+
+    def evaluate(
+        self, client: str, turn: Turn, data: ClientData
+    ) -> tuple[Evaluation, np.ndarray | None]:
+        """The scores, and the logits of the test images."""
+        phase = self.phases[turn.phase]
+        warning = self.method._doubt(self.model)
+        self.personalize(client, turn, data)
+        feeds = {
+            split: self.feed(data[split]) for split in ("val", "test") if len(data.get(split, ()))
+        }
+        with torch.no_grad():
+            logits = {
+                split: self._logits(feed, self._reuse(client, phase))
+                for split, feed in feeds.items()
+            }
+            observes = turn.final and "test" in feeds
+            observed = phase.observe(client, feeds["test"]) if phase.observe and observes else {}
+        scores = {
+            split: feed.objective.score(logits[split], feed.targets)
+            for split, feed in feeds.items()
+        }
+        return Evaluation(**scores, observed=observed, warning=warning), logits.get("test")
+
+    def _logits(self, feed: Feed, reuse: Reuse | None) -> np.ndarray:
+        predict = feed.predictor(self.model, reuse)
+        with feed.autocast():
+            return (
+                torch.cat([predict(positions) for positions in feed.passes()]).float().cpu().numpy()
+            )
+
+    def _turn_to(self, client: str, turn: Turn, purpose: str) -> None:
+        seed = self.job.settings.seed
+        seed_device(self.device, derive_seed(seed, purpose, turn.round, client, "layers"))
+        if route := self.phases[turn.phase].route:
+            route(client)
+
+    def _begin(self, client: str, turn: Turn, purpose: str) -> np.random.Generator:
+        """Make the model ready to be trained."""
+        self._turn_to(client, turn, purpose)
+        self.model.train()
+        self._ready_to_score = False
+        for norm in untrained_norms(self.model):
+            norm.eval()
+        return derive_rng(self.job.settings.seed, purpose, turn.round, client)
+
+    def _reuse(self, client: str, phase: WiredPhase) -> Reuse | None:
+        if phase.reuse:
+            return phase.reuse(client)
+        if "features" in self._speedups and phase.name not in self._features:
+            self._features[phase.name] = self._fixed_features(phase)
+        return self._features.get(phase.name)
+
+    def _fixed_features(self, phase: WiredPhase) -> Reuse | None:
+        """If all clients have one body throughout the phase, its features can be kept on disk."""
+        if phase.personalize or not hasattr(self.model, "forward_features"):
+            return None
+        body = {name for name in body_names(self.model) if self.specs[name].kind != "statistic"}
+        if changing := body.difference(self.names("frozen")):
+            narrowed = (
+                phase.sends and not phase.receives and not changing & {*self.names("private")}
+            )
+            if not narrowed or any(changing & {*self.sent_by(c, phase)} for c in self.job.clients):
+                return None
+        kind = type(self.method)
+        own_code = "" if is_built_in(kind) else f"{self.method} {loaded_code_digest(kind)}"
+        return reuse_body(self.model, weights_key(self.model, body) + own_code)
