@@ -19,6 +19,7 @@ from fl_sim.methods.local import Local
 from fl_sim.methods.meta_prompt import MetaPrompt
 from fl_sim.methods.partial import Partial
 from fl_sim.methods.per_fedavg import PerFedAvg
+from fl_sim.methods.scaffold import Scaffold
 from fl_sim.methods.vanilla_attention import VanillaAttention
 from fl_sim.protocol.plan import Job
 from fl_sim.settings.catalogues import Catalogue
@@ -32,6 +33,7 @@ METHODS: dict[str, type[Method]] = {
     "fedavg": FedAvg,
     "fedavg-ft": FedAvgFineTuned,
     "fedprox": FedProx,
+    "scaffold": Scaffold,
     "local": Local,
     "apfl": APFL,
     "ditto": Ditto,
