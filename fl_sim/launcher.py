@@ -12,6 +12,7 @@ from fl_sim.settings.fields import Settings, validate
 from fl_sim.settings.files import with_presets
 
 if TYPE_CHECKING:
+    from fl_sim.runs.folder import RunFolder
     from fl_sim.runs.runner import Runner
 
 
@@ -38,6 +39,11 @@ def open_runner(first: Settings | None = None) -> Iterator["Runner"]:
         if first:
             start_early(slot, first)
         with heavy_imports():
-            from fl_sim.reports import run_report
             from fl_sim.runs.runner import Runner
-        yield Runner(slot, run_report.write_run_report)
+        yield Runner(slot, _write_report)
+
+
+def _write_report(folder: "RunFolder") -> None:
+    with heavy_imports():
+        from fl_sim.reports.run_report import write_run_report
+    write_run_report(folder)

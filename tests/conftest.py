@@ -28,7 +28,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 def reports_on_request(request, monkeypatch):
     """Drawing takes longer than a tiny run, so only tests marked `report` wait for it."""
     if not request.node.get_closest_marker("report"):
-        monkeypatch.setattr("fl_sim.reports.run_report.write_run_report", lambda _: None)
+        monkeypatch.setattr("fl_sim.launcher._write_report", lambda _: None)
 
 
 @pytest.fixture(scope="session")

@@ -185,7 +185,7 @@ def test_a_rules_state_is_committed_and_goes_back_with_the_round(tiny, aggregato
 
 
 @pytest.mark.parametrize(
-    "change", [{"aggregator": "fedyogi"}, {"aggregator": "median"}, {"method": "fedprox"}]
+    "change", [{"aggregator": "fedyogi"}, {"aggregator": "median"}, {"method": "scaffold"}]
 )
 def test_real_sites_give_the_simulations_bits_under_a_rule(sites, change):
     sites.train(**change, rounds=3)

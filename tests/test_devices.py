@@ -14,8 +14,8 @@ def test_training_stays_on_its_device_and_never_waits_for_a_value(each_method):
     """The meta device refuses to mix with the CPU's tensors, and has no values to read."""
     prepared = prepare(each_method | {"augment": "crop", "image_size": 16})
     bench = workbench(prepared.plan.job, torch.device("meta"))
-    for name, phase in bench.phases.items():
-        object.__setattr__(phase, "reuse", None)  # its key is a checksum of values
+    bench._reuse = lambda *_: None  # its key is a checksum of values
+    for name in bench.phases:
         trainer = bench.train("c00", Turn(round=1, phase=name), prepared.data["c00"])
         assert trainer._images_seen > 0
         assert trainer._loss_sum.is_meta

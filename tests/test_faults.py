@@ -223,13 +223,17 @@ def run_until_killed(settings, instant):
     Path(settings["out"]).with_suffix(".json").write_text(json.dumps(passed))
 
 
-@pytest.mark.parametrize("method", ["fedperfix", "apfl", "a2xp"])
+@pytest.mark.parametrize(
+    ("method", "aggregator"),
+    [("fedperfix", "fedadam"), ("apfl", "mean"), ("scaffold", "mean"), ("a2xp", "mean")],
+)
 def test_sigkill_at_seeded_instants_repeats_no_committed_round_and_changes_no_bit(
-    tiny, tiny_a2xp, tmp_path, method
+    tiny, tiny_a2xp, tmp_path, method, aggregator
 ):
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["fl_sim.runs.runner", "fl_sim.client.runtime", "test_faults"])
     settings = (tiny_a2xp if method == "a2xp" else tiny | {"rounds": 3}) | {"method": method}
+    settings["aggregator"] = aggregator
 
     def attempt(name, instant):
         # No embeddings kept from an earlier attempt, so that each passes the same instants.

@@ -1,13 +1,14 @@
 """A user's method is run as it is written, and an edit to it is never mixed into a run."""
 
 import importlib
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import torch
-from samples import command, flags, metrics, outcome, private
+from samples import ROOT, command, flags, metrics, outcome, private, shared
 from timm.models import VisionTransformer
 from torch.nn.functional import cross_entropy
 
@@ -198,3 +199,78 @@ def test_a_loss_of_your_own_is_null_unless_you_record_it(tiny):
     assert losses("silent", method=OwnLoss) == [None, None]
     recorded = losses("recorded", method=OwnLoss, method_args="recorded=true")
     assert recorded == pytest.approx(losses("built-in", method="fedavg"), abs=1e-4)
+
+
+@dataclass(frozen=True)
+class Probe(fl_sim.Method):
+    def frozen(self, model):
+        return set(model.state_dict()) - fl_sim.layer_names(model, "head")
+
+
+class CachedProbe(Probe):
+    allowed_speedups = ("features",)
+
+
+@pytest.fixture
+def embedded(monkeypatch):
+    """The sizes of the batches of real images that have gone through a ViT's body."""
+    sizes, forward = [], VisionTransformer.forward_features
+
+    def counting(self, x, *rest, **more):
+        sizes.extend([len(x)] if x.any() else [])
+        return forward(self, x, *rest, **more)
+
+    monkeypatch.setattr(VisionTransformer, "forward_features", counting)
+    return sizes
+
+
+def test_a_users_probe_computes_each_feature_once_if_it_asks_to(tiny, embedded):
+    settings = tiny | {"rounds": 3, "cache_dir": "cache"}
+    fl_sim.run(**settings | {"out": "plain"}, method=Probe)
+    assert sum(embedded) == 3 * 96
+    embedded.clear()
+    fl_sim.run(**settings, method=CachedProbe)
+    assert sum(embedded) == 96
+    torch.testing.assert_close(shared("run"), shared("plain"), atol=1e-5, rtol=0)
+
+
+def test_the_manuals_method_with_phases_probes_and_then_fine_tunes(
+    tiny, embedded, traffic, monkeypatch
+):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)
+    (source,) = (block for block in blocks if "plan_phases" in block)
+    Path("phased.py").write_text(source)
+    monkeypatch.syspath_prepend(Path.cwd())
+    fl_sim.run(**tiny, method="phased:ProbeFirst", method_args="probe-rounds=3", cache_dir="cache")
+    assert [record["phase"] for record in metrics("run")] == ["probe"] * 3 + ["tune"] * 2
+    assert sum(embedded) == 96 + 2 * 96
+    sent = {one.phase: set(one.up["c00"]) for one in traffic if one.kind == "train"}
+    assert sent == {"probe": {"head.weight", "head.bias"}, "tune": set(shared("run"))}
+    assert command("export", "run", "--out", "model")[0] == 0
+
+
+@dataclass(frozen=True)
+class Phased(fl_sim.Method):
+    fault: str = ""
+
+    def plan_phases(self, model, run):
+        return {
+            "": [fl_sim.Phase("a", run.rounds // 2), fl_sim.Phase("b", run.rounds // 2)],
+            "twice": [fl_sim.Phase("a", 1), fl_sim.Phase("a", 1)],
+            "empty": [fl_sim.Phase("a", 0)],
+            "unknown": [fl_sim.Phase("a", 1, sends=lambda _: {"haed.bias"})],
+        }[self.fault]
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("twice", "distinct names"), ("empty", "0 rounds"), ("unknown", "haed")]
+)
+def test_bad_phases_are_refused_before_training(tiny, fault, cause):
+    with pytest.raises(fl_sim.InputError, match=cause):
+        fl_sim.run(**tiny, method=Phased, method_args={"fault": fault})
+
+
+def test_more_rounds_are_refused_if_they_would_move_a_phase_that_is_over(tiny):
+    fl_sim.run(**tiny, method=Phased)
+    with pytest.raises(fl_sim.InputError, match="moves the method's phases"):
+        fl_sim.run(**tiny | {"rounds": 4}, method=Phased)

@@ -15,7 +15,7 @@ from flwr.serverapp.strategy import (
     DifferentialPrivacyServerSideFixedClipping,
 )
 from safetensors.numpy import load_file
-from samples import ROOT, command, prepare
+from samples import ROOT, command, outcome, prepare
 
 import fl_sim
 from fl_sim.client_app import app
@@ -113,3 +113,13 @@ def test_an_export_has_the_wrappers_noise_and_says_if_its_loop_ended_early(tiny)
     assert (status, "round 1 of the 2 that were planned" in errors) == (0, True)
     noised = {name: array.numpy() for name, array in result.arrays.items()}
     np.testing.assert_equal(load_file("model/model.safetensors"), noised)
+
+
+@pytest.mark.parametrize(
+    "given", [{"method": "scaffold"}, {"method": "ditto", "aggregator": "fedyogi"}]
+)
+def test_any_method_and_rule_give_fl_sim_runs_bits_in_flowers_loop(tiny, given):
+    start(fl_sim.strategies.Federated(**tiny | given))
+    fl_sim.run(**tiny | given | {"out": "plain"})
+    assert outcome("run", states=False) == outcome("plain", states=False)
+    assert command("export", "run", "--client", "c00", "--out", "model")[0] == 0

@@ -17,16 +17,18 @@ def test_scores_agree_with_scikit_learn(seed, images, classes):
     labels = rng.integers(rng.integers(1, classes + 1), size=images)
     ours, predicted, chances = score(logits, labels), logits.argmax(1), softmax(logits, axis=1)
     with warnings.catch_warnings(action="ignore"):
-        assert ours.accuracy == pytest.approx(100 * metrics.accuracy_score(labels, predicted))
-        assert ours.balanced_accuracy == pytest.approx(
+        assert ours["accuracy"] == pytest.approx(100 * metrics.accuracy_score(labels, predicted))
+        assert ours["balanced_accuracy"] == pytest.approx(
             100 * metrics.balanced_accuracy_score(labels, predicted)
         )
-        assert ours.macro_f1 == pytest.approx(
+        assert ours["macro_f1"] == pytest.approx(
             100 * metrics.f1_score(labels, predicted, average="macro")
         )
-        assert ours.loss == pytest.approx(metrics.log_loss(labels, chances, labels=range(classes)))
+        assert ours["loss"] == pytest.approx(
+            metrics.log_loss(labels, chances, labels=range(classes))
+        )
     if len(present := np.unique(labels)) == 1:
-        assert ours.auc is None
+        assert ours["auc"] is None
     else:
         areas = [metrics.roc_auc_score(labels == c, chances[:, c]) for c in present]
-        assert ours.auc == pytest.approx(100 * np.mean(areas))
+        assert ours["auc"] == pytest.approx(100 * np.mean(areas))

@@ -12,7 +12,9 @@ from scipy import stats
 from fl_sim.methods.registry import methods
 from fl_sim.models.factory import fixed_side
 from fl_sim.reports.costs import count_flops
+from fl_sim.runs import planning
 from fl_sim.runs.planning import make_job
+from fl_sim.settings.fields import Settings
 from fl_sim.sweeps.grid import read_sweep
 from fl_sim.training.assembly import build_model, label_tensors
 
@@ -166,9 +168,10 @@ def test_flops_are_those_worked_by_hand(tiny):
 
 
 @pytest.mark.parametrize("path", SWEEP_FILES, ids=lambda path: str(path.relative_to(ROOT)))
-def test_every_sweep_file_in_experiments_is_valid(path):
+def test_every_sweep_file_in_experiments_is_valid(path, monkeypatch):
     """All that needs neither data nor weights: each cell's settings, and its model."""
     built = set()
+    monkeypatch.syspath_prepend(path.parent)
     for _, raw in read_sweep(str(path), {}).cells:
         settings = resolved(raw)
         if (key := (settings.method, settings.model, str(settings.method_args))) not in built:
@@ -182,3 +185,16 @@ def test_every_sweep_file_in_experiments_is_valid(path):
                     job,
                 )
     assert built
+
+
+def test_each_cell_is_validated_once_and_planned_once(tiny, monkeypatch):
+    calls = []
+
+    def counted(owner, name):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, **k: (calls.append(name), real(*a, **k))[1])
+
+    counted(Settings, "__init__")
+    counted(planning, "plan_job")
+    assert sweep("[grid]\nseed = [0, 1, 2]", tiny)[0] == 0
+    assert (calls.count("__init__"), calls.count("plan_job")) == (3, 3)

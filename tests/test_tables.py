@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from samples import split_of, write_domains
 
 from fl_sim import InputError
-from fl_sim.basics.text_files import read_table
+from fl_sim.basics.text_files import read_table, read_text
 
 reusing_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 CELLS = st.text("ab é,;\t|\"'=1\n", min_size=1, max_size=6).map(str.strip).filter(bool)
@@ -126,3 +126,24 @@ def test_an_ambiguous_partition_file_is_refused_with_its_cause(shapes, rows, cau
     Path("split.csv").write_text(f"index,client\n{rows}")
     with pytest.raises(InputError, match=cause):
         split_of(data=shapes, partition="split.csv")
+
+
+NAMES = ["é", "Tromsø", "naïve €", "µm²", "“q”", "°C", "良性", "سرطان", "Łódź", "a\xa0b", "\u200b"]
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+)
+def test_text_that_is_not_prose_is_read_in_its_own_encoding(encoding):
+    for name in (one for one in NAMES if one.encode(encoding, "ignore").decode(encoding) == one):
+        rare = "path,label\n" + "".join(
+            f"{i}.png,{name if i == 777 else 'x'}\n" for i in range(999)
+        )
+        for text in (
+            f'target = "{name}"',
+            f"path|label\n0.png|{name}",
+            f"# coding: cp1252 {name}",
+            rare,
+        ):
+            Path("file").write_bytes(text.encode(encoding))
+            assert read_text(Path("file")) == text

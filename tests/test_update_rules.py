@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from samples import TINY_VIT, metrics, prepare, private, shared
+from samples import TINY_VIT, command, metrics, prepare, private, shared
 from timm.models import VisionTransformer
 from torch.func import functional_call
 from torch.nn.functional import cross_entropy, linear
@@ -103,6 +103,14 @@ def ditto(w, batch):
     }
 
 
+def fedprox(w, batch):
+    v = w
+    for _ in range(EPOCHS):
+        g = gradient(v, batch)
+        v = {name: v[name] - LR * (g[name] + 0.7 * (v[name] - w[name])) for name in NAMES}
+    return v
+
+
 def per_fedavg(w, batch):
     g = gradient(descend(w, batch, steps=1), batch)  # the two epochs are one pair of batches
     return {name: w[name] - 0.03 * g[name] for name in w}
@@ -123,6 +131,7 @@ def unchanged(w, _):
 # The method, its arguments, the parts that stay private, a round of training, the evaluated model.
 RULES = [
     ("fedavg", "", "", descend, unchanged),
+    ("fedprox", "mu=0.7", "", fedprox, unchanged),
     ("local", "", "cls_token pos_embed patch_embed blocks norm head", descend, unchanged),
     ("fedbn", "", "norm1 norm2 norm", descend, unchanged),
     ("vanilla-attention", "", "attn head", descend, unchanged),
@@ -221,3 +230,42 @@ def test_apfl_keeps_alpha_between_0_and_1_and_fixed_on_request(tiny, tmp_path):
     assert 1 in alphas  # the private model fits best, which pushes alpha up
     fl_sim.run(**fast | {"out": tmp_path / "fixed"}, method_args="adaptive=false,apart=false")
     assert private(tmp_path / "fixed", "c00")["alpha"].item() == 0.25
+
+
+def test_scaffold_equals_the_plain_reference_loop(tiny):
+    settings = tiny | {"method": "scaffold", "clients": 4, "fraction": 0.5, "rounds": 4}
+    settings |= {"local_epochs": EPOCHS, "batch_size": 100, "lr": LR}
+    prepared, source = prepare(settings), np.load(tiny["data"])
+    fl_sim.run(**settings)
+    w = {name: torch.from_numpy(prepared.initial[name]) for name in NAMES}
+    c = {name: torch.zeros_like(tensor) for name, tensor in w.items()}
+    controls = dict.fromkeys(prepared.plan.holdings, c)
+    for record in metrics("run"):
+        trained, sizes, next_c = {}, {}, c
+        for client in record["trained"]:
+            indices, v, c_i = prepared.data[client]["train"].indices, w, controls[client]
+            images = torch.from_numpy(source["images"][indices]).permute(0, 3, 1, 2) / 127.5 - 1
+            for _ in range(EPOCHS):
+                g = gradient(v, (images, torch.from_numpy(source["labels"][indices])))
+                v = {n: v[n] - LR * (g[n] - c_i[n] + c[n]) for n in NAMES}
+            controls[client] = {n: c_i[n] - c[n] + (w[n] - v[n]) / (EPOCHS * LR) for n in NAMES}
+            next_c = {n: next_c[n] + (controls[client][n] - c_i[n]) / 4 for n in NAMES}
+            trained[client], sizes[client] = v, len(indices)
+        total, c = sum(sizes.values()), next_c
+        w = {n: sum(v[n] * sizes[client] for client, v in trained.items()) / total for n in NAMES}
+
+    expected = w | {"control": torch.cat([c[name].flatten() for name in NAMES])}
+    torch.testing.assert_close(shared("run"), expected, atol=2e-5, rtol=1e-4)
+    assert expected["control"].abs().max() > 0.01
+
+
+def test_scaffolds_control_variates_keep_their_own_rule_and_stay_out_of_its_model(tiny):
+    settings = tiny | {"method": "scaffold", "rounds": 1}
+    for aggregator in ("mean", "fedadam"):
+        fl_sim.run(**settings | {"out": aggregator}, aggregator=aggregator)
+    assert torch.equal(shared("mean")["control"], shared("fedadam")["control"])
+    assert not torch.equal(shared("mean")["head.bias"], shared("fedadam")["head.bias"])
+    assert command("export", "mean", "--out", "model")[0] == 0
+    assert set(load_file("model/model.safetensors")) == set(NAMES)
+    with pytest.raises(fl_sim.InputError, match="needs optimizer = sgd"):
+        fl_sim.run(**settings, optimizer="adamw")

@@ -13,8 +13,6 @@ from contenders import CONTENDERS, Entry
 from medians import spread, table
 from workloads import Race, prepare
 
-from fl_sim.runs.folder import RunFolder
-
 
 @dataclass(frozen=True)
 class Result:
@@ -33,7 +31,8 @@ def run_entry(contender: str, entry: Entry, operations: Operations) -> Result:
         measured = CONTENDERS[contender](entry)
     except CalledProcessError:
         sys.exit(f"{contender} failed. Its log ends:\n{log.read_text()[-3000:]}")
-    records, ends = RunFolder(entry.out).read_metrics(), measured.line_seconds
+    lines, ends = (entry.out / "metrics.jsonl").read_text().splitlines(), measured.line_seconds
+    records = [json.loads(line) for line in lines]
     if len(records) != plan.rounds or any(record.get("left_out") for record in records):
         sys.exit(f"{contender} left work undone. Its log ends:\n{log.read_text()[-3000:]}")
     trained = sum(plan.holdings[name].n_train for one in records[1:] for name in one["trained"])

@@ -48,7 +48,7 @@ def finished_state(folder: RunFolder) -> tuple[State, tuple[str, ...]]:
     """The run's last state, and the warnings about its result."""
     summary = sound_summary(folder)
     if summary.get("status") == "completed":
-        return folder.read_state(), tuple(summary["warnings"])
+        return folder.reported_state(folder.read_state()), tuple(summary["warnings"])
     if not folder.read_plan().own_loop:
         raise InputError(f"{folder.path} has not finished. Run its command again to resume it.")
     # A wrapper's loop does not tell a strategy that it has ended early.

@@ -159,6 +159,15 @@ class Plan(Record):
         job = self.job.model_copy(update={"settings": settings})
         return self.model_copy(update={"job": job, "phases": phases})
 
+    def cut_at(self, server_round: int) -> Self:
+        """With the same settings, as though that round were the last."""
+        phase, number = self.phase_at(server_round)
+        phases = (
+            *self.phases[: self.phases.index(phase)],
+            phase.model_copy(update={"rounds": number}),
+        )
+        return self.model_copy(update={"phases": phases})
+
     def evaluates(self, server_round: int) -> bool:
         phase, number = self.phase_at(server_round)
         return number == phase.rounds or server_round % self.settings.eval_every == 0

@@ -23,7 +23,7 @@ _MOST_EXPERTS_DRAWN = 16
 def expert_parts(plan: Plan, folder: RunFolder, records: list[dict[str, Any]]) -> list[Part]:
     if plan.settings.method != "a2xp":
         return []
-    state = folder.read_state()
+    state = folder.reported_state(folder.read_state())
     checkpoint, shared = state.checkpoint, state.shared
     experts = {name: shared[f"experts.{slot}"] for slot, name in enumerate(plan.job.clients)}
     frame = Frame(plan.job.image_size, plan.settings.method_args.get("width"))

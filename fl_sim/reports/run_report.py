@@ -61,10 +61,12 @@ def _outcome(plan: Plan, summary: dict[str, Any], committed: int) -> str:
         percent(summary[key])
         for key in ("accuracy_mean", "accuracy_std", "accuracy_worst", "target_accuracy")
     )
+    chose = bool(summary["reported_round"] != summary["rounds"])
     among = coverage(summary["clients_scored"], len(plan.holdings))
     return (
-        f"After {plan.rounds} rounds and {summary['seconds']:.0f} seconds, "
-        f"the mean client accuracy is {mean}%{among and f', over {among}'}. "
+        f"After {summary['rounds']} rounds and {summary['seconds']:.0f} seconds, "
+        + f"with the models of round {summary['reported_round']}, " * chose
+        + f"the mean client accuracy is {mean}%{among and f', over {among}'}. "
         f"Its standard deviation across clients is {spread}, and the worst client has {worst}%."
     ) + (
         f" On the unseen domain {plan.settings.target}, it is {target}%." if target != "n/a" else ""

@@ -17,12 +17,13 @@ def warnings_about(state: State, records: Records) -> list[str]:
 
 
 def _survivors(state: State, records: Records) -> list[str]:
-    held, scored = state.plan.holdings, state.checkpoint.record.get("accuracies", {})
-    if not (lost := [name for name in held if held[name].n_test and name not in scored]):
+    held, scored = state.plan.holdings, state.checkpoint.evaluations
+    tested = [name for name in held if held[name].n_test]
+    if not (lost := [name for name in tested if name not in scored]):
         return []
     return [
-        f"the means are over {len(scored)} of {len(held)} clients: the last round has no score "
-        f"for {listing(lost)}."
+        f"the means are over {len(tested) - len(lost)} of {len(held)} clients: the last round has "
+        f"no score for {listing(lost)}."
     ]
 
 
@@ -49,7 +50,11 @@ def _by_client(records: Records, key: str, verb: str, most: int = 8) -> list[str
 
 
 def _rising_loss(state: State, records: Records) -> list[str]:
-    losses = [record["train_loss"] for record in records if record["train_loss"] is not None]
+    losses = [
+        record["train_loss"]
+        for record in records[: state.round or None]
+        if record["train_loss"] is not None
+    ]
     guessing = math.log(len(state.plan.job.classes))
     if not losses or losses[-1] <= _DIVERGED_LOSS * max(losses[0], guessing):
         return []

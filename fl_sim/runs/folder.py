@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from fl_sim.protocol.plan import RUN_FORMAT, Plan
 from fl_sim.protocol.shared_folder import SharedFolder
 from fl_sim.runs.releases import migrated
 from fl_sim.server.state import Checkpoint, State
+from fl_sim.server.stopping import CHOSEN, pin, reports_its_last_round
 
 
 class RunFolder(SharedFolder):
@@ -85,6 +87,18 @@ class RunFolder(SharedFolder):
     def read_state(self, pinned_round: int | None = None) -> State:
         file = self.checkpoint_file if pinned_round is None else self._pinned_file(pinned_round)
         return State.from_stored(self.read_plan(), *load_tensors(file))
+
+    def reported_state(self, state: State) -> State:
+        """Of a run that is over: the state whose models it reports, as a last round's."""
+        if reports_its_last_round(state):
+            return state
+        number = getattr(state.checkpoint.pins.get(CHOSEN), "round", state.round)
+        chosen = state if number == state.round else self.read_state(number)
+        # The clients keep the newest round's tensors too, from which more rounds would go on.
+        kept = state.checkpoint.pins | {"newest": pin(state)}
+        chosen = replace(chosen, plan=state.plan.cut_at(number)).noting(pins=kept)
+        result = state.checkpoint.result
+        return chosen.noting(evaluations=result.evaluations, final=True) if result else chosen
 
     def has_progress(self) -> bool:
         """Whether it holds rounds that a run can go on from."""

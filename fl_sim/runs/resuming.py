@@ -95,7 +95,9 @@ def _check_rounds(earlier: Plan, plan: Plan, folder: RunFolder) -> None:
 
 
 def is_complete(plan: Plan, summary: dict[str, Any]) -> bool:
-    return summary.get("status") == "completed" and summary["rounds"] == plan.rounds
+    if summary.get("status") != "completed":
+        return False
+    return bool(summary["rounds"] == plan.rounds or summary.get("stopped_early"))
 
 
 def open_run(prepared: Prepared, folder: RunFolder) -> Plan:

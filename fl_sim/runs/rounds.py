@@ -11,8 +11,14 @@ from fl_sim.runs.summary import write_results
 from fl_sim.server.calls import Exchange
 from fl_sim.server.exchange import MessageExchange
 from fl_sim.server.round import catch_up, end_here, finishing_call, play
-from fl_sim.server.state import State
-from fl_sim.server.stopping import LAST_GOOD, DivergedError, is_over
+from fl_sim.server.state import Result, State
+from fl_sim.server.stopping import (
+    LAST_GOOD,
+    DivergedError,
+    is_concluded,
+    is_over,
+    reports_its_last_round,
+)
 from fl_sim.server.transports import Transport
 
 OnCommit = Callable[[dict[str, Any]], None]
@@ -25,14 +31,15 @@ def play_out(folder: RunFolder, transport: Transport, on_commit: OnCommit | None
     try:
         if not (is_over(state) and state.plan.settings.federation):  # planning has just waited
             transport.await_clients(state.plan, resuming=bool(state.round))
-        if is_over(state):
-            state = _complete_last_round(folder, state, exchange)
+        catches_up = is_concluded(state) and bool(state.plan.settings.federation)
         while not is_over(state):
             folder.commit(state := play(state, exchange))
             folder.append_metrics(state.checkpoint)
             if on_commit:
                 on_commit(state.checkpoint.record)
-        exchange(finishing_call(state))
+        if catches_up or not is_concluded(state):
+            _replace_last_round(folder, state := _concluded(folder, state, exchange))
+        exchange(finishing_call(folder.reported_state(state)))
         write_results(folder, state)
     except DivergedError as error:
         raise RunError(_go_back(folder, state, error)) from error
@@ -40,13 +47,22 @@ def play_out(folder: RunFolder, transport: Transport, on_commit: OnCommit | None
         shutil.rmtree(folder.exchange, ignore_errors=True)
 
 
-def _complete_last_round(folder: RunFolder, state: State, exchange: Exchange) -> State:
-    if not state.checkpoint.final:
-        state = end_here(state, exchange)
-    elif state.plan.settings.federation:
-        state = catch_up(state, exchange)
-    _replace_last_round(folder, state)
-    return state
+def _concluded(folder: RunFolder, state: State, exchange: Exchange) -> State:
+    """With a final evaluation of the reported models, or with the scores that it lacked."""
+    before = folder.reported_state(state)
+    after = (catch_up if is_concluded(state) else end_here)(before, exchange)
+    if reports_its_last_round(state):
+        # Ending at a round that was evaluated already gives what a run of that length would.
+        counted = state.checkpoint.evaluations and not is_concluded(state)
+        return (
+            after.recording(bytes_down=state.checkpoint.record["bytes_down"]) if counted else after
+        )
+    earlier = state.checkpoint.result.bytes_down if state.checkpoint.result else 0
+    sent = after.checkpoint.record["bytes_down"] - before.checkpoint.record["bytes_down"]
+    evaluations = after.checkpoint.evaluations
+    return state.noting(
+        result=Result(round=after.round, evaluations=evaluations, bytes_down=earlier + sent)
+    )
 
 
 def _replace_last_round(folder: RunFolder, state: State) -> None:

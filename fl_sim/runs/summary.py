@@ -14,6 +14,7 @@ from fl_sim.runs.doubts import warnings_about
 from fl_sim.runs.folder import RunFolder
 from fl_sim.server.headlines import headline_scores, mean_of_defined
 from fl_sim.server.state import State
+from fl_sim.server.stopping import is_concluded
 
 log = logging.getLogger("fl_sim")
 
@@ -21,8 +22,8 @@ MEDICAL_METRICS = ("balanced_accuracy", "macro_f1", "auc")
 
 
 def write_results(folder: RunFolder, state: State) -> None:
-    save_tensors(folder.shared_file, state.shared)
-    folder.write_summary(completed(state, folder.read_metrics()))
+    save_tensors(folder.shared_file, (reported := folder.reported_state(state)).shared)
+    folder.write_summary(completed(state, reported, folder.read_metrics()))
 
 
 def mend(folder: RunFolder) -> None:
@@ -30,16 +31,17 @@ def mend(folder: RunFolder) -> None:
     state = folder.read_state()
     folder.repair_metrics(state.checkpoint)
     stored = folder.read_summary()
-    if not (state.checkpoint.final and state.round == state.plan.rounds):
+    if not is_concluded(state):
         if not stored:
             folder.write_summary(unfinished(state.plan, folder, "interrupted"))
     elif stored.get("status", "completed") == "completed":
+        reported = folder.reported_state(state)
         if not _has_shared_file(folder, state.plan):
             log.warning("%s is damaged; rebuilding it from the checkpoint.", folder.shared_file)
-            save_tensors(folder.shared_file, state.shared)
+            save_tensors(folder.shared_file, reported.shared)
         if not stored:
             log.warning("%s is damaged; rebuilding it from the checkpoint.", folder.summary_file)
-        if (summary := completed(state, folder.read_metrics())).keys() - stored.keys():
+        if (summary := completed(state, reported, folder.read_metrics())).keys() - stored.keys():
             folder.write_summary(summary | stored)
 
 
@@ -47,24 +49,28 @@ def sound_summary(folder: RunFolder) -> dict[str, Any]:
     """For those who only read a run. The folder is written to only if it is damaged."""
     plan, summary = folder.read_plan(), folder.read_summary()
     done = summary.get("status") == "completed"
-    if folder.checkpoint_file.exists() and not (summary and _is_whole(folder, plan, done)):
+    if folder.checkpoint_file.exists() and not (summary and _is_whole(folder, plan, summary)):
         with suppress(InputError), exclusive(folder.path):  # else it is running, or read-only
             mend(folder)
         summary = folder.read_summary()
     if done and "warnings" not in summary:  # release 0.1.0 wrote none
-        records = folder.read_metrics()
-        state = State(plan, {}).recording(**records[-1] if records else {})
-        scored = sum(one["accuracy"] is not None for one in summary["clients"].values())
-        return summary | {"warnings": warnings_about(state, records), "clients_scored": scored}
+        scored = [name for name, one in summary["clients"].items() if one["accuracy"] is not None]
+        state = State(plan, {}).noting(evaluations=dict.fromkeys(scored, Evaluation()))
+        return summary | {
+            "warnings": warnings_about(state, folder.read_metrics()),
+            "clients_scored": len(scored),
+            "reported_round": summary["rounds"],
+        }
     return summary
 
 
-def _is_whole(folder: RunFolder, plan: Plan, done: bool) -> bool:
+def _is_whole(folder: RunFolder, plan: Plan, summary: dict[str, Any]) -> bool:
     lines = folder.metrics_file.read_bytes() if folder.metrics_file.exists() else b""
     records = len(folder.read_metrics())
     if records != len(lines.splitlines()):
         return False
-    return not done or (records == plan.rounds and _has_shared_file(folder, plan))
+    done = summary["status"] == "completed"
+    return not done or (records == summary["rounds"] and _has_shared_file(folder, plan))
 
 
 def _has_shared_file(folder: RunFolder, plan: Plan) -> bool:
@@ -84,8 +90,8 @@ def unfinished(plan: Plan, folder: RunFolder, status: str, error: str = "") -> d
     return summary | ({"error": error} if error else {})
 
 
-def completed(state: State, records: list[dict[str, Any]]) -> dict[str, Any]:
-    plan, checkpoint = state.plan, state.checkpoint
+def completed(state: State, reported: State, records: list[dict[str, Any]]) -> dict[str, Any]:
+    plan, checkpoint, result = state.plan, reported.checkpoint, state.checkpoint.result
     objective = objective_for(plan.settings)
     target = checkpoint.evaluations.get(SERVER, Evaluation()).test
     clients = {
@@ -96,8 +102,10 @@ def completed(state: State, records: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "status": "completed",
         "method": plan.settings.method,
-        "rounds": checkpoint.round,
-        "warnings": warnings_about(state, records),
+        "rounds": state.round,
+        "reported_round": reported.round,
+        "stopped_early": state.round < plan.rounds,
+        "warnings": warnings_about(reported, records),
         **headline_scores(checkpoint.evaluations),
         "clients_scored": sum(one["accuracy"] is not None for one in clients.values()),
         **{
@@ -107,7 +115,7 @@ def completed(state: State, records: list[dict[str, Any]]) -> dict[str, Any]:
         "target_accuracy": target["accuracy"] if target else None,
         "clients": clients,
         **{
-            key: sum(record[key] for record in records)
+            key: sum(record[key] for record in records) + getattr(result, key, 0)
             for key in ("bytes_up", "bytes_down", "seconds")
         },
         "left_out": [

@@ -10,7 +10,7 @@ from fl_sim.server.combining import combine
 from fl_sim.server.headlines import headline_scores
 from fl_sim.server.screening import Screening, screen
 from fl_sim.server.state import State
-from fl_sim.server.stopping import require_quorum, with_pins
+from fl_sim.server.stopping import LAST_GOOD, require_quorum, with_pins
 
 
 def play(state: State, exchange: Exchange) -> State:
@@ -69,7 +69,12 @@ def next_round(state: State) -> State:
     }
     earlier = tuple(state.checkpoint.last_records())
     return state.noting(
-        round=number, record=record, earlier_records=earlier, evaluations={}, final=False
+        round=number,
+        record=record,
+        earlier_records=earlier,
+        evaluations={},
+        final=False,
+        result=None,
     )
 
 
@@ -87,11 +92,9 @@ def after_evaluation(state: State, answers: Answers) -> State:
 
 
 def end_here(state: State, exchange: Exchange) -> State:
-    """Make a committed round the last, for a run whose `rounds` were lowered to it."""
-    answers = exchange(evaluation_call(state))
-    if state.checkpoint.evaluations:  # the round has counted an evaluation's bytes already
-        answers.bytes_down = 0
-    return with_pins(state, after_evaluation(state, answers))
+    """Evaluate a committed round as the run's last."""
+    after = after_evaluation(state, exchange(evaluation_call(state)))
+    return after.noting(pins={k: v for k, v in after.checkpoint.pins.items() if k != LAST_GOOD})
 
 
 def catch_up(state: State, exchange: Exchange) -> State:

@@ -27,6 +27,14 @@ class Pin(Record):
     versions: dict[str, int]
 
 
+class Result(Record):
+    """The final evaluation of a run that a rule ended early, or whose round a rule chose."""
+
+    round: int
+    evaluations: dict[str, Evaluation]
+    bytes_down: int
+
+
 class Checkpoint(Record):
     """The state, apart from its tensors."""
 
@@ -46,6 +54,7 @@ class Checkpoint(Record):
     """The largest that a typical client's has been in this phase."""
     pins: dict[str, Pin] = Field(default_factory=dict)
     """By the name of the rule that wants each."""
+    result: Result | None = None
 
     def last_records(self) -> list[dict[str, Any]]:
         """Those up to this round's, as many as are worth writing with every commit."""

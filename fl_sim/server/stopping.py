@@ -9,6 +9,8 @@ from fl_sim.protocol.plan import SERVER, Plan
 from fl_sim.server.state import Pin, State
 
 LAST_GOOD = "last good"
+CHOSEN = "chosen"
+"""The pin whose models a run reports and exports, in place of its last round's."""
 
 
 class DivergedError(RunError):
@@ -36,6 +38,17 @@ PINNING_RULES: dict[str, Callable[[State, State], Pin | None]] = {LAST_GOOD: _la
 
 def is_over(state: State) -> bool:
     return any(rule(state) for rule in STOPPING_RULES)
+
+
+def reports_its_last_round(state: State) -> bool:
+    return _rounds_are_done(state) and CHOSEN not in state.checkpoint.pins
+
+
+def is_concluded(state: State) -> bool:
+    """Whether the run is over, and its models have had their final evaluation."""
+    if reports_its_last_round(state):
+        return state.checkpoint.final
+    return is_over(state) and state.checkpoint.result is not None
 
 
 def pin(state: State) -> Pin:

@@ -29,7 +29,7 @@ def identity(settings: Settings) -> dict[str, Any]:
 
 def default_out(settings: Settings) -> Path:
     """The same for the same command, so that repeating it resumes."""
-    defaults = _fixed_values(Settings())
+    defaults = _fixed_values(Settings.model_construct())
     values = {
         key: value
         for key, value in _fixed_values(settings).items()

@@ -69,7 +69,7 @@ def _expand(table: dict[str, Any], path: Path, flags: RawSettings) -> Sweep:
     overrides = {
         name: _lowered(_table(_table(table, "methods"), name)) for name in _table(table, "methods")
     }
-    default = flags.get("method", base.get("method", Settings().method))
+    default = flags.get("method", base.get("method", Settings.model_fields["method"].default))
     methods = [str(name) for name in grid.pop("method", [default])]
     for name in overrides if "method" not in flags else ():
         if name not in methods:

@@ -88,7 +88,9 @@ class Workbench:
         """Put a client's model in place. What is not given returns to its initial value."""
         if self._snapshot:
             self._snapshot.restore()
-            self._shared_in_place, self._frozen_in_place, self._ready_to_score = None, False, False
+            self._ready_to_score = False
+            # Evaluating leaves parameters alone, but a `forward` may write to any buffer.
+            self._fill([n for n, spec in self.specs.items() if spec.kind != "parameter"], shared)
         if shared is not self._shared_in_place:
             self._fill(self.names("shared"), shared)
         if not self._frozen_in_place:
@@ -132,6 +134,7 @@ class Workbench:
                 "features" in self._speedups,
             )
             self._shared_in_place = None
+            self._frozen_in_place &= not self._snapshot
             phase.train(self.model, trainer)
             return trainer
 

@@ -1,0 +1,59 @@
+"""One named test for each undocumented name of PyTorch, timm and Flower that the package uses."""
+
+import ast
+import re
+
+import pytest
+import torch
+from flwr.app import Message, RecordDict
+from samples import ROOT, TINY_VIT
+from timm.models import VisionTransformer
+
+from fl_sim.models.factory import create_network
+from fl_sim.models.speedups import onednn
+from fl_sim.models.speedups.class_token import use_class_token
+from fl_sim.protocol.messages import detached_message
+
+
+def test_no_other_private_name_is_used():
+    source = "\n".join(path.read_text() for path in (ROOT / "fl_sim").rglob("*.py"))
+    used = set(re.findall(r"\.(_[A-Za-z]\w*)", source))
+    imported = re.findall(r"^ *from (?:torch|timm|flwr)\S* import .*\b(_\w+)", source, re.M)
+    trees = [ast.parse(path.read_text()) for path in (ROOT / "fl_sim").rglob("*.py")]
+    defined = {
+        getattr(node, "name", None) or getattr(node, "attr", None) or getattr(node, "id", None)
+        for tree in trees
+        for node in ast.walk(tree)
+        if isinstance(node, ast.FunctionDef) or isinstance(getattr(node, "ctx", None), ast.Store)
+    }
+    assert {*used, *imported} - defined == {"_pos_embed", "_linear_pointwise", "_exit"}
+    assert not re.search(r"flwr\.(supercore|common)|__dict__", source)
+
+
+def test_without_timms_private_pos_embed_a_vit_keeps_its_plain_forward(monkeypatch):
+    assert hasattr(VisionTransformer, "_pos_embed"), "timm dropped it, so a speed-up is lost"
+    monkeypatch.delattr(VisionTransformer, "_pos_embed")
+    use_class_token(vit := create_network("vit_mini", TINY_VIT, 3, 8))
+    assert type(vit) is VisionTransformer
+
+
+@pytest.mark.parametrize("error", [AttributeError, RuntimeError])
+def test_without_pytorchs_private_onednn_product_layers_take_the_plain_one(monkeypatch, error):
+    def gone(*_):
+        raise error
+
+    monkeypatch.setattr(onednn, "_product", gone)
+    monkeypatch.setattr(onednn, "onednn_is_faster", onednn.onednn_is_faster.__wrapped__)
+    x, weight = torch.randn(2, 200, 200)
+    assert torch.equal(onednn.linear(x, weight, None), torch.nn.functional.linear(x, weight))
+
+
+def test_atens_bilinear_upsampling_is_still_what_interpolate_does():
+    images = torch.rand(2, 3, 5, 7)
+    expected = torch.nn.functional.interpolate(images, (16, 16), mode="bilinear")
+    assert torch.equal(torch.ops.aten.upsample_bilinear2d(images, [16, 16], False), expected)
+
+
+def test_flower_still_makes_a_message_from_metadata_and_replies_to_it():
+    reply = Message(RecordDict(), reply_to=detached_message(RecordDict(), 7, "train", 60, "own id"))
+    assert (reply.metadata.src_node_id, reply.metadata.reply_to_message_id) == (7, "own id")
