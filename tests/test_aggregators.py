@@ -211,7 +211,11 @@ def test_the_manuals_own_aggregator_runs_and_an_edit_to_it_does_not_resume(tiny,
     for name, tensor in shared("mean").items():
         np.testing.assert_allclose(shared("loose")[name], tensor, atol=1e-6)
     Path("clipped.py").write_text(source.replace("min(1", "min(2"))
-    assert "clipped:Clipped has changed" in command(*words, "--aggregator-args", "bound=0.01")[2]
+    del sys.modules["clipped"]
+    assert (
+        "the aggregator clipped:Clipped has changed"
+        in command(*words, "--aggregator-args", "bound=0.01")[2]
+    )
 
 
 @dataclass(frozen=True)
@@ -232,7 +236,7 @@ class Broken(fl_sim.Aggregator):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ("pair", "unpack"),
+        ("pair", "must return the pair"),
         ("names", "each shared tensor"),
         ("shape", "in its shape"),
         ("state", "arrays of numbers"),
@@ -266,3 +270,13 @@ def test_paired_transforms_act_on_each_upload_and_on_the_sum(tiny, traffic, monk
     np.testing.assert_allclose(sent[3] - sent[1], 2, atol=1e-5)
     for name, tensor in shared("plain").items():
         np.testing.assert_allclose(shared("run")[name], tensor, atol=1e-5)
+
+
+class Misspelt(fl_sim.Aggregator):
+    def aggregate(self, state, shared, uploads):
+        return state, shared
+
+
+def test_a_rule_with_no_update_is_refused(tiny):
+    with pytest.raises(fl_sim.InputError, match="defines no `update`"):
+        fl_sim.run(**tiny, aggregator=Misspelt)

@@ -16,6 +16,7 @@ DAMAGE = {
     "shared zeroed": ("shared.safetensors", lambda raw: raw[:-64] + bytes(64)),
     "summary cut": ("summary.json", lambda raw: raw[:50]),
     "summary zeroed": ("summary.json", lambda raw: bytes(len(raw))),
+    "summary emptied": ("summary.json", lambda _: b'{"status": "completed"}'),
     "NULs after the metrics": ("metrics.jsonl", lambda raw: raw + bytes(99)),
     "NULs for their last line": ("metrics.jsonl", lambda raw: raw[:-30] + bytes(29) + b"\n"),
     "NULs for all of them": ("metrics.jsonl", lambda raw: bytes(len(raw))),

@@ -2,10 +2,12 @@
 
 import json
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from samples import command, flags, metrics, outcome
+from faulty import Scaled
+from samples import command, doubts, flags, metrics, outcome
 
 import fl_sim
 
@@ -24,7 +26,7 @@ def test_a_huge_update_is_left_out_and_its_client_alone_is_named(tiny, factor, f
         "run", *flags(settings), "--method-args", f"{factor=},round={first}"
     )
     assert (status, named(errors)) == (0, {"c01"})
-    (warning,) = outcome("run")["summary"]["warnings"]
+    (warning,) = doubts(outcome("run")["summary"])
     assert (named(warning), "far out of line" in warning) == ({"c01"}, True)
     assert Path("run/report.html").read_text().partition("</h1>")[2].count(warning) == 1
     assert [len(record["trained"]) for record in metrics("run")] == [4] * (first - 1) + [3] * (
@@ -40,19 +42,19 @@ def test_a_huge_update_is_left_out_and_its_client_alone_is_named(tiny, factor, f
 def test_the_others_are_not_blamed_among_few_clients_or_several_bad_ones(tiny, clients, bad):
     arguments = {"factor": 1e4, "clients": bad}
     summary = fl_sim.run(**tiny | SCALED | {"clients": clients}, method_args=arguments)
-    assert named(str(summary["warnings"])) == set(bad.split("+"))
+    assert named(str(doubts(summary))) == set(bad.split("+"))
 
 
 def test_an_update_that_is_only_suspect_is_counted_and_named(tiny):
     summary = fl_sim.run(**tiny | SCALED | {"rounds": 1}, method_args="factor=30")
-    assert (summary["left_out"], named(str(summary["warnings"]))) == ([], {"c01"})
+    assert (summary["left_out"], named(str(doubts(summary)))) == ([], {"c01"})
 
 
 def test_a_client_that_is_honestly_much_larger_is_not_suspected(tiny):
     rows = [f"{i},{'big' if i > 7 else 'ab'[i % 2]}\n" for i in range(96)]
     Path("split.csv").write_text("index,client\n" + "".join(rows))
     uneven = {"partition": "split.csv", "min_samples": 2, "batch_size": 3, "lr": 1e-4}
-    assert fl_sim.run(**tiny | uneven, method="fedavg")["warnings"] == []
+    assert doubts(fl_sim.run(**tiny | uneven, method="fedavg")) == []
 
 
 @pytest.mark.parametrize(
@@ -86,3 +88,26 @@ def test_a_diverged_run_goes_back_to_its_last_good_round_and_can_end_there(tiny,
 def test_a_loss_that_has_grown_but_stays_finite_is_called_divergence(tiny):
     summary = fl_sim.run(**tiny | {"lr": 3, "rounds": 4, "batch_size": 100}, method="fedavg")
     assert any("the run has diverged" in warning for warning in summary["warnings"])
+
+
+def test_a_divergence_in_the_last_step_of_the_server_is_a_warning(tiny):
+    summary = fl_sim.run(
+        **tiny | {"rounds": 1}, method="fedavg", aggregator="fedavgm", aggregator_args="lr=1e4"
+    )
+    assert any("the model has diverged" in warning for warning in summary["warnings"])
+
+
+@dataclass(frozen=True)
+class Uneven(Scaled):
+    def plan_phases(self, model, run):
+        everything = list(model.state_dict())
+        return [
+            fl_sim.Phase("a", 1, sends=lambda c: iter(["norm.bias"] if c == "c00" else everything))
+        ]
+
+
+def test_a_huge_update_is_left_out_when_clients_send_different_tensors(tiny):
+    given = {"method": Uneven, "method_args": "factor=1e6", "aggregator": "median"}
+    summary = fl_sim.run(**tiny | SCALED | given)
+    assert [entry["client"] for entry in summary["left_out"]] == ["c01"]
+    assert "get the mean, and not median" in summary["warnings"][0]

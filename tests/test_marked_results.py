@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
-from samples import command, flags, metrics, private, write_classes
+from samples import command, doubts, flags, metrics, private, write_classes
 
 import fl_sim
 from fl_sim.basics.tensor_files import load_tensors, save_tensors
@@ -24,7 +24,7 @@ def cell(pattern):
 def test_apfl_trains_its_two_models_apart_by_default_and_in_its_preset(tiny):
     for preset, out in (([], "default"), ("apfl", "preset")):
         small = {"model": "vit_mini", "image_size": 8, "method": "apfl", "out": out}
-        assert fl_sim.run(preset=preset, **tiny | small)["warnings"] == []
+        assert doubts(fl_sim.run(preset=preset, **tiny | small)) == []
         assert "apart = true" in Path(out, "config.toml").read_text()
         assert private(out, "c00")["alpha"].item() == 0.25
     errors = command("run", *flags(tiny), "--method", "apfl", "--method-args", "adaptive=true")[2]
@@ -33,10 +33,10 @@ def test_apfl_trains_its_two_models_apart_by_default_and_in_its_preset(tiny):
 
 def test_a_collapsed_alpha_is_a_warning(tiny):
     settings = tiny | {"method": "apfl", "method_args": "apart=false", "lr": 1e-4}
-    assert fl_sim.run(**settings)["warnings"] == []
+    assert doubts(fl_sim.run(**settings)) == []
     tensors, note = load_tensors(state := Path("run/clients/c01/state-000002.safetensors"))
     save_tensors(state, tensors | {"alpha": tensors["alpha"] / 100}, note)
-    (warning,) = fl_sim.run(**settings | {"rounds": 3})["warnings"]
+    (warning,) = doubts(fl_sim.run(**settings | {"rounds": 3}))
     assert "on 1 of 3 clients (c01), APFL's alpha has collapsed" in warning
 
 
@@ -112,4 +112,4 @@ def test_onboarding_says_when_it_made_the_model_worse(tiny, domains):
     summary = json.loads(Path("model/summary.json").read_text())
     assert (status, summary["accuracy_after"] < summary["accuracy_before"]) == (0, True)
     assert "warning: onboarding made the model worse" in errors
-    assert "made the model worse" in summary["warnings"][0]
+    assert "made the model worse" in summary["warnings"][-1]

@@ -34,6 +34,13 @@ class Mine(Base):
         # one pass
         trainer.fit(model, epochs=scaled(epochs()), steps=None)
 
+def make(steps):
+    class Made(Base):
+        def train(self, model, trainer):
+            trainer.fit(model, steps=steps)
+    return Made
+
+Made = make(1)
 model = "unrelated"
 '''
 HELPER = "def scaled(n):\n    return n\ndef unused():\n    return 7\n"
@@ -74,7 +81,7 @@ def test_an_edited_method_neither_resumes_nor_exports(tiny, edit, change):
         )
         assert (status, output, "the method mine:Mine has changed" in errors) == (2, "", True)
     assert "has changed" in command("export", "run", "--out", "after")[2]
-    assert "has changed" in fl_sim.load("before").warnings[0]
+    assert "has changed" in fl_sim.load("before").warnings[-1]
     edit()
     assert fl_sim.run(**tiny | {"rounds": 3}, method="mine:Mine")["rounds"] == 3
 
@@ -93,6 +100,20 @@ def test_an_edit_that_the_method_cannot_feel_resumes(tiny, edit, change):
     fl_sim.run(**tiny, method="mine:Mine")
     edit(*change)
     assert fl_sim.run(**tiny | {"rounds": 3}, method="mine:Mine")["rounds"] == 3
+
+
+def test_an_edit_to_how_a_class_is_made_counts(tiny, edit):
+    fl_sim.run(**tiny, method="mine:Made")
+    edit("make(1)", "make(8)")
+    with pytest.raises(fl_sim.InputError, match="the method mine:Made has changed"):
+        fl_sim.run(**tiny, method="mine:Made")
+
+
+def test_old_code_in_memory_is_not_recorded_as_the_edited_file(tiny, edit):
+    fl_sim.run(**tiny, method="mine:Mine")
+    Path("mine.py").write_text(MODULE.replace("steps=None", "steps=3"))
+    with pytest.raises(fl_sim.InputError, match="Reload its module"):
+        fl_sim.run(**tiny | {"out": "other"}, method="mine:Mine")
 
 
 def test_a_method_with_no_file_is_compared_too(tiny, monkeypatch):

@@ -123,3 +123,10 @@ def test_any_method_and_rule_give_fl_sim_runs_bits_in_flowers_loop(tiny, given):
     fl_sim.run(**tiny | given | {"out": "plain"})
     assert outcome("run", states=False) == outcome("plain", states=False)
     assert command("export", "run", "--client", "c00", "--out", "model")[0] == 0
+
+
+def test_a_failed_loop_is_called_failed_and_its_export_says_so(tiny):
+    with pytest.raises(fl_sim.RunError):
+        start(fl_sim.strategies.Federated(**tiny, method="faulty:Poisoned"))
+    assert json.loads(Path("run/summary.json").read_text())["status"] == "failed"
+    assert "then the run failed" in command("export", "run", "--client", "c00", "--out", "model")[2]

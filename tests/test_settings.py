@@ -29,7 +29,7 @@ from fl_sim.settings.layers import parse_arguments
         ("--model resnet81", "unknown model 'resnet81'. Did you mean"),
         ("--model-args widht=3", "widht"),
         ("--model-args checkpoint_path=x.pt", "cannot set 'checkpoint_path'"),
-        ("--weights runs/x.pt", "never loaded"),
+        ("--weights runs/x.pt", "x.pt does not exist"),
         ("--alpha 0", "alpha = '0' should be greater than 0"),
         ("--lr nan", "finite"),
         ("--fraction 1.5", "less than or equal to 1"),
@@ -106,7 +106,7 @@ def test_arguments_as_text_equal_the_table(arguments):
 @pytest.mark.parametrize("name", presets())
 def test_every_preset_is_valid(name):
     assert resolved(read_settings(name, Path())).method == (
-        name if name in METHODS else "a2xp" if "a2xp" in name else "fedperfix"
+        name if name in METHODS else "lora" if name == "pretrained" else "fedperfix"
     )
 
 

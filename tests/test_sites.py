@@ -139,7 +139,8 @@ def test_a_site_refuses_to_go_on_with_an_edited_method(sites, monkeypatch):
     monkeypatch.delitem(sys.modules, "on_site", raising=False)
     Path("on_site.py").write_text("import fl_sim\nclass Own(fl_sim.Method): rate = 1")
     sites.train(method="on_site:Own", rounds=1)
-    Path("on_site.py").write_text("import fl_sim\nclass Own(fl_sim.Method): rate = 2")
+    Path("on_site.py").write_text("import fl_sim\nclass Own(fl_sim.Method): rate = 22")
+    del sys.modules["on_site"]
     with pytest.raises(fl_sim.InputError, match=r"cannot take part: .* has changed on this site"):
         sites.train(method="on_site:Own", rounds=2)
     assert "has changed" in command("export", "a", "--out", "model")[2]

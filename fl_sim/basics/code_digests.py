@@ -17,6 +17,7 @@ from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from types import CodeType
 
+from fl_sim.basics.errors import InputError
 from fl_sim.basics.seeds import digest
 
 _EVERYTHING = "*"
@@ -24,23 +25,32 @@ _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 _Reference = tuple[str, str]
 """A module, and a name in it."""
 
-_last_read: dict[type, str] = {}
+_loaded: dict[tuple[type, str], tuple[str, list[str]]] = {}
+"""By class and name: its hash when it was first read, and its bytecode then."""
 
 
-def code_digest(kind: type) -> str:
-    """From the files as they are now."""
-    _last_read[kind] = digest(sorted(_code_of(kind)))
-    return _last_read[kind]
+def code_digest(kind: type, name: str) -> str:
+    """From the files as they are now, of the class that `name` (module:Class) stands for."""
+    current, bytecode = digest(sorted(_code_of(kind, name))), list(_bytecode_of(kind))
+    first, first_bytecode = _loaded.get((kind, name), (current, bytecode))
+    if current != first and bytecode == first_bytecode:  # a notebook may patch a class in place
+        raise InputError(
+            f"{name} has changed since this process imported it, so the old code would run.\n"
+            "Reload its module, or restart Python."
+        )
+    _loaded[kind, name] = current, bytecode
+    return current
 
 
-def loaded_code_digest(kind: type) -> str:
-    """As this process last read it: later edits do not reach a class that is imported already."""
-    return _last_read.get(kind) or code_digest(kind)
+def loaded_code_digest(kind: type, name: str) -> str:
+    """As this process first read it: later edits do not reach a class that is imported already."""
+    return _loaded[kind, name][0] if (kind, name) in _loaded else code_digest(kind, name)
 
 
-def _code_of(kind: type) -> Iterator[str]:
+def _code_of(kind: type, given: str) -> Iterator[str]:
     package = kind.__module__.partition(".")[0]
     waiting = [(base.__module__, base.__qualname__.partition(".")[0]) for base in kind.__mro__]
+    waiting.append((given.partition(":")[0], given.partition(":")[2]))  # a function may make it
     if _file_of(kind.__module__) is None:  # typed into a notebook
         for base in (base for base in kind.__mro__ if base.__module__ == kind.__module__):
             yield from _bytecode_of(base)
@@ -149,7 +159,7 @@ def _bytecode_of(kind: type) -> Iterator[str]:
             for one in dis.get_instructions(code)
         ]
 
-    module = vars(sys.modules[kind.__module__])
+    module = vars(sys.modules[kind.__module__]) if kind.__module__ in sys.modules else {}
     named = [item for item in vars(kind).items() if not item[0].startswith("__")]
     seen: set[str] = set()
     for name, value in named:

@@ -133,3 +133,13 @@ def describe_result(summary: dict[str, Any], folder: str) -> str:
     if summary["target_accuracy"] is not None:
         lines.append(f"target accuracy {percent(summary['target_accuracy'])}%")
     return "\n".join([*lines, f"report: {folder}/report.html"])
+
+
+def describe_overall(summary: dict[str, Any]) -> str:
+    """Of all the clients' test images together, or nothing."""
+    if not (overall := summary["overall"]):
+        return ""
+    accuracy, balanced, auc = (
+        percent(overall[key]) for key in ("accuracy", "balanced_accuracy", "auc")
+    )
+    return f"overall accuracy {accuracy}%, balanced accuracy {balanced}%, AUC {auc}"

@@ -17,6 +17,7 @@ from fl_sim.privacy.transforms import transform_upload
 from fl_sim.protocol.checks import NotFiniteError, check_shapes, check_tensors
 from fl_sim.protocol.messages import Report, Task, reply_content
 from fl_sim.protocol.plan import Job, Turn
+from fl_sim.protocol.shared_folder import PREDICTIONS
 from fl_sim.training.workbench import Workbench
 
 log = logging.getLogger("fl_sim")
@@ -115,14 +116,15 @@ def _train(
     upload = bench.read(bench.sent_by(client, bench.phases[turn.phase]))
     check_tensors(private, private, bench.specs)
     check_shapes(upload, upload, bench.specs)  # a reshaped tensor would spoil the next client
-    if private:
+    # A private head must not be stored before the server has solved for it.
+    if private and (not bench.phases[turn.phase].solves or bench.job.settings.scope == "alone"):
         store.save(turn.round, private)
     memory = peak_memory(bench.device)
     return Report(client=client, loss=loss, peak_memory=memory, repeatable=bench.repeatable), upload
 
 
 def _evaluate(bench: Workbench, client: str, turn: Turn, storage: Storage) -> Report:
-    data = storage.data(client)
+    data = storage.evaluation_data(client)
     evaluation, logits = bench.evaluate(client, turn, data)
     if turn.final and logits is not None:
         test = data["test"]
@@ -131,5 +133,5 @@ def _evaluate(bench: Workbench, client: str, turn: Turn, storage: Storage) -> Re
             "labels": bench.feed(test).targets,
             "indices": np.array(test.indices),
         }
-        save_transient(storage.folder(client) / "predictions.safetensors", predictions)
+        save_transient(storage.folder(client) / PREDICTIONS, predictions)
     return Report(client=client, evaluation=evaluation, repeatable=bench.repeatable)

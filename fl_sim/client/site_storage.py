@@ -19,6 +19,7 @@ from fl_sim.methods.registry import methods
 from fl_sim.protocol.messages import Report, Survey, Task
 from fl_sim.protocol.plan import Job
 from fl_sim.protocol.wires import FlatWire
+from fl_sim.settings.fields import is_pickle
 from fl_sim.training.fingerprints import fingerprint, specs_digest, weights_fingerprint
 from fl_sim.training.inputs import open_for_model
 from fl_sim.training.workbench import Workbench
@@ -26,6 +27,9 @@ from fl_sim.training.workbench import Workbench
 
 def localized(job: Job, state: SiteState) -> Job:
     about = state.read_about()
+    for named in (job.settings.weights, *job.settings.method_args.values()):
+        if is_pickle(str(named)):
+            raise InputError(f"this site loads only safetensors files, and was told '{named}'.")
     job = job.with_files_in(Path(about["kit"]) / "weights")
     settings = job.settings.model_copy(update=about["settings"])
     return job.model_copy(update={"settings": settings, "method_root": about["imports"]})

@@ -10,7 +10,7 @@ from fl_sim.basics.files import writing
 from fl_sim.basics.names import file_name
 from fl_sim.basics.tensor_files import Tensors
 from fl_sim.data.listing import file_stamp
-from fl_sim.data.selections import ClientData, load_selections
+from fl_sim.data.selections import ClientData, for_evaluation, load_selections
 from fl_sim.methods.registry import methods
 from fl_sim.protocol.messages import Report, Survey, Task
 from fl_sim.protocol.plan import Job
@@ -25,6 +25,9 @@ class Storage(ABC):
 
     @abstractmethod
     def data(self, client: str) -> ClientData: ...
+
+    def evaluation_data(self, client: str) -> ClientData:
+        return self.data(client)
 
     @abstractmethod
     def folder(self, client: str) -> Path: ...
@@ -61,6 +64,9 @@ class SimulatedStorage(Storage):
 
     def data(self, client: str) -> ClientData:
         return self._everyone()[client]
+
+    def evaluation_data(self, client: str) -> ClientData:
+        return for_evaluation(self._everyone(), client)
 
     def folder(self, client: str) -> Path:
         return self._run.client(client)

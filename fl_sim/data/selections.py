@@ -12,7 +12,7 @@ from fl_sim.basics.names import name_key
 from fl_sim.basics.tensor_files import load_tensors, save_tensors
 from fl_sim.data.cache import ImageCache
 from fl_sim.data.partitions.samples import ClientSplit
-from fl_sim.protocol.plan import Holding
+from fl_sim.protocol.plan import POOL, Holding
 
 
 @dataclass(frozen=True)
@@ -88,3 +88,19 @@ def load_selections(path: Path) -> dict[str, ClientData]:
         }
         for name, spans in note["spans"].items()
     }
+
+
+def pool_of(clients: dict[str, ClientData]) -> ClientData:
+    """All the simulated clients' training and validation images, in an order that ignores who."""
+    cache = next(iter(clients.values()))["train"].cache
+    return {
+        split: Selection(
+            cache, np.sort(np.concatenate([one[split].indices for one in clients.values()]))
+        )
+        for split in ("train", "val")
+    }
+
+
+def for_evaluation(everyone: dict[str, ClientData], party: str) -> ClientData:
+    """Under `scope` pooled, a method that fine-tunes does so on the pool's training images."""
+    return everyone[party] | ({"train": everyone[POOL]["train"]} if POOL in everyone else {})

@@ -13,12 +13,13 @@ from fl_sim.client.history import SNAPSHOT, choose_run, describe_runs
 from fl_sim.client.site_state import SiteState
 from fl_sim.client.site_storage import localized, require_same_method, site_data
 from fl_sim.client.state_store import StateStore
-from fl_sim.data.selections import ClientData, load_selections
+from fl_sim.data.selections import ClientData, for_evaluation, load_selections
 from fl_sim.deployment.kits import SiteKit
 from fl_sim.export.standalone import Description, ExportedModel, Origin
 from fl_sim.methods.registry import methods, workbench
 from fl_sim.models.devices import borrowed_process, choose_device
 from fl_sim.protocol.plan import SERVER, Job, Plan, Turn
+from fl_sim.runs.doubts import warnings_about
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.splitting import split_data
 from fl_sim.runs.summary import sound_summary
@@ -49,12 +50,18 @@ def finished_state(folder: RunFolder) -> tuple[State, tuple[str, ...]]:
     summary = sound_summary(folder)
     if summary.get("status") == "completed":
         return folder.reported_state(folder.read_state()), tuple(summary["warnings"])
+    if not folder.read_metrics():
+        raise InputError(
+            f"{folder.path} holds no committed round, so run it again. A ServerApp of your own "
+            "committed none under release 0.1.0."
+        )
     if not folder.read_plan().own_loop:
         raise InputError(f"{folder.path} has not finished. Run its command again to resume it.")
     # A wrapper's loop does not tell a strategy that it has ended early.
-    if not (state := folder.read_state()).round:
-        raise InputError(f"{folder.path} has no evaluated round. Run its ServerApp again.")
-    return state, (f"this is round {state.round} of the {state.plan.rounds} that were planned.",)
+    state, failure = folder.read_state(), summary.get("error")
+    early = f"this is round {state.round} of the {state.plan.rounds} that were planned"
+    early += f", and then the run failed: {failure}" if failure else "."
+    return state, (early, *warnings_about(state, folder.read_metrics()))
 
 
 @contextmanager
@@ -95,10 +102,10 @@ def run_model(folder: RunFolder, client: str | None) -> ExportedModel:
     received = {name: shared[name] for name in phase.receives.get(client, shared)}
     origin = Origin(run=plan.job.run_id, round=turn.round, finished=turn.final, warnings=warnings)
     with bench_for(plan.job, plan.fingerprints["weights"]) as bench:
-        data = load_selections(folder.split_file)[client]
+        data = for_evaluation(load_selections(folder.split_file), client)
         if (
             bench.phases[turn.phase].personalize
-            and client != SERVER
+            and (client != SERVER or plan.settings.scope == "pooled")
             and not data["train"].cache.is_whole()
         ):
             data = _decode_again(plan, client)
@@ -108,13 +115,16 @@ def run_model(folder: RunFolder, client: str | None) -> ExportedModel:
 
 
 def _decode_again(plan: Plan, client: str) -> ClientData:
-    data = split_data(plan.settings).clients.get(client, {})
-    if fingerprint(data) != plan.fingerprints[f"images of {client}"]:
+    split = split_data(plan.settings)
+    used = plan.holdings if plan.settings.scope == "pooled" else [client]
+    if any(
+        fingerprint(split.clients.get(c, {})) != plan.fingerprints[f"images of {c}"] for c in used
+    ):
         raise InputError(
             f"{plan.settings.method} fine-tunes on the client's images, "
             f"and {plan.settings.data} has changed."
         )
-    return data
+    return for_evaluation(split.parties(), client)
 
 
 def site_model(state: SiteState, run_id: str | None = None) -> ExportedModel:
@@ -161,6 +171,9 @@ def personalized(
         settings=job.portable().settings.model_dump(mode="json", include=_EXPORTED_KEYS),
         client=client,
         clients=job.clients if bench.phases[turn.phase].route else (),
-        phase=turn.phase,
+        # An export needs no `head-init`, and so lacks the phases that it adds.
+        phase=list(bench.phases)[-1] if bench.phases[turn.phase].solves else turn.phase,
     )
-    return ExportedModel(about, bench.read(bench.specs), job.method_root)
+    return ExportedModel(
+        about, bench.read(bench.specs) | bench.method._merged(bench.model), job.method_root
+    )

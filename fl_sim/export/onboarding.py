@@ -24,6 +24,10 @@ def onboard(run: RunFolder, given: RawSettings) -> dict[str, Any]:
     state, warnings = finished_state(run)
     plan, out = state.plan, Path(given["out"])
     require_unused(out)
+    if plan.settings.scope != "federated":
+        raise InputError(
+            f"{run.path} has scope = {plan.settings.scope}. A site joins a federated run."
+        )
     job = plan.job.model_copy(
         update={"settings": validate(plan.settings.model_dump() | _DEFAULTS | given)}
     )
@@ -31,10 +35,10 @@ def onboard(run: RunFolder, given: RawSettings) -> dict[str, Any]:
     require_known_classes(data["train"].cache, job.classes, job.settings.data)
     if not len(data["test"]):
         raise InputError(f"{job.settings.data} leaves no test images to measure the result on.")
-    last, shared = plan.phases[-1], state.shared
+    last, shared = run.read_plan().phases[-1], state.shared
+    before_last = run.read_plan().rounds - last.rounds
     turns = [
-        Turn(round=plan.rounds - last.rounds + n, phase=last.name)
-        for n in range(1, job.settings.rounds + 1)
+        Turn(round=before_last + n, phase=last.name) for n in range(1, job.settings.rounds + 1)
     ]
     with bench_for(job, plan.fingerprints["weights"]) as bench:
         # A method with a part for each client has none for a newcomer, who gets the server's model.
@@ -81,7 +85,8 @@ def _train(
 ) -> Tensors:
     """As a client whose uploads are ignored. With nothing private, the site fine-tunes."""
     tensors, kept = dict(shared), bench.weight_names("private")
-    if not kept and bench.phases[turns[0].phase].personalize:
+    phase = bench.phases[turns[0].phase]
+    if phase.solves or (not kept and phase.personalize):
         return tensors  # the method has its own way, which evaluation applies
     for turn in turns:
         bench.load(tensors, tensors)

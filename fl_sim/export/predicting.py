@@ -39,6 +39,8 @@ def predict(model: ExportedModel, paths: list[str], device: str) -> list[tuple[s
                 problems.append(str(error))
         if not problems:
             confidences, labels = model._probabilities(torch.stack(images).to(place)).max(dim=1)
+            if not confidences.isfinite().all():
+                raise InputError("the model's outputs are not finite. Was its model.json edited?")
             for file, label, confidence in zip(
                 batch, labels.tolist(), confidences.tolist(), strict=True
             ):

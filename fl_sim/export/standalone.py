@@ -11,6 +11,7 @@ from PIL import Image
 from pydantic import AfterValidator, Field
 from torch import Tensor, nn
 
+from fl_sim.aggregation.closed_form import PART
 from fl_sim.basics.errors import InputError, MachineError
 from fl_sim.basics.files import read_record, require_unused, write_json
 from fl_sim.basics.tensor_files import Tensors, load_tensors, save_tensors
@@ -24,6 +25,7 @@ from fl_sim.objectives.registry import objective_for
 from fl_sim.protocol.plan import SERVER, Job, Record
 from fl_sim.settings.fields import validate
 from fl_sim.training.assembly import build_model, phases_of
+from fl_sim.training.closed_form import own_names
 
 EXPORT_FORMAT = 1
 _ABOUT, _WEIGHTS = "model.json", "model.safetensors"
@@ -88,9 +90,11 @@ class ExportedModel(nn.Module):
             if about.client not in (SERVER, *about.clients):
                 raise InputError(f"its client '{about.client}' is not one of its clients.")
             route(about.client)
-        if about.method_code not in ("", methods.code(job.settings)):
+        if about.method_code not in ("", methods.code(job.settings, as_loaded=True)):
             self.warnings.append(f"the method {job.settings.method} has changed since the export.")
         method._trim(self.network)
+        if own_names(self.network):
+            delattr(self.network, PART)
         for name, tensor in self.network.state_dict().items():
             if name not in tensors or tensors[name].shape != tensor.shape:
                 raise InputError(

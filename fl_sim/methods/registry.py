@@ -4,6 +4,7 @@ import torch
 
 from fl_sim.methods.a2xp import A2XP
 from fl_sim.methods.apfl import APFL
+from fl_sim.methods.closed_form import ClosedForm
 from fl_sim.methods.ditto import Ditto
 from fl_sim.methods.fedavg import FedAvg
 from fl_sim.methods.fedavg_ft import FedAvgFineTuned
@@ -14,8 +15,11 @@ from fl_sim.methods.fedperfix_free_prefix import FedPerfixFreePrefix
 from fl_sim.methods.fedperfix_prefix_only import FedPerfixPrefixOnly
 from fl_sim.methods.fedprox import FedProx
 from fl_sim.methods.fedrep import FedRep
+from fl_sim.methods.fedsa_lora import FedSaLora
+from fl_sim.methods.ffa_lora import FfaLora
 from fl_sim.methods.linear_probe import LinearProbe
 from fl_sim.methods.local import Local
+from fl_sim.methods.lora import Lora
 from fl_sim.methods.meta_prompt import MetaPrompt
 from fl_sim.methods.partial import Partial
 from fl_sim.methods.per_fedavg import PerFedAvg
@@ -43,6 +47,10 @@ METHODS: dict[str, type[Method]] = {
     "fedbabu": FedBABU,
     "vanilla-attention": VanillaAttention,
     "partial": Partial,
+    "closed-form": ClosedForm,
+    "lora": Lora,
+    "ffa-lora": FfaLora,
+    "fedsa-lora": FedSaLora,
     "a2xp": A2XP,
     "linear-probe": LinearProbe,
     "meta-prompt": MetaPrompt,

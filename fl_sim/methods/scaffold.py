@@ -39,8 +39,8 @@ class Scaffold(Method):
     def train(self, model: nn.Module, trainer: Trainer) -> None:
         c, c_i = model.get_buffer("control"), model.get_buffer("own_control")
         received, correction = _flat(model).detach(), c - c_i
-        steps = trainer.fit(model, penalty=lambda: _flat(model) @ correction)
-        change = (received - _flat(model).detach()) / (steps * trainer.lr) - c
+        trainer.fit(model, penalty=lambda: _flat(model) @ correction)
+        change = (received - _flat(model).detach()) / (trainer._rate_sum * trainer.lr) - c
         c_i += change
         c += change
 

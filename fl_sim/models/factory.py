@@ -1,10 +1,11 @@
 """timm networks by name, and the input that each expects."""
 
 import re
+from functools import partial
 from typing import Any
 
 import timm
-from timm.layers import PatchEmbed
+from timm.layers import LayerNorm, PatchEmbed
 from timm.models import PretrainedCfg, VisionTransformer
 from torch import nn
 
@@ -15,7 +16,7 @@ from fl_sim.settings.fields import Settings
 
 MINI = "vit_mini"
 MINI_MOST_SIDE = 32
-_SET_ELSEWHERE = re.compile(
+SET_ELSEWHERE = re.compile(
     r"pretrained.*|checkpoint_path|cache_dir|num_classes|img_size|in_chans|device|dtype"
 )
 
@@ -37,17 +38,21 @@ def fixed_side(settings: Settings) -> int | None:
 
 
 def preprocessing(settings: Settings, side: int) -> Preprocessing:
-    """Pixels go to [-1, 1], unless pretrained weights expect something else."""
-    if not settings.weights or settings.model == MINI:
-        return Preprocessing(side, (0.5,) * 3, (0.5,) * 3)
-    named_by_weights = settings.weights.removeprefix("timm/")
-    config = timm_config(named_by_weights if timm.is_model(named_by_weights) else settings.model)
-    return Preprocessing(side, tuple(config.mean), tuple(config.std))
+    """Without `mean` and `std`, what timm says of the model, or [-1, 1] for random weights."""
+    mean: tuple[float, ...] = (0.5,) * 3
+    std = mean
+    if settings.weights and settings.model != MINI:
+        named_by_weights = settings.weights.removeprefix("timm/")
+        config = timm_config(
+            named_by_weights if timm.is_model(named_by_weights) else settings.model
+        )
+        mean, std = ((*values, *values, *values)[:3] for values in (config.mean, config.std))
+    return Preprocessing(side, settings.mean or mean, settings.std or std)
 
 
 def create_network(name: str, arguments: dict[str, Any], classes: int, side: int) -> nn.Module:
     """With random weights, drawn from PyTorch's global generator."""
-    for key in filter(_SET_ELSEWHERE.fullmatch, arguments):
+    for key in filter(SET_ELSEWHERE.fullmatch, arguments):
         raise InputError(
             f"model-args cannot set '{key}', which other settings and the data decide."
         )
@@ -55,6 +60,9 @@ def create_network(name: str, arguments: dict[str, Any], classes: int, side: int
     given: dict[str, Any] = {**arguments, "num_classes": classes} | (
         {"img_size": side} if sized else {}
     )
+    given.pop("antialias_positions", None)  # for loading weights
+    if "norm_eps" in given:  # timm takes no number for it
+        given["norm_layer"] = partial(LayerNorm, eps=given.pop("norm_eps"))
     try:
         network = _mini(side, given) if name == MINI else timm.create_model(name, **given)
     except (

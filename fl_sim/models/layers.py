@@ -48,7 +48,7 @@ def layer_names(model: nn.Module, *kinds: str) -> set[str]:
 
 def _layers(model: nn.Module, kind: str) -> list[object]:
     if kind == "head":
-        return [classifier(model)]
+        return list(classifiers(model))
     if kind == "position":
         return [getattr(model, "pos_embed", None)]
     if kind == "final-norm":
@@ -56,8 +56,16 @@ def _layers(model: nn.Module, kind: str) -> list[object]:
     return [module for module in model.modules() if isinstance(module, _TYPES[kind])]
 
 
+def classifiers(model: nn.Module) -> tuple[nn.Module, ...]:
+    """Distilled DeiT has two."""
+    heads = model.get_classifier()  # type: ignore[operator]
+    return heads if isinstance(heads, tuple) else (heads,)
+
+
 def classifier(model: nn.Module) -> nn.Module:
-    head: nn.Module = model.get_classifier()  # type: ignore[operator]
+    head, *others = classifiers(model)
+    if others:
+        raise InputError("it needs a network with one classifier, and this one has two.")
     return head
 
 

@@ -61,6 +61,20 @@ def is_plain(layer: nn.Module) -> bool:
     return type(layer) in kinds and getattr(layer, "gate", None) is None
 
 
+def last_attention_layers(model: nn.Module, depth: int | None, addition: str) -> list[Attention]:
+    layers = [
+        module for module in model.modules() if isinstance(module, Attention) and is_plain(module)
+    ]
+    if not layers:
+        raise InputError(
+            f"the model has no attention layers of a plain ViT to give {addition} to. "
+            "Choose a ViT, such as vit_mini, or a method that needs no attention."
+        )
+    if depth is not None and depth > len(layers):
+        raise InputError(f"depth = {depth}, but the model has {len(layers)} attention layers.")
+    return layers[-(depth or len(layers)) :]
+
+
 def add_prefixes(
     model: nn.Module,
     make_adapter: Callable[[int, int], nn.Module],
@@ -69,17 +83,7 @@ def add_prefixes(
     depth: int | None,
 ) -> nn.Module:
     """Give the last `depth` attention layers an adapter from their input to both prefixes."""
-    layers = [
-        module for module in model.modules() if isinstance(module, Attention) and is_plain(module)
-    ]
-    if not layers:
-        raise InputError(
-            "the model has no attention layers of a plain ViT to give prefixes to. "
-            "Choose a ViT, such as vit_mini, or a method that needs no attention."
-        )
-    if depth is not None and depth > len(layers):
-        raise InputError(f"depth = {depth}, but the model has {len(layers)} attention layers.")
-    for layer in layers[-(depth or len(layers)) :]:
+    for layer in last_attention_layers(model, depth, "prefixes"):
         layer.__class__ = PrefixAttention
         assert isinstance(layer, PrefixAttention)
         layer.adapter = make_adapter(layer.qkv.in_features, 2 * layer.qkv.out_features // 3)

@@ -1,28 +1,43 @@
-"""Pretrained weights: found, renamed to timm's names, and loaded strictly."""
+"""Pretrained weights: read, renamed to timm's names, and loaded strictly."""
 
+import argparse
+import pickle
 import re
+import sys
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import RemoteEntryNotFoundError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from timm.models import VisionTransformer
+from timm.models import Beit, Eva, SwinTransformer, SwinTransformerV2, VisionTransformer
 from timm.models.vision_transformer import checkpoint_filter_fn
 from torch import Tensor, nn
 
 from fl_sim.basics.errors import InputError, listing
-from fl_sim.models.factory import MINI, timm_config
-from fl_sim.models.layers import layer_names
+from fl_sim.models.layers import classifiers, names_of
+from fl_sim.models.locations import weights_file
+from fl_sim.settings.fields import is_pickle
 
-_FILE_NAMES = ("model.safetensors", "open_clip_model.safetensors")
+Stored = dict[str, Tensor]
+
+_TRANSFORMERS_MARK = "embeddings.cls_token"
+_OF_ANOTHER_TASK = re.compile(
+    r"(head|head_dist|fc|classifier)\.|decoder|mask_token$|.*num_batches_tracked$"
+)
+_TELLTALES = {
+    "fc_norm.": "add model-args global_pool=avg",
+    "ls1.gamma": "add model-args init_values=1",
+    "dist_token": "choose a distilled DeiT as `model`",
+    "reg_token": "choose a `model` with registers, such as vit_small_patch14_reg4_dinov2",
+}
 _TRANSFORMERS_TO_TIMM = (
-    (r"^(vit|dinov2)\.", ""),
     (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
     (r"^embeddings\.position_embeddings", "pos_embed"),
+    (r"^embeddings\.distillation_token", "dist_token"),
     (r"^embeddings\.", ""),
+    (r"mlp\.weights_in", "mlp.fc1"),
+    (r"mlp\.weights_out", "mlp.fc2"),
     (r"^encoder\.layer\.", "blocks."),
     (r"^layernorm\.", "norm."),
     (r"layernorm_before", "norm1"),
@@ -33,88 +48,123 @@ _TRANSFORMERS_TO_TIMM = (
     (r"output\.dense", "mlp.fc2"),
     (r"layer_scale(\d)\.lambda1", r"ls\1.gamma"),
 )
-_TRANSFORMERS_UNUSED = ("classifier.", "pooler.", "mask_token")
+_TRANSFORMERS_UNUSED = ("classifier.", "pooler.")
 
 
-def weights_file(weights: str, model: str) -> Path:
-    """The local safetensors file that the setting `weights` means, downloaded if need be."""
-    if weights.lower().endswith(".safetensors"):
-        if not Path(weights).is_file():
-            raise InputError(f"the weights file {weights} does not exist.")
-        return Path(weights)
-    if weights == "pretrained":
-        repository = None if model == MINI else timm_config(model).hf_hub_id
-        if not repository:
-            raise InputError(f"{model} has no pretrained weights. Choose a `model` that has.")
-        return _download(repository)
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", weights) or weights.endswith(
-        (".pt", ".pth", ".bin", ".ckpt")
-    ):
-        raise InputError(
-            f"weights = '{weights}' is not `pretrained`, a Hugging Face repository or a "
-            ".safetensors file. Pickled checkpoints could run code, and are never loaded."
-        )
-    return _download(weights)
-
-
-def _download(repository: str) -> Path:
-    for name in _FILE_NAMES:
-        if isinstance(found := try_to_load_from_cache(repository, name), str):
-            return Path(found)
-    cause = "it has no safetensors file"
-    for name in _FILE_NAMES:
-        try:
-            return Path(hf_hub_download(repository, name))
-        except RemoteEntryNotFoundError:
-            continue
-        except Exception as error:  # the hub's client has no common base for its network errors
-            cause = str(error).strip().partition("\n")[0]
-            break
-    raise InputError(
-        f"cannot fetch the weights {repository} from Hugging Face: {cause}\n"
-        "Check the name and the network, or give a safetensors file as `weights`."
-    )
-
-
-def read_weights(path: Path) -> dict[str, Tensor]:
+def read_weights(path: Path) -> Stored:
+    if is_pickle(path.name):
+        return dict(_flattened(_unpickled(path), ""))
     try:
         return load_file(path)
     except (OSError, SafetensorError) as error:
         raise InputError(f"{path} is not a readable safetensors file: {error}.") from error
 
 
-def load_weights(network: nn.Module, weights: str, model: str) -> None:
+def _unpickled(path: Path) -> object:
+    try:
+        # Training scripts often store their flags beside the weights.
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise InputError(
+            f"{path} is no checkpoint of plain tensors, and anything else could run code.\n"
+            "Where it was made, save only `model.state_dict()`."
+        ) from error
+    except Exception as error:  # a damaged archive raises all kinds
+        raise InputError(f"{path} is not a readable checkpoint: {error}") from error
+
+
+def _flattened(value: object, name: str) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield name, value
+    for key, item in value.items() if isinstance(value, Mapping) else ():
+        yield from _flattened(item, f"{name}.{key}" if name else str(key))
+
+
+def load_weights(network: nn.Module, weights: str, model: str, antialias: bool = True) -> None:
     """Load all but the classifier, which belongs to another task. Any other misfit is an error."""
-    stored = read_weights(weights_file(weights, model))
-    if any("embeddings.cls_token" in key for key in stored):
-        stored = _from_transformers(stored)
-    if isinstance(network, VisionTransformer):
-        try:
-            stored = checkpoint_filter_fn(stored, network)  # also fits positions to the image size
-        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
-            raise InputError(f"the weights {weights} do not fit {model}: {error}") from error
-    untyped: Any = network
-    head = (
-        layer_names(network, "head")
-        if untyped.num_classes
-        else {"fc.weight", "fc.bias", "head.weight", "head.bias"}
-    )
+    head = names_of(network, classifiers(network))
     own = {name: tensor for name, tensor in network.state_dict().items() if name not in head}
+    stored = _unwrapped(read_weights(weights_file(weights, model)), own, weights)
+    if _TRANSFORMERS_MARK in stored:
+        stored = _from_transformers(stored)
+    shape = _described(stored)
+    try:
+        stored = _fitted(stored, network, antialias)
+    except (RuntimeError, ValueError, IndexError, KeyError, AssertionError) as error:
+        raise InputError(f"the weights {weights} do not fit {model}: {error}\n{shape}") from error
     stored = {
-        k: v for k, v in stored.items() if k not in head and not k.endswith("num_batches_tracked")
+        k: v for k, v in stored.items() if k in own or not (k in head or _OF_ANOTHER_TASK.match(k))
     }
+    stored = {k: _for_three_channels(v, own[k]) if k in own else v for k, v in stored.items()}
     misfits = {
         "missing": [name for name in own if name not in stored],
         "unexpected": [name for name in stored if name not in own],
         "of another shape": [n for n in own if n in stored and own[n].shape != stored[n].shape],
     }
     if found := [f"{kind}: {listing(names, most=3)}" for kind, names in misfits.items() if names]:
+        extra = " ".join(misfits["unexpected"])
+        cures = [cure for mark, cure in _TELLTALES.items() if mark in extra]
+        remedy = (
+            f"To load them, {cures[0]}." if cures and not misfits["of another shape"] else shape
+        )
         raise InputError(
-            f"the weights {weights} do not fit {model} ({'; '.join(found)}).\n"
-            "Set `model` to the network that they were trained as."
+            f"the weights {weights} do not fit {model} ({'; '.join(found)}).\n{remedy}"
         )
     for name, tensor in own.items():
         tensor.copy_(stored[name])
+
+
+def _unwrapped(stored: Stored, own: Collection[str], weights: str) -> Stored:
+    """Without the prefix, such as `module.`, under which most of the network's names stand."""
+    wanted, found = {*own, _TRANSFORMERS_MARK}, dict[str, int]()
+    for key in stored:
+        for start in (0, *(dot.end() for dot in re.finditer(r"\.", key))):
+            if key[start:] in wanted:
+                # A part of a Transformers name can be one of timm's.
+                worth = len(own) if key[start:] == _TRANSFORMERS_MARK else 1
+                found[key[:start]] = found.get(key[:start], 0) + worth
+    most = max(found.values(), default=0)
+    if 2 * most <= len(own):  # timm may know this naming, or else the error shows it whole
+        return {re.sub(r"^((state_dict|model|module)\.)+", "", k): v for k, v in stored.items()}
+    first, *others = [
+        {key.removeprefix(prefix): one for key, one in stored.items() if key.startswith(prefix)}
+        for prefix in sorted(found, key=len)
+        if found[prefix] == most
+    ]
+    if any(
+        not torch.equal(first[k], other[k]) for other in others for k in first.keys() & other.keys()
+    ):
+        prefixes = listing(f"'{prefix}'" for prefix in found if found[prefix] == most)
+        raise InputError(
+            f"the weights {weights} hold several networks, under {prefixes}.\n"
+            "Save the tensors of the one that you want in a file of their own."
+        )
+    return first
+
+
+def _fitted(stored: Stored, network: nn.Module, antialias: bool) -> Stored:
+    """timm renames what it knows, and fits positions to the image size."""
+    if isinstance(network, VisionTransformer):
+        return checkpoint_filter_fn(stored, network, adapt_layer_scale=True, antialias=antialias)
+    if isinstance(network, Beit | Eva | SwinTransformer | SwinTransformerV2):
+        return dict(sys.modules[type(network).__module__].checkpoint_filter_fn(stored, network))
+    return stored
+
+
+def _for_three_channels(stored: Tensor, own: Tensor) -> Tensor:
+    """A first layer that was trained on grey images gets the mean of the three channels."""
+    is_grey = stored.ndim == own.ndim == 4 and (stored.shape[1], own.shape[1]) == (1, 3)
+    return stored.float().expand(-1, 3, -1, -1) / 3 if is_grey else stored
+
+
+def _described(stored: Stored) -> str:
+    advice = "Set `model` to the network that they were trained as"
+    blocks = {match[1] for key in stored if (match := re.match(r"blocks\.(\d+)\.", key))}
+    if not blocks or (patches := stored.get("patch_embed.proj.weight")) is None:
+        return f"{advice}."
+    size = f"width {len(patches)} and depth {len(blocks)}"
+    return f"{advice}: a ViT of {size}, with patches of {patches.shape[-1]}."
 
 
 def _from_transformers(stored: dict[str, Tensor]) -> dict[str, Tensor]:

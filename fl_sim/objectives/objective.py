@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from fl_sim.data.selections import Selection
 from fl_sim.protocol.plan import Scores
+from fl_sim.protocol.sums import Counts
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,12 +22,28 @@ class Objective(ABC):
     def targets(self, images: Selection, classes: Sequence[str]) -> np.ndarray: ...
 
     @abstractmethod
-    def loss(self, logits: "Tensor", targets: "Tensor") -> "Tensor":
-        """A batch's mean. Every method trains on it."""
+    def balancing_weights(self, targets: np.ndarray, classes: int) -> np.ndarray:
+        """For each class, the weight that makes all count alike in these images."""
+
+    @abstractmethod
+    def loss(self, logits: "Tensor", targets: "Tensor", weights: "Tensor | None") -> "Tensor":
+        """A batch's mean, with any weights for the classes. Every method trains on it."""
 
     @abstractmethod
     def score(self, logits: np.ndarray, targets: np.ndarray) -> Scores:
         """Computed where the images are, so that only these few numbers travel."""
+
+    @abstractmethod
+    def sum_shapes(self, classes: int) -> dict[str, tuple[int, ...]]:
+        """They never depend on the number of images. Empty if there are too many classes."""
+
+    @abstractmethod
+    def sums(self, logits: np.ndarray, targets: np.ndarray) -> Counts:
+        """Counts that add up over clients, and hold no one image's result."""
+
+    @abstractmethod
+    def overall(self, sums: Counts, classes: Sequence[str]) -> dict[str, Any]:
+        """The scores of all those images together."""
 
     @abstractmethod
     def probabilities(self, logits: "Tensor") -> "Tensor": ...

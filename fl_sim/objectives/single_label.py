@@ -1,16 +1,21 @@
 """One class for each image, trained by cross-entropy."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fl_sim.data.selections import Selection
 from fl_sim.objectives.objective import Objective
 from fl_sim.protocol.plan import Scores
+from fl_sim.protocol.sums import Counts
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+_MOST_CLASSES_SUMMED = 1000
+_MOST_LOG_ODDS = 5000
 
 
 class SingleLabel(Objective):
@@ -19,16 +24,71 @@ class SingleLabel(Objective):
     def targets(self, images: Selection, classes: Sequence[str]) -> np.ndarray:
         return images.labels(classes)
 
-    def loss(self, logits: "Tensor", targets: "Tensor") -> "Tensor":
+    def balancing_weights(self, targets: np.ndarray, classes: int) -> np.ndarray:
+        counts = np.bincount(targets, minlength=classes)
+        return np.asarray(len(targets) / np.count_nonzero(counts) / counts.clip(1), np.float32)
+
+    def loss(self, logits: "Tensor", targets: "Tensor", weights: "Tensor | None") -> "Tensor":
         from torch.nn.functional import cross_entropy
 
-        return cross_entropy(logits, targets)
+        if weights is None:
+            return cross_entropy(logits, targets)
+        # PyTorch's own mean divides by the batch's weights, which undoes them in a small batch.
+        return cross_entropy(logits, targets, weights, reduction="sum") / len(targets)
 
     def score(self, logits: np.ndarray, targets: np.ndarray) -> Scores:
         return score(logits, targets)
 
+    def sum_shapes(self, classes: int) -> dict[str, tuple[int, ...]]:
+        shapes = {"confusion": (classes, classes), "ranks": (classes, 2, _bins(classes))}
+        return dict(shapes) if classes <= _MOST_CLASSES_SUMMED else {}
+
+    def sums(self, logits: np.ndarray, targets: np.ndarray) -> Counts:
+        """`ranks` holds, for each class, a histogram of its odds in the others and in its own."""
+        classes, bins = logits.shape[1], _bins(logits.shape[1])
+        confusion = np.bincount(targets * classes + logits.argmax(axis=1), minlength=classes**2)
+        logs = log_probabilities(logits)
+        odds = logs - np.log(-np.expm1(np.minimum(logs, -1e-300)))
+        # Fine where a model is unsure, and still apart where it is very sure.
+        place = (np.arcsinh(odds) / np.arcsinh(_MOST_LOG_ODDS) + 1) / 2
+        row = 2 * np.arange(classes) + (targets[:, None] == np.arange(classes))
+        cells = row * bins + (place * bins).astype(np.int64).clip(0, bins - 1)
+        ranks = np.bincount(cells.ravel(), minlength=classes * 2 * bins)
+        return {"confusion": confusion.reshape(classes, -1), "ranks": ranks.reshape(classes, 2, -1)}
+
+    def overall(self, sums: Counts, classes: Sequence[str]) -> dict[str, Any]:
+        confusion = sums["confusion"]
+        total, hits, actual = confusion.sum(), confusion.diagonal(), confusion.sum(axis=1)
+        rejections = total - actual - confusion.sum(axis=0) + hits
+        areas = [
+            (own @ (others.cumsum() - others / 2)) / (own.sum() * others.sum())
+            for others, own in sums["ranks"]
+            if own.any() and others.any()
+        ]
+        return {
+            "accuracy": _percent(hits.sum(), total),
+            "balanced_accuracy": float(100 * np.mean(hits[actual > 0] / actual[actual > 0])),
+            "auc": 100 * float(np.mean(areas)) if areas else None,
+            "confusion": confusion.tolist(),
+            "per_class": {
+                name: {
+                    "sensitivity": _percent(hits[label], actual[label]),
+                    "specificity": _percent(rejections[label], total - actual[label]),
+                }
+                for label, name in enumerate(classes)
+            },
+        }
+
     def probabilities(self, logits: "Tensor") -> "Tensor":
         return logits.softmax(dim=1)
+
+
+def _bins(classes: int) -> int:
+    return 8192 if classes <= 16 else 1024 if classes <= 128 else 128
+
+
+def _percent(part: int, whole: int) -> float | None:
+    return float(100 * part / whole) if whole else None
 
 
 def log_probabilities(logits: np.ndarray) -> np.ndarray:

@@ -11,7 +11,10 @@ from fl_sim.settings.fields import Settings, is_weights_file, keys_where
 RUN_FORMAT = 2
 SERVER = ""
 """The name under which the server holds images. No client can have it."""
+POOL = "(pooled)"
+"""The one party that trains under `scope` pooled, on every client's training images."""
 
+Solving = Literal["statistics", "losses"]
 Role = Literal["shared", "private", "frozen"]
 
 
@@ -76,6 +79,9 @@ class PhasePlan(Record):
     on_server: bool = False
     everyone: bool = False
     scheduled: bool = False
+    pooled: bool = False
+    solves: Solving | None = None
+    """Its part in solving for the head, if it does that in place of training."""
     # By client. Empty means every shared tensor, for all of them.
     receives: dict[str, tuple[str, ...]] = {}
     sends: dict[str, tuple[str, ...]] = {}
@@ -92,6 +98,8 @@ class Plan(Record):
     holdings: dict[str, Holding]
     server: Holding
     tensors: dict[str, TensorSpec]
+    heads: tuple[tuple[str, str], ...] = ()
+    """The names of each classifier's weight and bias, if they start in closed form."""
     phases: tuple[PhasePlan, ...]
     fingerprints: dict[str, str]
     """Of the data, the split and the weights, by content, so that a resumed run may move."""
@@ -104,6 +112,8 @@ class Plan(Record):
     own_loop: bool = False
     """Whether a user's ServerApp drives the rounds. It may alter weights, so none can resume."""
     equal_weights: bool = False
+    chooses_round: bool = False
+    """If so, no round is known to be the reported one until the run is over."""
 
     @property
     def settings(self) -> Settings:
@@ -115,10 +125,15 @@ class Plan(Record):
 
     @property
     def clients_per_round(self) -> int:
-        return max(1, round(self.settings.fraction * len(self.holdings)))
+        share = 1 if self.settings.scope == "alone" else self.settings.fraction
+        return 1 if self.settings.scope == "pooled" else max(1, round(share * len(self.holdings)))
 
     def names(self, role: Role) -> tuple[str, ...]:
         return tuple(name for name, spec in self.tensors.items() if spec.role == role)
+
+    @property
+    def has_validation(self) -> bool:
+        return any(held.n_val for held in (self.server, *self.holdings.values()))
 
     @property
     def has_personal_models(self) -> bool:
@@ -135,18 +150,25 @@ class Plan(Record):
     def sample(self, server_round: int) -> list[str]:
         """Who trains. It depends on no method, so all of them see the same clients for a seed."""
         phase, names = self.phase_at(server_round)[0], sorted(self.holdings)
-        if phase.on_server or phase.everyone:
-            return [] if phase.on_server else names
+        if phase.on_server or phase.pooled:
+            return [POOL] if phase.pooled else []
+        if phase.everyone or self.settings.scope == "alone":
+            return names
         rng = derive_rng(self.settings.seed, "sample", server_round)
         return [names[i] for i in sorted(rng.permutation(len(names))[: self.clients_per_round])]
 
     def weight(self, client: str) -> int:
         """What a client counts for in a mean."""
-        return 1 if self.equal_weights else self.holdings[client].n_train
+        return 1 if self.equal_weights else self.training_images(client)
+
+    def training_images(self, client: str) -> int:
+        held = self.holdings.values() if client == POOL else [self.holdings[client]]
+        return sum(one.n_train for one in held)
 
     def turn(self, server_round: int) -> "Turn":
         phase = self.phase_at(server_round)[0]
-        return Turn(round=server_round, phase=phase.name, final=server_round == self.rounds)
+        final = server_round == self.rounds and not self.chooses_round
+        return Turn(round=server_round, phase=phase.name, final=final)
 
     def ending_at(self, server_round: int) -> Self | None:
         """The plan whose last round that is, if another `rounds` gives one."""
@@ -166,7 +188,7 @@ class Plan(Record):
             *self.phases[: self.phases.index(phase)],
             phase.model_copy(update={"rounds": number}),
         )
-        return self.model_copy(update={"phases": phases})
+        return self.model_copy(update={"phases": phases, "chooses_round": False})
 
     def evaluates(self, server_round: int) -> bool:
         phase, number = self.phase_at(server_round)
@@ -198,3 +220,5 @@ class Evaluation(Record):
     observed: dict[str, list[float]] = {}
     """Statistics of the method's own, over all the test images and never of one."""
     warning: str = Field(default="", max_length=500)
+    sums: dict[str, dict[str, str]] = {}
+    """By split: the objective's sums, packed, from which scores over several clients follow."""

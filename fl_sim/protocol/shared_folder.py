@@ -5,6 +5,8 @@ from pathlib import Path
 
 from fl_sim.basics.names import file_name
 
+PREDICTIONS = "predictions.safetensors"
+
 
 @dataclass(frozen=True)
 class SharedFolder:
@@ -20,3 +22,6 @@ class SharedFolder:
 
     def client(self, name: str) -> Path:
         return self.path / "clients" / file_name(name)
+
+    def predictions_file(self, client: str) -> Path:
+        return self.client(client) / PREDICTIONS

@@ -82,7 +82,10 @@ def _count(job_json: str, frozen: tuple[str, ...]) -> Flops:
         phase.route(client)
     with sdpa_kernel(SDPBackend.MATH):
         with FlopCounterMode(display=False) as training:
-            phase.train(model, Trainer(feed, client, 1, np.random.default_rng(0), locked))
+            if phase.solves:  # one pass, with no gradient
+                model(feed.images(np.arange(_IMAGES)))
+            else:
+                phase.train(model, Trainer(feed, client, 1, np.random.default_rng(0), locked))
         with FlopCounterMode(display=False) as inference, torch.no_grad():
             model.eval()(feed.images(np.arange(1)))
     return Flops(training.get_total_flops() / _IMAGES, inference.get_total_flops())

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from fl_sim.basics.terminal import coverage, percent
+from fl_sim.basics.terminal import coverage, describe_overall, percent
 from fl_sim.protocol.plan import PhasePlan, Plan
 from fl_sim.reports import plots
 from fl_sim.reports.costs import parameter_count
@@ -14,6 +14,7 @@ from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.summary import sound_summary
 from fl_sim.settings.layers import shown
 
+_MOST_CLASSES_CROSSED = 12
 Records = list[dict[str, Any]]
 
 
@@ -21,6 +22,7 @@ def write_run_report(folder: RunFolder) -> None:
     plan, summary, records = folder.read_plan(), sound_summary(folder), folder.read_metrics()
     complete = summary.get("status") == "completed"
     parts: list[Part] = []
+    scope = plan.settings.scope
     if records:
         accuracy = {
             name: curve(records, key) for name, key in _CURVES.items() if curve(records, key)[0]
@@ -29,12 +31,17 @@ def write_run_report(folder: RunFolder) -> None:
             Plot("Learning curves", plots.learning_curves(accuracy, curve(records, "train_loss")))
         )
     if complete:
-        parts += [*_clients(summary), *expert_parts(plan, folder, records)]
+        parts += [
+            *_overall(plan, summary),
+            *_clients(summary),
+            *expert_parts(plan, folder, records),
+        ]
     parts += [_left_out(records), *split_plot(plan), *_traffic(plan, records), _settings(plan)]
     lead = [_outcome(plan, summary, len(records)), *(f"Note: {note}" for note in plan.notes)]
     write_page(
         folder.report_file,
-        f"{plan.settings.method} on {len(plan.holdings)} clients",
+        f"{plan.settings.method} on {len(plan.holdings)} clients"
+        + ("" if scope == "federated" else f", {scope}"),
         lead,
         parts,
         summary.get("warnings", plan.warnings),
@@ -71,6 +78,30 @@ def _outcome(plan: Plan, summary: dict[str, Any], committed: int) -> str:
     ) + (
         f" On the unseen domain {plan.settings.target}, it is {target}%." if target != "n/a" else ""
     )
+
+
+def _overall(plan: Plan, summary: dict[str, Any]) -> list[Part]:
+    if not (overall := summary["overall"]):
+        return []
+    classes = plan.job.classes if len(plan.job.classes) <= _MOST_CLASSES_CROSSED else ()
+    rows = [
+        [name, str(sum(counts)), *map(percent, scores.values()), *map(str, counts[: len(classes)])]
+        for (name, scores), counts in zip(
+            overall["per_class"].items(), overall["confusion"], strict=True
+        )
+    ]
+    header = [
+        "Class",
+        "Images",
+        "Sensitivity, %",
+        "Specificity, %",
+        *(f"Called {c}" for c in classes),
+    ]
+    return [
+        Table(
+            "All the test images together", header, rows, [f"In sum: {describe_overall(summary)}."]
+        )
+    ]
 
 
 def _clients(summary: dict[str, Any]) -> list[Part]:

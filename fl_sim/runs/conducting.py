@@ -8,6 +8,8 @@ from typing import Any
 
 from fl_sim.basics.errors import MachineError
 from fl_sim.basics.locks import exclusive
+from fl_sim.basics.terminal import describe_overall
+from fl_sim.models.factory import preprocessing
 from fl_sim.protocol.plan import Plan
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.planning import Prepared
@@ -33,6 +35,9 @@ def conduct(
         if not is_complete(plan, folder.read_summary()):
             for note in (*plan.warnings, *plan.notes):
                 log.warning("%s", note)
+            if settings.weights:
+                pixels = preprocessing(settings, plan.job.image_size)
+                log.info("images: %d pixels, mean %s, std %s", pixels.side, pixels.mean, pixels.std)
             progress = Progress(plan)
             progress.begin(len(folder.read_metrics()))
             if settings.federation:
@@ -45,6 +50,10 @@ def conduct(
                 play(folder, Progress(plan))
         report(folder)
     summary = folder.read_summary()
+    if summary["reported_round"] != summary["rounds"]:
+        log.info("validation chose the models of round %d", summary["reported_round"])
+    if overall := describe_overall(summary):
+        log.info("%s", overall)
     for warning in summary["warnings"]:
         if warning not in said:
             log.warning("%s", warning)

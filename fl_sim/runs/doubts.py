@@ -3,16 +3,30 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from fl_sim.basics.errors import listing
+from fl_sim.protocol.plan import SERVER
+from fl_sim.server.headlines import mean_of_defined
 from fl_sim.server.state import State
+from fl_sim.server.totals import unpacked
 
 Records = list[dict[str, Any]]
 
 _DIVERGED_LOSS = 3  # times that of the first round, and that of guessing
+_HUGE_TEST_LOSS = 10  # times that of guessing
 
 
 def warnings_about(state: State, records: Records) -> list[str]:
-    checks = (_survivors, _left_out, _out_of_line, _rising_loss, _of_the_method)
+    checks = (
+        _survivors,
+        _left_out,
+        _out_of_line,
+        _rising_loss,
+        _huge_test_loss,
+        _of_the_method,
+        _useless,
+    )
     return [*state.plan.warnings, *(text for check in checks for text in check(state, records))]
 
 
@@ -64,6 +78,21 @@ def _rising_loss(state: State, records: Records) -> list[str]:
     ]
 
 
+def _huge_test_loss(state: State, records: Records) -> list[str]:
+    """The training loss misses a divergence in the first round, or in the server's last step."""
+    tests = [one.test for one in state.checkpoint.evaluations.values() if one.test]
+    loss, guessing = (
+        mean_of_defined(one.get("loss") for one in tests),
+        math.log(len(state.plan.job.classes)),
+    )
+    if loss is None or loss <= _HUGE_TEST_LOSS * guessing:
+        return []
+    return [
+        f"the mean test loss is {loss:.3g}, where guessing gives {guessing:.3g}, so the model has "
+        "diverged or is grossly overconfident."
+    ]
+
+
 def _of_the_method(state: State, records: Records) -> list[str]:
     clients: dict[str, list[str]] = {}
     for name, evaluation in state.checkpoint.evaluations.items():
@@ -74,3 +103,38 @@ def _of_the_method(state: State, records: Records) -> list[str]:
         f"on {len(names)} of {total} clients ({listing(names)}), {text}"
         for text, names in clients.items()
     ]
+
+
+def _useless(state: State, records: Records) -> list[str]:
+    plan, classes = state.plan, np.array(state.plan.job.classes)
+    guessing, stuck = 0, []
+    confusion = np.zeros((), np.int64)
+    for name, evaluation in state.checkpoint.evaluations.items():
+        if name != SERVER and (packed := evaluation.sums.get("test")):
+            own = unpacked(plan, packed, whole=False)["confusion"]
+            confusion, guessing = confusion + own, guessing + own.sum(axis=1).max()
+            if np.count_nonzero(own.sum(axis=0)) == 1 < np.count_nonzero(own.sum(axis=1)):
+                stuck.append(name)
+    if not confusion.any():
+        return []
+    actual, predicted, hits = confusion.sum(axis=1), confusion.sum(axis=0), confusion.trace()
+    if np.count_nonzero(predicted) == 1:
+        return [f"the model predicts '{classes[predicted.argmax()]}' for every test image."]
+    warnings = []
+    if stuck:
+        warnings.append(
+            f"on {len(stuck)} of {len(plan.holdings)} clients ({listing(stuck)}), the model "
+            "predicts one class for every test image."
+        )
+    if never := classes[(actual > 0) & (predicted == 0)].tolist():
+        warnings.append(f"the model never predicts {listing(never)}, which the test images have.")
+    if hits <= actual.max():
+        baseline, guess = actual.max(), f"'{classes[actual.argmax()]}'"
+    else:  # a model of a client's own could have learnt that much
+        baseline, guess = guessing * plan.has_personal_models, "each client's commonest class"
+    if hits <= baseline:
+        warnings.append(
+            f"the overall accuracy of {100 * hits / actual.sum():.1f}% is no better than the "
+            f"{100 * baseline / actual.sum():.1f}% of always guessing {guess}."
+        )
+    return warnings

@@ -16,8 +16,11 @@ from fl_sim.basics.tensor_files import load_tensors, save_tensors
 from fl_sim.protocol.plan import RUN_FORMAT, Plan
 from fl_sim.protocol.shared_folder import SharedFolder
 from fl_sim.runs.releases import migrated
-from fl_sim.server.state import Checkpoint, State
-from fl_sim.server.stopping import CHOSEN, pin, reports_its_last_round
+from fl_sim.server.state import CHOSEN, Checkpoint, State
+from fl_sim.server.stopping import reports_its_last_round
+
+_RESULT_KEYS = {"rounds", "clients", "accuracy_mean", "val_accuracy", "target_accuracy", "seconds"}
+_RECORD_KEYS = {"phase", "seconds", "train_loss", "bytes_up", "bytes_down", "left_out"}
 
 
 class RunFolder(SharedFolder):
@@ -56,9 +59,10 @@ class RunFolder(SharedFolder):
 
     def read_summary(self) -> dict[str, Any]:
         """Empty if it is missing or damaged, since the checkpoint holds all that it says."""
-        with suppress(InputError):
-            if isinstance(summary := read_json(self.summary_file), dict) and "status" in summary:
-                return summary
+        with suppress(InputError, KeyError, TypeError):
+            summary = read_json(self.summary_file)
+            if summary["status"] != "completed" or summary.keys() >= _RESULT_KEYS:
+                return dict(summary)
         return {}
 
     def write_summary(self, summary: dict[str, Any]) -> None:
@@ -95,10 +99,11 @@ class RunFolder(SharedFolder):
         number = getattr(state.checkpoint.pins.get(CHOSEN), "round", state.round)
         chosen = state if number == state.round else self.read_state(number)
         # The clients keep the newest round's tensors too, from which more rounds would go on.
-        kept = state.checkpoint.pins | {"newest": pin(state)}
+        kept = state.checkpoint.pins | {"newest": state.pin()}
         chosen = replace(chosen, plan=state.plan.cut_at(number)).noting(pins=kept)
-        result = state.checkpoint.result
-        return chosen.noting(evaluations=result.evaluations, final=True) if result else chosen
+        if not (result := state.checkpoint.result):
+            return chosen
+        return chosen.noting(evaluations=result.evaluations, totals=result.totals, final=True)
 
     def has_progress(self) -> bool:
         """Whether it holds rounds that a run can go on from."""
@@ -113,7 +118,9 @@ class RunFolder(SharedFolder):
         records: list[dict[str, Any]] = []
         with suppress(FileNotFoundError, ValueError, TypeError, KeyError):
             for line in self.metrics_file.read_bytes().split(b"\n")[:-1]:
-                if (record := json.loads(line))["round"] != len(records) + 1:
+                if (record := json.loads(line))["round"] != len(records) + 1 or _RECORD_KEYS - set(
+                    record
+                ):
                     break
                 records.append(record)
         return records

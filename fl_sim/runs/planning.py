@@ -9,14 +9,16 @@ import torch
 
 from fl_sim.aggregation.registry import aggregators
 from fl_sim.basics.errors import InputError, listing
-from fl_sim.basics.seeds import derive_seed, digest
+from fl_sim.basics.seeds import digest
 from fl_sim.basics.tensor_files import Tensors
 from fl_sim.data.selections import ClientData, count
 from fl_sim.methods.registry import methods, workbench
 from fl_sim.models.devices import choose_device
-from fl_sim.protocol.plan import RUN_FORMAT, Holding, Job, PhasePlan, Plan
+from fl_sim.protocol.plan import POOL, RUN_FORMAT, Holding, Job, PhasePlan, Plan
+from fl_sim.runs.forecasts import notes_on, warnings_on
 from fl_sim.runs.splitting import split_data
 from fl_sim.settings.fields import Settings
+from fl_sim.training.assembly import initialize
 from fl_sim.training.fingerprints import (
     argument_files,
     file_digest,
@@ -61,7 +63,7 @@ def plan_simulation(settings: Settings) -> Prepared:
     plan, initial = plan_job(
         job, holdings, split.server, fingerprints, split.notes, split.warnings, stored_size
     )
-    return Prepared(plan, split.everyone(), initial)
+    return Prepared(plan, split.parties(), initial)
 
 
 def make_job(
@@ -114,6 +116,8 @@ def plan_job(
         holdings=holdings,
         server=count(server),
         tensors=bench.specs,
+        heads=bench.heads,
+        chooses_round=settings.patience is not None,
         phases=tuple(_plan_phase(bench, phase) for phase in phases),
         fingerprints=fingerprints,
         stored_size=stored_size or (job.image_size, job.image_size),
@@ -121,18 +125,19 @@ def plan_job(
         device=choose_device(
             "auto" if settings.federation and settings.device != "cpu" else settings.device
         ).type,
-        notes=(*notes, *_method_notes(bench)),
-        warnings=(*warnings, *_method_warnings(bench)),
+        notes=(*notes, *notes_on(bench)),
+        warnings=tuple(warnings),
     )
-    idle = aggregators.create(settings)._warnings(plan.clients_per_round)
-    return plan.model_copy(update={"warnings": (*plan.warnings, *idle)}), initial
+    if plan.chooses_round and holdings and not plan.has_validation:
+        raise InputError(
+            "`patience` reads validation images, and there are none. Raise `val-fraction`."
+        )
+    return plan.model_copy(update={"warnings": (*warnings, *warnings_on(bench, plan))}), initial
 
 
 def _first_bench(job: Job) -> Workbench:
     bench = workbench(job, torch.device("cpu"), speedups=False)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derive_seed(job.settings.seed, "shared start"))
-        bench.method._initialize(bench.model)
+    initialize(bench.method, bench.model, job)
     return bench
 
 
@@ -154,7 +159,12 @@ def _try_a_batch(bench: Workbench) -> None:
 
 
 def _plan_phase(bench: Workbench, phase: WiredPhase) -> PhasePlan:
-    parties = bench.job.clients
+    parties, settings = bench.job.clients, bench.job.settings
+    # A2XP's experts are each a domain's own, however the rest is trained.
+    pooled = (
+        settings.scope == "pooled" and len({tuple(bench.sent_by(c, phase)) for c in parties}) == 1
+    )
+    senders = (POOL,) if pooled else parties
     for select in filter(None, (phase.sends, phase.receives)):
         if unknown := sorted({name for one in parties for name in select(one)} - set(bench.specs)):
             raise InputError(
@@ -165,31 +175,13 @@ def _plan_phase(bench: Workbench, phase: WiredPhase) -> PhasePlan:
         rounds=phase.rounds,
         on_server=phase.on_server,
         everyone=phase.everyone,
-        scheduled=phase.scheduled,
+        scheduled=phase.scheduled or settings.schedule != "constant",
+        pooled=pooled,
+        solves=phase.solves,
         receives={
-            name: tuple(bench.received_by(name, phase)) for name in parties if phase.receives
+            name: tuple(bench.received_by(name, phase))
+            for name in dict.fromkeys(parties + senders)
+            if phase.receives
         },
-        sends={name: tuple(bench.sent_by(name, phase)) for name in parties if phase.sends},
+        sends={name: tuple(bench.sent_by(name, phase)) for name in senders if phase.sends},
     )
-
-
-def _method_warnings(bench: Workbench) -> list[str]:
-    settings = bench.job.settings
-    frozen = sum(torch.Size(bench.specs[name].shape).numel() for name in bench.names("frozen"))
-    if settings.weights or 2 * frozen <= sum(p.numel() for p in bench.model.parameters()):
-        return []
-    return [
-        f"{settings.method} freezes a network whose weights are random. "
-        "Set `weights` for a real result."
-    ]
-
-
-def _method_notes(bench: Workbench) -> list[str]:
-    settings = bench.job.settings
-    notes = [phase.notice for phase in bench.phases.values() if phase.notice]
-    if settings.target and bench.weight_names("private"):
-        notes.append(
-            f"{settings.method} has no model for an unseen domain, "
-            "so the target is left out but not scored."
-        )
-    return notes

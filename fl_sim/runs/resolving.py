@@ -1,32 +1,89 @@
 """From the settings that were given to those that a run uses."""
 
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
+from fl_sim.aggregation.aggregator import Aggregator
 from fl_sim.aggregation.registry import aggregators
+from fl_sim.basics.errors import InputError
 from fl_sim.methods.registry import methods
+from fl_sim.models.configurations import brought_settings
 from fl_sim.models.factory import model_implied_by
+from fl_sim.models.locations import file_in_folder
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.releases import FORMER_DEFAULTS, kept_defaults
-from fl_sim.settings.fields import Settings, consistent
+from fl_sim.settings.fields import RawSettings, Settings, consistent, is_pickle, validate
 from fl_sim.settings.identity import default_out
+
+_VAL_FRACTION = 0.1
+_HUB_PREFIX = re.compile(r"^hf[-_]hub:")
 
 
 def resolve(given: Settings) -> Settings:
     """With the defaults that depend on other settings filled in."""
     here = str(Path.cwd())
+    given = _without_hub_prefix(given)
     method = methods.create(given, here)
     defaults = dict(method._defaults)
     if model := model_implied_by(given.weights):
         defaults["model"] = model
+    if given.patience or "closed-form" in (given.method, given.head_init):
+        defaults.setdefault("val_fraction", _VAL_FRACTION)
     unset = {key: value for key, value in defaults.items() if key not in given.model_fields_set}
     settings = given.model_copy(update=unset)
     method._check(consistent(settings))
     settings = _as_it_began(aggregators.spelt_out(methods.spelt_out(settings), here), given)
+    rule = aggregators.find(settings)
+    if rule.update is Aggregator.update and not aggregators.is_built_in(settings):
+        raise InputError(
+            f"the aggregator {settings.aggregator} defines no `update`, so it would be the mean."
+        )
     for remark in methods.create(settings)._remarks(given.method_args):
         logging.getLogger("fl_sim").warning("%s", remark)
-    return settings.model_copy(update={"out": settings.out or str(default_out(settings))})
+    # Before the weights are asked, so that the folder does not depend on the network being up.
+    settings = settings.model_copy(update={"out": settings.out or str(default_out(settings))})
+    return _as_the_weights_say(settings, given) if settings.weights else settings
+
+
+def _without_hub_prefix(given: Settings) -> Settings:
+    """timm writes a repository as hf-hub:NAME, in the place of a model."""
+    if (name := _HUB_PREFIX.sub("", given.model)) != given.model:
+        kept = {key: getattr(given, key) for key in given.model_fields_set - {"model"}}
+        given = validate(kept | {"weights": given.weights or name})
+    return given.model_copy(update={"weights": _HUB_PREFIX.sub("", given.weights)})
+
+
+def _as_the_weights_say(settings: Settings, given: Settings) -> Settings:
+    folder, brought = RunFolder(Path(settings.out)), RawSettings()
+    # A run that began without the weights' configuration keeps the values that it trained with.
+    earlier = (
+        folder.read_plan().settings if folder.plan_file.exists() and folder.has_progress() else None
+    )
+    if not earlier or earlier.mean or "norm_eps" in earlier.model_args:
+        brought = brought_settings(settings)
+    if "model" in given.model_fields_set and not _is_same_network(
+        brought.get("model", ""), given.model
+    ):
+        brought = {key: brought[key] for key in ("mean", "std") if key in brought}
+    if brought:
+        try:
+            checked = validate(brought)
+        except InputError as error:
+            raise InputError(f"the configuration of {settings.weights}: {error}") from error
+        update = {key: getattr(checked, key) for key in brought.keys() - given.model_fields_set}
+        update["model_args"] = checked.model_args | given.model_args
+        settings = settings.model_copy(update=update)
+    if Path(settings.weights).is_absolute() and Path(settings.weights).is_dir():
+        file = file_in_folder(Path(settings.weights))  # which sites then look for by name
+        settings = settings.model_copy(update={"weights": str(file)})
+    if settings.federation and is_pickle(settings.weights):
+        raise InputError(
+            f"a site never loads a pickle that the server names, as {settings.weights} is.\n"
+            "Save its tensors with safetensors.torch.save_file, and give each site that file."
+        )
+    return settings
 
 
 def defaults_kept_in(folder: RunFolder) -> dict[str, Any]:
@@ -41,3 +98,8 @@ def _as_it_began(settings: Settings, given: Settings) -> Settings:
     then = settings.model_copy(update={"method_args": settings.method_args | former})
     kept = former and defaults_kept_in(RunFolder(Path(then.out or default_out(then))))
     return then if kept == former else settings
+
+
+def _is_same_network(one: str, other: str) -> bool:
+    """After a dot, a timm name says which weights."""
+    return one.partition(".")[0] == other.partition(".")[0]

@@ -59,10 +59,8 @@ def _concluded(folder: RunFolder, state: State, exchange: Exchange) -> State:
         )
     earlier = state.checkpoint.result.bytes_down if state.checkpoint.result else 0
     sent = after.checkpoint.record["bytes_down"] - before.checkpoint.record["bytes_down"]
-    evaluations = after.checkpoint.evaluations
-    return state.noting(
-        result=Result(round=after.round, evaluations=evaluations, bytes_down=earlier + sent)
-    )
+    scored = after.checkpoint.model_dump(include={"round", "evaluations", "totals"})
+    return state.noting(result=Result(**scored, bytes_down=earlier + sent))
 
 
 def _replace_last_round(folder: RunFolder, state: State) -> None:

@@ -10,9 +10,9 @@ from fl_sim.basics.names import name_key
 from fl_sim.data.checks import warnings_about
 from fl_sim.data.image_files import Decoding
 from fl_sim.data.partitions.dealing import partition, split_server
-from fl_sim.data.selections import ClientData, Selection, select
+from fl_sim.data.selections import ClientData, Selection, pool_of, select
 from fl_sim.data.sources import open_images
-from fl_sim.protocol.plan import SERVER
+from fl_sim.protocol.plan import POOL, SERVER
 from fl_sim.settings.fields import Settings, is_named_data
 from fl_sim.training.inputs import open_for_model, require_known_classes
 
@@ -33,6 +33,10 @@ class Split:
     def everyone(self) -> dict[str, ClientData]:
         return {**self.clients, SERVER: self.server}
 
+    def parties(self) -> dict[str, ClientData]:
+        pooled = self.settings.scope == "pooled"
+        return self.everyone() | ({POOL: pool_of(self.clients)} if pooled else {})
+
 
 def split_data(settings: Settings) -> Split:
     images, side = open_for_model(settings)
@@ -47,6 +51,8 @@ def split_data(settings: Settings) -> Split:
             f"{settings.data} has only the class '{classes[0]}'. Classifying needs two or more."
         )
     dealt = partition(samples, settings)
+    if POOL in dealt.clients:
+        raise InputError(f"'{POOL}' cannot name a client. Rename it.")
     clients = {name: select(images, split) for name, split in dealt.clients.items()}
     server = select(images, dealt.server) | servers_own_images(settings, side, classes)
     notes = [note for note in images.notes if note.startswith(_OF_WHAT_WAS_NOT_READ)]

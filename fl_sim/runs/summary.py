@@ -12,9 +12,11 @@ from fl_sim.objectives.registry import objective_for
 from fl_sim.protocol.plan import SERVER, Evaluation, Plan
 from fl_sim.runs.doubts import warnings_about
 from fl_sim.runs.folder import RunFolder
+from fl_sim.runs.overall import overall
 from fl_sim.server.headlines import headline_scores, mean_of_defined
 from fl_sim.server.state import State
 from fl_sim.server.stopping import is_concluded
+from fl_sim.server.totals import validation_score
 
 log = logging.getLogger("fl_sim")
 
@@ -23,7 +25,7 @@ MEDICAL_METRICS = ("balanced_accuracy", "macro_f1", "auc")
 
 def write_results(folder: RunFolder, state: State) -> None:
     save_tensors(folder.shared_file, (reported := folder.reported_state(state)).shared)
-    folder.write_summary(completed(state, reported, folder.read_metrics()))
+    folder.write_summary(completed(folder, state, reported))
 
 
 def mend(folder: RunFolder) -> None:
@@ -41,7 +43,7 @@ def mend(folder: RunFolder) -> None:
             save_tensors(folder.shared_file, reported.shared)
         if not stored:
             log.warning("%s is damaged; rebuilding it from the checkpoint.", folder.summary_file)
-        if (summary := completed(state, reported, folder.read_metrics())).keys() - stored.keys():
+        if (summary := completed(folder, state, reported)).keys() - stored.keys():
             folder.write_summary(summary | stored)
 
 
@@ -59,6 +61,8 @@ def sound_summary(folder: RunFolder) -> dict[str, Any]:
         return summary | {
             "warnings": warnings_about(state, folder.read_metrics()),
             "clients_scored": len(scored),
+            "val_score": summary["val_accuracy"],
+            "overall": None,
             "reported_round": summary["rounds"],
         }
     return summary
@@ -90,7 +94,8 @@ def unfinished(plan: Plan, folder: RunFolder, status: str, error: str = "") -> d
     return summary | ({"error": error} if error else {})
 
 
-def completed(state: State, reported: State, records: list[dict[str, Any]]) -> dict[str, Any]:
+def completed(folder: RunFolder, state: State, reported: State) -> dict[str, Any]:
+    records, scores = folder.read_metrics(), overall(folder, reported)
     plan, checkpoint, result = state.plan, reported.checkpoint, state.checkpoint.result
     objective = objective_for(plan.settings)
     target = checkpoint.evaluations.get(SERVER, Evaluation()).test
@@ -106,12 +111,14 @@ def completed(state: State, reported: State, records: list[dict[str, Any]]) -> d
         "reported_round": reported.round,
         "stopped_early": state.round < plan.rounds,
         "warnings": warnings_about(reported, records),
+        "overall": scores,
         **headline_scores(checkpoint.evaluations),
         "clients_scored": sum(one["accuracy"] is not None for one in clients.values()),
         **{
             f"{key}_mean": mean_of_defined(one[key] for one in clients.values())
             for key in MEDICAL_METRICS
         },
+        "val_score": validation_score(reported),
         "target_accuracy": target["accuracy"] if target else None,
         "clients": clients,
         **{

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from fl_sim.aggregation.aggregator import Aggregator, Update
+from fl_sim.aggregation.closed_form import PART, SENT, HeadRule, as_classifiers, within_part
 from fl_sim.aggregation.mean import Mean
 from fl_sim.aggregation.registry import aggregators
 from fl_sim.aggregation.uploads import Uploads
@@ -22,6 +24,8 @@ _WEIGHTS, _STATISTICS, _OTHERS = "weights", "statistics", "others"
 def combine(state: State, clients: list[str], load: Callable[[str], Tensors]) -> State:
     """With the shared tensors, and the rules' states, that follow from these clients' uploads."""
     plan, turn = state.plan, state.plan.turn(state.round + 1)
+    if step := plan.phase_at(turn.round)[0].solves:
+        return _solve(state, step, clients, load)
     begins = plan.phase_at(turn.round)[1] == 1
     shared, rule_states = dict(state.shared), {} if begins else dict(state.rule_states)
     for (group, senders), (rule, names) in _groups(plan, turn.round, clients).items():
@@ -35,6 +39,20 @@ def combine(state: State, clients: list[str], load: Callable[[str], Tensors]) ->
         rule_states[group], updated = _apply(rule, rule_states.get(group), own, uploads, turn.round)
         shared.update(updated)
     return replace(state, shared=shared, rule_states=rule_states)
+
+
+def _solve(state: State, step: str, clients: list[str], load: Callable[[str], Tensors]) -> State:
+    if not (held := dict(within_part(state.shared))):  # each client has solved its own
+        return state
+    sums = {name: np.zeros(held[name].shape) for name in SENT[step]}
+    for upload in map(within_part, map(load, sorted(clients))):
+        for name in sums:
+            sums[name] += upload[name]
+    with threadpool_limits(1):  # or the last bits would follow the number of cores
+        solved = HeadRule.of(state.plan.settings).solved(held | sums, step)
+    named = {f"{PART}.{name}": tensor for name, tensor in solved.items()}
+    named |= as_classifiers(solved["head"], state.plan.heads)
+    return replace(state, shared={name: named.get(name, old) for name, old in state.shared.items()})
 
 
 def _groups(
@@ -61,12 +79,16 @@ def _groups(
 
 def _chosen_rule(plan: Plan) -> Aggregator:
     settings, root = plan.settings, plan.aggregator_root
+    if settings.scope != "federated":  # there is one party
+        return Mean()
     if aggregators.code(settings, root, as_loaded=True) != plan.aggregator_code:
         raise RunError(f"the aggregator {settings.aggregator} has changed since this run began.")
     return aggregators.create(settings, root)
 
 
 def _methods_rule(plan: Plan) -> Aggregator:
+    if plan.settings.scope != "federated":
+        return Mean()
     from fl_sim.methods.registry import methods  # most runs' servers never load PyTorch
 
     return methods.create(plan.settings, plan.job.method_root).statistics_rule()
@@ -78,7 +100,10 @@ def _apply(
     name = type(rule).__name__
     try:
         with np.errstate(over="ignore", invalid="ignore"):
-            state, updated = rule.update(state or rule.init(shared), shared, uploads)
+            result = rule.update(state or rule.init(shared), shared, uploads)
+            if not isinstance(result, tuple | list):
+                raise TypeError("`update` must return the pair (state, shared)")
+            state, updated = result
             state = {str(key): np.asarray(value) for key, value in state.items()}
             updated = {key: np.asarray(value, np.float32) for key, value in updated.items()}
         if odd := [key for key, value in state.items() if value.dtype.kind not in "fiub"]:

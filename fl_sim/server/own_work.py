@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from fl_sim.basics.tensor_files import Tensors
-from fl_sim.data.selections import load_selections
+from fl_sim.data.selections import for_evaluation, load_selections
 from fl_sim.methods.registry import workbench
 from fl_sim.protocol.checks import check_finite
 from fl_sim.protocol.messages import Report
@@ -17,11 +17,14 @@ class OwnWork:
     def __init__(self, plan: Plan, split_file: Path) -> None:
         torch.set_num_threads(plan.settings.threads)
         self._bench = workbench(plan.job, torch.device(plan.device))
-        self._data = load_selections(split_file)[SERVER]
+        self._data = for_evaluation(load_selections(split_file), SERVER)
 
     def answer(self, call: Call) -> tuple[Report, Tensors]:
         """As a client would: with a report, and the tensors that it trained."""
-        bench, data = self._bench, {split: self._data[split] for split in call.own_splits}
+        bench, data = (
+            self._bench,
+            {k: v for k, v in self._data.items() if k in ("train", *call.own_splits)},
+        )
         bench.load(call.state.shared, {})
         try:
             if call.kind == "evaluate":

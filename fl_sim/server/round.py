@@ -11,6 +11,7 @@ from fl_sim.server.headlines import headline_scores
 from fl_sim.server.screening import Screening, screen
 from fl_sim.server.state import State
 from fl_sim.server.stopping import LAST_GOOD, require_quorum, with_pins
+from fl_sim.server.totals import add_sums, validation_score
 
 
 def play(state: State, exchange: Exchange) -> State:
@@ -23,7 +24,7 @@ def play(state: State, exchange: Exchange) -> State:
 
 def training_call(state: State) -> Call:
     plan, number = state.plan, state.round + 1
-    costs = {name: plan.holdings[name].n_train for name in plan.sample(number)}
+    costs = {name: plan.training_images(name) for name in plan.sample(number)}
     own_splits = ("train",) if plan.phase_at(number)[0].on_server else ()
     return Call("train", state, plan.turn(number), costs, own_splits)
 
@@ -43,9 +44,10 @@ def after_training(state: State, answers: Answers) -> State:
     else:
         trained, loss = combine(state, list(reports), answers.upload), _mean_loss(reports, weights)
 
-    before = state.checkpoint
+    # A private head must not be stored before the server has solved for it.
+    before, stores = state.checkpoint, not phase.solves or plan.settings.scope == "alone"
     after = next_round(trained).noting(
-        versions=before.versions | dict.fromkeys(weights, number),
+        versions=before.versions | dict.fromkeys(weights if stores else (), number),
         peak_memory=max(before.peak_memory, *(one.peak_memory for one in reports.values())),
         usual_update=screening.usual_update,
     )
@@ -73,6 +75,7 @@ def next_round(state: State) -> State:
         record=record,
         earlier_records=earlier,
         evaluations={},
+        totals={},
         final=False,
         result=None,
     )
@@ -86,8 +89,9 @@ def evaluation_call(state: State) -> Call:
 
 
 def after_evaluation(state: State, answers: Answers) -> State:
+    totals, answers = add_sums(state.plan, {}, answers)
     require_quorum(state.plan, state.round, answers.reports, trained=False)
-    state = state.noting(evaluations={}, final=state.round == state.plan.rounds)
+    state = state.noting(evaluations={}, totals=totals, final=state.plan.turn(state.round).final)
     return _with_evaluations(state, answers)
 
 
@@ -100,7 +104,10 @@ def end_here(state: State, exchange: Exchange) -> State:
 def catch_up(state: State, exchange: Exchange) -> State:
     """Give a finished run's last weights to the clients that have no score for them."""
     absent = [name for name in state.plan.holdings if name not in state.checkpoint.evaluations]
-    return _with_evaluations(state, exchange(_evaluation_of(state, absent)))
+    answers = exchange(_evaluation_of(state, absent))
+    totals, answers = add_sums(state.plan, state.checkpoint.totals, answers)
+    # Release 0.1.0 kept no totals, and the latecomers' alone would mislead.
+    return _with_evaluations(state.noting(totals=state.checkpoint.totals and totals), answers)
 
 
 def finishing_call(state: State) -> Call:
@@ -120,7 +127,7 @@ def _own_splits(state: State) -> tuple[str, ...]:
     """The target is seen once, at the end, and only by a model that needs no client."""
     plan = state.plan
     validates = plan.phase_at(state.round)[0].on_server and plan.server.n_val
-    tests = state.round == plan.rounds and plan.server.n_test and not plan.has_personal_models
+    tests = plan.turn(state.round).final and plan.server.n_test and not plan.has_personal_models
     return ("val",) * bool(validates) + ("test",) * bool(tests)
 
 
@@ -134,7 +141,9 @@ def _with_evaluations(state: State, answers: Answers) -> State:
         if one.test and name != SERVER
     }
     state = _with_answers(state.noting(evaluations=evaluations), answers)
-    return state.recording(**headline_scores(evaluations), accuracies=accuracies)
+    state = state.recording(**headline_scores(evaluations), accuracies=accuracies)
+    by_default = state.plan.settings.select_by == "accuracy"
+    return state if by_default else state.recording(val_score=validation_score(state))
 
 
 def _with_answers(state: State, answers: Answers) -> State:
@@ -143,6 +152,8 @@ def _with_answers(state: State, answers: Answers) -> State:
         bytes_down=record["bytes_down"] + answers.bytes_down,
         left_out=dict(sorted((answers.failures() | record["left_out"]).items())),
     )
+    if state.plan.settings.scope == "pooled":  # it stands for one party, which sends nothing
+        state = state.recording(bytes_up=0, bytes_down=0)
     repeatable = all(report.repeatable for report in answers.reports.values())
     return state if repeatable else state.recording(repeatable=False)
 

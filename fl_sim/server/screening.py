@@ -4,6 +4,7 @@ This catches faults. It is no defence against a client that keeps within the bou
 """
 
 import math
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -45,7 +46,7 @@ def screen(state: State, answers: Answers) -> Screening:
         try:
             upload = answers.upload(client)
             check_shapes(upload, phase.sends.get(client, everything), plan.tensors)
-            batches = math.ceil(plan.holdings[client].n_train / plan.settings.batch_size)
+            batches = math.ceil(plan.training_images(client) / plan.settings.batch_size)
             check_finite({name: upload[name] for name in upload.keys() - weights(client)})
             length = _length(weights(client), upload, state.shared)
             size = UpdateSize(length=length, batches=batches)
@@ -62,7 +63,7 @@ def screen(state: State, answers: Answers) -> Screening:
     sizes = {client: size for client, (size, _) in measured.items()}
     moved = sorted((c for c in sizes if sizes[c].length), key=lambda c: sizes[c].length)
     # A tensor that one client alone sends is in no mean, and no other could stand in for it.
-    averaged = len(set(phase.sends.values())) <= 1
+    senders = Counter(name for sent in phase.sends.values() for name in sent)
     for rank, client in enumerate(moved):
         middle = (len(moved) - 1) // 2  # of the others
         peer = sizes[moved[middle + (rank <= middle)]] if len(moved) > 1 else None
@@ -71,6 +72,7 @@ def screen(state: State, answers: Answers) -> Screening:
         excess = min((one for one in (over_peer, over_usual) if one is not None), default=0)
         if max(excess, over_usual or 0) <= _WARNING_LEVEL:
             continue
+        averaged = len(phase.sends) < 2 or any(senders[name] > 1 for name in phase.sends[client])
         share = size.length / (_length(weights(client), state.shared) or 1e-30)
         if averaged and peer and excess > _REFUSAL_LEVEL and share > _HARMLESS_SHARE:
             reason = _describe(excess)

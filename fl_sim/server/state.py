@@ -15,6 +15,10 @@ _MOST_RECORD_CHARACTERS = 2**16
 _RULE_PREFIX = ".rule/"  # no tensor of a model starts with a dot
 
 
+CHOSEN = "chosen"
+"""The pin whose models a run reports and exports, in place of its last round's."""
+
+
 class UpdateSize(Record):
     length: float
     batches: int
@@ -25,6 +29,8 @@ class Pin(Record):
 
     round: int
     versions: dict[str, int]
+    notes: dict[str, float] = Field(default_factory=dict)
+    """Whatever the rule that wants it must remember."""
 
 
 class Result(Record):
@@ -32,6 +38,7 @@ class Result(Record):
 
     round: int
     evaluations: dict[str, Evaluation]
+    totals: dict[str, dict[str, str]]
     bytes_down: int
 
 
@@ -46,6 +53,8 @@ class Checkpoint(Record):
     earlier_records: tuple[dict[str, Any], ...] = ()
     """The lines just before it, from which a damaged end of that file is rebuilt."""
     evaluations: dict[str, Evaluation] = Field(default_factory=dict)
+    totals: dict[str, dict[str, str]] = Field(default_factory=dict)
+    """By split: the sum of the evaluations' sums, packed."""
     final: bool = False
     """Whether it was evaluated as a run's last round."""
     peak_memory: int = 0
@@ -95,6 +104,9 @@ class State:
     @property
     def round(self) -> int:
         return self.checkpoint.round
+
+    def pin(self, **notes: float) -> Pin:
+        return Pin(round=self.round, versions=self.checkpoint.versions, notes=notes)
 
     def noting(self, **changes: Any) -> Self:
         return replace(self, checkpoint=self.checkpoint.model_copy(update=changes))

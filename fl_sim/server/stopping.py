@@ -6,11 +6,10 @@ from collections.abc import Callable
 from fl_sim.basics.errors import RunError
 from fl_sim.protocol.messages import Report
 from fl_sim.protocol.plan import SERVER, Plan
-from fl_sim.server.state import Pin, State
+from fl_sim.server import patience
+from fl_sim.server.state import CHOSEN, Pin, State
 
 LAST_GOOD = "last good"
-CHOSEN = "chosen"
-"""The pin whose models a run reports and exports, in place of its last round's."""
 
 
 class DivergedError(RunError):
@@ -28,11 +27,14 @@ def _rounds_are_done(state: State) -> bool:
 
 def _last_good(before: State, after: State) -> Pin | None:
     """Weights are known to work once they are evaluated, or trained from as `before`'s were."""
-    return None if after.checkpoint.evaluations else pin(before)
+    return None if after.checkpoint.evaluations else before.pin()
 
 
-STOPPING_RULES: list[Callable[[State], bool]] = [_rounds_are_done]
-PINNING_RULES: dict[str, Callable[[State, State], Pin | None]] = {LAST_GOOD: _last_good}
+STOPPING_RULES: list[Callable[[State], bool]] = [_rounds_are_done, patience.has_run_out]
+PINNING_RULES: dict[str, Callable[[State, State], Pin | None]] = {
+    LAST_GOOD: _last_good,
+    CHOSEN: patience.best_round,
+}
 """From the states before and after a round, to the round to keep: either, or one kept already."""
 
 
@@ -41,7 +43,7 @@ def is_over(state: State) -> bool:
 
 
 def reports_its_last_round(state: State) -> bool:
-    return _rounds_are_done(state) and CHOSEN not in state.checkpoint.pins
+    return state.plan.turn(state.round).final and CHOSEN not in state.checkpoint.pins
 
 
 def is_concluded(state: State) -> bool:
@@ -49,10 +51,6 @@ def is_concluded(state: State) -> bool:
     if reports_its_last_round(state):
         return state.checkpoint.final
     return is_over(state) and state.checkpoint.result is not None
-
-
-def pin(state: State) -> Pin:
-    return Pin(round=state.round, versions=state.checkpoint.versions)
 
 
 def with_pins(before: State, after: State) -> State:

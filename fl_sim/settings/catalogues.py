@@ -76,7 +76,8 @@ class Catalogue(Generic[Base]):
     def code(self, settings: Settings, root: str = "", as_loaded: bool = False) -> str:
         """A hash of a user's class. A built-in one has none."""
         read = loaded_code_digest if as_loaded else code_digest
-        return "" if self.is_built_in(settings) else read(self.find(settings, root))
+        name = getattr(settings, self.key)
+        return "" if self.is_built_in(settings) else read(self.find(settings, root), name)
 
     def spelt_out(self, settings: Settings, root: str = "") -> Settings:
         """With a built-in class's defaults, so that a run records the values that it used."""

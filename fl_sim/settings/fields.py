@@ -55,6 +55,18 @@ def is_weights_file(value: object) -> bool:
     return isinstance(value, str) and value.lower().endswith(".safetensors")
 
 
+def is_pickle(value: str) -> bool:
+    return value.lower().endswith((".pt", ".pth", ".bin", ".ckpt", ".pth.tar"))
+
+
+def is_weights_path(value: str) -> bool:
+    return (
+        is_weights_file(value)
+        or is_pickle(value)
+        or re.match(r"[/~]|\.\.?([/\\]|$)", value) is not None
+    )
+
+
 def _as_number(text: str) -> float | None:
     try:
         return float(text)
@@ -86,6 +98,16 @@ def _split_commas(value: object) -> object:
     return value
 
 
+def _three_numbers(value: object) -> object:
+    items = re.findall(r"[^\s,;()\[\]]+", value) if isinstance(value, str) else value
+    items = list(items) if isinstance(items, list | tuple) else [items]
+    if len(items) not in (1, 3):
+        raise ValueError("should be one number or three, with decimal points")
+    if any(abs(_as_number(str(item)) or 0) > 1 for item in items):
+        raise ValueError("should be for pixels from 0 to 1; divide it by 255")
+    return items * (3 // len(items))
+
+
 Whole = Annotated[int, BeforeValidator(_not_a_switch)]
 Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_switch)]
 Count = Annotated[Whole, Field(ge=1)]
@@ -96,6 +118,8 @@ Part = Annotated[Real, Field(ge=0, lt=1)]
 
 Side = Annotated[Whole, Field(ge=4, le=2048)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
+ByChannel = Annotated[tuple[Real, Real, Real], BeforeValidator(_three_numbers)]
+Spread = Annotated[tuple[Positive, Positive, Positive], BeforeValidator(_three_numbers)]
 Arguments = dict[str, Any]
 
 
@@ -110,6 +134,12 @@ class Settings(BaseModel):
     method_args: Annotated[Arguments, About(METHOD, "as hidden=64,scale=1.5", exported=True)] = {}
     aggregator: Annotated[str, About(METHOD, "a built-in server rule, or module:Class")] = "mean"
     aggregator_args: Annotated[Arguments, About(METHOD, "as lr=0.01,tau=0.001")] = {}
+    scope: Annotated[
+        Literal["federated", "alone", "pooled"],
+        About(
+            METHOD, "federated; alone, each client by itself; or pooled, one party with all images"
+        ),
+    ] = "federated"
     data: Annotated[
         str,
         About(
@@ -187,13 +217,21 @@ class Settings(BaseModel):
         str,
         About(
             MODEL,
-            "pretrained, a Hugging Face repository or a safetensors file",
-            is_path=is_weights_file,
+            "pretrained, a Hugging Face repository, or a file or folder",
+            is_path=is_weights_path,
         ),
     ] = ""
     image_size: Annotated[
         Side | None, About(MODEL, "side of the model's input; by default, the model's own")
     ] = None
+    mean: Annotated[
+        ByChannel | None,
+        About(MODEL, "of pixels from 0 to 1, as 0.5 or r,g,b; by default, the weights' own"),
+    ] = None
+    std: Annotated[Spread | None, About(MODEL, "their standard deviation, likewise")] = None
+    head_init: Annotated[
+        Literal["random", "closed-form"], About(MODEL, "random or closed-form")
+    ] = "random"
     rounds: Annotated[Count, About(TRAINING, "rounds of training", "free", onboard=True)] = 10
     fraction: Annotated[Share, About(TRAINING, "share of the clients that train in each round")] = (
         1.0
@@ -212,6 +250,20 @@ class Settings(BaseModel):
     augment: Annotated[
         Literal["none", "crop", "crop-flip"], About(TRAINING, "none, crop or crop-flip")
     ] = "none"
+    class_weights: Annotated[Literal["none", "balanced"], About(TRAINING, "none or balanced")] = (
+        "none"
+    )
+    schedule: Annotated[
+        Literal["constant", "cosine"], About(TRAINING, "constant, or cosine with a warm-up")
+    ] = "constant"
+    select_by: Annotated[
+        Literal["accuracy", "balanced-accuracy", "auc", "loss"],
+        About(TRAINING, "the validation score: accuracy, balanced-accuracy, auc or loss"),
+    ] = "accuracy"
+    patience: Annotated[
+        Count | None,
+        About(TRAINING, "evaluations without a gain before stopping at the best round"),
+    ] = None
     seed: Annotated[
         Whole,
         Field(ge=0, lt=2**63),
@@ -326,6 +378,10 @@ def consistent(settings: Settings) -> Settings:
         raise InputError(
             f"server-data = {settings.server_data}: a fraction must be between 0 and 1."
         )
+    if settings.scope == "pooled" and settings.federation:
+        raise InputError("scope = pooled is for simulation: on real sites, no image may leave.")
+    if settings.scope != "federated" and settings.server_data:
+        raise InputError(f"scope = {settings.scope} has no server to train on server-data.")
     if settings.momentum and settings.optimizer != "sgd":
         raise InputError(f"momentum applies to the optimizer sgd, not to {settings.optimizer}.")
     return settings

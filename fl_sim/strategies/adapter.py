@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from fl_sim.basics.errors import InputError
+from fl_sim.basics.errors import InputError, RunError
 from fl_sim.basics.locks import exclusive
 from fl_sim.protocol.plan import SERVER, Evaluation
 from fl_sim.protocol.wires import Wire
@@ -38,6 +38,10 @@ class Federated(Strategy):
 
         prepared = plan_simulation(resolve(validate(with_presets(settings, Path.cwd()))))
         plan = prepared.plan.model_copy(update={"own_loop": True, "equal_weights": equal_weights})
+        if plan.chooses_round:
+            raise InputError(
+                "`patience` needs fl-sim's own loop: Flower's cannot be stopped early."
+            )
         self._folder = folder = RunFolder(Path(plan.settings.out))
         if folder.has_progress():
             raise InputError(
@@ -87,7 +91,7 @@ class Federated(Strategy):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
-        self._state = rounds.after_training(self._state, self._read(replies))
+        self._state = self._advanced(rounds.after_training, replies)
         loss = self._state.checkpoint.record["train_loss"]
         return Wire().pack(self._state.shared), _metrics(train_loss=loss)
 
@@ -102,7 +106,7 @@ class Federated(Strategy):
         return self._send(rounds.evaluation_call(self._state), config, grid)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
-        state = rounds.after_evaluation(self._state, self._read(replies))
+        state = self._advanced(rounds.after_evaluation, replies)
         self._state = state.recording(seconds=round(time.monotonic() - self._started, 4))
         self._commit()
         evaluations = state.checkpoint.evaluations
@@ -133,9 +137,16 @@ class Federated(Strategy):
         self._outgoing = self._exchange.address(call, config)
         return self._outgoing.messages
 
-    def _read(self, replies: Iterable[Message]) -> Answers:
+    def _advanced(
+        self, step: Callable[[State, Answers], State], replies: Iterable[Message]
+    ) -> State:
         assert self._exchange and self._outgoing, "Flower configures a round before it aggregates"
-        return self._exchange.read(self._outgoing, replies)
+        try:
+            return step(self._state, self._exchange.read(self._outgoing, replies))
+        except RunError as error:
+            summary = unfinished(self._state.plan, self._folder, "failed", str(error))
+            self._folder.write_summary(summary)
+            raise
 
     def _commit(self) -> None:
         """After evaluation, since only then has a wrapper's noise been added."""

@@ -99,7 +99,9 @@ def _expand(table: dict[str, Any], path: Path, flags: RawSettings) -> Sweep:
     cells = []
     for name, (varying, searching) in axes.items():
         if clash := [
-            key for key in searching if key in varying or key in ("seed", "method", "target")
+            key
+            for key in searching
+            if key in varying or key in ("seed", "method", "target", "scope", "select-by")
         ]:
             raise InputError(
                 f"'{clash[0]}' cannot be searched: it is part of the grid, or not a hyperparameter."

@@ -47,6 +47,14 @@ class Run:
     def accuracies(self) -> dict[str, float]:
         return self.by_client("accuracy")
 
+    @property
+    def val_score(self) -> Any:
+        """The one that `select-by` names."""
+        if self.status != "completed":
+            return None
+        by_default = self.plan.settings.select_by == "accuracy"
+        return self.summary["val_accuracy" if by_default else "val_score"]
+
     def by_client(self, score: str) -> dict[str, float]:
         clients = self.summary["clients"].items()
         return {name: one[score] for name, one in clients if one[score] is not None}
@@ -91,11 +99,11 @@ class Row:
 
     @cached_property
     def validation(self) -> dict[str, float]:
-        """The mean validation accuracy of each point at which every seed finished."""
+        """The mean validation score of each point at which every seed finished."""
         return {
-            point: float(np.mean([run.summary["val_accuracy"] for run in runs]))
+            point: float(np.mean([run.val_score for run in runs]))
             for point, runs in self.candidates.items()
-            if all(run.summary.get("val_accuracy") is not None for run in runs)
+            if all(run.val_score is not None for run in runs)
         }
 
     @cached_property
@@ -105,10 +113,10 @@ class Row:
         fewest = {p: self.candidates[p] for p in lost if lost[p] == min(lost.values())}
         if not fewest:
             return next(iter(self.candidates))
-        comparable = (
-            not any(map(lost.get, fewest)) or next(iter(fewest.values()))[0].plan.server.n_val
-        )
-        return max(fewest, key=(self.validation if comparable else _on_common(fewest)).__getitem__)
+        plan = next(iter(fewest.values()))[0].plan
+        by_client = plan.settings.select_by == "accuracy" and not plan.server.n_val
+        scores = _on_common(fewest) if by_client and any(map(lost.get, fewest)) else self.validation
+        return (min if plan.settings.select_by == "loss" else max)(fewest, key=scores.__getitem__)
 
     @cached_property
     def runs(self) -> dict[int, Run]:

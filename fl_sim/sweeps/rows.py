@@ -11,6 +11,8 @@ from fl_sim.runs.summary import MEDICAL_METRICS
 from fl_sim.server.headlines import mean_of_defined
 from fl_sim.sweeps.results import Results, Row
 
+OVERALL_SCORES = ("accuracy", "balanced_accuracy", "auc")
+
 
 def spread(values: Sequence[float]) -> float | None:
     """The sample standard deviation."""
@@ -66,4 +68,10 @@ def row_values(row: Row, results: Results) -> dict[str, Any]:
         "inference_flops": flops.inference if flops else None,
         "clients_scored": sum(len(run.accuracies) for run in runs.values()),
         "clients_in_all": sum(len(run.summary["clients"]) for run in runs.values()),
+        **{
+            f"overall_{key}": mean_of_defined(
+                (run.summary["overall"] or {}).get(key) for run in runs.values()
+            )
+            for key in OVERALL_SCORES
+        },
     }

@@ -40,9 +40,7 @@ def check_sweep(sweep: Sweep, out: Path, runner: Runner) -> list[tuple[Cell, Pre
         try:
             prepared = runner.prepare(validate(raw))
             plan = prepared.plan
-            if cell.searched and not (
-                plan.server.n_val or any(held.n_val for held in plan.holdings.values())
-            ):
+            if cell.searched and not plan.has_validation:
                 raise InputError(
                     "a search chooses on the validation split, and there is none. "
                     "Raise `val-fraction`."

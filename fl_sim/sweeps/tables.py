@@ -8,7 +8,7 @@ from fl_sim.reports.table_formats import Table, byte_size
 from fl_sim.server.headlines import mean_of_defined
 from fl_sim.settings.layers import shown
 from fl_sim.sweeps.results import Results, Row, coverage_of
-from fl_sim.sweeps.rows import spread
+from fl_sim.sweeps.rows import OVERALL_SCORES, spread
 
 Values = list[tuple[Row, dict[str, Any]]]
 
@@ -41,6 +41,7 @@ def sweep_tables(results: Results, by_row: Values) -> list[Table]:
     tables = [
         _left_out_domains(results),
         _accuracy(results, by_row),
+        _overall(by_row),
         _medical(by_row),
         _costs(by_row),
         _search(results),
@@ -101,6 +102,18 @@ def _subset_note(results: Results) -> list[str]:
     return [f"On a seeded {100 * share:g}% of the images." for share in sorted(shares)]
 
 
+def _overall(by_row: Values) -> Table:
+    return Table(
+        "All the test images together, %",
+        ["Method", "Accuracy", "Balanced accuracy", "AUC"],
+        [
+            [_name(row, n), *(percent(n[f"overall_{key}"]) for key in OVERALL_SCORES)]
+            for row, n in by_row
+            if n["overall_accuracy"] is not None
+        ],
+    )
+
+
 def _medical(by_row: Values) -> Table:
     return Table(
         "Medical metrics, %",
@@ -158,13 +171,17 @@ def _costs(by_row: Values) -> Table:
 
 def _validation(row: Row, point: str) -> str:
     among = coverage_of(row.candidates[point]) if point in row.validation else ""
-    return percent(row.validation.get(point)) + (among and f" ({among})")
+    score = row.validation.get(point)
+    is_loss = score is not None and row.candidates[point][0].plan.settings.select_by == "loss"
+    return (f"{score:.3f}" if is_loss else percent(score)) + (among and f" ({among})")
 
 
 def _search(results: Results) -> Table:
+    names = {run.plan.settings.select_by for row in results.rows for run in row.runs.values()}
+    read = {name.replace("-", " ") + ", %" * (name != "loss") for name in names}
     return Table(
         "Search",
-        ["Method", "Values", "Validation accuracy, %", "Chosen"],
+        ["Method", "Values", f"Validation {' or '.join(sorted(read))}", "Chosen"],
         [
             [
                 row.label,

@@ -1,18 +1,22 @@
 """Building a method's model, and giving each of its tensors a role."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
+from fl_sim.basics.code_digests import loaded_code_digest
 from fl_sim.basics.errors import InputError, listing, suggestion
 from fl_sim.basics.seeds import derive_seed
 from fl_sim.models.factory import create_network
 from fl_sim.models.layers import tensors_of
 from fl_sim.models.weights import load_weights
 from fl_sim.protocol.plan import Job, Role, TensorSpec
+from fl_sim.training import closed_form
 from fl_sim.training.method import SPEEDUPS, Method
-from fl_sim.training.phases import WiredPhase
+from fl_sim.training.phases import ByClient, WiredPhase
 
 
 def build_model(method: Method, job: Job, pretrained: bool = True) -> nn.Module:
@@ -24,9 +28,12 @@ def build_model(method: Method, job: Job, pretrained: bool = True) -> nn.Module:
             settings.model, settings.model_args, len(job.classes), job.image_size
         )
         if pretrained and settings.weights:
-            load_weights(network, settings.weights, settings.model)
+            antialias = settings.model_args.get("antialias_positions", True)
+            load_weights(network, settings.weights, settings.model, antialias)
         try:
             model = method._assemble(network, job, pretrained)
+            if closed_form.starts_in_closed_form(settings) and isinstance(model, nn.Module):
+                closed_form.attach(model, job)
         except InputError as error:
             raise InputError(f"{settings.method} on {settings.model}: {error}") from error
     if not isinstance(model, nn.Module):
@@ -35,10 +42,11 @@ def build_model(method: Method, job: Job, pretrained: bool = True) -> nn.Module:
 
 
 def label_tensors(method: Method, model: nn.Module, job: Job) -> dict[str, TensorSpec]:
-    tensors, name = tensors_of(model), job.settings.method
+    """As the method has them, whatever the scope."""
+    tensors, name, solving = tensors_of(model), job.settings.method, closed_form.own_names(model)
     try:
-        private, frozen = set(method.private(model)), set(method.frozen(model))
-        statistics = set(method.statistic_names(model))
+        private, frozen = set(method.private(model)) - solving, set(method.frozen(model)) - solving
+        statistics = set(method.statistic_names(model)) | solving
     except InputError as error:
         raise InputError(f"{name} on {job.settings.model}: {error}") from error
     if unknown := sorted((private | frozen | statistics) - set(tensors)):
@@ -71,7 +79,9 @@ def label_tensors(method: Method, model: nn.Module, job: Job) -> dict[str, Tenso
 
 def phases_of(method: Method, model: nn.Module, job: Job) -> list[WiredPhase]:
     phases, name = list(method._phases(model, job) or ()), job.settings.method
-    if not phases or len({phase.name for phase in phases}) < len(phases):
+    if (not phases and name != "closed-form") or len({phase.name for phase in phases}) < len(
+        phases
+    ):
         raise InputError(f"{name}: plan_phases() must return phases with distinct names.")
     for phase in phases:
         if not isinstance(phase.rounds, int) or phase.rounds < 1:
@@ -83,7 +93,42 @@ def phases_of(method: Method, model: nn.Module, job: Job) -> list[WiredPhase]:
     fields: list[dict[str, Any]] = [
         vars(phase) | own | {"train": phase.train or method.train} for phase in phases
     ]
-    return [WiredPhase(**one) for one in fields]
+    wired = [WiredPhase(**one) for one in fields]
+    wired = [
+        replace(one, sends=_as_sets(one.sends), receives=_as_sets(one.receives)) for one in wired
+    ]
+    if not closed_form.own_names(model):
+        return wired
+    heads = {one for pair in closed_form.head_names(model) for one in pair}
+    heads_shared = not heads & {*method.private(model), *method.frozen(model)}
+    key = partial(code_key, method, job) if "features" in speedups_of(method) else None
+    return closed_form.with_solving(wired, model, job, key, heads_shared)
+
+
+def _as_sets(select: ByClient | None) -> ByClient | None:
+    return select and (lambda client: set(select(client)))
+
+
+def in_scope(specs: dict[str, TensorSpec], scope: str) -> dict[str, TensorSpec]:
+    """A client alone shares nothing, and one pooled party has nobody to keep anything from."""
+    roles = {"alone": {"shared": "private"}, "pooled": {"private": "shared"}}.get(scope, {})
+    return {
+        name: spec.model_copy(update={"role": roles.get(spec.role, spec.role)})
+        for name, spec in specs.items()
+    }
+
+
+def initialize(method: Method, model: nn.Module, job: Job) -> None:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(job.settings.seed, "shared start"))
+        method._initialize(model)
+
+
+def code_key(method: Method, job: Job) -> str:
+    """What a user's method adds to the name under which its network's features are cached."""
+    if is_built_in(type(method)):
+        return ""
+    return f"{method} {loaded_code_digest(type(method), job.settings.method)}"
 
 
 def speedups_of(method: Method) -> set[str]:

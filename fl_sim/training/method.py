@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
 from torch import nn
 
 from fl_sim.aggregation.aggregator import Aggregator
@@ -87,6 +88,10 @@ class Method:
     def _doubt(self, model: nn.Module) -> str:
         """Why a client's trained model may not be what the method promises."""
         return ""
+
+    def _merged(self, model: nn.Module) -> dict[str, np.ndarray]:
+        """The values that tensors must have once `_trim` has removed others."""
+        return {}
 
     def _trim(self, model: nn.Module) -> None:
         """Remove what an exported model does not need."""

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 
 from torch import nn
 
+from fl_sim.protocol.plan import Solving
 from fl_sim.training.feed import Feed, Reuse
 from fl_sim.training.trainer import Trainer
 
@@ -50,3 +51,4 @@ class WiredPhase(Phase):
     scheduled: bool = False
     """What a round does depends on how many there are, so a run cannot be extended."""
     notice: str = ""
+    solves: Solving | None = None

@@ -1,7 +1,8 @@
 """What a method trains with: one client's training images, for one round."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,11 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from fl_sim.data.batches import to_device
-from fl_sim.models.layers import classifier
+from fl_sim.models.layers import classifier, classifiers
 from fl_sim.models.speedups.replay import Replayer, can_replay
 from fl_sim.training.feed import Feed, Reuse, reuse_body
 from fl_sim.training.sampler import sample_batches
+from fl_sim.training.schedules import Cosine
 from fl_sim.training.step import fixed_statistics, take_step, training_only
 
 
@@ -32,6 +34,8 @@ class Trainer:
         reuse: Reuse | None = None,
         replayer: Replayer | None = None,
         may_skip_forward: bool = False,
+        schedule: Cosine | None = None,
+        validation: Feed | None = None,
     ) -> None:
         self.client = client
         self.round = server_round
@@ -43,6 +47,10 @@ class Trainer:
         self._reuse = reuse
         self._replayer = replayer
         self._may_skip_forward = may_skip_forward
+        self._schedule = schedule
+        self._validation = validation
+        self._groups: dict[int, tuple[dict[str, Any], float]] = {}  # with their full rates
+        self._rate_sum = 0.0  # of the steps taken, as multiples of the full rate
         self._loss_sum = torch.zeros((), device=feed.device)  # read once: reading waits for a GPU
         self._images_seen = 0
 
@@ -71,8 +79,10 @@ class Trainer:
             raise ValueError("nothing to train: no parameter that `only` names may change")
         reuse = self._reuse_for(model, parameters, epochs, steps)
         predict = self._feed.predictor(model, reuse, self._rng)
-        mover = (optimizer or self.optimizer)(parameters)
-        replayer = self._replayer if not (reuse or penalty) and can_replay(model) else None
+        mover = self._scheduled((optimizer or self.optimizer)(parameters))
+        # A recording would keep the first client's class weights.
+        plain = reuse or penalty or self._class_weights is not None
+        replayer = self._replayer if not plain and can_replay(model) else None
 
         def loss_of(images: Tensor, labels: Tensor) -> Tensor:
             return self._loss_of(model, lambda: model(images), labels)
@@ -136,15 +146,36 @@ class Trainer:
             "fused": self._feed.device.type in ("cpu", "cuda") or None,
         }
         if self._settings.optimizer == "sgd":
-            return SGD(parameters, momentum=self._settings.momentum, **options)
-        return (AdamW if self._settings.optimizer == "adamw" else Adam)(parameters, **options)
+            return self._scheduled(SGD(parameters, momentum=self._settings.momentum, **options))
+        kind = AdamW if self._settings.optimizer == "adamw" else Adam
+        return self._scheduled(kind(parameters, **options))
+
+    def _scheduled(self, optimizer: Optimizer) -> Optimizer:
+        for group in optimizer.param_groups if self._schedule else ():
+            self._groups.setdefault(id(group), (group, group["lr"]))
+        return optimizer
+
+    @cached_property
+    def _class_weights(self) -> Tensor | None:
+        if self._settings.class_weights == "none":
+            return None
+        feed = self._feed
+        weights = feed.objective.balancing_weights(feed.targets, len(feed.job.classes))
+        return to_device(weights, feed.device)
 
     def _epochs(self, epochs: int | None) -> int:
         return self._settings.local_epochs if epochs is None else epochs
 
     def _positions(self, epochs: int | None, steps: int | None) -> Iterator[np.ndarray]:
-        size = self._settings.batch_size
-        return sample_batches(len(self._feed), size, self._epochs(epochs), steps, self._rng)
+        """Drawing a batch moves the schedule on, so it reaches a method's own loop too."""
+        images, size, epochs = len(self._feed), self._settings.batch_size, self._epochs(epochs)
+        total = steps or epochs * math.ceil(images / size)
+        for step, positions in enumerate(sample_batches(images, size, epochs, steps, self._rng)):
+            factor = self._schedule.factor(step, total) if self._schedule else 1
+            for group, rate in self._groups.values():
+                group["lr"] = factor * rate
+            self._rate_sum += factor
+            yield positions
 
     def _labels(self, positions: np.ndarray) -> Tensor:
         return to_device(self._feed.targets[positions], self._feed.device)
@@ -152,7 +183,7 @@ class Trainer:
     def _loss_of(self, model: nn.Module, predict: Callable[[], Tensor], labels: Tensor) -> Tensor:
         # One image has no batch statistics, so BatchNorm uses its running ones.
         with fixed_statistics(model.modules() if len(labels) == 1 else ()), self._feed.autocast():
-            return self._feed.objective.loss(predict().float(), labels)
+            return self._feed.objective.loss(predict().float(), labels, self._class_weights)
 
     def _mean_loss(self) -> float | None:
         return float(self._loss_sum) / self._images_seen if self._images_seen else None
@@ -173,7 +204,11 @@ class Trainer:
 
 
 def _is_fixed_below_head(model: nn.Module, trained: list[nn.Parameter]) -> bool:
-    if not isinstance(model, VisionTransformer | ResNet) or getattr(model, "drop_rate", False):
+    if (
+        not isinstance(model, VisionTransformer | ResNet)
+        or getattr(model, "drop_rate", False)
+        or len(classifiers(model)) > 1
+    ):
         return False
     random = any(
         isinstance(module, DropPath | DropBlock2d | PatchDropout)

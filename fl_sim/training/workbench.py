@@ -9,37 +9,54 @@ import numpy as np
 import torch
 from torch import nn
 
-from fl_sim.basics.code_digests import loaded_code_digest
+from fl_sim.aggregation.closed_form import as_classifiers
 from fl_sim.basics.seeds import derive_rng, derive_seed
 from fl_sim.basics.tensor_files import Tensors
 from fl_sim.data.batches import Preprocessor
 from fl_sim.data.selections import ClientData, Selection
 from fl_sim.models.devices import is_unrepeatable, repeatable_kernels, seed_device
 from fl_sim.models.factory import preprocessing
-from fl_sim.models.layers import body_names, tensors_of
+from fl_sim.models.layers import body_names, classifiers, tensors_of
 from fl_sim.models.snapshots import Snapshot
 from fl_sim.models.speedups.class_token import use_class_token
 from fl_sim.models.speedups.lean_layers import use_lean_layers
 from fl_sim.models.speedups.onednn import use_onednn
 from fl_sim.models.speedups.replay import Replayer
-from fl_sim.protocol.plan import SERVER, Evaluation, Job, Role, Turn
-from fl_sim.training.assembly import build_model, is_built_in, label_tensors, phases_of, speedups_of
+from fl_sim.protocol.plan import POOL, SERVER, Evaluation, Job, Role, Turn
+from fl_sim.protocol.sums import pack_counts
+from fl_sim.training import closed_form
+from fl_sim.training.assembly import (
+    build_model,
+    code_key,
+    in_scope,
+    initialize,
+    is_built_in,
+    label_tensors,
+    phases_of,
+    speedups_of,
+)
 from fl_sim.training.feed import Feed, Reuse, reuse_body, weights_key
 from fl_sim.training.method import SPEEDUPS, Method
 from fl_sim.training.phases import WiredPhase
+from fl_sim.training.schedules import Cosine
 from fl_sim.training.step import untrained_norms
 from fl_sim.training.trainer import Trainer
 
 log = logging.getLogger("fl_sim")
 
 T = TypeVar("T")
+_OVER_ALL_IMAGES = ("balanced-accuracy", "auc")
 
 
 class Workbench:
     def __init__(self, method: Method, job: Job, device: torch.device, speedups: bool) -> None:
         self.method, self.job, self.device = method, job, device
         self.model = build_model(method, job)
-        self.specs = label_tensors(method, self.model, job)
+        self._roles = label_tensors(method, self.model, job)
+        self.specs = in_scope(self._roles, job.settings.scope)
+        if job.settings.scope == "alone":  # there is no server to do it
+            initialize(method, self.model, job)
+        self.heads = closed_form.head_names(self.model)
         self._initial = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
         self._speedups = speedups_of(method) & set(SPEEDUPS if speedups else ())
         if "layers" in self._speedups:
@@ -96,6 +113,11 @@ class Workbench:
         if not self._frozen_in_place:
             self._fill(self.names("frozen"), {})
         self._fill(self.names("private"), private)
+        if (head := shared.get(closed_form.HEAD, private.get(closed_form.HEAD))) is not None:
+            solved = as_classifiers(head, self.heads)
+            self._fill(
+                [name for name in solved if name not in shared and name not in private], solved
+            )
         self._shared_in_place, self._frozen_in_place = shared, True
         self._loaded = shared, private
 
@@ -117,8 +139,13 @@ class Workbench:
 
     def train(self, client: str, turn: Turn, data: ClientData) -> Trainer:
         phase = self.phases[turn.phase]
-        moving = {*self.names("private"), *self.sent_by(client, phase)}
-        locked = [tensor for name, tensor in self._tensors.items() if name not in moving]
+        sent = phase.sends(client) if phase.sends else self._roles
+        locked = [
+            self._tensors[name]
+            for name, spec in self._roles.items()
+            if spec.role == "frozen" or (spec.role == "shared" and name not in sent)
+        ]
+        validation = self.feed(data["val"]) if len(data.get("val", ())) else None
 
         def attempt() -> Trainer:
             rng, feed = self._begin(client, turn, "train"), self.feed(data["train"])
@@ -132,6 +159,8 @@ class Workbench:
                 reuse,
                 self._replayer,
                 "features" in self._speedups,
+                self._schedule(turn),
+                validation,
             )
             self._shared_in_place = None
             self._frozen_in_place &= not self._snapshot
@@ -143,15 +172,18 @@ class Workbench:
     def personalize(self, client: str, turn: Turn, data: ClientData) -> None:
         """Make the model in place the one that is evaluated."""
         phase = self.phases[turn.phase]
+        party = (
+            POOL if self.job.settings.scope == "pooled" else client
+        )  # whose images `data` trains on
 
         def attempt(change: Callable[[nn.Module, Trainer], None]) -> None:
-            rng, feed = self._begin(client, turn, "evaluate"), self.feed(data["train"])
+            rng, feed = self._begin(client, turn, "evaluate", party), self.feed(data["train"])
             self._shared_in_place, self._frozen_in_place = None, False
             change(
                 self.model,
                 Trainer(
                     feed,
-                    client,
+                    party,
                     turn.round,
                     rng,
                     (),
@@ -161,7 +193,7 @@ class Workbench:
                 ),
             )
 
-        if phase.personalize and client != SERVER:
+        if phase.personalize and party != SERVER:
             self._repeatably(partial(attempt, phase.personalize))
         elif self._ready_to_score:  # visiting every layer takes as long as scoring a small client
             self._turn_to(client, turn, "evaluate")
@@ -209,7 +241,14 @@ class Workbench:
             split: feed.objective.score(logits[split], feed.targets)
             for split, feed in feeds.items()
         }
-        return Evaluation(**scores, observed=observed, warning=warning), logits.get("test")
+        sums = {
+            split: pack_counts(feed.objective.sums(logits[split], feed.targets))
+            for split, feed in feeds.items()
+            if feed.objective.sum_shapes(len(self.job.classes))
+            and (turn.final if split == "test" else self.job.settings.select_by in _OVER_ALL_IMAGES)
+        }
+        evaluation = Evaluation(**scores, observed=observed, warning=warning, sums=sums)
+        return evaluation, logits.get("test")
 
     def _logits(self, feed: Feed, reuse: Reuse | None) -> np.ndarray:
         predict = feed.predictor(self.model, reuse)
@@ -218,20 +257,28 @@ class Workbench:
                 torch.cat([predict(positions) for positions in feed.passes()]).float().cpu().numpy()
             )
 
-    def _turn_to(self, client: str, turn: Turn, purpose: str) -> None:
+    def _turn_to(self, client: str, turn: Turn, purpose: str, party: str = "") -> None:
         seed = self.job.settings.seed
-        seed_device(self.device, derive_seed(seed, purpose, turn.round, client, "layers"))
+        seed_device(self.device, derive_seed(seed, purpose, turn.round, party or client, "layers"))
         if route := self.phases[turn.phase].route:
             route(client)
 
-    def _begin(self, client: str, turn: Turn, purpose: str) -> np.random.Generator:
+    def _begin(self, client: str, turn: Turn, purpose: str, party: str = "") -> np.random.Generator:
         """Make the model ready to be trained."""
-        self._turn_to(client, turn, purpose)
+        self._turn_to(client, turn, purpose, party)
         self.model.train()
         self._ready_to_score = False
         for norm in untrained_norms(self.model):
             norm.eval()
-        return derive_rng(self.job.settings.seed, purpose, turn.round, client)
+        return derive_rng(self.job.settings.seed, purpose, turn.round, party or client)
+
+    def _schedule(self, turn: Turn) -> Cosine | None:
+        phase, phases = self.phases[turn.phase], list(self.phases.values())
+        if self.job.settings.schedule == "constant" or phase.scheduled:
+            return None
+        return Cosine(
+            turn.round - sum(one.rounds for one in phases[: phases.index(phase)]), phase.rounds
+        )
 
     def _reuse(self, client: str, phase: WiredPhase) -> Reuse | None:
         if phase.reuse:
@@ -244,6 +291,8 @@ class Workbench:
         """If all clients have one body throughout the phase, its features can be kept on disk."""
         if phase.personalize or not hasattr(self.model, "forward_features"):
             return None
+        if len(classifiers(self.model)) > 1:
+            return None
         body = {name for name in body_names(self.model) if self.specs[name].kind != "statistic"}
         if changing := body.difference(self.names("frozen")):
             narrowed = (
@@ -251,6 +300,6 @@ class Workbench:
             )
             if not narrowed or any(changing & {*self.sent_by(c, phase)} for c in self.job.clients):
                 return None
-        kind = type(self.method)
-        own_code = "" if is_built_in(kind) else f"{self.method} {loaded_code_digest(kind)}"
-        return reuse_body(self.model, weights_key(self.model, body) + own_code)
+        return reuse_body(
+            self.model, weights_key(self.model, body) + code_key(self.method, self.job)
+        )

@@ -7,6 +7,7 @@ from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fl_sim.models.lora import LoraLinear
 from fl_sim.models.prefix import PrefixAttention, attend, is_plain
 from fl_sim.models.speedups.onednn import linear
 
@@ -36,7 +37,7 @@ def _first_token_of(block: Any, x: Tensor) -> Tensor:
 def _attend_from_first(layer: Any, x: Tensor) -> Tensor:
     qkv = layer.qkv
     sizes = [qkv.out_features // 3, 2 * qkv.out_features // 3]
-    weights = qkv.weight.split(sizes)
+    weights = (qkv.merged_weight() if isinstance(qkv, LoraLinear) else qkv.weight).split(sizes)
     biases = (None, None) if qkv.bias is None else qkv.bias.split(sizes)
     query = functional.linear(x[:, :1], weights[0], biases[0])
     linear_in_tokens = not isinstance(layer, PrefixAttention) and type(layer.k_norm) is nn.Identity

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fl_sim.models.lora import LoraLinear
+
 _LEAST_MULTIPLICATIONS = 2_000_000  # below this, oneDNN's set-up costs more than it saves
 
 
@@ -91,3 +93,6 @@ def use_onednn(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__ = OneDnnLinear
+
+        elif type(module) is LoraLinear:
+            module.product = linear

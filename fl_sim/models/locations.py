@@ -1,0 +1,86 @@
+"""Where the setting `weights` points: a file, a folder, or a repository on Hugging Face."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError
+
+from fl_sim.basics.errors import InputError, listing
+from fl_sim.models.factory import MINI, timm_config
+from fl_sim.settings.fields import is_pickle, is_weights_file, is_weights_path
+
+_FILE_NAMES = ("model.safetensors", "open_clip_model.safetensors")
+
+
+def weights_file(weights: str, model: str) -> Path:
+    """The local file that the setting means, downloaded if need be."""
+    if is_weights_path(weights):
+        return _existing(Path(weights))
+    if weights == "pretrained":
+        repository = None if model == MINI else timm_config(model).hf_hub_id
+        if not repository:
+            raise InputError(f"{model} has no pretrained weights. Choose a `model` that has.")
+        return _download(repository)
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", weights):
+        raise InputError(
+            f"weights = '{weights}' is not `pretrained`, a Hugging Face repository such as "
+            "facebook/dinov2-small, or a file or a folder that exists."
+        )
+    return _download(weights)
+
+
+def companion_file(weights: str, name: str) -> Path | None:
+    """A file that is kept with the weights, if it can be had."""
+    if is_weights_path(weights):
+        file = (Path(weights) if Path(weights).is_dir() else Path(weights).parent) / name
+        return file if file.is_file() else None
+    with suppress(Exception):  # the hub's client has no common base for its network errors
+        found = try_to_load_from_cache(weights, name)
+        if found is None or isinstance(found, str):  # else it is known to be absent
+            return Path(found or hf_hub_download(weights, name))
+    return None
+
+
+def _existing(file: Path) -> Path:
+    if not file.is_file():
+        raise InputError(f"the weights file {file} does not exist.")
+    return file
+
+
+def file_in_folder(folder: Path) -> Path:
+    files = sorted(file for file in folder.iterdir() if not file.name.startswith("."))
+    usual = [
+        folder / name for name in (*_FILE_NAMES, "pytorch_model.bin") if (folder / name).is_file()
+    ]
+    found = (
+        usual[:1]
+        or [file for file in files if is_weights_file(file.name)]
+        or [file for file in files if is_pickle(file.name)]
+    )
+    if len(found) != 1:
+        held = listing(file.name for file in found) or "no .safetensors, .pth or .bin file"
+        raise InputError(f"the folder {folder} holds {held}. Give one file as `weights`.")
+    return found[0]
+
+
+def _download(repository: str) -> Path:
+    for name in _FILE_NAMES:
+        if isinstance(found := try_to_load_from_cache(repository, name), str):
+            return Path(found)
+    cause = "it has no safetensors file, and another party's pickle is never loaded."
+    remedy = "If you trust it, download its checkpoint, and give that file as `weights`."
+    for name in _FILE_NAMES:
+        try:
+            return Path(hf_hub_download(repository, name))
+        except RemoteEntryNotFoundError:
+            continue
+        except GatedRepoError:
+            cause = "the repository is gated."
+            remedy = f"Ask for access at huggingface.co/{repository}, then run `hf auth login`."
+        except Exception as error:  # the hub's client has no common base for its network errors
+            cause = str(error).strip().partition("\n")[0]
+            remedy = "Check the name and the network, or give a file or a folder as `weights`."
+        break
+    raise InputError(f"cannot fetch the weights {repository} from Hugging Face: {cause}\n{remedy}")

@@ -1,0 +1,30 @@
+"""Tables of counts as text. Most cells are 0, so they are compressed."""
+
+import base64
+import math
+import zlib
+from collections.abc import Mapping
+
+import numpy as np
+
+Counts = dict[str, np.ndarray]
+
+
+def pack_counts(counts: Counts) -> dict[str, str]:
+    return {
+        name: base64.b64encode(zlib.compress(table.astype("<u4").tobytes())).decode()
+        for name, table in counts.items()
+    }
+
+
+def unpack_counts(packed: Mapping[str, str], shapes: Mapping[str, tuple[int, ...]]) -> Counts:
+    """Raises a ValueError unless each is a table of its shape."""
+    counts = {}
+    for name, text in packed.items():
+        try:
+            most = 4 * math.prod(shapes[name]) + 1  # or a few bytes could fill the memory
+            raw = zlib.decompressobj().decompress(base64.b64decode(text), most)
+            counts[name] = np.frombuffer(raw, "<u4").reshape(shapes[name]).astype(np.int64)
+        except (KeyError, ValueError, zlib.error) as error:
+            raise ValueError(f"its sums are unreadable ({error})") from error
+    return counts

@@ -1,0 +1,76 @@
+"""What can be said of a run before it starts."""
+
+import math
+from collections import Counter
+from pathlib import Path
+
+from timm.models import VisionTransformer
+
+from fl_sim.aggregation.closed_form import HeadRule
+from fl_sim.aggregation.registry import aggregators
+from fl_sim.basics.errors import listing
+from fl_sim.models.factory import model_implied_by
+from fl_sim.protocol.plan import Plan
+from fl_sim.training.workbench import Workbench
+
+# The highest rates at which all of a pretrained network is usually fine-tuned, by whether it is a
+# ViT and whether the optimizer is SGD.
+_SAFE_RATES = {(True, False): 1e-4, (True, True): 5e-3, (False, False): 2e-3, (False, True): 0.1}
+
+
+def warnings_on(bench: Workbench, plan: Plan) -> list[str]:
+    settings, warnings = plan.settings, []
+    sizes = {n: math.prod(s.shape) for n, s in plan.tensors.items() if s.kind == "parameter"}
+    mostly_frozen = 2 * sum(sizes.get(name, 0) for name in plan.names("frozen")) > sum(
+        sizes.values()
+    )
+    if mostly_frozen and not settings.weights:
+        warnings.append(
+            f"{settings.method} freezes a network whose weights are random. "
+            "Set `weights` for a real result."
+        )
+    is_vit = any(isinstance(module, VisionTransformer) for module in bench.model.modules())
+    safe = _SAFE_RATES[is_vit, settings.optimizer == "sgd"]
+    if settings.weights and not mostly_frozen and settings.lr > safe:
+        warnings.append(
+            f"{settings.method} fine-tunes all of a pretrained network at lr = {settings.lr:g}, "
+            f"which can wreck its features. Try {safe / 5:g}, or the preset `pretrained`."
+        )
+    if plan.heads and not plan.has_validation and HeadRule.of(settings).validates:
+        warnings.append(
+            "there are no validation images, so the closed-form head's shrinkage and temperature "
+            "are not chosen, and it will be overconfident. Raise `val-fraction`."
+        )
+    if settings.scope == "federated":
+        warnings += aggregators.create(settings)._warnings(plan.clients_per_round)
+    for phase in plan.phases if settings.aggregator != "mean" else ():
+        senders = Counter(name for sent in phase.sends.values() for name in sent)
+        if some := [name for name, count in senders.items() if 1 < count < len(phase.sends)]:
+            warnings.append(
+                f"in the phase '{phase.name}', only some clients send {listing(some, most=3)}, "
+                f"so those get the mean, and not {settings.aggregator}."
+            )
+    return warnings
+
+
+def notes_on(bench: Workbench) -> list[str]:
+    settings = bench.job.settings
+    federated = settings.scope == "federated"
+    notes = [phase.notice for phase in bench.phases.values() if phase.notice and federated]
+    if settings.target and bench.weight_names("private"):
+        notes.append(
+            f"{settings.method} has no model for an unseen domain, "
+            "so the target is left out but not scored."
+        )
+    if (
+        settings.weights
+        and not (settings.mean and settings.std)
+        and not model_implied_by(settings.weights)
+    ):
+        notes.append(
+            f"no normalization was found with {Path(settings.weights).name}, so it is the default "
+            f"for {settings.model}. If the weights expect another, set `mean` and `std`."
+        )
+    if settings.aggregator != "mean" and not federated:
+        notes.append(f"scope = {settings.scope} combines no uploads, so `aggregator` is ignored.")
+    return notes

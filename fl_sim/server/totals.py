@@ -1,0 +1,62 @@
+"""The clients' sums added up, and the scores over all their images together."""
+
+from dataclasses import replace
+from typing import Any
+
+from fl_sim.objectives.registry import objective_for
+from fl_sim.protocol.messages import Report
+from fl_sim.protocol.plan import SERVER, Plan
+from fl_sim.protocol.sums import Counts, pack_counts, unpack_counts
+from fl_sim.server.calls import Answers
+from fl_sim.server.headlines import mean_of_defined, validation_scores
+from fl_sim.server.state import State
+
+Totals = dict[str, dict[str, str]]
+_KEPT_BY_CLIENT = ("confusion",)  # the others would make a checkpoint grow with the clients
+
+
+def add_sums(plan: Plan, totals: Totals, answers: Answers) -> tuple[Totals, Answers]:
+    """The new totals, and the answers without their large sums. Bad sums fail their client."""
+    added = {split: unpacked(plan, packed) for split, packed in totals.items()}
+    reports, own = dict(answers.reports), answers.reports.get(SERVER, Report(client=SERVER))
+    for name, report in answers.succeeded().items():
+        if not report.evaluation:
+            continue
+        try:
+            sums = {split: unpacked(plan, one) for split, one in report.evaluation.sums.items()}
+        except ValueError as error:
+            reports[name] = Report(client=name, error=str(error)[:500])
+            continue
+        # The target is no client, and validation is the server's alone if it has images for it.
+        validates = (name == SERVER) == bool(own.evaluation and own.evaluation.val)
+        for split in sums.keys() & {*["test"] * (name != SERVER), *["val"] * validates}:
+            before = added.get(split, {})
+            added[split] = {key: before.get(key, 0) + table for key, table in sums[split].items()}
+        test = report.evaluation.sums.get("test", {})
+        kept = {"test": {key: test[key] for key in _KEPT_BY_CLIENT}} if test else {}
+        evaluation = report.evaluation.model_copy(update={"sums": kept})
+        reports[name] = report.model_copy(update={"evaluation": evaluation})
+    packed = {split: pack_counts(added[split]) for split in sorted(added)}
+    return packed, replace(answers, reports=reports)
+
+
+def unpacked(plan: Plan, packed: dict[str, str], whole: bool = True) -> Counts:
+    shapes = objective_for(plan.settings).sum_shapes(len(plan.job.classes))
+    if whole and packed.keys() != shapes.keys():
+        raise ValueError("it sent the wrong set of sums")
+    return unpack_counts(packed, shapes)
+
+
+def overall_scores(state: State, split: str) -> dict[str, Any] | None:
+    if not (packed := state.checkpoint.totals.get(split)):
+        return None
+    plan = state.plan
+    return objective_for(plan.settings).overall(unpacked(plan, packed), plan.job.classes)
+
+
+def validation_score(state: State) -> float | None:
+    """The one that `select-by` names. A small client lacks classes, so two are over all images."""
+    name = state.plan.settings.select_by.replace("-", "_")
+    if name in ("balanced_accuracy", "auc") and (overall := overall_scores(state, "val")):
+        return mean_of_defined([overall[name]])
+    return mean_of_defined(one[name] for one in validation_scores(state.checkpoint.evaluations))

@@ -1,0 +1,163 @@
+"""The client's side of a closed-form head, which is a method and a start for any other."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+
+import numpy as np
+import torch
+from threadpoolctl import threadpool_limits
+from torch import Tensor, nn
+
+from fl_sim.aggregation.closed_form import PART, SENT, HeadRule, as_classifiers
+from fl_sim.basics.errors import InputError
+from fl_sim.basics.tensor_files import Tensors
+from fl_sim.models.layers import body_names, classifiers, names_of, overwrite, tensors_of
+from fl_sim.protocol.plan import Job, Solving
+from fl_sim.settings.fields import Settings
+from fl_sim.training.feed import Reuse, weights_key
+from fl_sim.training.phases import ByClient, WiredPhase
+from fl_sim.training.trainer import Trainer
+
+HEAD = f"{PART}.head"
+_PHASE_NAMES = {"statistics": "closed-form", "losses": "closed-form choice"}
+
+
+def starts_in_closed_form(settings: Settings) -> bool:
+    return "closed-form" in (settings.head_init, settings.method)
+
+
+def attach(model: nn.Module, job: Job) -> None:
+    """Give the model the buffers in which statistics and solutions travel."""
+    head, *_ = heads = classifiers(model)
+    if not all(isinstance(one, nn.Linear) and one.bias is not None for one in heads):
+        raise InputError("a closed-form head needs a linear classifier with a bias.")
+    model.add_module(PART, part := nn.Module())
+    shapes = HeadRule.of(job.settings).shapes(
+        len(job.classes), head.get_parameter("weight").shape[1]
+    )
+    for name, shape in shapes.items():
+        part.register_buffer(name, torch.zeros(shape))
+
+
+def own_names(model: nn.Module) -> set[str]:
+    return {name for name in tensors_of(model) if name.startswith(f"{PART}.")}
+
+
+def head_names(model: nn.Module) -> tuple[tuple[str, str], ...]:
+    """Of each classifier, a second model's included."""
+    owners = [one for one in model.children() if type(one) is type(model)]
+    heads = [head for owner in (model, *owners) for head in classifiers(owner)]
+    return tuple(
+        (min(names_of(model, [head.weight])), min(names_of(model, [head.bias])))
+        for head in (heads if hasattr(model, PART) else ())
+    )
+
+
+def with_solving(
+    phases: list[WiredPhase],
+    model: nn.Module,
+    job: Job,
+    key: Callable[[], str] | None,
+    heads_shared: bool,
+) -> list[WiredPhase]:
+    """The rounds that solve for the head, and then a method's own.
+
+    `key` adds to the name under which features are cached. Without it they are not, and a client
+    is evaluated through the model's own `forward`.
+    """
+    rule, own = HeadRule.of(job.settings), own_names(model)
+    embed = partial(_classifier_input, model)
+
+    @cache
+    def reuse() -> Reuse:
+        name = weights_key(model, body_names(model) - own) + key() if key else ""
+        return Reuse(embed, lambda _, features: classifiers(model)[0](features), name)
+
+    def solving(step: Solving) -> WiredPhase:
+        needed = ["head", "log_prior", "choice", *["candidates"] * (step == "losses")]
+        return WiredPhase(
+            _PHASE_NAMES[step],
+            1,
+            train=partial(_contribute, rule, step, reuse, job.settings.scope == "alone"),
+            personalize=partial(_add_own_prior, rule) if rule.prior == "own" else None,
+            sends=lambda _: {f"{PART}.{name}" for name in SENT[step]},
+            receives=lambda _: {f"{PART}.{name}" for name in needed},
+            route=phases[0].route if phases else None,
+            reuse=lambda _: reuse() if key else None,
+            everyone=True,
+            scheduled=True,
+            solves=step,
+        )
+
+    rest = set(tensors_of(model)) - own
+
+    def narrowed(select: ByClient | None, *more: str) -> ByClient:
+        return lambda client: {*(rest.intersection(select(client)) if select else rest), *more}
+
+    # A head that is private or frozen takes the solution as its initial value, on the client.
+    start = () if heads_shared else (HEAD,)
+    return [
+        solving("statistics"),
+        *([solving("losses")] if rule.validates else []),
+        *(
+            replace(one, sends=narrowed(one.sends), receives=narrowed(one.receives, *start))
+            for one in phases
+        ),
+    ]
+
+
+def _classifier_input(model: nn.Module, images: Tensor) -> Tensor:
+    """Through the model's own `forward`. Distilled DeiT's two classifiers act on their mean."""
+    seen: list[Tensor] = []
+    hooks = [
+        head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+        for head in classifiers(model)
+    ]
+    try:
+        model.forward(images)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return torch.stack(seen).mean(dim=0)
+
+
+def _held(model: nn.Module) -> Tensors:
+    return {name: one.cpu().numpy() for name, one in model.get_submodule(PART).named_buffers()}
+
+
+def _store(module: nn.Module, tensors: Tensors) -> None:
+    overwrite(module, {name: torch.from_numpy(values) for name, values in tensors.items()})
+
+
+def _contribute(
+    rule: HeadRule,
+    step: Solving,
+    reuse: Callable[[], Reuse],
+    alone: bool,
+    model: nn.Module,
+    trainer: Trainer,
+) -> None:
+    part, held = model.get_submodule(PART), _held(model)
+    feed = trainer._feed if step == "statistics" else trainer._validation
+    classes = len(held["counts"])
+    if feed is None:
+        return
+    features = feed.embeddings(model, reuse()).cpu().numpy()
+    with threadpool_limits(1, "blas"):  # or the last bits would follow the number of cores
+        if step == "statistics":
+            _store(part, rule.statistics(features, feed.targets, classes))
+        else:
+            counts = np.bincount(trainer._feed.targets, minlength=classes)
+            _store(part, rule.losses(held, features, feed.targets, counts))
+        if alone:
+            _store(part, solved := rule.solved(_held(model), step))
+            _store(model, as_classifiers(solved["head"], head_names(model)))
+
+
+def _add_own_prior(rule: HeadRule, model: nn.Module, trainer: Trainer) -> None:
+    held = _held(model)
+    counts = np.bincount(trainer._feed.targets, minlength=len(held["log_prior"]))
+    head = held["head"].copy()
+    head[:, -1] += rule.own_log_prior(held, counts, held["choice"][2]) - held["log_prior"]
+    _store(model, as_classifiers(head, head_names(model)))
