@@ -131,6 +131,15 @@ class Payload:
         ),
         (lambda: vit(global_pool="avg").state_dict(), "global_pool=avg"),
         (lambda: vit(init_values=0.1).state_dict(), "init_values=1"),
+        (lambda: vit(reg_tokens=4).state_dict(), "with registers"),
+        (
+            lambda: (
+                vit().state_dict()
+                | {"dist_token": torch.ones(1), "pos_embed": torch.ones(1, 6, 16)}
+            ),
+            "distilled DeiT",
+        ),
+        (lambda: timm.create_model("test_resnet").state_dict(), "`pretrained` for this model"),
         (lambda: vit(embed_dim=32, depth=3).state_dict(), "width 32 and depth 3"),
     ],
 )
@@ -139,6 +148,11 @@ def test_a_checkpoint_that_does_not_fit_is_refused_with_its_remedy(content, reme
     with pytest.raises(fl_sim.InputError, match=remedy):
         load_weights(vit(), "w.pth", "vit_mini")
     assert not Path("ran").exists()
+
+
+def test_resampled_patches_are_a_warning(tiny):
+    save_file(vit(patch_size=2).state_dict(), "w.safetensors")
+    assert "patches of 2 pixels" in prepare(tiny | {"weights": "w.safetensors"}).plan.warnings[0]
 
 
 def write_timm_folder():
@@ -210,7 +224,18 @@ def hub(monkeypatch):
     [
         {"weights": "someone/model"},
         {"weights": "hf-hub:someone/model"},
-        {"model": "hf_hub:someone/model"},
+        {
+            "model": "hf_hub:someone/model",
+            "preset": "closed-form",
+            "method": "fedavg",
+            "image_size": 8,
+        },
+        {
+            "weights": "someone/model",
+            "model": "vit_tiny_patch16_224",
+            "image_size": 8,
+            "model_args": "embed_dim=16,depth=2,patch_size=4,mlp_ratio=2",
+        },
     ],
 )
 def test_any_transformers_vit_is_built_from_its_config(hub, given):

@@ -164,3 +164,25 @@ def test_real_sites_give_the_simulations_bits_and_its_export(sites, given):
     assert "repeat" not in command("export", "b", "--out", "real-model")[2]
     command("export", "simulated", "--client", "b", "--out", "model")
     np.testing.assert_equal(*(load_file(f"{m}/model.safetensors") for m in ("model", "real-model")))
+
+
+def test_classes_that_a_client_alone_lacks_are_not_taken_for_divergence(closed):
+    summary = fl_sim.run(**closed | {"data": "digits", "alpha": 0.1}, scope="alone")
+    assert "diverged" not in str(summary["warnings"])
+
+
+def test_without_validation_the_prior_does_not_drown_the_ridge_rule(closed):
+    settings = closed | {"data": "digits", "method_args": "rule=ridge", "model_args": ""}
+    chosen = fl_sim.run(**settings | {"out": "chosen"})["overall"]["accuracy"]
+    summary = fl_sim.run(**settings | {"val_fraction": 0})
+    assert summary["overall"]["accuracy"] > chosen / 2 > 20
+    assert "no validation images" in str(summary["warnings"])
+
+
+def test_a_run_says_when_training_never_beat_the_head(closed):
+    given = {"method": "fedavg", "head_init": "closed-form", "lr": 1, "select_by": "loss"}
+    summary = fl_sim.run(**closed | given, patience=1)
+    assert (summary["reported_round"], "no trained round beat" in summary["warnings"][-1]) == (
+        2,
+        True,
+    )

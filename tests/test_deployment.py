@@ -263,3 +263,39 @@ def test_two_sites_on_loopback_reach_the_simulations_bits_and_take_their_models_
     ]
     assert set(sent[2]["tensors"]) == set(load_file("real/shared.safetensors"))
     assert "train 2" in host.log.read_text()
+
+
+@pytest.mark.slow
+def test_two_sites_give_the_simulations_bits_under_a_rule_and_an_absent_one_catches_up(programs):
+    data, kits = (
+        write_domains(Path("data").absolute(), ["a", "b"]),
+        provision(port=(port := free_port())),
+    )
+    programs.start([*FL_SIM, "serve", kits / "server"])
+    wait_for(lambda: is_listening(port))
+
+    def site(name, *words):
+        return programs.start([*FL_SIM, "site", kits / name, "--data", data / name, *words])
+
+    def both(name, **given):
+        fl_sim.run(**TINY | given, federation=kits / "server", out=name)
+        fl_sim.run(**TINY | given, data=data, partition="domain", out=f"{name}-simulated")
+        assert outcome(name, states=False) == outcome(f"{name}-simulated", states=False)
+
+    _, b = site("a"), site("b")
+    both("scaffold", method="scaffold", aggregator="fedadam")
+    lora = {"method": "lora", "head_init": "closed-form", "rounds": 1}
+    both("lora", **lora)
+
+    b.terminate()
+    b.wait(60)
+    longer = TINY | lora | {"rounds": 2, "federation": kits / "server", "out": "lora"}
+    assert fl_sim.run(**longer, site_timeout=5)["clients_scored"] == 1
+    b = site("b", "--once")
+    assert fl_sim.run(**longer)["clients_scored"] == 2
+    assert b.wait(120) == 0
+    assert command("export", kits / "b", "--out", "model")[0] == 0
+    assert (
+        json.loads(Path("model/model.json").read_text()).items()
+        >= {"round": 4, "finished": True}.items()
+    )

@@ -305,3 +305,15 @@ def test_the_commands_and_the_sdk_of_real_sites_take_their_arguments():
 @pytest.mark.parametrize("words", ["--help", "-h", "run --help", "site -h"])
 def test_help_is_no_error(programs, words):
     assert "fl-sim" in programs.finish([*FL_SIM, *words.split()])
+
+
+@dataclass(frozen=True)
+class Wrapping(fl_sim.Method):
+    def build(self, model):
+        return torch.nn.Sequential(model, torch.nn.Identity())
+
+
+def test_a_method_may_wrap_the_network(tiny):
+    assert fl_sim.run(**tiny, method=Wrapping)["left_out"] == []
+    assert command("export", "run", "--out", "model")[0] == 0
+    assert fl_sim.load("model")(torch.zeros(1, 3, 8, 8)).shape == (1, 3)

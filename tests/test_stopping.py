@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 from samples import command, flags, metrics, shared
 
 import fl_sim
+from fl_sim.runs.folder import RunFolder
 from fl_sim.server import stopping
 
 
@@ -76,3 +77,11 @@ def test_a_search_reads_the_score_that_select_by_names(tiny):
         )
     command("report", "run")
     assert "| scale=2 | 0.200 | yes |" in Path("run/table.md").read_text()
+
+
+def test_going_back_from_a_divergence_keeps_the_best_round(tiny):
+    given = {"method": "faulty:Poisoned", "method_args": "round=3", "eval_every": 2, "patience": 9}
+    with pytest.raises(fl_sim.RunError, match="Round 2 is the last good one"):
+        fl_sim.run(**tiny | given | {"rounds": 6})
+    assert RunFolder(Path("run")).read_state().checkpoint.pins["chosen"].round == 2
+    assert fl_sim.run(**tiny | given)["reported_round"] == 2

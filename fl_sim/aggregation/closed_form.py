@@ -10,7 +10,8 @@ import numpy as np
 from pydantic import Field
 
 from fl_sim.basics.tensor_files import Tensors
-from fl_sim.settings.fields import Positive, Real, Settings
+from fl_sim.settings.fields import Settings
+from fl_sim.settings.values import Positive, Real
 
 PART = "closed_form"
 SENT = {"statistics": ("products", "sums", "counts"), "losses": ("losses",)}
@@ -19,7 +20,8 @@ _SHRINKAGES = (0.01, 0.03, 0.1, 0.2, 0.3, 0.5, 0.7, 0.9)
 _TEMPERATURES = tuple(2 ** (step / 2) for step in range(-10, 17))
 _SMOOTHINGS = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 _UNVALIDATED = (0.5, 1.0, 0.3)
-_NEVER = -1e4  # the logit of a class with no training image
+# The logit of a class with no training image. The others' mean is 0, so it never wins.
+_NEVER = -30.0
 
 
 @dataclass(frozen=True)
@@ -106,9 +108,12 @@ class HeadRule:
         if held["losses"].any():
             place = np.unravel_index(held["losses"].argmin(), held["losses"].shape)
         else:
+            # The ridge rule's logits are small, and at that temperature the prior would drown them.
+            shrinkage, temperature, smoothing = _UNVALIDATED
+            guess = shrinkage, 0 if self.rule == "ridge" else temperature, smoothing
             place = tuple(
                 np.abs(np.subtract(axis, usual)).argmin()
-                for axis, usual in zip(self.grid, _UNVALIDATED, strict=True)
+                for axis, usual in zip(self.grid, guess, strict=True)
             )
         held["choice"] = np.array([axis[at] for axis, at in zip(self.grid, place, strict=True)])
         held["head"] = held["candidates"][place[0]] / held["choice"][1]

@@ -6,7 +6,7 @@ from pydantic import Field
 from fl_sim.aggregation.aggregator import Aggregator, Update
 from fl_sim.aggregation.uploads import Uploads
 from fl_sim.basics.tensor_files import Tensors
-from fl_sim.settings.fields import Real
+from fl_sim.settings.values import Real
 
 
 @dataclass(frozen=True)

@@ -116,8 +116,7 @@ def _train(
     upload = bench.read(bench.sent_by(client, bench.phases[turn.phase]))
     check_tensors(private, private, bench.specs)
     check_shapes(upload, upload, bench.specs)  # a reshaped tensor would spoil the next client
-    # A private head must not be stored before the server has solved for it.
-    if private and (not bench.phases[turn.phase].solves or bench.job.settings.scope == "alone"):
+    if private and bench.job.stores_state(bench.phases[turn.phase].solves):
         store.save(turn.round, private)
     memory = peak_memory(bench.device)
     return Report(client=client, loss=loss, peak_memory=memory, repeatable=bench.repeatable), upload

@@ -19,7 +19,7 @@ from fl_sim.methods.registry import methods
 from fl_sim.protocol.messages import Report, Survey, Task
 from fl_sim.protocol.plan import Job
 from fl_sim.protocol.wires import FlatWire
-from fl_sim.settings.fields import is_pickle
+from fl_sim.settings.values import is_pickle
 from fl_sim.training.fingerprints import fingerprint, specs_digest, weights_fingerprint
 from fl_sim.training.inputs import open_for_model
 from fl_sim.training.workbench import Workbench

@@ -10,7 +10,8 @@ from fl_sim.data.image_files import Decoding
 from fl_sim.data.manifests import manifest_source
 from fl_sim.data.named import named_source
 from fl_sim.data.npz import npz_source
-from fl_sim.settings.fields import Settings, is_named_data
+from fl_sim.settings.fields import Settings
+from fl_sim.settings.values import is_named_data
 
 _COMMON_NAMES = ("digits", "cifar10", "cifar100", "breastmnist", "organamnist")
 

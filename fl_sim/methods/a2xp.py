@@ -17,7 +17,7 @@ from fl_sim.models.mixer import MixedNetwork, Mixing
 from fl_sim.models.prompts import Frame
 from fl_sim.models.weights import load_weights
 from fl_sim.protocol.plan import SERVER, Job
-from fl_sim.settings.fields import Count, Positive, Real
+from fl_sim.settings.values import Count, Positive, Real
 from fl_sim.training.feed import Feed, Reuse, weights_key
 from fl_sim.training.phases import Phase, WiredPhase
 from fl_sim.training.trainer import Trainer

@@ -4,7 +4,7 @@ from typing import Literal
 from torch import nn
 
 from fl_sim.models.layers import layer_names
-from fl_sim.settings.fields import Count
+from fl_sim.settings.values import Count
 from fl_sim.training.method import SPEEDUPS, Method
 from fl_sim.training.trainer import Trainer
 

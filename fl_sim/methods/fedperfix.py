@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from fl_sim.models.layers import layer_names, names_of
 from fl_sim.models.prefix import PrefixMode, adapters, add_prefixes
 from fl_sim.protocol.plan import Job
-from fl_sim.settings.fields import Count, Positive, Real
+from fl_sim.settings.values import Count, Positive, Real
 from fl_sim.training.method import SPEEDUPS, Method
 from fl_sim.training.trainer import Trainer
 

@@ -4,7 +4,7 @@ from typing import Annotated
 from pydantic import Field
 from torch import nn
 
-from fl_sim.settings.fields import Real
+from fl_sim.settings.values import Real
 from fl_sim.training.method import SPEEDUPS, Method
 from fl_sim.training.penalties import proximal
 from fl_sim.training.trainer import Trainer

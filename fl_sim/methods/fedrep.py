@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from fl_sim.models.layers import body_names, layer_names
-from fl_sim.settings.fields import Count
+from fl_sim.settings.values import Count
 from fl_sim.training.method import SPEEDUPS, Method
 from fl_sim.training.trainer import Trainer
 

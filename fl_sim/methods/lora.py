@@ -7,7 +7,7 @@ from torch import nn
 
 from fl_sim.models.layers import body_names, names_of
 from fl_sim.models.lora import add_lora, lora_layers, remove_lora
-from fl_sim.settings.fields import Count, Positive
+from fl_sim.settings.values import Count, Positive
 from fl_sim.training.method import SPEEDUPS, Method
 
 

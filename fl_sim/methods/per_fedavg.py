@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from fl_sim.settings.fields import Count, Positive
+from fl_sim.settings.values import Count, Positive
 from fl_sim.training.method import SPEEDUPS, Method
 from fl_sim.training.trainer import Trainer
 

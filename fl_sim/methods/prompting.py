@@ -15,7 +15,7 @@ from fl_sim.methods.linear_probe import PROBE_LR, PROBE_ROUNDS
 from fl_sim.models.layers import body_names, layer_names, names_of
 from fl_sim.models.prompts import PromptedNetwork
 from fl_sim.models.weights import read_weights
-from fl_sim.settings.fields import Count, Part, Positive
+from fl_sim.settings.values import Count, Part, Positive
 from fl_sim.training.feed import reuse_body, weights_key
 from fl_sim.training.method import SPEEDUPS, Method
 from fl_sim.training.phases import WiredPhase

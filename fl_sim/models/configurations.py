@@ -9,7 +9,8 @@ from fl_sim.basics.errors import InputError
 from fl_sim.basics.files import read_json
 from fl_sim.models.factory import MINI, SET_ELSEWHERE, model_implied_by, timm_config
 from fl_sim.models.locations import companion_file
-from fl_sim.settings.fields import RawSettings, Settings, is_weights_path
+from fl_sim.settings.fields import RawSettings, Settings
+from fl_sim.settings.values import is_weights_path
 
 _DINOV2_SIZES = {384: "small", 768: "base", 1024: "large"}
 _ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
@@ -48,6 +49,8 @@ def _pixels(config: dict[str, Any], prefix: str = "") -> RawSettings:
 
 def _of_timm(config: dict[str, Any]) -> RawSettings:
     name, pixels = config["architecture"], config.get("pretrained_cfg", config)
+    if not timm.is_model(str(name)):  # another program's file
+        return {}
     arguments = {
         k: v for k, v in config.get("model_args", {}).items() if not SET_ELSEWHERE.fullmatch(k)
     }

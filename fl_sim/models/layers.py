@@ -58,6 +58,8 @@ def _layers(model: nn.Module, kind: str) -> list[object]:
 
 def classifiers(model: nn.Module) -> tuple[nn.Module, ...]:
     """Distilled DeiT has two."""
+    if not hasattr(model, "get_classifier"):
+        raise InputError("the model has no `get_classifier()`, which a wrapper must pass on.")
     heads = model.get_classifier()  # type: ignore[operator]
     return heads if isinstance(heads, tuple) else (heads,)
 

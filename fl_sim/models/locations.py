@@ -9,7 +9,7 @@ from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError
 
 from fl_sim.basics.errors import InputError, listing
 from fl_sim.models.factory import MINI, timm_config
-from fl_sim.settings.fields import is_pickle, is_weights_file, is_weights_path
+from fl_sim.settings.values import is_pickle, is_weights_file, is_weights_path
 
 _FILE_NAMES = ("model.safetensors", "open_clip_model.safetensors")
 

@@ -17,10 +17,11 @@ from torch import Tensor, nn
 from fl_sim.basics.errors import InputError, listing
 from fl_sim.models.layers import classifiers, names_of
 from fl_sim.models.locations import weights_file
-from fl_sim.settings.fields import is_pickle
+from fl_sim.settings.values import is_pickle
 
 Stored = dict[str, Tensor]
 
+_PATCHES = "patch_embed.proj.weight"
 _TRANSFORMERS_MARK = "embeddings.cls_token"
 _OF_ANOTHER_TASK = re.compile(
     r"(head|head_dist|fc|classifier)\.|decoder|mask_token$|.*num_batches_tracked$"
@@ -81,18 +82,20 @@ def _flattened(value: object, name: str) -> Iterator[tuple[str, Tensor]]:
         yield from _flattened(item, f"{name}.{key}" if name else str(key))
 
 
-def load_weights(network: nn.Module, weights: str, model: str, antialias: bool = True) -> None:
-    """Load all but the classifier, which belongs to another task. Any other misfit is an error."""
+def load_weights(network: nn.Module, weights: str, model: str, antialias: bool = True) -> list[str]:
+    """Load all but the classifier, which belongs to another task, and return any warnings."""
     head = names_of(network, classifiers(network))
     own = {name: tensor for name, tensor in network.state_dict().items() if name not in head}
     stored = _unwrapped(read_weights(weights_file(weights, model)), own, weights)
     if _TRANSFORMERS_MARK in stored:
         stored = _from_transformers(stored)
-    shape = _described(stored)
+    as_stored, patches = stored, [one.get(_PATCHES) for one in (stored, own)]
     try:
         stored = _fitted(stored, network, antialias)
     except (RuntimeError, ValueError, IndexError, KeyError, AssertionError) as error:
-        raise InputError(f"the weights {weights} do not fit {model}: {error}\n{shape}") from error
+        raise InputError(
+            f"the weights {weights} do not fit {model}: {error}\n{_remedy(as_stored, own)}"
+        ) from error
     stored = {
         k: v for k, v in stored.items() if k in own or not (k in head or _OF_ANOTHER_TASK.match(k))
     }
@@ -103,16 +106,19 @@ def load_weights(network: nn.Module, weights: str, model: str, antialias: bool =
         "of another shape": [n for n in own if n in stored and own[n].shape != stored[n].shape],
     }
     if found := [f"{kind}: {listing(names, most=3)}" for kind, names in misfits.items() if names]:
-        extra = " ".join(misfits["unexpected"])
-        cures = [cure for mark, cure in _TELLTALES.items() if mark in extra]
-        remedy = (
-            f"To load them, {cures[0]}." if cures and not misfits["of another shape"] else shape
-        )
+        remedy = _remedy(as_stored, own)
         raise InputError(
             f"the weights {weights} do not fit {model} ({'; '.join(found)}).\n{remedy}"
         )
     for name, tensor in own.items():
         tensor.copy_(stored[name])
+    sizes = [one.shape[-1] for one in patches if one is not None and one.ndim == 4]
+    if len(set(sizes)) < 2:
+        return []
+    return [
+        f"the weights have patches of {sizes[0]} pixels, and were resampled to {model}'s "
+        f"{sizes[1]}. If that is a slip, choose the `model` that they were trained as."
+    ]
 
 
 def _unwrapped(stored: Stored, own: Collection[str], weights: str) -> Stored:
@@ -158,13 +164,19 @@ def _for_three_channels(stored: Tensor, own: Tensor) -> Tensor:
     return stored.float().expand(-1, 3, -1, -1) / 3 if is_grey else stored
 
 
-def _described(stored: Stored) -> str:
-    advice = "Set `model` to the network that they were trained as"
+def _remedy(stored: Stored, own: Stored) -> str:
     blocks = {match[1] for key in stored if (match := re.match(r"blocks\.(\d+)\.", key))}
-    if not blocks or (patches := stored.get("patch_embed.proj.weight")) is None:
-        return f"{advice}."
-    size = f"width {len(patches)} and depth {len(blocks)}"
-    return f"{advice}: a ViT of {size}, with patches of {patches.shape[-1]}."
+    advice = "Set `model` to the network that they were trained as"
+    if not blocks or _PATCHES not in stored or _PATCHES not in own:
+        return f"{advice}, or set `weights` to `pretrained` for this model's own."
+    patches = stored[_PATCHES]
+    for mark, cure in _TELLTALES.items() if len(patches) == len(own[_PATCHES]) else ():
+        if any(mark in name for name in stored) and not any(mark in name for name in own):
+            return f"To load them, {cure}."
+    return (
+        f"{advice}: a ViT of width {len(patches)} and depth {len(blocks)}, with patches of "
+        f"{patches.shape[-1]}. If they came with a config.json, leave `model` out."
+    )
 
 
 def _from_transformers(stored: dict[str, Tensor]) -> dict[str, Tensor]:

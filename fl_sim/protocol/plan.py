@@ -6,7 +6,8 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from fl_sim.basics.seeds import derive_rng
-from fl_sim.settings.fields import Settings, is_weights_file, keys_where
+from fl_sim.settings.fields import Settings, keys_where
+from fl_sim.settings.values import is_weights_file
 
 RUN_FORMAT = 2
 SERVER = ""
@@ -42,6 +43,10 @@ class Job(Record):
         held = "held by the server" if self.settings.server_data else ""
         settings = job.settings.model_copy(update={**paths, "server_data": held})
         return job.model_copy(update={"settings": settings, "method_root": "", "method_code": ""})
+
+    def stores_state(self, solves: Solving | None) -> bool:
+        """A private head must not be stored before the server has solved for it."""
+        return not solves or self.settings.scope == "alone"
 
     def with_files_in(self, folder: Path) -> Self:
         """With each weights file looked for, under its own name, in `folder`."""

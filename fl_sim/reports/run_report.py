@@ -187,7 +187,7 @@ def _traffic(plan: Plan, records: Records) -> list[Part]:
         [
             [
                 phase.name,
-                str(phase.rounds),
+                str(sum(record["phase"] == phase.name for record in records)),
                 "the server" if phase.on_server else "the clients",
                 total(phase, "bytes_up"),
                 total(phase, "bytes_down"),

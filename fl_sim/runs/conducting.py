@@ -37,7 +37,13 @@ def conduct(
                 log.warning("%s", note)
             if settings.weights:
                 pixels = preprocessing(settings, plan.job.image_size)
-                log.info("images: %d pixels, mean %s, std %s", pixels.side, pixels.mean, pixels.std)
+                log.info(
+                    "weights %s: %d pixels, mean %s, std %s",
+                    settings.weights,
+                    pixels.side,
+                    pixels.mean,
+                    pixels.std,
+                )
             progress = Progress(plan)
             progress.begin(len(folder.read_metrics()))
             if settings.federation:

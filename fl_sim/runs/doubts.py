@@ -26,6 +26,7 @@ def warnings_about(state: State, records: Records) -> list[str]:
         _huge_test_loss,
         _of_the_method,
         _useless,
+        _untrained,
     )
     return [*state.plan.warnings, *(text for check in checks for text in check(state, records))]
 
@@ -138,3 +139,16 @@ def _useless(state: State, records: Records) -> list[str]:
             f"{100 * baseline / actual.sum():.1f}% of always guessing {guess}."
         )
     return warnings
+
+
+def _untrained(state: State, records: Records) -> list[str]:
+    """`state` is the reported round's."""
+    if not (
+        state.plan.phases[-1].solves
+        and records
+        and records[-1]["phase"] != state.plan.phases[-1].name
+    ):
+        return []
+    return [
+        "no trained round beat the closed-form head on validation images, so that is the result."
+    ]

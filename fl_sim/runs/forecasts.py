@@ -9,8 +9,9 @@ from timm.models import VisionTransformer
 from fl_sim.aggregation.closed_form import HeadRule
 from fl_sim.aggregation.registry import aggregators
 from fl_sim.basics.errors import listing
-from fl_sim.models.factory import model_implied_by
+from fl_sim.models.factory import MINI, model_implied_by
 from fl_sim.protocol.plan import Plan
+from fl_sim.training.assembly import LOADING_WARNINGS
 from fl_sim.training.workbench import Workbench
 
 # The highest rates at which all of a pretrained network is usually fine-tuned, by whether it is a
@@ -29,6 +30,18 @@ def warnings_on(bench: Workbench, plan: Plan) -> list[str]:
             f"{settings.method} freezes a network whose weights are random. "
             "Set `weights` for a real result."
         )
+    for module in bench.model.modules():
+        warnings += getattr(module, LOADING_WARNINGS, ())
+    if (
+        settings.weights
+        and settings.model != MINI
+        and not (settings.mean and settings.std)
+        and not model_implied_by(settings.weights)
+    ):
+        warnings.append(
+            f"no normalization was found with {Path(settings.weights).name}, so it is the default "
+            f"for {settings.model}. If the weights expect another, set `mean` and `std`."
+        )
     is_vit = any(isinstance(module, VisionTransformer) for module in bench.model.modules())
     safe = _SAFE_RATES[is_vit, settings.optimizer == "sgd"]
     if settings.weights and not mostly_frozen and settings.lr > safe:
@@ -39,10 +52,14 @@ def warnings_on(bench: Workbench, plan: Plan) -> list[str]:
     if plan.heads and not plan.has_validation and HeadRule.of(settings).validates:
         warnings.append(
             "there are no validation images, so the closed-form head's shrinkage and temperature "
-            "are not chosen, and it will be overconfident. Raise `val-fraction`."
+            "are not chosen, and its probabilities will be poor. Raise `val-fraction`."
         )
     if settings.scope == "federated":
         warnings += aggregators.create(settings)._warnings(plan.clients_per_round)
+        if plan.heads and settings.aggregator != "mean":
+            warnings.append(
+                f"a closed-form head comes from plain sums, without {settings.aggregator}."
+            )
     for phase in plan.phases if settings.aggregator != "mean" else ():
         senders = Counter(name for sent in phase.sends.values() for name in sent)
         if some := [name for name, count in senders.items() if 1 < count < len(phase.sends)]:
@@ -61,15 +78,6 @@ def notes_on(bench: Workbench) -> list[str]:
         notes.append(
             f"{settings.method} has no model for an unseen domain, "
             "so the target is left out but not scored."
-        )
-    if (
-        settings.weights
-        and not (settings.mean and settings.std)
-        and not model_implied_by(settings.weights)
-    ):
-        notes.append(
-            f"no normalization was found with {Path(settings.weights).name}, so it is the default "
-            f"for {settings.model}. If the weights expect another, set `mean` and `std`."
         )
     if settings.aggregator != "mean" and not federated:
         notes.append(f"scope = {settings.scope} combines no uploads, so `aggregator` is ignored.")

@@ -14,10 +14,13 @@ from fl_sim.models.factory import model_implied_by
 from fl_sim.models.locations import file_in_folder
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.releases import FORMER_DEFAULTS, kept_defaults
-from fl_sim.settings.fields import RawSettings, Settings, consistent, is_pickle, validate
+from fl_sim.settings.fields import RawSettings, Settings, consistent, validate
 from fl_sim.settings.identity import default_out
+from fl_sim.settings.values import is_pickle, is_weights_path
 
 _VAL_FRACTION = 0.1
+# They change no shape, so another `model` would load the weights without them, and be wrong.
+_UNSEEN = ("num_heads", "act_layer", "norm_eps", "antialias_positions")
 _HUB_PREFIX = re.compile(r"^hf[-_]hub:")
 
 
@@ -51,7 +54,11 @@ def _without_hub_prefix(given: Settings) -> Settings:
     """timm writes a repository as hf-hub:NAME, in the place of a model."""
     if (name := _HUB_PREFIX.sub("", given.model)) != given.model:
         kept = {key: getattr(given, key) for key in given.model_fields_set - {"model"}}
-        given = validate(kept | {"weights": given.weights or name})
+        if is_weights_path(given.weights):
+            raise InputError(
+                f"model = {given.model} brings its own weights. Leave out one of the two."
+            )
+        given = validate(kept | {"weights": name})  # in the place of a preset's
     return given.model_copy(update={"weights": _HUB_PREFIX.sub("", given.weights)})
 
 
@@ -66,7 +73,11 @@ def _as_the_weights_say(settings: Settings, given: Settings) -> Settings:
     if "model" in given.model_fields_set and not _is_same_network(
         brought.get("model", ""), given.model
     ):
+        arguments = (
+            brought.get("model_args", {}) if given.model.startswith(("vit_", "deit")) else {}
+        )
         brought = {key: brought[key] for key in ("mean", "std") if key in brought}
+        brought["model_args"] = {key: arguments[key] for key in _UNSEEN if key in arguments}
     if brought:
         try:
             checked = validate(brought)

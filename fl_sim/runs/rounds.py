@@ -17,6 +17,7 @@ from fl_sim.server.stopping import (
     DivergedError,
     is_concluded,
     is_over,
+    proven,
     reports_its_last_round,
 )
 from fl_sim.server.transports import Transport
@@ -75,8 +76,7 @@ def _go_back(folder: RunFolder, state: State, error: DivergedError) -> str:
         lines.append(f"In round {state.round}, {client} was counted although {why}.")
     if error.weights_of == state.round and (good := checkpoint.pins.get(LAST_GOOD)):
         state = folder.read_state(good.round)
-        others = {name: pin for name, pin in checkpoint.pins.items() if pin.round < good.round}
-        _replace_last_round(folder, state := state.noting(pins=others))
+        _replace_last_round(folder, state := proven(state))
     lines.append("Start again in another `out`, with a lower `lr` or without the cause.")
     if state.round:
         lines.append(f"Round {state.round} is the last good one, and the run is kept there.")

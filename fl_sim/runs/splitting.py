@@ -13,7 +13,8 @@ from fl_sim.data.partitions.dealing import partition, split_server
 from fl_sim.data.selections import ClientData, Selection, pool_of, select
 from fl_sim.data.sources import open_images
 from fl_sim.protocol.plan import POOL, SERVER
-from fl_sim.settings.fields import Settings, is_named_data
+from fl_sim.settings.fields import Settings
+from fl_sim.settings.values import is_named_data
 from fl_sim.training.inputs import open_for_model, require_known_classes
 
 _OF_WHAT_WAS_NOT_READ = ("skipped ", "ignored ")

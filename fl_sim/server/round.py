@@ -10,7 +10,7 @@ from fl_sim.server.combining import combine
 from fl_sim.server.headlines import headline_scores
 from fl_sim.server.screening import Screening, screen
 from fl_sim.server.state import State
-from fl_sim.server.stopping import LAST_GOOD, require_quorum, with_pins
+from fl_sim.server.stopping import proven, require_quorum, with_pins
 from fl_sim.server.totals import add_sums, validation_score
 
 
@@ -44,8 +44,7 @@ def after_training(state: State, answers: Answers) -> State:
     else:
         trained, loss = combine(state, list(reports), answers.upload), _mean_loss(reports, weights)
 
-    # A private head must not be stored before the server has solved for it.
-    before, stores = state.checkpoint, not phase.solves or plan.settings.scope == "alone"
+    before, stores = state.checkpoint, plan.job.stores_state(phase.solves)
     after = next_round(trained).noting(
         versions=before.versions | dict.fromkeys(weights if stores else (), number),
         peak_memory=max(before.peak_memory, *(one.peak_memory for one in reports.values())),
@@ -97,8 +96,7 @@ def after_evaluation(state: State, answers: Answers) -> State:
 
 def end_here(state: State, exchange: Exchange) -> State:
     """Evaluate a committed round as the run's last."""
-    after = after_evaluation(state, exchange(evaluation_call(state)))
-    return after.noting(pins={k: v for k, v in after.checkpoint.pins.items() if k != LAST_GOOD})
+    return proven(after_evaluation(state, exchange(evaluation_call(state))))
 
 
 def catch_up(state: State, exchange: Exchange) -> State:

@@ -53,6 +53,11 @@ def is_concluded(state: State) -> bool:
     return is_over(state) and state.checkpoint.result is not None
 
 
+def proven(state: State) -> State:
+    """Its weights are known to work, so it needs no earlier round to go back to."""
+    return state.noting(pins={k: v for k, v in state.checkpoint.pins.items() if k != LAST_GOOD})
+
+
 def with_pins(before: State, after: State) -> State:
     pins = {name: rule(before, after) for name, rule in PINNING_RULES.items()}
     return after.noting(pins={name: one for name, one in pins.items() if one})

@@ -12,11 +12,26 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fl_sim.basics import limits
 from fl_sim.basics.errors import InputError
-from fl_sim.basics.names import name_key
+from fl_sim.settings.values import (
+    Arguments,
+    ByChannel,
+    Count,
+    Names,
+    Part,
+    Positive,
+    Real,
+    Share,
+    Side,
+    Spread,
+    Whole,
+    as_number,
+    is_named_data,
+    is_weights_path,
+)
 
 RawSettings = dict[str, Any]
 """Settings as given, with underscores in their keys, before defaults and validation."""
@@ -47,80 +62,12 @@ class About:
     """`fl-sim onboard` takes it, as it does a site's own."""
 
 
-def is_named_data(value: str) -> bool:
-    return re.fullmatch(r"digits|cifar100?|[a-z]+mnist(3d)?", value) is not None
-
-
-def is_weights_file(value: object) -> bool:
-    return isinstance(value, str) and value.lower().endswith(".safetensors")
-
-
-def is_pickle(value: str) -> bool:
-    return value.lower().endswith((".pt", ".pth", ".bin", ".ckpt", ".pth.tar"))
-
-
-def is_weights_path(value: str) -> bool:
-    return (
-        is_weights_file(value)
-        or is_pickle(value)
-        or re.match(r"[/~]|\.\.?([/\\]|$)", value) is not None
-    )
-
-
-def _as_number(text: str) -> float | None:
-    try:
-        return float(text)
-    except ValueError:
-        return None
-
-
 def dashed(key: str) -> str:
     return key.replace("_", "-")
 
 
 def underscored(key: str) -> str:
     return key.strip().lower().replace("-", "_")
-
-
-def _not_a_switch(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-def _split_commas(value: object) -> object:
-    if isinstance(value, str):
-        value = [name.strip() for name in value.split(",") if name.strip()]
-    if isinstance(value, list | tuple) and len(value) > limits.CLASSES:
-        raise ValueError(f"names {len(value):,} classes; the limit is {limits.CLASSES:,}")
-    if isinstance(value, list | tuple) and len({name_key(str(v)) for v in value}) < len(value):
-        raise ValueError("should name each class once")
-    return value
-
-
-def _three_numbers(value: object) -> object:
-    items = re.findall(r"[^\s,;()\[\]]+", value) if isinstance(value, str) else value
-    items = list(items) if isinstance(items, list | tuple) else [items]
-    if len(items) not in (1, 3):
-        raise ValueError("should be one number or three, with decimal points")
-    if any(abs(_as_number(str(item)) or 0) > 1 for item in items):
-        raise ValueError("should be for pixels from 0 to 1; divide it by 255")
-    return items * (3 // len(items))
-
-
-Whole = Annotated[int, BeforeValidator(_not_a_switch)]
-Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_switch)]
-Count = Annotated[Whole, Field(ge=1)]
-Positive = Annotated[Real, Field(gt=0)]
-Share = Annotated[Real, Field(gt=0, le=1)]
-Part = Annotated[Real, Field(ge=0, lt=1)]
-
-
-Side = Annotated[Whole, Field(ge=4, le=2048)]
-Names = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
-ByChannel = Annotated[tuple[Real, Real, Real], BeforeValidator(_three_numbers)]
-Spread = Annotated[tuple[Positive, Positive, Positive], BeforeValidator(_three_numbers)]
-Arguments = dict[str, Any]
 
 
 class Settings(BaseModel):
@@ -205,7 +152,7 @@ class Settings(BaseModel):
         About(
             SPLIT,
             "A2XP: the server's own images, as a path or a fraction",
-            is_path=lambda value: _as_number(value) is None,
+            is_path=lambda value: as_number(value) is None,
             exported=True,
         ),
     ] = ""
@@ -339,7 +286,7 @@ class Settings(BaseModel):
 
     @property
     def server_fraction(self) -> float | None:
-        return _as_number(self.server_data)
+        return as_number(self.server_data)
 
     @property
     def cache_folder(self) -> Path:

@@ -15,9 +15,9 @@ from fl_sim.settings.fields import (
     Settings,
     about,
     dashed,
-    is_weights_file,
     underscored,
 )
+from fl_sim.settings.values import is_weights_file
 
 
 def normalize(given: Mapping[str, Any], base: Path) -> RawSettings:

@@ -89,7 +89,8 @@ def _accuracy(results: Results, by_row: Values) -> Table:
             for row, n in by_row
         ],
         [
-            "Each client is scored on its own test split after the last round. The interval is "
+            "Each client is scored on its own test split, after the last round or the one that "
+            "patience chose. The interval is "
             "paired by seed, and needs two seeds. Beat Local needs the method local in the sweep.",
             *results.comparison_warnings(),
             *_subset_note(results),

@@ -18,6 +18,9 @@ from fl_sim.training import closed_form
 from fl_sim.training.method import SPEEDUPS, Method
 from fl_sim.training.phases import ByClient, WiredPhase
 
+LOADING_WARNINGS = "loading_warnings"
+"""The attribute in which a pretrained network keeps them, for the planner."""
+
 
 def build_model(method: Method, job: Job, pretrained: bool = True) -> nn.Module:
     """The model at its initial values, which are the same in every process."""
@@ -29,7 +32,8 @@ def build_model(method: Method, job: Job, pretrained: bool = True) -> nn.Module:
         )
         if pretrained and settings.weights:
             antialias = settings.model_args.get("antialias_positions", True)
-            load_weights(network, settings.weights, settings.model, antialias)
+            warnings = load_weights(network, settings.weights, settings.model, antialias)
+            setattr(network, LOADING_WARNINGS, tuple(warnings))
         try:
             model = method._assemble(network, job, pretrained)
             if closed_form.starts_in_closed_form(settings) and isinstance(model, nn.Module):

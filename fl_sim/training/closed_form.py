@@ -46,11 +46,12 @@ def own_names(model: nn.Module) -> set[str]:
 
 def head_names(model: nn.Module) -> tuple[tuple[str, str], ...]:
     """Of each classifier, a second model's included."""
+    if not own_names(model):
+        return ()
     owners = [one for one in model.children() if type(one) is type(model)]
     heads = [head for owner in (model, *owners) for head in classifiers(owner)]
     return tuple(
-        (min(names_of(model, [head.weight])), min(names_of(model, [head.bias])))
-        for head in (heads if hasattr(model, PART) else ())
+        (min(names_of(model, [head.weight])), min(names_of(model, [head.bias]))) for head in heads
     )
 
 

@@ -10,7 +10,8 @@ from fl_sim.data.listing import file_stamp
 from fl_sim.data.selections import ClientData
 from fl_sim.models.locations import weights_file
 from fl_sim.protocol.plan import Job, TensorSpec
-from fl_sim.settings.fields import Settings, is_weights_file
+from fl_sim.settings.fields import Settings
+from fl_sim.settings.values import is_weights_file
 from fl_sim.training.method import Method
 
 

@@ -16,7 +16,7 @@ from fl_sim.data.batches import Preprocessor
 from fl_sim.data.selections import ClientData, Selection
 from fl_sim.models.devices import is_unrepeatable, repeatable_kernels, seed_device
 from fl_sim.models.factory import preprocessing
-from fl_sim.models.layers import body_names, classifiers, tensors_of
+from fl_sim.models.layers import tensors_of
 from fl_sim.models.snapshots import Snapshot
 from fl_sim.models.speedups.class_token import use_class_token
 from fl_sim.models.speedups.lean_layers import use_lean_layers
@@ -27,7 +27,6 @@ from fl_sim.protocol.sums import pack_counts
 from fl_sim.training import closed_form
 from fl_sim.training.assembly import (
     build_model,
-    code_key,
     in_scope,
     initialize,
     is_built_in,
@@ -35,7 +34,8 @@ from fl_sim.training.assembly import (
     phases_of,
     speedups_of,
 )
-from fl_sim.training.feed import Feed, Reuse, reuse_body, weights_key
+from fl_sim.training.features import fixed_features
+from fl_sim.training.feed import Feed, Reuse
 from fl_sim.training.method import SPEEDUPS, Method
 from fl_sim.training.phases import WiredPhase
 from fl_sim.training.schedules import Cosine
@@ -284,22 +284,7 @@ class Workbench:
         if phase.reuse:
             return phase.reuse(client)
         if "features" in self._speedups and phase.name not in self._features:
-            self._features[phase.name] = self._fixed_features(phase)
-        return self._features.get(phase.name)
-
-    def _fixed_features(self, phase: WiredPhase) -> Reuse | None:
-        """If all clients have one body throughout the phase, its features can be kept on disk."""
-        if phase.personalize or not hasattr(self.model, "forward_features"):
-            return None
-        if len(classifiers(self.model)) > 1:
-            return None
-        body = {name for name in body_names(self.model) if self.specs[name].kind != "statistic"}
-        if changing := body.difference(self.names("frozen")):
-            narrowed = (
-                phase.sends and not phase.receives and not changing & {*self.names("private")}
+            self._features[phase.name] = fixed_features(
+                self.method, self.model, self.job, self._roles, phase
             )
-            if not narrowed or any(changing & {*self.sent_by(c, phase)} for c in self.job.clients):
-                return None
-        return reuse_body(
-            self.model, weights_key(self.model, body) + code_key(self.method, self.job)
-        )
+        return self._features.get(phase.name)
