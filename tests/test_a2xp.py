@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from samples import (
     A2XP_ARGS,
     CLASSES,
+    PREFIX_ARGS,
     TINY_VIT,
     command,
     flags,
@@ -30,7 +31,15 @@ from fl_sim.models.factory import create_network
 from fl_sim.models.mixer import MixedNetwork, Mixing
 from fl_sim.models.prompts import Frame
 
-MODES = pytest.mark.parametrize("mode", [{}, {"server_data": 0.25}], ids=["federated", "server"])
+MODES = pytest.mark.parametrize(
+    "mode",
+    [
+        form | mode
+        for form in ({}, {"method_args": PREFIX_ARGS})
+        for mode in ({}, {"server_data": 0.25})
+    ],
+    ids=["federated", "server", "prefix-federated", "prefix-server"],
+)
 
 
 def with_arguments(settings, **arguments):
@@ -162,6 +171,7 @@ def test_no_image_and_no_feature_of_one_is_in_any_message(tiny_a2xp, mode, traff
             "image_projection",
             "expert_projection",
             "head_change",
+            *(("closed_form", "keys") if "method_args" in mode else ()),
         }
         traffic.clear()
     assert seen[0] == seen[1]

@@ -7,17 +7,19 @@ import shutil
 from pathlib import Path
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import timm
 import torch
 from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError
+from PIL import Image
 from safetensors.torch import save_file
 from samples import TINY_VIT, command, flags, prepare, resolved
 from test_models import as_transformers
 
 import fl_sim
 from fl_sim.data.batches import Preprocessor
-from fl_sim.methods.registry import methods
+from fl_sim.methods.registry import methods, workbench
 from fl_sim.models import locations
 from fl_sim.models.factory import create_network, preprocessing
 from fl_sim.models.weights import load_weights
@@ -244,6 +246,37 @@ def test_any_transformers_vit_is_built_from_its_config(hub, given):
     assert list(settings.mean) == PIXELS["mean"]
 
 
+@pytest.mark.parametrize(("side", "averaged"), [(112, True), (224, False), (448, False)])
+def test_positions_are_averaged_for_images_smaller_than_usual(hub, side, averaged):
+    settings = resolved({"weights": "someone/model", "image_size": side})
+    assert settings.model_args["antialias_positions"] is averaged
+
+
+@pytest.mark.parametrize("source", ["shapes", "domains"])
+def test_images_are_resized_as_the_weights_say_in_training_and_in_an_export(
+    hub, tiny, source, request
+):
+    Path("hub/preprocessor_config.json").write_text('{"resample": 3, "do_normalize": false}')
+    given = {"weights": "someone/model", "image_size": 16, "method": "fedavg"}
+    settings = tiny | given | {"data": request.getfixturevalue(source)}
+    fl_sim.run(**settings)
+    command("export", "run", "--out", "model")
+    prepared = prepare(settings)
+    bench, data = workbench(prepared.plan.job, torch.device("cpu")), prepared.data["c00"]
+    index = data["test"].indices[0]
+    if source == "shapes":
+        image = Image.fromarray(np.load(settings["data"])["images"][index])
+    else:
+        image = Image.open(Path(settings["data"], data["test"].cache.describe(index)))
+    bicubic, bilinear = (
+        torch.from_numpy(np.array(image.resize((16, 16), kind))).permute(2, 0, 1) / 255
+        for kind in (Image.Resampling.BICUBIC, Image.Resampling.BILINEAR)
+    )
+    seen = bench.feed(data, "test").images(np.array([0]))[0]
+    assert (seen - bicubic).abs().mean() < 0.002 < 0.02 < (seen - bilinear).abs().mean()
+    assert torch.equal(fl_sim.load("model").preprocess(image), seen)
+
+
 def test_offline_a_repository_whose_weights_alone_were_fetched_still_loads(hub, monkeypatch):
     monkeypatch.setattr(
         locations, "hf_hub_download", Mock(side_effect=LocalEntryNotFoundError("offline"))
@@ -308,6 +341,7 @@ def test_features_are_those_of_transformers_own_classes(repository, side, monkey
     processor = transformers.AutoImageProcessor.from_pretrained(repository)
     inputs = processor(list(pixels), do_resize=False, do_center_crop=False, return_tensors="pt")
     expected = transformers.AutoModel.from_pretrained(repository)(**inputs).last_hidden_state[:, 0]
-    network, settings = built(weights=repository, image_size=side)
+    sampled = {"antialias_positions": False} if side < 224 else {}
+    network, settings = built(weights=repository, image_size=side, model_args=sampled)
     images = Preprocessor(preprocessing(settings, side), torch.device("cpu"))(pixels)
     torch.testing.assert_close(features(network, images), expected, atol=2e-4, rtol=1e-3)

@@ -12,6 +12,8 @@ from fl_sim.training.workbench import Workbench
 
 def test_training_stays_on_its_device_and_never_waits_for_a_value(each_method):
     """The meta device refuses to mix with the CPU's tensors, and has no values to read."""
+    if each_method["method"] == "closed-form":
+        pytest.skip("it trains nothing, and takes its sums in float64 on the CPU")
     prepared = prepare(each_method | {"augment": "crop", "image_size": 16})
     bench = workbench(prepared.plan.job, torch.device("meta"))
     bench._reuse = lambda *_: None  # its key is a checksum of values

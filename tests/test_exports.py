@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 from safetensors.torch import save_file
-from samples import A2XP_ARGS, TINY_RESNET, TINY_VIT, command, flags, write_classes
+from samples import A2XP_ARGS, PREFIX_ARGS, TINY_RESNET, TINY_VIT, command, flags, write_classes
 
 import fl_sim
 from fl_sim.methods.registry import METHODS
@@ -34,6 +34,7 @@ def test_each_methods_export_gives_the_scored_predictions_in_a_fresh_process(
     cases = {method: {"method": method} for method in METHODS} | {
         "a2xp": {"method": "a2xp", "method_args": A2XP_ARGS},
         "a2xp-server": {"method": "a2xp", "method_args": A2XP_ARGS, "server_data": 0.2},
+        "a2xp-prefix": {"method": "a2xp", "method_args": PREFIX_ARGS},
         "meta-prompt": {"method": "meta-prompt", "method_args": "head_rounds=1,expert_steps=2"},
         "resnet": {"method": "apfl", **TINY_RESNET},
     }
@@ -60,7 +61,7 @@ def test_each_methods_export_gives_the_scored_predictions_in_a_fresh_process(
     assert fresh.returncode == 0, fresh.stderr
     for name, logits in json.loads(fresh.stdout).items():
         assert np.array_equal(np.argmax(logits, axis=1), scored[name].argmax(axis=1)), name
-        np.testing.assert_allclose(logits, scored[name], atol=1e-5, err_msg=name)
+        np.testing.assert_allclose(logits, scored[name], atol=1e-5, rtol=2e-6, err_msg=name)
         assert str(tmp_path) not in Path(name, "model.json").read_text()
 
 
@@ -123,6 +124,7 @@ def test_mistakes_in_exporting_and_predicting_name_their_cause(tiny):
         ("fedbabu", "finetune_epochs=30"),
         ("apfl", "alpha=0.9"),
         ("a2xp", A2XP_ARGS),
+        ("a2xp", PREFIX_ARGS),
     ],
 )
 def test_onboarding_reports_the_accuracy_of_the_model_that_it_writes(

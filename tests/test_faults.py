@@ -8,7 +8,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from samples import command, flags, metrics, outcome, prepare, private, write_npz
+from samples import PREFIX_ARGS, command, flags, metrics, outcome, prepare, private, write_npz
 
 import fl_sim
 from fl_sim.basics import tensor_files
@@ -225,14 +225,21 @@ def run_until_killed(settings, instant):
 
 @pytest.mark.parametrize(
     ("method", "aggregator"),
-    [("fedperfix", "fedadam"), ("apfl", "mean"), ("scaffold", "mean"), ("a2xp", "mean")],
+    [
+        ("fedperfix", "fedadam"),
+        ("apfl", "mean"),
+        ("scaffold", "mean"),
+        ("a2xp", "mean"),
+        ("prefix experts", "mean"),
+    ],
 )
 def test_sigkill_at_seeded_instants_repeats_no_committed_round_and_changes_no_bit(
     tiny, tiny_a2xp, tmp_path, method, aggregator
 ):
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["fl_sim.runs.runner", "fl_sim.client.runtime", "test_faults"])
-    settings = (tiny_a2xp if method == "a2xp" else tiny | {"rounds": 3}) | {"method": method}
+    of_a2xp = {"a2xp": tiny_a2xp, "prefix experts": tiny_a2xp | {"method_args": PREFIX_ARGS}}
+    settings = of_a2xp.get(method, tiny | {"rounds": 3, "method": method})
     settings["aggregator"] = aggregator
 
     def attempt(name, instant):
@@ -246,7 +253,7 @@ def test_sigkill_at_seeded_instants_repeats_no_committed_round_and_changes_no_bi
     assert attempt("undisturbed", None)[1] == 0
     chances, rng = json.loads((tmp_path / "undisturbed.json").read_text()), random.Random(0)
     commits = [i for i, name in enumerate(chances) if name.startswith("inside checkpoint")]
-    inside = commits[2:5] if method == "a2xp" else commits[2:3]  # in each of A2XP's phases
+    inside = commits[1:5] if method in of_a2xp else commits[2:3]  # in each of A2XP's phases
     for instant in [*inside, commits[1] + 1, commits[-1] + 1, *rng.sample(range(len(chances)), 4)]:
         own, status = attempt(f"killed-{instant}-{rng.random()}", instant)
         assert status == -signal.SIGKILL

@@ -11,7 +11,17 @@ import numpy as np
 import pytest
 from processes import wait_for
 from safetensors.numpy import load_file
-from samples import A2XP_ARGS, FL_SIM, TINY, command, flags, metrics, outcome, write_domains
+from samples import (
+    A2XP_ARGS,
+    FL_SIM,
+    PREFIX_ARGS,
+    TINY,
+    command,
+    flags,
+    metrics,
+    outcome,
+    write_domains,
+)
 
 import fl_sim
 
@@ -88,7 +98,8 @@ class Federation:
 def test_three_sites_over_tls_reach_the_simulations_bits_with_fedperfix_and_a2xp(programs, on):
     federation = Federation(programs, on, SITES)
     a2xp = {"method": "a2xp", "method_args": A2XP_ARGS | {"head_rounds": 1}, "rounds": 1}
-    for name, own in {"fedperfix": {}, "a2xp": a2xp}.items():
+    prefix = a2xp | {"method_args": PREFIX_ARGS}
+    for name, own in {"fedperfix": {}, "a2xp": a2xp, "prefix-experts": prefix}.items():
         settings = TINY | own | {"data": federation.data, "target": "unseen"}
         programs.finish(federation.run_words(settings | {"out": name}))
         fl_sim.run(**settings, partition="domain", out=f"{name}-simulated")

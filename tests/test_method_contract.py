@@ -16,7 +16,7 @@ ARGUMENTS = {
     "meta-prompt": {"head_rounds": 1, "expert_steps": 2},
     "partial": {"layers": "norm,head"},
 }
-NEED_ATTENTION = ("fedperfix", "vanilla-attention")
+NEED_ATTENTION = ("fedperfix", "vanilla-attention", "lora", "ffa-lora", "fedsa-lora")
 CASES = [
     *((method, "vit") for method in [*METHODS, "fedprox:FedProx"]),
     *((method, "resnet") for method in METHODS if not method.startswith(NEED_ATTENTION)),

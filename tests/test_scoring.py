@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 from sklearn import metrics
 
-from fl_sim.objectives.single_label import score
+from fl_sim.objectives.single_label import SingleLabel, score
 
 
 @given(seed=st.integers(0, 999), images=st.integers(1, 60), classes=st.integers(2, 6))
@@ -32,3 +32,14 @@ def test_scores_agree_with_scikit_learn(seed, images, classes):
     else:
         areas = [metrics.roc_auc_score(labels == c, chances[:, c]) for c in present]
         assert ours["auc"] == pytest.approx(100 * np.mean(areas))
+
+
+@pytest.mark.parametrize(("classes", "spread"), [(2, 0.3), (7, 3), (7, 100), (100, 3)])
+def test_the_area_from_summed_histograms_is_close_to_the_exact_one(classes, spread):
+    rng, objective = np.random.default_rng(0), SingleLabel()
+    labels = np.arange(600) % classes
+    logits = spread * (rng.normal(size=(600, classes)) + np.eye(classes)[labels])
+    one, two = (objective.sums(logits[at], labels[at]) for at in np.split(np.arange(600), [250]))
+    overall = objective.overall({key: one[key] + two[key] for key in one}, range(classes))
+    areas = metrics.roc_auc_score(np.eye(classes)[labels], softmax(logits, axis=1))
+    assert overall["auc"] == pytest.approx(100 * areas, abs=0.1)

@@ -16,7 +16,9 @@ from torch.nn.functional import cross_entropy
 import fl_sim
 from fl_sim.methods.registry import workbench
 
-VIT = VisionTransformer(img_size=8, patch_size=4, num_classes=3, **TINY_VIT)
+with torch.random.fork_rng(devices=[]):
+    torch.manual_seed(0)
+    VIT = VisionTransformer(img_size=8, patch_size=4, num_classes=3, **TINY_VIT)
 FULL_BATCH = {"batch_size": 100, "optimizer": "sgd", "lr": 0.1}
 
 

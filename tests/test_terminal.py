@@ -75,10 +75,10 @@ def test_a_terminal_gets_one_bar_and_a_log_gets_a_line_for_each_round(tiny, monk
     finally:
         logger = logging.getLogger("fl_sim")
         logger.handlers, logger.propagate = [], True
-    heading, bar, end = screen.getvalue().split("\n")
+    heading, bar, end, *_ = screen.getvalue().split("\n")
     assert heading.endswith("[red]again")
     assert re.search("━.*round 1/2.*\r.*━.*round 2/2", bar)
-    assert end.endswith("\x1b[?25h")  # the cursor is shown again
+    assert end.startswith("\x1b[?25hoverall accuracy")  # the cursor is shown again
 
 
 def test_a_table_keeps_its_text_and_its_columns():

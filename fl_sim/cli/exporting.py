@@ -40,13 +40,16 @@ def predict(
     images: Annotated[
         list[str], typer.Argument(metavar="IMAGE ...", help="an image file, or a folder of them")
     ],
+    expert_weights: Annotated[
+        bool, typer.Option("--expert-weights", help="of an A2XP mixer: a column for each expert")
+    ] = False,
 ) -> None:
     """Classify images with an exported model, and print CSV."""
     device = validate(given).device
     from fl_sim.export import predicting, standalone
 
-    rows = predicting.predict(standalone.load(folder), images, device)
-    sys.stdout.write(csv_text([("path", "label", "confidence"), *rows]))
+    rows = predicting.predict(standalone.load(folder), images, device, expert_weights)
+    sys.stdout.write(csv_text(rows))
 
 
 @with_settings(keys_where(lambda tags: tags.onboard or tags.site), required=("data", "out"))

@@ -126,11 +126,10 @@ def _evaluate(bench: Workbench, client: str, turn: Turn, storage: Storage) -> Re
     data = storage.evaluation_data(client)
     evaluation, logits = bench.evaluate(client, turn, data)
     if turn.final and logits is not None:
-        test = data["test"]
         predictions = {
             "logits": logits,
-            "labels": bench.feed(test).targets,
-            "indices": np.array(test.indices),
+            "labels": bench.feed(data, "test").targets,
+            "indices": np.array(data["test"].indices),
         }
         save_transient(storage.folder(client) / PREDICTIONS, predictions)
     return Report(client=client, evaluation=evaluation, repeatable=bench.repeatable)

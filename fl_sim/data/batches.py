@@ -9,6 +9,8 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
+from fl_sim.settings.values import Interpolation
+
 _BY_CHANNEL = Field(min_length=3, max_length=3)
 
 
@@ -19,6 +21,7 @@ class Preprocessing:
     side: Annotated[int, Field(ge=1, le=2048)]
     mean: Annotated[tuple[Annotated[float, Field(allow_inf_nan=False)], ...], _BY_CHANNEL]
     std: Annotated[tuple[Annotated[float, Field(gt=0, allow_inf_nan=False)], ...], _BY_CHANNEL]
+    interpolation: Interpolation = "bilinear"
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -44,7 +47,11 @@ class Preprocessor:
         """(images, height, width, 1 or 3) bytes to normalized (images, 3, side, side) floats."""
         images = to_device(pixels, self.device).permute(0, 3, 1, 2).contiguous().float()
         side = self.preprocessing.side
-        if max(images.shape[2:]) > side:
+        if self.preprocessing.interpolation == "bicubic" and images.shape[2:] != (side, side):
+            # With `antialias`, the kernel is Pillow's, which decodes files and made the weights.
+            images = functional.interpolate(images, (side, side), mode="bicubic", antialias=True)
+            images = images.clamp(0, 255)
+        elif max(images.shape[2:]) > side:
             images = functional.interpolate(images, (side, side), mode="bilinear", antialias=True)
         elif images.shape[2:] != (side, side):
             # For its gradient's sake, `interpolate` is slow on a GPU that is asked to repeat.

@@ -24,8 +24,8 @@ class Decoded:
     deep_peak: int | None = None
     """The brightest value of a 16-bit image, which tells how many of its bits are in use."""
 
-    def pixels(self, side: int) -> np.ndarray:
-        return np.asarray(self.image.resize((side, side), Image.Resampling.BILINEAR))
+    def pixels(self, height: int, width: int, interpolation: str) -> np.ndarray:
+        return np.array(self.image.resize((width, height), Image.Resampling[interpolation.upper()]))
 
 
 def is_dicom(file: IO[bytes]) -> bool:

@@ -8,8 +8,9 @@ import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from fl_sim.basics.errors import InputError
 from fl_sim.basics.names import natural_order, unify
 from fl_sim.data.decoding import Decoded, UnreadableImageError, decode
 from fl_sim.data.listing import ImageFile, Listing, Source
+from fl_sim.settings.fields import Settings
 
 _CHUNK = 32
 _THREADS = min(8, os.cpu_count() or 1)
@@ -29,6 +31,16 @@ class Decoding:
     bit_depth: int = 16
     shrink_to_fit: bool = False
     """Store at the images' own size if all are smaller than `side`."""
+    interpolation: str = field(default="bilinear", repr=False)
+
+    @classmethod
+    def of(cls, settings: Settings, side: int, shrink_to_fit: bool = False) -> Self:
+        return cls(side, settings.bit_depth, shrink_to_fit, settings.interpolation or "bilinear")
+
+    @property
+    def key(self) -> str:
+        """What names a cache. Those that release 0.1.0 made are bilinear, and keep their names."""
+        return repr(self) + self.interpolation.removeprefix("bilinear")
 
 
 def own_side(longest: int, most: int) -> int:
@@ -102,7 +114,7 @@ def _decode_all(
             except UnreadableImageError as error:
                 problems.append(f"{file.name}: {error}")
                 continue
-            pixels[row] = decoded.pixels(side)
+            pixels[row] = decoded.pixels(side, side, decoding.interpolation)
             if decoded.deep_peak is not None:
                 deep_peaks.append(decoded.deep_peak)
         return pixels

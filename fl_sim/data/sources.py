@@ -19,7 +19,7 @@ _COMMON_NAMES = ("digits", "cifar10", "cifar100", "breastmnist", "organamnist")
 def open_images(data: str, decoding: Decoding, settings: Settings) -> ImageCache:
     """Arrays are stored at their own size, and image files as `decoding` says."""
     path, suffix = Path(data), Path(data).suffix.lower()
-    identity: object = (data, repr(decoding))
+    identity: object = (data, decoding.key)
     if not data:
         raise InputError("`data` is empty. Give the path of your images with --data.")
     if is_named_data(data):

@@ -26,10 +26,16 @@ def _images_at(path: str) -> list[str]:
 
 
 @torch.no_grad()
-def predict(model: ExportedModel, paths: list[str], device: str) -> list[tuple[str, str, float]]:
-    """Each image's path, label and confidence. Unreadable images are named together, at the end."""
+def predict(
+    model: ExportedModel, paths: list[str], device: str, expert_weights: bool = False
+) -> list[tuple[object, ...]]:
+    """A header, and a row for each image. Unreadable images are named together, at the end."""
+    experts = model._mixed_experts() if expert_weights else []
+    rows: list[tuple[object, ...]] = [
+        ("path", "label", "confidence", *(f"weight of {name}" for name in experts))
+    ]
     model.to(place := choose_device(device))
-    files, rows, problems = [file for path in paths for file in _images_at(path)], [], []
+    files, problems = [file for path in paths for file in _images_at(path)], []
     for start in range(0, len(files), _BATCH):
         batch, images = files[start : start + _BATCH], []
         for file in batch:
@@ -38,13 +44,14 @@ def predict(model: ExportedModel, paths: list[str], device: str) -> list[tuple[s
             except InputError as error:
                 problems.append(str(error))
         if not problems:
-            confidences, labels = model._probabilities(torch.stack(images).to(place)).max(dim=1)
+            stacked = torch.stack(images).to(place)
+            confidences, labels = model._probabilities(stacked).max(dim=1)
             if not confidences.isfinite().all():
                 raise InputError("the model's outputs are not finite. Was its model.json edited?")
-            for file, label, confidence in zip(
-                batch, labels.tolist(), confidences.tolist(), strict=True
-            ):
-                rows.append((file, model.classes[label], round(confidence, 6)))
+            weights = [model._expert_weights(stacked)] if experts else []
+            numbers = torch.column_stack([confidences, *weights]).tolist()
+            for file, label, own in zip(batch, labels.tolist(), numbers, strict=True):
+                rows.append((file, model.classes[label], *(round(one, 6) for one in own)))
     if problems:
         raise InputError(
             f"{len(problems)} of the {len(files)} images cannot be read:\n" + "\n".join(problems)

@@ -3,11 +3,9 @@
 import logging
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-import numpy as np
 import torch
-from PIL import Image
 from pydantic import AfterValidator, Field
 from torch import Tensor, nn
 
@@ -112,6 +110,24 @@ class ExportedModel(nn.Module):
     def _probabilities(self, images: Tensor) -> Tensor:
         return objective_for(self._settings).probabilities(self(images))
 
+    def _mixed_experts(self) -> list[str]:
+        """The clients whose experts it weighs."""
+        arguments = self._settings.method_args
+        if getattr(self.network, "route", None) != "mixed" or self._settings.method != "a2xp":
+            raise InputError(
+                "only an A2XP mixer has weights to show, and this model "
+                + ("has one expert." if self._settings.method == "a2xp" else "is not one.")
+            )
+        if arguments.get("mixing") == "random":
+            raise InputError("mixing=random draws its weights anew, so it has none to show.")
+        return list(self._about.clients[: arguments.get("experts")])
+
+    def _expert_weights(self, images: Tensor) -> Tensor:
+        mixer: Any = self.network
+        with autocast(images.device, self._settings.precision):
+            weights: Tensor = mixer.expert_weights(mixer.embed(images))
+        return weights.float()
+
     def preprocess(self, image: object) -> Tensor:
         """A path, a PIL image or uint8 pixels, as training saw it: (3, side, side) on the CPU."""
         name = str(image) if isinstance(image, str | os.PathLike) else "the image"
@@ -122,8 +138,7 @@ class ExportedModel(nn.Module):
                 decoded = from_memory(image, self._settings.bit_depth)
         except UnreadableImageError as error:
             raise InputError(f"{name}: {error}.") from error
-        height, width = self._about.stored_size
-        pixels = np.array(decoded.image.resize((width, height), Image.Resampling.BILINEAR))
+        pixels = decoded.pixels(*self._about.stored_size, self._about.preprocessing.interpolation)
         return Preprocessor(self._about.preprocessing, torch.device("cpu"))(pixels[None])[0]
 
     def save(self, folder: str | os.PathLike[str]) -> None:

@@ -9,16 +9,16 @@ from pydantic import Field
 from torch import nn
 
 from fl_sim.basics.errors import InputError
+from fl_sim.methods.expert_phases import mixer_phase, require_sources
 from fl_sim.methods.prompting import INITIAL_SPREAD, Prompting
-from fl_sim.models.attention_statistics import describe_attention
 from fl_sim.models.factory import create_network
-from fl_sim.models.layers import layer_names, names_of
+from fl_sim.models.layers import names_of
 from fl_sim.models.mixer import MixedNetwork, Mixing
 from fl_sim.models.prompts import Frame
 from fl_sim.models.weights import load_weights
-from fl_sim.protocol.plan import SERVER, Job
+from fl_sim.protocol.plan import Job
 from fl_sim.settings.values import Count, Positive, Real
-from fl_sim.training.feed import Feed, Reuse, weights_key
+from fl_sim.training.feed import Reuse, weights_key
 from fl_sim.training.phases import Phase, WiredPhase
 from fl_sim.training.trainer import Trainer
 
@@ -29,6 +29,8 @@ _GAIN_LR_FACTOR = 100  # at the projections' rate, the gain could move by only a
 class A2XP(Prompting):
     """An expert prompt for each source domain, mixed for each image by attention."""
 
+    form: Literal["paper", "prefix", "frame"] | None = None
+    """This is the paper's. The registry gives the others to a2xp_experts.py."""
     prompts: Literal["trained", "random"] = "trained"
     experts: Count | None = None
     mixing: Literal["attention", "constant", "random"] = "attention"
@@ -53,10 +55,7 @@ class A2XP(Prompting):
 
     def _assemble(self, network: nn.Module, job: Job, pretrained: bool) -> nn.Module:
         sources = len(job.clients)
-        if sources < 2:
-            raise InputError(
-                f"a2xp mixes several source domains, and '{job.clients[0]}' is the only one."
-            )
+        require_sources(list(job.clients))
         if (self.experts or 0) > sources:
             raise InputError(f"experts = {self.experts}, but there are {sources} source domains.")
         embedder = create_network(self.embedder, {}, 0, job.image_size)
@@ -84,29 +83,14 @@ class A2XP(Prompting):
     def _phases(self, model: nn.Module, job: Job) -> list[Phase]:
         assert isinstance(model, MixedNetwork)
         experts = self._prompt_phase(model, "experts", 1, job.clients.index)
-        before: list[Phase] = [
+        return [
             self._head_phase(model),
             *([experts] if self.prompts == "trained" else []),
-        ]
-        return [
-            *before,
-            self._mixer_phase(model, job, experts, sum(phase.rounds for phase in before)),
+            self._mixer_phase(model, job),
         ]
 
-    def _mixer_phase(
-        self, model: MixedNetwork, job: Job, experts: WiredPhase, rounds_before: int
-    ) -> WiredPhase:
-        rounds, on_server = job.settings.rounds, bool(job.settings.server_data)
-        trained = names_of(model, model.trained_in_mixing())
-        needed = (
-            trained
-            | layer_names(model, "head")
-            | names_of(model, list(model.experts)[: self.experts])
-        )
-
-        def mixes(client: str) -> bool:
-            # When the server trains the mixer, a client sees no expert but its own.
-            return client == SERVER or not on_server
+    def _mixer_phase(self, model: MixedNetwork, job: Job) -> WiredPhase:
+        rounds, trained = job.settings.rounds, names_of(model, model.trained_in_mixing())
 
         @cache
         def embeddings() -> Reuse:
@@ -117,7 +101,7 @@ class A2XP(Prompting):
             )
 
         def train(_: nn.Module, trainer: Trainer) -> None:
-            progress = (trainer.round - rounds_before - 1) / max(1, rounds - 1)
+            progress = (trainer._round_in_phase - 1) / max(1, rounds - 1)
             lr = trainer.lr * (0.1 + 0.9 * (1 + math.cos(math.pi * progress)) / 2)
 
             def optimizer(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
@@ -128,33 +112,7 @@ class A2XP(Prompting):
 
             trainer.fit(model, only=trained, optimizer=optimizer)
 
-        def observe(client: str, feed: Feed) -> dict[str, list[float]]:
-            if not mixes(client):
-                return {}
-            weights = model.expert_weights(feed.embeddings(model, embeddings()))
-            return describe_attention(weights.cpu().double().numpy())
-
-        def route(client: str) -> None:
-            model.route = "mixed" if mixes(client) else job.clients.index(client)
-
-        own = experts.receives
-        assert own is not None
-        return WiredPhase(
-            "mixer",
-            rounds,
-            train=train,
-            route=route,
-            receives=lambda client: needed if mixes(client) else own(client),
-            sends=lambda client: trained if mixes(client) else set(),
-            reuse=lambda client: embeddings() if mixes(client) else None,
-            observe=observe,
-            on_server=on_server,
-            scheduled=True,
-            notice="" if on_server else _FEDERATED_NOTICE,
+        mixed = names_of(model, list(model.experts)[: self.experts])
+        return mixer_phase(
+            model, job, rounds, mixed, trained, train, lambda _: embeddings(), scheduled=True
         )
-
-
-_FEDERATED_NOTICE = (
-    "the mixer is trained federated, so each client receives the other clients' prompts. "
-    "With `server-data`, no expert leaves the server."
-)

@@ -1,8 +1,8 @@
-"""The first two steps of A2XP, which also make a meta prompt: a common head, then prompts."""
+"""The first two steps of the A2XP paper, which also make a meta prompt: a head, then frames."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -11,15 +11,14 @@ from pydantic import AfterValidator
 from torch import nn
 
 from fl_sim.basics.errors import InputError
+from fl_sim.methods.expert_phases import experts_phase, head_phase
 from fl_sim.methods.linear_probe import PROBE_LR, PROBE_ROUNDS
-from fl_sim.models.layers import body_names, layer_names, names_of
+from fl_sim.models.layers import layer_names, names_of
 from fl_sim.models.prompts import PromptedNetwork
 from fl_sim.models.weights import read_weights
 from fl_sim.settings.values import Count, Part, Positive
-from fl_sim.training.feed import reuse_body, weights_key
 from fl_sim.training.method import SPEEDUPS, Method
 from fl_sim.training.phases import WiredPhase
-from fl_sim.training.trainer import Trainer
 
 INITIAL_SPREAD = 0.03
 
@@ -58,46 +57,13 @@ class Prompting(Method):
                 expert.copy_(_read_meta_prompt(Path(self.init), len(expert)))
 
     def _head_phase(self, model: PromptedNetwork) -> WiredPhase:
-        head, network = layer_names(model, "head"), model.network
-        features = cache(lambda: reuse_body(network, weights_key(network, body_names(network))))
-
-        def train(_: nn.Module, trainer: Trainer) -> None:
-            trainer.fit(
-                model, only=head, epochs=1, optimizer=partial(trainer.optimizer, lr=self.head_lr)
-            )
-
-        return WiredPhase(
-            "head",
-            self.head_rounds,
-            train=train,
-            route=lambda _: setattr(model, "route", "plain"),
-            receives=lambda _: head,
-            sends=lambda _: head,
-            reuse=lambda _: features(),
-        )
+        return head_phase(model, self.head_rounds, self.head_lr)
 
     def _prompt_phase(
         self, model: PromptedNetwork, name: str, rounds: int, slot: Callable[[str], int]
     ) -> WiredPhase:
-        """A client trains its slot's prompt against the fixed head, and uploads only it."""
-        head = layer_names(model, "head")
-
-        def own(client: str) -> set[str]:
-            return names_of(model, [model.experts[slot(client)]])
-
-        def train(_: nn.Module, trainer: Trainer) -> None:
-            sgd = partial(torch.optim.SGD, lr=self.expert_lr, momentum=self.expert_momentum)
-            trainer.fit(model, only=own(trainer.client), steps=self.expert_steps, optimizer=sgd)
-
-        return WiredPhase(
-            name,
-            rounds,
-            train=train,
-            route=lambda client: setattr(model, "route", slot(client)),
-            receives=lambda client: head | own(client),
-            sends=own,
-            everyone=True,
-        )
+        sgd = partial(torch.optim.SGD, lr=self.expert_lr, momentum=self.expert_momentum)
+        return experts_phase(model, name, rounds, slot, self.expert_steps, sgd)
 
 
 def _read_meta_prompt(path: Path, size: int) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import torch
 
 from fl_sim.methods.a2xp import A2XP
+from fl_sim.methods.a2xp_experts import FrameExperts, PrefixExperts
 from fl_sim.methods.apfl import APFL
 from fl_sim.methods.closed_form import ClosedForm
 from fl_sim.methods.ditto import Ditto
@@ -56,8 +57,12 @@ METHODS: dict[str, type[Method]] = {
     "meta-prompt": MetaPrompt,
 }
 
+FORMS: dict[tuple[str, str], type[Method]] = {
+    ("a2xp", "prefix"): PrefixExperts,
+    ("a2xp", "frame"): FrameExperts,
+}
 
-methods = Catalogue("method", Method, METHODS)
+methods = Catalogue("method", Method, METHODS, FORMS)
 
 
 def workbench(job: Job, device: torch.device, speedups: bool = True) -> Workbench:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import timm
+from PIL import Image
 
 from fl_sim.basics.errors import InputError
 from fl_sim.basics.files import read_json
@@ -13,6 +14,7 @@ from fl_sim.settings.fields import RawSettings, Settings
 from fl_sim.settings.values import is_weights_path
 
 _DINOV2_SIZES = {384: "small", 768: "base", 1024: "large"}
+_USUAL_SIDE = 224
 _ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 
 
@@ -30,7 +32,7 @@ def brought_settings(settings: Settings) -> RawSettings:
         return {}
     try:
         if "model_type" in (described := _read(weights, "config.json")):
-            return _of_transformers(weights, described)
+            return _of_transformers(weights, described, settings.image_size)
         if "architecture" in described:
             return _of_timm(described)
         return _pixels(_read(weights, "open_clip_config.json").get("preprocess_cfg", {}))
@@ -60,13 +62,15 @@ def _of_timm(config: dict[str, Any]) -> RawSettings:
     return {"model": name, "model_args": arguments, **side, **_pixels(pixels)}
 
 
-def _of_transformers(weights: str, config: dict[str, Any]) -> RawSettings:
+def _of_transformers(weights: str, config: dict[str, Any], wanted: int | None) -> RawSettings:
     processor, kind = _read(weights, "preprocessor_config.json"), config["model_type"]
-    pixels = (
+    pixels: RawSettings = (
         _pixels(processor, "image_")
         if processor.get("do_normalize", True)
         else {"mean": 0, "std": 1}
     )
+    if processor.get("resample") == Image.Resampling.BICUBIC:
+        pixels["interpolation"] = "bicubic"
     if kind not in ("vit", "vit_mae", "deit", "dinov2", "dinov2_with_registers"):
         return pixels
     width, is_dinov2 = config.get("hidden_size", 768), kind.startswith("dinov2")
@@ -91,9 +95,10 @@ def _of_transformers(weights: str, config: dict[str, Any]) -> RawSettings:
             del arguments["act_layer"]
         name = f"vit_{size}_patch14{'_reg4' * bool(registers)}_dinov2"
         arguments |= {"reg_tokens": registers} if registers else {}
-    # Transformers fits positions to another image size as it does here, unless it has registers.
-    arguments["antialias_positions"] = kind == "dinov2_with_registers"
     side = config.get("image_size", 224)
+    # Transformers skips stored positions as it shrinks them, which costs small images accuracy.
+    is_small = (wanted or side) < _USUAL_SIDE
+    arguments["antialias_positions"] = is_small or kind == "dinov2_with_registers"
     return {
         "model": model_implied_by(weights) or name,
         "model_args": arguments,

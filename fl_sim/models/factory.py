@@ -47,7 +47,9 @@ def preprocessing(settings: Settings, side: int) -> Preprocessing:
             named_by_weights if timm.is_model(named_by_weights) else settings.model
         )
         mean, std = ((*values, *values, *values)[:3] for values in (config.mean, config.std))
-    return Preprocessing(side, settings.mean or mean, settings.std or std)
+    return Preprocessing(
+        side, settings.mean or mean, settings.std or std, settings.interpolation or "bilinear"
+    )
 
 
 def create_network(name: str, arguments: dict[str, Any], classes: int, side: int) -> nn.Module:

@@ -49,7 +49,11 @@ class MixedNetwork(PromptedNetwork):
     def forward(self, images: Tensor) -> Tensor:
         if self.route != "mixed":
             return super().forward(images)
-        return self.classify_mixed(images, self.embedder(images))
+        return self.classify_mixed(images, self.embed(images))
+
+    def embed(self, images: Tensor) -> Tensor:
+        embeddings: Tensor = self.embedder(images)
+        return embeddings
 
     def classify_mixed(self, images: Tensor, embeddings: Tensor) -> Tensor:
         experts = self._mixed_experts()

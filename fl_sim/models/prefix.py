@@ -41,8 +41,8 @@ def attend(layer: Attention, x: Tensor, query: Tensor, key: Tensor, value: Tenso
         return torch.unflatten(tokens, -1, (layer.num_heads, -1)).transpose(1, 2)
 
     query, key, value = layer.q_norm(by_head(query)), layer.k_norm(by_head(key)), by_head(value)
-    if isinstance(layer, PrefixAttention):
-        prefix_key, prefix_value = map(by_head, layer.adapter(x).chunk(2, dim=-1))
+    if isinstance(layer, PrefixAttention) and (prefixes := layer.adapter(x)) is not None:
+        prefix_key, prefix_value = map(by_head, prefixes.chunk(2, dim=-1))
         scale = layer.prefix_scale
         if layer.prefix_mode == "add":
             key, value = key.add(prefix_key, alpha=scale), value.add(prefix_value, alpha=scale)

@@ -35,14 +35,12 @@ class Frame(nn.Module):
         return canvas.index_copy(1, self.border, prompts).view(-1, 3, self.side, self.side)
 
 
-class PromptedNetwork(nn.Module):
-    """A frozen network that sees the image with one expert's prompt, or with none."""
+class FrozenNetwork(nn.Module):
+    """A network that sees an image with no prompt, with one expert's, or with a mixture."""
 
-    def __init__(self, network: nn.Module, frame: Frame, experts: int) -> None:
+    def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network
-        self.frame = frame
-        self.experts = nn.ParameterList(torch.zeros(len(frame.border)) for _ in range(experts))
         self.route: int | Literal["plain", "mixed"] = "plain"
 
     def train(self, mode: bool = True) -> Self:
@@ -50,6 +48,15 @@ class PromptedNetwork(nn.Module):
 
     def get_classifier(self) -> nn.Module:
         return classifier(self.network)
+
+
+class PromptedNetwork(FrozenNetwork):
+    """Its experts are frames."""
+
+    def __init__(self, network: nn.Module, frame: Frame, experts: int) -> None:
+        super().__init__(network)
+        self.frame = frame
+        self.experts = nn.ParameterList(torch.zeros(len(frame.border)) for _ in range(experts))
 
     def forward(self, images: Tensor) -> Tensor:
         if isinstance(self.route, int):

@@ -1,6 +1,7 @@
 """What a method costs a client in storage and arithmetic, counted on the plain computation."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
@@ -51,6 +52,13 @@ class _BlankFeed(Feed):
         )
 
 
+class _ByEpoch(Trainer):
+    """A number of steps does not grow with the images, so it is counted as one pass over them."""
+
+    def _positions(self, epochs: int | None, steps: int | None) -> Iterator[np.ndarray]:
+        return super()._positions(1 if steps else epochs, None)
+
+
 def count_flops(plan: Plan) -> Flops | None:
     """None for a user's method that cannot be imported here, or that needs real values."""
     neutral = {
@@ -85,7 +93,7 @@ def _count(job_json: str, frozen: tuple[str, ...]) -> Flops:
             if phase.solves:  # one pass, with no gradient
                 model(feed.images(np.arange(_IMAGES)))
             else:
-                phase.train(model, Trainer(feed, client, 1, np.random.default_rng(0), locked))
+                phase.train(model, _ByEpoch(feed, client, 1, np.random.default_rng(0), locked))
         with FlopCounterMode(display=False) as inference, torch.no_grad():
             model.eval()(feed.images(np.arange(1)))
     return Flops(training.get_total_flops() / _IMAGES, inference.get_total_flops())

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from fl_sim.aggregation.closed_form import PART
+from fl_sim.basics.tensor_files import Tensors
 from fl_sim.basics.terminal import percent
 from fl_sim.models.prompts import Frame
 from fl_sim.protocol.plan import SERVER, Evaluation, Plan
@@ -25,22 +27,36 @@ def expert_parts(plan: Plan, folder: RunFolder, records: list[dict[str, Any]]) -
         return []
     state = folder.reported_state(folder.read_state())
     checkpoint, shared = state.checkpoint, state.shared
-    experts = {name: shared[f"experts.{slot}"] for slot, name in enumerate(plan.job.clients)}
+    experts = _experts(plan, shared)
+    return [
+        *_gallery(plan, experts),
+        *([_own_domains(experts, records)] if len(experts) > 1 else []),
+        *_attention(plan, checkpoint.evaluations),
+        _costs(plan, records, checkpoint.peak_memory),
+    ]
+
+
+def _experts(plan: Plan, shared: Tensors) -> dict[str, np.ndarray]:
+    """Each one's frame, or its adapters' W_up, both of which start at zero."""
+    averaged = plan.settings.method_args.get("prompts") == "averaged"
+    return {
+        owner: shared[name]
+        for slot, owner in enumerate(["All the domains"] if averaged else plan.job.clients)
+        for name in (f"experts.{slot}{part}" for part in ("", ".frame", ".up"))
+        if name in shared
+    }
+
+
+def _gallery(plan: Plan, experts: dict[str, np.ndarray]) -> list[Part]:
+    if plan.settings.method_args.get("form") == "prefix":
+        return []
     frame = Frame(plan.job.image_size, plan.settings.method_args.get("width"))
     pictures = [
         (name, _picture(frame, prompt))
         for name, prompt in list(experts.items())[:_MOST_EXPERTS_DRAWN]
     ]
-    return [
-        Gallery(
-            "The experts",
-            pictures,
-            "Grey is zero. Each is scaled to three of its own standard deviations.",
-        ),
-        _own_domains(experts, records),
-        *_attention(plan, checkpoint.evaluations),
-        _costs(plan, records, checkpoint.peak_memory),
-    ]
+    note = "Grey is zero. Each is scaled to three of its own standard deviations."
+    return [Gallery("The experts", pictures, note)]
 
 
 def _picture(frame: Frame, prompt: np.ndarray) -> str:
@@ -53,18 +69,19 @@ def _picture(frame: Frame, prompt: np.ndarray) -> str:
 
 def _own_domains(experts: dict[str, np.ndarray], records: list[dict[str, Any]]) -> Table:
     after = {record["phase"]: record["accuracies"] for record in records if "accuracies" in record}
+    plain = [scores for phase, scores in after.items() if phase not in ("experts", "mixer")]
     return Table(
         "Each expert on its own domain",
         ["Domain", "Without a prompt, %", "With its expert, %", "The expert's norm"],
         [
             [
                 name,
-                *(percent(after.get(phase, {}).get(name)) for phase in ("head", "experts")),
+                *(percent(scores.get(name)) for scores in (plain[-1], after.get("experts", {}))),
                 f"{np.linalg.norm(prompt):.1f}",
             ]
             for name, prompt in experts.items()
         ],
-        ["On the domain's test split, with the common head."],
+        ["On the domain's test split, with the common head. An adapter's norm is that of W_up."],
     )
 
 
@@ -95,8 +112,12 @@ def _attention(plan: Plan, evaluations: dict[str, Evaluation]) -> list[Part]:
                 for name, one in observed.items()
             ],
             [
-                "Repeated-measures ANOVA, with images as subjects. Under tanh, "
-                "a mean size near 1 is saturation."
+                "Repeated-measures ANOVA, with images as subjects. "
+                + (
+                    "Under tanh, a mean size near 1 is saturation."
+                    if plan.settings.method_args.get("form", "paper") == "paper"
+                    else f"Equal weights have a size of {1 / len(plan.job.clients):.2f}."
+                )
             ],
         ),
     ]
@@ -111,7 +132,7 @@ def _costs(plan: Plan, records: list[dict[str, Any]], peak_memory: int) -> Table
     mixer = sum(
         math.prod(spec.shape)
         for name, spec in plan.tensors.items()
-        if not name.startswith(("network.", "head_change.")) and ".running_" not in name
+        if not name.startswith(("network.", "head_change.", f"{PART}.")) and ".running_" not in name
     )
     rows = [
         ["Parameters of the mixer, with its embedder and experts", f"{mixer:,}"],

@@ -38,11 +38,12 @@ def conduct(
             if settings.weights:
                 pixels = preprocessing(settings, plan.job.image_size)
                 log.info(
-                    "weights %s: %d pixels, mean %s, std %s",
+                    "weights %s: %d pixels, mean %s, std %s, %s",
                     settings.weights,
                     pixels.side,
                     pixels.mean,
                     pixels.std,
+                    pixels.interpolation,
                 )
             progress = Progress(plan)
             progress.begin(len(folder.read_metrics()))

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
 from timm.models import VisionTransformer
@@ -22,9 +23,13 @@ _SAFE_RATES = {(True, False): 1e-4, (True, True): 5e-3, (False, False): 2e-3, (F
 def warnings_on(bench: Workbench, plan: Plan) -> list[str]:
     settings, warnings = plan.settings, []
     sizes = {n: math.prod(s.shape) for n, s in plan.tensors.items() if s.kind == "parameter"}
-    mostly_frozen = 2 * sum(sizes.get(name, 0) for name in plan.names("frozen")) > sum(
-        sizes.values()
-    )
+
+    def size(names: Iterable[str]) -> int:
+        return sum(sizes.get(name, 0) for name in names)
+
+    # By what one client trains: the experts of many would outweigh a frozen network.
+    sent = [names for one in plan.phases for names in one.sends.values() or [plan.names("shared")]]
+    mostly_frozen = size(plan.names("frozen")) > size(plan.names("private")) + max(map(size, sent))
     if mostly_frozen and not settings.weights:
         warnings.append(
             f"{settings.method} freezes a network whose weights are random. "

@@ -76,7 +76,7 @@ def _as_the_weights_say(settings: Settings, given: Settings) -> Settings:
         arguments = (
             brought.get("model_args", {}) if given.model.startswith(("vit_", "deit")) else {}
         )
-        brought = {key: brought[key] for key in ("mean", "std") if key in brought}
+        brought = {key: brought[key] for key in ("mean", "std", "interpolation") if key in brought}
         brought["model_args"] = {key: arguments[key] for key in _UNSEEN if key in arguments}
     if brought:
         try:

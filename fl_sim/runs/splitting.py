@@ -73,7 +73,7 @@ def servers_own_images(settings: Settings, side: int, classes: tuple[str, ...]) 
     """The train and val splits of `server-data`, if it is a path."""
     if not settings.server_data or settings.server_fraction:
         return {}
-    images = open_images(settings.server_data, Decoding(side, settings.bit_depth), settings)
+    images = open_images(settings.server_data, Decoding.of(settings, side), settings)
     require_known_classes(images, classes, settings.server_data)
     samples = images.samples(settings.keep_splits)
     held = np.arange(len(samples.labels))

@@ -22,11 +22,14 @@ class Catalogue(Generic[Base]):
     base: type[Base]
     """A frozen dataclass, whose subclasses' fields are their arguments."""
     built_in: Mapping[str, type[Base]]
+    forms: Mapping[tuple[str, str], type[Base]] = dataclasses.field(default_factory=dict)
+    """By name and the argument `form`: classes that have other arguments and defaults."""
 
     def find(self, settings: Settings, root: str = "") -> type[Base]:
         """A user's module is looked for on Python's path, and then in `root`."""
         if (name := getattr(settings, self.key)) in self.built_in:
-            return self.built_in[name]
+            form = getattr(settings, f"{self.key}_args").get("form")
+            return self.forms.get((name, str(form)), self.built_in[name])
         module, colon, attribute = name.partition(":")
         if not colon:
             raise InputError(f"unknown {self.key} '{name}'. {suggestion(name, self.built_in)}")
@@ -47,6 +50,8 @@ class Catalogue(Generic[Base]):
     def create(self, settings: Settings, root: str = "") -> Base:
         kind: Any = self.find(settings, root)
         name, arguments = getattr(settings, self.key), getattr(settings, f"{self.key}_args")
+        if self.is_built_in(settings) and kind is not self.built_in[name]:
+            name = f"{name} with form={arguments['form']}"
         known = [field.name for field in dataclasses.fields(kind)]
         for given in arguments:
             if given not in known:

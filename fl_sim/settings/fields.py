@@ -20,6 +20,7 @@ from fl_sim.settings.values import (
     Arguments,
     ByChannel,
     Count,
+    Interpolation,
     Names,
     Part,
     Positive,
@@ -176,6 +177,10 @@ class Settings(BaseModel):
         About(MODEL, "of pixels from 0 to 1, as 0.5 or r,g,b; by default, the weights' own"),
     ] = None
     std: Annotated[Spread | None, About(MODEL, "their standard deviation, likewise")] = None
+    interpolation: Annotated[
+        Interpolation | None,
+        About(MODEL, "of resized images: bilinear or bicubic; by default, the weights' own"),
+    ] = None
     head_init: Annotated[
         Literal["random", "closed-form"], About(MODEL, "random or closed-form")
     ] = "random"

@@ -1,7 +1,7 @@
 """The kinds of value that settings and arguments take."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -64,6 +64,7 @@ def _three_numbers(value: object) -> object:
 
 Whole = Annotated[int, BeforeValidator(_not_a_switch)]
 Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_switch)]
+Interpolation = Literal["bilinear", "bicubic"]
 Count = Annotated[Whole, Field(ge=1)]
 Positive = Annotated[Real, Field(gt=0)]
 Share = Annotated[Real, Field(gt=0, le=1)]

@@ -13,7 +13,7 @@ from fl_sim.aggregation.closed_form import PART, SENT, HeadRule, as_classifiers
 from fl_sim.basics.errors import InputError
 from fl_sim.basics.tensor_files import Tensors
 from fl_sim.models.layers import body_names, classifiers, names_of, overwrite, tensors_of
-from fl_sim.protocol.plan import Job, Solving
+from fl_sim.protocol.plan import SERVER, Job, Solving
 from fl_sim.settings.fields import Settings
 from fl_sim.training.feed import Reuse, weights_key
 from fl_sim.training.phases import ByClient, WiredPhase
@@ -70,8 +70,12 @@ def with_solving(
     rule, own = HeadRule.of(job.settings), own_names(model)
     embed = partial(_classifier_input, model)
 
+    replaced = next((one for one in phases if one.fits_head), None)
+
     @cache
     def reuse() -> Reuse:
+        if replaced and replaced.reuse and (plain := replaced.reuse(SERVER)):
+            return plain
         name = weights_key(model, body_names(model) - own) + key() if key else ""
         return Reuse(embed, lambda _, features: classifiers(model)[0](features), name)
 
@@ -104,6 +108,7 @@ def with_solving(
         *(
             replace(one, sends=narrowed(one.sends), receives=narrowed(one.receives, *start))
             for one in phases
+            if one is not replaced
         ),
     ]
 

@@ -35,6 +35,8 @@ class Reuse:
     """From a way to get the images, and their embeddings, to logits."""
     key: str = ""
     """Identifies `embed`. With one, embeddings are kept on disk for later rounds and runs."""
+    beside: Callable[["Feed"], np.ndarray] | None = None
+    """More columns for each image's embedding, which its pixels do not tell."""
 
 
 def weights_key(network: nn.Module, names: set[str] | None = None) -> str:
@@ -54,8 +56,10 @@ def reuse_body(network: nn.Module, key: str = "") -> Reuse:
 
 
 class Feed:
-    def __init__(self, selection: Selection, job: Job, preprocessor: Preprocessor) -> None:
-        self.job = job
+    def __init__(
+        self, selection: Selection, split: str, job: Job, preprocessor: Preprocessor
+    ) -> None:
+        self.job, self.split = job, split
         self.objective = objective_for(job.settings)
         self.device = preprocessor.device
         self._selection = selection
@@ -67,6 +71,11 @@ class Feed:
     @cached_property
     def targets(self) -> np.ndarray:
         return self.objective.targets(self._selection, self.job.classes)
+
+    def column(self, name: str) -> list[str]:
+        """Each image's `domain` or `client`, as its source gives it, or ""."""
+        values = self._selection.cache.columns.get(name)
+        return [values[index] if values else "" for index in self._selection.indices]
 
     def autocast(self) -> AbstractContextManager[Any]:
         return autocast(self.device, self.job.settings.precision)
@@ -97,8 +106,10 @@ class Feed:
         if reuse is None:
             return lambda positions: model(self.images(positions, rng))
         embeddings = self.embeddings(model, reuse)
+        if reuse.beside:
+            embeddings = torch.cat([embeddings, to_device(reuse.beside(self), self.device)], dim=1)
         return lambda positions: reuse.finish(
-            lambda: self.images(positions), embeddings[to_device(positions, self.device)]
+            lambda: self.images(positions, rng), embeddings[to_device(positions, self.device)]
         )
 
     def embeddings(self, model: nn.Module, reuse: Reuse) -> Tensor:

@@ -12,7 +12,7 @@ from fl_sim.settings.fields import Settings
 def open_for_model(settings: Settings) -> tuple[ImageCache, int]:
     """The run's images, and the side of the model's input."""
     side = fixed_side(settings)
-    decoding = Decoding(side or MINI_MOST_SIDE, settings.bit_depth, shrink_to_fit=side is None)
+    decoding = Decoding.of(settings, side or MINI_MOST_SIDE, shrink_to_fit=side is None)
     images = open_images(settings.data, decoding, settings)
     return images, side or own_side(max(images.size), MINI_MOST_SIDE)
 

@@ -52,3 +52,5 @@ class WiredPhase(Phase):
     """What a round does depends on how many there are, so a run cannot be extended."""
     notice: str = ""
     solves: Solving | None = None
+    fits_head: bool = False
+    """It does nothing else, so a closed-form head takes its place, with its route and reuse."""

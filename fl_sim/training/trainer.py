@@ -36,6 +36,7 @@ class Trainer:
         may_skip_forward: bool = False,
         schedule: Cosine | None = None,
         validation: Feed | None = None,
+        round_in_phase: int = 1,
     ) -> None:
         self.client = client
         self.round = server_round
@@ -49,6 +50,7 @@ class Trainer:
         self._may_skip_forward = may_skip_forward
         self._schedule = schedule
         self._validation = validation
+        self._round_in_phase = round_in_phase
         self._groups: dict[int, tuple[dict[str, Any], float]] = {}  # with their full rates
         self._rate_sum = 0.0  # of the steps taken, as multiples of the full rate
         self._loss_sum = torch.zeros((), device=feed.device)  # read once: reading waits for a GPU
@@ -195,8 +197,8 @@ class Trainer:
         epochs: int | None,
         steps: int | None,
     ) -> Reuse | None:
-        if self._settings.augment != "none":
-            return None
+        if self._settings.augment != "none":  # only what pixels do not tell is still needed
+            return self._reuse if self._reuse and self._reuse.beside else None
         repeats = self._may_skip_forward and steps is None and self._epochs(epochs) > 1
         if self._reuse is None and repeats and _is_fixed_below_head(model, parameters):
             return reuse_body(model)

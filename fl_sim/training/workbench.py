@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Collection
 from functools import cached_property, partial
+from itertools import takewhile
 from typing import TypeVar
 
 import numpy as np
@@ -13,7 +14,7 @@ from fl_sim.aggregation.closed_form import as_classifiers
 from fl_sim.basics.seeds import derive_rng, derive_seed
 from fl_sim.basics.tensor_files import Tensors
 from fl_sim.data.batches import Preprocessor
-from fl_sim.data.selections import ClientData, Selection
+from fl_sim.data.selections import ClientData
 from fl_sim.models.devices import is_unrepeatable, repeatable_kernels, seed_device
 from fl_sim.models.factory import preprocessing
 from fl_sim.models.layers import tensors_of
@@ -134,8 +135,8 @@ class Workbench:
         tensors = tensors_of(self.model) if self._snapshot else self._tensors  # it may rebind them
         return {name: tensors[name].detach().cpu().numpy() for name in names}
 
-    def feed(self, selection: Selection) -> Feed:
-        return Feed(selection, self.job, self.preprocessor)
+    def feed(self, data: ClientData, split: str) -> Feed:
+        return Feed(data[split], split, self.job, self.preprocessor)
 
     def train(self, client: str, turn: Turn, data: ClientData) -> Trainer:
         phase = self.phases[turn.phase]
@@ -145,10 +146,10 @@ class Workbench:
             for name, spec in self._roles.items()
             if spec.role == "frozen" or (spec.role == "shared" and name not in sent)
         ]
-        validation = self.feed(data["val"]) if len(data.get("val", ())) else None
+        validation = self.feed(data, "val") if len(data.get("val", ())) else None
 
         def attempt() -> Trainer:
-            rng, feed = self._begin(client, turn, "train"), self.feed(data["train"])
+            rng, feed = self._begin(client, turn, "train"), self.feed(data, "train")
             reuse = self._reuse(client, phase)
             trainer = Trainer(
                 feed,
@@ -161,6 +162,7 @@ class Workbench:
                 "features" in self._speedups,
                 self._schedule(turn),
                 validation,
+                self._round_in_phase(turn),
             )
             self._shared_in_place = None
             self._frozen_in_place &= not self._snapshot
@@ -177,7 +179,7 @@ class Workbench:
         )  # whose images `data` trains on
 
         def attempt(change: Callable[[nn.Module, Trainer], None]) -> None:
-            rng, feed = self._begin(client, turn, "evaluate", party), self.feed(data["train"])
+            rng, feed = self._begin(client, turn, "evaluate", party), self.feed(data, "train")
             self._shared_in_place, self._frozen_in_place = None, False
             change(
                 self.model,
@@ -228,7 +230,7 @@ class Workbench:
         warning = self.method._doubt(self.model)
         self.personalize(client, turn, data)
         feeds = {
-            split: self.feed(data[split]) for split in ("val", "test") if len(data.get(split, ()))
+            split: self.feed(data, split) for split in ("val", "test") if len(data.get(split, ()))
         }
         with torch.no_grad():
             logits = {
@@ -272,13 +274,15 @@ class Workbench:
             norm.eval()
         return derive_rng(self.job.settings.seed, purpose, turn.round, party or client)
 
+    def _round_in_phase(self, turn: Turn) -> int:
+        earlier = takewhile(lambda phase: phase.name != turn.phase, self.phases.values())
+        return turn.round - sum(phase.rounds for phase in earlier)
+
     def _schedule(self, turn: Turn) -> Cosine | None:
-        phase, phases = self.phases[turn.phase], list(self.phases.values())
+        phase = self.phases[turn.phase]
         if self.job.settings.schedule == "constant" or phase.scheduled:
             return None
-        return Cosine(
-            turn.round - sum(one.rounds for one in phases[: phases.index(phase)]), phase.rounds
-        )
+        return Cosine(self._round_in_phase(turn), phase.rounds)
 
     def _reuse(self, client: str, phase: WiredPhase) -> Reuse | None:
         if phase.reuse:

@@ -1,0 +1,154 @@
+"""A2XP with experts that can move the network, and a mixer that is trained for an unseen domain."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from fl_sim.basics.errors import InputError
+from fl_sim.basics.names import name_key
+from fl_sim.methods.expert_phases import experts_phase, head_phase, mixer_phase, require_sources
+from fl_sim.methods.linear_probe import PROBE_LR, PROBE_ROUNDS
+from fl_sim.models.experts import ExpertMixture, Frames, Keys, Prefixes
+from fl_sim.models.layers import classifier, layer_names, names_of
+from fl_sim.protocol.plan import POOL, SERVER, Job
+from fl_sim.settings.fields import Settings
+from fl_sim.settings.values import Count, Positive, Real
+from fl_sim.training.feed import Feed, Reuse
+from fl_sim.training.method import SPEEDUPS, Method
+from fl_sim.training.phases import Phase, WiredPhase
+from fl_sim.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Experts(Method):
+    """Each client trains an expert against the closed-form head, which stays as it is."""
+
+    form: str = ""
+    expert_steps: Count = 30
+    expert_lr: Positive = 1e-3
+    prompts: Literal["trained", "random", "averaged"] = "trained"
+    """The controls: untrained experts, or one that all train, for `expert_steps` in each round."""
+    mixing: Literal["attention", "constant"] = "attention"
+    temperature: Positive = 1.0
+
+    allowed_speedups = SPEEDUPS
+
+    _defaults: ClassVar[Mapping[str, Any]] = {
+        "partition": "domain",
+        "val_fraction": 0.1,
+        "head_init": "closed-form",
+        "rounds": 1,
+        "lr": 0.03,
+        "local_epochs": 1,
+    }
+
+    def kind(self, network: nn.Module, job: Job, times: int) -> Prefixes | Frames:
+        """Of experts that are so many times their usual size, if they can be."""
+        raise NotImplementedError
+
+    def frozen(self, model: nn.Module) -> set[str]:
+        return names_of(model, [model.network]) - layer_names(model, "head")
+
+    def _check(self, settings: Settings) -> None:
+        if settings.head_init != "closed-form":
+            raise InputError(f"a2xp with form={self.form} needs `head-init` closed-form.")
+        if settings.scope == "alone":
+            raise InputError(
+                "a client that is alone has no other experts to mix. The report of a federated "
+                "run shows each expert on its own domain."
+            )
+        if self.prompts == "averaged" and settings.server_data:
+            raise InputError("prompts=averaged has no mixer to train. Leave out `server-data`.")
+
+    def _assemble(self, network: nn.Module, job: Job, pretrained: bool) -> nn.Module:
+        require_sources(_domains_of_experts(job))
+        sources = len(job.clients)
+        if self.prompts == "averaged":
+            return ExpertMixture(network, self.kind(network, job, sources), 1, None)
+        width = classifier(network).get_parameter("weight").shape[1]
+        keys = Keys(sources, width, self.temperature) if self.mixing == "attention" else None
+        return ExpertMixture(network, self.kind(network, job, 1), sources, keys)
+
+    def _initialize(self, model: nn.Module) -> None:
+        assert isinstance(model, ExpertMixture)
+        # As far as Adam would go in as many steps of random sign.
+        spread = self.expert_lr * self.expert_steps**0.5
+        for parameter in model.experts.parameters() if self.prompts == "random" else ():
+            parameter.detach().add_(torch.randn_like(parameter), alpha=spread)
+
+    def _phases(self, model: nn.Module, job: Job) -> list[Phase]:
+        assert isinstance(model, ExpertMixture)
+        head = head_phase(model, PROBE_ROUNDS, PROBE_LR)
+        adam = partial(torch.optim.Adam, lr=self.expert_lr)
+        training = partial(experts_phase, model, steps=self.expert_steps, optimizer=adam)
+        if self.prompts == "averaged":
+            return [head, training("averaged", job.settings.rounds, lambda _: 0)]
+        experts = [training("experts", 1, job.clients.index)] if self.prompts == "trained" else []
+        return [head, *experts, _blinded_mixer(model, job, head)]
+
+
+@dataclass(frozen=True)
+class PrefixExperts(Experts):
+    hidden: Annotated[Count, Field(le=65536)] = 32
+    scale: Annotated[Real, Field(gt=0)] = 1.5
+    depth: Count | None = None
+
+    def kind(self, network: nn.Module, job: Job, times: int) -> Prefixes:
+        return Prefixes(network, times * self.hidden, self.scale, self.depth)
+
+
+@dataclass(frozen=True)
+class FrameExperts(Experts):
+    expert_lr: Positive = 0.03
+    width: Count | None = None
+
+    def kind(self, network: nn.Module, job: Job, times: int) -> Frames:
+        return Frames(job.image_size, self.width)
+
+
+def _blinded_mixer(model: ExpertMixture, job: Job, head: WiredPhase) -> WiredPhase:
+    """An unseen domain has no expert of its own, so in training and validation no image has."""
+    trained, count = names_of(model, [model.keys]), len(model.experts)
+
+    def finish(images: Any, rows: Tensor) -> Tensor:
+        weights = model.expert_weights(rows[:, :-count], visible=rows[:, -count:])
+        return model.classify_mixed(images(), weights)
+
+    def reuse(client: str) -> Reuse:
+        # The query is the feature that the head was solved from, so it is on disk already.
+        plain = head.reuse(client) if head.reuse and trained else None
+        queries = plain or Reuse(model.embed, finish)
+        return replace(queries, finish=finish, beside=partial(_visible, client))
+
+    def train(_: nn.Module, trainer: Trainer) -> None:
+        if trained:
+            trainer.fit(model, only=trained)
+
+    rounds, mixed = job.settings.rounds if trained else 1, names_of(model, [model.experts])
+    return mixer_phase(model, job, rounds, mixed, trained, train, reuse, scheduled=False)
+
+
+def _domains_of_experts(job: Job) -> list[str]:
+    if job.settings.partition == "domain-dirichlet" and not job.settings.federation:
+        return [client.rpartition("-")[0] for client in job.clients]
+    return list(job.clients)
+
+
+def _visible(party: str, feed: Feed) -> np.ndarray:
+    """Shaped (images, experts): 0 where the expert is of the image's own domain, but in a test."""
+    job, domains = feed.job, _domains_of_experts(feed.job)
+    if feed.split == "test":
+        return np.ones((len(feed), len(domains)), np.float32)
+    if party in (SERVER, POOL):
+        own = feed.column("client" if job.settings.partition == "manifest" else "domain")
+    else:
+        own = [domains[job.clients.index(party)]] * len(feed)
+    keys = [np.array([name_key(name) for name in names]) for names in (own, domains)]
+    visible: np.ndarray = keys[0][:, None] != keys[1]
+    return visible.astype(np.float32)

@@ -1,0 +1,119 @@
+"""The phases that every form of A2XP has: a common head, then experts, then their mixer."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from fl_sim.basics.errors import InputError
+from fl_sim.models.attention_statistics import describe_attention
+from fl_sim.models.layers import body_names, layer_names, names_of
+from fl_sim.models.prompts import FrozenNetwork
+from fl_sim.protocol.plan import SERVER, Job
+from fl_sim.training.feed import Feed, Reuse, reuse_body, weights_key
+from fl_sim.training.phases import WiredPhase, Work
+from fl_sim.training.trainer import Trainer
+
+_FEDERATED_NOTICE = (
+    "the mixer is trained federated, so each client receives the other clients' prompts. "
+    "With `server-data`, no expert leaves the server."
+)
+
+
+def require_sources(domains: list[str]) -> None:
+    if len(set(domains)) < 2:
+        raise InputError(f"a2xp mixes several source domains, and '{domains[0]}' is the only one.")
+
+
+def head_phase(model: FrozenNetwork, rounds: int, lr: float) -> WiredPhase:
+    head, network = layer_names(model, "head"), model.network
+    features = cache(lambda: reuse_body(network, weights_key(network, body_names(network))))
+
+    def train(_: nn.Module, trainer: Trainer) -> None:
+        trainer.fit(model, only=head, epochs=1, optimizer=partial(trainer.optimizer, lr=lr))
+
+    return WiredPhase(
+        "head",
+        rounds,
+        train=train,
+        route=lambda _: setattr(model, "route", "plain"),
+        receives=lambda _: head,
+        sends=lambda _: head,
+        reuse=lambda _: features(),
+        fits_head=True,
+    )
+
+
+def experts_phase(
+    model: Any,
+    name: str,
+    rounds: int,
+    slot: Callable[[str], int],
+    steps: int,
+    optimizer: Callable[[list[nn.Parameter]], Optimizer],
+) -> WiredPhase:
+    """A client trains its slot's expert against the fixed head, and uploads only it."""
+    head = layer_names(model, "head")
+
+    def own(client: str) -> set[str]:
+        return names_of(model, [model.experts[slot(client)]])
+
+    def train(_: nn.Module, trainer: Trainer) -> None:
+        trainer.fit(model, only=own(trainer.client), steps=steps, optimizer=optimizer)
+
+    return WiredPhase(
+        name,
+        rounds,
+        train=train,
+        route=lambda client: setattr(model, "route", slot(client)),
+        receives=lambda client: head | own(client),
+        sends=own,
+        everyone=True,
+    )
+
+
+def mixer_phase(
+    model: Any,
+    job: Job,
+    rounds: int,
+    mixed: set[str],
+    trained: set[str],
+    train: Work,
+    reuse: Callable[[str], Reuse],
+    scheduled: bool,
+) -> WiredPhase:
+    """`mixed` names the experts' tensors. On the server, a client sees no expert but its own."""
+    head, on_server = layer_names(model, "head"), bool(job.settings.server_data)
+
+    def mixes(client: str) -> bool:
+        return client == SERVER or not on_server
+
+    def route(client: str) -> None:
+        model.route = "mixed" if mixes(client) else job.clients.index(client)
+
+    def receives(client: str) -> set[str]:
+        if mixes(client):
+            return head | mixed | trained
+        return head | names_of(model, [model.experts[job.clients.index(client)]])
+
+    def observe(client: str, feed: Feed) -> dict[str, list[float]]:
+        if not mixes(client):
+            return {}
+        weights = model.expert_weights(feed.embeddings(model, reuse(client)))
+        return describe_attention(weights.cpu().double().numpy())
+
+    return WiredPhase(
+        "mixer",
+        rounds,
+        train=train,
+        route=route,
+        receives=receives,
+        sends=lambda client: trained if mixes(client) else set(),
+        reuse=lambda client: reuse(client) if mixes(client) else None,
+        observe=observe,
+        on_server=on_server,
+        scheduled=scheduled,
+        notice="" if on_server else _FEDERATED_NOTICE,
+    )

@@ -1,0 +1,151 @@
+"""Experts of two kinds, and the frozen network that mixes them under weights near to equal."""
+
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fl_sim.basics.errors import InputError
+from fl_sim.models.prefix import add_prefixes, last_attention_layers
+from fl_sim.models.prompts import Frame, FrozenNetwork
+from fl_sim.models.speedups.class_token import pre_logits
+
+# timm's blocks pass nothing but tokens on. An attribute would be shared by a host's threads.
+_mixed: ContextVar[tuple[Tensor, list[tuple[Tensor, ...]]] | None] = ContextVar(
+    "mixed prefixes", default=None
+)
+
+
+class Prefixes(nn.Module):
+    """An expert is a FedPerfix adapter for each attention layer, stacked by layer."""
+
+    def __init__(self, network: nn.Module, hidden: int, scale: float, depth: int | None) -> None:
+        super().__init__()
+        layers = last_attention_layers(network, depth, "prefixes")
+        if len({layer.qkv.weight.shape for layer in layers}) > 1:
+            raise InputError("prefix experts need attention layers of one width. Lower `depth`.")
+        self.layers, self.hidden, qkv = len(layers), hidden, layers[0].qkv
+        self.width, self.prefixes_width = qkv.in_features, 2 * qkv.out_features // 3
+        numbers = iter(range(len(layers)))
+        add_prefixes(network, lambda *_: _MixedAdapter(next(numbers)), scale, "add", depth)
+
+    def new_expert(self) -> nn.ParameterDict:
+        """W_up is zero, so it starts as the network itself. W_down is as in nn.Linear."""
+        bound = self.width**-0.5
+        tensors = {
+            "down": torch.empty(self.layers, self.hidden, self.width).uniform_(-bound, bound),
+            "down_bias": torch.empty(self.layers, self.hidden).uniform_(-bound, bound),
+            "up": torch.zeros(self.layers, self.hidden, self.prefixes_width),
+            "up_bias": torch.zeros(self.layers, self.prefixes_width),
+        }
+        return nn.ParameterDict({name: nn.Parameter(one) for name, one in tensors.items()})
+
+    def forward(
+        self, network: nn.Module, images: Tensor, experts: list[Any], weights: Tensor
+    ) -> Tensor:
+        parts = [
+            torch.stack([expert[name] for expert in experts], dim=1).unbind()
+            for name in ("down", "down_bias", "up", "up_bias")
+        ]
+        token = _mixed.set((weights, list(zip(*parts, strict=True))))
+        try:
+            return pre_logits(network, images)
+        finally:
+            _mixed.reset(token)
+
+
+class _MixedAdapter(nn.Module):
+    """The weighted sum of the experts' prefixes, in two products however many there are."""
+
+    def __init__(self, layer: int) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x: Tensor) -> Tensor | None:
+        if (mixed := _mixed.get()) is None:
+            return None
+        weights, (down, down_bias, up, up_bias) = mixed[0], mixed[1][self.layer]
+        hidden = functional.linear(x, down.flatten(0, 1), down_bias.flatten()).tanh()
+        by_unit = weights.to(hidden.dtype).repeat_interleave(down.shape[1], dim=1)
+        prefixes: Tensor = (hidden * by_unit[:, None]) @ up.flatten(0, 1)
+        return prefixes + (weights @ up_bias)[:, None]
+
+
+class Frames(nn.Module):
+    """An expert is a frame that is added to the normalized image."""
+
+    def __init__(self, side: int, width: int | None) -> None:
+        super().__init__()
+        self.frame = Frame(side, width)
+
+    def new_expert(self) -> nn.ParameterDict:
+        return nn.ParameterDict({"frame": nn.Parameter(torch.zeros(len(self.frame.border)))})
+
+    def forward(
+        self, network: nn.Module, images: Tensor, experts: list[Any], weights: Tensor
+    ) -> Tensor:
+        frames = torch.stack([expert["frame"] for expert in experts])
+        return pre_logits(network, images + self.frame((weights @ frames).float()))
+
+
+class Keys(nn.Module):
+    """One for each expert. They start at zero, and so the weights start equal."""
+
+    def __init__(self, experts: int, width: int, temperature: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(experts, width))
+        self.bias = nn.Parameter(torch.zeros(experts))
+        self.temperature = temperature
+
+    def forward(self, features: Tensor) -> Tensor:
+        """The keys' length is bounded, and not the scores, so that no image saturates the tanh."""
+        width = features.shape[1]
+        queries = functional.normalize(features.float(), dim=1) / width**0.5
+        length = (1 + self.bias.square() + self.weight.square().mean(dim=1)).sqrt()
+        scores: Tensor = (queries @ self.weight.T + self.bias) / (length * self.temperature)
+        return scores
+
+
+class ExpertMixture(FrozenNetwork):
+    """Without keys, the weights are equal, and an image needs no plain pass for its query."""
+
+    def __init__(
+        self, network: nn.Module, kind: Prefixes | Frames, experts: int, keys: Keys | None
+    ) -> None:
+        super().__init__(network)
+        self.kind, self.keys = kind, keys
+        self.experts = nn.ModuleList(kind.new_expert() for _ in range(experts))
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.route == "plain":
+            features = pre_logits(self.network, images)
+        elif self.route == "mixed":
+            return self.classify_mixed(images, self.expert_weights(self.embed(images)))
+        else:
+            own = [self.experts[self.route]]
+            features = self.kind(self.network, images, own, images.new_ones(len(images), 1))
+        logits: Tensor = self.get_classifier()(features)
+        return logits
+
+    def embed(self, images: Tensor) -> Tensor:
+        if self.keys is None:
+            return images.new_empty(len(images), 0)
+        with torch.no_grad():
+            return pre_logits(self.network, images)
+
+    def expert_weights(self, embeddings: Tensor, visible: Tensor | None = None) -> Tensor:
+        """Shaped (images, experts), as `visible` is. Each is (1 + tanh(score)) / those visible."""
+        if visible is None:
+            visible = embeddings.new_ones(len(embeddings), len(self.experts), dtype=torch.float32)
+        equal = visible / visible.sum(dim=1, keepdim=True)
+        if self.keys is None:
+            return equal
+        weights: Tensor = equal * (1 + self.keys(embeddings).tanh())
+        return weights
+
+    def classify_mixed(self, images: Tensor, weights: Tensor) -> Tensor:
+        features = self.kind(self.network, images, list(self.experts), weights)
+        logits: Tensor = self.get_classifier()(features)
+        return logits

@@ -1,0 +1,364 @@
+import csv
+import io
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import Barrier
+
+import numpy as np
+import pytest
+import torch
+from samples import (
+    CLASSES,
+    PREFIX_ARGS,
+    TINY,
+    TINY_RESNET,
+    TINY_VIT,
+    command,
+    flags,
+    metrics,
+    outcome,
+    prepare,
+    shared,
+    write_classes,
+    write_domains,
+)
+from torch.nn.functional import cross_entropy
+
+import fl_sim
+from fl_sim.methods.registry import workbench
+from fl_sim.models.experts import ExpertMixture, Frames, Keys, Prefixes
+from fl_sim.models.factory import create_network
+from fl_sim.models.speedups.class_token import use_class_token
+
+SOURCES = ("art", "photo", "sketch")
+FRAME_ARGS = {"form": "frame", "expert_steps": 3}
+
+
+@pytest.fixture
+def prefix(tiny_a2xp):
+    return tiny_a2xp | {"method_args": PREFIX_ARGS}
+
+
+def with_arguments(settings, **arguments):
+    return settings | {"method_args": settings["method_args"] | arguments}
+
+
+def random_mixture(experts=3, depth=None):
+    torch.manual_seed(0)
+    network = create_network("vit_mini", TINY_VIT, 3, 8)
+    model = ExpertMixture(network, Prefixes(network, 4, 1.5, depth), experts, Keys(experts, 16, 1))
+    for parameter in (*model.experts.parameters(), *model.keys.parameters()):
+        parameter.detach().normal_(std=0.5)
+    model.route = "mixed"
+    return model.eval()
+
+
+def feature_by_hand(network, image, experts=(), weights=()):
+    """One image, one head and one expert at a time: K + 1.5 sum(w P_k), and likewise V."""
+    x = network._pos_embed(network.patch_embed(image[None]))[0]
+    for number, block in enumerate(network.blocks):
+        z = block.norm1(x)
+        q, k, v = block.attn.qkv(z).chunk(3, dim=1)
+        for expert, weight in zip(experts, weights, strict=True):
+            if (at := number - len(network.blocks) + len(expert["up"])) >= 0:
+                hidden = (z @ expert["down"][at].T + expert["down_bias"][at]).tanh()
+                p_k, p_v = (hidden @ expert["up"][at] + expert["up_bias"][at]).chunk(2, dim=1)
+                k, v = k + 1.5 * weight * p_k, v + 1.5 * weight * p_v
+        heads = [
+            (q[:, h] @ k[:, h].T / 8**0.5).softmax(dim=1) @ v[:, h]
+            for h in (slice(0, 8), slice(8, 16))
+        ]
+        x = x + block.attn.proj(torch.cat(heads, dim=1))
+        x = x + block.mlp(block.norm2(x))
+    return network.norm(x)[0]
+
+
+def weights_by_hand(model, image, visible):
+    z = feature_by_hand(model.network, image).detach()
+    z, weights = z / z.square().mean().sqrt(), []
+    for key, bias, shown in zip(model.keys.weight, model.keys.bias, visible, strict=True):
+        score = (bias + (key * z).mean()) / (1 + bias**2 + key.square().mean()).sqrt()
+        weights.append(shown * (1 + score.tanh()) / sum(visible))
+    return weights
+
+
+def logits_by_hand(model, image, visible=(1, 1, 1)):
+    weights = weights_by_hand(model, image, visible)
+    return model.network.head(feature_by_hand(model.network, image, model.experts, weights))
+
+
+def finished_model(settings):
+    prepared = prepare(settings)
+    summary = fl_sim.run(**settings)
+    model = workbench(prepared.plan.job, torch.device("cpu"), speedups=False).model
+    model.load_state_dict(shared(settings["out"]), strict=False)
+    return model, prepared.data, summary
+
+
+def tensors(selection):
+    images = torch.from_numpy(selection.cache.pixels[selection.indices]).permute(0, 3, 1, 2)
+    return images / 127.5 - 1, torch.from_numpy(selection.labels(CLASSES))
+
+
+@pytest.mark.parametrize("depth", [None, 1])
+@pytest.mark.parametrize("shortened", [False, True])
+@torch.no_grad()
+def test_the_mixed_attention_equals_its_formula_worked_by_hand(depth, shortened):
+    model, images = random_mixture(depth=depth), torch.randn(4, 3, 8, 8)
+    if shortened:
+        use_class_token(model)
+    expected = torch.stack([logits_by_hand(model, image) for image in images])
+    torch.testing.assert_close(model(images), expected, atol=1e-5, rtol=1e-4)
+    assert (expected - model.network(images)).abs().max() > 0.01
+
+
+@torch.no_grad()
+def test_frames_are_mixed_at_their_own_size():
+    network = create_network("vit_mini", TINY_VIT, 3, 8)
+    model, images = ExpertMixture(network, Frames(8, 1), 2, None).eval(), torch.randn(2, 3, 8, 8)
+    model.route = "mixed"
+    model.experts[0]["frame"].fill_(1), model.experts[1]["frame"].fill_(3)
+    framed = images + 2
+    framed[:, :, 1:-1, 1:-1] -= 2
+    torch.testing.assert_close(model(images), network(framed))
+
+
+@torch.no_grad()
+def test_weights_start_equal_and_no_key_saturates_them():
+    model, features = random_mixture(), 100 * torch.randn(50, 16)
+    model.keys.weight.copy_(1e4 * features[:3]), model.keys.bias.fill_(1e6)
+    assert 0.3 < (3 * model.expert_weights(features) - 1).abs().max() < np.tanh(2**0.5)
+    model.keys = Keys(3, 16, 1)
+    torch.testing.assert_close(model.expert_weights(features), torch.full((50, 3), 1 / 3))
+
+
+@pytest.mark.parametrize("experts", [2, 6])
+@torch.no_grad()
+def test_an_image_takes_one_prompted_pass_and_its_query_however_many_experts_there_are(experts):
+    model, passes = random_mixture(experts), []
+    adapter = model.network.blocks[0].attn.adapter
+    adapter.register_forward_hook(lambda _, x, out: passes.append((len(x[0]), out is not None)))
+    model(torch.randn(5, 3, 8, 8))
+    model.keys = None
+    model(torch.randn(7, 3, 8, 8))
+    assert passes == [(5, False), (5, True), (7, True)]
+
+
+@torch.no_grad()
+def test_threads_that_share_a_model_do_not_get_each_others_weights():
+    model, images = random_mixture(), torch.randn(2, 1, 3, 8, 8)
+    expected, both = [model(one) for one in images], Barrier(2)
+    model.network.blocks[0].register_forward_pre_hook(lambda *_: [both.wait(10), None][1])
+    with ThreadPoolExecutor(2) as pool:
+        torch.testing.assert_close(list(pool.map(model, images)), expected)
+
+
+def test_an_expert_is_adam_on_its_own_domain_against_the_closed_form_head(prefix, tmp_path):
+    settings = prefix | {"batch_size": 100}
+    start = prepare(settings).initial
+    model, data, _ = finished_model(settings)
+    head = {"method": "closed-form", "method_args": "", "partition": "domain", "out": "head"}
+    fl_sim.run(**settings | head)
+    torch.testing.assert_close(
+        model.network.head.weight.data, shared("head")["head.weight"], atol=1e-2, rtol=1e-3
+    )
+    names = ("down", "down_bias", "up", "up_bias")
+    expert = {n: torch.tensor(start[f"experts.1.{n}"], requires_grad=True) for n in names}
+    adam, (images, labels) = (
+        torch.optim.Adam(expert.values(), 0.03),
+        tensors(data["photo"]["train"]),
+    )
+    for _ in range(3):
+        features = torch.stack([feature_by_hand(model.network, x, [expert], [1]) for x in images])
+        adam.zero_grad()
+        cross_entropy(model.network.head(features), labels).backward()
+        adam.step()
+    # Adam magnifies the rounding of gradients that are nearly zero, so compare by the median.
+    assert expert["up"].abs().median() > 0.01
+    assert (model.experts[1]["up"] - expert["up"]).abs().median() < 1e-4
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [{}, {"server_data": 0.25}, {"scope": "pooled"}, {"server_data": 0.25, "augment": "crop"}],
+    ids=["federated", "server", "pooled", "augmented"],
+)
+def test_an_images_own_expert_is_hidden_in_training_and_validation(prefix, mode, monkeypatch):
+    seen, classify = [], ExpertMixture.classify_mixed
+
+    def spy(self, images, weights):
+        if not images.is_meta and images.any():
+            seen.extend(zip(images, weights.detach(), strict=True))
+        return classify(self, images, weights)
+
+    monkeypatch.setattr(ExpertMixture, "classify_mixed", spy)
+    monkeypatch.setattr("fl_sim.training.feed.augment", lambda pixels, *_: pixels)
+    _, data, _ = finished_model(prefix | mode)
+    hidden = {}
+    for party in data.values():
+        for split, selection in party.items():
+            for image, index in zip(tensors(selection)[0], selection.indices, strict=True):
+                for _, weights in (one for one in seen if torch.allclose(one[0], image, atol=1e-4)):
+                    names = tuple(SOURCES[at] for at in np.flatnonzero(weights == 0))
+                    own = (selection.cache.columns["domain"][index],)
+                    hidden.setdefault(split, set()).add("own" if names == own else names)
+    assert hidden == {"train": {"own"}, "val": {"own"}, "test": {()}}
+
+
+def test_the_mixer_descends_the_loss_of_the_experts_that_an_image_may_see(prefix):
+    settings = prefix | {"batch_size": 100, "rounds": 1, "optimizer": "sgd", "lr": 1.0}
+    model, data, _ = finished_model(settings)
+    trained, model.keys = model.keys, Keys(3, 16, 1)
+    for name in SOURCES:  # which are of one size, so the mean is a plain one
+        images, labels = tensors(data[name]["train"])
+        visible = [other != name for other in SOURCES]
+        logits = torch.stack([logits_by_hand(model, image, visible) for image in images])
+        (cross_entropy(logits, labels) / 3).backward()
+    assert trained.bias.abs().max() > 1e-4
+    for after, before in zip(trained.parameters(), model.keys.parameters(), strict=True):
+        torch.testing.assert_close(after.data, -before.grad, atol=1e-5, rtol=1e-2)
+
+
+def test_clients_of_one_domain_are_hidden_together(prefix, traffic):
+    split = {"partition": "domain-dirichlet", "clients": 6, "min_samples": 6, "rounds": 1}
+    fl_sim.run(**prefix | split)
+    (sent,) = [one.up["art-1"] for one in traffic if one.phase == "mixer" and "art-1" in one.up]
+    assert (sent["keys.bias"] != 0).tolist() == [False, False, True, True, True, True]
+
+
+def test_a_client_sends_statistics_then_its_own_expert_then_the_keys(prefix, traffic):
+    fl_sim.run(**prefix)
+    sent = {one.phase: set(one.up["photo"]) for one in traffic if "photo" in one.up}
+    assert sent == {
+        "closed-form": {"closed_form.products", "closed_form.sums", "closed_form.counts"},
+        "closed-form choice": {"closed_form.losses"},
+        "experts": {f"experts.1.{name}" for name in ("down", "down_bias", "up", "up_bias")},
+        "mixer": {"keys.weight", "keys.bias"},
+    }
+
+
+def test_in_server_mode_no_client_receives_anothers_expert_or_the_keys(prefix, traffic):
+    fl_sim.run(**prefix, server_data=0.25)
+    for one in traffic:
+        for client in one.task["versions"]:
+            allowed = ("closed_form.", "network.head.", f"experts.{SOURCES.index(client)}.")
+            assert all(name.startswith(allowed) for name in one.down)
+    assert shared("run")["keys.weight"].any()
+
+
+def test_the_averaged_control_has_all_the_experts_size_and_averages_plainly(prefix, traffic):
+    fl_sim.run(**with_arguments(prefix, prompts="averaged"))
+    final, experts = shared("run"), prepare(prefix | {"out": "other"}).initial
+    for name in ("down", "up"):
+        assert final[f"experts.0.{name}"].numel() == 3 * experts[f"experts.0.{name}"].size
+    last = [
+        sent["experts.0.up"]
+        for one in traffic
+        for sent in one.up.values()
+        if "experts.0.up" in sent
+    ]
+    assert len(last) == 6
+    np.testing.assert_allclose(final["experts.0.up"], np.mean(last[3:], axis=0), atol=1e-6)
+
+
+@pytest.mark.report
+@pytest.mark.parametrize(
+    ("arguments", "phases"),
+    [
+        (PREFIX_ARGS, ["experts", "mixer", "mixer"]),
+        (PREFIX_ARGS | {"mixing": "constant"}, ["experts", "mixer"]),
+        (PREFIX_ARGS | {"prompts": "random"}, ["mixer", "mixer"]),
+        (PREFIX_ARGS | {"prompts": "averaged"}, ["averaged", "averaged"]),
+        (FRAME_ARGS, ["experts", "mixer", "mixer"]),
+    ],
+)
+@pytest.mark.parametrize("mode", [{}, {"server_data": 0.25}], ids=["federated", "server"])
+def test_each_control_exports_the_model_that_scored_the_target(prefix, arguments, phases, mode):
+    settings = prefix | mode | {"method_args": arguments}
+    if mode and phases[0] == "averaged":
+        with pytest.raises(fl_sim.InputError, match="no mixer to train"):
+            fl_sim.run(**settings)
+        return
+    summary = fl_sim.run(**settings)
+    assert [record["phase"] for record in metrics("run")][2:] == phases
+    assert "GFLOPs" in Path("run/report.html").read_text()
+    assert command("export", "run", "--out", "model")[0] == 0
+    rows = csv.DictReader(io.StringIO(command("predict", "model", f"{prefix['data']}/toon")[1]))
+    right = [Path(row["path"]).parent.name == row["label"] for row in rows]
+    assert 100 * np.mean(right) == pytest.approx(summary["target_accuracy"])
+
+
+def test_predict_shows_the_weights_of_images_that_have_no_labels(prefix):
+    model, _, _ = finished_model(prefix | {"target": ""})
+    shutil.copytree(write_classes(Path("labelled"), seed=50) / "dot", "new")
+    command("export", "run", "--out", "model")
+    status, output, _ = command("predict", "model", "new", "--expert-weights")
+    header, *rows = csv.reader(io.StringIO(output))
+    assert (status, len(rows)) == (0, 8)
+    assert header[3:] == [f"weight of {name}" for name in (*SOURCES, "toon")]
+    for path, _, _, *weights in rows:
+        by_hand = weights_by_hand(model, fl_sim.load("model").preprocess(path), [1] * 4)
+        assert list(map(float, weights)) == pytest.approx([w.item() for w in by_hand], abs=1e-5)
+    assert len({row[3] for row in rows}) > 1
+
+
+@pytest.mark.parametrize(
+    ("change", "client", "expected"),
+    [
+        (
+            {"method_args": {"head_rounds": 1, "embedder": "test_resnet", "experts": 2}},
+            [],
+            "of photo\n",
+        ),
+        ({"server_data": 0.25}, ["--client", "art"], "this model has one expert"),
+        ({"method": "fedavg", "method_args": "", "clients": 2}, [], "only an A2XP mixer"),
+    ],
+)
+def test_only_a_mixer_has_weights_to_show(prefix, change, client, expected):
+    fl_sim.run(**prefix | change)
+    command("export", "run", *client, "--out", "model")
+    _, output, errors = command("predict", "model", f"{prefix['data']}/toon", "--expert-weights")
+    assert expected in output + errors
+
+
+@pytest.mark.parametrize("mode", [{}, {"server_data": "own"}], ids=["federated", "server"])
+def test_real_sites_give_the_simulations_bits(sites, mode):
+    write_domains(Path("own"), ["a", "elsewhere"], each=4)
+    settings = {"method": "a2xp", "method_args": PREFIX_ARGS, "classes": list(CLASSES)} | mode
+    sites.train(**settings)
+    fl_sim.run(**TINY | settings, data="data", out="simulated")
+    assert outcome("run", states=False)["tensors"] == outcome("simulated", states=False)["tensors"]
+    assert command("export", "b", "--out", "model")[0] == 0
+
+
+def test_the_papers_form_solves_for_a_closed_form_head_in_place_of_training_one(tiny_a2xp):
+    fl_sim.run(**tiny_a2xp, head_init="closed-form")
+    assert [one["phase"] for one in metrics("run")][2:] == ["experts", "mixer", "mixer"]
+
+
+def test_the_preset_is_the_prefix_form_and_the_papers_stays_the_default(tiny_a2xp):
+    small = {"weights": "", "image_size": 8, "method_args": "", "preset": "a2xp-prefix"}
+    assert "experts.0.up" in prepare(tiny_a2xp | small).initial
+    assert "experts.0" in prepare(tiny_a2xp).initial
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"method_args": "form=prefixes"}, "'paper', 'prefix' or 'frame'"),
+        ({"method_args": "form=prefix,gain=1"}, "with form=prefix has no argument 'gain'"),
+        ({"head_init": "random"}, "needs `head-init` closed-form"),
+        ({"scope": "alone"}, "no other experts to mix"),
+        (TINY_RESNET, "no attention layers"),
+        (
+            {"data": "two", "partition": "domain-dirichlet", "clients": 2, "min_samples": 5},
+            "'art' is the only one",
+        ),
+    ],
+)
+def test_mistakes_name_their_cause(prefix, tmp_path, change, message):
+    write_domains(tmp_path / "two", ["art", "toon"])
+    status, _, errors = command("run", *flags(prefix | change))
+    assert (status, errors.count("error:")) == (2, 1)
+    assert message in errors
