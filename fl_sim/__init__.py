@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fl_sim import strategies
     from fl_sim.aggregation.aggregator import Aggregator
     from fl_sim.export.standalone import load
-    from fl_sim.launcher import run
+    from fl_sim.launcher import compare, run
     from fl_sim.models.layers import layer_names
     from fl_sim.site import Site
     from fl_sim.training.method import Method
@@ -30,6 +30,7 @@ __all__ = [
     "RunError",
     "Site",
     "Trainer",
+    "compare",
     "layer_names",
     "load",
     "run",
@@ -43,6 +44,7 @@ _MODULES = {
     "Method": "fl_sim.training.method",
     "Site": "fl_sim.site",
     "Trainer": "fl_sim.training.trainer",
+    "compare": "fl_sim.launcher",
     "layer_names": "fl_sim.models.layers",
     "load": "fl_sim.export.standalone",
     "run": "fl_sim.launcher",

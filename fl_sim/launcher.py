@@ -1,36 +1,87 @@
-"""Internal: defines `fl_sim.run`."""
+"""Internal: defines `fl_sim.run` and `fl_sim.compare`."""
 
+import logging
+import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fl_sim.basics.errors import InputError
 from fl_sim.basics.imports import heavy_imports
 from fl_sim.engines.base import EngineSlot
 from fl_sim.engines.ray import start_early
-from fl_sim.settings.fields import Settings, validate
+from fl_sim.settings.fields import RawSettings, Settings, validate
 from fl_sim.settings.files import with_presets
 
 if TYPE_CHECKING:
     from fl_sim.runs.folder import RunFolder
+    from fl_sim.runs.progress import OnRound
     from fl_sim.runs.runner import Runner
 
 
-def run(**settings: Any) -> dict[str, Any]:
+def run(*, on_round: "OnRound | None" = None, **settings: Any) -> dict[str, Any]:
     """Train, or resume, and return the contents of summary.json.
 
     The keys are those of `fl-sim run`, with underscores; `preset` names presets or TOML files.
+    `data` may also be a Dataset, or a mapping of clients' names to Datasets, and `model` a function
+    that builds a network from the number of classes. `on_round` gets each committed round's record.
     Bad input raises InputError before training starts, and a run that stops raises RunError.
     Progress goes to the logger "fl_sim".
     """
-    return launch(validate(with_presets(settings, Path.cwd())))[0]
+    return launch(validate(_from_python(settings, on_round)), on_round)[0]
 
 
-def launch(settings: Settings) -> tuple[dict[str, Any], str]:
+def compare(*, on_round: "OnRound | None" = None, **settings: Any) -> dict[str, Any]:
+    """Do what `fl-sim compare` does, and return the contents of comparison.json.
+
+    It takes what `run` takes. Each record that `on_round` gets also names its `candidate`.
+    """
+    return launch_comparison(_from_python(settings, on_round), on_round)[0]
+
+
+def _from_python(settings: dict[str, Any], on_round: object) -> RawSettings:
+    """With a name in the place of each object."""
+    if on_round is not None and not callable(on_round):
+        raise InputError("`on_round` should be a function that takes a round's record.")
+    objects = {
+        key: value
+        for key in ("data", "model")
+        if not isinstance(value := settings.get(key), str | os.PathLike | None)
+    }
+    raw = with_presets(settings | dict.fromkeys(objects), Path.cwd())
+    if "model" in objects:
+        with heavy_imports():
+            from fl_sim.models import own_network
+        raw["model"] = own_network.register(objects["model"])
+        if not own_network.is_importable(raw["model"]) and "engine" not in raw:
+            logging.getLogger("fl_sim").info("only this process has the model: running inline")
+            raw["engine"] = "inline"
+    if "data" in objects:
+        if (checked := validate(raw)).federation:
+            raise InputError("real sites hold their own images. Give the Dataset to fl_sim.Site.")
+        with heavy_imports():
+            from fl_sim.data.datasets import stored_for_simulation
+        raw |= stored_for_simulation(objects["data"], checked)
+    return raw
+
+
+def launch(settings: Settings, on_round: "OnRound | None" = None) -> tuple[dict[str, Any], str]:
     """The summary, and the run folder."""
     with open_runner(first=settings) as runner:
         prepared = runner.prepare(settings)
-        return runner.run(prepared), prepared.plan.settings.out
+        return runner.run(prepared, on_round), prepared.plan.settings.out
+
+
+def launch_comparison(
+    given: RawSettings, on_round: "OnRound | None" = None
+) -> tuple[dict[str, Any], Path]:
+    """The comparison, and its folder."""
+    validate(given)
+    with open_runner() as runner:
+        from fl_sim.comparison.running import run_comparison
+
+        return run_comparison(given, runner, on_round)
 
 
 @contextmanager

@@ -13,11 +13,12 @@ from torch.utils.data import Dataset
 from fl_sim.basics.errors import InputError, RunError, suggestion
 from fl_sim.basics.locks import exclusive
 from fl_sim.client.site_state import SiteState
-from fl_sim.deployment.datasets import copy_dataset
+from fl_sim.data.datasets import copy_dataset
 from fl_sim.deployment.kits import SiteKit
 from fl_sim.deployment.node import Node
 from fl_sim.export.exporting import site_model
 from fl_sim.export.standalone import ExportedModel
+from fl_sim.reports.site_report import write_cases_on_finishing
 from fl_sim.settings.fields import SITE_KEYS, validate
 from fl_sim.settings.layers import normalize
 
@@ -110,10 +111,14 @@ class Site:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
+    def _on_sent(self, entry: dict[str, Any]) -> None:
+        write_cases_on_finishing(self._state, entry)
+        self._on_progress(entry)
+
     def _serve(self, lock: ExitStack) -> None:
         try:
             with lock:
-                run_id = self._node.serve(self._on_progress, once=True)
+                run_id = self._node.serve(self._on_sent, once=True)
             self._outcome.set_result(run_id)
         except Exception as error:  # `wait` raises it in the host's thread
             self._outcome.set_exception(error)

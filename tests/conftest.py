@@ -47,6 +47,14 @@ def domains(tmp_path_factory):
     return str(write_domains(tmp_path_factory.mktemp("data") / "domains"))
 
 
+@pytest.fixture(scope="session")
+def patients(tmp_path_factory):
+    """A manifest of 288 images of 96 patients, on the sites a and b."""
+    from samples import write_patients
+
+    return write_patients(tmp_path_factory.mktemp("data") / "scans", 96)
+
+
 @pytest.fixture
 def tiny(shapes, tmp_path):
     """Settings for a run that takes a fraction of a second."""

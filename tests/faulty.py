@@ -116,3 +116,8 @@ class Unscored(Faulty):
     def personalize(self, model, trainer):
         if trainer.client in self.clients:
             model.head.bias.data.fill_(torch.nan)
+
+
+class AlwaysFails(fl_sim.Method):
+    def train(self, model, trainer):
+        raise RuntimeError("it cannot")

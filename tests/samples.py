@@ -1,6 +1,8 @@
 """Generated data, small settings, and ways to run the product and read what it wrote."""
 
 import contextlib
+import csv
+import html
 import io
 import json
 import logging
@@ -8,15 +10,17 @@ import re
 import sys
 from pathlib import Path
 from unittest.mock import ANY
+from urllib.parse import unquote
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import fl_sim
 from fl_sim import cli
+from fl_sim.models.factory import create_network
 from fl_sim.runs.folder import RunFolder
 from fl_sim.settings.fields import validate
 from fl_sim.settings.files import with_presets
@@ -167,3 +171,50 @@ def assert_close_to_the_cpu_at_fp32(settings, tolerance, **change):
 def doubts(summary):
     """Its warnings, apart from those that a tiny model earns by being of little use."""
     return [one for one in summary["warnings"] if not re.search("predicts|always guessing", one)]
+
+
+def write_patients(root, patients=48, sites=("a", "b"), shuffled=False):
+    """A manifest of two classes that overlap, with three images for each patient."""
+    rng, rows = np.random.default_rng(0), ["path,label,client,group"]
+    root.mkdir(parents=True)
+    for patient in range(patients):
+        label, site = patient % 2, sites[patient // 2 % len(sites)]
+        name = ("ill", "well")[rng.integers(2) if shuffled else label]
+        for view in range(3):
+            pixels = rng.normal(110, 30, (8, 8, 3))
+            pixels[..., 0] += rng.normal(30 * label, 15)
+            file = f"p{patient}-{view}.png"
+            Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(root / file)
+            rows.append(f"{file},{name},{site},p{patient}")
+    (root / "scans.csv").write_text("\n".join(rows) + "\n")
+    return str(root / "scans.csv")
+
+
+def write_tiny_weights(path):
+    """Random ones for TINY_VIT, to stand for pretrained weights."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        save_file(create_network("vit_mini", TINY_VIT, 2, 8).state_dict(), path)
+    return str(path)
+
+
+def read_csv(path):
+    return list(csv.DictReader(io.StringIO(Path(path).read_text())))
+
+
+def page_text(path):
+    return html.unescape(re.sub(r"<[^>]+>", " ", Path(path).read_text()))
+
+
+def broken_links(path):
+    """Those of a page that lead to no file and no section."""
+    page = Path(path).read_text()
+    links = [unquote(html.unescape(one)) for one in re.findall(r'<a href="([^"]*)"', page)]
+    assert links
+    return [
+        link
+        for link in links
+        if not (
+            f'id="{link[1:]}"' in page if link[0] == "#" else (Path(path).parent / link).is_file()
+        )
+    ]

@@ -39,7 +39,9 @@ def test_the_area_from_summed_histograms_is_close_to_the_exact_one(classes, spre
     rng, objective = np.random.default_rng(0), SingleLabel()
     labels = np.arange(600) % classes
     logits = spread * (rng.normal(size=(600, classes)) + np.eye(classes)[labels])
-    one, two = (objective.sums(logits[at], labels[at]) for at in np.split(np.arange(600), [250]))
+    one, two = (
+        objective.sums(logits[at], labels[at], at) for at in np.split(np.arange(600), [250])
+    )
     overall = objective.overall({key: one[key] + two[key] for key in one}, range(classes))
     areas = metrics.roc_auc_score(np.eye(classes)[labels], softmax(logits, axis=1))
     assert overall["auc"] == pytest.approx(100 * areas, abs=0.1)

@@ -11,9 +11,10 @@ from samples import ROOT, TINY_RESNET, command, flags, resolved
 
 import fl_sim
 from fl_sim.methods.registry import METHODS
-from fl_sim.settings.fields import Settings, dashed, keys_where
+from fl_sim.settings.fields import Settings, keys_where
 from fl_sim.settings.files import presets, read_settings, with_presets
 from fl_sim.settings.layers import parse_arguments
+from fl_sim.settings.spelling import dashed
 
 
 @pytest.mark.parametrize(

@@ -80,13 +80,23 @@ def _file_of(module: str) -> Path | None:
     return Path(file) if file and file.endswith(".py") and Path(file).is_file() else None
 
 
+def is_users_own(module: str) -> bool:
+    """Whether it is neither a library's nor this package's. Nothing is imported to tell."""
+    top = module.partition(".")[0]
+    return bool(top != "fl_sim" and (file := _file_of(top)) and not _is_installed(file))
+
+
+def _is_installed(file: Path) -> bool:
+    libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    return any(map(file.is_relative_to, libraries))
+
+
 def _statements(module: str, package: str) -> list[ast.stmt]:
     """None for a library, which is anything installed apart from the class's own package."""
     top = module.partition(".")[0]
-    libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     if top == "fl_sim" or (file := _file_of(module)) is None:
         return []
-    if top != package and any(map(file.is_relative_to, libraries)):
+    if top != package and _is_installed(file):
         return []
     try:
         tree = ast.parse(file.read_bytes())

@@ -2,8 +2,13 @@
 
 import gc
 import random
+import shlex
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
+
+from fl_sim.basics.errors import InputError
 
 
 @contextmanager
@@ -16,3 +21,11 @@ def heavy_imports() -> Iterator[None]:
         random.setstate(state)  # importing Flower draws from the host's generator
         if collecting:
             gc.enable()
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if missing := [name for name in modules if find_spec(name) is None]:
+        raise InputError(
+            f"this needs {missing[0]}, which is not installed. In fl-sim's folder, run: "
+            f"{shlex.quote(sys.executable)} -m pip install '.[{extra}]'"
+        )

@@ -22,7 +22,7 @@ from fl_sim.basics.terminal import show_log
 from fl_sim.cli.exporting import export, onboard, predict
 from fl_sim.cli.federating import provision, serve, site
 from fl_sim.cli.parsing import Action, Command
-from fl_sim.cli.training import data, report, run, sweep
+from fl_sim.cli.training import compare, data, report, run, sweep
 
 log = logging.getLogger("fl_sim")
 
@@ -31,7 +31,8 @@ _INTERRUPTED, _READER_GONE = 130, 141
 EXAMPLES: dict[Action, str] = {
     run: "fl-sim run --data scans/ --partition domain --method fedrep --out run",
     data: "fl-sim data --data scans/ --partition domain",
-    sweep: "fl-sim sweep grid.toml --out compare",
+    compare: "fl-sim compare --data scans/ --partition domain --out comparison",
+    sweep: "fl-sim sweep grid.toml --out grid",
     report: "fl-sim report run",
     export: "fl-sim export run --client oslo --out model",
     predict: "fl-sim predict model scan.png more-scans/",

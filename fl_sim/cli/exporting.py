@@ -7,10 +7,22 @@ from typing import Annotated
 
 import typer
 
+from fl_sim.basics.errors import InputError
 from fl_sim.basics.files import require_unused
 from fl_sim.basics.text_files import csv_text
 from fl_sim.cli.parsing import path_argument, path_option, with_settings
 from fl_sim.settings.fields import RawSettings, keys_where, validate
+from fl_sim.settings.values import as_number
+
+log = logging.getLogger("fl_sim")
+
+
+def _percent(text: str) -> float:
+    """Nobody wants a sensitivity of 1% or less, so such a number is a share."""
+    number = as_number(text.strip().removesuffix("%").replace(",", ".")) or 0
+    if not 0 < number <= 100:
+        raise InputError(f"--sensitivity {text} should be a percentage, such as 90.")
+    return round(100 * number, 9) if number <= 1 and "%" not in text else number
 
 
 def export(
@@ -23,13 +35,32 @@ def export(
     run: Annotated[
         str | None, typer.Option(metavar="ID", help="one of a site's runs; by default its latest")
     ] = None,
+    sensitivity: Annotated[
+        float | None,
+        typer.Option(
+            metavar="PERCENT",
+            parser=_percent,
+            help="of two classes: store the threshold that reaches it on validation images",
+        ),
+    ] = None,
+    positive: Annotated[
+        str | None, typer.Option(metavar="CLASS", help="the class that --sensitivity is for")
+    ] = None,
+    onnx: Annotated[bool, typer.Option("--onnx", help="also write model.onnx")] = False,
 ) -> None:
-    """Write one client's standalone model."""
+    """Write one client's standalone model, with its model card."""
     require_unused(out)
-    from fl_sim.export.exporting import export_model
+    if positive is not None and sensitivity is None:
+        raise InputError("--positive sets a threshold only with --sensitivity, such as 90.")
+    from fl_sim.export import exporting, onnx_file, results
 
-    (model := export_model(source, client, run)).save(out)
-    logging.getLogger("fl_sim").info("exported round %d of the run %s", model.round, model.run)
+    if onnx:
+        onnx_file.require_onnx()
+    wanted = results.Wanted(sensitivity, positive) if sensitivity else None
+    (model := exporting.export_model(source, client, run, wanted)).save(out, onnx)
+    log.info("exported round %d of the run %s", model.round, model.run)
+    if model.positive:
+        log.info("it calls '%s' from a probability of %.4g up", model.positive, model.threshold)
     print(f"model: {out}")
 
 
@@ -43,12 +74,16 @@ def predict(
     expert_weights: Annotated[
         bool, typer.Option("--expert-weights", help="of an A2XP mixer: a column for each expert")
     ] = False,
+    probabilities: Annotated[
+        bool, typer.Option("--probabilities", help="a column for each class")
+    ] = False,
 ) -> None:
     """Classify images with an exported model, and print CSV."""
     device = validate(given).device
     from fl_sim.export import predicting, standalone
 
-    rows = predicting.predict(standalone.load(folder), images, device, expert_weights)
+    model = standalone.load(folder)
+    rows = predicting.predict(model, images, device, expert_weights, probabilities)
     sys.stdout.write(csv_text(rows))
 
 

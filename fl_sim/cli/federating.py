@@ -1,9 +1,8 @@
 """The commands that set up and run a federation of real sites."""
 
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -59,8 +58,13 @@ def site(
     (own_kit := SiteKit(kit)).require()
     own_state = SiteState(state or own_kit.default_state)
     from fl_sim.deployment.node import Node, describe_sent
+    from fl_sim.reports.site_report import write_cases_on_finishing
+
+    def on_sent(entry: dict[str, Any]) -> None:
+        describe_sent(own_state, entry)
+        write_cases_on_finishing(own_state, entry)
 
     node = Node(own_kit, own_state, given)
     with exclusive(own_state.path), suppress(*() if once else [KeyboardInterrupt]):
         node.check_data()
-        node.serve(partial(describe_sent, own_state), once)
+        node.serve(on_sent, once)

@@ -11,8 +11,9 @@ import typer
 from typer.core import TyperCommand
 
 from fl_sim.basics.errors import InputError, suggestion
-from fl_sim.settings.fields import RawSettings, Settings, about, dashed
+from fl_sim.settings.fields import RawSettings, Settings, about
 from fl_sim.settings.layers import normalize
+from fl_sim.settings.spelling import dashed
 
 Action = Callable[..., None]
 

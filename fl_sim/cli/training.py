@@ -7,9 +7,10 @@ from typing import Annotated
 
 import typer
 
-from fl_sim.basics.terminal import describe_result
+from fl_sim.basics.errors import InputError
+from fl_sim.basics.terminal import describe_result, printable
 from fl_sim.cli.parsing import path_argument, with_settings
-from fl_sim.settings.fields import RawSettings, Settings, validate
+from fl_sim.settings.fields import RawSettings, validate
 from fl_sim.settings.files import presets, read_settings
 from fl_sim.settings.layers import merge
 
@@ -21,14 +22,14 @@ Files = Annotated[
 ]
 
 
-def _settings(files: list[str] | None, given: RawSettings) -> Settings:
-    return validate(merge(*(read_settings(name, Path.cwd()) for name in files or ()), given))
+def _merged(files: list[str] | None, given: RawSettings) -> RawSettings:
+    return merge(*(read_settings(name, Path.cwd()) for name in files or ()), given)
 
 
 @with_settings()
 def run(given: RawSettings, files: Files = None) -> None:
     """Train. Later files override earlier ones, and flags override files."""
-    settings = _settings(files, given)
+    settings = validate(_merged(files, given))
     from fl_sim.launcher import launch
 
     print(describe_result(*launch(settings)))
@@ -43,7 +44,7 @@ def data(
     ] = False,
 ) -> None:
     """Check the data, and show and plot its split."""
-    settings = _settings(files, given)
+    settings = validate(_merged(files, given))
     from fl_sim.reports import data_report
     from fl_sim.runs.resolving import resolve
     from fl_sim.runs.splitting import split_data
@@ -73,26 +74,53 @@ def sweep(
     grid = read_sweep(file, given)
     out = Path(grid.cells[0][1].get("out") or Path.cwd() / "runs" / grid.name)
     with open_runner() as runner:
-        from fl_sim.sweeps.sweep import check_sweep, failure, run_sweep
+        from fl_sim.sweeps.sweep import check_sweep, failure, run_cells
 
+        unfinished = check_sweep(grid, out, runner)
         if check:
-            left = len(check_sweep(grid, out, runner))
-            print(f"{len(grid.cells)} cells are valid; {left} are still to run")
+            print(f"{len(grid.cells)} cells are valid; {len(unfinished)} are still to run")
             return
-        failed = run_sweep(grid, out, runner)
+        failed = run_cells(grid, unfinished, out, runner)
     print(f"{(out / 'table.md').read_text(encoding='utf-8')}\nreport: {out / 'report.html'}")
     if failed:
         raise failure(failed, grid)
 
 
-def report(folder: Annotated[Path, path_argument("DIR", "a run's or a sweep's folder")]) -> None:
-    """Rebuild the tables and plots of a run or a sweep."""
+@with_settings()
+def compare(given: RawSettings, files: Files = None) -> None:
+    """Should we federate, and with what? Tries a few methods, beside training alone and pooled."""
+    from fl_sim.launcher import launch_comparison
+
+    numbers, out = launch_comparison(_merged(files, given))
+    lines = [*numbers["answer"], *(f"Warning: {text}" for text in numbers["warnings"])]
+    print(printable("\n\n".join(lines)))
+    print(f"\nsettings: {out / 'winner.toml'}\nreport: {out / 'report.html'}")
+
+
+def report(
+    folder: Annotated[
+        Path, path_argument("DIR", "a run's, a sweep's or a comparison's folder, or a site's kit")
+    ],
+    run: Annotated[
+        str | None, typer.Option(metavar="ID", help="one of a site's runs; by default its latest")
+    ] = None,
+) -> None:
+    """Rebuild the tables and plots of a run, a sweep or a comparison, or make a site's own."""
+    from fl_sim.comparison.report import CANDIDATES, read_outcome, write_comparison
+    from fl_sim.deployment.kits import site_state_in
     from fl_sim.reports.run_report import write_run_report
+    from fl_sim.reports.site_report import write_site_report
     from fl_sim.runs.folder import RunFolder
     from fl_sim.sweeps.report import write_sweep_report
     from fl_sim.sweeps.results import SWEEP_FILE
 
-    if (folder / SWEEP_FILE).exists():
+    if state := site_state_in(folder):
+        folder = write_site_report(state, run)
+    elif run is not None:
+        raise InputError(f"--run is for a site's runs, and {folder} holds no site's state.")
+    elif (folder / CANDIDATES / SWEEP_FILE).exists():
+        write_comparison(folder, read_outcome(folder))
+    elif (folder / SWEEP_FILE).exists():
         write_sweep_report(folder)
     else:
         write_run_report(RunFolder(folder))

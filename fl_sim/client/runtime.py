@@ -17,7 +17,7 @@ from fl_sim.privacy.transforms import transform_upload
 from fl_sim.protocol.checks import NotFiniteError, check_shapes, check_tensors
 from fl_sim.protocol.messages import Report, Task, reply_content
 from fl_sim.protocol.plan import Job, Turn
-from fl_sim.protocol.shared_folder import PREDICTIONS
+from fl_sim.protocol.shared_folder import PREDICTION_PREFIXES, PREDICTIONS
 from fl_sim.training.workbench import Workbench
 
 log = logging.getLogger("fl_sim")
@@ -125,11 +125,16 @@ def _train(
 def _evaluate(bench: Workbench, client: str, turn: Turn, storage: Storage) -> Report:
     data = storage.evaluation_data(client)
     evaluation, logits = bench.evaluate(client, turn, data)
-    if turn.final and logits is not None:
+    if turn.final and logits:
         predictions = {
-            "logits": logits,
-            "labels": bench.feed(data, "test").targets,
-            "indices": np.array(data["test"].indices),
+            PREDICTION_PREFIXES[split] + name: values
+            for split in logits
+            for name, values in {
+                "logits": logits[split],
+                "labels": bench.feed(data, split).targets,
+                "indices": np.array(data[split].indices),
+                "patients": data[split].patients(),
+            }.items()
         }
         save_transient(storage.folder(client) / PREDICTIONS, predictions)
     return Report(client=client, evaluation=evaluation, repeatable=bench.repeatable)

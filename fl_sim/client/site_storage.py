@@ -16,6 +16,7 @@ from fl_sim.client.storage import Storage
 from fl_sim.data.partitions.dealing import partition_site
 from fl_sim.data.selections import ClientData, count, load_selections, save_selections, select
 from fl_sim.methods.registry import methods
+from fl_sim.models.own_network import is_own
 from fl_sim.protocol.messages import Report, Survey, Task
 from fl_sim.protocol.plan import Job
 from fl_sim.protocol.wires import FlatWire
@@ -30,6 +31,8 @@ def localized(job: Job, state: SiteState) -> Job:
     for named in (job.settings.weights, *job.settings.method_args.values()):
         if is_pickle(str(named)):
             raise InputError(f"this site loads only safetensors files, and was told '{named}'.")
+    if is_own(job.settings.model):
+        raise InputError(f"this site builds only timm's networks, not '{job.settings.model}'.")
     job = job.with_files_in(Path(about["kit"]) / "weights")
     settings = job.settings.model_copy(update=about["settings"])
     return job.model_copy(update={"settings": settings, "method_root": about["imports"]})

@@ -48,6 +48,10 @@ class ImageCache:
         columns: dict[str, list[str]] = read_json(self.folder / _COLUMNS)
         return columns
 
+    @cached_property
+    def group_numbers(self) -> np.ndarray:
+        return np.unique(self.columns["group"], return_inverse=True)[1]
+
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self._index[1]["shape"])

@@ -1,19 +1,26 @@
-"""A host program's Dataset, copied to files: Flower runs each message in a new process."""
+"""A host program's Dataset, copied to files: the clients run in other processes."""
 
 import csv
+import hashlib
 import io
+import os
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
+from torch.utils.data import DataLoader, Subset
 
+from fl_sim.basics import limits
 from fl_sim.basics.errors import InputError
 from fl_sim.basics.files import writing
+from fl_sim.basics.names import file_name
 from fl_sim.data.decoding import UnreadableImageError, from_memory
+from fl_sim.settings.fields import RawSettings, Settings
 
 
 @contextmanager
@@ -29,33 +36,100 @@ def _random_state_kept() -> Iterator[None]:
 
 
 def copy_dataset(dataset: Any, classes: Sequence[str] | None, folder: Path, bit_depth: int) -> Path:
-    """Write lossless images, and return their manifest. Unchanged files are left alone."""
-    classes = classes if classes is not None else getattr(dataset, "classes", None)
-    if not hasattr(dataset, "__len__") or not len(dataset):
-        raise InputError("the Dataset must have a length, and at least one image.")
+    """For a site. Writes lossless images and their manifest, but leaves unchanged files alone."""
+    classes = classes if classes is not None else _own_classes(dataset)
     rows = [("path", "label")]
-    with _random_state_kept(), writing(folder):
+    with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
+        for index, (png, label) in enumerate(_items(dataset, "the Dataset", classes, bit_depth)):
+            rows.append((f"{index}.png", label))
+            _write_if_changed(folder / rows[-1][0], png)
+        for stale in set(folder.glob("*.png")) - {folder / name for name, _ in rows}:
+            stale.unlink()
+        _write_if_changed(folder / "manifest.csv", _manifest(rows))
+    return folder / "manifest.csv"
+
+
+def stored_for_simulation(data: Any, settings: Settings) -> RawSettings:
+    """The settings that stand for a Dataset, or for a mapping of clients' names to Datasets."""
+    is_split = isinstance(data, Mapping)
+    by_client = {str(name): one for name, one in data.items()} if is_split else {"": data}
+    own = {name: settings.classes or _own_classes(one) for name, one in by_client.items()}
+    if not by_client or (is_split and not all(name.strip() for name in by_client)):
+        raise InputError("a mapping of Datasets needs at least one client, and a name for each.")
+    if any(own.values()) and not all(own.values()):
+        raise InputError("only some of the Datasets name their classes. Pass `classes` for all.")
+    rows = [("path", "label", *("client", "domain") * is_split)]
+    with writing(root := settings.cache_folder / "datasets"):
+        root.mkdir(parents=True, exist_ok=True)
+        for name, dataset in by_client.items():
+            what = f"the Dataset of '{name}'" if is_split else "the Dataset"
+            items = _items(dataset, what, own[name] or (), settings.bit_depth, _as_bytes)
+            for index, (png, label) in enumerate(items):
+                # By content, so that the same data resumes, and no run's files are overwritten.
+                file = root / file_name(name or "images") / f"{index}-{_hash(png)}.png"
+                file.parent.mkdir(exist_ok=True)
+                _write_if_changed(file, png)
+                rows.append((file.relative_to(root).as_posix(), label, *(name, name) * is_split))
+        _write_if_changed(path := root / f"dataset-{_hash(_manifest(rows))}.csv", _manifest(rows))
+    first, *others = set(own.values())  # in their order, so that a logit's index is the label
+    return {"data": str(path)} | ({"classes": first} if first and not others else {})
+
+
+def _own_classes(dataset: Any) -> tuple[str, ...] | None:
+    if isinstance(dataset, Subset):
+        return _own_classes(dataset.dataset)
+    classes = getattr(dataset, "classes", None)
+    return None if classes is None else tuple(map(str, classes))
+
+
+def _items(
+    dataset: Any,
+    what: str,
+    classes: Sequence[str] | None,
+    bit_depth: int,
+    convert: Callable[[Any], Any] = lambda image: image,
+) -> Iterator[tuple[bytes, str]]:
+    """Each image as a PNG file, and its class's name."""
+    if isinstance(dataset, DataLoader | str | os.PathLike):
+        raise InputError(f"{what} is a {type(dataset).__name__}. Give a Dataset itself.")
+    if not hasattr(dataset, "__len__") or not len(dataset):
+        raise InputError(f"{what} must have a length, and at least one image.")
+    with _random_state_kept():
         for index in range(len(dataset)):
             item = dataset[index]
             try:
                 if not isinstance(item, tuple | list) or len(item) != 2:
                     raise UnreadableImageError("it is not a pair of an image and a label")
-                from_memory(item[0], bit_depth).image.save(
-                    png := io.BytesIO(), "PNG", compress_level=1
-                )
-                rows.append((f"{index}.png", _class_name(item[1], classes)))
+                image = from_memory(convert(item[0]), bit_depth).image
+                image.save(png := io.BytesIO(), "PNG", compress_level=1)
+                yield png.getvalue(), _class_name(item[1], classes)
             except UnreadableImageError as error:
-                raise InputError(f"item {index} of the Dataset: {error}.") from error
-            _write_if_changed(folder / rows[-1][0], png.getvalue())
-        for stale in set(folder.glob("*.png")) - {folder / name for name, _ in rows}:
-            stale.unlink()
-        csv.writer(manifest := io.StringIO()).writerows(rows)
-        _write_if_changed(folder / "manifest.csv", manifest.getvalue().encode())
-    return folder / "manifest.csv"
+                raise InputError(f"item {index} of {what}: {error}.") from error
+
+
+def _as_bytes(image: Any) -> Any:
+    """Undoes torchvision's ToTensor."""
+    if isinstance(image, Image.Image) or (pixels := np.asarray(image)).dtype.kind != "f":
+        return image
+    if not (pixels.size and pixels.min() >= 0 and pixels.max() <= 1):
+        raise UnreadableImageError(
+            "its values are not from 0 to 1; leave normalizing to the settings `mean` and `std`"
+        )
+    return np.rint(255 * pixels).astype(np.uint8)
+
+
+def _manifest(rows: Sequence[Sequence[str]]) -> bytes:
+    csv.writer(text := io.StringIO()).writerows(rows)
+    return text.getvalue().encode()
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
 
 
 def _class_name(label: Any, classes: Sequence[str] | None) -> str:
+    """With `classes` empty, a number is its own name."""
     if isinstance(label, str):
         return label
     if classes is None:
@@ -63,11 +137,11 @@ def _class_name(label: Any, classes: Sequence[str] | None) -> str:
             "its label is a number, and sites match classes by name: pass `classes`"
         )
     number = np.asarray(label).ravel()
-    if number.size != 1 or number[0] not in range(len(classes)):
-        raise UnreadableImageError(
-            f"its label {label!r} is not the index of one of the {len(classes)} classes"
-        )
-    return str(classes[int(number[0])])
+    names = classes or range(limits.CLASSES)
+    if number.size != 1 or number.tolist()[0] not in range(len(names)):
+        which = f"one of the {len(classes)} classes" if classes else "a class"
+        raise UnreadableImageError(f"its label {label!r} is not the index of {which}")
+    return str(names[int(number[0])])
 
 
 def _write_if_changed(path: Path, content: bytes) -> None:

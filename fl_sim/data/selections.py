@@ -29,6 +29,13 @@ class Selection:
         labels: np.ndarray = codes[self.cache.labels[self.indices]]
         return labels
 
+    def patients(self) -> np.ndarray:
+        """For each image, a number that those of its `group` share, and no others in the cache."""
+        if "group" not in self.cache.columns:
+            return np.array(self.indices)
+        numbers: np.ndarray = self.cache.group_numbers[self.indices]
+        return numbers
+
     def fingerprint(self) -> str:
         """Of the images and their labels, in order, wherever they are stored."""
         content = np.stack([self.cache.digests[self.indices], self.cache.labels[self.indices]])

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from fl_sim.basics.errors import InputError
 from fl_sim.basics.files import read_versioned
+from fl_sim.client.site_state import SiteState
 
 KIT_FORMAT = 1
 
@@ -87,3 +88,9 @@ class SiteKit(Kit):
     @property
     def default_state(self) -> Path:
         return self.path / "state"
+
+
+def site_state_in(folder: Path) -> SiteState | None:
+    """If the folder is a site's state, or the kit that holds one."""
+    states = SiteState(folder), SiteState(SiteKit(folder).default_state)
+    return next((state for state in states if state.about_file.exists()), None)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,19 +14,22 @@ from fl_sim.client.history import SNAPSHOT, choose_run, describe_runs
 from fl_sim.client.site_state import SiteState
 from fl_sim.client.site_storage import localized, require_same_method, site_data
 from fl_sim.client.state_store import StateStore
-from fl_sim.data.selections import ClientData, for_evaluation, load_selections
-from fl_sim.deployment.kits import SiteKit
-from fl_sim.export.standalone import Description, ExportedModel, Origin
+from fl_sim.data.selections import ClientData, count, for_evaluation, load_selections
+from fl_sim.deployment.kits import site_state_in
+from fl_sim.export.description import Description, Origin
+from fl_sim.export.results import Results, Wanted, doubts_about, in_run
+from fl_sim.export.standalone import ExportedModel
 from fl_sim.methods.registry import methods, workbench
 from fl_sim.models.devices import borrowed_process, choose_device
 from fl_sim.protocol.plan import SERVER, Job, Plan, Turn
 from fl_sim.runs.doubts import warnings_about
+from fl_sim.runs.findings import site_findings
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.splitting import split_data
 from fl_sim.runs.summary import sound_summary
 from fl_sim.server.state import State
 from fl_sim.settings.fields import keys_where
-from fl_sim.training.fingerprints import fingerprint, weights_fingerprint
+from fl_sim.training.fingerprints import describe_weights, fingerprint, weights_fingerprint
 from fl_sim.training.workbench import Workbench
 
 log = logging.getLogger("fl_sim")
@@ -33,16 +37,17 @@ log = logging.getLogger("fl_sim")
 _EXPORTED_KEYS = set(keys_where(lambda tags: tags.exported))
 
 
-def export_model(source: Path, client: str | None, run: str | None = None) -> ExportedModel:
+def export_model(
+    source: Path, client: str | None, run: str | None = None, wanted: Wanted | None = None
+) -> ExportedModel:
     """`source` is a run folder, a site's state, or the kit that holds that state."""
-    for state in (SiteState(source), SiteState(SiteKit(source).default_state)):
-        if state.about_file.exists():
-            if client not in (None, name := state.read_about()["name"]):
-                raise InputError(f"{source} holds the state of '{name}', not of '{client}'.")
-            return site_model(state, run)
+    if state := site_state_in(source):
+        if client not in (None, name := state.read_about()["name"]):
+            raise InputError(f"{source} holds the state of '{name}', not of '{client}'.")
+        return site_model(state, run, wanted)
     if run is not None and not (held := RunFolder(source).read_plan().job.run_id).startswith(run):
         raise InputError(f"{source} holds the run {held}, not {run}. --run is for a site's runs.")
-    return run_model(RunFolder(source), client)
+    return run_model(RunFolder(source), client, wanted)
 
 
 def finished_state(folder: RunFolder) -> tuple[State, tuple[str, ...]]:
@@ -69,7 +74,7 @@ def bench_for(job: Job, weights: str) -> Iterator[Workbench]:
     """With the run's threads, so that fine-tuning repeats to the bit. `weights` is their hash."""
     if weights_fingerprint(methods.create(job.settings, job.method_root), job) != weights:
         raise InputError(
-            f"the weights {job.settings.weights} have changed since the run. Restore them."
+            f"{describe_weights(job.settings)} have changed since the run. Restore them."
         )
     if job.method_code not in ("", methods.code(job.settings, job.method_root)):
         raise InputError(
@@ -80,7 +85,7 @@ def bench_for(job: Job, weights: str) -> Iterator[Workbench]:
         yield workbench(job, choose_device("cpu" if job.settings.device == "cpu" else "auto"))
 
 
-def run_model(folder: RunFolder, client: str | None) -> ExportedModel:
+def run_model(folder: RunFolder, client: str | None, wanted: Wanted | None = None) -> ExportedModel:
     state, warnings = finished_state(folder)
     plan, checkpoint, shared = state.plan, state.checkpoint, state.shared
     if client is None or (client == plan.settings.target and client not in plan.holdings):
@@ -109,8 +114,10 @@ def run_model(folder: RunFolder, client: str | None) -> ExportedModel:
             and not data["train"].cache.is_whole()
         ):
             data = _decode_again(plan, client)
+        was_scored = not bench.phases[turn.phase].personalize or plan.settings.scope == "pooled"
+        results = in_run(folder, state, client, was_scored).described(plan.job, wanted)
         return personalized(
-            bench, client, turn, {**received, **private}, data, plan.stored_size, origin
+            bench, client, turn, {**received, **private}, data, plan.stored_size, origin, results
         )
 
 
@@ -127,7 +134,9 @@ def _decode_again(plan: Plan, client: str) -> ClientData:
     return for_evaluation(split.parties(), client)
 
 
-def site_model(state: SiteState, run_id: str | None = None) -> ExportedModel:
+def site_model(
+    state: SiteState, run_id: str | None = None, wanted: Wanted | None = None
+) -> ExportedModel:
     run, runs = choose_run(state, run_id)
     folder = state.path / "runs" / run.id
     tensors, note = load_tensors(folder / SNAPSHOT)
@@ -145,7 +154,14 @@ def site_model(state: SiteState, run_id: str | None = None) -> ExportedModel:
     require_same_method(job, folder)
     with bench_for(job, note["weights"]) as bench:
         data = site_data(job, name, folder) if bench.phases[turn.phase].personalize else {}
-        return personalized(bench, name, turn, tensors, data, note["stored_size"], origin)
+        results = _on_site(folder, name, job, turn).described(job, wanted)
+        return personalized(bench, name, turn, tensors, data, note["stored_size"], origin, results)
+
+
+def _on_site(folder: Path, name: str, job: Job, turn: Turn) -> Results:
+    held = count(load_selections(folder / "split.safetensors")[name])
+    found = site_findings(folder, name, job) if turn.final else None
+    return Results(held, name, found.overall, found.validation) if found else Results(held, name)
 
 
 def personalized(
@@ -156,14 +172,18 @@ def personalized(
     data: ClientData,
     stored_size: tuple[int, int],
     origin: Origin,
+    results: dict[str, Any],
 ) -> ExportedModel:
     bench.load(tensors, tensors)
     bench.personalize(client, turn, data)
     job = bench.job
-    for warning in origin.warnings:
+    for warning in (warnings := (*origin.warnings, *doubts_about(results["operating_point"]))):
         log.warning("%s", warning)
     about = Description(
-        **origin.model_dump(),
+        **origin.model_dump(exclude={"warnings"}),
+        warnings=warnings,
+        model_code=job.model_code,
+        **results,
         method_code=methods.code(job.settings, job.method_root),
         classes=job.classes,
         stored_size=stored_size,

@@ -7,9 +7,11 @@ from fl_sim.basics.errors import InputError, RunError
 from fl_sim.basics.files import require_unused, write_json
 from fl_sim.basics.tensor_files import Tensors
 from fl_sim.client.site_storage import split_site
-from fl_sim.data.selections import ClientData
+from fl_sim.clinical.evidence import Predictions
+from fl_sim.data.selections import ClientData, count
+from fl_sim.export.description import Origin
 from fl_sim.export.exporting import bench_for, finished_state, personalized
-from fl_sim.export.standalone import Origin
+from fl_sim.export.results import Results
 from fl_sim.protocol.plan import SERVER, Turn
 from fl_sim.runs.folder import RunFolder
 from fl_sim.settings.fields import RawSettings, validate
@@ -44,9 +46,9 @@ def onboard(run: RunFolder, given: RawSettings) -> dict[str, Any]:
         # A method with a part for each client has none for a newcomer, who gets the server's model.
         client = SERVER if bench.phases[last.name].route else _NEW_SITE
         try:
-            before = _accuracy(bench, SERVER, turns[0], shared, data)
+            before, _ = _scored(bench, SERVER, turns[0], shared, data)
             tensors = _train(bench, client, turns, shared, data)
-            after = _accuracy(bench, client, turns[-1], tensors, data)
+            after, tested = _scored(bench, client, turns[-1], tensors, data)
         except FloatingPointError as error:
             raise RunError(f"onboarding failed: {error}.") from error
         if after < before:  # the model is saved all the same: test images must choose nothing
@@ -58,7 +60,8 @@ def onboard(run: RunFolder, given: RawSettings) -> dict[str, Any]:
         finished = state.checkpoint.final
         origin = Origin(run=job.run_id, round=state.round, finished=finished, warnings=warnings)
         size = data["train"].cache.size
-        personalized(bench, client, turns[-1], tensors, data, size, origin).save(out)
+        results = Results(count(data), "The new site", tested).described(plan.job, None)
+        personalized(bench, client, turns[-1], tensors, data, size, origin, results).save(out)
     counts = {"n_train": len(data["train"]), "n_test": len(data["test"])}
     summary = {
         "method": job.settings.method,
@@ -71,13 +74,18 @@ def onboard(run: RunFolder, given: RawSettings) -> dict[str, Any]:
     return summary
 
 
-def _accuracy(
+def _scored(
     bench: Workbench, client: str, turn: Turn, tensors: Tensors, data: ClientData
-) -> float:
+) -> tuple[float, Predictions]:
+    """The accuracy on the test images, and each one's result."""
     bench.load(tensors, tensors)
-    scores = bench.evaluate(client, turn, data)[0].test
-    assert scores is not None and scores["accuracy"] is not None
-    return scores["accuracy"]
+    evaluation, logits = bench.evaluate(client, turn, data)
+    assert evaluation.test is not None and evaluation.test["accuracy"] is not None
+    test = data["test"]
+    results = Predictions(
+        logits["test"], test.labels(bench.job.classes), test.indices, test.patients()
+    )
+    return evaluation.test["accuracy"], results
 
 
 def _train(

@@ -27,13 +27,17 @@ def _images_at(path: str) -> list[str]:
 
 @torch.no_grad()
 def predict(
-    model: ExportedModel, paths: list[str], device: str, expert_weights: bool = False
+    model: ExportedModel,
+    paths: list[str],
+    device: str,
+    expert_weights: bool = False,
+    probabilities: bool = False,
 ) -> list[tuple[object, ...]]:
     """A header, and a row for each image. Unreadable images are named together, at the end."""
     experts = model._mixed_experts() if expert_weights else []
-    rows: list[tuple[object, ...]] = [
-        ("path", "label", "confidence", *(f"weight of {name}" for name in experts))
-    ]
+    classes = model.classes if probabilities else []
+    columns = [*(f"probability of {c}" for c in classes), *(f"weight of {e}" for e in experts)]
+    rows: list[tuple[object, ...]] = [("path", "label", "confidence", *columns)]
     model.to(place := choose_device(device))
     files, problems = [file for path in paths for file in _images_at(path)], []
     for start in range(0, len(files), _BATCH):
@@ -45,11 +49,12 @@ def predict(
                 problems.append(str(error))
         if not problems:
             stacked = torch.stack(images).to(place)
-            confidences, labels = model._probabilities(stacked).max(dim=1)
-            if not confidences.isfinite().all():
+            shares = model._probabilities(stacked)
+            if not shares.isfinite().all():
                 raise InputError("the model's outputs are not finite. Was its model.json edited?")
-            weights = [model._expert_weights(stacked)] if experts else []
-            numbers = torch.column_stack([confidences, *weights]).tolist()
+            confidences = shares.gather(1, (labels := model._labels(shares))[:, None])
+            weights = [model._expert_weights(stacked).cpu()] if experts else []
+            numbers = torch.cat([confidences, shares[:, : len(classes)], *weights], 1).tolist()
             for file, label, own in zip(batch, labels.tolist(), numbers, strict=True):
                 rows.append((file, model.classes[label], *(round(one, 6) for one in own)))
     if problems:

@@ -3,64 +3,32 @@
 import logging
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-from pydantic import AfterValidator, Field
 from torch import Tensor, nn
 
 from fl_sim.aggregation.closed_form import PART
 from fl_sim.basics.errors import InputError, MachineError
-from fl_sim.basics.files import read_record, require_unused, write_json
+from fl_sim.basics.files import read_record, replacing, require_unused, write_json, write_text
 from fl_sim.basics.tensor_files import Tensors, load_tensors, save_tensors
-from fl_sim.data.batches import Preprocessing, Preprocessor
+from fl_sim.data.batches import Preprocessor
 from fl_sim.data.decoding import UnreadableImageError, from_memory
 from fl_sim.data.image_files import read_image
 from fl_sim.data.listing import on_disk
+from fl_sim.export.card import model_card
+from fl_sim.export.description import EXPORT_FORMAT, Description
+from fl_sim.export.onnx_file import to_onnx
 from fl_sim.methods.registry import methods
+from fl_sim.models import own_network
 from fl_sim.models.devices import autocast
 from fl_sim.objectives.registry import objective_for
-from fl_sim.protocol.plan import SERVER, Job, Record
+from fl_sim.protocol.plan import SERVER, Job
 from fl_sim.settings.fields import validate
 from fl_sim.training.assembly import build_model, phases_of
 from fl_sim.training.closed_form import own_names
 
-EXPORT_FORMAT = 1
-_ABOUT, _WEIGHTS = "model.json", "model.safetensors"
-
-
-def _distinct(classes: tuple[str, ...]) -> tuple[str, ...]:
-    if len(set(classes)) < max(2, len(classes)):
-        raise ValueError("it should have two or more names, each once")
-    return classes
-
-
-_Side = Annotated[int, Field(ge=1)]
-
-
-class Origin(Record):
-    """Where a model comes from. Release 0.1.0 did not say."""
-
-    run: str | None = None
-    round: int | None = None
-    finished: bool | None = None
-    """Whether that round is a finished run's last."""
-    warnings: tuple[str, ...] = ()
-
-
-class Description(Origin):
-    format: int = EXPORT_FORMAT
-    method_code: str = ""
-    classes: Annotated[tuple[str, ...], AfterValidator(_distinct)]
-    stored_size: tuple[_Side, _Side]
-    """The height and width at which training images were held, before resizing to `side`."""
-    preprocessing: Preprocessing
-    settings: dict[str, object]
-    """Those that decide the architecture, and how an image is read."""
-    client: str
-    phase: str
-    clients: tuple[str, ...]
-    """For a method with a part for each client; otherwise empty."""
+_ABOUT, _WEIGHTS, _CARD = "model.json", "model.safetensors", "model-card.md"
 
 
 class ExportedModel(nn.Module):
@@ -70,6 +38,9 @@ class ExportedModel(nn.Module):
         super().__init__()
         self.classes: list[str] = list(about.classes)
         self.run, self.round, self.warnings = about.run, about.round, list(about.warnings)
+        point = about.operating_point
+        self.positive: str | None = point.positive if point else None
+        self.threshold: float | None = point.threshold if point else None
         self._about = about
         self._settings = validate(about.settings)
         job = Job(
@@ -78,6 +49,7 @@ class ExportedModel(nn.Module):
             classes=about.classes,
             clients=about.clients,
             image_size=about.preprocessing.side,
+            model_root=str(Path.cwd()) if about.model_code else "",
         )
         method = methods.create(job.settings, method_root or str(Path.cwd()))
         self.network = build_model(method, job, pretrained=False)
@@ -90,6 +62,9 @@ class ExportedModel(nn.Module):
             route(about.client)
         if about.method_code not in ("", methods.code(job.settings, as_loaded=True)):
             self.warnings.append(f"the method {job.settings.method} has changed since the export.")
+        model, arguments = job.settings.model, job.settings.model_args
+        if about.model_code != own_network.code_of(model, arguments, len(about.classes)):
+            self.warnings.append(f"the network {model} has changed since the export.")
         method._trim(self.network)
         if own_names(self.network):
             delattr(self.network, PART)
@@ -108,7 +83,14 @@ class ExportedModel(nn.Module):
         return logits.float()
 
     def _probabilities(self, images: Tensor) -> Tensor:
-        return objective_for(self._settings).probabilities(self(images))
+        # In double precision, since a sure model's threshold can lie within 1e-7 of 1.
+        return objective_for(self._settings).probabilities(self(images).cpu().double())
+
+    def _labels(self, probabilities: Tensor) -> Tensor:
+        if self.positive is None or self.threshold is None:
+            return probabilities.argmax(dim=1)
+        label = self.classes.index(self.positive)
+        return torch.where(probabilities[:, label] >= self.threshold, label, 1 - label)
 
     def _mixed_experts(self) -> list[str]:
         """The clients whose experts it weighs."""
@@ -141,14 +123,20 @@ class ExportedModel(nn.Module):
         pixels = decoded.pixels(*self._about.stored_size, self._about.preprocessing.interpolation)
         return Preprocessor(self._about.preprocessing, torch.device("cpu"))(pixels[None])[0]
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write a folder that `fl_sim.load` and `fl-sim predict` read."""
+    def save(self, folder: str | os.PathLike[str], onnx: bool = False) -> None:
+        """Write a folder that `fl_sim.load` and `fl-sim predict` read, with a model card."""
         require_unused(folder := Path(folder))
+        about, onnx_error = self._about, None
+        if onnx:  # first, so that a network that cannot be converted leaves nothing behind
+            program, onnx_error = to_onnx(self.network, about)
+            with replacing(folder / "model.onnx") as partial:
+                partial.write_bytes(program)
         save_tensors(
             folder / _WEIGHTS,
             {name: t.cpu().numpy() for name, t in self.network.state_dict().items()},
         )
-        write_json(folder / _ABOUT, self._about.model_dump(mode="json"))
+        write_text(folder / _CARD, model_card(about, onnx_error))
+        write_json(folder / _ABOUT, about.model_dump(mode="json") | {"format": about.oldest_format})
 
 
 def load(folder: str | os.PathLike[str]) -> ExportedModel:

@@ -125,20 +125,22 @@ class ExpertMixture(FrozenNetwork):
             return self.classify_mixed(images, self.expert_weights(self.embed(images)))
         else:
             own = [self.experts[self.route]]
-            features = self.kind(self.network, images, own, images.new_ones(len(images), 1))
+            features = self.kind(self.network, images, own, images.new_ones(images.shape[0], 1))
         logits: Tensor = self.get_classifier()(features)
         return logits
 
     def embed(self, images: Tensor) -> Tensor:
         if self.keys is None:
-            return images.new_empty(len(images), 0)
+            return images.new_empty(images.shape[0], 0)
         with torch.no_grad():
             return pre_logits(self.network, images)
 
     def expert_weights(self, embeddings: Tensor, visible: Tensor | None = None) -> Tensor:
         """Shaped (images, experts), as `visible` is. Each is (1 + tanh(score)) / those visible."""
         if visible is None:
-            visible = embeddings.new_ones(len(embeddings), len(self.experts), dtype=torch.float32)
+            visible = embeddings.new_ones(
+                embeddings.shape[0], len(self.experts), dtype=torch.float32
+            )
         equal = visible / visible.sum(dim=1, keepdim=True)
         if self.keys is None:
             return equal

@@ -11,11 +11,13 @@ from torch import nn
 
 from fl_sim.basics.errors import InputError, suggestion
 from fl_sim.data.batches import Preprocessing
+from fl_sim.models import own_network
 from fl_sim.models.layers import BATCH_NORMS
 from fl_sim.settings.fields import Settings
 
 MINI = "vit_mini"
 MINI_MOST_SIDE = 32
+_OWN_MOST_SIDE = 224
 SET_ELSEWHERE = re.compile(
     r"pretrained.*|checkpoint_path|cache_dir|num_classes|img_size|in_chans|device|dtype"
 )
@@ -32,9 +34,14 @@ def timm_config(name: str) -> PretrainedCfg:
 
 def fixed_side(settings: Settings) -> int | None:
     """The side of the model's input, or None if the data decides it."""
-    if settings.image_size or settings.model == MINI:
+    if settings.image_size or settings.model == MINI or own_network.is_own(settings.model):
         return settings.image_size
     return timm_config(settings.model).input_size[-1]
+
+
+def most_side(settings: Settings) -> int:
+    """If the data decides it."""
+    return MINI_MOST_SIDE if settings.model == MINI else _OWN_MOST_SIDE
 
 
 def preprocessing(settings: Settings, side: int) -> Preprocessing:
@@ -54,6 +61,17 @@ def preprocessing(settings: Settings, side: int) -> Preprocessing:
 
 def create_network(name: str, arguments: dict[str, Any], classes: int, side: int) -> nn.Module:
     """With random weights, drawn from PyTorch's global generator."""
+    if own_network.is_own(name):
+        network = own_network.build(name, arguments, classes)
+    else:
+        network = _timm_network(name, arguments, classes, side)
+    for module in network.modules():
+        if isinstance(module, BATCH_NORMS) and module.momentum is not None:
+            module.num_batches_tracked = None  # unused with a momentum, and it has no mean
+    return network
+
+
+def _timm_network(name: str, arguments: dict[str, Any], classes: int, side: int) -> nn.Module:
     for key in filter(SET_ELSEWHERE.fullmatch, arguments):
         raise InputError(
             f"model-args cannot set '{key}', which other settings and the data decide."
@@ -81,10 +99,6 @@ def create_network(name: str, arguments: dict[str, Any], classes: int, side: int
             raise InputError(
                 f"image-size {side} is not a multiple of {name}'s patch size, "
                 f"{module.patch_size[0]}."
-            )
-        if isinstance(module, BATCH_NORMS) and module.momentum is not None:
-            module.num_batches_tracked = (
-                None  # unused with a momentum, and no mean of it makes sense
             )
     return network
 

@@ -26,6 +26,8 @@ _TYPES: dict[str, tuple[type[nn.Module], ...]] = {
     "mlp": (Mlp, GluMlp, SwiGLU),
 }
 KINDS = (*_TYPES, "position", "final-norm", "head")
+CLASSIFIER_NAME = "classifier_name"
+"""The attribute in which a user's own network is told which of its layers that is."""
 
 
 def layer_names(model: nn.Module, *kinds: str) -> set[str]:
@@ -59,6 +61,8 @@ def _layers(model: nn.Module, kind: str) -> list[object]:
 def classifiers(model: nn.Module) -> tuple[nn.Module, ...]:
     """Distilled DeiT has two."""
     if not hasattr(model, "get_classifier"):
+        if hasattr(model, CLASSIFIER_NAME):
+            return (model.get_submodule(getattr(model, CLASSIFIER_NAME)),)
         raise InputError("the model has no `get_classifier()`, which a wrapper must pass on.")
     heads = model.get_classifier()  # type: ignore[operator]
     return heads if isinstance(heads, tuple) else (heads,)

@@ -68,7 +68,7 @@ class MixedNetwork(PromptedNetwork):
     def expert_weights(self, embeddings: Tensor) -> Tensor:
         """Shaped (images, experts)."""
         experts = self._normalized(self._mixed_experts())
-        shape = (len(embeddings), len(experts))
+        shape = (embeddings.shape[0], len(experts))
         if self.mixing.weights == "constant":
             return experts.new_full(shape, 1 / len(experts))
         if self.mixing.weights == "random":

@@ -31,7 +31,7 @@ class Frame(nn.Module):
         self.register_buffer("border", mask.flatten().nonzero().flatten(), persistent=False)
 
     def forward(self, prompts: Tensor) -> Tensor:
-        canvas = prompts.new_zeros(len(prompts), 3 * self.side**2)
+        canvas = prompts.new_zeros(prompts.shape[0], 3 * self.side**2)
         return canvas.index_copy(1, self.border, prompts).view(-1, 3, self.side, self.side)
 
 
@@ -40,6 +40,10 @@ class FrozenNetwork(nn.Module):
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
+        if not hasattr(network, "forward_head"):
+            raise InputError(
+                "it needs `forward_features` and `forward_head`, as timm defines them."
+            )
         self.network = network
         self.route: int | Literal["plain", "mixed"] = "plain"
 

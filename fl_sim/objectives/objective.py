@@ -38,7 +38,7 @@ class Objective(ABC):
         """They never depend on the number of images. Empty if there are too many classes."""
 
     @abstractmethod
-    def sums(self, logits: np.ndarray, targets: np.ndarray) -> Counts:
+    def sums(self, logits: np.ndarray, targets: np.ndarray, patients: np.ndarray) -> Counts:
         """Counts that add up over clients, and hold no one image's result."""
 
     @abstractmethod

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fl_sim.data.selections import Selection
+from fl_sim.objectives import tallies
 from fl_sim.objectives.objective import Objective
+from fl_sim.objectives.tallies import log_probabilities
 from fl_sim.protocol.plan import Scores
 from fl_sim.protocol.sums import Counts
 
@@ -15,7 +17,6 @@ if TYPE_CHECKING:
 
 
 _MOST_CLASSES_SUMMED = 1000
-_MOST_LOG_ODDS = 5000
 
 
 class SingleLabel(Objective):
@@ -40,21 +41,10 @@ class SingleLabel(Objective):
         return score(logits, targets)
 
     def sum_shapes(self, classes: int) -> dict[str, tuple[int, ...]]:
-        shapes = {"confusion": (classes, classes), "ranks": (classes, 2, _bins(classes))}
-        return dict(shapes) if classes <= _MOST_CLASSES_SUMMED else {}
+        return tallies.shapes(classes) if classes <= _MOST_CLASSES_SUMMED else {}
 
-    def sums(self, logits: np.ndarray, targets: np.ndarray) -> Counts:
-        """`ranks` holds, for each class, a histogram of its odds in the others and in its own."""
-        classes, bins = logits.shape[1], _bins(logits.shape[1])
-        confusion = np.bincount(targets * classes + logits.argmax(axis=1), minlength=classes**2)
-        logs = log_probabilities(logits)
-        odds = logs - np.log(-np.expm1(np.minimum(logs, -1e-300)))
-        # Fine where a model is unsure, and still apart where it is very sure.
-        place = (np.arcsinh(odds) / np.arcsinh(_MOST_LOG_ODDS) + 1) / 2
-        row = 2 * np.arange(classes) + (targets[:, None] == np.arange(classes))
-        cells = row * bins + (place * bins).astype(np.int64).clip(0, bins - 1)
-        ranks = np.bincount(cells.ravel(), minlength=classes * 2 * bins)
-        return {"confusion": confusion.reshape(classes, -1), "ranks": ranks.reshape(classes, 2, -1)}
+    def sums(self, logits: np.ndarray, targets: np.ndarray, patients: np.ndarray) -> Counts:
+        return tallies.tally(logits, targets, patients)
 
     def overall(self, sums: Counts, classes: Sequence[str]) -> dict[str, Any]:
         confusion = sums["confusion"]
@@ -83,18 +73,8 @@ class SingleLabel(Objective):
         return logits.softmax(dim=1)
 
 
-def _bins(classes: int) -> int:
-    return 8192 if classes <= 16 else 1024 if classes <= 128 else 128
-
-
 def _percent(part: int, whole: int) -> float | None:
     return float(100 * part / whole) if whole else None
-
-
-def log_probabilities(logits: np.ndarray) -> np.ndarray:
-    shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
-    logs: np.ndarray = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-    return logs
 
 
 def score(logits: np.ndarray, labels: np.ndarray) -> Scores:

@@ -20,7 +20,7 @@ Role = Literal["shared", "private", "frozen"]
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, protected_namespaces=())
 
 
 class Job(Record):
@@ -35,6 +35,9 @@ class Job(Record):
     """The folder from which a user's own method is imported, in simulation."""
     method_code: str = ""
     """A hash of that method. Release 0.1.0 kept none."""
+    model_root: str = ""
+    model_code: str = ""
+    """The same two, for a user's own network."""
 
     def portable(self) -> Self:
         """Without any path of this machine, for real sites and exported models."""
@@ -42,7 +45,8 @@ class Job(Record):
         paths = dict.fromkeys(keys_where(lambda tags: tags.local), "")
         held = "held by the server" if self.settings.server_data else ""
         settings = job.settings.model_copy(update={**paths, "server_data": held})
-        return job.model_copy(update={"settings": settings, "method_root": "", "method_code": ""})
+        own = dict.fromkeys(("method_root", "method_code", "model_root"), "")
+        return job.model_copy(update={"settings": settings, **own})
 
     def stores_state(self, solves: Solving | None) -> bool:
         """A private head must not be stored before the server has solved for it."""

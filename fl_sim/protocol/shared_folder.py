@@ -6,6 +6,8 @@ from pathlib import Path
 from fl_sim.basics.names import file_name
 
 PREDICTIONS = "predictions.safetensors"
+PREDICTION_PREFIXES = {"test": "", "val": "val_"}
+"""By split, of the tensors in that file."""
 
 
 @dataclass(frozen=True)

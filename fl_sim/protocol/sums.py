@@ -12,7 +12,7 @@ Counts = dict[str, np.ndarray]
 
 def pack_counts(counts: Counts) -> dict[str, str]:
     return {
-        name: base64.b64encode(zlib.compress(table.astype("<u4").tobytes())).decode()
+        name: base64.b64encode(zlib.compress(table.astype("<u8").tobytes())).decode()
         for name, table in counts.items()
     }
 
@@ -22,9 +22,9 @@ def unpack_counts(packed: Mapping[str, str], shapes: Mapping[str, tuple[int, ...
     counts = {}
     for name, text in packed.items():
         try:
-            most = 4 * math.prod(shapes[name]) + 1  # or a few bytes could fill the memory
+            most = 8 * math.prod(shapes[name]) + 1  # or a few bytes could fill the memory
             raw = zlib.decompressobj().decompress(base64.b64decode(text), most)
-            counts[name] = np.frombuffer(raw, "<u4").reshape(shapes[name]).astype(np.int64)
+            counts[name] = np.frombuffer(raw, "<u8").reshape(shapes[name]).astype(np.int64)
         except (KeyError, ValueError, zlib.error) as error:
             raise ValueError(f"its sums are unreadable ({error})") from error
     return counts

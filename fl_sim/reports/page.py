@@ -2,20 +2,34 @@
 
 import base64
 import io
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Self
 
 import jinja2
 import numpy as np
 from PIL import Image
 
-from fl_sim.basics.files import write_text
+from fl_sim.basics.files import replacing, write_text
 from fl_sim.reports.table_formats import Table
+from fl_sim.runs.resuming import PLOTS
 
 # Held here because Flower's app bundle drops .html files.
 _TEMPLATE = """\
+{% macro text(words) %}
+{% if words.address is defined %}<a href="{{ words.address | urlencode }}">{{ words }}</a>
+{%- else %}{{ words }}{% endif %}
+{% endmacro %}
+{% macro table(part) %}
+<div class="wide"><table>
+<tr>{% for cell in part.header %}<th>{{ cell }}</th>{% endfor %}</tr>
+{% for row in part.rows %}<tr>{% for cell in row %}<td>{{ text(cell) }}</td>{% endfor %}</tr>
+{% endfor %}</table></div>
+{% for note in part.notes %}<p class="note">{{ note }}</p>{% endfor %}
+{% endmacro %}
 <!doctype html>
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -34,44 +48,73 @@ th { vertical-align: bottom; border-bottom-color: #8b95a3 }
 th:first-child, td:first-child { text-align: left; padding-left: 0 }
 img { max-width: 100% }
 .warning { background: #fff4e0; border-left: 4px solid #c76b00; padding: .4rem .8rem }
+.verdict { font-size: 1.08rem; background: #eef4fb; margin: 0; padding: .45rem .9rem }
+nav { display: flex; flex-wrap: wrap; gap: .1rem 1.1rem; font-size: .9rem; margin-top: 1rem }
+a { color: #1f5aa6 }
+h2 ~ details:not([id]) summary { font-weight: 400; margin: .3rem 0 }
 .note { color: #566070; font-size: .9rem }
 .samples { display: flex; flex-wrap: wrap; gap: .8rem 1.5rem }
 figure { margin: 0 }
+.fixed { font-size: .8rem; white-space: pre-line }
+.fixed img { width: 100% }
 figure img { display: block; image-rendering: pixelated }
 </style></head><body>
 <h1>{{ title }}</h1>
+{% for line in verdict %}<p class="verdict">{{ line }}</p>
+{% endfor %}
 {% for line in warnings %}<p class="warning"><strong>Warning:</strong> {{ line }}</p>
 {% endfor %}
-{% for line in lead %}<p>{{ line }}</p>
+{% for line in lead %}<p>{{ text(line) }}</p>
 {% endfor %}
-{% for part in parts %}
-{% if part.header is defined %}
-{% set long = part.rows | length > 40 %}
-{% if long %}<details><summary>{{ part.title }} ({{ part.rows | length }} rows)</summary>
-{% else %}<h2>{{ part.title }}</h2>{% endif %}
-<div class="wide"><table>
-<tr>{% for cell in part.header %}<th>{{ cell }}</th>{% endfor %}</tr>
-{% for row in part.rows %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>
-{% endfor %}</table></div>
-{% for note in part.notes %}<p class="note">{{ note }}</p>{% endfor %}
-{% if long %}</details>{% endif %}
+{% if parts | length > 3 %}<nav>{% for anchor, part in parts.items() %}
+<a href="#{{ anchor }}">{{ part.title }}</a> {% endfor %}</nav>{% endif %}
+{% for anchor, part in parts.items() %}
+{% if part.folded is defined %}
+<h2 id="{{ anchor }}">{{ part.title }}</h2>
+{% for name, tables in part.folded.items() %}<details><summary>{{ name }}</summary>
+{% for one in tables %}{{ table(one) }}{% endfor %}</details>
+{% endfor %}
+{% elif part.header is defined and part.rows | length > 40 %}
+<details id="{{ anchor }}"><summary>{{ part.title }} ({{ part.rows | length }} rows)</summary>
+{{ table(part) }}</details>
 {% else %}
-<h2>{{ part.title }}</h2>
-{% if part.address is defined %}<img alt="{{ part.title }}" src="{{ part.address }}">
+<h2 id="{{ anchor }}">{{ part.title }}</h2>
+{% if part.header is defined %}{{ table(part) }}
+{% elif part.picture is defined %}
+<img alt="{{ part.title }}" src="{{ png_address(part.picture.png) }}">
+<p class="note">{{ part.note }}
+<a href="{{ plots }}/{{ anchor }}.pdf">PDF</a> <a href="{{ plots }}/{{ anchor }}.svg">SVG</a></p>
 {% else %}<div class="samples">{% for caption, address in part.pictures %}
-<figure><img alt="" src="{{ address }}"><figcaption>{{ caption }}</figcaption></figure>
-{% endfor %}</div>{% endif %}
+<figure{% if part.side %} class="fixed" style="width: {{ part.side }}px"{% endif %}><img
+alt="" src="{{ address }}"><figcaption>{{ caption }}</figcaption></figure>
+{% endfor %}</div>
 <p class="note">{{ part.note }}</p>
+{% endif %}
 {% endif %}
 {% endfor %}
 </body></html>
 """
 
 
+Picture = dict[str, bytes]
+"""By suffix: png, pdf and svg."""
+
+
+class Link(str):
+    """Text that a page links to a file, by its path from the page. Elsewhere it is plain."""
+
+    address: str
+
+    def __new__(cls, text: str, address: str) -> Self:
+        link = super().__new__(cls, text)
+        link.address = address
+        return link
+
+
 @dataclass(frozen=True)
 class Plot:
     title: str
-    address: str
+    picture: Picture
     note: str = ""
 
 
@@ -81,9 +124,18 @@ class Gallery:
     pictures: list[tuple[str, str]]
     """Captions and addresses."""
     note: str = ""
+    side: int | None = None
+    """The width at which they are shown; by default, their own."""
 
 
-Part = Table | Plot | Gallery
+@dataclass(frozen=True)
+class Folds:
+    title: str
+    folded: dict[str, list[Table]]
+    """By the line that opens them."""
+
+
+Part = Table | Plot | Gallery | Folds
 
 
 def png_address(png: bytes) -> str:
@@ -102,7 +154,22 @@ def _template() -> jinja2.Template:
 
 
 def write_page(
-    path: Path, title: str, lead: list[str], parts: list[Part], warnings: Sequence[str] = ()
+    path: Path,
+    title: str,
+    lead: list[str],
+    parts: list[Part],
+    warnings: Sequence[str] = (),
+    verdict: Sequence[str] = (),
 ) -> None:
-    shown = [part for part in parts if not isinstance(part, Table) or part.rows]
-    write_text(path, _template().render(title=title, warnings=warnings, lead=lead, parts=shown))
+    """Each plot is also written beside it, in `plots/`."""
+    shown: dict[str, Part] = {}
+    for part in (part for part in parts if not isinstance(part, Table) or part.rows):
+        anchor = "-".join(re.findall("[a-z0-9]+", part.title.lower().replace("'", "")))[:80]
+        shown[anchor + f"-{len(shown)}" * (anchor in shown)] = part
+    for anchor, part in shown.items():
+        if isinstance(part, Plot):
+            for suffix in ("pdf", "svg"):
+                with replacing(path.parent / PLOTS / f"{anchor}.{suffix}", durable=False) as file:
+                    file.write_bytes(part.picture[suffix])
+    text = {"title": title, "verdict": verdict, "warnings": warnings, "lead": lead}
+    write_text(path, _template().render(text, parts=shown, plots=PLOTS, png_address=png_address))

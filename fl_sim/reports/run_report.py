@@ -3,18 +3,21 @@
 import math
 from typing import Any
 
-from fl_sim.basics.terminal import coverage, describe_overall, percent
-from fl_sim.protocol.plan import PhasePlan, Plan
+from fl_sim.basics.terminal import coverage, percent
+from fl_sim.clinical.evidence import Findings, Predictions
+from fl_sim.protocol.plan import SERVER, PhasePlan, Plan
 from fl_sim.reports import plots
+from fl_sim.reports.cases import MISTAKES, PREDICTIONS_CSV, write_cases
+from fl_sim.reports.clinical_report import NUMBERS, ClinicalReport
 from fl_sim.reports.costs import parameter_count
 from fl_sim.reports.expert_report import expert_parts
 from fl_sim.reports.page import Part, Plot, write_page
 from fl_sim.reports.table_formats import Table, byte_size
+from fl_sim.runs.findings import read_findings
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.summary import sound_summary
 from fl_sim.settings.layers import shown
 
-_MOST_CLASSES_CROSSED = 12
 Records = list[dict[str, Any]]
 
 
@@ -22,6 +25,7 @@ def write_run_report(folder: RunFolder) -> None:
     plan, summary, records = folder.read_plan(), sound_summary(folder), folder.read_metrics()
     complete = summary.get("status") == "completed"
     parts: list[Part] = []
+    links: list[str] = []
     scope = plan.settings.scope
     if records:
         accuracy = {
@@ -31,18 +35,21 @@ def write_run_report(folder: RunFolder) -> None:
             Plot("Learning curves", plots.learning_curves(accuracy, curve(records, "train_loss")))
         )
     if complete:
-        parts += [
-            *_overall(plan, summary),
-            *_clients(summary),
-            *expert_parts(plan, folder, records),
-        ]
+        if findings := read_findings(folder):
+            (clinical := ClinicalReport(findings)).write_numbers(folder.path)
+            parts += clinical.parts()
+            links = _write_cases(folder, plan, findings)
+        parts += [*_clients(summary), *expert_parts(plan, folder, records)]
+    else:  # they would be of the shorter run that this one extends
+        for name in (NUMBERS, PREDICTIONS_CSV, MISTAKES):
+            (folder.path / name).unlink(missing_ok=True)
     parts += [_left_out(records), *split_plot(plan), *_traffic(plan, records), _settings(plan)]
     lead = [_outcome(plan, summary, len(records)), *(f"Note: {note}" for note in plan.notes)]
     write_page(
         folder.report_file,
         f"{plan.settings.method} on {len(plan.holdings)} clients"
         + ("" if scope == "federated" else f", {scope}"),
-        lead,
+        lead + links,
         parts,
         summary.get("warnings", plan.warnings),
     )
@@ -80,28 +87,12 @@ def _outcome(plan: Plan, summary: dict[str, Any], committed: int) -> str:
     )
 
 
-def _overall(plan: Plan, summary: dict[str, Any]) -> list[Part]:
-    if not (overall := summary["overall"]):
+def _write_cases(folder: RunFolder, plan: Plan, findings: Findings) -> list[str]:
+    held = {**findings.clients, SERVER: findings.target}
+    images = {name: one for name, one in held.items() if isinstance(one, Predictions)}
+    if not images:
         return []
-    classes = plan.job.classes if len(plan.job.classes) <= _MOST_CLASSES_CROSSED else ()
-    rows = [
-        [name, str(sum(counts)), *map(percent, scores.values()), *map(str, counts[: len(classes)])]
-        for (name, scores), counts in zip(
-            overall["per_class"].items(), overall["confusion"], strict=True
-        )
-    ]
-    header = [
-        "Class",
-        "Images",
-        "Sensitivity, %",
-        "Specificity, %",
-        *(f"Called {c}" for c in classes),
-    ]
-    return [
-        Table(
-            "All the test images together", header, rows, [f"In sum: {describe_overall(summary)}."]
-        )
-    ]
+    return write_cases(folder.split_file, plan.job.classes, images, plan.settings.target)
 
 
 def _clients(summary: dict[str, Any]) -> list[Part]:

@@ -31,17 +31,17 @@ class Table:
 
 def markdown(tables: list[Table]) -> str:
     def line(cells: list[str]) -> str:
-        return f"| {' | '.join(map(_markdown_text, cells))} |"
+        return f"| {' | '.join(map(markdown_text, cells))} |"
 
     blocks = []
     for table in tables:
         rule = "|---|" + "---:|" * (len(table.header) - 1)
         body = "\n".join([line(table.header), rule, *map(line, table.rows)])
-        blocks += [f"## {_markdown_text(table.title)}", body, *map(_markdown_text, table.notes)]
+        blocks += [f"## {markdown_text(table.title)}", body, *map(markdown_text, table.notes)]
     return "\n\n".join(blocks) + "\n"
 
 
-def _markdown_text(text: str) -> str:
+def markdown_text(text: str) -> str:
     escaped = re.sub(r"[\\`*_|\[\]$~]", r"\\\g<0>", text.replace("\n", " "))
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,10 @@ from fl_sim.basics.locks import exclusive
 from fl_sim.basics.terminal import describe_overall
 from fl_sim.models.factory import preprocessing
 from fl_sim.protocol.plan import Plan
+from fl_sim.runs.events import watched_by_tensorboard
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.planning import Prepared
-from fl_sim.runs.progress import Progress
+from fl_sim.runs.progress import OnRound, Progress
 from fl_sim.runs.resuming import check_resumable, is_complete, open_run
 from fl_sim.runs.summary import unfinished
 
@@ -23,15 +24,21 @@ Reporter = Callable[[RunFolder], None]
 
 
 def conduct(
-    prepared: Prepared, play: Callable[[RunFolder, Progress], object], report: Reporter
+    prepared: Prepared,
+    play: Callable[[RunFolder, Progress], object],
+    report: Reporter,
+    on_round: OnRound | None = None,
 ) -> dict[str, Any]:
     """Lock and open the run folder, have `play` run its rounds, and write how it ended."""
     folder = RunFolder(Path(prepared.plan.settings.out))
     if not folder.plan_file.exists():
         check_resumable(prepared.plan, folder)  # before the lock file lands in somebody's folder
-    with exclusive(folder.path):
+    with exclusive(folder.path), ExitStack() as stack:
         plan = open_run(prepared, folder)
         settings, said = plan.settings, plan.warnings
+        watchers = [on_round] if on_round else []
+        if settings.tensorboard:
+            watchers.insert(0, stack.enter_context(watched_by_tensorboard(folder)))
         if not is_complete(plan, folder.read_summary()):
             for note in (*plan.warnings, *plan.notes):
                 log.warning("%s", note)
@@ -45,7 +52,7 @@ def conduct(
                     pixels.std,
                     pixels.interpolation,
                 )
-            progress = Progress(plan)
+            progress = Progress(plan, watchers)
             progress.begin(len(folder.read_metrics()))
             if settings.federation:
                 log.info("sites know this run as %s", plan.job.run_id)

@@ -30,7 +30,7 @@ def warnings_on(bench: Workbench, plan: Plan) -> list[str]:
     # By what one client trains: the experts of many would outweigh a frozen network.
     sent = [names for one in plan.phases for names in one.sends.values() or [plan.names("shared")]]
     mostly_frozen = size(plan.names("frozen")) > size(plan.names("private")) + max(map(size, sent))
-    if mostly_frozen and not settings.weights:
+    if mostly_frozen and not (settings.weights or plan.job.model_code):
         warnings.append(
             f"{settings.method} freezes a network whose weights are random. "
             "Set `weights` for a real result."

@@ -13,6 +13,7 @@ from fl_sim.basics.seeds import digest
 from fl_sim.basics.tensor_files import Tensors
 from fl_sim.data.selections import ClientData, count
 from fl_sim.methods.registry import methods, workbench
+from fl_sim.models import own_network
 from fl_sim.models.devices import choose_device
 from fl_sim.protocol.plan import POOL, RUN_FORMAT, Holding, Job, PhasePlan, Plan
 from fl_sim.runs.forecasts import notes_on, warnings_on
@@ -21,6 +22,7 @@ from fl_sim.settings.fields import Settings
 from fl_sim.training.assembly import initialize
 from fl_sim.training.fingerprints import (
     argument_files,
+    describe_weights,
     file_digest,
     fingerprint,
     weights_fingerprint,
@@ -44,7 +46,7 @@ class Prepared:
             return self.held_initial
         bench = _first_bench(job := self.plan.job)
         if weights_fingerprint(bench.method, job) != self.plan.fingerprints["weights"]:
-            raise InputError(f"the weights {job.settings.weights} have changed since the check.")
+            raise InputError(f"{describe_weights(job.settings)} have changed since the check.")
         return bench.read(bench.names("shared"))
 
     def lightened(self) -> Self:
@@ -77,6 +79,8 @@ def make_job(
         image_size=image_size,
         method_root=methods.root(settings),
         method_code=methods.code(settings),
+        model_code=own_network.code_of(settings.model, settings.model_args, len(classes)),
+        model_root=own_network.root_of(settings.model),
     )
 
 

@@ -1,12 +1,17 @@
 """One line for each committed round, with the time left."""
 
 import logging
+from collections.abc import Callable, Sequence
+from copy import deepcopy
 from typing import Any
 
 from fl_sim.basics.terminal import Bar, coverage
 from fl_sim.protocol.plan import Plan
 
 log = logging.getLogger("fl_sim")
+
+OnRound = Callable[[dict[str, Any]], object]
+"""Given a round's line of metrics.jsonl, once it is committed."""
 
 
 def duration(seconds: float) -> str:
@@ -16,8 +21,8 @@ def duration(seconds: float) -> str:
 
 
 class Progress:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, watchers: Sequence[OnRound] = ()) -> None:
+        self._plan, self._watchers = plan, watchers
         self._repeatable = True
         self._seconds: dict[str, list[float]] = {}
 
@@ -53,3 +58,5 @@ class Progress:
             log.warning("round %d left out %s: %s", committed, client, reason)
         for client, reason in record.get("out_of_line", {}).items():
             log.warning("round %d counted %s, but %s.", committed, client, reason)
+        for watcher in self._watchers:
+            watcher(deepcopy(record))  # on the inline engine, the original is the checkpoint's

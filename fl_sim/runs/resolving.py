@@ -8,7 +8,9 @@ from typing import Any
 from fl_sim.aggregation.aggregator import Aggregator
 from fl_sim.aggregation.registry import aggregators
 from fl_sim.basics.errors import InputError
+from fl_sim.basics.imports import require_extra
 from fl_sim.methods.registry import methods
+from fl_sim.models import own_network
 from fl_sim.models.configurations import brought_settings
 from fl_sim.models.factory import model_implied_by
 from fl_sim.models.locations import file_in_folder
@@ -28,6 +30,11 @@ def resolve(given: Settings) -> Settings:
     """With the defaults that depend on other settings filled in."""
     here = str(Path.cwd())
     given = _without_hub_prefix(given)
+    if own_network.is_own(given.model):
+        _check_own_network(given)
+        own_network.look_in(here)
+    if given.tensorboard:
+        require_extra("tensorboard", "tensorboard")
     method = methods.create(given, here)
     defaults = dict(method._defaults)
     if model := model_implied_by(given.weights):
@@ -48,6 +55,19 @@ def resolve(given: Settings) -> Settings:
     # Before the weights are asked, so that the folder does not depend on the network being up.
     settings = settings.model_copy(update={"out": settings.out or str(default_out(settings))})
     return _as_the_weights_say(settings, given) if settings.weights else settings
+
+
+def _check_own_network(given: Settings) -> None:
+    if given.federation:
+        raise InputError(
+            f"the model {given.model} is for simulation: a real site calls no function that the "
+            "server names. There, wrap a timm network in a method's `build`."
+        )
+    if given.weights:
+        raise InputError(
+            f"`weights` is for timm's networks. Have {given.model} load its own, and set `mean` "
+            "and `std`."
+        )
 
 
 def _without_hub_prefix(given: Settings) -> Settings:

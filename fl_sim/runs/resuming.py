@@ -21,16 +21,17 @@ from fl_sim.settings.fields import (
     keys_where,
 )
 from fl_sim.settings.identity import identity
+from fl_sim.training.fingerprints import describe_weights
 
 log = logging.getLogger("fl_sim")
 
-DATA_PAGE = "data.html"
+DATA_PAGE, PLOTS = "data.html", "plots"
 
 
 def check_resumable(plan: Plan, folder: RunFolder) -> Plan | None:
     """The plan of the run that `plan` continues, or None if it is a fresh start."""
     if not folder.plan_file.exists():
-        ours = (LOCK_NAME, DATA_PAGE, folder.plan_file.name + PARTIAL_SUFFIX)
+        ours = (LOCK_NAME, DATA_PAGE, PLOTS, folder.plan_file.name + PARTIAL_SUFFIX)
         if holds_other_things(folder.path, ours):
             raise InputError(f"{folder.path} exists and is not a run folder. Choose another `out`.")
         return None
@@ -46,6 +47,8 @@ def check_resumable(plan: Plan, folder: RunFolder) -> Plan | None:
         name = plan.settings.aggregator
         refuse_changes([f"the aggregator {name} has changed: its code was edited"], folder)
     old, new = earlier.fingerprints, plan.fingerprints
+    if plan.job.model_code and old["weights"] != new["weights"]:
+        refuse_changes([f"{describe_weights(plan.settings)} have changed"], folder)
     if changed := [key for key in old | new if old.get(key) != new.get(key)]:
         refuse_changes([f"its data has changed: {listing(changed)}"], folder)
     _check_rounds(earlier, plan, folder)

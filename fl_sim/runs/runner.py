@@ -14,13 +14,14 @@ from fl_sim.engines.base import Engine, EngineSlot
 from fl_sim.engines.inline import InlineEngine
 from fl_sim.engines.ray import RayEngine
 from fl_sim.engines.sizing import choose_resources
+from fl_sim.models import own_network
 from fl_sim.protocol.messages import Survey
 from fl_sim.protocol.plan import Job
 from fl_sim.runs.agreement import plan_on_sites
 from fl_sim.runs.conducting import Reporter, conduct
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.planning import Prepared, plan_simulation
-from fl_sim.runs.progress import Progress
+from fl_sim.runs.progress import OnRound, Progress
 from fl_sim.runs.requests import answer
 from fl_sim.runs.resolving import resolve
 from fl_sim.settings.fields import Settings
@@ -34,8 +35,11 @@ class Runner:
 
     def prepare(self, given: Settings) -> Prepared:
         settings = resolve(given)
-        for name in (settings.method, settings.aggregator):
-            if name.startswith("__main__:") and (settings.engine == "ray" or settings.federation):
+        here_only = [n for n in (settings.method, settings.aggregator) if n.startswith("__main__:")]
+        if own_network.is_own(settings.model) and not own_network.is_importable(settings.model):
+            here_only.append(settings.model)
+        for name in here_only:
+            if settings.engine == "ray" or settings.federation:
                 raise InputError(
                     f"other processes cannot import {name}. Move it to a module, "
                     "or use the engine inline."
@@ -46,8 +50,8 @@ class Runner:
         log.info("asking the sites %s", listing(kit.sites()))
         return plan_on_sites(settings, kit.sites(), self._survey)
 
-    def run(self, prepared: Prepared) -> dict[str, Any]:
-        return conduct(prepared, partial(self._play, prepared), self._report)
+    def run(self, prepared: Prepared, on_round: OnRound | None = None) -> dict[str, Any]:
+        return conduct(prepared, partial(self._play, prepared), self._report, on_round)
 
     def _survey(self, kind: str, job: Job) -> dict[str, Survey]:
         request = {"survey": kind, "job": job.model_dump(mode="json"), "sites": job.clients}

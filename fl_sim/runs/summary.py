@@ -7,16 +7,17 @@ from typing import Any
 from fl_sim.basics.errors import InputError, MachineError
 from fl_sim.basics.locks import exclusive
 from fl_sim.basics.tensor_files import load_tensors, load_transient, save_tensors
+from fl_sim.clinical.evidence import Predictions
 from fl_sim.objectives.objective import Objective
 from fl_sim.objectives.registry import objective_for
 from fl_sim.protocol.plan import SERVER, Evaluation, Plan
 from fl_sim.runs.doubts import warnings_about
+from fl_sim.runs.findings import scored_predictions
 from fl_sim.runs.folder import RunFolder
-from fl_sim.runs.overall import overall
 from fl_sim.server.headlines import headline_scores, mean_of_defined
 from fl_sim.server.state import State
 from fl_sim.server.stopping import is_concluded
-from fl_sim.server.totals import validation_score
+from fl_sim.server.totals import overall_scores, validation_score
 
 log = logging.getLogger("fl_sim")
 
@@ -95,7 +96,7 @@ def unfinished(plan: Plan, folder: RunFolder, status: str, error: str = "") -> d
 
 
 def completed(folder: RunFolder, state: State, reported: State) -> dict[str, Any]:
-    records, scores = folder.read_metrics(), overall(folder, reported)
+    records, scores = folder.read_metrics(), _overall(folder, reported)
     plan, checkpoint, result = state.plan, reported.checkpoint, state.checkpoint.result
     objective = objective_for(plan.settings)
     target = checkpoint.evaluations.get(SERVER, Evaluation()).test
@@ -131,6 +132,15 @@ def completed(folder: RunFolder, state: State, reported: State) -> dict[str, Any
             for client, reason in record["left_out"].items()
         ],
     }
+
+
+def _overall(folder: RunFolder, state: State) -> dict[str, Any] | None:
+    """From sums. A simulation also has each image's logits, which make the AUC exact."""
+    scores = overall_scores(state, "test")
+    if scores and (images := scored_predictions(folder, state)):
+        whole = Predictions.joined(list(images.values()))
+        scores["auc"] = objective_for(state.plan.settings).score(whole.logits, whole.labels)["auc"]
+    return scores
 
 
 def _client_scores(evaluation: Evaluation, objective: Objective) -> dict[str, float | None]:

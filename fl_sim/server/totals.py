@@ -12,7 +12,8 @@ from fl_sim.server.headlines import mean_of_defined, validation_scores
 from fl_sim.server.state import State
 
 Totals = dict[str, dict[str, str]]
-_KEPT_BY_CLIENT = ("confusion",)  # the others would make a checkpoint grow with the clients
+# The others would make a checkpoint grow with the clients, and a simulation has the logits.
+_KEPT_IN_SIMULATION = ("confusion",)
 
 
 def add_sums(plan: Plan, totals: Totals, answers: Answers) -> tuple[Totals, Answers]:
@@ -33,7 +34,8 @@ def add_sums(plan: Plan, totals: Totals, answers: Answers) -> tuple[Totals, Answ
             before = added.get(split, {})
             added[split] = {key: before.get(key, 0) + table for key, table in sums[split].items()}
         test = report.evaluation.sums.get("test", {})
-        kept = {"test": {key: test[key] for key in _KEPT_BY_CLIENT}} if test else {}
+        keys = test if plan.settings.federation else _KEPT_IN_SIMULATION
+        kept = {"test": {key: test[key] for key in keys}} if test else {}
         evaluation = report.evaluation.model_copy(update={"sums": kept})
         reports[name] = report.model_copy(update={"evaluation": evaluation})
     packed = {split: pack_counts(added[split]) for split in sorted(added)}

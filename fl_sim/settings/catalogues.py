@@ -11,7 +11,8 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from fl_sim.basics.code_digests import code_digest, loaded_code_digest
 from fl_sim.basics.errors import InputError, suggestion
-from fl_sim.settings.fields import Settings, dashed, describe_invalid
+from fl_sim.settings.fields import Settings
+from fl_sim.settings.spelling import dashed, describe_invalid
 
 Base = TypeVar("Base")
 

@@ -4,10 +4,7 @@ A setting is declared here alone. Flower also needs its name in pyproject.toml.
 """
 
 import os
-import re
-import reprlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -16,6 +13,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fl_sim.basics import limits
 from fl_sim.basics.errors import InputError
+from fl_sim.settings.spelling import dashed, describe_invalid
+from fl_sim.settings.tags import DATA, FAULTS, MACHINE, METHOD, MODEL, PLACE, SPLIT, TRAINING, About
 from fl_sim.settings.values import (
     Arguments,
     ByChannel,
@@ -38,37 +37,6 @@ RawSettings = dict[str, Any]
 """Settings as given, with underscores in their keys, before defaults and validation."""
 
 PARTITIONS = ("dirichlet", "iid", "shards", "domain", "domain-dirichlet", "manifest")
-METHOD, DATA, SPLIT, MODEL = "Method and server rule", "Data", "Split", "Model"
-TRAINING, FAULTS, MACHINE, PLACE = "Training", "Faults", "Machine", "Where it runs"
-
-
-@dataclass(frozen=True)
-class About:
-    """All that the rest of the code knows of a setting."""
-
-    group: str
-    meaning: str
-    on_resume: Literal["fixed", "free", "warn"] = "fixed"
-    """Whether a run may go on with another value; `warn` if that can change last bits."""
-    is_path: Callable[[str], bool] = lambda _: False
-    local: bool = False
-    """It names something on this machine, and is blank in what other machines get."""
-    site: bool = False
-    """A real site may have its own."""
-    launcher: bool = False
-    """Plain `flwr run` has no use for it."""
-    exported: bool = False
-    """An exported model needs it."""
-    onboard: bool = False
-    """`fl-sim onboard` takes it, as it does a site's own."""
-
-
-def dashed(key: str) -> str:
-    return key.replace("_", "-")
-
-
-def underscored(key: str) -> str:
-    return key.strip().lower().replace("-", "_")
 
 
 class Settings(BaseModel):
@@ -147,6 +115,9 @@ class Settings(BaseModel):
     keep_splits: Annotated[
         bool, About(SPLIT, "keep the official splits of a named set or an .npz file")
     ] = False
+    blind_split: Annotated[
+        bool, About(SPLIT, "split without reading the labels of images that are marked as test")
+    ] = False
     target: Annotated[str, About(SPLIT, "domain left out of training, for the final test")] = ""
     server_data: Annotated[
         str,
@@ -157,7 +128,9 @@ class Settings(BaseModel):
             exported=True,
         ),
     ] = ""
-    model: Annotated[str, About(MODEL, "vit_mini or a timm name", exported=True)] = "vit_mini"
+    model: Annotated[
+        str, About(MODEL, "vit_mini, a timm name, or module:function", exported=True)
+    ] = "vit_mini"
     model_args: Annotated[
         Arguments, About(MODEL, "for timm, as drop_path_rate=0.1", exported=True)
     ] = {}
@@ -250,6 +223,9 @@ class Settings(BaseModel):
     compile: Annotated[
         bool, About(MACHINE, "use torch.compile, paid for once per worker", "warn")
     ] = False
+    tensorboard: Annotated[
+        bool, About(PLACE, "also write TensorBoard's events, under the run folder", "free")
+    ] = False
     restarts: Annotated[
         Whole,
         Field(ge=0),
@@ -337,21 +313,3 @@ def consistent(settings: Settings) -> Settings:
     if settings.momentum and settings.optimizer != "sgd":
         raise InputError(f"momentum applies to the optimizer sgd, not to {settings.optimizer}.")
     return settings
-
-
-_BRIEF = reprlib.Repr()
-_BRIEF.maxstring = 80
-
-
-def describe_invalid(error: ValidationError) -> str:
-    first = error.errors()[0]
-    problem = re.sub(r"^(Input |Value error, )", "", first["msg"])
-    problem = problem.split(", unable to")[0]
-    if not first["loc"]:
-        return f"{problem}."
-    key = dashed(str(first["loc"][0]))
-    return (
-        f"{key} is required."
-        if first["type"] == "missing"
-        else f"{key} = {_BRIEF.repr(first['input'])} {problem}."
-    )

@@ -7,8 +7,9 @@ from typing import Any
 
 from fl_sim.basics.errors import InputError, suggestion
 from fl_sim.basics.text_files import read_text
-from fl_sim.settings.fields import RawSettings, underscored
+from fl_sim.settings.fields import RawSettings
 from fl_sim.settings.layers import merge, normalize
+from fl_sim.settings.spelling import underscored
 
 _PACKAGE = Path(__file__).parents[1]
 _MOST_NESTED_PRESETS = 8
@@ -62,6 +63,11 @@ def read_settings(name: str, base: Path, depth: int = 0) -> RawSettings:
         return with_presets(table, path.parent, depth + 1)
     except InputError as error:
         raise (error if depth else InputError(f"{path}: {error}")) from None
+
+
+def read_preset(name: str) -> RawSettings:
+    """Never a file of that name in the working folder."""
+    return read_settings(str(presets()[name]), Path())
 
 
 def with_presets(table: Mapping[str, Any], base: Path, depth: int = 0) -> RawSettings:

@@ -8,15 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fl_sim.basics.errors import InputError, suggestion
-from fl_sim.settings.fields import (
-    ARGUMENT_KEYS,
-    PARTITIONS,
-    RawSettings,
-    Settings,
-    about,
-    dashed,
-    underscored,
-)
+from fl_sim.settings.fields import ARGUMENT_KEYS, PARTITIONS, RawSettings, Settings, about
+from fl_sim.settings.spelling import dashed, underscored
 from fl_sim.settings.values import is_weights_file
 
 

@@ -8,9 +8,10 @@ import numpy as np
 from fl_sim.basics.errors import listing
 from fl_sim.basics.files import write_text
 from fl_sim.reports import plots
-from fl_sim.reports.page import Part, Plot, write_page
+from fl_sim.reports.page import Link, Part, Plot, write_page
 from fl_sim.reports.run_report import split_plot
 from fl_sim.reports.table_formats import Table, latex, markdown
+from fl_sim.sweeps.paired import paired_tables
 from fl_sim.sweeps.results import Results, Row, Run, read_results, short
 from fl_sim.sweeps.rows import row_values
 from fl_sim.sweeps.tables import clients_csv, rows_csv, sweep_tables
@@ -24,14 +25,14 @@ def write_sweep_report(out: Path) -> list[str]:
     """Returns the warnings that head it."""
     results = read_results(out)
     by_row = [(row, row_values(row, results)) for row in results.rows]
-    tables = sweep_tables(results, by_row)
+    tables = sweep_tables(results, by_row) + paired_tables(results)
     write_text(out / "table.md", markdown(tables))
     write_text(out / "table.tex", latex(tables))
     write_text(out / "table.csv", rows_csv(by_row))
     write_text(out / "clients.csv", clients_csv(results))
     runs = [run for row in results.rows for runs in row.candidates.values() for run in runs]
     unfinished = [
-        [run.cell.label, run.status, run.summary.get("error", "")]
+        [_linked(run), run.status, run.summary.get("error", "")]
         for run in runs
         if run.status != "completed"
     ]
@@ -42,12 +43,18 @@ def write_sweep_report(out: Path) -> list[str]:
         *_gains(results),
         *_swept_numbers(results),
         *_splits(results),
+        Table("Cells", ["Cell", "Status"], [[_linked(run), run.status] for run in runs]),
     ]
     warnings = results.comparison_warnings() + _warnings_of(runs)
     done = len(runs) - len(unfinished)
-    lead = f"{done} of {len(runs)} cells completed. Each has its own report, under cells/."
+    lead = f"{done} of {len(runs)} cells completed. Each has its own report: see Cells."
     write_page(out / "report.html", f"Sweep: {results.name}", [lead], parts, warnings)
     return warnings
+
+
+def _linked(run: Run) -> str:
+    label, page = run.cell.label, run.folder.report_file
+    return Link(label, f"{run.cell.folder}/{page.name}") if page.exists() else label
 
 
 def _warnings_of(runs: list[Run]) -> list[str]:
@@ -63,8 +70,8 @@ def _warnings_of(runs: list[Run]) -> list[str]:
     return lines[:_MOST_WARNINGS] + (rest if len(lines) > _MOST_WARNINGS else [])
 
 
-def _mean_curve(row: Row) -> np.ndarray:
-    """Rounds, megabytes and accuracy at each evaluation, averaged over seeds."""
+def _by_seed(row: Row) -> np.ndarray:
+    """Rounds, megabytes and accuracy, each shaped (evaluations, seeds)."""
     by_seed = []
     for run in row.runs.values():
         records = run.folder.read_metrics()
@@ -79,22 +86,19 @@ def _mean_curve(row: Row) -> np.ndarray:
             }
         )
     common = [number for number in by_seed[0] if all(number in points for points in by_seed)]
-    curve: np.ndarray = np.mean(
-        [[points[number] for number in common] for points in by_seed], axis=0
-    ).T
-    return curve
+    return np.array([[points[number] for number in common] for points in by_seed]).T
 
 
 def _curves(results: Results) -> Iterator[Part]:
     rows = [row for row in results.rows if row.runs]
-    curves = {row.label: _mean_curve(row).tolist() for row in rows[:_MOST_LINES]}
-    note = "Means over clients and seeds." + (
+    curves = {row.label: _by_seed(row) for row in rows[:_MOST_LINES]}
+    note = "Means over clients and seeds. A band runs from the lowest seed to the highest." + (
         f" The first {_MOST_LINES} rows." if len(rows) > _MOST_LINES else ""
     )
     for title, label, column in (
         (("rounds", "round", 0), ("bytes", "megabytes sent, both ways", 1)) if curves else ()
     ):
-        lines = {name: (curve[column], curve[2]) for name, curve in curves.items()}
+        lines = {name: (curve[column].mean(axis=1), curve[2]) for name, curve in curves.items()}
         yield Plot(f"Accuracy over {title}", plots.curves(lines, label, "accuracy, %"), note)
 
 
@@ -140,7 +144,7 @@ def _swept_numbers(results: Results) -> Iterator[Part]:
     }
     for (key, metric), lines in points.items():
         curves = {
-            name: (sorted(line), [float(np.mean(line[x])) for x in sorted(line)])
+            name: (sorted(line), [line[x] for x in sorted(line)])
             for name, line in list(lines.items())[:_MOST_LINES]
         }
         xs = [x for line in lines.values() for x in line]

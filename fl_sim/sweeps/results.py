@@ -9,9 +9,12 @@ import numpy as np
 
 from fl_sim.basics.files import read_record
 from fl_sim.basics.terminal import coverage
+from fl_sim.clinical.evidence import Findings
 from fl_sim.protocol.plan import Plan, Record
+from fl_sim.runs.findings import findings_of
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.summary import sound_summary
+from fl_sim.server.state import State
 from fl_sim.settings.layers import shown
 from fl_sim.sweeps.grid import Cell
 
@@ -38,6 +41,17 @@ class Run:
     @cached_property
     def plan(self) -> Plan:
         return self.folder.read_plan()
+
+    @cached_property
+    def state(self) -> State:
+        """The reported round's, without its tensors."""
+        reported = self.folder.reported_state(self.folder.read_state())
+        return State(reported.plan, {}, reported.checkpoint)
+
+    @cached_property
+    def findings(self) -> Findings | None:
+        kept = self.status == "completed" and self.folder.checkpoint_file.exists()
+        return findings_of(self.folder, self.state) if kept else None
 
     @property
     def status(self) -> str:
@@ -179,7 +193,7 @@ class Results:
                 for c, own in run.accuracies.items()
                 if c in other.accuracies
             ]
-            for run, other in self._pairs(row, method)
+            for run, other in self.pairs(row, method)
             if run.has_split_of(other)
         ]
         return [one for one in gains if one]
@@ -191,7 +205,7 @@ class Results:
         warnings = []
         for row in self.rows:
             for method in dict.fromkeys([self.baseline, "local"]):
-                pairs = self._pairs(row, method)
+                pairs = self.pairs(row, method)
                 if not all(run.has_split_of(other) for run, other in pairs):
                     warnings.append(
                         f"{row.label} and {method} have different splits, so they are not compared."
@@ -202,7 +216,7 @@ class Results:
                     )
         return warnings
 
-    def _pairs(self, row: Row, method: str) -> list[tuple[Run, Run]]:
+    def pairs(self, row: Row, method: str) -> list[tuple[Run, Run]]:
         others = partner.runs if (partner := self.partner(row, method)) else {}
         return [(run, others[seed]) for seed, run in row.runs.items() if seed in others]
 

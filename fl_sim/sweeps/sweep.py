@@ -1,18 +1,22 @@
 """Runs a sweep's cells, and keeps the folder that records them."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 from fl_sim.basics.errors import InputError, RunError, listing
 from fl_sim.basics.files import PARTIAL_SUFFIX, holds_other_things, write_text
 from fl_sim.basics.locks import LOCK_NAME, exclusive
+from fl_sim.protocol.plan import Plan
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.planning import Prepared
+from fl_sim.runs.progress import OnRound
 from fl_sim.runs.resolving import defaults_kept_in
 from fl_sim.runs.resuming import check_resumable, is_complete
 from fl_sim.runs.runner import Runner
 from fl_sim.runs.summary import sound_summary
-from fl_sim.settings.fields import RawSettings, dashed, validate
+from fl_sim.settings.fields import RawSettings, validate
+from fl_sim.settings.spelling import dashed
 from fl_sim.sweeps.grid import Cell, Sweep
 from fl_sim.sweeps.report import write_sweep_report
 from fl_sim.sweeps.results import SWEEP_FILE, SweepRecord
@@ -23,7 +27,9 @@ log = logging.getLogger("fl_sim")
 _SPLIT_DEFAULTS = frozenset(("partition", "val_fraction"))
 
 
-def check_sweep(sweep: Sweep, out: Path, runner: Runner) -> list[tuple[Cell, Prepared]]:
+def check_sweep(
+    sweep: Sweep, out: Path, runner: Runner, check: Callable[[Plan], None] = lambda _: None
+) -> list[tuple[Cell, Prepared]]:
     """Plan every cell, and return those that are still to be run."""
     ours = (LOCK_NAME, SWEEP_FILE + PARTIAL_SUFFIX)
     if not (out / SWEEP_FILE).exists() and holds_other_things(out, ours):
@@ -39,7 +45,7 @@ def check_sweep(sweep: Sweep, out: Path, runner: Runner) -> list[tuple[Cell, Pre
             raw["method_args"] = kept[cell.method] | raw.get("method_args", {})
         try:
             prepared = runner.prepare(validate(raw))
-            plan = prepared.plan
+            check(plan := prepared.plan)
             if cell.searched and not plan.has_validation:
                 raise InputError(
                     "a search chooses on the validation split, and there is none. "
@@ -60,10 +66,15 @@ def check_sweep(sweep: Sweep, out: Path, runner: Runner) -> list[tuple[Cell, Pre
     return unfinished
 
 
-def run_sweep(sweep: Sweep, out: Path, runner: Runner) -> list[str]:
-    """Run what is unfinished, write the tables, and return the labels of the cells that failed."""
+def run_cells(
+    sweep: Sweep,
+    unfinished: list[tuple[Cell, Prepared]],
+    out: Path,
+    runner: Runner,
+    begin: Callable[[Cell], OnRound | None] = lambda _: None,
+) -> list[str]:
+    """Run what `check_sweep` returned, write the tables, and return the cells that failed."""
     failed = []
-    unfinished = check_sweep(sweep, out, runner)
     with exclusive(out):
         record = SweepRecord(
             name=sweep.name, baseline=sweep.baseline, cells=[cell for cell, _ in sweep.cells]
@@ -75,7 +86,7 @@ def run_sweep(sweep: Sweep, out: Path, runner: Runner) -> list[str]:
         for number, (cell, prepared) in enumerate(unfinished, done + 1):
             log.info("cell %d/%d: %s", number, len(sweep.cells), cell.label)
             try:
-                runner.run(prepared)
+                runner.run(prepared, begin(cell))
             except (RunError, InputError) as error:
                 log.error("the cell %s failed: %s", cell.label, error)
                 failed.append(cell.label)

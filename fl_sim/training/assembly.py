@@ -10,6 +10,7 @@ from torch import nn
 from fl_sim.basics.code_digests import loaded_code_digest
 from fl_sim.basics.errors import InputError, listing, suggestion
 from fl_sim.basics.seeds import derive_seed
+from fl_sim.models import own_network
 from fl_sim.models.factory import create_network
 from fl_sim.models.layers import tensors_of
 from fl_sim.models.weights import load_weights
@@ -25,6 +26,7 @@ LOADING_WARNINGS = "loading_warnings"
 def build_model(method: Method, job: Job, pretrained: bool = True) -> nn.Module:
     """The model at its initial values, which are the same in every process."""
     settings = job.settings
+    own_network.look_in(job.model_root)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(settings.seed, "weights"))
         network = create_network(

@@ -119,7 +119,8 @@ class Feed:
         where = (self.device.type, settings.threads, torch.__version__)
         how = (*where, settings.precision, self._pass_size)
         # Arguments such as num_heads change what a network computes, and none of its tensors.
-        network = (reuse.key, settings.model, repr(settings.model_args), timm.__version__)
+        kind = settings.model + self.job.model_code
+        network = (reuse.key, kind, repr(settings.model_args), timm.__version__)
         images = (self._selection.fingerprint(), repr(self._preprocessor.preprocessing))
         name = digest(network, images, how)
         path = self._selection.cache.folder / "embeddings" / f"{name}.safetensors"

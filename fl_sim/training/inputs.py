@@ -5,16 +5,16 @@ from fl_sim.basics.names import name_key
 from fl_sim.data.cache import ImageCache
 from fl_sim.data.image_files import Decoding, own_side
 from fl_sim.data.sources import open_images
-from fl_sim.models.factory import MINI_MOST_SIDE, fixed_side
+from fl_sim.models.factory import fixed_side, most_side
 from fl_sim.settings.fields import Settings
 
 
 def open_for_model(settings: Settings) -> tuple[ImageCache, int]:
     """The run's images, and the side of the model's input."""
     side = fixed_side(settings)
-    decoding = Decoding.of(settings, side or MINI_MOST_SIDE, shrink_to_fit=side is None)
+    decoding = Decoding.of(settings, side or most_side(settings), shrink_to_fit=side is None)
     images = open_images(settings.data, decoding, settings)
-    return images, side or own_side(max(images.size), MINI_MOST_SIDE)
+    return images, side or own_side(max(images.size), most_side(settings))
 
 
 def require_known_classes(images: ImageCache, classes: tuple[str, ...], origin: str) -> None:

@@ -224,8 +224,8 @@ class Workbench:
 
     def evaluate(
         self, client: str, turn: Turn, data: ClientData
-    ) -> tuple[Evaluation, np.ndarray | None]:
-        """The scores, and the logits of the test images."""
+    ) -> tuple[Evaluation, dict[str, np.ndarray]]:
+        """The scores, and by split the logits."""
         phase = self.phases[turn.phase]
         warning = self.method._doubt(self.model)
         self.personalize(client, turn, data)
@@ -244,13 +244,20 @@ class Workbench:
             for split, feed in feeds.items()
         }
         sums = {
-            split: pack_counts(feed.objective.sums(logits[split], feed.targets))
+            split: pack_counts(
+                feed.objective.sums(logits[split], feed.targets, data[split].patients())
+            )
             for split, feed in feeds.items()
-            if feed.objective.sum_shapes(len(self.job.classes))
-            and (turn.final if split == "test" else self.job.settings.select_by in _OVER_ALL_IMAGES)
+            if feed.objective.sum_shapes(len(self.job.classes)) and self._sums_travel(split, turn)
         }
         evaluation = Evaluation(**scores, observed=observed, warning=warning, sums=sums)
-        return evaluation, logits.get("test")
+        return evaluation, logits
+
+    def _sums_travel(self, split: str, turn: Turn) -> bool:
+        if split == "test":
+            return turn.final
+        sets_threshold = turn.final and len(self.job.classes) == 2
+        return sets_threshold or self.job.settings.select_by in _OVER_ALL_IMAGES
 
     def _logits(self, feed: Feed, reuse: Reuse | None) -> np.ndarray:
         predict = feed.predictor(self.model, reuse)

@@ -24,6 +24,8 @@ from fl_sim.data.partitions.samples import (
 from fl_sim.protocol.plan import SERVER
 from fl_sim.settings.fields import PARTITIONS, Settings
 
+_DEALT_BY_LABEL = ("dirichlet", "domain-dirichlet", "shards")
+
 
 @dataclass(frozen=True)
 class Partition:
@@ -36,6 +38,8 @@ def partition(samples: Samples, settings: Settings) -> Partition:
     if settings.partition not in PARTITIONS:
         samples = apply_partition_file(samples, Path(settings.partition))
     refuse_straddling_groups(samples)
+    if settings.partition not in _DEALT_BY_LABEL:
+        samples = _blinded(samples, settings)
     domains = thinned_domains(samples, settings)
     target = take_target(domains, settings.target)
     if samples.groups is not None and len(target) and domains:
@@ -62,9 +66,16 @@ def partition(samples: Samples, settings: Settings) -> Partition:
 
 def partition_site(samples: Samples, name: str, settings: Settings) -> ClientSplit:
     """A real site's split: the one that a simulation gives the domain of that name."""
-    refuse_straddling_groups(samples)
+    refuse_straddling_groups(samples := _blinded(samples, settings))
     held = _thin(samples, np.arange(len(samples.labels)), name, settings)
     return split_client(samples, held, name, settings, {})
+
+
+def _blinded(samples: Samples, settings: Settings) -> Samples:
+    """Images are drawn in the order of their labels, so a test label can move a training image."""
+    if not settings.blind_split:
+        return samples
+    return replace(samples, labels=np.where(samples.splits == TEST, 0, samples.labels + 1))
 
 
 def split_client(

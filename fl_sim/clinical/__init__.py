@@ -1,0 +1,1 @@
+"""Internal: scores with intervals, curves and thresholds, from images' results or from sums."""

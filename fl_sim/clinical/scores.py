@@ -1,0 +1,154 @@
+"""Scores with their intervals, in which the patient is the unit."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from fl_sim.clinical.evidence import Evidence, Predictions
+from fl_sim.clinical.intervals import Estimate, Z, share_and_size, wilson
+from fl_sim.objectives.tallies import CONFIDENCE_UNITS, OUTCOMES
+
+# The outcome that each counts, and the one that it is counted against.
+RATES = {
+    "sensitivity": ("tp", "fn"),
+    "specificity": ("tn", "fp"),
+    "ppv": ("tp", "fp"),
+    "npv": ("tn", "fn"),
+}
+
+
+def outcomes(confusion: np.ndarray) -> np.ndarray:
+    """Shaped (classes, OUTCOMES)."""
+    hits, actual, called = confusion.diagonal(), confusion.sum(axis=1), confusion.sum(axis=0)
+    rest = confusion.sum() - actual - called + hits
+    return np.column_stack([hits, actual - hits, called - hits, rest])
+
+
+def rates(counts: np.ndarray, moments: np.ndarray) -> dict[str, Estimate | None]:
+    """Of one class."""
+    shares = {
+        name: share_and_size(counts, moments, *map(OUTCOMES.index, pair))
+        for name, pair in RATES.items()
+    }
+    return {name: wilson(*share) if share else None for name, share in shares.items()}
+
+
+def by_class(evidence: Evidence) -> list[dict[str, Estimate | None]]:
+    counts, moments = outcomes(evidence.table("confusion")), evidence.table("moments")
+    return [rates(own, moments[label]) for label, own in enumerate(counts)]
+
+
+def accuracy(evidence: Evidence) -> Estimate | None:
+    hits = evidence.table("confusion").trace()
+    counts = np.array([hits, evidence.counts.sum() - hits])
+    share = share_and_size(counts, evidence.table("moments")[-1], 0, 1)
+    return wilson(*share) if share else None
+
+
+def balanced_accuracy(evidence: Evidence) -> Estimate | None:
+    counts, moments = outcomes(evidence.table("confusion")), evidence.table("moments")
+    recalls = [share_and_size(own, moments[label], 0, 1) for label, own in enumerate(counts)]
+    shares, sizes = np.array([one for one in recalls if one]).T
+    # Half an image of each kind, or a class that is all right or all wrong would seem certain.
+    softened = (shares * sizes + 0.5) / (sizes + 1)
+    variance = np.sum(softened * (1 - softened) / sizes) / len(shares) ** 2
+    return wilson(shares.mean(), softened.mean() * (1 - softened.mean()) / variance)
+
+
+def auc(*sites: Evidence, labels: Sequence[int] | None = None) -> Estimate | None:
+    """The mean one-against-rest area. Given several sites, it compares images within each alone."""
+    weights = _pair_weights(sites, labels)
+    if not weights.any():
+        return None
+    area, variance, influences = 0.0, 0.0, []
+    for site, own_weights in zip(sites, weights, strict=True):
+        influence = np.zeros(site.counts.sum() if isinstance(site, Predictions) else 0)
+        for label in np.flatnonzero(own_weights).tolist():
+            own_area, by_level, levels = _placements(site, label)
+            area += own_weights[label] * own_area
+            by_level *= own_weights[label]
+            if isinstance(site, Predictions):
+                level = np.unique(site.logs[:, label], return_inverse=True)[1]
+                influence += by_level[(site.labels == label).astype(int), level]
+            else:  # sums do not tell how a patient's images agree, so take it that they all do
+                variance += site.patient_size * np.sum(levels * by_level**2)
+        if isinstance(site, Predictions):
+            influences.append((site.patients, influence))
+    variance *= _overlap(weights)
+    if influences:
+        patients, influence = map(np.concatenate, zip(*influences, strict=True))
+        by_patient = np.bincount(np.unique(patients, return_inverse=True)[1], influence)
+        variance = float(by_patient @ by_patient)
+    # No area varies more than a share of the smaller side would.
+    sides = [np.minimum(s.counts, s.counts.sum() - s.counts) / s.patient_size for s in sites]
+    least = float(np.sum(sides, axis=0)[weights.any(axis=0)].min())
+    size = area * (1 - area) / variance if variance > 1e-15 else least
+    return wilson(area, max(size, least))
+
+
+def beats_chance(*sites: Evidence) -> bool:
+    """Whether images are ranked better than by luck, within sites: van Elteren's test, at 97.5%.
+
+    Knowing which classes a site usually sees is not knowing anything about an image.
+    """
+    weights, variance = _pair_weights(sites), 0.0
+    if not (area := auc(*sites)):
+        return False
+    for site, own in zip(sites, weights, strict=True):
+        total = site.counts.sum()
+        pairs = (site.counts * (total - site.counts)).clip(1)
+        variance += site.patient_size * np.sum(own**2 * (total + 1) / (12 * pairs))
+    return bool(area.value / 100 - 0.5 > Z * np.sqrt(variance * _overlap(weights)))
+
+
+def _pair_weights(sites: Sequence[Evidence], labels: Sequence[int] | None = None) -> np.ndarray:
+    """Shaped (sites, classes). They sum to 1, and each class that can be ranked counts alike."""
+    counts = np.array([site.counts for site in sites], float)
+    totals = counts.sum(axis=1, keepdims=True)
+    pairs = counts * (totals - counts) / (totals + 1)
+    if labels is not None:
+        pairs *= np.isin(np.arange(counts.shape[1]), labels)
+    weights: np.ndarray = pairs / pairs.sum(axis=0).clip(1e-300) / max(1, pairs.any(axis=0).sum())
+    return weights
+
+
+def _overlap(weights: np.ndarray) -> float:
+    """The classes' areas come from the same images. Of two classes, they are one and the same."""
+    classes = int(weights.any(axis=0).sum())
+    return classes / max(1, classes - 1)
+
+
+def _placements(site: Evidence, label: int) -> tuple[float, np.ndarray, np.ndarray]:
+    """DeLong's: the area, and what one other and one own image at each level does to it."""
+    _, others, own = site.ranking(label)
+    beaten = (others.cumsum() - others / 2) / others.sum()
+    beating = 1 - (own.cumsum() - own / 2) / own.sum()
+    area, levels = own @ beaten / own.sum(), np.stack([others, own])
+    sizes = levels.sum(axis=1, keepdims=True)
+    return area, (np.stack([beating, beaten]) - area) / np.sqrt(sizes * (sizes - 1)).clip(1), levels
+
+
+def reliability_curve(evidence: Evidence) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each tenth that has images: their mean confidence, how often it held, and how many."""
+    images, held, confidence = (table := evidence.table("reliability"))[:, table[0] > 0]
+    return confidence / CONFIDENCE_UNITS / images, held / images, images
+
+
+def calibration_error(evidence: Evidence) -> float:
+    confidence, held, images = reliability_curve(evidence)
+    return float(100 * images @ np.abs(confidence - held) / images.sum())
+
+
+def curves(evidence: Evidence, label: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The false-positive rate, the sensitivity and the precision, as the threshold falls."""
+    _, others, own = evidence.ranking(label)
+    false, true = (np.concatenate([[0], side[::-1].cumsum()]) for side in (others, own))
+    precision = np.concatenate([[1], true[1:] / (true + false)[1:]])
+    return false / false[-1], true / true[-1], precision
+
+
+HEADLINES: dict[str, Callable[[Evidence], Estimate | None]] = {
+    "accuracy": accuracy,
+    "balanced_accuracy": balanced_accuracy,
+    "auc": auc,
+}

@@ -1,0 +1,141 @@
+"""The answer, in sentences that a committee can read."""
+
+from fl_sim.basics.errors import listing
+from fl_sim.clinical.intervals import Estimate
+from fl_sim.comparison.outcome import Outcome
+from fl_sim.reports.score_tables import with_interval
+from fl_sim.sweeps.results import Run
+
+SCORE_WORDS = {"auc": "AUC", "accuracy": "accuracy", "balanced_accuracy": "balanced accuracy"}
+_SCOPES = {
+    "federated": "federated",
+    "alone": "trained by each site alone",
+    "pooled": "trained on the pooled images",
+}
+_MOST_SITES_IN_WORDS = 6
+_NEGLIGIBLE = 1  # point
+
+
+def answer(outcome: Outcome) -> list[str]:
+    if not outcome.learned:
+        return _nothing_learned(outcome)
+    return [
+        _against_alone(outcome),
+        _against_pooling(outcome),
+        _what_to_deploy(outcome),
+        _by_site(outcome),
+        _how_sure(outcome),
+    ]
+
+
+def direction(gap: Estimate | None) -> int:
+    """0 if the data cannot tell."""
+    return 0 if gap is None else (gap.low > 0) - (gap.high < 0)
+
+
+def _described(run: Run) -> str:
+    return f"{run.cell.method}, {_SCOPES[run.cell.varied['scope']]}"
+
+
+def _nothing_learned(outcome: Outcome) -> list[str]:
+    if area := outcome.score(outcome.winner, "auc"):
+        first = (
+            "Nothing was learned that these data can show. The candidate that did best on "
+            f"validation images has an AUC of {with_interval(area)} on the test images, and "
+            "guessing gives 50. Either the labels do not follow from the images, or the images "
+            "are too few."
+        )
+    else:
+        first = (
+            "These data cannot tell whether anything was learned: no site has results on test "
+            "images of two classes, and knowing a site's one class takes no image."
+        )
+    return [first, "Do not deploy any of these models. Check the labels, or add images."]
+
+
+def _against_alone(outcome: Outcome) -> str:
+    if not (gap := outcome.over_alone):
+        return "These data cannot tell whether federating beats each site alone."
+    opening = {
+        1: "Federating beats each site alone, taking the sites together.",
+        0: "These data cannot tell whether federating beats each site alone.",
+        -1: "Federating does worse than each site alone, taking the sites together.",
+    }[direction(gap)]
+    return f"{opening} {_figures(outcome, 'alone', gap)}"
+
+
+def _against_pooling(outcome: Outcome) -> str:
+    if outcome.winner.plan.settings.federation:
+        return "Pooling was not tried, since no image may leave a real site."
+    if not (gap := outcome.over_pooled):
+        return "These data cannot tell how far federating is from pooling all the images."
+    if max(-gap.low, gap.high) < _NEGLIGIBLE:
+        opening = "Federating equals pooling all the images, to within a point."
+    else:
+        opening = {
+            1: "Federating does better than pooling all the images.",
+            0: "These data cannot tell federating from pooling all the images: it is at most "
+            f"{-gap.low:z.1f} points behind.",
+            -1: f"Federating is {-gap.value:.1f} points behind pooling all the images.",
+        }[direction(gap)]
+    return f"{opening} {_figures(outcome, 'pooled', gap)}"
+
+
+def _figures(outcome: Outcome, scope: str, gap: Estimate) -> str:
+    ours, theirs = (outcome.score(outcome.best(one)) for one in ("federated", scope))
+    assert ours and theirs
+    return (
+        f"The {SCORE_WORDS[outcome.score_name]} is {ours.value:.1f} federated and "
+        f"{theirs.value:.1f} {scope}, a difference of {with_interval(gap, '+')}."
+    )
+
+
+def _what_to_deploy(outcome: Outcome) -> str:
+    winner = outcome.winner
+    text = (
+        f"The method to deploy is {_described(winner)}. It did best on validation images, and its "
+        f"{SCORE_WORDS[outcome.score_name]} on the test images is "
+        f"{with_interval(outcome.score(winner))}."
+    )
+    if not (gap := outcome.over_runner_up):
+        return text
+    verdict = {
+        1: "It beats the runner-up",
+        0: "These data cannot tell it from the runner-up",
+        -1: "On the test images, though, it does worse than the runner-up",
+    }[direction(gap)]
+    return f"{text} {verdict}, {_described(outcome.deployable[1])}: {with_interval(gap, '+')}."
+
+
+def _by_site(outcome: Outcome) -> str:
+    gaps, sentences = outcome.over_alone_by_site, []
+    for way, words in (
+        (1, "Federating helps {}."),
+        (-1, "Federating harms {}."),
+        (0, "These data cannot tell whether federating helps {}."),
+    ):
+        if sites := [site for site, gap in gaps.items() if direction(gap) == way]:
+            if len(gaps) <= _MOST_SITES_IN_WORDS:
+                which = listing(f"{site} ({_gain(gaps[site])})" for site in sites)
+            else:
+                which = f"{len(sites)} of the {len(gaps)} sites ({listing(sites, most=3)})"
+            sentences.append(words.format(which))
+    return " ".join(sentences)
+
+
+def _gain(gap: Estimate | None) -> str:
+    if gap is None:
+        return "too few test images of each class"
+    return f"{gap.value:+z.1f} points, {gap.low:+z.1f} to {gap.high:+z.1f}"
+
+
+def _how_sure(outcome: Outcome) -> str:
+    found = outcome.winner.findings
+    assert found
+    grouped = found.overall.patient_size > 1
+    return (
+        f"The ranges are 95% intervals from {found.overall.counts.sum():,} test images, "
+        + "counting each patient's together, " * grouped
+        + "which no choice has seen. Each candidate was trained once, and another seed or a new "
+        "site may differ by more."
+    )

@@ -1,0 +1,73 @@
+"""What model.json says of an exported model."""
+
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from fl_sim.clinical.evaluation import Assessment
+from fl_sim.clinical.thresholds import OperatingPoint
+from fl_sim.data.batches import Preprocessing
+from fl_sim.protocol.plan import Holding, Record
+
+EXPORT_FORMAT = 2
+
+
+def _distinct(classes: tuple[str, ...]) -> tuple[str, ...]:
+    if len(set(classes)) < max(2, len(classes)):
+        raise ValueError("it should have two or more names, each once")
+    return classes
+
+
+_Side = Annotated[int, Field(ge=1)]
+
+
+class Origin(Record):
+    """Where a model comes from. Release 0.1.0 did not say."""
+
+    run: str | None = None
+    round: int | None = None
+    finished: bool | None = None
+    """Whether that round is a finished run's last."""
+    warnings: tuple[str, ...] = ()
+
+
+class Facts(Record):
+    """For the model card: how it was trained, and how it fared."""
+
+    training: dict[str, str]
+    """Settings, as they would be typed."""
+    clients: int
+    images: Holding
+    """Of whoever it was scored on."""
+    scored_on: str
+    scores: Assessment | None
+
+
+class Description(Origin):
+    format: int = EXPORT_FORMAT
+    method_code: str = ""
+    model_code: str = ""
+    classes: Annotated[tuple[str, ...], AfterValidator(_distinct)]
+    stored_size: tuple[_Side, _Side]
+    """The height and width at which training images were held, before resizing to `side`."""
+    preprocessing: Preprocessing
+    settings: dict[str, object]
+    """Those that decide the architecture, and how an image is read."""
+    client: str
+    phase: str
+    clients: tuple[str, ...]
+    """For a method with a part for each client; otherwise empty."""
+    facts: Facts | None = None
+    operating_point: OperatingPoint | None = None
+
+    @model_validator(mode="after")
+    def _has_its_positive_class(self) -> Self:
+        point = self.operating_point
+        if point and (len(self.classes) != 2 or point.positive not in self.classes):
+            raise ValueError("the operating point's `positive` should be one of two classes")
+        return self
+
+    @property
+    def oldest_format(self) -> int:
+        """A reader of format 1 would ignore these two, and so give other answers."""
+        return 2 if self.operating_point or self.preprocessing.interpolation != "bilinear" else 1

@@ -1,0 +1,113 @@
+"""The plots of a clinical evaluation."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from fl_sim.clinical import scores
+from fl_sim.clinical.evidence import Evidence
+from fl_sim.clinical.intervals import Estimate
+from fl_sim.reports.drawing import BLUE, clipped, drawing, name_ticks, print_counts
+from fl_sim.reports.page import Picture
+
+_MOST_NAMED = 10
+_MOST_POINTS = 400
+_GRID = np.linspace(0, 1, 201)
+
+Line = tuple[np.ndarray, np.ndarray]
+
+
+def confusion(counts: np.ndarray, classes: Sequence[str]) -> Picture:
+    side = min(8.0, 2.6 + 0.3 * len(classes))
+    shares = 100 * counts / counts.sum(axis=1, keepdims=True).clip(1)
+    with drawing(side, side + 1.5) as (figure, picture):
+        axes = figure.subplots()
+        shading = axes.imshow(shares, cmap="Blues", vmin=0, vmax=100, interpolation="nearest")
+        figure.colorbar(shading, label="% of the true class", shrink=0.8)
+        print_counts(axes, counts, shares > 55)
+        name_ticks(axes, classes)
+        name_ticks(axes, classes, vertical=True)
+        if len(classes) * max(map(len, classes)) > 9 * side:
+            axes.tick_params("x", labelrotation=90)
+        axes.set(xlabel="predicted", ylabel="true")
+    return picture
+
+
+def curves_by_class(evidence: Evidence, classes: Sequence[str]) -> Picture:
+    lines = {classes[label]: _lines(evidence, label) for label in evidence.rankable()}
+    return _three_panels(lines, {"": evidence}, classes)
+
+
+def curves_by_client(clients: Mapping[str, Evidence], classes: Sequence[str]) -> Picture:
+    lines = {name: _mean_lines(one) for name, one in clients.items()}
+    return _three_panels(lines, clients, classes)
+
+
+def _lines(evidence: Evidence, label: int) -> list[Line]:
+    false, true, precision = scores.curves(evidence, label)
+    kept = np.unique(np.linspace(0, len(true) - 1, _MOST_POINTS).round().astype(int))
+    return [(false[kept], true[kept]), (true[kept], precision[kept])]
+
+
+def _mean_lines(evidence: Evidence) -> list[Line]:
+    """Over the classes that it has. Of two, one class's curves say it all: the second's."""
+    labels = evidence.rankable()
+    if not labels or len(evidence.counts) == 2:
+        return _lines(evidence, 1) if labels else []
+    by_class = [scores.curves(evidence, label) for label in labels]
+    roc = [np.interp(_GRID, false, true) for false, true, _ in by_class]
+    precisions = [precision[np.searchsorted(true, _GRID)] for _, true, precision in by_class]
+    return [(_GRID, np.mean(roc, axis=0)), (_GRID, np.mean(precisions, axis=0))]
+
+
+def _three_panels(
+    lines: Mapping[str, list[Line]], calibrated: Mapping[str, Evidence], classes: Sequence[str]
+) -> Picture:
+    named, handles = len(lines) <= _MOST_NAMED, {}
+
+    def style(number: int) -> dict[str, Any]:
+        return {"color": f"C{number}"} if named else {"color": BLUE, "alpha": 0.3, "lw": 0.8}
+
+    with drawing(3.7) as (figure, picture):
+        roc, precision, reliability = figure.subplots(1, 3)
+        for number, (name, own) in enumerate(lines.items()):
+            for axes, (x, y) in zip((roc, precision), own, strict=False):
+                steps = "steps-pre" if axes is precision else "default"
+                (handles[name],) = axes.plot(100 * x, 100 * y, ds=steps, **style(number))
+        for number, (name, one) in enumerate(calibrated.items()):
+            claimed, held, images = scores.reliability_curve(one)
+            look = style(number) if name else {"color": "black"}
+            reliability.plot(100 * claimed, 100 * held, **look | {"lw": 0.8})
+            if named or not name:
+                sizes = 6 + 90 * images / images.sum()
+                reliability.scatter(100 * claimed, 100 * held, sizes, clip_on=False, **look)
+        claim = f"probability of {clipped(classes[1], 22)}" if len(classes) == 2 else "confidence"
+        _label(roc, "ROC", "100 - specificity", "sensitivity")
+        _label(precision, "Precision and recall", "sensitivity", "positive predictive value")
+        _label(reliability, "Reliability", claim, "borne out")
+        for axes in (roc, reliability):
+            axes.plot([0, 100], [0, 100], color="grey", ls=":", lw=1)
+        if named and handles:
+            labels = [clipped(name, 26) for name in handles]
+            figure.legend(
+                list(handles.values()), labels, loc="outside lower center", ncols=5, frameon=False
+            )
+    return picture
+
+
+def _label(axes: Axes, title: str, x: str, y: str) -> None:
+    axes.set(title=title, xlabel=f"{x}, %", ylabel=f"{y}, %", xlim=(-2, 102), ylim=(-2, 102))
+
+
+def intervals(rows: Mapping[str, Estimate], label: str, reference: float) -> Picture:
+    with drawing(0.9 + (0.3 if len(rows) < 24 else 0.16) * len(rows)) as (figure, picture):
+        axes = figure.subplots()
+        values, lows, highs = np.array(list(rows.values())).T
+        axes.hlines(range(len(rows)), lows, highs, color=BLUE)
+        axes.scatter(values, range(len(rows)), s=20, color=BLUE)
+        axes.axvline(reference, color="grey", lw=1)
+        axes.set_yticks(range(len(rows)), list(map(clipped, rows)))
+        axes.set(xlabel=label, ylim=(len(rows) - 0.5, -0.5))
+    return picture

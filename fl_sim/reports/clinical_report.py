@@ -1,0 +1,107 @@
+"""The part of a report that a clinician reads, and its numbers as evaluation.json."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from fl_sim.basics.files import write_text
+from fl_sim.clinical.evaluation import Assessment, assess
+from fl_sim.clinical.evidence import Findings
+from fl_sim.clinical.thresholds import operating_point
+from fl_sim.reports import clinical_plots
+from fl_sim.reports.page import Folds, Part, Plot
+from fl_sim.reports.score_tables import class_table, headline_table, threshold_table
+from fl_sim.reports.table_formats import Table
+
+NUMBERS = "evaluation.json"
+_MOST_CLIENTS = 256
+_MOST_CLASSES_CROSSED = 12
+_USUAL_SENSITIVITIES = (80, 90, 95)
+
+
+@dataclass(frozen=True)
+class ClinicalReport:
+    findings: Findings
+    everyone: str = "All the clients"
+
+    @cached_property
+    def _overall(self) -> Assessment:
+        return assess(self.findings.overall, self.findings.classes)
+
+    @cached_property
+    def _clients(self) -> dict[str, Assessment]:
+        clients = self.findings.clients if len(self.findings.clients) <= _MOST_CLIENTS else {}
+        return {name: assess(one, self.findings.classes) for name, one in clients.items()}
+
+    @cached_property
+    def _target(self) -> Assessment | None:
+        return assess(self.findings.target, self.findings.classes) if self.findings.target else None
+
+    def write_numbers(self, folder: Path) -> None:
+        numbers = {
+            "overall": self._overall.model_dump(),
+            "clients": {name: one.model_dump() for name, one in self._clients.items()},
+            "target": self._target and self._target.model_dump(),
+        }
+        write_text(folder / NUMBERS, json.dumps(numbers, allow_nan=False) + "\n")
+
+    def parts(self) -> list[Part]:
+        overall, classes = self.findings.overall, self.findings.classes
+        unseen = {"The unseen domain": self._target} if self._target else {}
+        return [
+            headline_table("Scores on the test images", {self.everyone: self._overall, **unseen}),
+            class_table("By class", self._overall),
+            *(class_table(f"{name}, by class", one, False) for name, one in unseen.items()),
+            Plot(
+                "Confusion matrix",
+                clinical_plots.confusion(overall.table("confusion"), classes),
+                "Test images, by their true and their predicted class.",
+            ),
+            Plot(
+                "ROC, precision and reliability",
+                clinical_plots.curves_by_class(overall, classes),
+                "A line for each class. A well calibrated model's dots lie on the diagonal; "
+                "their areas show how many images they stand for.",
+            ),
+            self._thresholds(),
+            *self._by_client(),
+        ]
+
+    def _thresholds(self) -> Table:
+        found, val = self.findings, self.findings.validation
+        points = [
+            operating_point(found.classes, label, wanted, val, found.overall)
+            for label in (range(2) if len(found.classes) == 2 else ())
+            for wanted in _USUAL_SENSITIVITIES
+            if val and val.counts[label]
+        ]
+        table = threshold_table("Operating points", points)
+        table.notes.append("`fl-sim export --sensitivity 90 --positive CLASS` stores one.")
+        return table
+
+    def _by_client(self) -> list[Part]:
+        if len(self._clients) < 2:
+            return []
+        classes = self.findings.classes
+        of = f"for the class {classes[1]}" if len(classes) == 2 else "averaged over its classes"
+        details = {
+            name: [class_table("", one, explained=False), *_crossed(one)]
+            for name, one in self._clients.items()
+        }
+        return [
+            headline_table("Each client's scores", self._clients, explained=False),
+            Plot(
+                "Each client's curves",
+                clinical_plots.curves_by_client(self.findings.clients, classes),
+                f"A line for each client, {of}.",
+            ),
+            Folds("Each client by class", details),
+        ]
+
+
+def _crossed(assessed: Assessment) -> list[Table]:
+    if len(classes := assessed.per_class) > _MOST_CLASSES_CROSSED:
+        return []
+    rows = [[name, *(str(one.called.get(c, 0)) for c in classes)] for name, one in classes.items()]
+    return [Table("", ["True class", *(f"Called {name}" for name in classes)], rows)]

@@ -1,0 +1,82 @@
+"""A figure in the product's style, saved as PNG for a page, and as PDF and SVG for a paper."""
+
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from fl_sim.basics.terminal import printable
+from fl_sim.reports.page import Picture
+
+MOST_LABELS = 64
+BLUE = "#2f6db5"
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # a name with two dollar signs is still a name
+    "text.usetex": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "font.size": 9,
+    "pdf.fonttype": 42,  # journals refuse the default, Type 3
+    "svg.hashsalt": "fl-sim",
+}
+# Without dates, so that the same run gives the same files.
+_METADATA: dict[str, dict[str, None]] = {
+    "png": {"Software": None},
+    "pdf": {"CreationDate": None},
+    "svg": {"Date": None},
+}
+_WIDTH = 9.5
+_LONGEST_LABEL = 44
+_MOST_COUNTED = 20, 24  # rows and columns in which a count is still legible
+
+
+@contextmanager
+def drawing(height: float = 3.4, width: float = _WIDTH) -> Iterator[tuple[Figure, Picture]]:
+    """The picture is filled when the block ends."""
+    figure, picture = Figure((width, height), dpi=120, layout="constrained"), Picture()
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the tables still show such names
+        yield figure, picture
+        for suffix, metadata in _METADATA.items():
+            figure.savefig(file := io.BytesIO(), format=suffix, metadata=metadata)
+            figure.set_layout_engine(None)  # laying out takes longer than drawing
+            picture[suffix] = file.getvalue()
+
+
+def clipped(name: str, most: int = _LONGEST_LABEL) -> str:
+    name = printable(name).replace("\n", " ")  # XML has no place for control characters
+    return name if len(name) <= most else f"{name[: most // 2 - 1]}…{name[-most // 2 :]}"
+
+
+def name_ticks(axes: Axes, names: Sequence[str], vertical: bool = False) -> None:
+    step = -(-len(names) // (MOST_LABELS // 2 if vertical else MOST_LABELS))
+    positions, labels = range(0, len(names), step), [clipped(name, 22) for name in names[::step]]
+    if vertical:
+        axes.set_yticks(positions, labels, fontsize=7 if len(labels) > 12 else 9)
+    else:
+        crowded = len(labels) * max(map(len, labels)) > 90
+        axes.set_xticks(
+            positions, labels, rotation=90 if crowded else 0, fontsize=7 if crowded else 9
+        )
+
+
+def print_counts(axes: Axes, counts: np.ndarray, dark: np.ndarray) -> None:
+    """In the cells of a heatmap, if they are large enough."""
+    if all(np.less_equal(counts.shape, _MOST_COUNTED)):
+        for row, column in np.argwhere(counts > 0).tolist():
+            axes.text(
+                column,
+                row,
+                f"{counts[row, column]:.0f}",
+                color="white" if dark[row, column] else "black",
+                size=7 if max(counts.shape) > 12 else 9,
+                ha="center",
+                va="center",
+                in_layout=False,
+            )

@@ -1,0 +1,88 @@
+"""Scores with their intervals, as the tables that reports and model cards share."""
+
+from collections.abc import Mapping, Sequence
+
+from fl_sim.basics.errors import listing
+from fl_sim.clinical.evaluation import Assessment
+from fl_sim.clinical.intervals import Estimate
+from fl_sim.clinical.thresholds import OperatingPoint
+from fl_sim.reports.table_formats import Table
+
+SCORE_NAMES = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy", "auc": "AUC"}
+_INTERVALS = (
+    "In percent, with 95% intervals that count a patient's images together where the data has a "
+    "`group`. They show the doubt that comes from these test images, not that from training."
+)
+_FROM_SUMS = (
+    "Made from sums, since no image's result leaves a real site: the AUC and the curves come from "
+    "histograms, and the AUC's interval may be wider than it need be."
+)
+
+
+def with_interval(estimate: Estimate | None, sign: str = "") -> str:
+    """`sign` is "+" for a difference."""
+    if estimate is None:
+        return "n/a"
+    value, low, high = (f"{one:{sign}z.1f}" for one in estimate)
+    return f"{value} ({low} to {high})"
+
+
+def headline_table(title: str, assessed: Mapping[str, Assessment], explained: bool = True) -> Table:
+    rows = [
+        [
+            name,
+            str(one.images),
+            *(with_interval(getattr(one, key)) for key in SCORE_NAMES),
+            f"{one.calibration_error:.1f}",
+        ]
+        for name, one in assessed.items()
+    ]
+    notes = [
+        _INTERVALS,
+        "The calibration error is the mean gap between stated and observed probability.",
+        *[_FROM_SUMS] * any(one.from_sums for one in assessed.values()),
+    ]
+    header = ["Images of", "Number", *SCORE_NAMES.values(), "Calibration error"]
+    return Table(title, header, rows, notes if explained else [])
+
+
+def class_table(title: str, assessed: Assessment, explained: bool = True) -> Table:
+    rows = [
+        [
+            name,
+            str(one.images),
+            *map(with_interval, (one.sensitivity, one.specificity, one.ppv, one.npv, one.auc)),
+            _mistaken_for(name, one.called),
+        ]
+        for name, one in assessed.per_class.items()
+    ]
+    note = (
+        "Each class against the rest, with the likeliest class as the prediction. The positive and "
+        "negative predictive values hold only where the classes are as common as they are here."
+    )
+    header = ["Class", "Images", "Sensitivity", "Specificity", "PPV", "NPV", "AUC", "Mistaken for"]
+    return Table(title, header, rows, [note] * explained)
+
+
+def _mistaken_for(own: str, called: Mapping[str, int]) -> str:
+    others = sorted(called.keys() - {own}, key=lambda name: (-called[name], name))
+    return listing([f"{name} ({called[name]})" for name in others], most=3)
+
+
+def threshold_table(title: str, points: Sequence[OperatingPoint]) -> Table:
+    rows = [
+        [
+            point.positive,
+            f"{point.wanted_sensitivity:g}",
+            f"{point.threshold:.4g}",
+            str(point.validation_positives),
+            *(with_interval(point.test.get(key)) for key in ("sensitivity", "specificity")),
+        ]
+        for point in points
+    ]
+    header = ["Positive class", "Wanted sensitivity", "Threshold", "Validation positives"]
+    note = (
+        "An image is called positive from that probability up. Each threshold is the highest that "
+        "reaches the wanted sensitivity on validation images."
+    )
+    return Table(title, [*header, "Test sensitivity", "Test specificity"], rows, [note])

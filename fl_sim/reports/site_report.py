@@ -1,0 +1,57 @@
+"""What a real site can see of its own results, and the server cannot."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from fl_sim.basics.errors import InputError, MachineError
+from fl_sim.basics.tensor_files import load_tensors
+from fl_sim.client.history import SNAPSHOT, choose_run
+from fl_sim.client.site_state import SiteState
+from fl_sim.clinical.evidence import Findings, Predictions
+from fl_sim.protocol.plan import Job, Turn
+from fl_sim.reports.cases import write_cases
+from fl_sim.reports.page import write_page
+from fl_sim.runs.findings import site_findings
+
+log = logging.getLogger("fl_sim")
+
+
+def write_site_report(state: SiteState, wanted: str | None) -> Path:
+    """Returns the folder that holds it."""
+    from fl_sim.reports.clinical_report import ClinicalReport
+
+    job, findings = _results(state, wanted)
+    folder, name = state.run(job.run_id), state.read_about()["name"]
+    (clinical := ClinicalReport(findings, name)).write_numbers(folder)
+    lead = [f"This site's own test images, under its model of the run {job.run_id}."]
+    lead += _write_cases(folder, findings)
+    write_page(folder / "report.html", f"{job.settings.method} on {name}", lead, clinical.parts())
+    return folder
+
+
+def write_cases_on_finishing(state: SiteState, entry: dict[str, Any]) -> None:
+    """Given each entry of a site's log. It draws no plot, since a host's thread may be drawing."""
+    if entry["kind"] == "finish":
+        try:
+            _write_cases(state.run(entry["run"]), _results(state, entry["run"])[1])
+        except (InputError, MachineError) as error:  # the site must go on serving
+            log.warning("no predictions.csv was written: %s", error)
+        else:
+            log.info("this site's predictions and mistakes are in %s", state.run(entry["run"]))
+
+
+def _results(state: SiteState, wanted: str | None) -> tuple[Job, Findings]:
+    run = choose_run(state, wanted)[0]
+    note = load_tensors(state.run(run.id) / SNAPSHOT)[1]
+    if shortfall := run.shortfall(Turn.model_validate(note["turn"])):
+        raise InputError(shortfall)
+    job = Job.model_validate(note["job"])
+    if not (findings := site_findings(state.run(run.id), state.read_about()["name"], job)):
+        raise InputError(f"{state.run(run.id)} holds no results on test images.")
+    return job, findings
+
+
+def _write_cases(folder: Path, findings: Findings) -> list[str]:
+    own = {name: one for name, one in findings.clients.items() if isinstance(one, Predictions)}
+    return write_cases(folder / "split.safetensors", findings.classes, own)

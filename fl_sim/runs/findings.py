@@ -1,0 +1,104 @@
+"""A finished run's results on its images: each image's in a simulation, and otherwise sums."""
+
+import math
+from contextlib import suppress
+from pathlib import Path
+
+from fl_sim.basics.errors import MachineError
+from fl_sim.basics.tensor_files import load_transient
+from fl_sim.clinical.evidence import Evidence, Findings, Predictions, Sums
+from fl_sim.objectives.registry import objective_for
+from fl_sim.protocol.plan import SERVER, Job, Scores
+from fl_sim.protocol.shared_folder import PREDICTION_PREFIXES, PREDICTIONS, SharedFolder
+from fl_sim.runs.folder import RunFolder
+from fl_sim.server.state import State
+from fl_sim.server.totals import unpacked
+
+_MOST_LOGITS = 2**26
+
+
+def read_predictions(file: Path, split: str) -> Predictions | None:
+    with suppress(MachineError, KeyError):
+        stored, prefix = load_transient(file), PREDICTION_PREFIXES[split]
+        logits, labels, indices = (stored[prefix + key] for key in ("logits", "labels", "indices"))
+        patients = stored.get(f"{prefix}patients", indices)  # release 0.1.0 kept none
+        return Predictions(*(one.copy() for one in (logits, labels, indices, patients)))
+    return None
+
+
+def scored_predictions(folder: SharedFolder, state: State) -> dict[str, Predictions]:
+    """Those behind every client's test scores, or none at all."""
+    plan, scored = state.plan, state.checkpoint.evaluations
+    size = sum(held.n_test for held in plan.holdings.values()) * len(plan.job.classes)
+    if plan.settings.federation or size > _MOST_LOGITS:
+        return {}
+    names = [name for name in plan.holdings if name in scored and scored[name].test]
+    found = {name: one for name in names if (one := scored_of(folder, state, name, "test"))}
+    return found if len(found) == len(names) else {}
+
+
+def scored_of(folder: SharedFolder, state: State, party: str, split: str) -> Predictions | None:
+    """Only if they give the scores on record: they may be of a round that was never committed."""
+    scores = getattr(state.checkpoint.evaluations.get(party), split, None)
+    if not scores or not (stored := read_predictions(folder.predictions_file(party), split)):
+        return None
+    again = objective_for(state.plan.settings).score(stored.logits, stored.labels)
+    return stored if _agree(again, scores) else None
+
+
+def _agree(one: Scores, other: Scores) -> bool:
+    """Another processor's logarithms may differ in their last bits."""
+    return all(math.isclose(one[key] or 0, other.get(key) or 0, abs_tol=1e-9) for key in one)
+
+
+def _summed(state: State, split: str) -> Sums | None:
+    packed = state.checkpoint.totals.get(split)
+    return Sums(unpacked(state.plan, packed)) if packed else None
+
+
+def _validation(folder: SharedFolder, state: State) -> Evidence | None:
+    """The server's if it has validation images, and otherwise all the clients'."""
+    parties = [name for name, one in state.checkpoint.evaluations.items() if one.val]
+    stored = [
+        scored_of(folder, state, n, "val") for n in ([SERVER] * (SERVER in parties) or parties)
+    ]
+    if stored and all(stored):
+        return Predictions.joined([one for one in stored if one])
+    return _summed(state, "val")
+
+
+def is_tallied(job: Job) -> bool:
+    """False if it has too many classes for tables of counts."""
+    return bool(objective_for(job.settings).sum_shapes(len(job.classes)))
+
+
+def findings_of(folder: SharedFolder, state: State) -> Findings | None:
+    """`state` is the reported round's."""
+    plan, classes = state.plan, state.plan.job.classes
+    if not is_tallied(plan.job):
+        return None
+    overall: Evidence | None = _summed(state, "test")
+    clients: dict[str, Evidence] = {
+        name: Sums(unpacked(plan, one.sums["test"]))
+        for name, one in state.checkpoint.evaluations.items()
+        if plan.settings.federation and name != SERVER and one.sums
+    }
+    if images := scored_predictions(folder, state):
+        overall, clients = Predictions.joined(list(images.values())), dict(images)
+    if not overall:
+        return None
+    target = scored_of(folder, state, SERVER, "test")
+    return Findings(classes, overall, clients, _validation(folder, state), target)
+
+
+def read_findings(folder: RunFolder) -> Findings | None:
+    """Of a run that is complete."""
+    if not folder.checkpoint_file.exists():
+        return None
+    return findings_of(folder, folder.reported_state(folder.read_state()))
+
+
+def site_findings(folder: Path, name: str, job: Job) -> Findings | None:
+    """From the folder that a site keeps for a run."""
+    test, val = (read_predictions(folder / PREDICTIONS, split) for split in ("test", "val"))
+    return Findings(job.classes, test, {name: test}, val) if test and is_tallied(job) else None

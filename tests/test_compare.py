@@ -1,0 +1,168 @@
+import json
+import re
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from samples import (
+    TINY,
+    TINY_RESNET,
+    broken_links,
+    command,
+    flags,
+    outcome,
+    page_text,
+    write_patients,
+    write_tiny_weights,
+)
+
+import fl_sim
+from fl_sim.clinical.intervals import Estimate
+from fl_sim.comparison.answer import answer
+from fl_sim.comparison.candidates import candidates
+from fl_sim.comparison.report import read_outcome
+from fl_sim.settings.layers import normalize
+
+
+@pytest.fixture(scope="module", autouse=True)
+def blank_plots():
+    """Rendering takes far longer than these runs, and test_clinical_reports.py covers it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+        yield
+
+
+@pytest.fixture(scope="module")
+def pretrained(tmp_path_factory):
+    weights = write_tiny_weights(tmp_path_factory.mktemp("weights") / "tiny.safetensors")
+    return TINY | {"model": "vit_mini", "weights": weights, "mean": 0.5, "std": 0.5}
+
+
+@pytest.fixture(scope="module")
+def compared(pretrained, patients, tmp_path_factory):
+    out = tmp_path_factory.mktemp("compared") / "out"
+    status, printed, logged = command(
+        "compare", *flags(pretrained), "--data", patients, "--out", out
+    )
+    assert status == 0, logged
+    return out, json.loads((out / "comparison.json").read_text()), printed, logged
+
+
+def test_it_says_how_long_it_will_take_and_its_report_opens_with_the_answer(compared):
+    out, numbers, printed, logged = compared
+    assert re.search(
+        r"7 candidates to run, which will take about \d+ (s|min)\n.*cell 1/7", logged, re.S
+    )
+    assert numbers["learned"] and all(sentence in printed for sentence in numbers["answer"])
+    text = page_text(out / "report.html")
+    places = [text.index(words) for words in (*numbers["answer"], "Candidates", "Sensitivity")]
+    assert places == sorted(places)
+    for question in ("alone", "pooling", "The method to deploy", r"a \(.*b \(|b \(.*a \(", "95%"):
+        assert re.search(question, "\n".join(numbers["answer"]))
+    assert not broken_links(out / "report.html")
+
+
+def test_the_winner_is_the_best_on_validation_that_is_not_pooled_and_its_file_repeats_it(compared):
+    out, numbers, *_ = compared
+    scores = {n: one["validation"] for n, one in numbers["candidates"].items() if "pooled" not in n}
+    assert numbers["winner"] == max(scores, key=scores.get)
+    assert command("run", out / "winner.toml", "--out", "again")[0] == 0
+    assert outcome("again") == outcome(out / numbers["candidates"][numbers["winner"]]["folder"])
+
+
+def test_repeating_it_trains_nothing_and_report_rebuilds_its_page(compared, pretrained, patients):
+    out, numbers, *_ = compared
+    seen, page = [], (out / "report.html").read_text()
+    assert fl_sim.compare(**pretrained, data=patients, out=out, on_round=seen.append) == numbers
+    (out / "report.html").unlink()
+    assert command("report", out)[0] == 0
+    assert not seen and (out / "report.html").read_text() == page
+
+
+@pytest.mark.parametrize(
+    ("gap", "alone", "pooled"),
+    [
+        ((5, 1, 9), "Federating beats each site alone", "better than pooling"),
+        ((5, -2, 9), "cannot tell whether federating beats", "at most 2.0 points behind"),
+        ((-5, -9, -1), "worse than each site alone", "5.0 points behind pooling"),
+        ((0, -0.4, 0.3), "cannot tell whether federating beats", "to within a point"),
+        (None, "cannot tell whether federating beats", "cannot tell how far"),
+    ],
+)
+def test_the_sentences_follow_the_intervals(compared, gap, alone, pooled):
+    result = read_outcome(compared[0])
+    vars(result).update(dict.fromkeys(["over_alone", "over_pooled"], gap and Estimate(*gap)))
+    assert alone in answer(result)[0] and pooled in answer(result)[1]
+
+
+def test_other_test_labels_change_no_choice_and_an_interrupted_one_resumes(pretrained):
+    rng, arrays = np.random.default_rng(0), {}
+    for split, count in (("train", 80), ("val", 40), ("test", 60)):
+        labels = arrays[f"{split}_labels"] = np.arange(count) % 2
+        shade = 100 + 25 * labels[:, None, None] + rng.normal(0, 50, (count, 8, 8))
+        arrays[f"{split}_images"] = shade.clip(0, 255).astype(np.uint8)
+
+    def stop(record):
+        if record["candidate"] == "lora, alone":
+            raise KeyboardInterrupt
+
+    given = pretrained | {"data": "set.npz", "keep_splits": True, "partition": "iid", "clients": 2}
+    np.savez("set.npz", **arrays)
+    first = fl_sim.compare(**given, out="first")
+    np.savez("set.npz", **arrays | {"test_labels": 1 - arrays["test_labels"]})
+    with pytest.raises(KeyboardInterrupt):
+        fl_sim.compare(**given, out="second", on_round=stop)
+    second = fl_sim.compare(**given, out="second")
+    assert Path("first/winner.toml").read_text() == Path("second/winner.toml").read_text()
+    for name, one in first["candidates"].items():
+        assert one["validation"] == second["candidates"][name]["validation"]
+    assert first["learned"] and not second["learned"]
+
+
+def test_with_shuffled_labels_nothing_was_learned(pretrained):
+    data = write_patients(Path("scans"), 96, shuffled=True)
+    assert not fl_sim.compare(**pretrained, data=data, out="out")["learned"]
+    text = page_text("out/report.html")
+    assert "Nothing was learned" in text and "Do not deploy" in text
+    assert "method to deploy" not in text and "(winner)" not in text
+
+
+def test_a_failed_candidate_is_named_and_the_command_fails(patients):
+    given = TINY | {"model": "vit_mini", "rounds": 1, "method": "faulty:AlwaysFails"}
+    status, _, logged = command("compare", *flags(given), "--data", patients, "--out", "out")
+    assert status == 1 and "1 of 6 cells failed" in logged
+    assert "faulty:AlwaysFails, federated has no result" in page_text("out/report.html")
+    assert tomllib.loads(Path("out/winner.toml").read_text())["scope"] != "pooled"
+
+
+def listed(given):
+    cells = candidates(normalize(given, Path.cwd())).cells
+    return [f"{cell.method}/{cell.varied['scope'][0]}" for cell, _ in cells]
+
+
+def test_the_candidates_suit_the_network_and_real_sites_are_never_pooled(pretrained):
+    assert listed(pretrained | {"federation": "kit"}) == [
+        *("closed-form/f", "closed-form/a", "fedperfix-prefix-only/f", "lora/f", "lora/a")
+    ]
+    assert listed(TINY_RESNET) == ["fedrep/f", "fedavg/f", "fedavg/a", "fedavg/p"]
+    assert "fedbn/f" in listed(pretrained | TINY_RESNET)
+    assert "closed-form with own prior/f" in listed(pretrained | {"select_by": "accuracy"})
+    assert listed(pretrained | {"method": "ffa-lora"})[-1] == "ffa-lora/f"
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"scope": "alone"}, "every scope itself"),
+        ({"target": "a"}, "use a sweep"),
+        ({"method_args": "rank=2"}, "Give the `method`"),
+        ({"val_fraction": 0}, "validation images"),
+        ({"out": "."}, "not a comparison's folder"),
+    ],
+)
+def test_what_cannot_be_compared_is_refused_before_training(pretrained, patients, change, cause):
+    Path("notes.txt").touch()
+    with pytest.raises(fl_sim.InputError, match=cause):
+        fl_sim.compare(**pretrained | {"data": patients, "out": "out"} | change)
+    assert not Path("out").exists()
