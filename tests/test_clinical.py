@@ -211,3 +211,15 @@ def test_the_threshold_is_the_highest_that_reaches_the_wanted_sensitivity(wanted
     assert expected - 0.001 < summed.threshold <= expected
     assert summed.validation["sensitivity"].value >= wanted
     assert summed.test["sensitivity"].value == pytest.approx(100 * recall, abs=1)
+
+
+def test_areas_and_their_differences_are_covered_when_most_classes_have_one_image():
+    rng, classes, covered = np.random.default_rng(0), 30, []
+    for _ in range(300):
+        labels = rng.integers(classes, size=30)
+        one, other = (
+            predictions(rng.normal(size=(30, classes)), labels, np.arange(30)) for _ in "ab"
+        )
+        area, gap = scores.auc(one), differences.difference("auc", [one], [other])
+        covered.append([area.low <= 50 <= area.high, gap.low <= 0 <= gap.high])
+    assert all(0.92 <= share <= 0.98 for share in np.mean(covered, axis=0))

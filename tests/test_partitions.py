@@ -153,3 +153,18 @@ def test_the_target_and_the_servers_share_reach_no_client():
 def test_an_impossible_split_is_refused(settings, message):
     with pytest.raises(InputError, match=message):
         partition(make_samples(), Settings(**settings))
+
+
+@pytest.mark.parametrize("subset", [1, 0.5])
+def test_a_blind_split_ignores_the_labels_of_prescribed_test_images(subset):
+    rng, splits = np.random.default_rng(0), np.repeat([0, 2], 100)
+    labels, digests = rng.integers(3, size=200), rng.permutation(200)
+    relabelled = np.where(splits == 2, rng.integers(3, size=200), labels)
+
+    def dealt(labels, blind):
+        given = {"partition": "iid", "clients": 3, "val_fraction": 0.2, "subset": subset}
+        split = partition(Samples(labels, digests, splits), Settings(**given, blind_split=blind))
+        return [part.tolist() for one in split.clients.values() for part in one.parts().values()]
+
+    assert dealt(labels, True) == dealt(relabelled, True)
+    assert dealt(labels, False) != dealt(relabelled, False)

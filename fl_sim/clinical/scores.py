@@ -1,6 +1,7 @@
 """Scores with their intervals, in which the patient is the unit."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -60,30 +61,58 @@ def auc(*sites: Evidence, labels: Sequence[int] | None = None) -> Estimate | Non
     weights = _pair_weights(sites, labels)
     if not weights.any():
         return None
-    area, variance, influences = 0.0, 0.0, []
-    for site, own_weights in zip(sites, weights, strict=True):
-        influence = np.zeros(site.counts.sum() if isinstance(site, Predictions) else 0)
-        for label in np.flatnonzero(own_weights).tolist():
-            own_area, by_level, levels = _placements(site, label)
-            area += own_weights[label] * own_area
-            by_level *= own_weights[label]
-            if isinstance(site, Predictions):
-                level = np.unique(site.logs[:, label], return_inverse=True)[1]
-                influence += by_level[(site.labels == label).astype(int), level]
-            else:  # sums do not tell how a patient's images agree, so take it that they all do
-                variance += site.patient_size * np.sum(levels * by_level**2)
-        if isinstance(site, Predictions):
-            influences.append((site.patients, influence))
-    variance *= _overlap(weights)
-    if influences:
-        patients, influence = map(np.concatenate, zip(*influences, strict=True))
-        by_patient = np.bincount(np.unique(patients, return_inverse=True)[1], influence)
-        variance = float(by_patient @ by_patient)
+    area, effects = _area_and_effects(sites, weights)
+    if images := [site for site in sites if isinstance(site, Predictions)]:
+        patients = np.concatenate([site.patients for site in images])
+        sums = by_patient(patients, _by_image(images, effects))
+        variance = float(sums @ sums)
+    else:  # sums do not tell how a patient's images agree, so take it that they all do
+        variance = _overlap(weights) * sum(
+            site.patient_size * np.sum(np.stack(site.ranking(label)[1:]) * effect**2)
+            for site, own in zip(sites, effects, strict=True)
+            for label, effect in own.items()
+        )
     # No area varies more than a share of the smaller side would.
     sides = [np.minimum(s.counts, s.counts.sum() - s.counts) / s.patient_size for s in sites]
     least = float(np.sum(sides, axis=0)[weights.any(axis=0)].min())
     size = area * (1 - area) / variance if variance > 1e-15 else least
     return wilson(area, max(size, least))
+
+
+def auc_influences(sites: Sequence[Predictions]) -> np.ndarray:
+    """How far each image moves the area. The squares of a patient's sums add up to its variance."""
+    return _by_image(sites, _area_and_effects(sites, _pair_weights(sites))[1])
+
+
+def by_patient(patients: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return np.bincount(np.unique(patients, return_inverse=True)[1], values)
+
+
+def deviations(values: np.ndarray, count: np.ndarray, own: Any, overall: float) -> np.ndarray:
+    """From the mean of their own kind. One that is alone would equal that, and seem certain."""
+    centre = np.where(count > 1, own, overall)
+    return np.asarray((values - centre) / np.sqrt(count * (count - 1)).clip(1))
+
+
+def _area_and_effects(
+    sites: Sequence[Evidence], weights: np.ndarray
+) -> tuple[float, list[dict[int, np.ndarray]]]:
+    """By site and class: what one other and one own image at each level does to the area."""
+    strata = [(at, label, *_placements(sites[at], label)) for at, label in np.argwhere(weights)]
+    area = float(sum(weights[at, label] * own for at, label, own, *_ in strata))
+    effects: list[dict[int, np.ndarray]] = [{} for _ in sites]
+    for at, label, own, placements, sizes in strata:
+        effects[at][label] = weights[at, label] * deviations(placements, sizes, own, area)
+    return area, effects
+
+
+def _by_image(sites: Sequence[Predictions], effects: list[dict[int, np.ndarray]]) -> np.ndarray:
+    influences = [np.zeros(len(site.labels)) for site in sites]
+    for site, own, influence in zip(sites, effects, influences, strict=True):
+        for label, effect in own.items():
+            level = np.unique(site.logs[:, label], return_inverse=True)[1]
+            influence += effect[(site.labels == label).astype(int), level]
+    return np.concatenate(influences)
 
 
 def beats_chance(*sites: Evidence) -> bool:
@@ -119,13 +148,12 @@ def _overlap(weights: np.ndarray) -> float:
 
 
 def _placements(site: Evidence, label: int) -> tuple[float, np.ndarray, np.ndarray]:
-    """DeLong's: the area, and what one other and one own image at each level does to it."""
+    """DeLong's: the area; each level's share of pairs won, by side; and each side's images."""
     _, others, own = site.ranking(label)
     beaten = (others.cumsum() - others / 2) / others.sum()
     beating = 1 - (own.cumsum() - own / 2) / own.sum()
-    area, levels = own @ beaten / own.sum(), np.stack([others, own])
-    sizes = levels.sum(axis=1, keepdims=True)
-    return area, (np.stack([beating, beaten]) - area) / np.sqrt(sizes * (sizes - 1)).clip(1), levels
+    sizes = np.array([[others.sum()], [own.sum()]], float)
+    return own @ beaten / own.sum(), np.stack([beating, beaten]), sizes
 
 
 def reliability_curve(evidence: Evidence) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

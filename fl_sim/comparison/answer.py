@@ -98,13 +98,24 @@ def _what_to_deploy(outcome: Outcome) -> str:
         f"{with_interval(outcome.score(winner))}."
     )
     if not (gap := outcome.over_runner_up):
-        return text
+        return text + _reservation(winner)
     verdict = {
         1: "It beats the runner-up",
         0: "These data cannot tell it from the runner-up",
         -1: "On the test images, though, it does worse than the runner-up",
     }[direction(gap)]
-    return f"{text} {verdict}, {_described(outcome.deployable[1])}: {with_interval(gap, '+')}."
+    text += f" {verdict} ({_described(outcome.deployable[1])}): {with_interval(gap, '+')}."
+    return text + _reservation(winner)
+
+
+def _reservation(winner: Run) -> str:
+    assert winner.findings
+    confusion = winner.findings.overall.table("confusion")
+    if never := int((confusion.any(axis=1) & ~confusion.any(axis=0)).sum()):
+        return (
+            f" It is not ready, though: it never predicts {never} of the {len(confusion)} classes."
+        )
+    return " Read the warnings first." if winner.summary["warnings"] else ""
 
 
 def _by_site(outcome: Outcome) -> str:

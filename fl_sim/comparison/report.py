@@ -55,7 +55,7 @@ def write_comparison(out: Path, outcome: Outcome) -> dict[str, Any]:
         "Federated means that sites train together and no image leaves them. Alone, each trains "
         "by itself. Pooled, one party has all the images, which shows what could be reached. "
         f"From “Scores on the test images” on, this page is {whose} clinical evaluation.",
-        Link(f"{WINNER}: its settings, for `fl-sim run`", WINNER),
+        Link(f"{WINNER}: its settings, for fl-sim run", WINNER),
         Link("Learning curves and costs of all the candidates", f"{CANDIDATES}/report.html"),
     ]
     title = "Should we federate, and with what?"
@@ -77,7 +77,10 @@ def _warnings(outcome: Outcome) -> list[str]:
     for run in filter(None, best):
         for warning in run.summary["warnings"]:
             names.setdefault(warning, []).append(f"({name_of(run)})")
-    return warnings + [f"in {' and '.join(names[text])}, {text}" for text in names]
+    everywhere = [text for text in names if len(names[text]) == sum(map(bool, best))]
+    return warnings + [
+        text if text in everywhere else f"in {' and '.join(names[text])}, {text}" for text in names
+    ]
 
 
 def _candidates(outcome: Outcome) -> list[Part]:
@@ -86,9 +89,9 @@ def _candidates(outcome: Outcome) -> list[Part]:
     header = [f"Validation {SCORE_WORDS.get(chosen_by, chosen_by)}", *SCORE_NAMES.values()]
     used = {run.cell.method: _METHODS.get(run.cell.method) for run in outcome.runs}
     notes = [
-        "The last five columns are of the test images and of the run. The winner, and the best "
-        "of each kind, are chosen by the validation column alone. Here the AUC compares images "
-        "within a site, so it can differ from the AUC of all the images together.",
+        "The winner, and the best of each kind, are chosen by the validation column alone. The "
+        "other scores are of the test images, in percent, with 95% intervals. Here the AUC "
+        "compares images within a site, so it can differ from that of all the images together.",
         "; ".join(f"{name} is {meaning}" for name, meaning in used.items() if meaning)
         + f". The network is {Path(settings.weights).name or settings.model}, at "
         f"{outcome.winner.plan.job.image_size} pixels.",

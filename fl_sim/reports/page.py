@@ -26,7 +26,9 @@ _TEMPLATE = """\
 {% macro table(part) %}
 <div class="wide"><table>
 <tr>{% for cell in part.header %}<th>{{ cell }}</th>{% endfor %}</tr>
-{% for row in part.rows %}<tr>{% for cell in row %}<td>{{ text(cell) }}</td>{% endfor %}</tr>
+{% for row in part.rows %}<tr>{% for cell in row %}
+<td{% if cell | length > 26 %} class="long"{% endif %}>
+{{- text(cell) }}</td>{% endfor %}</tr>
 {% endfor %}</table></div>
 {% for note in part.notes %}<p class="note">{{ note }}</p>{% endfor %}
 {% endmacro %}
@@ -44,6 +46,7 @@ summary { font-weight: 600; margin: 1.2rem 0 .5rem; cursor: pointer }
 .wide { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: normal }
 th, td { padding: .2rem .7rem; text-align: right; border-bottom: 1px solid #e3e7ec }
+td:not(.long) { white-space: nowrap }
 th { vertical-align: bottom; border-bottom-color: #8b95a3 }
 th:first-child, td:first-child { text-align: left; padding-left: 0 }
 img { max-width: 100% }

@@ -7,7 +7,6 @@ from fl_sim.reports.table_formats import Table
 from fl_sim.sweeps.results import Results, Row, Run
 
 _MOST_ROWS = 40
-_MOST_CLASSES_RANKED = 20  # beyond it, resampling the AUC takes minutes
 
 
 def on_the_same_images(ours: Findings, theirs: Findings) -> tuple[list[Evidence], list[Evidence]]:
@@ -27,7 +26,7 @@ def paired_tables(results: Results) -> list[Table]:
     )
     what = (
         "Over all the test images of one seed, or those of the domain left out. The AUC compares "
-        f"images within a client, for up to {_MOST_CLASSES_RANKED} classes."
+        "images within a client."
     )
     header = ["Method", "Seed", *SCORE_NAMES.values()]
     return [Table(f"Points over {results.baseline}", header, rows, [how, what])] * bool(rows)
@@ -36,10 +35,7 @@ def paired_tables(results: Results) -> list[Table]:
 def _cells(results: Results, row: Row) -> list[str]:
     for run, other in results.pairs(row, results.baseline)[:1]:
         if sides := _sides(run, other):
-            ranked = len(run.plan.job.classes) <= _MOST_CLASSES_RANKED
-            gaps = [
-                difference(key, *sides) if ranked or key != "auc" else None for key in SCORE_NAMES
-            ]
+            gaps = [difference(key, *sides) for key in SCORE_NAMES]
             return [row.label, str(run.cell.seed), *(with_interval(gap, "+") for gap in gaps)]
     return []
 
