@@ -14,9 +14,21 @@ import pytest
 import torch
 from processes import wait_for
 from safetensors.numpy import load_file
-from samples import FL_SIM, ROOT, TINY, command, flags, outcome, prepare, write_domains
+from samples import (
+    FL_SIM,
+    ROOT,
+    TINY,
+    TINY_RESNET,
+    command,
+    flags,
+    outcome,
+    prepare,
+    read_csv,
+    write_domains,
+)
 
 import fl_sim
+from fl_sim.basics.files import read_json
 from fl_sim.deployment.proxy import KEY_HEADER, key_header
 from fl_sim.deployment.watchdog import Watchdog
 from fl_sim.engines.processes import free_port, is_listening
@@ -248,6 +260,11 @@ def test_two_sites_on_loopback_reach_the_simulations_bits_and_take_their_models_
     fl_sim.run(**TINY, data=data, partition="domain", out="simulated")
     assert outcome("real", states=False) == outcome("simulated", states=False)
     assert not Path("real/clients").exists()
+    real, simulated = (read_json(Path(out, "summary.json")) for out in ("real", "simulated"))
+    assert real["overall"]["auc"] == pytest.approx(simulated["overall"]["auc"], abs=0.5)
+    for name in "ab":
+        (own,) = (kits / name).glob("state/runs/*/predictions.csv")
+        assert len(read_csv(own)) == real["clients"][name]["n_test"]
     assert command("export", kits / "a", "--out", "a")[0] == 0
     for name, folder in (("a", "a"), ("b", "personalized")):
         command("export", "simulated", "--client", name, "--out", f"expected-{name}")
@@ -299,3 +316,20 @@ def test_two_sites_give_the_simulations_bits_under_a_rule_and_an_absent_one_catc
         json.loads(Path("model/model.json").read_text()).items()
         >= {"round": 4, "finished": True}.items()
     )
+
+
+@pytest.mark.slow
+def test_a_comparison_on_real_sites_is_the_simulations_without_pooling(programs):
+    data, port = write_domains(Path("data").absolute(), ["a", "b"], each=20), free_port()
+    programs.start([*FL_SIM, "serve", (kits := provision(port=port)) / "server"])
+    wait_for(lambda: is_listening(port))
+    for name in "ab":
+        programs.start([*FL_SIM, "site", kits / name, "--data", data / name])
+    given = TINY | TINY_RESNET | {"rounds": 1, "local_epochs": 6}
+    real = fl_sim.compare(**given, federation=kits / "server", out="real")
+    simulated = fl_sim.compare(**given, data=data, partition="domain", out="simulated")
+    assert real["winner"] == simulated["winner"] and "Pooling was not tried" in real["answer"][1]
+    assert simulated["candidates"].keys() - real["candidates"].keys() == {"fedavg, pooled"}
+    for name, one in real["candidates"].items():
+        assert one["validation"] == simulated["candidates"][name]["validation"]
+        assert one["test"][0] == pytest.approx(simulated["candidates"][name]["test"][0], abs=0.5)

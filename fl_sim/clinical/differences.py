@@ -74,7 +74,7 @@ def _balanced_accuracy(sites: Sequence[Predictions]) -> np.ndarray:
     labels = np.unique(np.concatenate([site.labels for site in sites]), return_inverse=True)[1]
     recalls = np.bincount(labels, hits) / (counts := np.bincount(labels))
     own = scores.deviations(hits, counts[labels], recalls[labels], recalls.mean())
-    return own / len(counts)
+    return np.asarray(own / len(counts))
 
 
 _INFLUENCES: dict[str, Callable[[Sequence[Predictions]], np.ndarray]] = {
