@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
-from scipy.special import ndtr, softmax
+from scipy.special import ndtr, ndtri, softmax
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
@@ -223,3 +223,18 @@ def test_areas_and_their_differences_are_covered_when_most_classes_have_one_imag
         area, gap = scores.auc(one), differences.difference("auc", [one], [other])
         covered.append([area.low <= 50 <= area.high, gap.low <= 0 <= gap.high])
     assert all(0.92 <= share <= 0.98 for share in np.mean(covered, axis=0))
+
+
+@pytest.mark.parametrize(
+    ("images", "positives", "areas"),
+    [(100, 30, (0.97, 0.99)), (40, 10, (0.95, 0.98)), (20, 5, (0.95, 0.98)), (40, 5, (0.8, 0.8))],
+)
+def test_differences_are_covered_for_good_models_and_rare_classes(images, positives, areas):
+    rng, labels, covered = np.random.default_rng(0), (np.arange(images) < positives) * 1, []
+    for _ in range(300):
+        noise = rng.multivariate_normal([0, 0], [[1, 0.7], [0.7, 1]], images).T
+        odds = noise + np.sqrt(2) * ndtri(areas)[:, None] * labels
+        one, other = ([predictions(np.outer(o, [0, 1]), labels, np.arange(images))] for o in odds)
+        gap = differences.difference("auc", one, other)
+        covered.append(gap.low < 100 * (areas[0] - areas[1]) < gap.high)
+    assert np.mean(covered) >= 0.92

@@ -66,7 +66,7 @@ def test_it_says_how_long_it_will_take_and_its_report_opens_with_the_answer(comp
 def test_the_winner_is_the_best_on_validation_that_is_not_pooled_and_its_file_repeats_it(compared):
     out, numbers, *_ = compared
     scores = {n: one["validation"] for n, one in numbers["candidates"].items() if "pooled" not in n}
-    assert numbers["winner"] == max(scores, key=scores.get)
+    assert scores[numbers["winner"]] == pytest.approx(max(scores.values()))
     assert command("run", out / "winner.toml", "--out", "again")[0] == 0
     assert outcome("again") == outcome(out / numbers["candidates"][numbers["winner"]]["folder"])
 
@@ -94,6 +94,15 @@ def test_the_sentences_follow_the_intervals(compared, gap, alone, pooled):
     result = read_outcome(compared[0])
     vars(result).update(dict.fromkeys(["over_alone", "over_pooled"], gap and Estimate(*gap)))
     assert alone in answer(result)[0] and pooled in answer(result)[1]
+
+
+def test_a_tie_goes_to_training_alone_and_is_called_one(compared, monkeypatch):
+    for module in ("choosing", "answer"):
+        monkeypatch.setattr(f"fl_sim.comparison.{module}.validation_score", lambda _: 90.0)
+    assert (
+        "closed-form, trained by each site alone. It tied with 4 others"
+        in (answer(read_outcome(compared[0]))[2])
+    )
 
 
 def test_other_test_labels_change_no_choice_and_an_interrupted_one_resumes(pretrained):

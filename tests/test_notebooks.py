@@ -88,6 +88,10 @@ def test_one_dataset_is_dealt_out_and_its_labels_keep_their_order(domains):
         ({"data": pairs(scale=3)}, "item 0 of the Dataset: its values are not from 0 to 1"),
         ({"data": DataLoader(pairs())}, "is a DataLoader"),
         ({"data": {"a": pairs(), "b": []}}, "the Dataset of 'b' must have a length"),
+        ({"data": {"train": pairs(), "oslo": pairs()}}, "No client can have one of those"),
+        ({"data": {"a": {"train": pairs()}, "b": pairs()}}, "every client one Dataset"),
+        ({"model": lambda n: nn.Sequential(nn.Flatten(), nn.LazyLinear(n))}, "lazy layers"),
+        ({"model": lambda n: nn.Sequential(linear(n), nn.Softmax(1))}, "Drop its softmax"),
         ({"data": {}}, "at least one client"),
         ({"data": [(np.zeros((8, 8), np.uint8), 0.5)]}, "not the index of a class"),
         ({"data": pairs(), "federation": "kit"}, "Give the Dataset to fl_sim.Site"),
@@ -110,10 +114,23 @@ def test_objects_that_cannot_serve_are_refused_before_training(own, given, cause
     assert not Path("run").exists()
 
 
-def test_a_function_from_a_notebook_runs_inline_and_learns(own):
+def test_a_users_own_split_is_kept(own):
+    splits = {"train": Subset(pairs(), range(30)), "test": Subset(pairs(), range(30, 40))}
+    for data, sizes in ((splits, (30, 10)), ({"a": splits, "b": splits}, (60, 20))):
+        given = own | {
+            "data": data,
+            "out": str(sizes),
+            "partition": "iid" if data is splits else None,
+        }
+        clients = fl_sim.run(**given)["clients"].values()
+        assert tuple(sum(one[key] for one in clients) for key in ("n_train", "n_test")) == sizes
+
+
+@pytest.mark.parametrize("method", ["fedavg", "apfl", "closed-form"])
+def test_a_function_from_a_notebook_runs_inline_and_learns(own, method):
     del own["engine"]
-    summary = fl_sim.run(**own | {"rounds": 4}, model=lambda classes: linear(classes))
-    assert summary["accuracy_mean"] > 90 and set(shared("run")) == {"1.weight", "1.bias"}
+    summary = fl_sim.run(**own | {"rounds": 4, "method": method}, model=lambda n: linear(n))
+    assert summary["accuracy_mean"] > 90 and {"1.weight", "1.bias"} <= set(shared("run"))
 
 
 @pytest.mark.parametrize(

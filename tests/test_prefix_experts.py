@@ -362,3 +362,20 @@ def test_mistakes_name_their_cause(prefix, tmp_path, change, message):
     status, _, errors = command("run", *flags(prefix | change))
     assert (status, errors.count("error:")) == (2, 1)
     assert message in errors
+
+
+def test_the_targets_images_cannot_be_the_servers(prefix):
+    with pytest.raises(fl_sim.InputError, match="holds 24 of the 24 images of the target 'toon'"):
+        fl_sim.run(**prefix, server_data=Path(prefix["data"], "toon"))
+
+
+def test_a_run_says_when_the_servers_images_hide_no_expert_and_validate_on_few(prefix):
+    notes = prepare(prefix | {"server_data": write_classes(Path("own"), seed=9)}).plan.notes
+    assert "no expert is hidden" in notes[-1] and "val_accuracy rests on 2." in notes[-2]
+    assert not any("hidden" in note for note in prepare(prefix | {"server_data": 0.2}).plan.notes)
+
+
+def test_a_mixer_that_no_client_scored_does_not_get_the_experts_scores(prefix):
+    fl_sim.run(**prefix | {"target": ""}, server_data=0.2)
+    assert command("export", "run", "--out", "model")[0] == 0
+    assert "has not been scored" in Path("model/model-card.md").read_text()

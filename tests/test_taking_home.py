@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.numpy import load_file
-from samples import PREFIX_ARGS, TINY, command, read_csv, write_domains
+from samples import PREFIX_ARGS, TINY, command, page_text, read_csv, write_domains
 from scipy.special import softmax
 
 import fl_sim
@@ -132,3 +132,12 @@ def test_a_missing_extra_is_named_with_its_install_command(words, monkeypatch):
     monkeypatch.setattr("fl_sim.basics.imports.find_spec", lambda _: None)
     status, _, errors = command(*words, *["--engine", "inline"] * (words[0] == "run"))
     assert status == 2 and f"pip install '.[{words[-1][2:]}]'" in errors
+
+
+@pytest.mark.report
+def test_the_report_shows_the_threshold_that_a_clients_own_model_gets(two_classes):
+    fl_sim.run(**two_classes | {"method": "fedrep"})
+    assert export_at(90, "--positive", "ill", "--client", "a")[0] == 0
+    shown = " ".join(page_text("run/report.html").split())
+    assert f"ill a 90 {fl_sim.load('model').threshold:.4g} " in shown
+    assert "ill All the clients" not in shown

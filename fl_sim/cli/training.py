@@ -10,7 +10,7 @@ import typer
 from fl_sim.basics.errors import InputError
 from fl_sim.basics.terminal import describe_result, printable
 from fl_sim.cli.parsing import path_argument, with_settings
-from fl_sim.settings.fields import RawSettings, validate
+from fl_sim.settings.fields import RawSettings, Settings, validate
 from fl_sim.settings.files import presets, read_settings
 from fl_sim.settings.layers import merge
 
@@ -86,7 +86,9 @@ def sweep(
         raise failure(failed, grid)
 
 
-@with_settings()
+@with_settings(
+    [key for key in Settings.model_fields if key not in ("scope", "target", "server_data")]
+)
 def compare(given: RawSettings, files: Files = None) -> None:
     """Should we federate, and with what? Tries a few methods, beside training alone and pooled."""
     from fl_sim.launcher import launch_comparison

@@ -27,20 +27,43 @@ def estimate(name: str, sites: Sites) -> Estimate | None:
 def difference(name: str, ours: Sites, theirs: Sites) -> Estimate | None:
     """None if there are too few patients to say anything."""
     first, second = estimate(name, ours), estimate(name, theirs)
-    patients = sum(site.counts.sum() / site.patient_size for site in ours)
-    if not (first and second) or patients < _FEWEST_PATIENTS:
+    patients, in_all = _telling_patients(name, ours), _telling_patients("accuracy", ours)
+    if not (first and second) or in_all < _FEWEST_PATIENTS or patients < _FEWEST_PATIENTS / 2:
         return None
     value = first.value - second.value
     paired = [[one for one in sites if isinstance(one, Predictions)] for sites in (ours, theirs)]
-    if all(paired):
-        influences = _INFLUENCES[name](paired[0]) - _INFLUENCES[name](paired[1])
-        owners = np.concatenate([site.patients for site in paired[0]])
-        low, high = value + 100 * _bootstrap(scores.by_patient(owners, influences))
-        return Estimate(value, max(-100.0, float(low)), min(100.0, float(high)))
-    # Newcombe's interval. Sums cannot be paired, so it is wider than it need be.
-    below = np.hypot(first.value - first.low, second.high - second.value)
-    above = np.hypot(first.high - first.value, second.value - second.low)
-    return Estimate(value, value - float(below), value + float(above))
+    if not all(paired):  # sums cannot be paired, so the interval is wider than it need be
+        return _newcombe(first, second, 0)
+    owners = np.concatenate([site.patients for site in paired[0]])
+    one, other = (scores.by_patient(owners, _INFLUENCES[name](sites)) for sites in paired)
+    low, high = value + 100 * _bootstrap(one - other)
+    # With few mistakes to resample, the bootstrap alone is too narrow, and can have no width.
+    correlation = one @ other / max(np.linalg.norm(one) * np.linalg.norm(other), 1e-300)
+    least = _newcombe(first, second, correlation * patients / (patients + 1))
+    return Estimate(
+        value, *np.clip([min(low, least.low), max(high, least.high)], -100, 100).tolist()
+    )
+
+
+def _telling_patients(name: str, sites: Sites) -> float:
+    """A score that weighs classes alike rests on those outside the commonest."""
+    counts = np.array([site.counts / site.patient_size for site in sites])
+    if name == "auc":  # a site ranks only its own
+        return float(np.sum(counts.sum(axis=1) - counts.max(axis=1)))
+    return float(counts.sum() - (name != "accuracy") * counts.sum(axis=0).max())
+
+
+def _newcombe(first: Estimate, second: Estimate, correlation: float) -> Estimate:
+    """From the two scores' own intervals."""
+
+    def reach(one: float, other: float) -> float:
+        return float(np.sqrt(max(0, one**2 + other**2 - 2 * correlation * one * other)))
+
+    value = first.value - second.value
+    below = reach(first.value - first.low, second.high - second.value)
+    return Estimate(
+        value, value - below, value + reach(first.high - first.value, second.value - second.low)
+    )
 
 
 def _bootstrap(influences: np.ndarray) -> np.ndarray:

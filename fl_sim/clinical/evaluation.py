@@ -47,7 +47,9 @@ def assess(evidence: Evidence, classes: Sequence[str]) -> Assessment:
     return Assessment(
         images=confusion.sum(),
         from_sums=not isinstance(evidence, Predictions),
-        **{name: score(evidence) for name, score in scores.HEADLINES.items()},
+        accuracy=scores.accuracy(evidence),
+        balanced_accuracy=scores.balanced_accuracy(evidence) if evidence.rankable() else None,
+        auc=scores.auc(evidence),
         calibration_error=scores.calibration_error(evidence),
         per_class=per_class,
     )

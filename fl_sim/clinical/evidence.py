@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import NamedTuple, Self
 
@@ -67,7 +67,7 @@ class Predictions(Evidence):
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        names = [field.name for field in fields(cls)]
+        names = [one.name for one in fields(cls)]
         return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in names))
 
     @cached_property
@@ -108,3 +108,7 @@ class Findings:
     validation: Evidence | None = None
     """Of all the validation images together."""
     target: Evidence | None = None
+    own_validation: dict[str, Evidence] = field(default_factory=dict)
+    """By client, where each image's result is known."""
+    personal: bool = False
+    """Whether each client has a model of its own."""

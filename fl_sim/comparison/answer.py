@@ -1,8 +1,11 @@
 """The answer, in sentences that a committee can read."""
 
+import math
+
 from fl_sim.basics.errors import listing
 from fl_sim.clinical.intervals import Estimate
-from fl_sim.comparison.outcome import Outcome
+from fl_sim.comparison.choosing import validation_score
+from fl_sim.comparison.outcome import Outcome, beats_chance
 from fl_sim.reports.score_tables import with_interval
 from fl_sim.sweeps.results import Run
 
@@ -13,6 +16,7 @@ _SCOPES = {
     "pooled": "trained on the pooled images",
 }
 _MOST_SITES_IN_WORDS = 6
+_MOST_CLASSES_IN_WORDS = 3
 _NEGLIGIBLE = 1  # point
 
 
@@ -38,19 +42,28 @@ def _described(run: Run) -> str:
 
 
 def _nothing_learned(outcome: Outcome) -> list[str]:
-    if area := outcome.score(outcome.winner, "auc"):
-        first = (
-            "Nothing was learned that these data can show. The candidate that did best on "
-            f"validation images has an AUC of {with_interval(area)} on the test images, and "
-            "guessing gives 50. Either the labels do not follow from the images, or the images "
-            "are too few."
+    refusal = "Do not deploy any of these models."
+    if not (area := outcome.score(outcome.winner, "auc")):
+        return [
+            "These data cannot tell whether anything was learned: no site has results on test "
+            "images of two classes, and knowing a site's one class takes no image.",
+            refusal,
+        ]
+    if beats_chance(pooled := outcome.best("pooled")):
+        cause = (
+            f"The pooled images do give an AUC of {with_interval(outcome.score(pooled, 'auc'))}, "
+            "so more rounds or another method may help."
         )
     else:
-        first = (
-            "These data cannot tell whether anything was learned: no site has results on test "
-            "images of two classes, and knowing a site's one class takes no image."
+        cause = (
+            "The labels may not follow from the images, the images may be too few, or training "
+            "may have been too short."
         )
-    return [first, "Do not deploy any of these models. Check the labels, or add images."]
+    return [
+        "Nothing was learned that these data can show. The candidate that did best on validation "
+        f"images has an AUC of {with_interval(area)} on the test images, and guessing gives 50.",
+        f"{refusal} {cause}",
+    ]
 
 
 def _against_alone(outcome: Outcome) -> str:
@@ -91,11 +104,18 @@ def _figures(outcome: Outcome, scope: str, gap: Estimate) -> str:
 
 
 def _what_to_deploy(outcome: Outcome) -> str:
-    winner = outcome.winner
+    winner, *others = outcome.deployable
+    best = validation_score(winner) or 0
+    tied = sum(math.isclose(validation_score(run) or 0, best, abs_tol=1e-9) for run in others)
+    why = (
+        f"It tied with {tied} other{'s' * (tied > 1)} on validation images, and is the simplest"
+        if tied
+        else "It did best on validation images"
+    )
     text = (
-        f"The method to deploy is {_described(winner)}. It did best on validation images, and its "
+        f"The method to deploy is {_described(winner)}. {why}. Its "
         f"{SCORE_WORDS[outcome.score_name]} on the test images is "
-        f"{with_interval(outcome.score(winner))}."
+        f"{with_interval(outcome.score(winner))}, and {_found(winner)}."
     )
     if not (gap := outcome.over_runner_up):
         return text + _reservation(winner)
@@ -106,6 +126,15 @@ def _what_to_deploy(outcome: Outcome) -> str:
     }[direction(gap)]
     text += f" {verdict} ({_described(outcome.deployable[1])}): {with_interval(gap, '+')}."
     return text + _reservation(winner)
+
+
+def _found(winner: Run) -> str:
+    assert winner.findings
+    confusion, classes = winner.findings.overall.table("confusion"), winner.findings.classes
+    if len(classes) > _MOST_CLASSES_IN_WORDS:
+        return f"it is right on {confusion.trace():,} of {confusion.sum():,}"
+    counts = zip(confusion.diagonal(), confusion.sum(axis=1), classes, strict=True)
+    return "it finds " + " and ".join(f"{hit} of {n} “{name}”" for hit, n, name in counts if n)
 
 
 def _reservation(winner: Run) -> str:
@@ -143,10 +172,17 @@ def _gain(gap: Estimate | None) -> str:
 def _how_sure(outcome: Outcome) -> str:
     found = outcome.winner.findings
     assert found
+    unranked = [site for site, one in found.clients.items() if not one.rankable()]
     grouped = found.overall.patient_size > 1
     return (
         f"The ranges are 95% intervals from {found.overall.counts.sum():,} test images, "
         + "counting each patient's together, " * grouped
         + "which no choice has seen. Each candidate was trained once, and another seed or a new "
         "site may differ by more."
+        + (
+            f" The AUC says nothing of {listing(unranked, most=4)}, whose test images are all of "
+            "one class."
+            if unranked and outcome.score_name == "auc"
+            else ""
+        )
     )

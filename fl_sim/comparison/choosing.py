@@ -24,9 +24,14 @@ def validation_score(run: Run) -> float | None:
 
 
 def ranked(runs: list[Run], scopes: Collection[str]) -> list[Run]:
-    """The best first, of those that lost the fewest clients. A tie goes to the earlier."""
+    """The best first, of those that lost the fewest clients. A tie is no reason to federate."""
     keys = [
-        (run.lost, score if run.plan.settings.select_by == "loss" else -score, position)
+        (
+            run.lost,
+            round(score if run.plan.settings.select_by == "loss" else -score, 9),
+            run.plan.settings.scope != "alone",
+            position,
+        )
         for position, run in enumerate(runs)
         if run.status == "completed"
         and run.cell.varied["scope"] in scopes

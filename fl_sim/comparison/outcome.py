@@ -40,8 +40,7 @@ class Outcome:
 
     @cached_property
     def learned(self) -> bool:
-        found = self.winner.findings
-        return bool(found and found.clients and scores.beats_chance(*found.clients.values()))
+        return beats_chance(self.winner)
 
     def score(self, run: Run | None, name: str = "", site: str = "") -> Estimate | None:
         found = _narrowed(run, site)
@@ -88,6 +87,11 @@ class Outcome:
                 for run in self.runs
             },
         }
+
+
+def beats_chance(run: Run | None) -> bool:
+    found = _narrowed(run, "")
+    return bool(found and scores.beats_chance(*found.clients.values()))
 
 
 def _narrowed(run: Run | None, site: str) -> Findings | None:

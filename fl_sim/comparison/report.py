@@ -54,6 +54,8 @@ def write_comparison(out: Path, outcome: Outcome) -> dict[str, Any]:
     lead = [
         "Federated means that sites train together and no image leaves them. Alone, each trains "
         "by itself. Pooled, one party has all the images, which shows what could be reached. "
+        "The AUC is how often, in percent, an image of a class is rated above one of another: "
+        "50 is guessing, and 100 is perfect. "
         f"From “Scores on the test images” on, this page is {whose} clinical evaluation.",
         Link(f"{WINNER}: its settings, for fl-sim run", WINNER),
         Link("Learning curves and costs of all the candidates", f"{CANDIDATES}/report.html"),
@@ -144,7 +146,7 @@ def _sites(outcome: Outcome) -> list[Part]:
         "than a paired bootstrap's."
         if federated.plan.settings.federation
         else "A difference's interval is from a paired bootstrap over patients, or over images "
-        "where the data has no `group`."
+        "where the data has no group column."
     )
     notes = [
         f"The {SCORE_WORDS[words]} of {name_of(federated)} and of {name_of(alone)}. {how} "

@@ -12,6 +12,7 @@ from fl_sim.basics.locks import LOCK_NAME, exclusive
 from fl_sim.comparison.candidates import candidates
 from fl_sim.comparison.forecast import seconds_for
 from fl_sim.comparison.report import CANDIDATES, NUMBERS, WINNER, read_outcome, write_comparison
+from fl_sim.models.own_network import is_importable, is_own
 from fl_sim.protocol.plan import Plan
 from fl_sim.runs.progress import OnRound, duration
 from fl_sim.runs.runner import Runner
@@ -79,4 +80,6 @@ def _write_winner(out: Path, raw: RawSettings) -> None:
         "# The best candidate on validation images. Read report.html before deploying it.\n"
         f"# On real sites: fl-sim run {WINNER} --federation kits/server\n"
     )
+    if is_own(model := written.get("model", "")) and not is_importable(model):
+        log.warning("%s names a function of this process. To run it, put that in a module.", WINNER)
     write_text(out / WINNER, heading + tomli_w.dumps(written))

@@ -20,6 +20,7 @@ from fl_sim.basics.errors import InputError
 from fl_sim.basics.files import writing
 from fl_sim.basics.names import file_name
 from fl_sim.data.decoding import UnreadableImageError, from_memory
+from fl_sim.data.partitions.samples import split_code
 from fl_sim.settings.fields import RawSettings, Settings
 
 
@@ -51,29 +52,48 @@ def copy_dataset(dataset: Any, classes: Sequence[str] | None, folder: Path, bit_
 
 
 def stored_for_simulation(data: Any, settings: Settings) -> RawSettings:
-    """The settings that stand for a Dataset, or for a mapping of clients' names to Datasets."""
-    is_split = isinstance(data, Mapping)
-    by_client = {str(name): one for name, one in data.items()} if is_split else {"": data}
-    own = {name: settings.classes or _own_classes(one) for name, one in by_client.items()}
-    if not by_client or (is_split and not all(name.strip() for name in by_client)):
-        raise InputError("a mapping of Datasets needs at least one client, and a name for each.")
+    """The settings that stand for a Dataset, or for a mapping of clients or splits to Datasets."""
+    parts = _by_client_and_split(data)
+    own = {place: settings.classes or _own_classes(one) for place, one in parts.items()}
     if any(own.values()) and not all(own.values()):
         raise InputError("only some of the Datasets name their classes. Pass `classes` for all.")
-    rows = [("path", "label", *("client", "domain") * is_split)]
+    rows = [("path", "label", "client", "domain", "split")]
     with writing(root := settings.cache_folder / "datasets"):
-        root.mkdir(parents=True, exist_ok=True)
-        for name, dataset in by_client.items():
-            what = f"the Dataset of '{name}'" if is_split else "the Dataset"
-            items = _items(dataset, what, own[name] or (), settings.bit_depth, _as_bytes)
+        for (client, split), dataset in parts.items():
+            name = " ".join(filter(None, (client, split)))
+            (folder := root / file_name(name or "images")).mkdir(parents=True, exist_ok=True)
+            what = f"the Dataset of '{name}'" if name else "the Dataset"
+            items = _items(dataset, what, own[client, split] or (), settings.bit_depth, _as_bytes)
             for index, (png, label) in enumerate(items):
                 # By content, so that the same data resumes, and no run's files are overwritten.
-                file = root / file_name(name or "images") / f"{index}-{_hash(png)}.png"
-                file.parent.mkdir(exist_ok=True)
-                _write_if_changed(file, png)
-                rows.append((file.relative_to(root).as_posix(), label, *(name, name) * is_split))
+                _write_if_changed(file := folder / f"{index}-{_hash(png)}.png", png)
+                rows.append((file.relative_to(root).as_posix(), label, client, client, split))
         _write_if_changed(path := root / f"dataset-{_hash(_manifest(rows))}.csv", _manifest(rows))
     first, *others = set(own.values())  # in their order, so that a logit's index is the label
     return {"data": str(path)} | ({"classes": first} if first and not others else {})
+
+
+def _by_client_and_split(data: Any) -> dict[tuple[str, str], Any]:
+    """Either is "" where the data does not say."""
+
+    def has_splits(value: Any) -> bool:
+        return isinstance(value, Mapping) and any(split_code(str(k)) is not None for k in value)
+
+    is_by_client = isinstance(data, Mapping) and not has_splits(data)
+    clients = {str(name).strip(): one for name, one in data.items()} if is_by_client else {"": data}
+    if is_by_client and (not data or "" in clients or len(clients) < len(data)):
+        raise InputError("a mapping of Datasets needs at least one client, and a name for each.")
+    parts = {
+        (client, str(split)): one
+        for client, held in clients.items()
+        for split, one in (held if isinstance(held, Mapping) and held else {"": held}).items()
+    }
+    if any(split for _, split in parts) and any(split_code(split) is None for _, split in parts):
+        raise InputError(
+            "give every client one Dataset, or every client a mapping of train, val and test to "
+            "Datasets. No client can have one of those three names."
+        )
+    return parts
 
 
 def _own_classes(dataset: Any) -> tuple[str, ...] | None:

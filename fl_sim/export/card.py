@@ -21,7 +21,11 @@ def model_card(about: Description, onnx_error: float | None) -> str:
     if facts and facts.scores:
         tables.append(headline_table("Scores on test images", {facts.scored_on: facts.scores}))
         tables.append(class_table("By class", facts.scores))
-    tables += [threshold_table("Operating point", [point])] if point else []
+    tables += (
+        [threshold_table("Operating point", [(about.client or "all the clients", point)])]
+        if point
+        else []
+    )
     unscored = [] if facts and facts.scores else ["This very model has not been scored."]
     warnings = [f"Warning: {text}" for text in (*about.warnings, *unscored)]
     steps = [f"{at}. {markdown_text(step)}" for at, step in enumerate(_steps(about), 1)]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fl_sim.basics.errors import InputError, suggestion
+from fl_sim.basics.files import read_json
 from fl_sim.basics.tensor_files import Tensors, load_tensors
 from fl_sim.client.history import SNAPSHOT, choose_run, describe_runs
 from fl_sim.client.site_state import SiteState
@@ -45,6 +46,10 @@ def export_model(
         if client not in (None, name := state.read_about()["name"]):
             raise InputError(f"{source} holds the state of '{name}', not of '{client}'.")
         return site_model(state, run, wanted)
+    if (file := source / "comparison.json").is_file():
+        compared = read_json(file)
+        folder = source / compared["candidates"][compared["winner"]]["folder"]
+        raise InputError(f"{source} holds a comparison. Its winner's run is {folder}.")
     if run is not None and not (held := RunFolder(source).read_plan().job.run_id).startswith(run):
         raise InputError(f"{source} holds the run {held}, not {run}. --run is for a site's runs.")
     return run_model(RunFolder(source), client, wanted)

@@ -63,7 +63,10 @@ class Results:
     def _why_none(self, positive: str) -> str:
         start = "a threshold is chosen on validation images, and "
         if self.validation or not self.images.n_val:
-            return f"{start}there are none of '{positive}'. Train with a larger `val-fraction`."
+            return (
+                f"{start}this model has none of '{positive}'. If its clients hold that class, "
+                "train with a larger `val-fraction`."
+            )
         return (
             f"{start}there are no results of this model on them. If each client changes the model, "
             "give --client. A run that is unfinished, or from release 0.1.0, kept none."
@@ -94,6 +97,7 @@ def in_run(folder: RunFolder, state: State, client: str, was_scored: bool) -> Re
     if not (found := findings_of(folder, state)):
         return Results(images, "")
     validation = found.validation if was_scored else None
+    was_scored &= not plan.phase_at(state.round)[0].on_server  # clients scored their own experts
     if found.target:
         name = f"{plan.settings.target}, an unseen domain"
         return Results(images, name, found.target, validation)

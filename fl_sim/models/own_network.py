@@ -6,11 +6,12 @@ import sys
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fl_sim.basics.code_digests import code_digest, is_users_own
 from fl_sim.basics.errors import InputError
@@ -21,6 +22,23 @@ from fl_sim.models.layers import CLASSIFIER_NAME
 Builder = Callable[..., Any]
 
 _in_this_process: dict[str, Builder] = {}
+
+
+class _Chain(nn.Sequential):
+    """A plain one would also run the parts that a method attaches to it."""
+
+    length: int
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in islice(self, self.length):
+            x = layer(x)
+        return x
+
+
+def _keep_to_its_own_layers(network: Any) -> None:
+    if type(network) is nn.Sequential:
+        network.__class__ = _Chain
+        cast(_Chain, network).length = len(network)
 
 
 def is_own(model: str) -> bool:
@@ -86,6 +104,9 @@ def build(model: str, arguments: dict[str, Any], classes: int) -> nn.Module:
         raise InputError(f"{model}({classes}) failed: {error!r}") from error
     if not isinstance(network, nn.Module):
         raise InputError(f"{model} should return an nn.Module, not a {type(network).__name__}.")
+    if any(isinstance(one, nn.UninitializedParameter) for one in network.parameters()):
+        raise InputError(f"{model} has lazy layers. Give them their sizes, or run a batch in it.")
+    _keep_to_its_own_layers(network)
     linear = [name for name, layer in network.named_modules() if isinstance(layer, nn.Linear)]
     if heads := [name for name in linear if network.get_submodule(name).out_features == classes]:
         setattr(network, CLASSIFIER_NAME, heads[-1])

@@ -17,7 +17,7 @@ from fl_sim.reports.table_formats import Table
 NUMBERS = "evaluation.json"
 _MOST_CLIENTS = 256
 _MOST_CLASSES_CROSSED = 12
-_USUAL_SENSITIVITIES = (80, 90, 95)
+_USUAL_SENSITIVITIES: tuple[int, ...] = (80, 90, 95)
 
 
 @dataclass(frozen=True)
@@ -69,15 +69,22 @@ class ClinicalReport:
         ]
 
     def _thresholds(self) -> Table:
-        found, val = self.findings, self.findings.validation
+        """Those that an export can store: a client's own model has its own threshold."""
+        found = self.findings
+        sets = [(self.everyone, found.validation, found.overall, _USUAL_SENSITIVITIES)]
+        sets = [] if found.personal else sets
+        if len(found.clients) <= _MOST_CLIENTS and found.personal:
+            sets += [(n, v, found.clients[n], (90,)) for n, v in found.own_validation.items()]
         points = [
-            operating_point(found.classes, label, wanted, val, found.overall)
+            (whose, operating_point(found.classes, label, wanted, val, test))
             for label in (range(2) if len(found.classes) == 2 else ())
-            for wanted in _USUAL_SENSITIVITIES
+            for whose, val, test, sensitivities in sets
+            for wanted in sensitivities
             if val and val.counts[label]
         ]
         table = threshold_table("Operating points", points)
-        table.notes.append("`fl-sim export --sensitivity 90 --positive CLASS` stores one.")
+        flags = "--sensitivity 90 --positive CLASS" + " --client NAME" * found.personal
+        table.notes.append(f"To store one in a model, give fl-sim export {flags}.")
         return table
 
     def _by_client(self) -> list[Part]:

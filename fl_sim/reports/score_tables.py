@@ -11,7 +11,7 @@ from fl_sim.reports.table_formats import Table
 SCORE_NAMES = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy", "auc": "AUC"}
 _INTERVALS = (
     "In percent, with 95% intervals that count a patient's images together where the data has a "
-    "`group`. They show the doubt that comes from these test images, not that from training."
+    "group column. They show the doubt that comes from these test images, not that from training."
 )
 _FROM_SUMS = (
     "Made from sums, since no image's result leaves a real site: the AUC and the curves come from "
@@ -69,18 +69,19 @@ def _mistaken_for(own: str, called: Mapping[str, int]) -> str:
     return listing([f"{name} ({called[name]})" for name in others], most=3)
 
 
-def threshold_table(title: str, points: Sequence[OperatingPoint]) -> Table:
+def threshold_table(title: str, points: Sequence[tuple[str, OperatingPoint]]) -> Table:
     rows = [
         [
             point.positive,
+            whose,
             f"{point.wanted_sensitivity:g}",
             f"{point.threshold:.4g}",
             str(point.validation_positives),
             *(with_interval(point.test.get(key)) for key in ("sensitivity", "specificity")),
         ]
-        for point in points
+        for whose, point in points
     ]
-    header = ["Positive class", "Wanted sensitivity", "Threshold", "Validation positives"]
+    header = ["Positive class", "For", "Wanted sensitivity", "Threshold", "Validation positives"]
     note = (
         "An image is called positive from that probability up. Each threshold is the highest that "
         "reaches the wanted sensitivity on validation images."

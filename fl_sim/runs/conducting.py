@@ -68,6 +68,8 @@ def conduct(
         log.info("validation chose the models of round %d", summary["reported_round"])
     if overall := describe_overall(summary):
         log.info("%s", overall)
+    if summary["val_accuracy"] is not None:
+        log.info("validation accuracy %.1f%%", summary["val_accuracy"])
     for warning in summary["warnings"]:
         if warning not in said:
             log.warning("%s", warning)

@@ -88,7 +88,11 @@ def findings_of(folder: SharedFolder, state: State) -> Findings | None:
     if not overall:
         return None
     target = scored_of(folder, state, SERVER, "test")
-    return Findings(classes, overall, clients, _validation(folder, state), target)
+    own: dict[str, Evidence] = {
+        name: one for name in images if (one := scored_of(folder, state, name, "val"))
+    }
+    validation = _validation(folder, state)
+    return Findings(classes, overall, clients, validation, target, own, plan.has_personal_models)
 
 
 def read_findings(folder: RunFolder) -> Findings | None:

@@ -17,6 +17,7 @@ from fl_sim.models import own_network
 from fl_sim.models.devices import choose_device
 from fl_sim.protocol.plan import POOL, RUN_FORMAT, Holding, Job, PhasePlan, Plan
 from fl_sim.runs.forecasts import notes_on, warnings_on
+from fl_sim.runs.server_images import notes_on_server_images, refuse_target_images
 from fl_sim.runs.splitting import split_data
 from fl_sim.settings.fields import Settings
 from fl_sim.training.assembly import initialize
@@ -95,6 +96,7 @@ def plan_job(
 ) -> tuple[Plan, Tensors]:
     """The plan, and the shared tensors' first values."""
     settings = job.settings
+    refuse_target_images(job, server)
     require_room(methods.create(settings, job.method_root), job)
     bench = _first_bench(job)
     initial = {name: t.copy() for name, t in bench.read(bench.names("shared")).items()}
@@ -129,7 +131,7 @@ def plan_job(
         device=choose_device(
             "auto" if settings.federation and settings.device != "cpu" else settings.device
         ).type,
-        notes=(*notes, *notes_on(bench)),
+        notes=(*notes, *notes_on(bench), *notes_on_server_images(job, server)),
         warnings=tuple(warnings),
     )
     if plan.chooses_round and holdings and not plan.has_validation:
@@ -149,17 +151,17 @@ def _try_a_batch(bench: Workbench) -> None:
     job = bench.job
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            shape = tuple(
-                bench.model.eval()(torch.zeros(1, 3, job.image_size, job.image_size)).shape
-            )
+            output = bench.model.eval()(torch.zeros(1, 3, job.image_size, job.image_size))
     except (RuntimeError, AssertionError, ValueError) as error:
         raise InputError(
             f"{job.settings.model} cannot take images of image-size {job.image_size}: {error}"
         ) from error
-    if shape != (1, len(job.classes)):
+    if (shape := tuple(getattr(output, "shape", ()))) != (1, len(job.classes)):
         raise InputError(
             f"{job.settings.model} gives outputs shaped {shape}, not one score for each class."
         )
+    if job.model_code and output.min() >= 0 and abs(output.sum() - 1) < 1e-5:
+        raise InputError(f"{job.settings.model} gives probabilities, not logits. Drop its softmax.")
 
 
 def _plan_phase(bench: Workbench, phase: WiredPhase) -> PhasePlan:

@@ -63,6 +63,15 @@ def split_data(settings: Settings) -> Split:
         notes.append(
             f"this is the named set {settings.data}. For the folder, write ./{settings.data}."
         )
+    listed = images.columns.get("client")
+    if settings.partition.startswith("domain") and listed not in (
+        None,
+        images.columns.get("domain"),
+    ):
+        notes.append(
+            f"the partition is {settings.partition}, so the column `client` is not used. "
+            "To keep those clients, set `partition` to manifest."
+        )
     if "clients" in given and settings.clients != len(clients):
         notes.append(f"clients = {settings.clients} is ignored: this partition has {len(clients)}.")
     settings = settings.model_copy(update={"clients": len(clients)})

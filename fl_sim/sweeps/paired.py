@@ -22,7 +22,7 @@ def paired_tables(results: Results) -> list[Table]:
         "a paired bootstrap's."
         if any(run.plan.settings.federation for run in runs)
         else "The 95% intervals are from a paired bootstrap over patients, or over images where "
-        "the data has no `group`."
+        "the data has no group column."
     )
     what = (
         "Over all the test images of one seed, or those of the domain left out. The AUC compares "
