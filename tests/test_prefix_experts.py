@@ -379,3 +379,22 @@ def test_a_mixer_that_no_client_scored_does_not_get_the_experts_scores(prefix):
     fl_sim.run(**prefix | {"target": ""}, server_data=0.2)
     assert command("export", "run", "--out", "model")[0] == 0
     assert "has not been scored" in Path("model/model-card.md").read_text()
+
+
+@pytest.mark.parametrize("server_data", ["", 0.3])
+@pytest.mark.parametrize("better", ["equal", "attention"])
+def test_validation_chooses_between_equal_weights_and_attention(
+    prefix, monkeypatch, better, server_data
+):
+    def score(state):
+        return float(state.shared["keys.weight"].any() == (better == "attention"))
+
+    monkeypatch.setattr("fl_sim.server.patience.validation_score", score)
+    given = prefix | {"rounds": 1, "server_data": server_data}
+    summary = fl_sim.run(**with_arguments(given, mixing="chosen"))
+    assert bool(shared("run")["keys.weight"].any()) == (better == "attention")
+    assert summary["reported_round"] == (4 if better == "equal" else 5)
+    if better == "equal":
+        equal = fl_sim.run(**with_arguments(given, mixing="constant") | {"out": "constant"})
+        for key in ("target_accuracy", "val_accuracy"):
+            assert summary[key] == equal[key]

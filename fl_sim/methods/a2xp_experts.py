@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
@@ -24,6 +24,16 @@ from fl_sim.training.method import SPEEDUPS, Method
 from fl_sim.training.phases import Phase, WiredPhase
 from fl_sim.training.trainer import Trainer
 
+_DEFAULTS = {
+    "partition": "domain",
+    "val_fraction": 0.1,
+    "head_init": "closed-form",
+    "rounds": 1,
+    "lr": 0.03,
+    "local_epochs": 1,
+}
+_PATIENCE = 3
+
 
 @dataclass(frozen=True)
 class Experts(Method):
@@ -34,19 +44,19 @@ class Experts(Method):
     expert_lr: Positive = 1e-3
     prompts: Literal["trained", "random", "averaged"] = "trained"
     """The controls: untrained experts, or one that all train, for `expert_steps` in each round."""
-    mixing: Literal["attention", "constant"] = "attention"
+    mixing: Literal["attention", "constant", "chosen"] = "attention"
+    """`chosen` scores equal weights before it trains attention, and `patience` keeps the better."""
     temperature: Positive = 1.0
 
     allowed_speedups = SPEEDUPS
 
-    _defaults: ClassVar[Mapping[str, Any]] = {
-        "partition": "domain",
-        "val_fraction": 0.1,
-        "head_init": "closed-form",
-        "rounds": 1,
-        "lr": 0.03,
-        "local_epochs": 1,
-    }
+    @property
+    def _defaults(self) -> Mapping[str, Any]:  # type: ignore[override]
+        return _DEFAULTS | ({"patience": _PATIENCE} if self._chooses else {})
+
+    @property
+    def _chooses(self) -> bool:
+        return self.mixing == "chosen" and self.prompts != "averaged"
 
     def kind(self, network: nn.Module, job: Job, times: int) -> Prefixes | Frames:
         """Of experts that are so many times their usual size, if they can be."""
@@ -63,6 +73,8 @@ class Experts(Method):
                 "a client that is alone has no other experts to mix. The report of a federated "
                 "run shows each expert on its own domain."
             )
+        if self._chooses and settings.eval_every > 1:
+            raise InputError("mixing=chosen compares the mixer's rounds. Leave out `eval-every`.")
         if self.prompts == "averaged" and settings.server_data:
             raise InputError("prompts=averaged has no mixer to train. Leave out `server-data`.")
 
@@ -72,7 +84,7 @@ class Experts(Method):
         if self.prompts == "averaged":
             return ExpertMixture(network, self.kind(network, job, sources), 1, None)
         width = classifier(network).get_parameter("weight").shape[1]
-        keys = Keys(sources, width, self.temperature) if self.mixing == "attention" else None
+        keys = Keys(sources, width, self.temperature) if self.mixing != "constant" else None
         return ExpertMixture(network, self.kind(network, job, 1), sources, keys)
 
     def _initialize(self, model: nn.Module) -> None:
@@ -90,7 +102,7 @@ class Experts(Method):
         if self.prompts == "averaged":
             return [head, training("averaged", job.settings.rounds, lambda _: 0)]
         experts = [training("experts", 1, job.clients.index)] if self.prompts == "trained" else []
-        return [head, *experts, _blinded_mixer(model, job, head)]
+        return [head, *experts, _blinded_mixer(model, job, head, idle=int(self._chooses))]
 
 
 @dataclass(frozen=True)
@@ -112,8 +124,11 @@ class FrameExperts(Experts):
         return Frames(job.image_size, self.width)
 
 
-def _blinded_mixer(model: ExpertMixture, job: Job, head: WiredPhase) -> WiredPhase:
-    """An unseen domain has no expert of its own, so in training and validation no image has."""
+def _blinded_mixer(model: ExpertMixture, job: Job, head: WiredPhase, idle: int) -> WiredPhase:
+    """An unseen domain has no expert of its own, so in training and validation no image has.
+
+    In its first `idle` rounds it trains nothing, so that equal weights are scored.
+    """
     trained, count = names_of(model, [model.keys]), len(model.experts)
 
     def finish(images: Any, rows: Tensor) -> Tensor:
@@ -127,10 +142,10 @@ def _blinded_mixer(model: ExpertMixture, job: Job, head: WiredPhase) -> WiredPha
         return replace(queries, finish=finish, beside=partial(_visible, client))
 
     def train(_: nn.Module, trainer: Trainer) -> None:
-        if trained:
+        if trained and trainer._round_in_phase > idle:
             trainer.fit(model, only=trained)
 
-    rounds, mixed = job.settings.rounds if trained else 1, names_of(model, [model.experts])
+    rounds, mixed = idle + job.settings.rounds if trained else 1, names_of(model, [model.experts])
     return mixer_phase(model, job, rounds, mixed, trained, train, reuse, scheduled=False)
 
 
