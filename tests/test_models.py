@@ -142,7 +142,7 @@ def test_a_network_that_caches_weights_in_evaluation_is_scored_with_the_newest(t
         for weights in history:
             bench.load(weights, {})
             scored = bench.evaluate("c00", Turn(round=1, phase="train"), prepared.data["c00"])[1]
-        logits.append(scored.tobytes())
+        logits.append(scored["test"].tobytes())
     assert logits[0] != logits[1] == logits[2]
 
 

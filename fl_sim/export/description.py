@@ -71,3 +71,8 @@ class Description(Origin):
     def oldest_format(self) -> int:
         """A reader of format 1 would ignore these two, and so give other answers."""
         return 2 if self.operating_point or self.preprocessing.interpolation != "bilinear" else 1
+
+    def stored(self) -> dict[str, object]:
+        # Programs pass format 1's `preprocessing` on as arguments, so it gets no further key.
+        newer = {"preprocessing": {"interpolation"}} if self.oldest_format == 1 else None
+        return self.model_dump(mode="json", exclude=newer) | {"format": self.oldest_format}

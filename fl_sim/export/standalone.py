@@ -136,7 +136,7 @@ class ExportedModel(nn.Module):
             {name: t.cpu().numpy() for name, t in self.network.state_dict().items()},
         )
         write_text(folder / _CARD, model_card(about, onnx_error))
-        write_json(folder / _ABOUT, about.model_dump(mode="json") | {"format": about.oldest_format})
+        write_json(folder / _ABOUT, about.stored())
 
 
 def load(folder: str | os.PathLike[str]) -> ExportedModel:
