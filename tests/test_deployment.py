@@ -239,7 +239,9 @@ def test_the_public_port_admits_provisioned_sites_to_the_fleet_routes_and_nothin
 def test_two_sites_on_loopback_reach_the_simulations_bits_and_take_their_models_home(
     programs, tmp_path
 ):
-    data, kits = write_domains(tmp_path / "data", ["a", "b"]), provision(port=(port := free_port()))
+    # With a dozen test images, one tie in a histogram would be half a point of AUC.
+    data = write_domains(tmp_path / "data", ["a", "b"], each=24)
+    kits = provision(port=(port := free_port()))
     Path("clients").mkdir()
     Path("clients/__init__.py").write_text("OURS = True")
     server = programs.start([*FL_SIM, "serve", kits / "server"])

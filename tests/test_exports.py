@@ -154,5 +154,12 @@ def test_onboarding_reports_the_accuracy_of_the_model_that_it_writes(
     assert summary["accuracy_after"] == pytest.approx(
         100 * np.mean([Path(row["path"]).parent.name == row["label"] for row in rows])
     )
-    assert summary["accuracy_after"] > summary["accuracy_before"]
     assert "before" in output
+    if arguments != PREFIX_ARGS:
+        assert summary["accuracy_after"] > summary["accuracy_before"]
+        return
+    # The head of prefix experts is fixed, and their mixer alone cannot learn classes anew.
+    command("export", "run", "--out", "shared")
+    before, after = (load_file(f"{folder}/model.safetensors") for folder in ("shared", "model"))
+    changed = {name for name in before if (before[name] != after[name]).any()}
+    assert changed == {"keys.weight", "keys.bias"}

@@ -106,9 +106,9 @@ def test_arguments_as_text_equal_the_table(arguments):
 
 @pytest.mark.parametrize("name", presets())
 def test_every_preset_is_valid(name):
-    assert resolved(read_settings(name, Path())).method == (
-        name if name in METHODS else "lora" if name == "pretrained" else "fedperfix"
-    )
+    recipes = {"pretrained": "lora", "a2xp-prefix": "a2xp"}
+    expected = name if name in METHODS else recipes.get(name, "fedperfix")
+    assert resolved(read_settings(name, Path())).method == expected
 
 
 def test_every_method_has_a_preset():

@@ -2,6 +2,7 @@ import csv
 import json
 import re
 from pathlib import Path
+from urllib.parse import unquote
 
 import numpy as np
 import pytest
@@ -147,7 +148,9 @@ def test_names_stay_text_in_html_latex_markdown_and_csv(tiny, tmp_path):
         text = page.read_text()
         assert "<b>" not in text
         assert "&lt;b&gt;a&amp;b_1%" in text
-        assert not re.search(r'(src|href)="(?!data:)', text)
+        assert not re.search(r'src="(?!data:)', text)
+        for address in re.findall(r'href="(?!data:|#)([^"]*)', text):
+            assert (page.parent / unquote(address)).is_file()
     assert r"\textless{}b\textgreater{}a\&b\_1\%" in Path("run/table.tex").read_text()
     assert r"| Method | &lt;b&gt;a&amp;b\_1% | =1+1 | Mean |" in Path("run/table.md").read_text()
     assert [row["target"] for row in table()] == ["<b>a&b_1%", "'=1+1"]
