@@ -336,6 +336,7 @@ def test_a_site_never_loads_a_pickle_that_the_server_names(sites, monkeypatch):
 def test_features_are_those_of_transformers_own_classes(repository, side, monkeypatch):
     """It downloads both repositories, and needs `pip install transformers`."""
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setenv("USE_HUB_KERNELS", "0")  # the reference is its plain PyTorch code
     transformers = pytest.importorskip("transformers")
     pixels = torch.randint(256, (2, side, side, 3), dtype=torch.uint8).numpy()
     processor = transformers.AutoImageProcessor.from_pretrained(repository)
