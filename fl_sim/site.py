@@ -14,6 +14,7 @@ from fl_sim.basics.errors import InputError, RunError, suggestion
 from fl_sim.basics.locks import exclusive
 from fl_sim.client.site_state import SiteState
 from fl_sim.data.datasets import copy_dataset
+from fl_sim.data.greys import Greys
 from fl_sim.deployment.kits import SiteKit
 from fl_sim.deployment.node import Node
 from fl_sim.export.exporting import site_model
@@ -31,7 +32,7 @@ class Site:
     `data` is a Dataset of (PIL or uint8 image, label) pairs, or a path that `--data` would take.
     Labels are class names, or indices into `classes` or the Dataset's own `classes`.
     `on_progress` is called, on a background thread, with each entry of the site's log.
-    Further settings are the site's own: `device`, `threads`, `cache_dir`, `data_root`, `bit_depth`.
+    Further settings are the site's own, as `fl-sim site` takes them: `device`, `columns` and so on.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class Site:
                     data,
                     classes,
                     self._state.path / "dataset",
-                    validate(normalize(settings, Path.cwd())).bit_depth,
+                    Greys.of(validate(normalize(settings, Path.cwd()))),
                 )
         self._node = Node(site_kit, self._state, normalize({**settings, "data": data}, Path.cwd()))
         self._node.check_data()

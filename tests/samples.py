@@ -7,6 +7,7 @@ import io
 import json
 import logging
 import re
+import shlex
 import sys
 from pathlib import Path
 from unittest.mock import ANY
@@ -218,3 +219,31 @@ def broken_links(path):
             f'id="{link[1:]}"' in page if link[0] == "#" else (Path(path).parent / link).is_file()
         )
     ]
+
+
+def suggested(text):
+    """The first flags that a message offers, as settings."""
+    words = shlex.split(re.search(r"`(--[^`]+)`", str(text))[1])
+    return {
+        key[2:].replace("-", "_"): one for key, one in zip(words[::2], words[1::2], strict=True)
+    }
+
+
+def as_read(split, *columns):
+    """By each image's path: its class or findings, and its values in the columns."""
+    rows = {}
+    for one in (one for data in split.clients.values() for one in data.values()):
+        multi = split.settings.is_multi_label
+        labels = one.findings(split.classes) if multi else one.labels(split.classes)
+        for index, label in zip(one.indices, labels, strict=True):
+            name = "|".join(np.array(split.classes)[label > 0]) if multi else split.classes[label]
+            further = [one.cache.columns[column][index] for column in columns]
+            rows[one.cache.describe(index)] = (name, *further) if columns else name
+    return rows
+
+
+def write_picture(path, label=0):
+    """A different one for each path."""
+    (path := Path(path)).parent.mkdir(parents=True, exist_ok=True)
+    rng = np.random.default_rng(list(str(path).encode()))
+    Image.fromarray(picture(label, rng)).save(path, "PNG")

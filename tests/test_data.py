@@ -1,3 +1,5 @@
+import hashlib
+import http.server
 import io
 import json
 import os
@@ -5,6 +7,7 @@ import pickle
 import shutil
 import struct
 import sys
+import threading
 import zipfile
 import zlib
 from pathlib import Path
@@ -26,13 +29,14 @@ from samples import (
 import fl_sim
 from fl_sim.basics import limits
 from fl_sim.data.decoding import decode
+from fl_sim.data.greys import Greys
 
 RAMP = np.arange(64, dtype=np.uint8).reshape(8, 8) * 4
 
 
 def decoded(image, form, bit_depth=16, **options):
     image.save(file := io.BytesIO(), form, **options)
-    return np.asarray(decode(io.BytesIO(file.getvalue()), bit_depth).image)
+    return np.asarray(decode(io.BytesIO(file.getvalue()), Greys(bit_depth)).image)
 
 
 def write_rotated(image, path):
@@ -104,31 +108,6 @@ def test_a_cmyk_jpeg_keeps_its_colours():
     )
 
 
-def dicom(values, photometric="MONOCHROME2", **tags):
-    pydicom = pytest.importorskip("pydicom")
-    scan = pydicom.Dataset()
-    scan.SOPClassUID, scan.SOPInstanceUID = pydicom.uid.SecondaryCaptureImageStorage, "1.2.3"
-    scan.set_pixel_data(values.astype(np.uint16), photometric, 12)
-    scan.update(tags)
-    scan.save_as(file := io.BytesIO(), enforce_file_format=True)
-    return io.BytesIO(file.getvalue())
-
-
-def test_dicom_is_scaled_windowed_and_inverted_as_its_tags_say():
-    def grey(file):
-        return np.asarray(decode(file).image)[0, :, 0].tolist()
-
-    values = np.array([[0, 1000, 1051, 4095]])
-    assert grey(dicom(values)) == [0, 62, 65, 255]
-    assert grey(dicom(values, "MONOCHROME1")) == [255, 193, 190, 0]
-    assert grey(
-        dicom(values, RescaleSlope=1, RescaleIntercept=-1000, WindowCenter=128, WindowWidth=256)
-    ) == [0, 0, 51, 255]
-    assert decode(dicom(values, BitsStored=16, HighBit=15)).deep_peak == 4095
-    with pytest.raises(Exception, match="2 frames"):
-        decode(dicom(np.zeros((2, 4, 4))))
-
-
 def test_mixed_sizes_are_resized_and_a_missing_class_shifts_no_label(tmp_path):
     write_classes(tmp_path / "data/a", side=50)
     write_classes(tmp_path / "data/b", classes=("dot", "ring"), side=9)
@@ -161,12 +140,6 @@ def test_a_folder_named_in_a_windows_encoding_is_the_same_class(tiny, tmp_path):
     write_classes(tmp_path / "data/b", seed=1, classes=(os.fsdecode(b"b\xe9nin"), "mole"))
     assert split_of(data="data", clients=2).classes == ("bénin", "mole")
     assert fl_sim.run(**tiny | {"data": "data"})["status"] == "completed"
-
-
-def test_folders_that_look_like_class_and_patient_are_pointed_out(tmp_path):
-    write_classes(tmp_path / "data/benign", classes=("ada", "bo"))
-    write_classes(tmp_path / "data/mole", seed=1, classes=("cy", "di"))
-    assert "<class>/<patient>/" in split_of(data="data", clients=2).warnings[0]
 
 
 def test_a_changed_file_invalidates_the_cache_and_an_unchanged_one_is_not_decoded(
@@ -304,7 +277,12 @@ def test_medmnist_loads_through_its_package_and_pools_its_splits_unless_told(tin
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("chestmnist", "multi-label"), ("organmnist3d", "3D"), ("brestmnist", "'breastmnist'")],
+    [
+        ("chestmnist", "--task multi-label"),
+        ("breastmnist_100", "28, 64, 128, 224"),
+        ("organmnist3d", "3D"),
+        ("brestmnist", "'breastmnist'"),
+    ],
 )
 def test_other_medmnist_sets_are_refused_before_any_download(name, cause):
     with pytest.raises(fl_sim.InputError, match=cause):
@@ -333,3 +311,73 @@ def test_cifar_loads_through_torchvision(name, monkeypatch):
 def test_a_manifest_over_the_row_limit_is_refused():
     Path("long.csv").write_text("path,label\n" + "a,b\n" * (limits.TABLE_ROWS + 100))
     assert "long.csv has more rows than the limit" in command("data", "--data", "long.csv")[2]
+
+
+def test_damaged_images_can_be_listed_and_left_out(tiny):
+    write_domains(Path("data"))
+    clean = fl_sim.run(**tiny | {"data": "data", "out": "clean"})
+    for name in ("art/bar/a.png", "toon/only damaged/b.jpg", "toon/ring/c.png"):
+        Path("data", name).parent.mkdir(exist_ok=True)
+        Path("data", name).write_bytes(b"\x89PNG")
+    assert "`skip-unreadable`" in command("run", *flags(tiny | {"data": "data"}))[2]
+    status, _, errors = command("run", *flags(tiny | {"data": "data"}), "--skip-unreadable")
+    assert status == 0
+    assert "skipped 3 of the 99 images" in errors and "toon/ring/c.png: not a PNG" in errors
+    assert outcome("run")["tensors"] == outcome("clean")["tensors"]
+    warnings = json.loads(Path("run/summary.json").read_text())["warnings"]
+    assert len(warnings) == len(clean["warnings"]) + 1 and "3 of the 99" in warnings[0]
+    Path("split.csv").write_text("index,client\n0,a")
+    with pytest.raises(fl_sim.InputError, match="would shift"):
+        split_of(data="data", skip_unreadable=True, partition="split.csv")
+
+
+def test_a_disk_too_small_for_the_cache_is_refused_before_it_fills(monkeypatch):
+    write_classes(Path("data"), each=200)
+    usage = shutil.disk_usage(".")._replace(free=600 * 8 * 8 * 3 - 1)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    status, _, errors = command("data", "--data", "data", "--cache-dir", "cache")
+    assert status == 2 and "`cache-dir`" in errors
+    assert not list(Path("cache").rglob("pixels.u8"))
+    usage = usage._replace(free=usage.free + 1)
+    assert command("data", "--data", "data", "--cache-dir", "cache", "--json")[0] == 0
+
+
+@pytest.fixture
+def this_folder(monkeypatch):
+    """Its address, on loopback."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with http.server.HTTPServer(("127.0.0.1", 0), http.server.SimpleHTTPRequestHandler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_a_larger_medmnist_size_is_downloaded_again_after_an_interruption(this_folder, monkeypatch):
+    from medmnist import INFO
+
+    images = np.random.default_rng(0).integers(256, size=(20, 64, 64), dtype=np.uint8)
+    arrays = {"images": images, "labels": LABELS[:, None]}
+    splits = ("train", "val", "test")
+    np.savez("whole.npz", **{f"{s}_{key}": one for s in splits for key, one in arrays.items()})
+    whole, served = Path("whole.npz").read_bytes(), Path("served")
+    published = {"url_64": f"{this_folder}/served", "MD5_64": hashlib.md5(whole).hexdigest()}
+    monkeypatch.setitem(INFO, "breastmnist", INFO["breastmnist"] | published)
+    settings = {"data": "breastmnist_64", "data_root": ".", "clients": 2}
+    for file in (served, Path("breastmnist_64.npz")):
+        file.write_bytes(whole[:5000])
+    with pytest.raises(fl_sim.InputError, match="cannot be downloaded"):
+        split_of(**settings)
+    served.write_bytes(whole)
+    split = split_of(**settings)
+    assert split.classes == ("malignant", "normal, benign")
+    assert np.array_equal(split.clients["c00"]["train"].cache.pixels[:20, ..., 0], images)
+
+
+def test_a_folder_with_the_name_of_a_larger_size_is_still_that_folder():
+    assert split_of(data=str(write_classes(Path("pathmnist_64"))), clients=2).classes == CLASSES
+
+
+def test_every_run_says_what_it_takes_for_its_classes(tiny, domains):
+    errors = command("run", *flags(tiny | {"data": domains, "partition": "domain"}))[2]
+    counts = "72 training, 0 validation and 24 test images"
+    assert f"{counts}, in 3 classes: bar (32), dot (32), ring (32)" in errors

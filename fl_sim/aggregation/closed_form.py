@@ -21,7 +21,7 @@ _TEMPERATURES = tuple(2 ** (step / 2) for step in range(-10, 17))
 _SMOOTHINGS = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 _UNVALIDATED = (0.5, 1.0, 0.3)
 # The logit of a class with no training image. The others' mean is 0, so it never wins.
-_NEVER = -30.0
+NEVER = -30.0
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,10 @@ class HeadRule:
     def statistics(self, features: np.ndarray, labels: np.ndarray, classes: int) -> Tensors:
         z, sums = features.astype(np.float64), np.zeros((classes, features.shape[1]))
         np.add.at(sums, labels, z)
-        return {"products": z.T @ z, "sums": sums, "counts": np.bincount(labels, minlength=classes)}
+        return {"products": z.T @ z, "sums": sums, "counts": self.counts(labels, classes)}
+
+    def counts(self, labels: np.ndarray, classes: int) -> np.ndarray:
+        return np.bincount(labels, minlength=classes)
 
     def losses(
         self, held: Tensors, features: np.ndarray, labels: np.ndarray, own_counts: np.ndarray
@@ -78,7 +81,7 @@ class HeadRule:
 
         They are taken with a prior even if the head gets none, or they would not measure its fit.
         """
-        known = held["log_prior"][labels] > _NEVER
+        known = held["log_prior"][labels] > NEVER
         z, labels = features[known].astype(np.float64), labels[known]
         _, temperatures, smoothings = self.grid
         priors = [self.own_log_prior(held, own_counts, smoothing) for smoothing in smoothings]
@@ -96,14 +99,13 @@ class HeadRule:
         if self.prior != "own":
             return held["log_prior"]
         smoothed = np.log((counts + smoothing) / (counts + smoothing).sum())
-        return np.where(held["log_prior"] > _NEVER, smoothed, _NEVER)
+        return np.where(held["log_prior"] > NEVER, smoothed, NEVER)
 
     def solved(self, held: Tensors, step: str) -> Tensors:
         """What follows once the sums of the step's tensors are in `held`."""
         held = {name: tensor.astype(np.float64) for name, tensor in held.items()}
         if step == "statistics":
-            shares = held["counts"] / held["counts"].sum()
-            held["log_prior"] = np.where(shares > 0, np.log(shares.clip(1e-300)), _NEVER)
+            held["log_prior"] = self._log_prior(held["counts"])
             held["candidates"] = self._candidates(held["products"], held["sums"], held["counts"])
         if held["losses"].any():
             place = np.unravel_index(held["losses"].argmin(), held["losses"].shape)
@@ -119,9 +121,13 @@ class HeadRule:
         held["head"] = held["candidates"][place[0]] / held["choice"][1]
         prior = held["log_prior"]
         held["head"][:, -1] += (
-            np.where(prior > _NEVER, 0, _NEVER) if self.prior == "none" else prior
+            np.where(np.abs(prior) < -NEVER, 0, prior) if self.prior == "none" else prior
         )
         return {name: tensor.astype(np.float32) for name, tensor in held.items()}
+
+    def _log_prior(self, counts: np.ndarray) -> np.ndarray:
+        shares = counts / counts.sum()
+        return np.where(shares > 0, np.log(shares.clip(1e-300)), NEVER)
 
     def _candidates(self, products: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """One eigendecomposition serves every shrinkage."""

@@ -13,6 +13,9 @@ from fl_sim.basics.tensor_files import Tensors, checksum, save_tensors
 from fl_sim.client.history import SNAPSHOT
 from fl_sim.client.site_state import SiteState
 from fl_sim.client.storage import Storage
+from fl_sim.data.cache import ImageCache
+from fl_sim.data.checks import grey_span
+from fl_sim.data.layout_doubts import CLASSES_LIKE_PATIENTS
 from fl_sim.data.partitions.dealing import partition_site
 from fl_sim.data.selections import ClientData, count, load_selections, save_selections, select
 from fl_sim.methods.registry import methods
@@ -20,6 +23,7 @@ from fl_sim.models.own_network import is_own
 from fl_sim.protocol.messages import Report, Survey, Task
 from fl_sim.protocol.plan import Job
 from fl_sim.protocol.wires import FlatWire
+from fl_sim.settings.fields import LOCAL_DEFAULTS, Settings, validate
 from fl_sim.settings.values import is_pickle
 from fl_sim.training.fingerprints import fingerprint, specs_digest, weights_fingerprint
 from fl_sim.training.inputs import open_for_model
@@ -34,7 +38,12 @@ def localized(job: Job, state: SiteState) -> Job:
     if is_own(job.settings.model):
         raise InputError(f"this site builds only timm's networks, not '{job.settings.model}'.")
     job = job.with_files_in(Path(about["kit"]) / "weights")
-    settings = job.settings.model_copy(update=about["settings"])
+    own = validate(about["settings"])
+    if "task" in about["settings"] and own.task != job.settings.task:
+        raise InputError(f"this site's task is {own.task}, and the run's is {job.settings.task}.")
+    # Whatever the server sends, it chooses no column: any could hold the patients' names.
+    update = LOCAL_DEFAULTS | {key: getattr(own, key) for key in about["settings"]}
+    settings = job.settings.model_copy(update=update)
     return job.model_copy(update={"settings": settings, "method_root": about["imports"]})
 
 
@@ -43,6 +52,13 @@ def split_site(job: Job, name: str) -> ClientData:
     return select(
         images, partition_site(images.samples(job.settings.keep_splits), name, job.settings)
     )
+
+
+def refuse_patients_as_classes(images: ImageCache, settings: Settings) -> None:
+    """A site's class names go to the server."""
+    for note in images.notes:
+        if note.startswith(CLASSES_LIKE_PATIENTS):
+            raise InputError(f"{settings.data}: {note}")
 
 
 def site_data(job: Job, name: str, folder: Path) -> ClientData:
@@ -102,10 +118,13 @@ class SiteStorage(Storage):
         with self._errors_kept_here():
             if bench is None:
                 images, side = open_for_model(self.job.settings)
+                refuse_patients_as_classes(images, self.job.settings)
                 return Survey(classes=tuple(images.classes), image_size=side)
             data = split_site(self.job, self._name)
         return Survey(
+            classes=tuple(data["train"].cache.classes),
             holding=count(data),
+            grey_span=grey_span(data),
             images=fingerprint(data),
             layout=specs_digest(bench.specs),
             weights=weights_fingerprint(bench.method, self.job),

@@ -20,6 +20,9 @@ def estimate(name: str, sites: Sites) -> Estimate | None:
     """Over all the sites' images, but for the AUC, which compares images within a site."""
     if name == "auc":
         return scores.auc(*sites)
+    paired = [one for one in sites if isinstance(one, Predictions)]
+    if paired and paired[0].is_multi_label:
+        return scores.HEADLINES[name](Predictions.joined(paired))
     tables = {key: np.sum([one.table(key) for one in sites], 0) for key in ("confusion", "moments")}
     return scores.HEADLINES[name](Sums(tables))
 
@@ -48,6 +51,10 @@ def difference(name: str, ours: Sites, theirs: Sites) -> Estimate | None:
 def _telling_patients(name: str, sites: Sites) -> float:
     """A score that weighs classes alike rests on those outside the commonest."""
     counts = np.array([site.counts / site.patient_size for site in sites])
+    if sites[0].is_multi_label:  # each finding's rarer side, though a patient counts once
+        patients = np.array([[site.images / site.patient_size] for site in sites])
+        rarer = np.minimum(counts, patients - counts).sum()
+        return float(patients.sum() if name == "accuracy" else min(rarer, patients.sum()))
     if name == "auc":  # a site ranks only its own
         return float(np.sum(counts.sum(axis=1) - counts.max(axis=1)))
     return float(counts.sum() - (name != "accuracy") * counts.sum(axis=0).max())
@@ -88,20 +95,12 @@ def _bootstrap(influences: np.ndarray) -> np.ndarray:
 
 
 def _accuracy(sites: Sequence[Predictions]) -> np.ndarray:
-    hits = np.concatenate([site.predicted == site.labels for site in sites])
+    hits = np.concatenate([site.hits for site in sites])
     return scores.deviations(hits, np.array(len(hits)), hits.mean(), hits.mean())
-
-
-def _balanced_accuracy(sites: Sequence[Predictions]) -> np.ndarray:
-    hits = np.concatenate([site.predicted == site.labels for site in sites])
-    labels = np.unique(np.concatenate([site.labels for site in sites]), return_inverse=True)[1]
-    recalls = np.bincount(labels, hits) / (counts := np.bincount(labels))
-    own = scores.deviations(hits, counts[labels], recalls[labels], recalls.mean())
-    return np.asarray(own / len(counts))
 
 
 _INFLUENCES: dict[str, Callable[[Sequence[Predictions]], np.ndarray]] = {
     "accuracy": _accuracy,
-    "balanced_accuracy": _balanced_accuracy,
+    "balanced_accuracy": scores.balanced_influences,
     "auc": scores.auc_influences,
 }

@@ -18,12 +18,13 @@ class ClassScores(Record):
     npv: Estimate | None
     auc: Estimate | None
     called: dict[str, int]
-    """Its row of the confusion matrix, without the zeros."""
+    """Its row of the confusion matrix, without the zeros. A finding has none."""
 
 
 class Assessment(Record):
     images: int
     from_sums: bool
+    multi_label: bool = False
     accuracy: Estimate | None
     balanced_accuracy: Estimate | None
     auc: Estimate | None
@@ -34,18 +35,19 @@ class Assessment(Record):
 
 def assess(evidence: Evidence, classes: Sequence[str]) -> Assessment:
     confusion, moments = evidence.table("confusion"), evidence.table("moments")
-    outcomes, present = scores.outcomes(confusion), confusion.any(axis=0) | confusion.any(axis=1)
+    outcomes, multi_label = evidence.outcomes, evidence.is_multi_label
     per_class = {
         classes[label]: ClassScores(
-            images=confusion[label].sum(),
+            images=evidence.counts[label],
             **scores.rates(outcomes[label], moments[label]),
             auc=scores.auc(evidence, labels=[label]),
-            called={classes[at]: confusion[label, at] for at in confusion[label].nonzero()[0]},
+            called={} if multi_label else _called(confusion[label], classes),
         )
-        for label in np.flatnonzero(present).tolist()
+        for label in np.flatnonzero(outcomes[:, :3].any(axis=1)).tolist()
     }
     return Assessment(
-        images=confusion.sum(),
+        images=evidence.images,
+        multi_label=multi_label,
         from_sums=not isinstance(evidence, Predictions),
         accuracy=scores.accuracy(evidence),
         balanced_accuracy=scores.balanced_accuracy(evidence) if evidence.rankable() else None,
@@ -53,3 +55,7 @@ def assess(evidence: Evidence, classes: Sequence[str]) -> Assessment:
         calibration_error=scores.calibration_error(evidence),
         per_class=per_class,
     )
+
+
+def _called(row: np.ndarray, classes: Sequence[str]) -> dict[str, int]:
+    return {classes[at]: row[at] for at in row.nonzero()[0].tolist()}

@@ -30,19 +30,34 @@ class Evidence(ABC):
     def ranking(self, label: int) -> Ranking: ...
 
     @property
+    def is_multi_label(self) -> bool:
+        return self.table("confusion").ndim == 3
+
+    @property
+    def is_binary(self) -> bool:
+        return len(self.counts) == 2 and not self.is_multi_label
+
+    @cached_property
+    def outcomes(self) -> np.ndarray:
+        return tallies.outcomes(self.table("confusion"))
+
+    @cached_property
     def counts(self) -> np.ndarray:
         """The images of each class."""
-        counts: np.ndarray = self.table("confusion").sum(axis=1)
-        return counts
+        return np.asarray(self.outcomes[:, 0] + self.outcomes[:, 1])
+
+    @property
+    def images(self) -> int:
+        return int(self.outcomes[0].sum())
 
     @property
     def patient_size(self) -> float:
         """The number of images that an image's patient has, on average."""
-        return float(self.table("moments")[-1].sum() / self.counts.sum())
+        return float(self.table("moments")[0].sum() / self.images)
 
     def rankable(self) -> list[int]:
         """The classes that have both images of their own and others."""
-        return np.flatnonzero((self.counts > 0) & (self.counts < self.counts.sum())).tolist()
+        return np.flatnonzero((self.counts > 0) & (self.counts < self.images)).tolist()
 
 
 @dataclass(frozen=True)
@@ -70,18 +85,24 @@ class Predictions(Evidence):
         names = [one.name for one in fields(cls)]
         return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in names))
 
+    @property
+    def is_multi_label(self) -> bool:
+        return self.labels.ndim == 2
+
     @cached_property
     def logs(self) -> np.ndarray:
-        return tallies.log_probabilities(self.logits)
+        return tallies.log_probabilities(self.logits, self.is_multi_label)
 
     @cached_property
     def predicted(self) -> np.ndarray:
-        predicted: np.ndarray = self.logits.argmax(axis=1)
-        return predicted
+        return tallies.predictions(self.logits, self.is_multi_label)
 
-    @cached_property
-    def counts(self) -> np.ndarray:
-        return np.bincount(self.labels, minlength=self.logits.shape[1])
+    @property
+    def hits(self) -> np.ndarray:
+        """The share of each image's answers that are right."""
+        return np.asarray(
+            (self.predicted == self.labels).reshape(len(self.labels), -1).mean(axis=1)
+        )
 
     @cached_property
     def _moments(self) -> np.ndarray:
@@ -94,7 +115,7 @@ class Predictions(Evidence):
 
     def ranking(self, label: int) -> Ranking:
         levels, level = np.unique(self.logs[:, label], return_inverse=True)
-        cells = np.bincount(2 * level + (self.labels == label), minlength=2 * len(levels))
+        cells = np.bincount(2 * level + tallies.has(self.labels, label), minlength=2 * len(levels))
         return Ranking(np.exp(levels), cells[0::2], cells[1::2])
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from fl_sim.clinical.evidence import Evidence, Predictions
 from fl_sim.clinical.intervals import Estimate, Z, share_and_size, wilson
-from fl_sim.objectives.tallies import CONFIDENCE_UNITS, OUTCOMES
+from fl_sim.objectives.tallies import CONFIDENCE_UNITS, OUTCOMES, has
 
 # The outcome that each counts, and the one that it is counted against.
 RATES = {
@@ -16,13 +16,6 @@ RATES = {
     "ppv": ("tp", "fp"),
     "npv": ("tn", "fn"),
 }
-
-
-def outcomes(confusion: np.ndarray) -> np.ndarray:
-    """Shaped (classes, OUTCOMES)."""
-    hits, actual, called = confusion.diagonal(), confusion.sum(axis=1), confusion.sum(axis=0)
-    rest = confusion.sum() - actual - called + hits
-    return np.column_stack([hits, actual - hits, called - hits, rest])
 
 
 def rates(counts: np.ndarray, moments: np.ndarray) -> dict[str, Estimate | None]:
@@ -35,25 +28,48 @@ def rates(counts: np.ndarray, moments: np.ndarray) -> dict[str, Estimate | None]
 
 
 def by_class(evidence: Evidence) -> list[dict[str, Estimate | None]]:
-    counts, moments = outcomes(evidence.table("confusion")), evidence.table("moments")
+    counts, moments = evidence.outcomes, evidence.table("moments")
     return [rates(own, moments[label]) for label, own in enumerate(counts)]
 
 
 def accuracy(evidence: Evidence) -> Estimate | None:
-    hits = evidence.table("confusion").trace()
-    counts = np.array([hits, evidence.counts.sum() - hits])
+    confusion = evidence.table("confusion")
+    hits = confusion.trace(axis1=-2, axis2=-1).sum()
+    counts = np.array([hits, confusion.sum() - hits])
     share = share_and_size(counts, evidence.table("moments")[-1], 0, 1)
     return wilson(*share) if share else None
 
 
 def balanced_accuracy(evidence: Evidence) -> Estimate | None:
-    counts, moments = outcomes(evidence.table("confusion")), evidence.table("moments")
-    recalls = [share_and_size(own, moments[label], 0, 1) for label, own in enumerate(counts)]
+    counts, moments = evidence.outcomes, evidence.table("moments")
+    labels = evidence.rankable() if evidence.is_multi_label else range(len(counts))
+    sides = ((0, 1), (3, 2))[: 1 + evidence.is_multi_label]
+    recalls = [share_and_size(counts[at], moments[at], *side) for at in labels for side in sides]
+    if not any(recalls):
+        return None
     shares, sizes = np.array([one for one in recalls if one]).T
     # Half an image of each kind, or a class that is all right or all wrong would seem certain.
     softened = (shares * sizes + 0.5) / (sizes + 1)
     variance = np.sum(softened * (1 - softened) / sizes) / len(shares) ** 2
+    if evidence.is_multi_label and isinstance(evidence, Predictions):  # findings go together
+        sums = by_patient(evidence.patients, balanced_influences([evidence]))
+        variance = max(variance, sums @ sums)
+    elif evidence.is_multi_label:  # sums do not tell how far, so take it that they do wholly
+        variance *= len(labels)
     return wilson(shares.mean(), softened.mean() * (1 - softened.mean()) / variance)
+
+
+def balanced_influences(sites: Sequence[Predictions]) -> np.ndarray:
+    """How far each image moves the balanced accuracy, which is a mean of recalls."""
+    labels = np.concatenate([site.labels for site in sites])
+    hits = np.concatenate([site.predicted for site in sites]) == labels
+    if labels.ndim == 2:  # each finding has two kinds of image
+        both = labels.any(axis=0) & ~labels.all(axis=0)
+        hits, labels = hits[:, both], labels[:, both] + 2 * np.arange(both.sum())
+    kinds = np.unique(labels.ravel(), return_inverse=True)[1]
+    recalls = np.bincount(kinds, hits.ravel()) / (counts := np.bincount(kinds))
+    own = deviations(hits.ravel(), counts[kinds], recalls[kinds], recalls.mean())
+    return np.asarray(own.reshape(len(hits), -1).sum(axis=1) / len(counts))
 
 
 def auc(*sites: Evidence, labels: Sequence[int] | None = None) -> Estimate | None:
@@ -67,13 +83,13 @@ def auc(*sites: Evidence, labels: Sequence[int] | None = None) -> Estimate | Non
         sums = by_patient(patients, _by_image(images, effects))
         variance = float(sums @ sums)
     else:  # sums do not tell how a patient's images agree, so take it that they all do
-        variance = _overlap(weights) * sum(
+        variance = _overlap(weights, sites) * sum(
             site.patient_size * np.sum(np.stack(site.ranking(label)[1:]) * effect**2)
             for site, own in zip(sites, effects, strict=True)
             for label, effect in own.items()
         )
     # No area varies more than a share of the smaller side would.
-    sides = [np.minimum(s.counts, s.counts.sum() - s.counts) / s.patient_size for s in sites]
+    sides = [np.minimum(s.counts, s.images - s.counts) / s.patient_size for s in sites]
     least = float(np.sum(sides, axis=0)[weights.any(axis=0)].min())
     size = area * (1 - area) / variance if variance > 1e-15 else least
     return wilson(area, max(size, least))
@@ -111,7 +127,7 @@ def _by_image(sites: Sequence[Predictions], effects: list[dict[int, np.ndarray]]
     for site, own, influence in zip(sites, effects, influences, strict=True):
         for label, effect in own.items():
             level = np.unique(site.logs[:, label], return_inverse=True)[1]
-            influence += effect[(site.labels == label).astype(int), level]
+            influence += effect[has(site.labels, label).astype(int), level]
     return np.concatenate(influences)
 
 
@@ -123,17 +139,19 @@ def beats_chance(*sites: Evidence) -> bool:
     weights, variance = _pair_weights(sites), 0.0
     if not (area := auc(*sites)):
         return False
+    if sites[0].is_multi_label:
+        return area.low > 50
     for site, own in zip(sites, weights, strict=True):
-        total = site.counts.sum()
+        total = site.images
         pairs = (site.counts * (total - site.counts)).clip(1)
         variance += site.patient_size * np.sum(own**2 * (total + 1) / (12 * pairs))
-    return bool(area.value / 100 - 0.5 > Z * np.sqrt(variance * _overlap(weights)))
+    return bool(area.value / 100 - 0.5 > Z * np.sqrt(variance * _overlap(weights, sites)))
 
 
 def _pair_weights(sites: Sequence[Evidence], labels: Sequence[int] | None = None) -> np.ndarray:
     """Shaped (sites, classes). They sum to 1, and each class that can be ranked counts alike."""
     counts = np.array([site.counts for site in sites], float)
-    totals = counts.sum(axis=1, keepdims=True)
+    totals = np.array([[site.images] for site in sites], float)
     pairs = counts * (totals - counts) / (totals + 1)
     if labels is not None:
         pairs *= np.isin(np.arange(counts.shape[1]), labels)
@@ -141,10 +159,13 @@ def _pair_weights(sites: Sequence[Evidence], labels: Sequence[int] | None = None
     return weights
 
 
-def _overlap(weights: np.ndarray) -> float:
-    """The classes' areas come from the same images. Of two classes, they are one and the same."""
+def _overlap(weights: np.ndarray, sites: Sequence[Evidence]) -> float:
+    """The classes' areas come from the same images. Of two classes, they are one and the same.
+
+    Findings may all go together, and sums cannot tell.
+    """
     classes = int(weights.any(axis=0).sum())
-    return classes / max(1, classes - 1)
+    return classes if sites[0].is_multi_label else classes / max(1, classes - 1)
 
 
 def _placements(site: Evidence, label: int) -> tuple[float, np.ndarray, np.ndarray]:

@@ -8,7 +8,7 @@ from scipy.special import expit, logit
 
 from fl_sim.clinical.evidence import Evidence, Predictions
 from fl_sim.clinical.intervals import Estimate, wilson
-from fl_sim.clinical.scores import outcomes, rates
+from fl_sim.clinical.scores import rates
 from fl_sim.objectives import tallies
 from fl_sim.protocol.plan import Record
 
@@ -50,7 +50,7 @@ def operating_point(
 def _rates_at(evidence: Evidence, label: int, threshold: float) -> Rates:
     if isinstance(evidence, Predictions):
         called = np.where(np.exp(evidence.logs[:, label]) >= threshold, label, 1 - label)
-        counts = outcomes(tallies.confusion(called, evidence.labels, 2))[label]
+        counts = tallies.outcomes(tallies.confusion(called, evidence.labels, 2))[label]
         exact = rates(counts, tallies.moments(called, evidence.labels, evidence.patients, 2)[label])
         return {name: exact[name] for name in ("sensitivity", "specificity")}
     probabilities, others, own = evidence.ranking(label)

@@ -130,20 +130,20 @@ def _what_to_deploy(outcome: Outcome) -> str:
 
 def _found(winner: Run) -> str:
     assert winner.findings
-    confusion, classes = winner.findings.overall.table("confusion"), winner.findings.classes
+    overall, classes = winner.findings.overall, winner.findings.classes
+    hits = overall.outcomes[:, 0]
     if len(classes) > _MOST_CLASSES_IN_WORDS:
-        return f"it is right on {confusion.trace():,} of {confusion.sum():,}"
-    counts = zip(confusion.diagonal(), confusion.sum(axis=1), classes, strict=True)
+        share = f"{hits.sum():,} of {overall.counts.sum():,}"
+        return f"it finds {share} findings" if overall.is_multi_label else f"it is right on {share}"
+    counts = zip(hits, overall.counts, classes, strict=True)
     return "it finds " + " and ".join(f"{hit} of {n} “{name}”" for hit, n, name in counts if n)
 
 
 def _reservation(winner: Run) -> str:
     assert winner.findings
-    confusion = winner.findings.overall.table("confusion")
-    if never := int((confusion.any(axis=1) & ~confusion.any(axis=0)).sum()):
-        return (
-            f" It is not ready, though: it never predicts {never} of the {len(confusion)} classes."
-        )
+    tp, fn, fp, _ = winner.findings.overall.outcomes.T
+    if never := int(((fn > 0) & (tp + fp == 0)).sum()):
+        return f" It is not ready, though: it never predicts {never} of the {len(tp)} classes."
     return " Read the warnings first." if winner.summary["warnings"] else ""
 
 
@@ -175,7 +175,7 @@ def _how_sure(outcome: Outcome) -> str:
     unranked = [site for site, one in found.clients.items() if not one.rankable()]
     grouped = found.overall.patient_size > 1
     return (
-        f"The ranges are 95% intervals from {found.overall.counts.sum():,} test images, "
+        f"The ranges are 95% intervals from {found.overall.images:,} test images, "
         + "counting each patient's together, " * grouped
         + "which no choice has seen. Each candidate was trained once, and another seed or a new "
         "site may differ by more."

@@ -103,7 +103,11 @@ def _candidates(outcome: Outcome) -> list[Part]:
     scored = {name_of(run): score for run in done if (score := outcome.score(run))}
     if not scored:
         return [table]
-    chance = 50 if outcome.score_name == "auc" else 100 / len(outcome.winner.plan.job.classes)
+    chance = (
+        50
+        if outcome.score_name == "auc" or settings.is_multi_label
+        else 100 / len(outcome.winner.plan.job.classes)
+    )
     picture = clinical_plots.intervals(scored, f"test {words}, %", chance)
     note = (
         "The grey line is guessing. Two intervals can overlap though one candidate is surely "

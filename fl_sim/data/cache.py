@@ -74,6 +74,15 @@ class ImageCache:
         return self._index[0]["labels"]
 
     @property
+    def findings(self) -> np.ndarray | None:
+        """If it is multi-label: ones and zeros, shaped (images, classes)."""
+        return self._index[0].get("findings")
+
+    @property
+    def left_out(self) -> int:
+        return int(self._index[1].get("left_out", 0))
+
+    @property
     def digests(self) -> np.ndarray:
         return self._index[0]["digests"]
 
@@ -143,7 +152,9 @@ def _build(source: Source, folder: Path) -> None:
     # Appended, not mapped, so that memory stays flat however large the cache grows.
     with (folder / _PIXELS).open("wb") as file:
         for chunk in map(np.ascontiguousarray, chunks):
-            file.write(chunk.data)
+            if not digests:
+                _require_room(folder, len(listing.labels) * math.prod(chunk.shape[1:]))
+            file.write(chunk.ravel().data)
             for image in chunk:
                 digests += _image_digest(image.data)
     sync(folder / _PIXELS)
@@ -153,10 +164,22 @@ def _build(source: Source, folder: Path) -> None:
         "splits": listing.splits.astype(np.int64),
         "digests": np.frombuffer(digests, "<i8"),
     }
+    if listing.findings is not None:
+        index["findings"] = listing.findings
     about = {
+        "left_out": listing.left_out,
         "shape": [len(listing.labels), *chunk.shape[1:]],
         "classes": listing.classes,
         "notes": listing.notes,
         "official_splits": source.official_splits,
     }
     save_tensors(folder / _INDEX, index, about)  # last: it marks the cache as whole
+
+
+def _require_room(folder: Path, size: int) -> None:
+    if size > (free := shutil.disk_usage(folder).free):
+        raise InputError(
+            f"the decoded images need {size / 2**30:,.2f} GiB, and {folder.parents[1]} has "
+            f"{free / 2**30:,.2f} GiB free. Point `cache-dir` to a larger disk, or lower "
+            "`image-size`."
+        )

@@ -1,10 +1,11 @@
 """Things about a split that do not stop training, but that its results depend on."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from fl_sim.basics.errors import listing
+from fl_sim.data.pixel_doubts import FEWEST_GREY_LEVELS, typical_span
 from fl_sim.data.selections import ClientData
 from fl_sim.protocol.plan import SERVER
 
@@ -36,7 +37,7 @@ def find_missing_classes(
     missing = {
         name: [
             classes[label]
-            for label in np.setdiff1d(range(len(classes)), data["train"].labels(classes))
+            for label in np.setdiff1d(range(len(classes)), data["train"].of_each_class(classes)[1])
         ]
         for name, data in clients.items()
         if name != SERVER
@@ -57,4 +58,18 @@ def warnings_about(clients: dict[str, ClientData]) -> list[str]:
         warnings.append(
             f"these clients have no test images, and get no accuracy: {listing(untested)}."
         )
-    return warnings
+    spans = {name: grey_span(data) for name, data in clients.items() if name != SERVER}
+    return warnings + about_grey_levels(spans)
+
+
+def grey_span(data: ClientData) -> int:
+    return typical_span(data["train"].cache.pixels, data["train"].indices)
+
+
+def about_grey_levels(spans: Mapping[str, int]) -> list[str]:
+    flat = [name for name, span in spans.items() if span < FEWEST_GREY_LEVELS]
+    return [
+        f"the images of {listing(flat)} typically span under {FEWEST_GREY_LEVELS} of the 256 grey "
+        "levels, so little can be learned from them. If they are DICOM or 16-bit, set `window` "
+        "to the centre and width of the values that matter."
+    ] * bool(flat)

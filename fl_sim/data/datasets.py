@@ -19,7 +19,8 @@ from fl_sim.basics import limits
 from fl_sim.basics.errors import InputError
 from fl_sim.basics.files import writing
 from fl_sim.basics.names import file_name
-from fl_sim.data.decoding import UnreadableImageError, from_memory
+from fl_sim.data.decoding import from_memory
+from fl_sim.data.greys import Greys, UnreadableImageError
 from fl_sim.data.partitions.samples import split_code
 from fl_sim.settings.fields import RawSettings, Settings
 
@@ -36,13 +37,13 @@ def _random_state_kept() -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-def copy_dataset(dataset: Any, classes: Sequence[str] | None, folder: Path, bit_depth: int) -> Path:
+def copy_dataset(dataset: Any, classes: Sequence[str] | None, folder: Path, greys: Greys) -> Path:
     """For a site. Writes lossless images and their manifest, but leaves unchanged files alone."""
     classes = classes if classes is not None else _own_classes(dataset)
     rows = [("path", "label")]
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        for index, (png, label) in enumerate(_items(dataset, "the Dataset", classes, bit_depth)):
+        for index, (png, label) in enumerate(_items(dataset, "the Dataset", classes, greys)):
             rows.append((f"{index}.png", label))
             _write_if_changed(folder / rows[-1][0], png)
         for stale in set(folder.glob("*.png")) - {folder / name for name, _ in rows}:
@@ -63,7 +64,7 @@ def stored_for_simulation(data: Any, settings: Settings) -> RawSettings:
             name = " ".join(filter(None, (client, split)))
             (folder := root / file_name(name or "images")).mkdir(parents=True, exist_ok=True)
             what = f"the Dataset of '{name}'" if name else "the Dataset"
-            items = _items(dataset, what, own[client, split] or (), settings.bit_depth, _as_bytes)
+            items = _items(dataset, what, own[client, split] or (), Greys.of(settings), _as_bytes)
             for index, (png, label) in enumerate(items):
                 # By content, so that the same data resumes, and no run's files are overwritten.
                 _write_if_changed(file := folder / f"{index}-{_hash(png)}.png", png)
@@ -107,7 +108,7 @@ def _items(
     dataset: Any,
     what: str,
     classes: Sequence[str] | None,
-    bit_depth: int,
+    greys: Greys,
     convert: Callable[[Any], Any] = lambda image: image,
 ) -> Iterator[tuple[bytes, str]]:
     """Each image as a PNG file, and its class's name."""
@@ -121,7 +122,7 @@ def _items(
             try:
                 if not isinstance(item, tuple | list) or len(item) != 2:
                     raise UnreadableImageError("it is not a pair of an image and a label")
-                image = from_memory(convert(item[0]), bit_depth).image
+                image = from_memory(convert(item[0]), greys).image
                 image.save(png := io.BytesIO(), "PNG", compress_level=1)
                 yield png.getvalue(), _class_name(item[1], classes)
             except UnreadableImageError as error:

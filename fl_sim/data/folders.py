@@ -1,120 +1,104 @@
 """Images in `[<domain>/]<class>/` folders, on disk or in a zip file, with any split folders."""
 
-import os
-import zipfile
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
-from functools import partial
-from pathlib import Path, PurePosixPath
-from typing import NoReturn
+from pathlib import Path
 
 from fl_sim.basics.errors import InputError
-from fl_sim.basics.names import name_key
-from fl_sim.data.decoding import IMAGE_SUFFIXES, is_dicom
-from fl_sim.data.image_files import Decoding, from_files
-from fl_sim.data.listing import ImageFile, Source, on_disk
+from fl_sim.data import layout_doubts
+from fl_sim.data.layout_doubts import Meaning, Place
+from fl_sim.data.listing import Entries, ImageFile
 from fl_sim.data.partitions.samples import TRAIN, UNDECIDED, split_code
+from fl_sim.data.roles import folder_level, folders_at, wants_patient_ids
+from fl_sim.data.walking import EXCLUDED, describe_skipped, idle_patterns, images_under
+from fl_sim.settings.fields import Settings
 
-_SYSTEM_NAMES = ("__macosx", "thumbs.db", "desktop.ini", "dicomdir", "@eadir", "$recycle.bin")
-_LAYOUTS = "Use <class>/ or <domain>/<class>/ folders, or list the images in a CSV manifest."
-
-DISJOINT_CLASSES = (
-    "the folders were read as <domain>/<class>/, but no two domains share a class. If they are "
-    "<class>/<patient>/, list the images in a CSV manifest, with the patient as `group`."
+_LAYOUTS = (
+    "Use <class>/ or <domain>/<class>/ folders, say what each level is, as in "
+    "`--columns label=folder1,group=folder2`, or list the images in a manifest."
 )
 
-Place = tuple[str, ...]
 
-
-def images_under(root: Path) -> tuple[list[ImageFile], Counter[str]]:
-    """The image files in path order, and how many others were skipped for each reason."""
-    images = []
-    skipped: Counter[str] = Counter()
-    for file in sorted(_walk(root) if root.is_dir() else _unzip(root), key=lambda file: file.name):
-        if reason := _reason_to_skip(file):
-            skipped[reason] += 1
-        else:
-            images.append(file)
-    return images, skipped
-
-
-def describe_skipped(skipped: Counter[str]) -> list[str]:
-    counts = ", ".join(f"{count} {reason}" for reason, count in sorted(skipped.items()))
-    return [f"skipped {skipped.total()} files: {counts}."] if skipped else []
-
-
-def folder_source(root: Path, decoding: Decoding) -> Source:
-    images, skipped = images_under(root)
-    found = [(tuple(file.name.split("/")[:-1]), file) for file in images]
-    meanings = _interpret(root, {place for place, _ in found})
-    skipped.update("outside the class folders" for place, _ in found if place not in meanings)
-    files = [file for place, file in found if place in meanings]
-    if not files:
-        raise InputError(f"{root} has no images in class folders. {_LAYOUTS}")
-    domains, labels, splits = zip(
-        *(meanings[place] for place, _ in found if place in meanings), strict=True
-    )
-    notes = describe_skipped(skipped)
-    pairs = {(name_key(domain), name_key(label)) for domain, label, _ in meanings.values()}
-    if len({domain for domain, _ in pairs}) > 1 and len({label for _, label in pairs}) == len(
-        pairs
-    ):
-        notes.append(DISJOINT_CLASSES)
-    columns = {"domain": list(domains)} if domains[0] else {}
-    return from_files(root, files, list(labels), list(splits), columns, notes, decoding)
-
-
-def _walk(root: Path) -> Iterator[ImageFile]:
-    def refuse(error: OSError) -> NoReturn:
-        raise InputError(f"cannot read the folder {error.filename}: {error.strerror}.")
-
-    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
-        here = Path(folder)
-        # A link to a folder above would be followed for ever.
-        subfolders[:] = [
-            name
-            for name in subfolders
-            if not (
-                (here / name).is_symlink()
-                and here.resolve().is_relative_to((here / name).resolve())
-            )
-        ]
-        prefix = "".join(f"{part}/" for part in here.relative_to(root).parts)
-        yield from (on_disk(here / name, prefix + name) for name in names)
-
-
-def _unzip(path: Path) -> Iterator[ImageFile]:
+def folder_entries(root: Path, settings: Settings) -> Entries:
+    images, skipped = images_under(root, settings.exclude)
+    levels = _levels(root, settings)
+    doubts = idle_patterns(settings.exclude, [n for n, why in skipped.items() if why == EXCLUDED])
+    tables = layout_doubts.label_files(skipped) if "label" not in levels else []
     try:
-        archive = zipfile.ZipFile(path)
-    except (OSError, zipfile.BadZipFile) as error:
-        raise InputError(f"cannot read {path}: {error}.") from error
-    for entry in archive.infolist():
-        if not entry.is_dir():
-            name = PurePosixPath(entry.filename.replace("\\", "/").lstrip("/")).as_posix()
-            yield ImageFile(name, str(entry.CRC), entry.file_size, partial(archive.open, entry))
+        layout_doubts.refuse_nested_copy(root, images, settings)
+        meanings = _meanings(root, images, levels, settings)
+    except InputError as error:
+        raise InputError("\n".join([str(error), *tables])) from error
+    files = [file for file in images if _place(file) in meanings]
+    skipped |= {f.name: "outside the class folders" for f in images if _place(f) not in meanings}
+    names, own = [file.name for file in files], [meanings[_place(file)] for file in files]
+    confirmed = {one.label for one in own} if "label" in levels else set()
+    doubts += tables + layout_doubts.masks(names, confirmed, settings)
+    if "label" not in levels:
+        doubts += layout_doubts.about_classes(meanings, settings)
+    columns = {"domain": [one.domain for one in own]} if own[0].domain else {}
+    columns |= {
+        role: folders_at(level, names)
+        for role, level in levels.items()
+        if role not in ("label", "split")
+    }
+    splits = [one.split for one in own]
+    if "split" in levels:
+        splits = [_split_named(name) for name in folders_at(levels["split"], names)]
+    labels = [one.label for one in own]
+    return Entries(files, labels, splits, columns, describe_skipped(skipped) + doubts)
 
 
-def _reason_to_skip(file: ImageFile) -> str:
-    if any(part.startswith(".") or part in _SYSTEM_NAMES for part in file.name.lower().split("/")):
-        return "hidden or system"
-    suffix = os.path.splitext(file.name)[1].strip().lower()
-    if suffix in IMAGE_SUFFIXES:
-        return ""
-    if not suffix[1:].isalpha():  # scanners name DICOM files IM0001 or 1.2.840.1
-        with suppress(OSError, RuntimeError, zipfile.BadZipFile), file.open() as opened:
-            if is_dicom(opened):
-                return ""
-    return f"of type {suffix}" if suffix[1:].isalpha() else "of no known type"
+def _place(file: ImageFile) -> Place:
+    return tuple(file.name.split("/")[:-1])
 
 
-def _interpret(root: Path, places: set[Place]) -> dict[Place, tuple[str, str, int]]:
-    """Each class folder's domain, class and split."""
-    places = places - {()}
+def _levels(root: Path, settings: Settings) -> dict[str, int]:
+    if settings.is_multi_label or settings.image_root:
+        key = "task = multi-label" if settings.is_multi_label else "`image-root`"
+        raise InputError(f"{key} needs a table of labels as `data`, and {root} holds folders.")
+    levels = {}
+    for role, name in settings.columns.items():
+        if (level := folder_level(name)) and role != "path":
+            levels[role] = level
+        elif not (role == "group" and wants_patient_ids(settings)):
+            raise InputError(
+                f"`columns` has {role}={name}, but {root} is not a table. Name the levels of its "
+                "folders, as in label=folder1,group=folder2, or give the table as `data`."
+            )
+    return levels
+
+
+def _split_named(name: str) -> int:
+    if (code := split_code(name)) is None:
+        raise InputError(f"`columns` takes '{name}' for a split, which is not train, val or test.")
+    return code
+
+
+def _meanings(
+    root: Path, images: list[ImageFile], levels: dict[str, int], settings: Settings
+) -> dict[Place, Meaning]:
+    places = set(map(_place, images)) - {()}
+    if level := levels.get("label"):
+        folders_at(level, [file.name for file in images if _place(file)])
+        meanings = {
+            place: Meaning("", place[level - 1], _without_split(place[:level])[1], level)
+            for place in places
+        }
+    else:
+        meanings = _interpret(root, places)
+        layout_doubts.refuse_wrong_classes(root, meanings, settings)
+    if not meanings:
+        raise InputError(f"{root} has no images in class folders. {_LAYOUTS}")
+    return meanings
+
+
+def _interpret(root: Path, places: set[Place]) -> dict[Place, Meaning]:
     # VLCS repeats train/ and crossval/ in a folder named full/.
     trains = {place[:-2] for place in places if len(place) > 1 and split_code(place[-2]) == TRAIN}
     places -= {place for place in places if place[-2:-1] == ("full",) and place[:-2] in trains}
-    stripped = {place: _without_split(place) for place in sorted(places)}
+    in_a_box = all(len(place) > 1 and layout_doubts.means_images(place[-1]) for place in places)
+    classed = {place: place[: len(place) - in_a_box] for place in sorted(places)}
+    stripped = {place: _without_split(own) for place, own in classed.items()}
     rests = [rest for rest, _ in stripped.values()]
     wrappers = 0  # an archive usually unpacks into one folder that holds everything
     while (
@@ -132,11 +116,11 @@ def _interpret(root: Path, places: set[Place]) -> dict[Place, tuple[str, str, in
             continue
         if len(rest) - wrappers != depth or depth > 2:
             raise InputError(
-                f"cannot tell the class of the images in {root.joinpath(*place)}. {_LAYOUTS}"
+                f"cannot tell the class of the images in {root.joinpath(*place)}. If they are not "
+                f"to be classified, leave them out with `exclude`.\n{_LAYOUTS}"
             )
-        meanings[place] = (rest[-2] if depth == 2 else "", rest[-1], split)
-    if meanings and all(split_code(label) is not None for _, label, _ in meanings.values()):
-        raise InputError(f"{root} has split folders with no class folders inside them. {_LAYOUTS}")
+        domain = rest[-2] if depth == 2 else ""
+        meanings[place] = Meaning(domain, rest[-1], split, len(classed[place]))
     return meanings
 
 

@@ -5,42 +5,58 @@ import os
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from fl_sim.basics import limits
 from fl_sim.basics.errors import InputError
 from fl_sim.basics.names import natural_order, unify
-from fl_sim.data.decoding import Decoded, UnreadableImageError, decode
-from fl_sim.data.listing import ImageFile, Listing, Source
+from fl_sim.data.decoding import decode
+from fl_sim.data.greys import (
+    Decoded,
+    Greys,
+    MissingDecoderError,
+    NoPixelsError,
+    UnreadableImageError,
+)
+from fl_sim.data.listing import Entries, ImageFile, Listing, Source
+from fl_sim.data.pixel_doubts import Traits, doubts_about_pixels
+from fl_sim.data.roles import wants_patient_ids
 from fl_sim.settings.fields import Settings
 
 _CHUNK = 32
 _THREADS = min(8, os.cpu_count() or 1)
+_MOST_SKIPPED = 0.02  # without a warning about the result
+
+Outcome = Traits | UnreadableImageError
 
 
 @dataclass(frozen=True)
 class Decoding:
     side: int
-    bit_depth: int = 16
-    shrink_to_fit: bool = False
+    greys: Greys
+    shrink_to_fit: bool
     """Store at the images' own size if all are smaller than `side`."""
-    interpolation: str = field(default="bilinear", repr=False)
+    interpolation: str
 
     @classmethod
     def of(cls, settings: Settings, side: int, shrink_to_fit: bool = False) -> Self:
-        return cls(side, settings.bit_depth, shrink_to_fit, settings.interpolation or "bilinear")
+        return cls(side, Greys.of(settings), shrink_to_fit, settings.interpolation or "bilinear")
 
     @property
     def key(self) -> str:
-        """What names a cache. Those that release 0.1.0 made are bilinear, and keep their names."""
-        return repr(self) + self.interpolation.removeprefix("bilinear")
+        """What names a cache. Those that release 0.1.0 made keep their names."""
+        greys = self.greys
+        return (
+            f"Decoding(side={self.side}, bit_depth={greys.bit_depth}, "
+            f"shrink_to_fit={self.shrink_to_fit}){self.interpolation.removeprefix('bilinear')}"
+        ) + (repr(greys) if greys.window or greys.by_the_standard else "")
 
 
 def own_side(longest: int, most: int) -> int:
@@ -48,43 +64,67 @@ def own_side(longest: int, most: int) -> int:
     return min(most, -(-longest // 4) * 4)
 
 
-def read_image(file: ImageFile, bit_depth: int) -> Decoded:
+def read_image(file: ImageFile, greys: Greys) -> Decoded:
     if file.size > limits.IMAGE_FILE_BYTES:
         raise UnreadableImageError(f"over the limit of {limits.IMAGE_FILE_BYTES >> 20} MiB")
     try:
         with file.open() as opened:
-            return decode(opened, bit_depth)
+            return decode(opened, greys)
     except (OSError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise UnreadableImageError(getattr(error, "strerror", None) or str(error)) from error
 
 
-def from_files(
-    origin: Path,
-    files: list[ImageFile],
-    labels: list[str],
-    splits: list[int],
-    columns: dict[str, list[str]],
-    notes: list[str],
-    decoding: Decoding,
-) -> Source:
-    stamp = hashlib.sha256(repr((labels, splits, columns, notes)).encode())
+def from_files(origin: Path, entries: Entries, decoding: Decoding, settings: Settings) -> Source:
+    files = entries.files
+    said = (entries.labels, entries.splits, entries.columns, entries.notes)
+    stamp = hashlib.sha256(repr(said).encode())
     for file in files:
         stamp.update(repr((file.name, file.stamp)).encode())
 
+    def chunks(listing: Listing) -> Iterator[np.ndarray]:
+        outcomes: list[Outcome] = []
+        yield from _decode_all(files, decoding, outcomes)
+        skipped = _skipped(origin, files, outcomes, settings.skip_unreadable)
+        traits = {row: one for row, one in enumerate(outcomes) if isinstance(one, Traits)}
+        if len(traits) < len(files):
+            vars(listing).update(vars(_listing(entries, list(traits))))
+        if wants_patient_ids(settings) and "group" not in listing.columns:
+            listing.columns["group"] = _patients(listing.columns["path"], list(traits.values()))
+        listing.notes += skipped + doubts_about_pixels(listing, list(traits.values()), settings)
+
     def read() -> tuple[Listing, Iterator[np.ndarray]]:
-        names = unify(labels)
-        classes = natural_order(set(names))
-        code = {name: label for label, name in enumerate(classes)}
-        listing = Listing(
-            classes,
-            np.array([code[name] for name in names]),
-            np.array(splits),
-            {"path": [file.name for file in files]} | {key: unify(v) for key, v in columns.items()},
-            list(notes),
-        )
-        return listing, _decode_all(origin, files, decoding, listing.notes)
+        listing = _listing(entries, range(len(files)))
+        return listing, chunks(listing)
 
     return Source(stamp.hexdigest(), read)
+
+
+def _listing(entries: Entries, rows: Sequence[int]) -> Listing:
+    def of(values: Sequence[Any]) -> list[Any]:
+        return [values[row] for row in rows]
+
+    labels, splits = of(entries.labels), np.array(of(entries.splits))
+    is_single = isinstance(labels[0], str)
+    names = unify(labels if is_single else [name for own in labels for name in own])
+    classes = natural_order(set(names))
+    code = {name: label for label, name in enumerate(classes)}
+    codes = np.array([code[name] for name in names], np.int64)
+    if is_single:
+        listing = Listing(classes, codes, splits)
+    elif not classes or len(labels) * len(classes) > limits.FINDING_CELLS:
+        raise InputError(
+            f"the labels name {len(classes):,} findings in {len(labels):,} images. There must be "
+            f"one or more, and at most {limits.FINDING_CELLS:,} pairs of a finding and an image."
+        )
+    else:
+        findings = np.zeros((len(labels), len(classes)), bool)
+        findings[np.repeat(np.arange(len(labels)), list(map(len, labels))), codes] = True
+        listing = Listing.of_findings(classes, findings, splits)
+    listing.columns = {"path": [file.name for file in of(entries.files)]}
+    listing.columns |= {key: unify(of(values)) for key, values in entries.columns.items()}
+    listing.notes = list(entries.notes)
+    listing.left_out = entries.left_out + len(entries.files) - len(rows)
+    return listing
 
 
 def _stored_side(files: list[ImageFile], decoding: Decoding) -> int:
@@ -93,45 +133,69 @@ def _stored_side(files: list[ImageFile], decoding: Decoding) -> int:
     longest = 1
     for file in files:
         with suppress(UnreadableImageError):  # named later, with all the others
-            longest = max(longest, *read_image(file, decoding.bit_depth).image.size)
+            longest = max(longest, *read_image(file, decoding.greys).image.size)
         if longest >= decoding.side:
             break
     return own_side(longest, decoding.side)
 
 
 def _decode_all(
-    origin: Path, files: list[ImageFile], decoding: Decoding, notes: list[str]
+    files: list[ImageFile], decoding: Decoding, outcomes: list[Outcome]
 ) -> Iterator[np.ndarray]:
-    problems: list[str] = []
-    deep_peaks: list[int] = []
+    """The images that can be read. Each file adds one entry to `outcomes`."""
 
-    def decode_chunk(start: int) -> np.ndarray:
-        chunk = files[start : start + _CHUNK]
-        pixels = np.zeros((len(chunk), side, side, 3), np.uint8)
-        for row, file in enumerate(chunk):
+    def decode_chunk(start: int) -> tuple[np.ndarray, list[Outcome]]:
+        images, own = [], list[Outcome]()
+        for file in files[start : start + _CHUNK]:
             try:
-                decoded = read_image(file, decoding.bit_depth)
+                decoded = read_image(file, decoding.greys)
             except UnreadableImageError as error:
-                problems.append(f"{file.name}: {error}")
-                continue
-            pixels[row] = decoded.pixels(side, side, decoding.interpolation)
-            if decoded.deep_peak is not None:
-                deep_peaks.append(decoded.deep_peak)
-        return pixels
+                own.append(type(error)(str(error)))  # without the traceback, which holds the file
+            else:
+                images.append(decoded.pixels(side, side, decoding.interpolation))
+                own.append(Traits.of(decoded))
+        return np.array(images, np.uint8).reshape(-1, side, side, 3), own
 
     with warnings.catch_warnings(), ThreadPoolExecutor(_THREADS) as pool:
         warnings.simplefilter("ignore")  # odd metadata, and sizes that are refused here anyway
         side = _stored_side(files, decoding)
         starts = range(0, len(files), _CHUNK)
         for first in range(0, len(starts), _THREADS):  # a few chunks at a time, to bound memory
-            yield from pool.map(decode_chunk, starts[first : first + _THREADS])
-    if problems:
+            for pixels, own in pool.map(decode_chunk, starts[first : first + _THREADS]):
+                outcomes += own
+                yield pixels
+
+
+def _skipped(
+    origin: Path, files: list[ImageFile], outcomes: list[Outcome], may_skip: bool
+) -> list[str]:
+    """Notes on the files that gave no image, unless they must stop the run."""
+    errors = [pair for pair in zip(files, outcomes, strict=True) if not isinstance(pair[1], Traits)]
+    is_empty = len(errors) == len(files)
+    damaged = [pair for pair in errors if is_empty or not isinstance(pair[1], NoPixelsError)]
+    lines = "\n".join(sorted(f"{file.name}: {error}" for file, error in damaged))
+    share = f"{len(damaged):,} of the {len(files):,} images"
+    skippable = not is_empty and not any(isinstance(one, MissingDecoderError) for _, one in errors)
+    if damaged and not (skippable and may_skip):
+        remedy = " Repair or remove them, or set `skip-unreadable`" if skippable else ""
+        raise InputError(f"{share} in {origin} cannot be read{remedy and '.' + remedy}:\n{lines}")
+    notes = []
+    if len(errors) > len(damaged):
+        notes.append(f"skipped {len(errors) - len(damaged):,} DICOM files that hold no image.")
+    if damaged:
+        notes.append(f"skipped {share}, which cannot be read:\n{lines}")
+    if len(damaged) > _MOST_SKIPPED * len(files):
+        notes.append(f"{share} cannot be read and are left out, so the rest may not be typical.")
+    return notes
+
+
+def _patients(paths: list[str], traits: list[Traits]) -> list[str]:
+    patients = [one.patient for one in traits]
+    if "" in patients:
         raise InputError(
-            f"{len(problems)} of the {len(files):,} images in {origin} cannot be read. "
-            "Repair or remove:\n" + "\n".join(sorted(problems))
+            f"`columns` takes the group from DICOM's PatientID, and {patients.count(''):,} images "
+            f"have none, such as {paths[patients.index('')]}."
         )
-    if deep_peaks and (bits := max(8, max(deep_peaks).bit_length())) < decoding.bit_depth - 1:
-        notes.append(
-            f"the 16-bit images peak at {max(deep_peaks)}, so they will be dark. "
-            f"Set bit-depth = {bits} to use their whole range."
-        )
+    if len(set(patients)) == 1:
+        raise InputError("every image has the same PatientID, so it cannot tell patients apart.")
+    return patients

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
+from typing import IO, Self
 
 import numpy as np
+
+from fl_sim.basics.names import natural_order
 
 
 @dataclass
@@ -18,6 +20,18 @@ class Listing:
     columns: dict[str, list[str]] = field(default_factory=dict)
     """Any of path, domain, client and group."""
     notes: list[str] = field(default_factory=list)
+    findings: np.ndarray | None = None
+    """If multi-label: which classes each image has. Then `labels` numbers their combinations."""
+    left_out: int = 0
+    """Images that were listed, and are not here."""
+
+    @classmethod
+    def of_findings(cls, classes: list[str], findings: np.ndarray, splits: np.ndarray) -> Self:
+        # In the names' order, so that a site that lacks a class ranks its images as the others do.
+        position = {name: at for at, name in enumerate(classes)}
+        packed = np.packbits(findings[:, [position[name] for name in natural_order(classes)]], 1)
+        combinations = np.unique(packed, axis=0, return_inverse=True)[1].ravel()
+        return cls(classes, combinations, splits, findings=findings.astype(np.uint8))
 
 
 @dataclass(frozen=True)
@@ -25,7 +39,10 @@ class Source:
     stamp: str
     """Changes whenever a file of the source does."""
     read: Callable[[], tuple[Listing, Iterator[np.ndarray]]]
-    """The listing, and its pixels as uint8 chunks shaped (images, height, width, channels)."""
+    """The listing, and its pixels as uint8 chunks shaped (images, height, width, channels).
+
+    The listing is complete once the chunks are read.
+    """
     official_splits: bool = False
     """Whether its splits are a benchmark's, which are pooled unless `keep-splits` is set."""
 
@@ -36,6 +53,22 @@ class ImageFile:
     stamp: str
     size: int
     open: Callable[[], IO[bytes]]
+
+
+Labels = list[str] | list[tuple[str, ...]]
+"""Each image's class, or else each one's findings."""
+
+
+@dataclass
+class Entries:
+    """Image files, and what a folder or a manifest says of each."""
+
+    files: list[ImageFile]
+    labels: Labels
+    splits: list[int]
+    columns: dict[str, list[str]]
+    notes: list[str]
+    left_out: int = 0
 
 
 def file_stamp(path: Path) -> str:

@@ -1,62 +1,185 @@
-"""Images listed in a CSV file: path, label, and optionally client, domain, split and group."""
+"""Images listed in a table, whose columns are named for their roles or in `columns`."""
 
-import os
+import io
 import re
-import unicodedata
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from fl_sim.basics.errors import listing
-from fl_sim.basics.text_files import Table, read_table
-from fl_sim.data.image_files import Decoding, from_files
-from fl_sim.data.listing import Source, on_disk
+from fl_sim.basics.errors import InputError, listing
+from fl_sim.basics.tables import (
+    Sheet,
+    Table,
+    likeliest,
+    no_such_header,
+    readings,
+    the_one,
+    with_columns,
+)
+from fl_sim.basics.workbooks import Rows
+from fl_sim.data.column_hints import flags_to_try, is_image_name, named_as, patients_folder
+from fl_sim.data.labels import read_labels, whole
+from fl_sim.data.listing import Entries
+from fl_sim.data.locating import locate
 from fl_sim.data.partitions.partition_file import read_splits
+from fl_sim.data.partitions.samples import split_code
+from fl_sim.data.roles import flag_for, folder_level, folders_at, wants_patient_ids
+from fl_sim.settings.fields import Settings
+from fl_sim.settings.values import ROLES
 
-_NAMED_COLUMNS = ("client", "domain", "group")
+_NAMED = ("client", "domain", "group")
+_FIELD = re.compile(r"\{([^{}:]+)(?::0?([0-9]{1,2})d?)?\}")
+"""In a template: {column}, or {column:03} to pad with zeros."""
 
 
-def manifest_source(path: Path, decoding: Decoding) -> Source:
-    table = read_table(path, required=("path", "label"), optional=(*_NAMED_COLUMNS, "split"))
-    written = table.filled("path")
-    places = [_locate(path.parent, text) for text in written]
-    _refuse_repeats(table, places)
-    files = [on_disk(place, text) for place, text in zip(places, written, strict=True)]
-    labels = [re.sub(r"^([0-9]+)[.,]00?$", r"\1", label) for label in table.filled("label")]
-    columns = {
-        name: table.filled(name) for name in _NAMED_COLUMNS if any(table.columns.get(name, ()))
-    }
-    notes = (
-        [f"ignored the manifest's columns {listing(table.other_columns)}."]
-        if table.other_columns
-        else []
+def manifest_entries(path: Path, settings: Settings) -> Entries:
+    sheet, roles = _open(path, settings)
+    sources = {role: _columns_of(sheet, role, named, settings) for role, named in roles.items()}
+    used = dict.fromkeys(name for names in sources.values() for name in names)
+    others = [name for name in sheet.header if name and name not in used]
+    suspects = [name for name in named_as("group", others) if sheet.header.count(name) == 1]
+    cells = sheet.read([*used, *suspects])
+    table, labelled = _by_role(cells, roles, sources, settings)
+    labels, notes = read_labels(labelled, list(labelled.columns), settings.is_multi_label)
+    columns = {name: table.filled(name) for name in _NAMED if any(table.columns.get(name, ()))}
+    if settings.columns and "split" not in settings.columns and _is_no_split(table):
+        table.columns.pop("split")
+        notes.append("the column 'split' is not used, since it does not say train, val or test.")
+    splits = read_splits(table)
+    files, on_files = locate(table, settings)
+    if "group" not in columns and "group" not in settings.columns:
+        notes += _unused_patients(cells, suspects, table.columns["path"], settings)
+    notes[:0] = [f"ignored the manifest's columns {listing(others)}."] * bool(others)
+
+    def kept(values: list[Any]) -> list[Any]:
+        return [values[row] for row in files]
+
+    columns = {name: kept(values) for name, values in columns.items()}
+    left_out = len(table.lines) - len(files)
+    return Entries(
+        list(files.values()), kept(labels), kept(splits), columns, notes + on_files, left_out
     )
-    return from_files(path, files, labels, read_splits(table), columns, notes, decoding)
 
 
-def _locate(base: Path, text: str) -> Path:
-    """The file that a path means, though it was written on Windows or macOS."""
-    if os.path.exists(base / text):
-        return base / text
-    text = text.replace("\\", "/")
-    # A path with a drive letter cannot exist here: look for its longest tail beside the manifest.
-    parts = text.split("/")
-    on_a_drive = re.match(r"[A-Za-z]:/|//", text)
-    tails = (
-        ["/".join(parts[start:]).lstrip("/") for start in range(1, len(parts))]
-        if on_a_drive
-        else [text]
-    )
-    for tail in tails:
-        for spelling in (unicodedata.normalize("NFC", tail), unicodedata.normalize("NFD", tail)):
-            if os.path.isfile(base / spelling):
-                return base / spelling
-    return base / text
-
-
-def _refuse_repeats(table: Table, places: list[Path]) -> None:
-    rows: dict[str, int] = {}
-    for row, place in enumerate(places):
-        if (first := rows.setdefault(os.path.normpath(place), row)) != row:
-            name = table.columns["path"][row]
-            raise table.error(
-                row, f"{name} is also on line {table.lines[first]}. List each image once."
+def _open(path: Path, settings: Settings) -> tuple[Sheet, dict[str, str]]:
+    """The table, and what stands for each role that it has."""
+    given = settings.columns
+    sheets = readings(path, partial(_cut_at_spaces, "path" not in given))
+    if bare := the_one(_without_header(sheet, given) for sheet in sheets):
+        if len(bare.header) > 2 and "label" not in given:
+            raise InputError(
+                f"{path} has {len(bare.header)} columns and no header. Name them by number, as in "
+                f"{flag_for({'path': '1', 'label': '2'})}."
             )
+        return bare, {
+            role: name for role, name in ({"path": "1", "label": "2"} | given).items() if name
+        }
+    roles = {"path": "path", "label": "label"} | given
+    required = _fields(roles["path"]) or [roles["path"]]
+    required += ["label"] * ("label" not in given)
+    if not (sheet := with_columns(sheets, required)):
+        sheet = likeliest(sheets)
+        hint = flags_to_try(sheet, given, settings.is_multi_label)
+        raise InputError(f"{no_such_header(sheet, required)}\n{hint}")
+    roles = {role: role for role in ROLES if sheet.find(role)} | roles
+    return sheet, {role: name for role, name in roles.items() if name or role == "label"}
+
+
+def _cut_at_spaces(paths_first: bool, text: str) -> Rows:
+    for line, row in enumerate(io.StringIO(text), 1):
+        words = row.split()
+        is_one_path = (
+            paths_first and len(words) > 2 and is_image_name(words[-2])
+        )  # with spaces in it
+        yield line, row.strip().rsplit(maxsplit=1) if is_one_path else words
+
+
+def _without_header(sheet: Sheet, given: Mapping[str, str]) -> Sheet | None:
+    """Such a list's columns are named 1, 2 and so on."""
+    first = next(iter(sheet.top()), [])
+    by_number = all(map(str.isdecimal, _fields(path := given.get("path", "")) or [path]))
+    if sum(map(bool, first)) < 2 or not (by_number or (not path and is_image_name(first[0]))):
+        return None
+    width = max(at for at, cell in enumerate(first, 1) if cell)
+    return replace(sheet, header=[str(number + 1) for number in range(width)])
+
+
+def _fields(template: str) -> list[str]:
+    return [field[1].strip() for field in _FIELD.finditer(template)]
+
+
+def _columns_of(sheet: Sheet, role: str, named: str, settings: Settings) -> list[str]:
+    """As the header spells them. A folder's level and DICOM's PatientID are in no column."""
+
+    def spelt(name: str) -> str:
+        if found := sheet.find(name.strip().strip("\"'")):
+            return found
+        hint = flags_to_try(sheet, settings.columns, settings.is_multi_label)
+        raise InputError(f"{no_such_header(sheet, [name])}\n{hint}")
+
+    if sheet.find(named):
+        return [spelt(named)]
+    if (folder_level(named) and role != "path") or (
+        role == "group" and wants_patient_ids(settings)
+    ):
+        return []
+    if fields := _fields(named):
+        return list(map(spelt, fields))
+    names: list[str] = []
+    for item in named.split(",") if role == "label" else [named]:
+        ends = item.split("..", 1) if role == "label" and not sheet.find(item) else [item]
+        first, *_, last = sorted(sheet.header.index(spelt(end)) for end in (ends[0], ends[-1]))
+        names += filter(None, sheet.header[first : last + 1])
+    return names
+
+
+def _by_role(
+    cells: Table, roles: Mapping[str, str], sources: Mapping[str, list[str]], settings: Settings
+) -> tuple[Table, Table]:
+    """A column for each role, and the columns of the labels."""
+    values: dict[str, list[str]] = {}
+    for role in (role for role in ROLES if role in roles):
+        named, columns = roles[role], sources[role]
+        if columns and _fields(named):
+            values[role] = _filled_in(cells, named, columns)
+        elif columns and role != "label":
+            values[role] = (
+                cells.filled(columns[0]) if role in settings.columns else cells.columns[columns[0]]
+            )
+        elif not columns and (level := folder_level(named)):
+            values[role] = folders_at(level, replace(cells, columns=values).filled("path"))
+    labelled = {name: cells.columns[name] for name in sources["label"]}
+    if "label" in values or "label" not in settings.columns:
+        labelled = {"label": values.get("label") or labelled[sources["label"][0]]}
+    return replace(cells, columns=values), replace(cells, columns=labelled)
+
+
+def _filled_in(cells: Table, template: str, columns: list[str]) -> list[str]:
+    texts, widths = _FIELD.split(template)[::3], [f[2] for f in _FIELD.finditer(template)]
+    fields = [
+        [whole(cell).zfill(int(width or 0)) + text for cell in cells.filled(name)]
+        for name, width, text in zip(columns, widths, texts[1:], strict=True)
+    ]
+    return [texts[0] + "".join(row) for row in zip(*fields, strict=True)]
+
+
+def _is_no_split(table: Table) -> bool:
+    values = set(table.columns.get("split", ())) - {""}
+    return bool(values) and all(split_code(value) is None for value in values)
+
+
+def _unused_patients(
+    cells: Table, suspects: list[str], paths: list[str], settings: Settings
+) -> list[str]:
+    """Only an id that repeats can be on two sides."""
+    named = {name: list(filter(None, cells.columns[name])) for name in suspects}
+    repeated = [name for name, ids in named.items() if 1 < len(set(ids)) < len(ids)]
+    if not (name := next(iter(repeated), None) or patients_folder(paths[0])):
+        return []
+    return [
+        f"'{name}' looks like a patient's id, and is not used, so a patient can be in both train "
+        "and test, which inflates the scores. If it is none, give group= with no column. To make "
+        f"it the `group`, give {flag_for(settings.columns | {'group': name})}."
+    ]

@@ -1,29 +1,29 @@
 """Data sets known by name, each read through the package that publishes it."""
 
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from http.client import HTTPException
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 
 from fl_sim.basics.errors import InputError, suggestion
-from fl_sim.data.listing import Listing, Source, file_stamp
-from fl_sim.data.npz import check_npz
-from fl_sim.data.partitions.samples import SPLIT_NAMES, TEST, TRAIN, UNDECIDED
+from fl_sim.basics.files import PARTIAL_SUFFIX
+from fl_sim.data.listing import Listing, Source
+from fl_sim.data.npz import npz_source
+from fl_sim.data.partitions.samples import TEST, TRAIN, UNDECIDED
 
 Parts = dict[int, tuple[np.ndarray, np.ndarray]]
 """Images and labels, by split."""
 
 
-def named_source(name: str, root: Path) -> Source:
-    if name == "digits":
-        return _source(name, _digits)
-    if name.startswith("cifar"):
-        return _source(name, lambda: _cifar(name, root))
-    file = root / f"{name}.npz"
-    if not file.is_file():
-        _medmnist(name, root)  # downloads it, so that it can be stamped
-    return _source(file_stamp(file), lambda: _medmnist(name, root))
+def named_source(name: str, root: Path, multi_label: bool) -> Source:
+    if "mnist" in name:
+        return _medmnist(name, root, multi_label)
+    _require_task(name, False, multi_label)
+    return _source(name, _digits if name == "digits" else lambda: _cifar(name, root))
 
 
 def _source(stamp: str, load: Callable[[], tuple[list[str], Parts]]) -> Source:
@@ -42,11 +42,11 @@ def _fetching(name: str, root: Path) -> Iterator[None]:
     try:
         root.mkdir(parents=True, exist_ok=True)
         yield
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, EOFError, HTTPException) as error:
         cause = str(error.__context__ or error).strip().partition("\n")[0]
         raise InputError(
-            f"{name} is not in {root}, and cannot be downloaded ({cause}).\n"
-            "Put its official file there, or point `data-root` to it."
+            f"{name} is not whole in {root}, and cannot be downloaded ({cause}).\n"
+            "Try again, put its official file there, or point `data-root` to it."
         ) from error
 
 
@@ -69,27 +69,37 @@ def _cifar(name: str, root: Path) -> tuple[list[str], Parts]:
     }
 
 
-def _medmnist(name: str, root: Path) -> tuple[list[str], Parts]:
-    import medmnist
+def _medmnist(name: str, root: Path, multi_label: bool) -> Source:
+    """As `bloodmnist`, or `bloodmnist_224` for a larger size. Its package names the files."""
+    from medmnist import INFO
 
-    if name not in medmnist.INFO:
-        raise InputError(f"unknown MedMNIST set '{name}'. {suggestion(name, medmnist.INFO)}")
-    info, file = medmnist.INFO[name], root / f"{name}.npz"
-    if name.endswith("3d") or "multi-label" in info["task"]:
-        kind = "holds 3D volumes" if name.endswith("3d") else "is multi-label"
-        raise InputError(f"{name} {kind}. Only the single-label 2D MedMNIST sets are supported.")
-    if file.is_file():
-        check_npz(file)
-    loader = getattr(medmnist, info["python_class"])
-    try:
-        with _fetching(name, root):
-            sets = [
-                loader(split, root=str(root), download=not file.is_file()) for split in SPLIT_NAMES
-            ]
-    except KeyError as error:
-        raise InputError(f"{file} is not the MedMNIST file: {error.args[0]}.") from error
-    if max(one.labels.max() for one in sets) >= len(info["label"]):
-        raise InputError(f"{file} has more classes than the {len(info['label'])} of {name}.")
-    return list(info["label"].values()), {
-        side: (one.imgs, one.labels) for side, one in enumerate(sets)
-    }
+    family, _, size = name.partition("_")
+    if family not in INFO:
+        raise InputError(f"unknown MedMNIST set '{family}'. {suggestion(family, INFO)}")
+    info, sized = INFO[family], f"_{size}" if size not in ("", "28") else ""
+    if family.endswith("3d"):
+        raise InputError(f"{name} holds 3D volumes. Only the 2D MedMNIST sets are supported.")
+    if f"url{sized}" not in info:
+        sizes = [key.removeprefix("url_") for key in info if key.startswith("url_")]
+        raise InputError(f"{family} has no size {size}. {suggestion('', ['28', *sizes])}")
+    _require_task(name, "multi-label" in info["task"], multi_label)
+    file = root / f"{family}{sized}.npz"
+    if not zipfile.is_zipfile(file):  # absent, or the first part of a download
+        with _fetching(name, root), FileLock(file.with_suffix(".lock")):
+            _download(info[f"url{sized}"], file, info[f"MD5{sized}"])
+    return npz_source(file, multi_label, list(info["label"].values()))
+
+
+def _download(url: str, file: Path, md5: str) -> None:
+    """The file takes its name only when it is whole."""
+    from torchvision.datasets.utils import download_url
+
+    if not zipfile.is_zipfile(file):  # unless another run fetched it meanwhile
+        download_url(url, file.parent, partial := file.name + PARTIAL_SUFFIX, md5)
+        file.with_name(partial).replace(file)
+
+
+def _require_task(name: str, is_multi_label: bool, wanted: bool) -> None:
+    if is_multi_label != wanted:
+        task = "multi-label" if is_multi_label else "single-label"
+        raise InputError(f"{name} is {task}. Give `--task {task}`.")

@@ -27,8 +27,8 @@ class _Header:
     offset: int
 
 
-def npz_source(path: Path) -> Source:
-    return Source(file_stamp(path), lambda: _read(path), official_splits=True)
+def npz_source(path: Path, multi_label: bool, classes: list[str] | None = None) -> Source:
+    return Source(file_stamp(path), lambda: _read(path, multi_label, classes), official_splits=True)
 
 
 @contextmanager
@@ -42,8 +42,8 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
         raise InputError(f"{path} is not a readable .npz file: {error}.") from error
 
 
-def check_npz(path: Path) -> dict[str, _Header]:
-    """Refuse, from the headers alone, what cannot be single-label 2D images."""
+def _check_npz(path: Path) -> dict[str, _Header]:
+    """Refuse, from the headers alone, what cannot be labelled 2D images."""
     with _opened(path) as archive:
         entries = [entry for entry in archive.infolist() if entry.filename.endswith(".npy")]
         headers = {entry.filename[:-4]: _header(archive, entry) for entry in entries}
@@ -71,8 +71,10 @@ def check_npz(path: Path) -> dict[str, _Header]:
         )
     for prefix in prefixes:
         _check_pair(path, prefix, headers)
-    if len({headers[f"{prefix}images"].shape[1:] for prefix in prefixes}) > 1:
-        raise InputError(f"{path}: the splits' images differ in shape.")
+    for kind in ("images", "labels"):
+        sizes = {headers[f"{prefix}{kind}"].shape[1:] for prefix in prefixes}
+        if len(sizes if kind == "images" else set(map(math.prod, sizes))) > 1:
+            raise InputError(f"{path}: the splits' {kind} differ in shape.")
     return headers
 
 
@@ -104,10 +106,10 @@ def _check_pair(path: Path, prefix: str, headers: dict[str, _Header]) -> None:
         problem = f"its images {shape[1:3]} are over the limit of {limits.IMAGE_PIXELS:,} pixels."
     elif images.dtype != np.uint8:
         problem = f"{prefix}images is {images.dtype}. Scale it to uint8, from 0 to 255."
-    elif math.prod(labels.shape[1:]) != 1:
-        problem = (
-            f"{prefix}labels {labels.shape} is multi-label or one-hot. Each image needs one class."
-        )
+    elif math.prod(labels.shape[2:]) != 1 or not 0 < math.prod(labels.shape[1:]) <= limits.CLASSES:
+        problem = f"{prefix}labels {labels.shape} needs a class, or a row of them, for each image."
+    elif math.prod(labels.shape) > limits.FINDING_CELLS:
+        problem = f"{prefix}labels has more entries than the limit of {limits.FINDING_CELLS:,}."
     elif labels.shape[:1] != shape[:1]:
         problem = (
             f"it has {shape[0]:,} {prefix}images and {math.prod(labels.shape):,} {prefix}labels."
@@ -122,21 +124,42 @@ def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
         return np.lib.format.read_array(file, allow_pickle=False)
 
 
-def _read(path: Path) -> tuple[Listing, Iterator[np.ndarray]]:
-    headers = check_npz(path)
+def _read(
+    path: Path, multi_label: bool, named: list[str] | None
+) -> tuple[Listing, Iterator[np.ndarray]]:
+    headers = _check_npz(path)
     prefixes = _prefixes(headers)
+    width = math.prod(headers[f"{next(iter(prefixes))}labels"].shape[1:])
     with _opened(path) as archive:
-        parts = [_array(archive, f"{prefix}labels").ravel() for prefix in prefixes]
-        named = (
-            _array(archive, "classes").ravel().astype(str).tolist()
-            if "classes" in headers
-            else None
+        parts = [_array(archive, f"{prefix}labels").reshape(-1, width) for prefix in prefixes]
+        if "classes" in headers:
+            named = _array(archive, "classes").ravel().astype(str).tolist()
+        values = np.concatenate(parts)
+        splits = np.repeat(list(prefixes.values()), [len(part) for part in parts])
+        if multi_label or width > 1:
+            listed = _from_marks(path, values, splits, named, multi_label)
+        else:
+            listed = Listing(*_classes(path, values.ravel(), named), splits)
+    return listed, _chunks(path, [f"{prefix}images" for prefix in prefixes], headers)
+
+
+def _from_marks(
+    path: Path, marks: np.ndarray, splits: np.ndarray, named: list[str] | None, multi_label: bool
+) -> Listing:
+    if marks.shape[1] < 2 or not len(marks) or not np.isin(marks, (0, 1)).all():
+        raise InputError(
+            f"{path}: multi-label or one-hot labels need a column of 0 and 1 for each class."
         )
-        classes, labels = _classes(path, np.concatenate(parts), named)
-    splits = np.repeat(list(prefixes.values()), [len(part) for part in parts])
-    return Listing(classes, labels, splits), _chunks(
-        path, [f"{p}images" for p in prefixes], headers
-    )
+    classes = named or [str(label) for label in range(marks.shape[1])]
+    if not len(set(map(name_key, classes))) == len(classes) == marks.shape[1]:
+        raise InputError(f"{path}: `classes` needs a distinct name for each column of labels.")
+    if multi_label:
+        return Listing.of_findings(classes, marks == 1, splits)
+    if (marks.sum(axis=1) != 1).any():
+        raise InputError(
+            f"{path} has several labels for an image, or none. Give `--task multi-label`."
+        )
+    return Listing(classes, marks.argmax(axis=1), splits)
 
 
 def _classes(

@@ -29,6 +29,21 @@ class Selection:
         labels: np.ndarray = codes[self.cache.labels[self.indices]]
         return labels
 
+    def findings(self, classes: Sequence[str]) -> np.ndarray:
+        """Of multi-label images: ones and zeros, shaped (images, classes)."""
+        assert self.cache.findings is not None
+        findings = np.zeros((len(self), len(classes)), np.uint8)
+        codes = _codes(tuple(classes), tuple(self.cache.classes))
+        findings[:, codes] = self.cache.findings[self.indices]
+        return findings
+
+    def of_each_class(self, classes: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Every pair of an image's index and a class that it has."""
+        if self.cache.findings is None:
+            return self.indices, self.labels(classes)
+        rows, labels = self.findings(classes).nonzero()
+        return self.indices[rows], labels
+
     def patients(self) -> np.ndarray:
         """For each image, a number that those of its `group` share, and no others in the cache."""
         if "group" not in self.cache.columns:
@@ -39,11 +54,22 @@ class Selection:
     def fingerprint(self) -> str:
         """Of the images and their labels, in order, wherever they are stored."""
         content = np.stack([self.cache.digests[self.indices], self.cache.labels[self.indices]])
+        if self.cache.findings is not None:
+            content = np.vstack([content, self.cache.findings[self.indices].T])
         return hashlib.sha256(content.tobytes()).hexdigest()[:16]
+
+
+def are_numbers_for(classes: Sequence[str], own: Sequence[str]) -> bool:
+    """Whether a source's labels are numbers, which `classes` names in order from 0."""
+    numbers = [name.isdecimal() and len(name) < 9 for name in own]
+    is_one_to_one = all(numbers) and len(set(map(int, own))) == len(own)
+    return is_one_to_one and not any(map(str.isdecimal, classes))
 
 
 @lru_cache(maxsize=8)
 def _codes(classes: tuple[str, ...], own: tuple[str, ...]) -> np.ndarray:
+    if are_numbers_for(classes, own):
+        return np.array([int(name) if int(name) < len(classes) else -1 for name in own])
     code = {name_key(name): label for label, name in enumerate(classes)}
     return np.array([code.get(name_key(name), -1) for name in own])
 
@@ -59,9 +85,7 @@ def select(cache: ImageCache, split: ClientSplit) -> ClientData:
 def count(data: ClientData, classes: Sequence[str] = ()) -> Holding:
     """With `classes`, it also counts each class."""
     sizes = {f"n_{split}": len(selection) for split, selection in data.items()}
-    labels = [
-        selection.labels(classes) for selection in data.values() if classes and len(selection)
-    ]
+    labels = [one.of_each_class(classes)[1] for one in data.values() if classes and len(one)]
     values, counts = np.unique(np.concatenate([np.empty(0, np.int64), *labels]), return_counts=True)
     return Holding.model_validate(
         {**sizes, "class_counts": dict(zip(values.tolist(), counts.tolist(), strict=True))}

@@ -4,47 +4,61 @@ from pathlib import Path
 
 from fl_sim.basics import limits
 from fl_sim.basics.errors import InputError, suggestion
+from fl_sim.basics.tables import TABLE_SUFFIXES
 from fl_sim.data.cache import ImageCache, cached
-from fl_sim.data.folders import folder_source
-from fl_sim.data.image_files import Decoding
-from fl_sim.data.manifests import manifest_source
+from fl_sim.data.folders import folder_entries
+from fl_sim.data.image_files import Decoding, from_files
+from fl_sim.data.manifests import manifest_entries
 from fl_sim.data.named import named_source
 from fl_sim.data.npz import npz_source
 from fl_sim.settings.fields import Settings
+from fl_sim.settings.spelling import dashed
 from fl_sim.settings.values import is_named_data
 
 _COMMON_NAMES = ("digits", "cifar10", "cifar100", "breastmnist", "organamnist")
+LAYOUT_KEYS = ("columns", "image_root", "exclude")
 
 
 def open_images(data: str, decoding: Decoding, settings: Settings) -> ImageCache:
     """Arrays are stored at their own size, and image files as `decoding` says."""
     path, suffix = Path(data), Path(data).suffix.lower()
-    identity: object = (data, decoding.key)
+    identity: tuple[object, ...] | str = (data, decoding.key)
     if not data:
         raise InputError("`data` is empty. Give the path of your images with --data.")
     if is_named_data(data):
         root = (
             Path(settings.data_root) if settings.data_root else settings.cache_folder / "downloads"
         )
-        source, identity = named_source(data, root), (data, str(root))
+        _refuse_layout(data, settings)
+        source, identity = named_source(data, root, settings.is_multi_label), (data, str(root))
     elif not path.exists():
         hint = (
             "" if suffix else f" If you meant a named set: {suggestion(path.name, _COMMON_NAMES)}"
         )
         raise InputError(f"the data {path} does not exist.{hint}")
     elif path.is_dir() or suffix == ".zip":
-        source = folder_source(path, decoding)
+        source = from_files(path, folder_entries(path, settings), decoding, settings)
     elif suffix == ".npz":
-        source, identity = npz_source(path), data
-    elif suffix in (".csv", ".tsv", ".txt"):
-        source = manifest_source(path, decoding)
+        _refuse_layout(data, settings)
+        source, identity = npz_source(path, settings.is_multi_label), data
+    elif suffix in TABLE_SUFFIXES:
+        source = from_files(path, manifest_entries(path, settings), decoding, settings)
     else:
         raise InputError(
-            f"the data {path} is not a folder, a .zip, an .npz file or a CSV manifest."
+            f"the data {path} is not a folder, a .zip, an .npz file, or a manifest as CSV or .xlsx."
         )
-    images = cached(source, identity, settings.cache_folder)
+    # Runs that read one source in two ways must not delete each other's cache.
+    ways = settings.model_dump(
+        include={*LAYOUT_KEYS, "task", "skip_unreadable"}, exclude_defaults=True
+    )
+    images = cached(source, (identity, ways) if ways else identity, settings.cache_folder)
     if len(images.classes) > limits.CLASSES:
         raise InputError(
             f"{data} has {len(images.classes):,} classes; the limit is {limits.CLASSES:,}."
         )
     return images
+
+
+def _refuse_layout(data: str, settings: Settings) -> None:
+    for key in filter(lambda key: getattr(settings, key), LAYOUT_KEYS):
+        raise InputError(f"`{dashed(key)}` is for image files, and {data} holds arrays.")

@@ -19,7 +19,7 @@ from fl_sim.basics.errors import InputError, RunError
 from fl_sim.basics.files import write_json
 from fl_sim.client.history import CATCHING_UP, evaluated_round
 from fl_sim.client.site_state import SITE_STATE_FORMAT, SITE_STATE_VARIABLE, SiteState
-from fl_sim.data.folders import DISJOINT_CLASSES
+from fl_sim.client.site_storage import refuse_patients_as_classes
 from fl_sim.data.partitions.dealing import refuse_straddling_groups
 from fl_sim.deployment.kits import SiteKit
 from fl_sim.deployment.proxy import ACTIVATE_ROUTE, KEY_HEADER, REFUSED_HEADER, key_header
@@ -57,10 +57,9 @@ class Node:
 
     def check_data(self) -> None:
         choose_device(self._settings.device)
-        images, _ = open_for_model(self._settings)
+        images, _ = open_for_model(self._settings.model_copy(update={"dicom_decoding": "standard"}))
         refuse_straddling_groups(images.samples(keep_official_splits=False))
-        if DISJOINT_CLASSES in images.notes:  # its class names, sent to the server, may be patients
-            raise InputError(f"{self._settings.data}: {DISJOINT_CLASSES}")
+        refuse_patients_as_classes(images, self._settings)
         for note in images.notes:
             log.warning("%s", note)
         log.info(

@@ -9,7 +9,7 @@ _LIMITS = (
     "This is a research model, and no medical device. Its scores come from images set aside at "
     "the sites that trained it, unless they are said to be of an unseen domain. Test it on your "
     "own images before you rely on it.",
-    "It gives every image one of its classes, and cannot tell that an image is of another kind.",
+    "It answers for every image, and cannot tell that an image is of another kind.",
     "Its probabilities follow how common the classes were in training.",
     "Weights can reveal something of the training images. No privacy guarantee is claimed.",
 )
@@ -64,19 +64,31 @@ def _origin(about: Description, facts: Facts | None) -> Table:
 def _steps(about: Description) -> list[str]:
     pixels, (height, width) = about.preprocessing, about.stored_size
     sizes = dict.fromkeys([f"{width} × {height}", f"{pixels.side} × {pixels.side}"])
-    point = about.operating_point
+    point, squash, choice = about.operating_point, "softmax", "Take the likeliest class."
+    if about.settings.get("task") == "multi-label":
+        squash, choice = "sigmoid", "Call each finding whose probability is a half or more."
     return [
         "Decode it to 8-bit RGB, upright, with a grey image repeated in the three channels. "
-        f"Scale {about.settings['bit_depth']}-bit values linearly, or by a DICOM file's window.",
+        + _grey_levels(about),
         f"Resize all of it, with no crop, to {' and then to '.join(sizes)} pixels: "
         f"{pixels.interpolation} with antialiasing, as Pillow does.",
         f"Divide by 255, subtract the mean {pixels.mean} and divide by the deviation {pixels.std}.",
         f"Give the network float32 values shaped (images, 3, {pixels.side}, {pixels.side}). "
-        "It returns a logit for each class, and their softmax gives the probabilities.",
+        f"It returns a logit for each class, and their {squash} gives the probabilities.",
         f"Call it {point.positive} if that class's probability is at least {point.threshold!r}."
         if point
-        else "Take the likeliest class.",
+        else choice,
     ]
+
+
+def _grey_levels(about: Description) -> str:
+    if isinstance(window := about.settings.get("window"), list):
+        return (
+            f"Show DICOM, after its rescale, and 16-bit images through a linear window with the "
+            f"centre {window[0]:g} and the width {window[1]:g}."
+        )
+    own = "rescale and VOI table or window" if about.dicom_decoding == "standard" else "window"
+    return f"Scale {about.settings['bit_depth']}-bit values linearly, or by a DICOM file's {own}."
 
 
 def _onnx(about: Description, error: float) -> str:

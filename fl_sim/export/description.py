@@ -8,8 +8,11 @@ from fl_sim.clinical.evaluation import Assessment
 from fl_sim.clinical.thresholds import OperatingPoint
 from fl_sim.data.batches import Preprocessing
 from fl_sim.protocol.plan import Holding, Record
+from fl_sim.settings.values import DicomDecoding
 
 EXPORT_FORMAT = 2
+LATER_KEYS = {"task", "window"}
+"""Settings that format 1 lacks. They are stored only if they are not at their defaults."""
 
 
 def _distinct(classes: tuple[str, ...]) -> tuple[str, ...]:
@@ -53,6 +56,7 @@ class Description(Origin):
     preprocessing: Preprocessing
     settings: dict[str, object]
     """Those that decide the architecture, and how an image is read."""
+    dicom_decoding: DicomDecoding = "linear"
     client: str
     phase: str
     clients: tuple[str, ...]
@@ -69,8 +73,9 @@ class Description(Origin):
 
     @property
     def oldest_format(self) -> int:
-        """A reader of format 1 would ignore these two, and so give other answers."""
-        return 2 if self.operating_point or self.preprocessing.interpolation != "bilinear" else 1
+        """A reader of format 1 would ignore these, and so give other answers."""
+        is_newer = self.operating_point or self.settings.keys() & LATER_KEYS
+        return 2 if is_newer or self.preprocessing.interpolation != "bilinear" else 1
 
     def stored(self) -> dict[str, object]:
         # Programs pass format 1's `preprocessing` on as arguments, so it gets no further key.

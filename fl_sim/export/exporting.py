@@ -17,7 +17,7 @@ from fl_sim.client.site_storage import localized, require_same_method, site_data
 from fl_sim.client.state_store import StateStore
 from fl_sim.data.selections import ClientData, count, for_evaluation, load_selections
 from fl_sim.deployment.kits import site_state_in
-from fl_sim.export.description import Description, Origin
+from fl_sim.export.description import LATER_KEYS, Description, Origin
 from fl_sim.export.results import Results, Wanted, doubts_about, in_run
 from fl_sim.export.standalone import ExportedModel
 from fl_sim.methods.registry import methods, workbench
@@ -181,7 +181,7 @@ def personalized(
 ) -> ExportedModel:
     bench.load(tensors, tensors)
     bench.personalize(client, turn, data)
-    job = bench.job
+    job, settings = bench.job, bench.job.portable().settings
     for warning in (warnings := (*origin.warnings, *doubts_about(results["operating_point"]))):
         log.warning("%s", warning)
     about = Description(
@@ -193,7 +193,9 @@ def personalized(
         classes=job.classes,
         stored_size=stored_size,
         preprocessing=bench.preprocessor.preprocessing,
-        settings=job.portable().settings.model_dump(mode="json", include=_EXPORTED_KEYS),
+        settings=settings.model_dump(mode="json", include=_EXPORTED_KEYS - LATER_KEYS)
+        | settings.model_dump(mode="json", include=LATER_KEYS, exclude_defaults=True),
+        dicom_decoding=settings.dicom_decoding or "linear",
         client=client,
         clients=job.clients if bench.phases[turn.phase].route else (),
         # An export needs no `head-init`, and so lacks the phases that it adds.

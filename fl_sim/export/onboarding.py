@@ -14,11 +14,11 @@ from fl_sim.export.exporting import bench_for, finished_state, personalized
 from fl_sim.export.results import Results
 from fl_sim.protocol.plan import SERVER, Turn
 from fl_sim.runs.folder import RunFolder
-from fl_sim.settings.fields import RawSettings, validate
+from fl_sim.settings.fields import LOCAL_DEFAULTS, RawSettings, validate
 from fl_sim.training.inputs import require_known_classes
 from fl_sim.training.workbench import Workbench
 
-_DEFAULTS = {"rounds": 5, "subset": 1.0, "val_fraction": 0.0, "cache_dir": ""}
+_DEFAULTS = {"rounds": 5, "subset": 1.0, "val_fraction": 0.0, **LOCAL_DEFAULTS}
 _NEW_SITE = "new site"
 
 
@@ -30,11 +30,14 @@ def onboard(run: RunFolder, given: RawSettings) -> dict[str, Any]:
         raise InputError(
             f"{run.path} has scope = {plan.settings.scope}. A site joins a federated run."
         )
+    if given.get("task", plan.settings.task) != plan.settings.task:
+        raise InputError(f"{run.path} is {plan.settings.task}, and onboarding cannot change that.")
+    kept = {"data_root": plan.settings.data_root}
     job = plan.job.model_copy(
-        update={"settings": validate(plan.settings.model_dump() | _DEFAULTS | given)}
+        update={"settings": validate(plan.settings.model_dump() | _DEFAULTS | kept | given)}
     )
     data = split_site(job, _NEW_SITE)
-    require_known_classes(data["train"].cache, job.classes, job.settings.data)
+    require_known_classes(data["train"].cache, job.classes, job.settings.data, job.settings)
     if not len(data["test"]):
         raise InputError(f"{job.settings.data} leaves no test images to measure the result on.")
     last, shared = run.read_plan().phases[-1], state.shared
@@ -83,7 +86,7 @@ def _scored(
     assert evaluation.test is not None and evaluation.test["accuracy"] is not None
     test = data["test"]
     results = Predictions(
-        logits["test"], test.labels(bench.job.classes), test.indices, test.patients()
+        logits["test"], bench.feed(data, "test").targets, test.indices, test.patients()
     )
     return evaluation.test["accuracy"], results
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from fl_sim.basics.errors import InputError, RunError
 from fl_sim.basics.imports import require_extra
-from fl_sim.export.description import Description
+from fl_sim.export.description import LATER_KEYS, Description
 
 _TOLERANCE = 1e-3  # of the largest logit. Rounding is a hundredth of that.
 
@@ -55,9 +55,9 @@ def to_onnx(network: nn.Module, about: Description) -> tuple[bytes, float]:
 
 def _metadata(about: Description) -> dict[str, str]:
     """So that the file can travel alone."""
-    stored = about.model_dump(mode="json")
+    stored = about.settings | about.model_dump(mode="json")
     keys = ("classes", "stored_size", "preprocessing", "operating_point", "run", "warnings")
-    return {key: json.dumps(stored[key]) for key in keys}
+    return {key: json.dumps(stored[key]) for key in (*keys, *sorted(LATER_KEYS & stored.keys()))}
 
 
 def _compare(file: bytes, network: nn.Module, images: torch.Tensor) -> tuple[float, float]:

@@ -7,9 +7,11 @@ from pathlib import Path
 import torch
 
 from fl_sim.basics.errors import InputError
-from fl_sim.data.folders import describe_skipped, images_under
+from fl_sim.data.greys import NoPixelsError
+from fl_sim.data.walking import describe_skipped, images_under
 from fl_sim.export.standalone import ExportedModel
 from fl_sim.models.devices import choose_device
+from fl_sim.objectives.answers import confidences, named
 
 _BATCH = 64
 
@@ -41,24 +43,31 @@ def predict(
     model.to(place := choose_device(device))
     files, problems = [file for path in paths for file in _images_at(path)], []
     for start in range(0, len(files), _BATCH):
-        batch, images = files[start : start + _BATCH], []
-        for file in batch:
+        batch, images = [], []
+        for file in files[start : start + _BATCH]:
             try:
                 images.append(model.preprocess(file))
+                batch.append(file)
             except InputError as error:
-                problems.append(str(error))
-        if not problems:
+                if isinstance(error.__cause__, NoPixelsError) and file not in paths:
+                    logging.getLogger("fl_sim").warning("skipped %s", error)
+                else:
+                    problems.append(str(error))
+        if images and not problems:
             stacked = torch.stack(images).to(place)
             shares = model._probabilities(stacked)
             if not shares.isfinite().all():
                 raise InputError("the model's outputs are not finite. Was its model.json edited?")
-            confidences = shares.gather(1, (labels := model._labels(shares))[:, None])
+            labels = model._labels(shares).numpy()
+            sureness = torch.from_numpy(confidences(shares.numpy(), labels))[:, None]
             weights = [model._expert_weights(stacked).cpu()] if experts else []
-            numbers = torch.cat([confidences, shares[:, : len(classes)], *weights], 1).tolist()
-            for file, label, own in zip(batch, labels.tolist(), numbers, strict=True):
-                rows.append((file, model.classes[label], *(round(one, 6) for one in own)))
+            numbers = torch.cat([sureness, shares[:, : len(classes)], *weights], 1).tolist()
+            for file, label, own in zip(batch, labels, numbers, strict=True):
+                rows.append((file, named(label, model.classes), *(round(one, 6) for one in own)))
     if problems:
         raise InputError(
             f"{len(problems)} of the {len(files)} images cannot be read:\n" + "\n".join(problems)
         )
+    if len(rows) == 1:
+        raise InputError("none of the files holds an image.")
     return rows

@@ -13,7 +13,8 @@ from fl_sim.basics.errors import InputError, MachineError
 from fl_sim.basics.files import read_record, replacing, require_unused, write_json, write_text
 from fl_sim.basics.tensor_files import Tensors, load_tensors, save_tensors
 from fl_sim.data.batches import Preprocessor
-from fl_sim.data.decoding import UnreadableImageError, from_memory
+from fl_sim.data.decoding import from_memory
+from fl_sim.data.greys import Greys, UnreadableImageError
 from fl_sim.data.image_files import read_image
 from fl_sim.data.listing import on_disk
 from fl_sim.export.card import model_card
@@ -42,7 +43,7 @@ class ExportedModel(nn.Module):
         self.positive: str | None = point.positive if point else None
         self.threshold: float | None = point.threshold if point else None
         self._about = about
-        self._settings = validate(about.settings)
+        self._settings = validate(about.settings | {"dicom_decoding": about.dicom_decoding})
         job = Job(
             run_id="",
             settings=self._settings,
@@ -87,6 +88,8 @@ class ExportedModel(nn.Module):
         return objective_for(self._settings).probabilities(self(images).cpu().double())
 
     def _labels(self, probabilities: Tensor) -> Tensor:
+        if self._settings.is_multi_label:
+            return probabilities >= 0.5
         if self.positive is None or self.threshold is None:
             return probabilities.argmax(dim=1)
         label = self.classes.index(self.positive)
@@ -115,9 +118,9 @@ class ExportedModel(nn.Module):
         name = str(image) if isinstance(image, str | os.PathLike) else "the image"
         try:
             if isinstance(image, str | os.PathLike):
-                decoded = read_image(on_disk(Path(image), name), self._settings.bit_depth)
+                decoded = read_image(on_disk(Path(image), name), Greys.of(self._settings))
             else:
-                decoded = from_memory(image, self._settings.bit_depth)
+                decoded = from_memory(image, Greys.of(self._settings))
         except UnreadableImageError as error:
             raise InputError(f"{name}: {error}.") from error
         pixels = decoded.pixels(*self._about.stored_size, self._about.preprocessing.interpolation)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from fl_sim.data.selections import Selection
+from fl_sim.objectives import tallies
 from fl_sim.protocol.plan import Scores
 from fl_sim.protocol.sums import Counts
 
@@ -15,8 +16,17 @@ if TYPE_CHECKING:
 
 
 class Objective(ABC):
-    score_names: ClassVar[tuple[str, ...]]
+    score_names: ClassVar[tuple[str, ...]] = (
+        "accuracy",
+        "loss",
+        "balanced_accuracy",
+        "macro_f1",
+        "auc",
+    )
     """With `accuracy` among them, which is the headline."""
+
+    @abstractmethod
+    def guessing_loss(self, classes: int) -> float: ...
 
     @abstractmethod
     def targets(self, images: Selection, classes: Sequence[str]) -> np.ndarray: ...
@@ -37,9 +47,9 @@ class Objective(ABC):
     def sum_shapes(self, classes: int) -> dict[str, tuple[int, ...]]:
         """They never depend on the number of images. Empty if there are too many classes."""
 
-    @abstractmethod
     def sums(self, logits: np.ndarray, targets: np.ndarray, patients: np.ndarray) -> Counts:
         """Counts that add up over clients, and hold no one image's result."""
+        return tallies.tally(logits, targets, patients)
 
     @abstractmethod
     def overall(self, sums: Counts, classes: Sequence[str]) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""Single-label results as tables of counts. They add up over clients, and list no image."""
+"""Results as tables of counts. They add up over clients, and list no image.
+
+Labels are each image's class or, if they have two dimensions, a 0 or 1 for each of its findings.
+"""
 
 import numpy as np
 
@@ -10,9 +13,9 @@ OUTCOMES = ("tp", "fn", "fp", "tn")
 _MOST_LOG_ODDS = 5000
 
 
-def shapes(classes: int) -> dict[str, tuple[int, ...]]:
+def shapes(classes: int, multi_label: bool) -> dict[str, tuple[int, ...]]:
     return {
-        "confusion": (classes, classes),
+        "confusion": (classes, 2, 2) if multi_label else (classes, classes),
         "ranks": (classes, 2, _bins(classes)),
         "moments": (classes + 1, len(OUTCOMES), len(OUTCOMES)),
         "reliability": (3, RELIABILITY_BINS),
@@ -20,7 +23,8 @@ def shapes(classes: int) -> dict[str, tuple[int, ...]]:
 
 
 def tally(logits: np.ndarray, labels: np.ndarray, patients: np.ndarray) -> Counts:
-    logs, predicted, classes = log_probabilities(logits), logits.argmax(axis=1), logits.shape[1]
+    multi_label, classes = labels.ndim == 2, logits.shape[1]
+    logs, predicted = log_probabilities(logits, multi_label), predictions(logits, multi_label)
     return {
         "confusion": confusion(predicted, labels, classes),
         "ranks": _ranks(logs, labels),
@@ -29,14 +33,38 @@ def tally(logits: np.ndarray, labels: np.ndarray, patients: np.ndarray) -> Count
     }
 
 
-def log_probabilities(logits: np.ndarray) -> np.ndarray:
+def log_probabilities(logits: np.ndarray, multi_label: bool = False) -> np.ndarray:
+    if multi_label:
+        return np.asarray(-np.logaddexp(0, -logits.astype(np.float64)))
     shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
     logs: np.ndarray = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
     return logs
 
 
+def predictions(logits: np.ndarray, multi_label: bool) -> np.ndarray:
+    """A finding is called from a probability of a half up."""
+    return np.asarray(logits >= 0 if multi_label else logits.argmax(axis=1))
+
+
+def has(labels: np.ndarray, label: int) -> np.ndarray:
+    return np.asarray(labels[:, label] > 0 if labels.ndim == 2 else labels == label)
+
+
 def confusion(predicted: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
+    """[true][predicted], and of findings, one such table for each."""
+    if labels.ndim == 2:
+        cells = 4 * np.arange(classes) + 2 * (labels > 0) + predicted
+        return np.bincount(cells.ravel(), minlength=4 * classes).reshape(classes, 2, 2)
     return np.bincount(labels * classes + predicted, minlength=classes**2).reshape(classes, -1)
+
+
+def outcomes(confusion: np.ndarray) -> np.ndarray:
+    """Shaped (classes, OUTCOMES)."""
+    if confusion.ndim == 3:
+        return confusion.reshape(-1, 4)[:, ::-1]
+    hits, actual, called = confusion.diagonal(), confusion.sum(axis=1), confusion.sum(axis=0)
+    rest = confusion.sum() - actual - called + hits
+    return np.column_stack([hits, actual - hits, called - hits, rest])
 
 
 def moments(
@@ -51,25 +79,28 @@ def moments(
     cells = len(OUTCOMES) * (owner.max(initial=0) + 1)
 
     def products(outcome: np.ndarray) -> np.ndarray:
-        counts = np.bincount(len(OUTCOMES) * owner + outcome, minlength=cells)
+        counts = np.bincount((len(OUTCOMES) * owner + outcome.T).ravel(), minlength=cells)
         by_patient = counts.reshape(-1, len(OUTCOMES))
         product: np.ndarray = by_patient.T @ by_patient
         return product
 
-    by_class = [products(2 * (labels != c) + (predicted != c)) for c in range(classes)]
+    by_class = [products(2 * ~has(labels, c) + ~has(predicted, c)) for c in range(classes)]
     return np.stack([*by_class, products(predicted != labels)])
 
 
 def reliability(logs: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """By tenth of confidence: the images, those that bore it out, and their summed confidence.
+    """By tenth of confidence: the answers, those that were borne out, and their summed confidence.
 
-    Of two classes it is the second's probability, and of more, that of the predicted one.
+    It is each finding's probability, the second's of two classes, or else the predicted one's.
     """
-    claimed = np.ones_like(labels) if logs.shape[1] == 2 else logs.argmax(axis=1)
-    confidence = np.exp(logs[np.arange(len(labels)), claimed])
+    if labels.ndim == 2:
+        confidence, held = np.exp(logs).ravel(), labels.ravel()
+    else:
+        claimed = np.ones_like(labels) if logs.shape[1] == 2 else logs.argmax(axis=1)
+        confidence, held = np.exp(logs[np.arange(len(labels)), claimed]), claimed == labels
     tenth = np.searchsorted(np.linspace(0, 1, RELIABILITY_BINS + 1)[1:-1], confidence)
     table = np.zeros((RELIABILITY_BINS, 3), np.int64)
-    rows = [np.ones_like(labels), claimed == labels, np.rint(confidence * CONFIDENCE_UNITS)]
+    rows = [np.ones(len(held)), held, np.rint(confidence * CONFIDENCE_UNITS)]
     np.add.at(table, tenth, np.column_stack(rows).astype(np.int64))
     return table.T
 
@@ -80,9 +111,21 @@ def _ranks(logs: np.ndarray, labels: np.ndarray) -> np.ndarray:
     odds = logs - np.log(-np.expm1(np.minimum(logs, -1e-300)))
     # Fine where a model is unsure, and still apart where it is very sure.
     place = (np.arcsinh(odds) / np.arcsinh(_MOST_LOG_ODDS) + 1) / 2
-    row = 2 * np.arange(classes) + (labels[:, None] == np.arange(classes))
-    cells = row * bins + (place * bins).astype(np.int64).clip(0, bins - 1)
+    own = labels > 0 if labels.ndim == 2 else labels[:, None] == np.arange(classes)
+    cells = (2 * np.arange(classes) + own) * bins + (place * bins).astype(np.int64).clip(
+        0, bins - 1
+    )
     return np.bincount(cells.ravel(), minlength=classes * 2 * bins).reshape(classes, 2, -1)
+
+
+def mean_area(ranks: np.ndarray) -> float | None:
+    """The AUC in percent, over the classes that have both images of their own and others."""
+    areas = [
+        (own @ (others.cumsum() - others / 2)) / (own.sum() * others.sum())
+        for others, own in ranks
+        if own.any() and others.any()
+    ]
+    return 100 * float(np.mean(areas)) if areas else None
 
 
 def lower_edges(bins: int) -> np.ndarray:

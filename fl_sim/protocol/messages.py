@@ -33,7 +33,7 @@ class Task(Record):
 
 
 class Survey(Record):
-    """A real site's answer to `describe` (the first two fields) or to `join` (the rest)."""
+    """A real site's answer to `describe` (the first two fields) or to `join` (all but the size)."""
 
     classes: tuple[str, ...] = Field(default=(), max_length=limits.CLASSES)
     image_size: int = Field(default=4, ge=4)
@@ -42,6 +42,7 @@ class Survey(Record):
     layout: str = ""
     weights: str = ""
     code: str = ""
+    grey_span: int = 256
 
 
 class Report(Record):

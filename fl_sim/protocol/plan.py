@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from fl_sim.basics.seeds import derive_rng
-from fl_sim.settings.fields import Settings, keys_where
+from fl_sim.settings.fields import LOCAL_DEFAULTS, Settings
 from fl_sim.settings.values import is_weights_file
 
 RUN_FORMAT = 2
@@ -42,9 +42,8 @@ class Job(Record):
     def portable(self) -> Self:
         """Without any path of this machine, for real sites and exported models."""
         job = self.with_files_in(Path())
-        paths = dict.fromkeys(keys_where(lambda tags: tags.local), "")
         held = "held by the server" if self.settings.server_data else ""
-        settings = job.settings.model_copy(update={**paths, "server_data": held})
+        settings = job.settings.model_copy(update=LOCAL_DEFAULTS | {"server_data": held})
         own = dict.fromkeys(("method_root", "method_code", "model_root"), "")
         return job.model_copy(update={"settings": settings, **own})
 

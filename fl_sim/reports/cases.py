@@ -13,6 +13,7 @@ from fl_sim.basics.text_files import csv_text
 from fl_sim.clinical.evidence import Predictions
 from fl_sim.data.cache import ImageCache
 from fl_sim.data.selections import load_selections
+from fl_sim.objectives.answers import confidences, named
 from fl_sim.protocol.plan import SERVER
 from fl_sim.reports.page import Gallery, Link, picture_address, write_page
 
@@ -50,6 +51,7 @@ def _rows(
     whole: Predictions, owners: list[str], cache: ImageCache, classes: Sequence[str]
 ) -> list[list[object]]:
     groups, probabilities = cache.columns.get("group"), np.exp(whole.logs).round(6)
+    sureness = confidences(probabilities, whole.predicted).round(6).tolist()
     listed = classes if len(classes) <= _MOST_CLASSES_LISTED else ()
     header = ["client", "path", *["group"] * bool(groups), "label", "predicted", "confidence"]
     rows: list[list[object]] = [[*header, *(f"probability of {name}" for name in listed)]]
@@ -58,7 +60,8 @@ def _rows(
         rows.append(
             [
                 *(owners[at], cache.describe(index), *([groups[index]] if groups else [])),
-                *(classes[whole.labels[at]], classes[whole.predicted[at]], max(own)),
+                *(named(whole.labels[at], classes), named(whole.predicted[at], classes)),
+                sureness[at],
                 *own[: len(listed)],
             ]
         )
@@ -68,14 +71,17 @@ def _rows(
 def _write_mistakes(
     path: Path, whole: Predictions, owners: list[str], cache: ImageCache, classes: Sequence[str]
 ) -> None:
-    wrong, sureness = np.flatnonzero(whole.predicted != whole.labels), whole.logs.max(axis=1)
+    wrong, sureness = np.flatnonzero(whole.hits < 1), whole.logs.max(axis=1)
+    if whole.is_multi_label:  # by the surest of its wrong answers
+        margins = np.abs(whole.logits) * (whole.predicted != whole.labels)
+        sureness = -np.logaddexp(0, -margins.max(axis=1))
     pictures = []
     for at in wrong[np.argsort(-sureness[wrong], kind="stable")][:_MOST_MISTAKES]:
         pixels = cache.pixels[index := whole.indices[at]]
         picture = Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0])
         caption = (
-            f"Labelled {classes[whole.labels[at]]}\n"
-            f"Called {classes[whole.predicted[at]]} ({100 * np.exp(sureness[at]):.0f}%)\n"
+            f"Labelled {named(whole.labels[at], classes)}\n"
+            f"Called {named(whole.predicted[at], classes)} ({100 * np.exp(sureness[at]):.0f}%)\n"
             f"{owners[at]}: {cache.describe(index)}"
         )
         picture.thumbnail((_SIDE, _SIDE))

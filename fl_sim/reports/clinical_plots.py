@@ -54,7 +54,7 @@ def _lines(evidence: Evidence, label: int) -> list[Line]:
 def _mean_lines(evidence: Evidence) -> list[Line]:
     """Over the classes that it has. Of two, one class's curves say it all: the second's."""
     labels = evidence.rankable()
-    if not labels or len(evidence.counts) == 2:
+    if not labels or evidence.is_binary:
         return _lines(evidence, 1) if labels else []
     by_class = [scores.curves(evidence, label) for label in labels]
     roc = [np.interp(_GRID, false, true) for false, true, _ in by_class]
@@ -83,7 +83,9 @@ def _three_panels(
             if named or not name:
                 sizes = 6 + 90 * images / images.sum()
                 reliability.scatter(100 * claimed, 100 * held, sizes, clip_on=False, **look)
-        claim = f"probability of {clipped(classes[1], 22)}" if len(classes) == 2 else "confidence"
+        some = next(iter(calibrated.values()))
+        claim = "probability of a finding" if some.is_multi_label else "confidence"
+        claim = f"probability of {clipped(classes[1], 22)}" if some.is_binary else claim
         _label(roc, "ROC", "100 - specificity", "sensitivity")
         _label(precision, "Precision and recall", "sensitivity", "positive predictive value")
         _label(reliability, "Reliability", claim, "borne out")

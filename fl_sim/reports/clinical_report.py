@@ -53,11 +53,7 @@ class ClinicalReport:
             headline_table("Scores on the test images", {self.everyone: self._overall, **unseen}),
             class_table("By class", self._overall),
             *(class_table(f"{name}, by class", one, False) for name, one in unseen.items()),
-            Plot(
-                "Confusion matrix",
-                clinical_plots.confusion(overall.table("confusion"), classes),
-                "Test images, by their true and their predicted class.",
-            ),
+            self._confusion(),
             Plot(
                 "ROC, precision and reliability",
                 clinical_plots.curves_by_class(overall, classes),
@@ -68,6 +64,17 @@ class ClinicalReport:
             *self._by_client(),
         ]
 
+    def _confusion(self) -> Part:
+        overall, classes = self.findings.overall, self.findings.classes
+        if not overall.is_multi_label:
+            picture = clinical_plots.confusion(overall.table("confusion"), classes)
+            return Plot(
+                "Confusion matrix", picture, "Test images, by their true and their predicted class."
+            )
+        rows = [[name, *map(str, own)] for name, own in zip(classes, overall.outcomes, strict=True)]
+        header = ["Finding", "Found", "Missed", "Called in error", "Rightly not called"]
+        return Table("Test images, by finding", header, rows)
+
     def _thresholds(self) -> Table:
         """Those that an export can store: a client's own model has its own threshold."""
         found = self.findings
@@ -77,7 +84,7 @@ class ClinicalReport:
             sets += [(n, v, found.clients[n], (90,)) for n, v in found.own_validation.items()]
         points = [
             (whose, operating_point(found.classes, label, wanted, val, test))
-            for label in (range(2) if len(found.classes) == 2 else ())
+            for label in (range(2) if found.overall.is_binary else ())
             for whose, val, test, sensitivities in sets
             for wanted in sensitivities
             if val and val.counts[label]
@@ -91,7 +98,11 @@ class ClinicalReport:
         if len(self._clients) < 2:
             return []
         classes = self.findings.classes
-        of = f"for the class {classes[1]}" if len(classes) == 2 else "averaged over its classes"
+        of = (
+            f"for the class {classes[1]}"
+            if self.findings.overall.is_binary
+            else "averaged over its classes"
+        )
         details = {
             name: [class_table("", one, explained=False), *_crossed(one)]
             for name, one in self._clients.items()
@@ -108,7 +119,7 @@ class ClinicalReport:
 
 
 def _crossed(assessed: Assessment) -> list[Table]:
-    if len(classes := assessed.per_class) > _MOST_CLASSES_CROSSED:
+    if len(classes := assessed.per_class) > _MOST_CLASSES_CROSSED or assessed.multi_label:
         return []
     rows = [[name, *(str(one.called.get(c, 0)) for c in classes)] for name, one in classes.items()]
     return [Table("", ["True class", *(f"Called {name}" for name in classes)], rows)]

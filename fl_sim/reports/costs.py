@@ -41,7 +41,8 @@ class _BlankFeed(Feed):
     def __init__(self, job: Job) -> None:
         self.job, self.device = job, torch.device("meta")
         self.objective = objective_for(job.settings)
-        self.targets = np.zeros(_IMAGES, np.int64)
+        findings = np.zeros((_IMAGES, len(job.classes)), np.float32)
+        self.targets = findings if job.settings.is_multi_label else np.zeros(_IMAGES, np.int64)
 
     def __len__(self) -> int:
         return _IMAGES

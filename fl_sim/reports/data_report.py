@@ -62,8 +62,7 @@ def as_text(split: Split) -> str:
 
 def _contact_sheet(split: Split) -> page.Gallery:
     trained = [data["train"] for data in split.clients.values()]
-    indices = np.concatenate([selection.indices for selection in trained])
-    labels = np.concatenate([selection.labels(split.classes) for selection in trained])
+    indices, labels = np.hstack([one.of_each_class(split.classes) for one in trained])
     pictures = []
     for label in np.unique(labels)[:_MOST_CLASSES_SHOWN]:
         chosen = np.random.default_rng(0).permutation(indices[labels == label])[:_SAMPLES_PER_CLASS]

@@ -13,6 +13,10 @@ _INTERVALS = (
     "In percent, with 95% intervals that count a patient's images together where the data has a "
     "group column. They show the doubt that comes from these test images, not that from training."
 )
+_OF_FINDINGS = (
+    "Each score is a mean over the findings, of a yes or no for each. Where findings are rare, "
+    "calling none gives a high accuracy, so go by the AUC."
+)
 _FROM_SUMS = (
     "Made from sums, since no image's result leaves a real site: the AUC and the curves come from "
     "histograms, and the AUC's interval may be wider than it need be."
@@ -40,6 +44,7 @@ def headline_table(title: str, assessed: Mapping[str, Assessment], explained: bo
     notes = [
         _INTERVALS,
         "The calibration error is the mean gap between stated and observed probability.",
+        *[_OF_FINDINGS] * any(one.multi_label for one in assessed.values()),
         *[_FROM_SUMS] * any(one.from_sums for one in assessed.values()),
     ]
     header = ["Images of", "Number", *SCORE_NAMES.values(), "Calibration error"]
@@ -52,16 +57,23 @@ def class_table(title: str, assessed: Assessment, explained: bool = True) -> Tab
             name,
             str(one.images),
             *map(with_interval, (one.sensitivity, one.specificity, one.ppv, one.npv, one.auc)),
-            _mistaken_for(name, one.called),
+            *[_mistaken_for(name, one.called)] * (not assessed.multi_label),
         ]
         for name, one in assessed.per_class.items()
     ]
-    note = (
-        "Each class against the rest, with the likeliest class as the prediction. The positive and "
-        "negative predictive values hold only where the classes are as common as they are here."
+    how = (
+        "A finding is called from a probability of a half up."
+        if assessed.multi_label
+        else "Each class against the rest, with the likeliest class as the prediction."
     )
-    header = ["Class", "Images", "Sensitivity", "Specificity", "PPV", "NPV", "AUC", "Mistaken for"]
-    return Table(title, header, rows, [note] * explained)
+    note = (
+        f"{how} The positive and negative predictive values hold only where the classes are as "
+        "common as they are here."
+    )
+    header = ["Class", "Images", "Sensitivity", "Specificity", "PPV", "NPV", "AUC"]
+    return Table(
+        title, header + ["Mistaken for"] * (not assessed.multi_label), rows, [note] * explained
+    )
 
 
 def _mistaken_for(own: str, called: Mapping[str, int]) -> str:

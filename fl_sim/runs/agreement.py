@@ -8,6 +8,7 @@ import numpy as np
 
 from fl_sim.basics.errors import InputError, listing
 from fl_sim.basics.names import name_key, natural_order, unify
+from fl_sim.data.checks import about_grey_levels
 from fl_sim.data.partitions.dealing import take_target, thinned_domains
 from fl_sim.data.partitions.samples import ClientSplit
 from fl_sim.data.selections import ClientData, select
@@ -20,7 +21,7 @@ from fl_sim.runs.resuming import refuse_changes, settings_changes
 from fl_sim.runs.splitting import servers_own_images
 from fl_sim.settings.fields import Settings
 from fl_sim.training.fingerprints import specs_digest
-from fl_sim.training.inputs import open_for_model, require_known_classes
+from fl_sim.training.inputs import open_for_model, require_known_classes, unknown_classes
 
 Ask = Callable[[str, Job], dict[str, Survey]]
 
@@ -49,6 +50,13 @@ def plan_on_sites(settings: Settings, sites: list[str], ask: Ask) -> Prepared:
         holdings, images = earlier.holdings | holdings, earlier.fingerprints | images
     unlike = [site for site, one in joined.items() if one.code != job.method_code]
     warnings = [f"the method's code differs from the server's on {listing(unlike)}."] * bool(unlike)
+    warnings += about_grey_levels({site: one.grey_span for site, one in joined.items()})
+    lacking = [site for site, one in joined.items() if len(one.classes) < len(job.classes)]
+    if settings.is_multi_label and lacking:
+        warnings.append(
+            f"the labels of {listing(lacking)} never name some of the findings, which so count as "
+            "absent there. If nobody looked for them, leave those findings out everywhere."
+        )
     plan, initial = plan_job(job, dict(sorted(holdings.items())), server, images, notes, warnings)
     for site, one in joined.items():
         if site not in holdings:
@@ -110,15 +118,13 @@ def agree_on_classes(
     classes = declared or tuple(
         natural_order(name for name, sites in holders.items() if sites >= min(2, len(held)))
     )
-    known = set(map(name_key, classes))
     for site, names in sorted(held.items()):
-        for name in names:
-            if name_key(name) not in known:
-                raise InputError(
-                    f"site '{site}' has the class '{name}', "
-                    f"which the federation lacks ({listing(classes)}).\n"
-                    f"Rename data/{site}/{name}, or add it to `classes`."
-                )
+        for name in unknown_classes(names, classes, bool(declared)):
+            raise InputError(
+                f"site '{site}' has the class '{name}', "
+                f"which the federation lacks ({listing(classes)}).\n"
+                f"Rename data/{site}/{name}, or add it to `classes`."
+            )
     if len(classes) < 2:
         raise InputError(
             f"the sites have only the class {listing(classes)}. Classifying needs two or more."
@@ -130,6 +136,6 @@ def _target_images(job: Job) -> ClientData:
     if not job.settings.target:
         return {}
     images, _ = open_for_model(job.settings.model_copy(update={"image_size": job.image_size}))
-    require_known_classes(images, job.classes, job.settings.data)
+    require_known_classes(images, job.classes, job.settings.data, job.settings)
     domains, none = thinned_domains(images.samples(False), job.settings), np.empty(0, np.int64)
     return select(images, ClientSplit(none, none, take_target(domains, job.settings.target)))

@@ -1,19 +1,21 @@
 """The warnings that go out with a result."""
 
-import math
 from typing import Any
 
 import numpy as np
 
 from fl_sim.basics.errors import listing
+from fl_sim.objectives.registry import objective_for
+from fl_sim.objectives.tallies import outcomes
 from fl_sim.protocol.plan import SERVER
 from fl_sim.server.headlines import mean_of_defined
 from fl_sim.server.state import State
-from fl_sim.server.totals import unpacked
+from fl_sim.server.totals import overall_scores, unpacked
 
 Records = list[dict[str, Any]]
 
 _DIVERGED_LOSS = 3  # times that of the first round, and that of guessing
+_USELESS_AUC = 55
 _HUGE_TEST_LOSS = 10  # times that of guessing
 
 
@@ -25,7 +27,7 @@ def warnings_about(state: State, records: Records) -> list[str]:
         _rising_loss,
         _huge_test_loss,
         _of_the_method,
-        _useless,
+        _useless_findings if state.plan.settings.is_multi_label else _useless,
         _untrained,
     )
     return [*state.plan.warnings, *(text for check in checks for text in check(state, records))]
@@ -64,13 +66,17 @@ def _by_client(records: Records, key: str, verb: str, most: int = 8) -> list[str
     return lines[:most] + (rest if len(lines) > most else [])
 
 
+def _guessing_loss(state: State) -> float:
+    return objective_for(state.plan.settings).guessing_loss(len(state.plan.job.classes))
+
+
 def _rising_loss(state: State, records: Records) -> list[str]:
     losses = [
         record["train_loss"]
         for record in records[: state.round or None]
         if record["train_loss"] is not None
     ]
-    guessing = math.log(len(state.plan.job.classes))
+    guessing = _guessing_loss(state)
     if not losses or losses[-1] <= _DIVERGED_LOSS * max(losses[0], guessing):
         return []
     return [
@@ -84,7 +90,7 @@ def _huge_test_loss(state: State, records: Records) -> list[str]:
     tests = [one.test for one in state.checkpoint.evaluations.values() if one.test]
     loss, guessing = (
         mean_of_defined(one.get("loss") for one in tests),
-        math.log(len(state.plan.job.classes)),
+        _guessing_loss(state),
     )
     if loss is None or loss <= _HUGE_TEST_LOSS * guessing:
         return []
@@ -138,6 +144,24 @@ def _useless(state: State, records: Records) -> list[str]:
             f"the overall accuracy of {100 * hits / actual.sum():.1f}% is no better than the "
             f"{100 * baseline / actual.sum():.1f}% of always guessing {guess}."
         )
+    return warnings
+
+
+def _useless_findings(state: State, records: Records) -> list[str]:
+    if not (overall := overall_scores(state, "test")):
+        return []
+    classes = np.array(state.plan.job.classes)
+    tp, fn, fp, tn = outcomes(np.array(overall["confusion"])).T
+    warnings = []
+    if never := classes[(fn > 0) & (tp + fp == 0)].tolist():
+        remedy = " Try `class-weights` balanced." * (state.plan.settings.class_weights == "none")
+        warnings.append(
+            f"the model never predicts {listing(never)}, which the test images have.{remedy}"
+        )
+    if always := classes[(fp > 0) & (tn + fn == 0)].tolist():
+        warnings.append(f"the model predicts {listing(always)} for every test image.")
+    if overall["auc"] is not None and overall["auc"] < _USELESS_AUC:
+        warnings.append(f"the overall AUC is {overall['auc']:.1f}, and guessing gives 50.")
     return warnings
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from timm.models import VisionTransformer
 
-from fl_sim.aggregation.closed_form import HeadRule
+from fl_sim.aggregation.findings_head import head_rule
 from fl_sim.aggregation.registry import aggregators
 from fl_sim.basics.errors import listing
 from fl_sim.models.factory import MINI, model_implied_by
@@ -54,7 +54,7 @@ def warnings_on(bench: Workbench, plan: Plan) -> list[str]:
             f"{settings.method} fine-tunes all of a pretrained network at lr = {settings.lr:g}, "
             f"which can wreck its features. Try {safe / 5:g}, or the preset `pretrained`."
         )
-    if plan.heads and not plan.has_validation and HeadRule.of(settings).validates:
+    if plan.heads and not plan.has_validation and head_rule(settings).validates:
         warnings.append(
             "there are no validation images, so the closed-form head's shrinkage and temperature "
             "are not chosen, and its probabilities will be poor. Raise `val-fraction`."

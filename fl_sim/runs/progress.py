@@ -1,12 +1,15 @@
 """One line for each committed round, with the time left."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from copy import deepcopy
 from typing import Any
 
+from fl_sim.basics.errors import listing
 from fl_sim.basics.terminal import Bar, coverage
-from fl_sim.protocol.plan import Plan
+from fl_sim.data.partitions.samples import SPLIT_NAMES
+from fl_sim.protocol.plan import Holding, Plan
 
 log = logging.getLogger("fl_sim")
 
@@ -20,6 +23,21 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
+def describe_images(classes: Sequence[str], holdings: Collection[Holding]) -> str:
+    """Real sites keep their classes' counts to themselves."""
+    counts = Counter[int]()
+    for held in holdings:
+        counts.update(held.class_counts)
+    named = [f"{name} ({counts[at]:,})" if counts else name for at, name in enumerate(classes)]
+    train, val, test = (
+        sum(getattr(one, f"n_{split}") for one in holdings) for split in SPLIT_NAMES
+    )
+    return (
+        f"{train:,} training, {val:,} validation and {test:,} test images, "
+        f"in {len(classes):,} classes: {listing(named, most=16)}"
+    )
+
+
 class Progress:
     def __init__(self, plan: Plan, watchers: Sequence[OnRound] = ()) -> None:
         self._plan, self._watchers = plan, watchers
@@ -28,6 +46,7 @@ class Progress:
 
     def begin(self, committed: int) -> None:
         plan, settings = self._plan, self._plan.settings
+        log.info("%s", describe_images(plan.job.classes, plan.holdings.values()))
         log.info(
             "%s on %s: %d clients, %s, into %s",
             *(settings.method, plan.device, len(plan.holdings), settings.model, settings.out),

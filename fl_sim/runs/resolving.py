@@ -19,6 +19,7 @@ from fl_sim.runs.releases import FORMER_DEFAULTS, kept_defaults
 from fl_sim.settings.fields import RawSettings, Settings, consistent, validate
 from fl_sim.settings.identity import default_out
 from fl_sim.settings.values import is_pickle, is_weights_path
+from fl_sim.training.method import Method
 
 _VAL_FRACTION = 0.1
 # They change no shape, so another `model` would load the weights without them, and be wrong.
@@ -41,6 +42,9 @@ def resolve(given: Settings) -> Settings:
         defaults["model"] = model
     if given.patience or "closed-form" in (given.method, given.head_init):
         defaults.setdefault("val_fraction", _VAL_FRACTION)
+    if given.is_multi_label:
+        defaults["select_by"] = "auc"  # with rare findings, accuracy rewards calling none
+        _require_multi_label(method, given)
     unset = {key: value for key, value in defaults.items() if key not in given.model_fields_set}
     settings = given.model_copy(update=unset)
     method._check(consistent(settings))
@@ -54,7 +58,26 @@ def resolve(given: Settings) -> Settings:
         logging.getLogger("fl_sim").warning("%s", remark)
     # Before the weights are asked, so that the folder does not depend on the network being up.
     settings = settings.model_copy(update={"out": settings.out or str(default_out(settings))})
+    settings = _with_its_dicom_decoding(settings)
     return _as_the_weights_say(settings, given) if settings.weights else settings
+
+
+def _require_multi_label(method: Method, settings: Settings) -> None:
+    """PyTorch's cross-entropy would take findings for soft labels, and raise no error."""
+    hooks = (method.train, method.personalize, method.plan_phases)
+    if not method.multi_label and any(not one.__module__.startswith("fl_sim.") for one in hooks):
+        raise InputError(
+            f"the method {settings.method} trains in its own way, and does not say that it takes "
+            "task multi-label. If its losses are the trainer's, give it `multi_label = True`."
+        )
+
+
+def _with_its_dicom_decoding(settings: Settings) -> Settings:
+    folder = RunFolder(Path(settings.out))
+    has_begun = folder.plan_file.exists() and folder.has_progress()
+    kept = folder.read_plan().settings.dicom_decoding if has_begun else "standard"
+    is_kept = settings.dicom_decoding in (None, kept or "linear")
+    return settings.model_copy(update={"dicom_decoding": kept}) if is_kept else settings
 
 
 def _check_own_network(given: Settings) -> None:

@@ -7,7 +7,8 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from fl_sim.aggregation.aggregator import Aggregator, Update
-from fl_sim.aggregation.closed_form import PART, SENT, HeadRule, as_classifiers, within_part
+from fl_sim.aggregation.closed_form import PART, SENT, as_classifiers, within_part
+from fl_sim.aggregation.findings_head import head_rule
 from fl_sim.aggregation.mean import Mean
 from fl_sim.aggregation.registry import aggregators
 from fl_sim.aggregation.uploads import Uploads
@@ -49,7 +50,7 @@ def _solve(state: State, step: str, clients: list[str], load: Callable[[str], Te
         for name in sums:
             sums[name] += upload[name]
     with threadpool_limits(1):  # or the last bits would follow the number of cores
-        solved = HeadRule.of(state.plan.settings).solved(held | sums, step)
+        solved = head_rule(state.plan.settings).solved(held | sums, step)
     named = {f"{PART}.{name}": tensor for name, tensor in solved.items()}
     named |= as_classifiers(solved["head"], state.plan.heads)
     return replace(state, shared={name: named.get(name, old) for name, old in state.shared.items()})

@@ -19,15 +19,19 @@ from fl_sim.settings.values import (
     Arguments,
     ByChannel,
     Count,
+    DicomDecoding,
     Interpolation,
     Names,
     Part,
+    Patterns,
     Positive,
     Real,
+    Roles,
     Share,
     Side,
     Spread,
     Whole,
+    Window,
     as_number,
     is_named_data,
     is_weights_path,
@@ -81,6 +85,30 @@ class Settings(BaseModel):
         str,
         About(DATA, "where decoded images are kept", "free", is_path=bool, local=True, site=True),
     ] = ""
+    columns: Annotated[
+        Roles,
+        About(DATA, "each role's column, as path=image_id,label=dx", local=True, site=True),
+    ] = {}
+    image_root: Annotated[
+        str,
+        About(
+            DATA,
+            "where a manifest's images are looked for; by default, its own folder",
+            is_path=bool,
+            local=True,
+            site=True,
+        ),
+    ] = ""
+    exclude: Annotated[
+        Patterns, About(DATA, "files to leave out, as masks,*_seg.png", local=True, site=True)
+    ] = ()
+    skip_unreadable: Annotated[
+        bool, About(DATA, "list and leave out damaged images", "free", local=True, site=True)
+    ] = False
+    task: Annotated[
+        Literal["single-label", "multi-label"],
+        About(DATA, "single-label or multi-label", site=True, exported=True),
+    ] = "single-label"
     classes: Annotated[
         Names, About(DATA, "class names in label order; by default, those found")
     ] = ()
@@ -89,6 +117,15 @@ class Settings(BaseModel):
         Field(ge=8, le=16),
         About(DATA, "bits in use in 16-bit image files", site=True, exported=True),
     ] = 16
+    window: Annotated[
+        Window | None,
+        About(DATA, "centre,width for all DICOM and 16-bit images", site=True, exported=True),
+    ] = None
+    dicom_decoding: Annotated[
+        DicomDecoding | None,
+        About(DATA, "standard, or linear as in release 0.1.0; by default, as the run began"),
+    ] = None
+    """A resolved run has None only if that release began it."""
     subset: Annotated[Share, About(DATA, "seeded share of the images to use")] = 1.0
     partition: Annotated[
         str,
@@ -266,6 +303,10 @@ class Settings(BaseModel):
         return {dashed(key): value for key, value in values.items()}
 
     @property
+    def is_multi_label(self) -> bool:
+        return self.task == "multi-label"
+
+    @property
     def server_fraction(self) -> float | None:
         return as_number(self.server_data)
 
@@ -285,6 +326,11 @@ def keys_where(test: Callable[[About], object]) -> tuple[str, ...]:
 
 
 SITE_KEYS = keys_where(lambda tags: tags.site)
+LOCAL_DEFAULTS: RawSettings = {
+    key: "" if key == "data" else Settings.model_fields[key].default
+    for key in keys_where(lambda tags: tags.local)
+}
+"""What another machine has in the place of this one's."""
 ARGUMENT_KEYS = tuple(key for key in Settings.model_fields if key.endswith("_args"))
 """Each belongs to the setting that it is named after."""
 

@@ -43,6 +43,8 @@ def _normalize_value(key: str, value: Any, base: Path) -> Any:
     is_word = not re.search(r"[./\\]", value)
     if key == "partition" and is_word and value not in PARTITIONS and not (base / value).is_file():
         raise InputError(f"unknown partition '{value}'. {suggestion(value, PARTITIONS)}")
+    if key == "data" and "_" in value and os.path.isdir(base / value):
+        return _absolute(value, base)  # pathmnist_224 was a folder before it was a name
     if key == "weights" and value != "pretrained" and os.path.isdir(base / value):
         return _absolute(value, base)
     return _absolute(value, base) if about(key).is_path(value) else value

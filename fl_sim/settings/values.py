@@ -1,16 +1,21 @@
 """The kinds of value that settings and arguments take."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from fl_sim.basics import limits
+from fl_sim.basics.errors import suggestion
 from fl_sim.basics.names import name_key
+
+ROLES = ("path", "label", "client", "domain", "group", "split")
+"""What a column can say of an image."""
 
 
 def is_named_data(value: str) -> bool:
-    return re.fullmatch(r"digits|cifar100?|[a-z]+mnist(3d)?", value) is not None
+    return re.fullmatch(r"digits|cifar100?|[a-z]+mnist(3d)?(_[0-9]+)?", value) is not None
 
 
 def is_weights_file(value: object) -> bool:
@@ -62,6 +67,44 @@ def _three_numbers(value: object) -> object:
     return items * (3 // len(items))
 
 
+def _patterns(value: object) -> object:
+    items = value.split(",") if isinstance(value, str) else value
+    if not isinstance(items, list | tuple):
+        items = [items]
+    return [pattern for item in items if (pattern := str(item).strip().replace("\\", "/"))]
+
+
+def _centre_and_width(value: object) -> object:
+    items = re.findall(r"[^\s,;()\[\]]+", value) if isinstance(value, str) else value
+    if not isinstance(items, list | tuple) or len(items) != 2:
+        raise ValueError("should be a centre and a width, as 40,400, with decimal points")
+    if (width := as_number(str(items[1]))) is not None and width < 2:
+        raise ValueError("should have a width of 2 or more")
+    return items
+
+
+def _roles(value: object) -> object:
+    if isinstance(value, str):
+        # Only a comma before `name=` separates, so that a role may have a list of columns.
+        parts = re.split(r"[,;]\s*(?=[\w-]+\s*=)", value.strip(", ")) if value.strip() else []
+        if not all("=" in part for part in parts):
+            raise ValueError("should look like path=image_id,label=dx")
+        pairs = [tuple(part.split("=", 1)) for part in parts]
+    elif isinstance(value, Mapping):
+        pairs = list(value.items())
+    else:
+        return value
+    roles: dict[str, str] = {}
+    for given, named in pairs:
+        if (role := name_key(str(given))) not in ROLES:
+            raise ValueError(f"has no role '{given}'. {suggestion(role, ROLES).rstrip('.')}")
+        if role in roles:
+            raise ValueError(f"gives the role {role} twice")
+        names = named if isinstance(named, list | tuple) else [named]
+        roles[role] = ",".join(str(name).strip().strip("\"'") for name in names)
+    return {role: roles[role] for role in ROLES if role in roles}
+
+
 Whole = Annotated[int, BeforeValidator(_not_a_switch)]
 Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_switch)]
 Interpolation = Literal["bilinear", "bicubic"]
@@ -76,3 +119,7 @@ Names = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
 ByChannel = Annotated[tuple[Real, Real, Real], BeforeValidator(_three_numbers)]
 Spread = Annotated[tuple[Positive, Positive, Positive], BeforeValidator(_three_numbers)]
 Arguments = dict[str, Any]
+Patterns = Annotated[tuple[str, ...], BeforeValidator(_patterns)]
+Window = Annotated[tuple[Real, Real], BeforeValidator(_centre_and_width)]
+Roles = Annotated[dict[str, str], BeforeValidator(_roles)]
+DicomDecoding = Literal["standard", "linear"]

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 
-import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
 from fl_sim.aggregation.closed_form import PART, SENT, HeadRule, as_classifiers
+from fl_sim.aggregation.findings_head import head_rule
 from fl_sim.basics.errors import InputError
 from fl_sim.basics.tensor_files import Tensors
 from fl_sim.models.layers import body_names, classifiers, names_of, overwrite, tensors_of
@@ -33,9 +33,7 @@ def attach(model: nn.Module, job: Job) -> None:
     if not all(isinstance(one, nn.Linear) and one.bias is not None for one in heads):
         raise InputError("a closed-form head needs a linear classifier with a bias.")
     model.add_module(PART, part := nn.Module())
-    shapes = HeadRule.of(job.settings).shapes(
-        len(job.classes), head.get_parameter("weight").shape[1]
-    )
+    shapes = head_rule(job.settings).shapes(len(job.classes), head.get_parameter("weight").shape[1])
     for name, shape in shapes.items():
         part.register_buffer(name, torch.zeros(shape))
 
@@ -67,7 +65,7 @@ def with_solving(
     `key` adds to the name under which features are cached. Without it they are not, and a client
     is evaluated through the model's own `forward`.
     """
-    rule, own = HeadRule.of(job.settings), own_names(model)
+    rule, own = head_rule(job.settings), own_names(model)
     embed = partial(_classifier_input, model)
 
     replaced = next((one for one in phases if one.fits_head), None)
@@ -146,7 +144,7 @@ def _contribute(
 ) -> None:
     part, held = model.get_submodule(PART), _held(model)
     feed = trainer._feed if step == "statistics" else trainer._validation
-    classes = len(held["counts"])
+    classes = len(held["log_prior"])
     if feed is None:
         return
     features = feed.embeddings(model, reuse()).cpu().numpy()
@@ -154,7 +152,7 @@ def _contribute(
         if step == "statistics":
             _store(part, rule.statistics(features, feed.targets, classes))
         else:
-            counts = np.bincount(trainer._feed.targets, minlength=classes)
+            counts = rule.counts(trainer._feed.targets, classes)
             _store(part, rule.losses(held, features, feed.targets, counts))
         if alone:
             _store(part, solved := rule.solved(_held(model), step))
@@ -163,7 +161,7 @@ def _contribute(
 
 def _add_own_prior(rule: HeadRule, model: nn.Module, trainer: Trainer) -> None:
     held = _held(model)
-    counts = np.bincount(trainer._feed.targets, minlength=len(held["log_prior"]))
+    counts = rule.counts(trainer._feed.targets, len(held["log_prior"]))
     head = held["head"].copy()
     head[:, -1] += rule.own_log_prior(held, counts, held["choice"][2]) - held["log_prior"]
     _store(model, as_classifiers(head, head_names(model)))

@@ -30,6 +30,9 @@ class Method:
     allowed_speedups: ClassVar[Collection[str]] = ()
     """Some of SPEEDUPS. Each bypasses a module's `forward`, so a method must ask for it."""
 
+    multi_label: ClassVar[bool] = False
+    """Whether its own training takes labels that are a 0 or 1 for each finding."""
+
     def build(self, model: nn.Module) -> nn.Module:
         """Add to the timm network, or wrap it."""
         return model

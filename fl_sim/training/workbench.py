@@ -256,7 +256,9 @@ class Workbench:
     def _sums_travel(self, split: str, turn: Turn) -> bool:
         if split == "test":
             return turn.final
-        sets_threshold = turn.final and len(self.job.classes) == 2
+        sets_threshold = (
+            turn.final and len(self.job.classes) == 2 and not self.job.settings.is_multi_label
+        )
         return sets_threshold or self.job.settings.select_by in _OVER_ALL_IMAGES
 
     def _logits(self, feed: Feed, reuse: Reuse | None) -> np.ndarray:

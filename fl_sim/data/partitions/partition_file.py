@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fl_sim.basics.names import unify
-from fl_sim.basics.text_files import Table, read_table
+from fl_sim.basics.tables import Table, read_table
 from fl_sim.data.partitions.samples import UNDECIDED, Samples, split_code
 
 

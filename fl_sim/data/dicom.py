@@ -1,0 +1,178 @@
+"""One DICOM file to 8-bit RGB: the modality's transform, and then the VOI table or window."""
+
+import re
+from dataclasses import replace
+from typing import IO, Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from fl_sim.data.greys import (
+    Decoded,
+    Greys,
+    MissingDecoderError,
+    NoPixelsError,
+    UnreadableImageError,
+    check_extent,
+    from_deep,
+    from_floats,
+    scaled,
+    through_window,
+)
+
+# A file with no preamble starts with an element of group 2 or 8, and its type or a short length.
+_BARE_START = re.compile(
+    rb"[\x02\x08]\0[\0-\x20]\0([A-Z]{2}|.\0\0\0)|\0\x08\0[\0-\x20][A-Z]{2}", re.DOTALL
+)
+_PIXEL_ELEMENTS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+_EXTRA = "install fl-sim's extra `dicom`"
+
+
+def is_dicom(file: IO[bytes]) -> bool:
+    start = file.read(132)
+    file.seek(0)
+    return start[128:] == b"DICM" or _BARE_START.match(start) is not None
+
+
+def decode_dicom(file: IO[bytes], greys: Greys) -> Decoded:
+    scan = _read(file)
+    values = _pixels(scan)
+    if scan.PhotometricInterpretation == "PALETTE COLOR":
+        from pydicom.pixels import apply_color_lut
+
+        colours = apply_color_lut(values, scan)[..., :3]
+        decoded = Decoded(scaled(colours, 0, np.iinfo(colours.dtype).max))
+    elif values.ndim == 2 and (greys.by_the_standard or greys.window):
+        decoded = _by_the_standard(values, scan, greys)
+    else:
+        decoded = _linearly(values, scan, greys.bit_depth)
+    inverse = greys.by_the_standard and scan.get("PresentationLUTShape") == "INVERSE"
+    if inverse or scan.PhotometricInterpretation == "MONOCHROME1":  # both mean one inversion
+        decoded = replace(decoded, image=ImageOps.invert(decoded.image))
+    return replace(decoded, patient=str(scan.get("PatientID") or "").strip())
+
+
+def _read(file: IO[bytes]) -> Any:
+    try:
+        import pydicom
+    except ImportError as error:
+        raise MissingDecoderError(f"DICOM needs pydicom: {_EXTRA}") from error
+    scan = pydicom.dcmread(file, force=True)
+    if not any(name in scan for name in _PIXEL_ELEMENTS):
+        kind = scan.get("SOPClassUID") if "SOPInstanceUID" in scan else None  # else it may be cut
+        if not kind or "Image" in kind.name or "BitsAllocated" in scan:
+            raise UnreadableImageError("this DICOM file ends or is damaged before its pixels")
+        raise NoPixelsError(f"this DICOM file holds no image ({kind.name})")
+    if not scan.file_meta.get("TransferSyntaxUID"):
+        implicit, little_endian = scan.original_encoding
+        uid = pydicom.uid
+        explicit = uid.ExplicitVRLittleEndian if little_endian else uid.ExplicitVRBigEndian
+        scan.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
+    return scan
+
+
+def _pixels(scan: Any) -> np.ndarray:
+    from pydicom import uid
+    from pydicom.pixels import get_decoder
+
+    check_extent(scan.Columns, scan.Rows, int(scan.get("NumberOfFrames") or 1))
+    decoder = get_decoder(syntax := scan.file_meta.TransferSyntaxUID)
+    has_pylibjpeg = "pylibjpeg" in decoder.available_plugins
+    if syntax == uid.JPEGExtended12Bit and scan.BitsStored > 8 and not has_pylibjpeg:
+        raise MissingDecoderError("12-bit JPEG needs: pip install pylibjpeg pylibjpeg-libjpeg")
+    if not decoder.is_available:
+        is_j2k = syntax in uid.JPEG2000TransferSyntaxes
+        remedy = "pip install pylibjpeg pylibjpeg-openjpeg" if is_j2k else _EXTRA
+        raise MissingDecoderError(f"{syntax.name} needs a decoder: {remedy}")
+    values: np.ndarray = scan.pixel_array
+    is_colour = int(scan.get("SamplesPerPixel") or 1) > 1
+    check_extent(1, 1, len(values) if values.ndim > 2 + is_colour else 1)  # undeclared frames
+    return values
+
+
+def _by_the_standard(stored: np.ndarray, scan: Any, greys: Greys) -> Decoded:
+    from pydicom.pixels import apply_modality_lut
+
+    _lift_functional_groups(scan)
+    scan.RescaleSlope = scan.get("RescaleSlope") or 1
+    scan.RescaleIntercept = scan.get("RescaleIntercept") or 0
+    table = scan.get("ModalityLUTSequence")
+    values = apply_modality_lut(stored.astype(np.int64) if table else stored, scan)
+    if greys.window:
+        return Decoded(through_window(values, *greys.window), windowed=True)
+    if (tables := scan.get("VOILUTSequence")) and tables[0].get("LUTData"):
+        return Decoded(_through_table(values, scan))
+    if window := _own_window(scan):
+        return Decoded(_through_function(values, *window, scan.get("VOILUTFunction")))
+    if table:
+        decoded = Decoded(scaled(values, 0, 2 ** table[0].LUTDescriptor[2] - 1))
+    elif stored.dtype.kind == "f":
+        decoded = from_floats(values)
+    else:
+        # A rescale moves the values and their range alike, and so shows only if it turns them over.
+        is_deep = scan.BitsStored == 16 and (not scan.PixelRepresentation or greys.bit_depth < 16)
+        decoded = _whole_range(stored, scan, greys.bit_depth, is_deep)
+        if scan.RescaleSlope < 0:
+            decoded = replace(decoded, image=ImageOps.invert(decoded.image))
+    return replace(decoded, wants_window=scan.get("Modality") == "CT")
+
+
+def _lift_functional_groups(scan: Any) -> None:
+    """An enhanced image keeps its transforms there, where pydicom's functions do not look."""
+    for groups in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"):
+        for group in (scan.get(groups) or [])[:1]:
+            for macro in ("PixelValueTransformationSequence", "FrameVOILUTSequence"):
+                for item in (group.get(macro) or [])[:1]:
+                    scan.update({element.tag: element for element in item})
+
+
+def _through_table(values: np.ndarray, scan: Any) -> Image.Image:
+    from pydicom.pixels import apply_voi
+
+    table = scan.VOILUTSequence[0]
+    entries, first, bits = table.LUTDescriptor
+    entries = entries or 2**16
+    if isinstance(table.LUTData, bytes) and len(table.LUTData) < 2 * entries:
+        table.add_new("LUTData", "US", list(table.LUTData))  # of one byte each
+    # pydicom indexes the table with a number as wide as its entries, which can wrap around.
+    table.LUTDescriptor = [entries % 2**16, first, 16]
+    within = np.rint(values).clip(first, first + entries - 1).astype(np.int64)
+    return scaled(apply_voi(within, scan), 0, 2**bits - 1)
+
+
+def _own_window(scan: Any) -> tuple[float, float] | None:
+    """A file may list several, of which the first is its default."""
+    if not scan.get("WindowWidth") or scan.get("WindowCenter") in (None, ""):
+        return None
+    return float(np.ravel(scan.WindowCenter)[0]), float(np.ravel(scan.WindowWidth)[0])
+
+
+def _through_function(
+    values: np.ndarray, centre: float, width: float, function: str | None
+) -> Image.Image:
+    from pydicom import Dataset
+    from pydicom.pixels import apply_windowing
+
+    view = Dataset()  # whose range, and so the result's, is 0 to 255
+    view.PhotometricInterpretation, view.BitsStored, view.PixelRepresentation = "MONOCHROME2", 8, 0
+    view.WindowCenter, view.WindowWidth = f"{centre:.9g}", f"{width:.9g}"
+    view.VOILUTFunction = function or ("LINEAR" if width >= 1 else "LINEAR_EXACT")
+    with np.errstate(over="ignore"):
+        return scaled(apply_windowing(values, view), 0, 255)
+
+
+def _whole_range(values: np.ndarray, scan: Any, bit_depth: int, is_deep: bool) -> Decoded:
+    """`is_deep` if the file does not say how many of its 16 bits it uses."""
+    if is_deep:
+        return from_deep(values, bit_depth)
+    black = -(2 ** (scan.BitsStored - 1)) if scan.PixelRepresentation else 0
+    return Decoded(scaled(values, black, black + 2**scan.BitsStored - 1))
+
+
+def _linearly(values: np.ndarray, scan: Any, bit_depth: int) -> Decoded:
+    """Colour, and grey as release 0.1.0 read it."""
+    from pydicom.pixels import apply_modality_lut
+
+    if values.ndim == 2 and (window := _own_window(scan)):
+        return Decoded(through_window(apply_modality_lut(values, scan), *window))
+    return _whole_range(values, scan, bit_depth, scan.BitsStored == 16 and values.min() >= 0)

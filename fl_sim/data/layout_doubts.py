@@ -1,0 +1,191 @@
+"""Folders that would be read as the wrong task. What is sure is refused, and the rest warned of."""
+
+import glob
+import os
+import re
+import shlex
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from fl_sim.basics.errors import InputError, listing
+from fl_sim.basics.names import name_key
+from fl_sim.basics.tables import TABLE_SUFFIXES
+from fl_sim.data.listing import ImageFile
+from fl_sim.data.partitions.samples import TRAIN, UNDECIDED, split_code
+from fl_sim.data.roles import flag_for
+from fl_sim.data.walking import Skipped, without_image_suffix
+from fl_sim.settings.fields import Settings
+
+CLASSES_LIKE_PATIENTS = "the class folders look like patients"
+
+_MASK = r"masks?|seg(ment(ation)?)?s?|gt|ground[ _-]?truths?|annotations?|labels?"
+_MASK_FOLDER = re.compile(rf"(.*[ _-])?({_MASK})(tr|ts|[ _-].*)?", re.IGNORECASE)
+_MASK_AFFIX = re.compile(rf"[ _.-]({_MASK})([ _-]?[0-9]{{1,2}})?$|^({_MASK})[ _.-]", re.IGNORECASE)
+_IMAGES_FOLDER = re.compile(r"(jpeg)?(images?|imgs?)(tr|ts)?|scans|originals?", re.IGNORECASE)
+_PATIENT = re.compile(
+    r"(patient|pat|pt|case|subject|subj|sub|study|series|slide|person|mrn)[ _#-]*[0-9]"
+    r"|tcga-|(?!n[0-9]{8}$)[a-z_-]{0,12}[0-9]{3,}$|([0-9]+\.){4}",
+    re.IGNORECASE,
+)
+_COPY = re.compile(r"(.+?)( - copy| copy| - kopie| - copie| \([0-9]\))+")
+_LIST_NAME = re.compile(r"label|list|train|test|val|truth|annot|meta", re.IGNORECASE)
+
+Place = tuple[str, ...]
+
+
+class Meaning(NamedTuple):
+    """Of a folder that holds images."""
+
+    domain: str
+    label: str
+    split: int
+    level: int
+    """Of the class's folder, from 1."""
+
+
+def means_images(folder: str) -> bool:
+    return _IMAGES_FOLDER.fullmatch(folder) is not None
+
+
+def _excluding(patterns: Iterable[str], settings: Settings) -> str:
+    safe = [pattern.replace(",", "?") for pattern in sorted(set(patterns))]
+    return f"`--exclude {shlex.quote(','.join([*settings.exclude, *safe]))}`"
+
+
+def refuse_nested_copy(root: Path, images: list[ImageFile], settings: Settings) -> None:
+    sizes = {file.name: file.size for file in images}
+    held, copies = Counter[str](), Counter[str]()
+    for name, size in sizes.items():
+        parts = name.split("/")
+        for at in range(len(parts) - 2):
+            held[folder := "/".join(parts[: at + 1])] += 1
+            copies[folder] += sizes.get("/".join(parts[:at] + parts[at + 1 :])) == size
+    for folder, count in held.items():
+        # VLCS's full/ is skipped, and a split that repeats another is named among the duplicates.
+        if copies[folder] > 0.9 * count and split_code(folder.rpartition("/")[2]) is None:
+            raise InputError(
+                f"{root / folder} is a second copy of {copies[folder]:,} images beside it. "
+                f"Leave it out with {_excluding(['/' + glob.escape(folder)], settings)}."
+            )
+
+
+def label_files(skipped: Skipped) -> list[str]:
+    tables = [
+        name
+        for name, reason in skipped.items()
+        if reason.startswith("of type")
+        and name.count("/") < 3
+        and (suffix := os.path.splitext(name)[1].lower()) in (*TABLE_SUFFIXES, ".xls", ".ods")
+        and (suffix != ".txt" or _LIST_NAME.search(os.path.basename(name)))
+    ]
+    return [
+        f"the classes are taken from the folders' names, and {listing(tables, most=3)} is not "
+        "read. If it holds the labels, give it as `data`. If not, name it in `exclude`."
+    ] * bool(tables)
+
+
+def refuse_wrong_classes(root: Path, meanings: Mapping[Place, Meaning], settings: Settings) -> None:
+    labels = sorted({one.label for one in meanings.values()})
+    level = max((one.level for one in meanings.values()), default=1)
+    anyway = f"If those are the classes, give {flag_for({'label': f'folder{level}'})}."
+    masked = [name for name in labels if _MASK_FOLDER.fullmatch(name)]
+    if masked and any(map(means_images, labels)):
+        raise InputError(
+            f"{root} would be read as the classes {listing(labels)}, but {masked[0]}/ holds masks. "
+            f"Leave it out with {_excluding(map(glob.escape, masked), settings)}."
+        )
+    unsplit = {place: one for place, one in meanings.items() if one.split == UNDECIDED}
+    splits = sorted({one.label for one in unsplit.values() if _names_a_split(one.label)})
+    if splits and len(unsplit) < len(meanings):
+        folders = ["/".join(place) for place, one in unsplit.items() if one.label in splits]
+        patterns = ["/" + glob.escape(folder) for folder in folders]
+        raise InputError(
+            f"{root / folders[0]} is a split with no class folders inside it, so its images have "
+            f"no labels. Leave it out with {_excluding(patterns, settings)}."
+        )
+    if splits and 2 * len(splits) > len(labels):
+        inside = {"label": f"folder{level - 1}", "split": f"folder{level}"}
+        remedy = f"give {flag_for(inside)}" if level > 1 else "make them"
+        raise InputError(
+            f"{root} has split folders with no class folders inside them: {listing(splits)}. If "
+            f"the labels are in a table, give that as `data`; if they are folders, {remedy}.\n"
+            + anyway
+        )
+
+
+def _names_a_split(folder: str) -> bool:
+    """As do train_images, Test Set and test1."""
+    rest = re.sub(r"images?|imgs?|data|set|input|seg|[0-9 _-]", "", folder, flags=re.IGNORECASE)
+    return split_code(folder) is not None or split_code(rest) is not None
+
+
+def masks(names: list[str], confirmed: Collection[str], settings: Settings) -> list[str]:
+    """Files that are named as masks, and after another image. `confirmed` folders are classes."""
+    marked: dict[str, list[str]] = {}
+    plain = set()
+    for name in names:
+        *folders, stem = without_image_suffix(name).split("/")
+        folders = [folder for folder in folders if folder not in confirmed]
+        affix = _MASK_AFFIX.search(stem)
+        if folder := next(filter(_MASK_FOLDER.fullmatch, reversed(folders)), None):
+            marked.setdefault(glob.escape(folder), []).append(_MASK_AFFIX.sub("", stem))
+        elif affix:
+            pattern = f"*{affix[0].rstrip('0123456789 _-')}*" if affix[1] else f"{affix[0]}*"
+            marked.setdefault(pattern, []).append(_MASK_AFFIX.sub("", stem))
+        else:
+            plain.add(stem)
+    paired = {
+        pattern: len(stems)
+        for pattern, stems in marked.items()
+        if 2 * sum(stem in plain for stem in stems) > len(stems)
+    }
+    return [
+        f"{sum(paired.values()):,} of the {len(names):,} files look like masks, and would be "
+        f"classified as images. Leave them out with {_excluding(paired, settings)}."
+    ] * bool(paired)
+
+
+def about_classes(meanings: Mapping[Place, Meaning], settings: Settings) -> list[str]:
+    pairs = {(name_key(one.domain), name_key(one.label)) for one in meanings.values()}
+    domains, spread = {domain for domain, _ in pairs}, Counter(label for _, label in pairs)
+    place, first = min(meanings.items())
+    above = f"folder{place.index(first.domain) + 1}" if first.domain else ""
+    own = f"folder{first.level}"
+    doubts = []
+    alone = sum(count == 1 for count in spread.values())
+    if len(domains) > 1 and (4 * alone > 3 * len(spread) or _like_patients(spread)):
+        doubts.append(
+            f"{CLASSES_LIKE_PATIENTS}. They were read as <domain>/<class>/. If they are "
+            f"<class>/<patient>/, give {flag_for({'label': above, 'group': own})}; if not, "
+            f"{flag_for({'label': own, 'domain': above})}."
+        )
+    elif _like_patients(spread):
+        doubts.append(
+            f"{CLASSES_LIKE_PATIENTS}. If the labels are in a table, give that as `data`. If they "
+            f"are the classes, give {flag_for({'label': own})}."
+        )
+    elif len(domains) > 1 and "group" not in settings.columns and _like_patients(domains):
+        doubts.append(
+            "the folders above the classes look like patients, who can be in both train and test. "
+            f"To keep each on one side, give {flag_for({'label': own, 'group': above})}."
+        )
+    if odd := sorted({one.label for one in meanings.values() if _is_no_class(one.label, spread)}):
+        doubts.append(
+            f"{listing(f'{name}/' for name in odd)} would be taken for a class. If that is wrong, "
+            f"give {_excluding(map(glob.escape, odd), settings)}."
+        )
+    return doubts
+
+
+def _is_no_class(folder: str, classes: Collection[str]) -> bool:
+    copied = _COPY.fullmatch(name_key(folder))
+    return split_code(folder) not in (None, TRAIN) or bool(copied and copied[1] in classes)
+
+
+def _like_patients(folders: Iterable[str]) -> bool:
+    names = list(folders)
+    if all(name.isdecimal() and len(name) < 9 and int(name) <= 2 * len(names) for name in names):
+        return False  # classes with numbers
+    return 2 * sum(_PATIENT.match(name) is not None for name in names) > len(names)

@@ -1,0 +1,121 @@
+"""From what a manifest calls each image to its file."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import takewhile
+from pathlib import Path
+
+from fl_sim.basics.errors import InputError, listing
+from fl_sim.basics.names import name_key
+from fl_sim.basics.tables import Table
+from fl_sim.data.listing import ImageFile, on_disk
+from fl_sim.data.walking import EXCLUDED, idle_patterns, images_under, matcher, without_image_suffix
+from fl_sim.settings.fields import Settings
+
+_ABSOLUTE = re.compile(r"[A-Za-z]:/|/")
+_MOST_NAMED = 20
+
+
+class _Root:
+    """Where images are looked for. It is walked only if a path leads to none."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._by_tail: dict[int, dict[tuple[str, ...], list[ImageFile]]] = {}
+
+    def at(self, name: str) -> ImageFile | None:
+        for spelling in dict.fromkeys(
+            [name, *(unicodedata.normalize(f, name) for f in ("NFC", "NFD"))]
+        ):
+            if os.path.isfile(os.path.join(self.path, spelling)):
+                return on_disk(self.path / spelling, os.path.normpath(spelling))
+        return None
+
+    def ending_in(self, parts: list[str]) -> list[ImageFile]:
+        """With or without their suffix, and in any letter case."""
+        if (depth := len(parts)) not in self._by_tail:
+            index = self._by_tail[depth] = {}
+            for file in self._images:
+                *folders, name = map(name_key, file.name.split("/")[-depth:])
+                for last in {name, without_image_suffix(name)}:
+                    index.setdefault((*folders, last), []).append(file)
+        return self._by_tail[depth].get(tuple(map(name_key, parts)), [])
+
+    @cached_property
+    def _images(self) -> list[ImageFile]:
+        return images_under(self.path)[0]
+
+
+def locate(table: Table, settings: Settings) -> tuple[dict[int, ImageFile], list[str]]:
+    """By row, each file that is not excluded; and notes."""
+    root = _Root(Path(settings.image_root or table.path.parent))
+    if not root.path.exists():
+        raise InputError(f"the image-root {root.path} does not exist.")
+    written, is_excluded = table.filled("path"), matcher(settings.exclude)
+    above = _folders_above(root, written)
+    files: dict[int, ImageFile] = {}
+    rows: dict[str, int] = {}
+    missing, excluded = [], []
+    for row, text in enumerate(written):
+        found = next(filter(None, _candidates(root, text, above)), [])
+        names = [file.name for file in found] or [text.replace("\\", "/")]
+        excluded += (gone := list(filter(is_excluded, names)))
+        if len(gone) == len(names):
+            continue
+        if len(found := [file for file in found if file.name not in gone]) > 1:
+            raise table.error(
+                row,
+                f"'{text}' could be any of {listing((file.name for file in found), most=4)}. "
+                "Narrow `image-root`, or leave the others out with `exclude`.",
+            )
+        if not found:
+            missing.append(f"{text}: No such file")
+        file = found[0] if found else on_disk(root.path / text, text)
+        if (first := rows.setdefault(os.path.join(root.path, file.name), row)) != row:
+            raise table.error(
+                row, f"{text} is also on line {table.lines[first]}. List each image once."
+            )
+        files[row] = ImageFile(text, file.stamp, file.size, file.open)
+    if not files:
+        raise InputError(f"`exclude` leaves none of the images in {table.path}.")
+    if missing and (len(missing) == len(files) or not settings.skip_unreadable):
+        raise InputError(
+            f"{len(missing):,} of the {len(files):,} images in {table.path} are not under "
+            f"{root.path}. Set `image-root` to the folder that holds them, and check that no "
+            "spreadsheet has dropped an id's leading zeros:\n"
+            + "\n".join(missing[:_MOST_NAMED] + ["..."] * (len(missing) > _MOST_NAMED))
+        )
+    notes = [f"skipped {len(written) - len(files):,} rows: {EXCLUDED}."] * (
+        len(files) < len(written)
+    )
+    return files, notes + idle_patterns(settings.exclude, excluded)
+
+
+def _parts(text: str) -> list[str]:
+    return [part for part in text.replace("\\", "/").split("/") if part not in ("", ".")]
+
+
+def _folders_above(root: _Root, written: list[str]) -> int:
+    """How many folders that all the paths start with lie above the root, as CheXpert's do."""
+    first, last = _parts(min(written)), _parts(max(written))
+    shared = len(list(takewhile(bool, map(str.__eq__, first[:-1], last[:-1]))))
+    some = [_parts(text) for text in written[:: max(1, len(written) // 20)]]
+    for count in range(shared + 1):
+        if any(root.at("/".join(parts[count:])) for parts in some):
+            return count
+    return 0
+
+
+def _candidates(root: _Root, text: str, above: int) -> Iterator[list[ImageFile]]:
+    """From the most literal reading to the least. The first that finds anything counts."""
+    parts = _parts(text)
+    # A path of another machine cannot exist here: look for its longest tail.
+    starts = range(1, len(parts)) if _ABSOLUTE.match(text.replace("\\", "/")) else [above]
+    for name in (text, text.replace("\\", "/"), *("/".join(parts[at:]) for at in starts)):
+        yield [file] if (file := root.at(name)) else []
+    yield root.ending_in(parts) if parts else []
+    if whole := re.fullmatch(r"([0-9]+)[.,]00?", text):
+        yield root.ending_in([whole[1]])

@@ -1,0 +1,87 @@
+"""What the decoded images show to be wrong with how they were read."""
+
+from collections import Counter
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from fl_sim.data.greys import Decoded
+from fl_sim.data.listing import Listing
+from fl_sim.data.roles import PATIENT_ID, flag_for
+from fl_sim.settings.fields import Settings
+
+FEWEST_GREY_LEVELS = 32
+_MOST_MASK_COLOURS = 6
+_MASKS_SHARE = (0.05, 0.8)  # fewer are blank slices, and more are drawings
+_IMAGES_SAMPLED, _SIDE_SAMPLED = 9, 64
+
+
+class Traits(NamedTuple):
+    deep_peak: int | None
+    windowed: bool
+    wants_window: bool
+    patient: str
+    like_a_mask: bool
+
+    @classmethod
+    def of(cls, one: Decoded) -> Self:
+        colours = one.image.getcolors(_MOST_MASK_COLOURS)
+        like_a_mask = bool(colours) and one.deep_peak is None and not one.wants_window
+        return cls(one.deep_peak, one.windowed, one.wants_window, one.patient, like_a_mask)
+
+
+def doubts_about_pixels(listing: Listing, traits: list[Traits], settings: Settings) -> list[str]:
+    doubts = []
+    peaks = [one.deep_peak for one in traits if one.deep_peak is not None]
+    if peaks and (bits := max(8, max(peaks).bit_length())) < settings.bit_depth - 1:
+        doubts.append(
+            f"the 16-bit images peak at {max(peaks)}, so they will be dark. "
+            f"Set bit-depth = {bits} to use their whole range."
+        )
+    if count := sum(one.wants_window for one in traits):
+        doubts.append(
+            f"{count:,} CT images have no window, so tissue gets few grey levels. "
+            "Set one in Hounsfield units: `--window 40,400` shows soft tissue."
+        )
+    if settings.window and not any(one.windowed for one in traits):
+        doubts.append(WINDOW_UNUSED)
+    return doubts + _masks(listing, traits) + _unused_patients(listing, traits, settings)
+
+
+WINDOW_UNUSED = "`window` has no effect: none of the images is grey DICOM or has 16 bits."
+
+
+def _masks(listing: Listing, traits: list[Traits]) -> list[str]:
+    domains = listing.columns.get("domain") or [""] * len(traits)
+    rows = [row for row, one in enumerate(traits) if one.like_a_mask]
+    sizes, flat = Counter(domains), Counter(domains[row] for row in rows)
+    least, most = _MASKS_SHARE
+    mixed = {name for name, count in flat.items() if least < count / sizes[name] < most}
+    if not (rows := [row for row in rows if domains[row] in mixed]) or any(
+        "look like masks" in note for note in listing.notes
+    ):
+        return []
+    return [
+        f"{len(rows):,} of the {len(traits):,} images look like masks or are blank: they have at "
+        f"most {_MOST_MASK_COLOURS} colours. If so, leave them out with `exclude`."
+    ]
+
+
+def _unused_patients(listing: Listing, traits: list[Traits], settings: Settings) -> list[str]:
+    patients = [one.patient for one in traits if one.patient]
+    if "group" in listing.columns or not 1 < len(set(patients)) < len(patients):
+        return []
+    return [
+        f"{len(patients):,} DICOM images are of {len(set(patients)):,} patients, who can be in "
+        "both train and test, which inflates the scores. To keep each on one side, give "
+        f"{flag_for(settings.columns | {'group': PATIENT_ID})}."
+    ]
+
+
+def typical_span(pixels: np.ndarray, indices: np.ndarray) -> int:
+    """The grey levels that the median image spans, without its extremes, such as burnt-in text."""
+    chosen = indices[:: max(1, len(indices) // _IMAGES_SAMPLED)][:_IMAGES_SAMPLED]
+    step = max(1, pixels.shape[1] // _SIDE_SAMPLED)
+    values = np.sort(pixels[chosen, ::step, ::step].reshape(len(chosen), -1), kind="stable")
+    extremes = values.shape[1] // 200
+    return int(np.median(values[:, -1 - extremes] - values[:, extremes])) + 1
