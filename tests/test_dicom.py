@@ -3,7 +3,6 @@
 import io
 import json
 import shutil
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +17,7 @@ from fl_sim.data.greys import Greys, MissingDecoderError, NoPixelsError, Unreada
 from fl_sim.runs.folder import RunFolder
 
 pydicom = pytest.importorskip("pydicom")
+PYDICOMS = Path(pydicom.__file__).parent / "data/test_files"
 VALUES = np.array([[0, 1000, 1051, 4095]])
 CT = {"RescaleSlope": 1, "RescaleIntercept": -1000}
 WINDOW = {"WindowCenter": 128, "WindowWidth": 256}
@@ -118,15 +118,24 @@ def test_a_file_needs_no_preamble(implicit):
     assert grey(file.getvalue()) == [0, 62, 65, 255]
 
 
+@pytest.mark.filterwarnings("ignore")
 def test_a_file_that_was_cut_short_is_damaged_and_not_a_report():
     whole = saved(scan())
-    for length in range(133, len(whole), 7):
-        with (
-            pytest.raises(UnreadableImageError) as caught,
-            warnings.catch_warnings(action="ignore"),
-        ):
+    read = pydicom.dcmread(io.BytesIO(whole))
+    between_elements = {one.value_tell + one.length for one in read.elements()}
+    for length in set(range(133, len(whole))) - between_elements:
+        with pytest.raises(UnreadableImageError) as caught:
             grey(whole[:length])
         assert not isinstance(caught.value, NoPixelsError), length
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_file_that_aborts_its_decoder_is_named_and_the_next_is_read():
+    whole = (PYDICOMS / "SC_rgb_jpeg_gdcm.dcm").read_bytes()
+    start = whole.rindex(b"\xff\xd8") + 2
+    with pytest.raises(UnreadableImageError, match="compressed pixels are damaged"):
+        grey(whole[:start] + bytes(4) + whole[start + 4 :])
+    assert grey(whole) == [255] * 100
 
 
 def write_scans(root, suffixes=(".dcm",), **tags):
@@ -227,7 +236,7 @@ def pydicoms_own(path):
 @pytest.mark.filterwarnings("ignore")
 def test_pydicoms_own_files_are_decoded_as_it_does_or_refused_with_cause():
     syntaxes = set()
-    for path in sorted((Path(pydicom.__file__).parent / "data/test_files").glob("*.dcm")):
+    for path in sorted(PYDICOMS.glob("*.dcm")):
         try:
             with path.open("rb") as file:
                 ours = np.asarray(decode(file, Greys()).image)

@@ -6,7 +6,8 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fl_sim.basics import limits
-from fl_sim.data.dicom import decode_dicom, is_dicom
+from fl_sim.data.dicom import decode_dicom
+from fl_sim.data.dicom_files import is_dicom
 from fl_sim.data.greys import (
     Decoded,
     Greys,

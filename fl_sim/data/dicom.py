@@ -1,42 +1,24 @@
-"""One DICOM file to 8-bit RGB: the modality's transform, and then the VOI table or window."""
+"""DICOM's stored values to 8-bit RGB: the modality's transform, then the VOI table or window."""
 
-import re
 from dataclasses import replace
 from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from fl_sim.data.dicom_files import read_dicom
 from fl_sim.data.greys import (
     Decoded,
     Greys,
-    MissingDecoderError,
-    NoPixelsError,
-    UnreadableImageError,
-    check_extent,
     from_deep,
     from_floats,
     scaled,
     through_window,
 )
 
-# A file with no preamble starts with an element of group 2 or 8, and its type or a short length.
-_BARE_START = re.compile(
-    rb"[\x02\x08]\0[\0-\x20]\0([A-Z]{2}|.\0\0\0)|\0\x08\0[\0-\x20][A-Z]{2}", re.DOTALL
-)
-_PIXEL_ELEMENTS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
-_EXTRA = "install fl-sim's extra `dicom`"
-
-
-def is_dicom(file: IO[bytes]) -> bool:
-    start = file.read(132)
-    file.seek(0)
-    return start[128:] == b"DICM" or _BARE_START.match(start) is not None
-
 
 def decode_dicom(file: IO[bytes], greys: Greys) -> Decoded:
-    scan = _read(file)
-    values = _pixels(scan)
+    scan, values = read_dicom(file)
     if scan.PhotometricInterpretation == "PALETTE COLOR":
         from pydicom.pixels import apply_color_lut
 
@@ -50,44 +32,6 @@ def decode_dicom(file: IO[bytes], greys: Greys) -> Decoded:
     if inverse or scan.PhotometricInterpretation == "MONOCHROME1":  # both mean one inversion
         decoded = replace(decoded, image=ImageOps.invert(decoded.image))
     return replace(decoded, patient=str(scan.get("PatientID") or "").strip())
-
-
-def _read(file: IO[bytes]) -> Any:
-    try:
-        import pydicom
-    except ImportError as error:
-        raise MissingDecoderError(f"DICOM needs pydicom: {_EXTRA}") from error
-    scan = pydicom.dcmread(file, force=True)
-    if not any(name in scan for name in _PIXEL_ELEMENTS):
-        kind = scan.get("SOPClassUID") if "SOPInstanceUID" in scan else None  # else it may be cut
-        if not kind or "Image" in kind.name or "BitsAllocated" in scan:
-            raise UnreadableImageError("this DICOM file ends or is damaged before its pixels")
-        raise NoPixelsError(f"this DICOM file holds no image ({kind.name})")
-    if not scan.file_meta.get("TransferSyntaxUID"):
-        implicit, little_endian = scan.original_encoding
-        uid = pydicom.uid
-        explicit = uid.ExplicitVRLittleEndian if little_endian else uid.ExplicitVRBigEndian
-        scan.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
-    return scan
-
-
-def _pixels(scan: Any) -> np.ndarray:
-    from pydicom import uid
-    from pydicom.pixels import get_decoder
-
-    check_extent(scan.Columns, scan.Rows, int(scan.get("NumberOfFrames") or 1))
-    decoder = get_decoder(syntax := scan.file_meta.TransferSyntaxUID)
-    has_pylibjpeg = "pylibjpeg" in decoder.available_plugins
-    if syntax == uid.JPEGExtended12Bit and scan.BitsStored > 8 and not has_pylibjpeg:
-        raise MissingDecoderError("12-bit JPEG needs: pip install pylibjpeg pylibjpeg-libjpeg")
-    if not decoder.is_available:
-        is_j2k = syntax in uid.JPEG2000TransferSyntaxes
-        remedy = "pip install pylibjpeg pylibjpeg-openjpeg" if is_j2k else _EXTRA
-        raise MissingDecoderError(f"{syntax.name} needs a decoder: {remedy}")
-    values: np.ndarray = scan.pixel_array
-    is_colour = int(scan.get("SamplesPerPixel") or 1) > 1
-    check_extent(1, 1, len(values) if values.ndim > 2 + is_colour else 1)  # undeclared frames
-    return values
 
 
 def _by_the_standard(stored: np.ndarray, scan: Any, greys: Greys) -> Decoded:

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from fl_sim.basics.errors import InputError
 from fl_sim.data.decoding import IMAGE_SUFFIXES
-from fl_sim.data.dicom import is_dicom
+from fl_sim.data.dicom_files import is_dicom
 from fl_sim.data.listing import ImageFile, on_disk
 
 _SYSTEM_NAMES = ("__macosx", "thumbs.db", "desktop.ini", "dicomdir", "@eadir", "$recycle.bin")
