@@ -51,7 +51,7 @@ def save_workbook(*sheets, file="labels.xlsx"):
         ("lesion_id,image_id,dx,age", "L{p},{n},{c},50"),
         ("Export of March\n\nFile Name;Diagnosis;Site", "{n}.png;{c};oslo"),
         ("image,a,b,unknown", "{n},{a}.0,{b}.0,0.0"),
-        ("image\ta\tb", "{n}\t{a}\t{b}"),
+        ("image\ta\tb", "{n}\t{a}.000000e+00\t{b}"),
     ],
 )
 def test_the_flag_that_is_offered_for_another_header_reads_the_file(header, row):
@@ -80,6 +80,11 @@ def test_a_wider_list_is_read_by_its_columns_numbers():
     write("", "p{p} {n}.png {a} {b}", file="list.txt")
     found = as_read(read("list.txt", columns="path=2,label=3..4,group=1"), "group")
     assert found["5.png"] == ("4", "p1")
+
+
+def test_a_list_in_another_order_is_offered_its_columns_numbers():
+    write("", "{c},{n}.png")
+    assert as_read(read(**suggested(refusal())))["5.png"] == "b"
 
 
 def test_numbers_from_1_are_not_named_as_if_from_0():

@@ -21,7 +21,7 @@ _SEPARATORS = ",;\t|"
 _TOP_ROWS = 50
 _CONTROL = re.compile(r"[\x00-\x1f]")
 _SPOILT = re.compile(
-    r"#(N/A|NV|REF!|VALUE!|NAME\?|NUM!|NULL!|DIV/0!|#+)|[0-9]([.,][0-9]+)?[Ee]\+[0-9]+"
+    r"#(N/A|NV|REF!|VALUE!|NAME\?|NUM!|NULL!|DIV/0!|#+)|[0-9]([.,][0-9]+)?[Ee]\+[1-9][0-9]"
 )
 
 

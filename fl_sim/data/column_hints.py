@@ -37,6 +37,9 @@ def patients_folder(path: str) -> str | None:
 
 
 def flags_to_try(sheet: Sheet, given: Mapping[str, str], multi_label: bool) -> str:
+    if paths := [at for at, cell in enumerate(sheet.header, 1) if is_image_name(cell)]:
+        by_number = flag_for({"path": str(paths[0]), "label": "2" if paths[0] == 1 else "1"})
+        return f"If it has no header, remove any rows above its images, and try {by_number}."
     rows = sheet.top()
     cells = {
         name: [row[at] if at < len(row) else "" for row in rows]

@@ -23,8 +23,8 @@ _MULTI_LABEL = "For several findings in an image, give `--task multi-label`."
 
 
 def whole(cell: str) -> str:
-    """A spreadsheet may write 1 as 1.0 or 1,00. Three zeros could be a thousand."""
-    return re.sub(r"^(-?[0-9]+)[.,]00?$", r"\1", cell)
+    """A spreadsheet may write 1 as 1.0, 1,00 or 1.0E+00. Three zeros could be a thousand."""
+    return re.sub(r"^(-?[0-9]+)[.,](00?|0+[Ee]\+00)$", r"\1", cell)
 
 
 def is_mark(cell: str) -> bool:
