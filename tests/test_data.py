@@ -325,7 +325,11 @@ def test_damaged_images_can_be_listed_and_left_out(tiny):
     assert "skipped 3 of the 99 images" in errors and "toon/ring/c.png: not a PNG" in errors
     assert outcome("run")["tensors"] == outcome("clean")["tensors"]
     warnings = json.loads(Path("run/summary.json").read_text())["warnings"]
-    assert len(warnings) == len(clean["warnings"]) + 1 and "3 of the 99" in warnings[0]
+    assert len(warnings) == len(clean["warnings"]) + 2
+    assert "3 of the 99" in warnings[0] and "1 of the 4 classes" in warnings[1]
+    command("export", "run", "--client", "c00", "--out", "model")
+    assert command("predict", "model", "data/art")[0] == 2
+    assert command("predict", "model", "data/art", "--skip-unreadable")[1].count(".png") == 24
     Path("split.csv").write_text("index,client\n0,a")
     with pytest.raises(fl_sim.InputError, match="would shift"):
         split_of(data="data", skip_unreadable=True, partition="split.csv")

@@ -169,6 +169,16 @@ def test_the_patients_id_is_offered_as_the_group():
         split_of(data="data", clients=1, **suggested(warning))
 
 
+def test_classes_of_one_patient_each_are_pointed_out():
+    for name in ("Ada", "Bo"):
+        for number in range(6):
+            saved(
+                scan(VALUES + np.array([number, 0, 0, 0]), PatientID=name),
+                f"data/{name}/{number}.dic",
+            )
+    assert "each class has one PatientID" in split_of(data="data", clients=1).warnings[0]
+
+
 def test_a_site_whose_images_lose_their_contrast_is_named(sites):
     shutil.rmtree("data")
     for name, tags in {"a": WINDOW, "b": {"Modality": "CT"}, "c": WINDOW}.items():

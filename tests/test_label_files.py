@@ -118,7 +118,9 @@ def test_ids_are_found_by_one_walk_and_one_index(monkeypatch):
     assert len(calls) == 2 * len(NUMBERS)
 
 
-@pytest.mark.parametrize("name", ["patient_id", "Subject", "MRN", "lesion-ID"])
+@pytest.mark.parametrize(
+    "name", ["patient_id", "subj_id", "MRN", "lesion-ID", "anon_patient_key", "NHS Number"]
+)
 def test_an_unused_column_that_looks_like_a_patient_is_pointed_out(name):
     write(f"path,label,Patient Age,{name}", "{n}.png,{c},5{b},{p}")
     (warning,) = read().warnings
@@ -133,6 +135,7 @@ def test_an_unused_column_that_looks_like_a_patient_is_pointed_out(name):
         ("{n},0,{b}", "label=x..y", "line 2: one-hot columns need a single 1, and this marks none"),
         ("{n},0.5,{b}", "label=x,y", "'0.5', which is not 1, 0, -1 or blank"),
         ("{n},a|b,0", "label=x", "joins several"),
+        ("{n},\"['{c}', 'z']\",0", "label=x", "joins several"),
         ("{n},#N/A,0", "label=x", "a spreadsheet has lost"),
         ("{n},{c},1.23E+11", "label=x,group=y", "a spreadsheet has lost"),
         ("{n},{c},", "label=x,group=y", "the column 'y' is empty"),
@@ -155,6 +158,42 @@ def test_one_of_chexperts_findings_can_be_the_label():
     split = read(columns={"label": "edema"})
     assert as_read(split) == {str(n): str(int(n % 4 == 0)) for n in NUMBERS}
     assert "6 uncertain cells" in split.warnings[0]
+
+
+@pytest.mark.parametrize("labels", [("a", "b", "a+b"), ("a", "b", "a b"), ("a;c", "b", "a;b")])
+def test_labels_that_may_join_several_are_pointed_out(labels):
+    write("", "")
+    Path("labels.csv").write_text(
+        "path,label\n" + "".join(f"{n},{labels[n % 3]}\n" for n in NUMBERS)
+    )
+    assert "`--task multi-label`" in read().warnings[0]
+
+
+def test_an_id_that_lost_its_zeros_in_some_rows_is_one_patient():
+    write("path,label,group,split", "{n},{c},00{p},train")
+    with Path("labels.csv").open("a") as file:
+        file.write("\nlast,a,1.0,test")
+    write_picture("last.png")
+    assert "'001' has images in both train and test" in refusal()
+
+
+def test_ids_that_are_found_among_masks_are_pointed_out():
+    write("path,label", "{n}.png,{c}", "masks/{n}.png")
+    assert "24 of the files were found in a folder that is named for masks" in read().warnings[0]
+
+
+def test_an_image_may_have_a_row_for_each_box_or_finding():
+    write("patientId,x,Target", "{n},1,{c}\n{n},2,{c}")
+    assert as_read(read(**suggested(refusal()))) == KINDS
+    write("path,label", "{n},{c}\n{n},z")
+    split = read(**suggested(refusal()))
+    assert (as_read(split), split.warnings) == ({n: f"{c}|z" for n, c in KINDS.items()}, [])
+
+
+def test_a_workbooks_blank_findings_are_warned_of():
+    write("", "")
+    file = save_workbook([["path", "label"], *([n, [None, "a|b"][n % 2]] for n in NUMBERS)])
+    assert "merged with the cell above" in read(file, task="multi-label").warnings[0]
 
 
 def test_a_workbook_gives_what_its_csv_does():

@@ -57,6 +57,7 @@ def write(*patterns):
         ("{c}/{n}.png", "{c}/mask_{n}.png", "look like masks"),
         ("train/{c}/{n}.png", "test/{n}.png", "is a split with no class folders"),
         ("train/{c}/{n}.png", "test_images/{n}.png", "is a split with no class folders"),
+        ("{c}/{n}.png", "{c}/thumbs/{p}.png", "more in folders inside those"),
         ("{c}/{n}.png", "Validation/{n}.png", "Validation/ would be taken for a class"),
         ("{c}/{n}.png", "{c} - Copy/{n}.png", "Copy/ would be taken for a class"),
     ],
@@ -102,7 +103,9 @@ def test_patient_and_then_class_is_pointed_out():
     assert all(found[path] == (name, path.split("/")[0]) for path, name in expected.items())
 
 
-@pytest.mark.parametrize("folder", ["patient_{p:03}_node_1", "TCGA-A1-{p}", "P{p:04}", "8{p:04}"])
+@pytest.mark.parametrize(
+    "folder", ["patient_{p:03}_node_1", "TCGA-A1-{p}", "P{p:02}", "8{p:04}", "1be13271ae2{p}a"]
+)
 def test_patients_taken_for_classes_are_pointed_out(folder):
     write(folder + "/{n}.png")
     assert "look like patients" in complaint()
@@ -145,6 +148,9 @@ def test_a_nested_copy_is_refused(zipped):
         ("train", "test tube", "bullet train", "car", "bus"),
         ("grade0", "grade1"),
         ("p16", "p53"),
+        tuple(f"class_{n:03}" for n in range(6)),
+        ("C341", "C509", "D050", "A549", "HEK293", "MCF7"),
+        ("100", "200", "400"),
     ],
 )
 def test_ordinary_classes_raise_no_doubt(classes):
@@ -187,3 +193,33 @@ def test_a_server_cannot_choose_what_a_site_reads(sites, monkeypatch):
     monkeypatch.setattr(Job, "portable", lambda job: job)
     summary = sites.train(exclude="bar", columns="label=folder2")
     assert list(summary["overall"]["per_class"]) == list(CLASSES)
+
+
+def test_numbered_folders_inside_diagnoses_are_pointed_out():
+    write_domains(Path("data"), ["Benign", "Malignant"], classes=("1", "2", "3"))
+    assert read(**suggested(complaint())).classes == ("Benign", "Malignant")
+
+
+def test_patients_in_the_files_names_are_pointed_out():
+    write("{c}/patient{p:03}_slice{n}.png")
+    assert "names start with what looks like a patient's id" in complaint()
+
+
+@pytest.mark.parametrize(
+    "patterns",
+    [
+        ("training_set/{c}/{n}.png", "Test Set/{c}/{n}.png"),
+        ("{c}/train/case{p}/{n}.png", "{c}/test/case1{p}0/{n}.png"),
+    ],
+)
+def test_the_offered_flag_keeps_a_sources_own_splits(patterns):
+    trained = write(*patterns)
+    held = read(**suggested(complaint())).clients["c00"]["train"]
+    assert set(map(held.cache.describe, held.indices)) == set(trained)
+
+
+def test_files_of_one_name_and_size_are_no_copy_if_they_differ():
+    for number, folder in enumerate(["a", "b", "more/a", "more/b"]):
+        Path("data", folder).mkdir(parents=True)
+        Image.new("L", (8, 8), number).save(f"data/{folder}/0.bmp")
+    assert "cannot tell the class" in complaint()

@@ -76,6 +76,11 @@ def multi(scans):
         ("label", "", lambda marks: joined(marks, ";")),
         ("label", "", lambda marks: f'"{joined(marks, ", ")}"'),
         ("label", "", lambda marks: joined(marks, " ")),
+        (
+            "label",
+            "",
+            lambda marks: f'"{joined(marks, ["|", "; ", ", ", "+"][marks[:2] @ (1, 2)])}"',
+        ),
         ("label", "", lambda marks: f'"{np.array(FINDINGS)[marks].tolist()}"'),
         (",".join(FINDINGS), "label=edema..nodule", lambda marks: ",".join(map(str, marks))),
         (

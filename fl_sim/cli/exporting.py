@@ -64,7 +64,7 @@ def export(
     print(f"model: {out}")
 
 
-@with_settings(["device"])
+@with_settings(["device", "skip_unreadable"])
 def predict(
     given: RawSettings,
     folder: Annotated[Path, path_argument("DIR", "an exported model")],
@@ -79,11 +79,13 @@ def predict(
     ] = False,
 ) -> None:
     """Classify images with an exported model, and print CSV."""
-    device = validate(given).device
+    settings = validate(given)
     from fl_sim.export import predicting, standalone
 
     model = standalone.load(folder)
-    rows = predicting.predict(model, images, device, expert_weights, probabilities)
+    rows = predicting.predict(
+        model, images, settings.device, expert_weights, probabilities, settings.skip_unreadable
+    )
     sys.stdout.write(csv_text(rows))
 
 

@@ -5,25 +5,26 @@ import re
 from collections.abc import Mapping
 
 from fl_sim.basics.tables import Sheet
-from fl_sim.data.labels import is_mark
+from fl_sim.data.labels import is_mark, whole
 from fl_sim.data.partitions.samples import split_code
 from fl_sim.data.roles import flag_for
+from fl_sim.data.telling_names import is_patient, is_patients_id
 from fl_sim.data.walking import without_image_suffix
 
 _NAMES = {
     "path": r"(image|img|file|isic)(path|name|id|index|filename)?|path|id(code)?|name",
     "label": r"(finding|class)?labels?|class|dx|diagnosis|target|findings?|category|tumou?r|grade",
     "client": r"client|cent(er|re)|site|hospital|institution|dataset",
-    "group": r"(patient|pat|pt|subject|participant|person|case|lesion|study|slide)"
-    r"(id|no|nr|number|uid|code)?|pid|mrn|studyinstanceuid",
 }
-_FOLDER_OF_A_PATIENT = re.compile(r"(patient|subject|case|sub|pt?)[ _-]?[0-9]+", re.IGNORECASE)
 
 
-def named_as(role: str, names: list[str]) -> list[str]:
+def patient_columns(names: list[str]) -> list[str]:
     """Those that are named for the patient come first."""
-    found = [one for one in names if re.fullmatch(_NAMES[role], re.sub(r"[\W_]", "", one).lower())]
-    return sorted(found, key=lambda name: "patient" not in name.lower())
+    return sorted(filter(is_patients_id, names), key=lambda name: "patient" not in name.lower())
+
+
+def _named_as(role: str, names: list[str]) -> list[str]:
+    return [one for one in names if re.fullmatch(_NAMES[role], re.sub(r"[\W_]", "", one).lower())]
 
 
 def is_image_name(cell: str) -> bool:
@@ -32,7 +33,7 @@ def is_image_name(cell: str) -> bool:
 
 def patients_folder(path: str) -> str | None:
     folders = [part for part in re.split(r"[/\\]", path)[:-1] if part not in ("", ".")]
-    levels = [at for at, name in enumerate(folders, 1) if _FOLDER_OF_A_PATIENT.fullmatch(name)]
+    levels = [at for at, name in enumerate(folders, 1) if is_patient(name)]
     return f"folder{levels[0]}" if levels else None
 
 
@@ -47,14 +48,17 @@ def flags_to_try(sheet: Sheet, given: Mapping[str, str], multi_label: bool) -> s
         if name
     }
     names = list(cells)
-    guesses = {role: named_as(role, names) for role in _NAMES}
+    guesses = {role: _named_as(role, names) for role in _NAMES} | {"group": patient_columns(names)}
     guesses["path"][:0] = [name for name in names if any(map(is_image_name, cells[name]))]
+    guesses["path"] += [name for name in names[:1] if name.lower().endswith("id")]
     guesses["split"] = [n for n in names if rows and None not in map(split_code, cells[n])]
     runs = itertools.groupby(names, lambda name: all(map(is_mark, cells[name])))
     marks = max((list(run) for is_marks, run in runs if is_marks), key=len, default=[])
     if len(marks) > 1 and (multi_label or not guesses["label"]):
         guesses["label"] = [f"{marks[0]}..{marks[-1]}"]
         multi_label |= any(cell in ("", "-1.0", "-1") for name in marks for cell in cells[name])
+        rows_of_marks = zip(*(map(whole, cells[name]) for name in marks), strict=True)
+        multi_label |= any(row.count("1") > 1 for row in rows_of_marks)
     roles = {"path": "COLUMN", "label": "COLUMN"}
     roles |= {role: found[0] for role, found in guesses.items() if found}
     roles |= {role: name for role, name in given.items() if sheet.find(name) or "{" in name}

@@ -9,6 +9,7 @@ from fl_sim.data.layout_doubts import Meaning, Place
 from fl_sim.data.listing import Entries, ImageFile
 from fl_sim.data.partitions.samples import TRAIN, UNDECIDED, split_code
 from fl_sim.data.roles import folder_level, folders_at, wants_patient_ids
+from fl_sim.data.telling_names import means_images, patients_in_file_names, split_meant
 from fl_sim.data.walking import EXCLUDED, describe_skipped, idle_patterns, images_under
 from fl_sim.settings.fields import Settings
 
@@ -35,6 +36,8 @@ def folder_entries(root: Path, settings: Settings) -> Entries:
     doubts += tables + layout_doubts.masks(names, confirmed, settings)
     if "label" not in levels:
         doubts += layout_doubts.about_classes(meanings, settings)
+    if "group" not in settings.columns:
+        doubts += patients_in_file_names(names)
     columns = {"domain": [one.domain for one in own]} if own[0].domain else {}
     columns |= {
         role: folders_at(level, names)
@@ -69,7 +72,7 @@ def _levels(root: Path, settings: Settings) -> dict[str, int]:
 
 
 def _split_named(name: str) -> int:
-    if (code := split_code(name)) is None:
+    if (code := split_meant(name)) is None:
         raise InputError(f"`columns` takes '{name}' for a split, which is not train, val or test.")
     return code
 
@@ -80,12 +83,15 @@ def _meanings(
     places = set(map(_place, images)) - {()}
     if level := levels.get("label"):
         folders_at(level, [file.name for file in images if _place(file)])
-        meanings = {
-            place: Meaning("", place[level - 1], _without_split(place[:level])[1], level)
-            for place in places
-        }
+        meanings = {}
+        for place in places:
+            unnamed = [name for at, name in enumerate(place, 1) if at not in levels.values()]
+            meanings[place] = Meaning(
+                "", place[level - 1], _without_split((*unnamed, ""))[1], level
+            )
     else:
         meanings = _interpret(root, places)
+        layout_doubts.refuse_hidden_classes(root, Counter(map(_place, images)), meanings, settings)
         layout_doubts.refuse_wrong_classes(root, meanings, settings)
     if not meanings:
         raise InputError(f"{root} has no images in class folders. {_LAYOUTS}")
@@ -96,7 +102,7 @@ def _interpret(root: Path, places: set[Place]) -> dict[Place, Meaning]:
     # VLCS repeats train/ and crossval/ in a folder named full/.
     trains = {place[:-2] for place in places if len(place) > 1 and split_code(place[-2]) == TRAIN}
     places -= {place for place in places if place[-2:-1] == ("full",) and place[:-2] in trains}
-    in_a_box = all(len(place) > 1 and layout_doubts.means_images(place[-1]) for place in places)
+    in_a_box = all(len(place) > 1 and means_images(place[-1]) for place in places)
     classed = {place: place[: len(place) - in_a_box] for place in sorted(places)}
     stripped = {place: _without_split(own) for place, own in classed.items()}
     rests = [rest for rest, _ in stripped.values()]

@@ -87,7 +87,12 @@ def from_files(origin: Path, entries: Entries, decoding: Decoding, settings: Set
         skipped = _skipped(origin, files, outcomes, settings.skip_unreadable)
         traits = {row: one for row, one in enumerate(outcomes) if isinstance(one, Traits)}
         if len(traits) < len(files):
+            before = set(listing.classes)
             vars(listing).update(vars(_listing(entries, list(traits))))
+            if lost := len(before) - len(listing.classes):
+                skipped.append(
+                    f"{lost} of the {len(before)} classes have no image that can be read."
+                )
         if wants_patient_ids(settings) and "group" not in listing.columns:
             listing.columns["group"] = _patients(listing.columns["path"], list(traits.values()))
         listing.notes += skipped + doubts_about_pixels(listing, list(traits.values()), settings)

@@ -2,12 +2,14 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
 
 import numpy as np
 
 from fl_sim.basics.errors import listing
 from fl_sim.basics.names import name_key
 from fl_sim.basics.tables import Table
+from fl_sim.basics.workbooks import WORKBOOK_SUFFIXES
 from fl_sim.data.listing import Labels
 
 _PRESENT, _ABSENT, _UNCERTAIN, _BLANK = range(4)
@@ -19,6 +21,7 @@ _MARKS = {
 }
 _NO_FINDING = ("no finding", "no findings", "none")
 _NO_VALUE = ("na", "n/a", "nan", "null", "?", "-", "<na>")
+_LOOSE = "+&/ "  # these join only names that also stand alone
 _MULTI_LABEL = "For several findings in an image, give `--task multi-label`."
 
 
@@ -44,14 +47,28 @@ def _classes(table: Table, name: str) -> tuple[Labels, list[str]]:
         marks, notes = _marks(table, [name])
         return [str(int(mark == _PRESENT)) for mark in marks[:, 0]], notes
     labels = [spelt[cell] for cell in table.filled(name)]
-    known = dict.fromkeys(labels)
-    for separator in "|;,":
-        for label in known:
-            parts = _cut(label, separator)
-            if len(parts) > 1 and (separator == "|" or all(part in known for part in parts)):
-                problem = f"the label '{label}' joins several, and is no class. {_MULTI_LABEL}"
-                raise table.error(labels.index(label), problem)
-    return labels, _about_missing(Counter(labels))
+    known, notes = dict.fromkeys(labels), _about_missing(Counter(labels))
+    for label in known:
+        is_list = re.fullmatch(r"\[(['\"].*,.*['\"])?\]", label)
+        if is_list or len(_cut(label, "|")) > 1 or any(_joins(label, s, known) for s in ";,"):
+            problem = f"the label '{label}' joins several, and is no class. {_MULTI_LABEL}"
+            raise table.error(labels.index(label), problem)
+    for label in known:
+        if any(_joins(label, s, known) for s in _LOOSE) or (known.keys() & _cut(label, ";")) - {
+            label
+        }:
+            notes.append(f"the label '{label}' may join several, but is one class. {_MULTI_LABEL}")
+            break
+    if known.keys() == {"-1", "0", "1"}:
+        notes.append(
+            "-1 is a class of its own. If it marks uncertain images, replace or remove it."
+        )
+    return labels, notes
+
+
+def _joins(label: str, separator: str, known: Collection[str]) -> bool:
+    parts = _cut(label, separator)
+    return len(parts) > 1 and all(part in known for part in parts)
 
 
 def _about_missing(counts: Counter[str]) -> list[str]:
@@ -78,20 +95,42 @@ def _joined(table: Table, name: str) -> tuple[Labels, list[str]]:
             f"the column '{name}' marks one finding. Name several, as in label=A,B or label=A..Z, "
             "or leave out `task`.",
         )
-    spaced = {part for cell in known if " " in cell for part in cell.split()}
-    separator = next((one for one in "|;," if any(one in cell for cell in known)), None)
-    separator = separator or (" " if 2 * len(spaced & known) > len(spaced) else "|")
-    parts = {
-        cell: tuple(one for one in _cut(cell, separator) if name_key(one) not in _NO_FINDING)
-        for cell in known
-    }
-    findings = [() if name_key(cell) in _NO_FINDING else parts[cell] for cell in cells]
+    parts = _parts_of(known)
+    findings = [parts[cell] for cell in cells]
     notes = _about_missing(Counter(one for own in findings for one in own))
-    if blank := cells.count(""):
-        notes.append(f"took {blank:,} blank cells to mean no finding.")
-    if max(map(len, findings)) < 2:
-        notes.append(f"no image has two findings in '{name}'. Join them with |, ; or a comma.")
+    is_odd = any(name_key(cell) in _NO_FINDING for cell in known)
+    notes += _about_blanks(table, cells.count(""), is_odd)
     return findings, notes
+
+
+def _parts_of(cells: set[str]) -> dict[str, tuple[str, ...]]:
+    """Where bars or semicolons join, a comma may be part of a name."""
+    sure = "|;" if any("|" in cell or ";" in cell for cell in cells) else ","
+    parts = {cell: _cut(cell.replace(sure[-1], sure[0]), sure[0]) for cell in cells}
+    names = {part for own in parts.values() for part in own if name_key(part) not in _NO_FINDING}
+    spaced = {word for name in names if " " in name for word in name.split()}
+    by_spaces = all(map(str.isdecimal, spaced)) or (
+        names >= cells - {""} - {cell for cell in cells if name_key(cell) in _NO_FINDING}
+        and 2 * len(spaced & names) > len(spaced)
+    )
+
+    def further(name: str) -> list[str]:
+        separator = next((one for one in f",{_LOOSE}" if _joins(name, one, names)), None)
+        return _cut(name, separator) if separator else name.split() if by_spaces else [name]
+
+    return {
+        cell: tuple(one for part in own if part in names for one in further(part))
+        for cell, own in parts.items()
+    }
+
+
+def _about_blanks(table: Table, count: int, is_odd: bool = False) -> list[str]:
+    if count and (is_odd or table.path.suffix.lower() in WORKBOOK_SUFFIXES):
+        return [
+            f"{count:,} blank cells count as no finding. That is wrong if they are unlabelled, or "
+            "merged with the cell above, or formulas that were never worked out."
+        ]
+    return [f"took {count:,} blank cells to mean no finding."] * bool(count)
 
 
 def _marks(table: Table, names: list[str]) -> tuple[np.ndarray, list[str]]:
@@ -104,7 +143,7 @@ def _marks(table: Table, names: list[str]) -> tuple[np.ndarray, list[str]]:
             raise table.error(cells.index(cell), problem)
         marks[:, at] = np.array([meanings[cell] for cell in cells])
     blank, uncertain = (int((marks == kind).sum()) for kind in (_BLANK, _UNCERTAIN))
-    notes = [f"took {blank:,} blank cells to mean that the finding is absent."] * bool(blank)
+    notes = _about_blanks(table, blank)
     if uncertain:
         notes.append(
             f"{uncertain:,} uncertain cells (-1) count as absent, in training and testing."

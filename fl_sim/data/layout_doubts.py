@@ -4,8 +4,10 @@ import glob
 import os
 import re
 import shlex
+import zipfile
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,20 +17,20 @@ from fl_sim.basics.tables import TABLE_SUFFIXES
 from fl_sim.data.listing import ImageFile
 from fl_sim.data.partitions.samples import TRAIN, UNDECIDED, split_code
 from fl_sim.data.roles import flag_for
+from fl_sim.data.telling_names import (
+    MASK_AFFIX,
+    MASK_FOLDER,
+    like_diagnoses,
+    like_patients,
+    means_images,
+    split_meant,
+)
 from fl_sim.data.walking import Skipped, without_image_suffix
 from fl_sim.settings.fields import Settings
 
 CLASSES_LIKE_PATIENTS = "the class folders look like patients"
 
-_MASK = r"masks?|seg(ment(ation)?)?s?|gt|ground[ _-]?truths?|annotations?|labels?"
-_MASK_FOLDER = re.compile(rf"(.*[ _-])?({_MASK})(tr|ts|[ _-].*)?", re.IGNORECASE)
-_MASK_AFFIX = re.compile(rf"[ _.-]({_MASK})([ _-]?[0-9]{{1,2}})?$|^({_MASK})[ _.-]", re.IGNORECASE)
-_IMAGES_FOLDER = re.compile(r"(jpeg)?(images?|imgs?)(tr|ts)?|scans|originals?", re.IGNORECASE)
-_PATIENT = re.compile(
-    r"(patient|pat|pt|case|subject|subj|sub|study|series|slide|person|mrn)[ _#-]*[0-9]"
-    r"|tcga-|(?!n[0-9]{8}$)[a-z_-]{0,12}[0-9]{3,}$|([0-9]+\.){4}",
-    re.IGNORECASE,
-)
+_BYTES_COMPARED = 2**24
 _COPY = re.compile(r"(.+?)( - copy| copy| - kopie| - copie| \([0-9]\))+")
 _LIST_NAME = re.compile(r"label|list|train|test|val|truth|annot|meta", re.IGNORECASE)
 
@@ -45,30 +47,56 @@ class Meaning(NamedTuple):
     """Of the class's folder, from 1."""
 
 
-def means_images(folder: str) -> bool:
-    return _IMAGES_FOLDER.fullmatch(folder) is not None
-
-
 def _excluding(patterns: Iterable[str], settings: Settings) -> str:
     safe = [pattern.replace(",", "?") for pattern in sorted(set(patterns))]
     return f"`--exclude {shlex.quote(','.join([*settings.exclude, *safe]))}`"
 
 
 def refuse_nested_copy(root: Path, images: list[ImageFile], settings: Settings) -> None:
-    sizes = {file.name: file.size for file in images}
-    held, copies = Counter[str](), Counter[str]()
-    for name, size in sizes.items():
-        parts = name.split("/")
+    files, held = {file.name: file for file in images}, Counter[str]()
+    copies: dict[str, list[tuple[ImageFile, ImageFile]]] = {}
+    for file in images:
+        parts = file.name.split("/")
         for at in range(len(parts) - 2):
             held[folder := "/".join(parts[: at + 1])] += 1
-            copies[folder] += sizes.get("/".join(parts[:at] + parts[at + 1 :])) == size
-    for folder, count in held.items():
-        # VLCS's full/ is skipped, and a split that repeats another is named among the duplicates.
-        if copies[folder] > 0.9 * count and split_code(folder.rpartition("/")[2]) is None:
+            if (
+                twin := files.get("/".join(parts[:at] + parts[at + 1 :]))
+            ) and twin.size == file.size:
+                copies.setdefault(folder, []).append((file, twin))
+    for folder, pairs in copies.items():
+        # A split that repeats another is named among the duplicates.
+        is_split = split_code(folder.rpartition("/")[2]) is not None
+        if len(pairs) > 0.9 * held[folder] and not is_split and _are_equal(*pairs[len(pairs) // 2]):
             raise InputError(
-                f"{root / folder} is a second copy of {copies[folder]:,} images beside it. "
+                f"{root / folder} is a second copy of {len(pairs):,} images beside it. "
                 f"Leave it out with {_excluding(['/' + glob.escape(folder)], settings)}."
             )
+
+
+def _are_equal(file: ImageFile, twin: ImageFile) -> bool:
+    """Uncompressed images all have one size."""
+    with (
+        suppress(OSError, RuntimeError, zipfile.BadZipFile),
+        file.open() as one,
+        twin.open() as other,
+    ):
+        return one.read(_BYTES_COMPARED) == other.read(_BYTES_COMPARED)
+    return False
+
+
+def refuse_hidden_classes(
+    root: Path, places: Counter[Place], meanings: Mapping[Place, Meaning], settings: Settings
+) -> None:
+    """A stray folder inside each class would be taken for the class."""
+    inner = [place for place in meanings if place[:-1] and place[:-1] in places]
+    above = sum(places[place] for place in {place[:-1] for place in inner} - meanings.keys())
+    if 2 * above > sum(places[place] for place in meanings):
+        flag = _excluding((glob.escape(place[-1]) for place in inner), settings)
+        raise InputError(
+            f"{root} has {above:,} images in folders such as {'/'.join(inner[0][:-1])}/, and more "
+            f"in folders inside those. Leave the inner ones out with {flag}, or count them to the "
+            f"outer with {flag_for({'label': f'folder{len(inner[0]) - 1}'})}."
+        )
 
 
 def label_files(skipped: Skipped) -> list[str]:
@@ -90,14 +118,14 @@ def refuse_wrong_classes(root: Path, meanings: Mapping[Place, Meaning], settings
     labels = sorted({one.label for one in meanings.values()})
     level = max((one.level for one in meanings.values()), default=1)
     anyway = f"If those are the classes, give {flag_for({'label': f'folder{level}'})}."
-    masked = [name for name in labels if _MASK_FOLDER.fullmatch(name)]
+    masked = [name for name in labels if MASK_FOLDER.fullmatch(name)]
     if masked and any(map(means_images, labels)):
         raise InputError(
             f"{root} would be read as the classes {listing(labels)}, but {masked[0]}/ holds masks. "
-            f"Leave it out with {_excluding(map(glob.escape, masked), settings)}."
+            f"Leave it out with {_excluding(map(glob.escape, masked), settings)}.\n{anyway}"
         )
     unsplit = {place: one for place, one in meanings.items() if one.split == UNDECIDED}
-    splits = sorted({one.label for one in unsplit.values() if _names_a_split(one.label)})
+    splits = sorted({one.label for one in unsplit.values() if split_meant(one.label) is not None})
     if splits and len(unsplit) < len(meanings):
         folders = ["/".join(place) for place, one in unsplit.items() if one.label in splits]
         patterns = ["/" + glob.escape(folder) for folder in folders]
@@ -115,12 +143,6 @@ def refuse_wrong_classes(root: Path, meanings: Mapping[Place, Meaning], settings
         )
 
 
-def _names_a_split(folder: str) -> bool:
-    """As do train_images, Test Set and test1."""
-    rest = re.sub(r"images?|imgs?|data|set|input|seg|[0-9 _-]", "", folder, flags=re.IGNORECASE)
-    return split_code(folder) is not None or split_code(rest) is not None
-
-
 def masks(names: list[str], confirmed: Collection[str], settings: Settings) -> list[str]:
     """Files that are named as masks, and after another image. `confirmed` folders are classes."""
     marked: dict[str, list[str]] = {}
@@ -128,12 +150,12 @@ def masks(names: list[str], confirmed: Collection[str], settings: Settings) -> l
     for name in names:
         *folders, stem = without_image_suffix(name).split("/")
         folders = [folder for folder in folders if folder not in confirmed]
-        affix = _MASK_AFFIX.search(stem)
-        if folder := next(filter(_MASK_FOLDER.fullmatch, reversed(folders)), None):
-            marked.setdefault(glob.escape(folder), []).append(_MASK_AFFIX.sub("", stem))
+        affix = MASK_AFFIX.search(stem)
+        if folder := next(filter(MASK_FOLDER.fullmatch, reversed(folders)), None):
+            marked.setdefault(glob.escape(folder), []).append(MASK_AFFIX.sub("", stem))
         elif affix:
             pattern = f"*{affix[0].rstrip('0123456789 _-')}*" if affix[1] else f"{affix[0]}*"
-            marked.setdefault(pattern, []).append(_MASK_AFFIX.sub("", stem))
+            marked.setdefault(pattern, []).append(MASK_AFFIX.sub("", stem))
         else:
             plain.add(stem)
     paired = {
@@ -155,18 +177,26 @@ def about_classes(meanings: Mapping[Place, Meaning], settings: Settings) -> list
     own = f"folder{first.level}"
     doubts = []
     alone = sum(count == 1 for count in spread.values())
-    if len(domains) > 1 and (4 * alone > 3 * len(spread) or _like_patients(spread)):
+    is_upside_down = like_diagnoses(domains) and not like_diagnoses(spread)
+    if len(domains) > 1 and None not in map(split_meant, domains):
+        doubts.append(
+            f"{listing(sorted(domains))} are taken for domains, and their images are split anew. "
+            f"To keep them as the splits, give {flag_for({'label': own, 'split': above})}."
+        )
+    elif len(domains) > 1 and (
+        4 * alone > 3 * len(spread) or like_patients(spread) or is_upside_down
+    ):
         doubts.append(
             f"{CLASSES_LIKE_PATIENTS}. They were read as <domain>/<class>/. If they are "
             f"<class>/<patient>/, give {flag_for({'label': above, 'group': own})}; if not, "
             f"{flag_for({'label': own, 'domain': above})}."
         )
-    elif _like_patients(spread):
+    elif like_patients(spread):
         doubts.append(
             f"{CLASSES_LIKE_PATIENTS}. If the labels are in a table, give that as `data`. If they "
             f"are the classes, give {flag_for({'label': own})}."
         )
-    elif len(domains) > 1 and "group" not in settings.columns and _like_patients(domains):
+    elif len(domains) > 1 and "group" not in settings.columns and like_patients(domains):
         doubts.append(
             "the folders above the classes look like patients, who can be in both train and test. "
             f"To keep each on one side, give {flag_for({'label': own, 'group': above})}."
@@ -182,10 +212,3 @@ def about_classes(meanings: Mapping[Place, Meaning], settings: Settings) -> list
 def _is_no_class(folder: str, classes: Collection[str]) -> bool:
     copied = _COPY.fullmatch(name_key(folder))
     return split_code(folder) not in (None, TRAIN) or bool(copied and copied[1] in classes)
-
-
-def _like_patients(folders: Iterable[str]) -> bool:
-    names = list(folders)
-    if all(name.isdecimal() and len(name) < 9 and int(name) <= 2 * len(names) for name in names):
-        return False  # classes with numbers
-    return 2 * sum(_PATIENT.match(name) is not None for name in names) > len(names)

@@ -12,7 +12,8 @@ from fl_sim.basics.errors import InputError, listing
 from fl_sim.basics.names import name_key
 from fl_sim.basics.tables import Table
 from fl_sim.data.listing import ImageFile, on_disk
-from fl_sim.data.walking import EXCLUDED, idle_patterns, images_under, matcher, without_image_suffix
+from fl_sim.data.telling_names import MASK_FOLDER
+from fl_sim.data.walking import EXCLUDED, idle_patterns, images_under, matcher
 from fl_sim.settings.fields import Settings
 
 _ABSOLUTE = re.compile(r"[A-Za-z]:/|/")
@@ -40,7 +41,7 @@ class _Root:
             index = self._by_tail[depth] = {}
             for file in self._images:
                 *folders, name = map(name_key, file.name.split("/")[-depth:])
-                for last in {name, without_image_suffix(name)}:
+                for last in {name, re.sub(r"\.[a-z]+$", "", name)}:
                     index.setdefault((*folders, last), []).append(file)
         return self._by_tail[depth].get(tuple(map(name_key, parts)), [])
 
@@ -49,8 +50,10 @@ class _Root:
         return images_under(self.path)[0]
 
 
-def locate(table: Table, settings: Settings) -> tuple[dict[int, ImageFile], list[str]]:
-    """By row, each file that is not excluded; and notes."""
+def locate(
+    table: Table, settings: Settings
+) -> tuple[dict[int, ImageFile], dict[int, int], list[str]]:
+    """By row, each file that is not excluded; each row that repeats one, with its first; notes."""
     root = _Root(Path(settings.image_root or table.path.parent))
     if not root.path.exists():
         raise InputError(f"the image-root {root.path} does not exist.")
@@ -58,7 +61,8 @@ def locate(table: Table, settings: Settings) -> tuple[dict[int, ImageFile], list
     above = _folders_above(root, written)
     files: dict[int, ImageFile] = {}
     rows: dict[str, int] = {}
-    missing, excluded = [], []
+    repeats: dict[int, int] = {}
+    missing, excluded, masks = [], [], 0
     for row, text in enumerate(written):
         found = next(filter(None, _candidates(root, text, above)), [])
         names = [file.name for file in found] or [text.replace("\\", "/")]
@@ -71,14 +75,13 @@ def locate(table: Table, settings: Settings) -> tuple[dict[int, ImageFile], list
                 f"'{text}' could be any of {listing((file.name for file in found), most=4)}. "
                 "Narrow `image-root`, or leave the others out with `exclude`.",
             )
-        if not found:
-            missing.append(f"{text}: No such file")
         file = found[0] if found else on_disk(root.path / text, text)
         if (first := rows.setdefault(os.path.join(root.path, file.name), row)) != row:
-            raise table.error(
-                row, f"{text} is also on line {table.lines[first]}. List each image once."
-            )
+            repeats[row] = first
+            continue
         files[row] = ImageFile(text, file.stamp, file.size, file.open)
+        missing += [f"{text}: No such file"] * (not found)
+        masks += any(map(MASK_FOLDER.fullmatch, file.name.split("/")[: -len(_parts(text))]))
     if not files:
         raise InputError(f"`exclude` leaves none of the images in {table.path}.")
     if missing and (len(missing) == len(files) or not settings.skip_unreadable):
@@ -88,10 +91,14 @@ def locate(table: Table, settings: Settings) -> tuple[dict[int, ImageFile], list
             "spreadsheet has dropped an id's leading zeros:\n"
             + "\n".join(missing[:_MOST_NAMED] + ["..."] * (len(missing) > _MOST_NAMED))
         )
-    notes = [f"skipped {len(written) - len(files):,} rows: {EXCLUDED}."] * (
-        len(files) < len(written)
-    )
-    return files, notes + idle_patterns(settings.exclude, excluded)
+    left_out = len(written) - len(files) - len(repeats)
+    notes = [f"skipped {left_out:,} rows: {EXCLUDED}."] * bool(left_out)
+    if masks and not settings.image_root:
+        notes.append(
+            f"{masks:,} of the files were found in a folder that is named for masks. Set "
+            "`image-root` to the images' folder, and check the suffix in the manifest."
+        )
+    return files, repeats, notes + idle_patterns(settings.exclude, excluded)
 
 
 def _parts(text: str) -> list[str]:

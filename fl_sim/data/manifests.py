@@ -19,13 +19,14 @@ from fl_sim.basics.tables import (
     with_columns,
 )
 from fl_sim.basics.workbooks import Rows
-from fl_sim.data.column_hints import flags_to_try, is_image_name, named_as, patients_folder
+from fl_sim.data.column_hints import flags_to_try, is_image_name, patient_columns, patients_folder
 from fl_sim.data.labels import read_labels, whole
 from fl_sim.data.listing import Entries
 from fl_sim.data.locating import locate
 from fl_sim.data.partitions.partition_file import read_splits
 from fl_sim.data.partitions.samples import split_code
 from fl_sim.data.roles import flag_for, folder_level, folders_at, wants_patient_ids
+from fl_sim.data.telling_names import patients_in_file_names
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.values import ROLES
 
@@ -39,7 +40,7 @@ def manifest_entries(path: Path, settings: Settings) -> Entries:
     sources = {role: _columns_of(sheet, role, named, settings) for role, named in roles.items()}
     used = dict.fromkeys(name for names in sources.values() for name in names)
     others = [name for name in sheet.header if name and name not in used]
-    suspects = [name for name in named_as("group", others) if sheet.header.count(name) == 1]
+    suspects = [name for name in patient_columns(others) if sheet.header.count(name) == 1]
     cells = sheet.read([*used, *suspects])
     table, labelled = _by_role(cells, roles, sources, settings)
     labels, notes = read_labels(labelled, list(labelled.columns), settings.is_multi_label)
@@ -48,9 +49,14 @@ def manifest_entries(path: Path, settings: Settings) -> Entries:
         table.columns.pop("split")
         notes.append("the column 'split' is not used, since it does not say train, val or test.")
     splits = read_splits(table)
-    files, on_files = locate(table, settings)
+    if "group" in columns:
+        columns["group"] = _one_spelling_each(columns["group"])
+    files, repeats, on_files = locate(table, settings)
+    notes += _merge_repeats(table, repeats, labels, [splits, *columns.values()])
     if "group" not in columns and "group" not in settings.columns:
         notes += _unused_patients(cells, suspects, table.columns["path"], settings)
+    if settings.is_multi_label and all(len(set(own)) < 2 for own in labels):
+        notes.append("no image has two findings. In one column, join them with |, ; or a comma.")
     notes[:0] = [f"ignored the manifest's columns {listing(others)}."] * bool(others)
 
     def kept(values: list[Any]) -> list[Any]:
@@ -165,6 +171,34 @@ def _filled_in(cells: Table, template: str, columns: list[str]) -> list[str]:
     return [texts[0] + "".join(row) for row in zip(*fields, strict=True)]
 
 
+def _one_spelling_each(ids: list[str]) -> list[str]:
+    """A spreadsheet may have made 7 or 7.0 of some of a patient's 007s."""
+    keys = {
+        one: whole(one).lstrip("0") if whole(one).isdecimal() else one for one in sorted(set(ids))
+    }
+    chosen = {key: one for one, key in reversed(keys.items())}
+    return [chosen[keys[one]] for one in ids]
+
+
+def _merge_repeats(
+    table: Table, repeats: Mapping[int, int], labels: list[Any], others: list[list[Any]]
+) -> list[str]:
+    """Some sets have a row for each box or each finding."""
+    for row, first in repeats.items():
+        are_findings = isinstance(labels[row], tuple)
+        if any(column[row] != column[first] for column in others + [labels] * (not are_findings)):
+            raise table.error(
+                row,
+                f"{table.columns['path'][row]} is also on line {table.lines[first]}, with other "
+                "values. List it once or, if each row is a finding, give `--task multi-label`.",
+            )
+        if are_findings:
+            labels[first] += labels[row]
+    return [f"took {len(repeats):,} further rows of an image together with its first."] * bool(
+        repeats
+    )
+
+
 def _is_no_split(table: Table) -> bool:
     values = set(table.columns.get("split", ())) - {""}
     return bool(values) and all(split_code(value) is None for value in values)
@@ -177,7 +211,7 @@ def _unused_patients(
     named = {name: list(filter(None, cells.columns[name])) for name in suspects}
     repeated = [name for name, ids in named.items() if 1 < len(set(ids)) < len(ids)]
     if not (name := next(iter(repeated), None) or patients_folder(paths[0])):
-        return []
+        return patients_in_file_names(paths)
     return [
         f"'{name}' looks like a patient's id, and is not used, so a patient can be in both train "
         "and test, which inflates the scores. If it is none, give group= with no column. To make "

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from fl_sim.data.greys import Decoded
+from fl_sim.data.layout_doubts import CLASSES_LIKE_PATIENTS
 from fl_sim.data.listing import Listing
 from fl_sim.data.roles import PATIENT_ID, flag_for
 from fl_sim.settings.fields import Settings
@@ -69,6 +70,13 @@ def _masks(listing: Listing, traits: list[Traits]) -> list[str]:
 
 def _unused_patients(listing: Listing, traits: list[Traits], settings: Settings) -> list[str]:
     patients = [one.patient for one in traits if one.patient]
+    pairs = set(zip(listing.labels.tolist(), (one.patient for one in traits), strict=True))
+    is_one_each = len(pairs) == len(set(patients)) == len(listing.classes) > 1
+    if is_one_each and listing.findings is None and "label" not in settings.columns:
+        return [
+            f"{CLASSES_LIKE_PATIENTS}: each class has one PatientID. Say where the labels are with "
+            "`columns`, or give a table of them as `data`."
+        ]
     if "group" in listing.columns or not 1 < len(set(patients)) < len(patients):
         return []
     return [

@@ -34,6 +34,7 @@ def predict(
     device: str,
     expert_weights: bool = False,
     probabilities: bool = False,
+    skip_unreadable: bool = False,
 ) -> list[tuple[object, ...]]:
     """A header, and a row for each image. Unreadable images are named together, at the end."""
     experts = model._mixed_experts() if expert_weights else []
@@ -49,7 +50,8 @@ def predict(
                 images.append(model.preprocess(file))
                 batch.append(file)
             except InputError as error:
-                if isinstance(error.__cause__, NoPixelsError) and file not in paths:
+                is_report = isinstance(error.__cause__, NoPixelsError) and file not in paths
+                if is_report or skip_unreadable:
                     logging.getLogger("fl_sim").warning("skipped %s", error)
                 else:
                     problems.append(str(error))

@@ -74,7 +74,8 @@ def _patterns(value: object) -> object:
     return [pattern for item in items if (pattern := str(item).strip().replace("\\", "/"))]
 
 
-def _centre_and_width(value: object) -> object:
+def _centre_and_width(value: Any) -> object:
+    value = value.tolist() if hasattr(value, "tolist") else value
     items = re.findall(r"[^\s,;()\[\]]+", value) if isinstance(value, str) else value
     if not isinstance(items, list | tuple) or len(items) != 2:
         raise ValueError("should be a centre and a width, as 40,400, with decimal points")

@@ -1,0 +1,76 @@
+"""What the names of folders, files and columns suggest that they hold."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from fl_sim.data.partitions.samples import split_code
+
+_MASK = r"masks?|seg(ment(ation)?)?s?|gt|ground[ _-]?truths?|annotations?|labels?"
+MASK_FOLDER = re.compile(rf"(.*[ _-])?({_MASK})(tr|ts|[ _-].*)?", re.IGNORECASE)
+MASK_AFFIX = re.compile(rf"[ _.-]({_MASK})([ _-]?[0-9]{{1,2}})?$|^({_MASK})[ _.-]", re.IGNORECASE)
+_IMAGES = re.compile(r"(jpeg)?(images?|imgs?)(tr|ts)?|scans|originals?", re.IGNORECASE)
+_DIAGNOSIS = re.compile(
+    r"benign|malign\w*|(ab)?normal|positive|negative|healthy|controls?|cancer|tumou?r|covid.*"
+    r"|pneumonia|diseased?|sick|yes|no",
+    re.IGNORECASE,
+)
+_PATIENT = re.compile(r"(patient|pat|pt|case|subject|subj|sub|person|mrn)[ _#-]*[0-9]+", re.I)
+_OF_ONE_PATIENT = re.compile(r"(study|series|slide)[ _#-]*[0-9]|tcga-|([0-9]+\.){4}", re.I)
+_SERIAL = re.compile(
+    r"(?!n[0-9]{8}$|class|label|cat|grade|type|site|cent|hosp|dom|client|lab)"
+    r"(p[ _-]?(?=[0-9]+$)|[a-z_-]{0,12}(?=[0-9]{3,}$))|(?=[0-9a-f-]{10,}$)",
+    re.IGNORECASE,
+)
+_FEWEST_SERIALS = 5
+_ID_COLUMN = re.compile(
+    r"patient|subj|participant|^(pat|pt|p|person|case|lesion|study|slide)(id|no|nr|number|uid|code)?$"
+    r"|mrn|empi|medicalrecord|accession|studyinstanceuid|^(nhs|hospital)(no|number)$"
+)
+_ATTRIBUTE = re.compile(
+    r"age|sex|gender|position|orientation|weight|size|height|birth|dob|date|race|ethnic|type|status"
+    r"|class|group|label|outcome|location|state"
+)
+
+
+def means_images(folder: str) -> bool:
+    return _IMAGES.fullmatch(folder) is not None
+
+
+def split_meant(folder: str) -> int | None:
+    """Also by train_images, Test Set and test1."""
+    return split_code(re.sub(r"images?|imgs?|data|set|input|seg|[0-9 _-]", "", folder, flags=re.I))
+
+
+def like_diagnoses(folders: Collection[str]) -> bool:
+    return 2 * sum(_DIAGNOSIS.fullmatch(name) is not None for name in folders) >= len(folders)
+
+
+def is_patient(name: str) -> bool:
+    return _PATIENT.fullmatch(name) is not None or re.fullmatch(r"[Pp][0-9]{2,}", name) is not None
+
+
+def like_patients(folders: Collection[str]) -> bool:
+    """Most say so, or are many serial numbers or hashes after one prefix."""
+    if 2 * sum(bool(_PATIENT.match(n) or _OF_ONE_PATIENT.match(n)) for n in folders) > len(folders):
+        return True
+    if all(
+        name.isdecimal() and len(name) < 9 and int(name) <= 2 * len(folders) for name in folders
+    ):
+        return False  # classes with numbers
+    prefixes = Counter(found[0] for name in folders if (found := _SERIAL.match(name)))
+    return max(prefixes.values(), default=0) >= max(_FEWEST_SERIALS, len(folders) / 2)
+
+
+def is_patients_id(column: str) -> bool:
+    plain = re.sub(r"[\W_]", "", column).lower()
+    return bool(_ID_COLUMN.search(plain)) and not _ATTRIBUTE.search(plain.replace("image", ""))
+
+
+def patients_in_file_names(paths: Sequence[str]) -> list[str]:
+    """A warning, if most start with a patient's id, and some repeat it."""
+    ids = [found[0] for path in paths if (found := _PATIENT.match(re.split(r"[/\\]", path)[-1]))]
+    return [
+        "the files' names start with what looks like a patient's id, so a patient can be in both "
+        "train and test, which inflates the scores. Give each image's `group` in a manifest."
+    ] * (2 * len(ids) > len(paths) and 1 < len(set(ids)) < len(ids))
