@@ -335,3 +335,32 @@ def test_a_comparison_on_real_sites_is_the_simulations_without_pooling(programs)
     for name, one in real["candidates"].items():
         assert one["validation"] == simulated["candidates"][name]["validation"]
         assert one["test"][0] == pytest.approx(simulated["candidates"][name]["test"][0], abs=0.5)
+
+
+@pytest.mark.slow
+def test_sites_read_their_own_label_files_as_a_simulation_on_ray_reads_one(programs):
+    data, port = write_domains(Path("data").absolute(), ["a", "b"]), free_port()
+    findings = {"bar": "bar", "dot": "bar|dot", "ring": "No Finding"}
+    rows = {
+        name: "".join(
+            f"{name}/{path.parent.name}/{path.stem},{findings[path.parent.name]},{name}\n"
+            for path in (data / name).rglob("*.png")
+        )
+        for name in "ab"
+    }
+    programs.start([*FL_SIM, "serve", (kits := provision(port=port)) / "server"])
+    wait_for(lambda: is_listening(port))
+    for name in "ab":
+        Path(f"{name}.csv").write_text(f"id,found in {name},site\n{rows[name]}")
+        own = {
+            "columns": f"path=id,label=found in {name}",
+            "image_root": data,
+            "task": "multi-label",
+        }
+        programs.start([*FL_SIM, "site", kits / name, "--data", f"{name}.csv", *flags(own)])
+    given = TINY | {"task": "multi-label", "rounds": 1}
+    fl_sim.run(**given, federation=kits / "server", out="real")
+    Path("all.csv").write_text(f"id,found,site\n{rows['a']}{rows['b']}")
+    given |= {"engine": "ray", "columns": "path=id,label=found,domain=site", "image_root": data}
+    fl_sim.run(**given, data="all.csv", partition="domain", out="simulated")
+    assert outcome("real", states=False) == outcome("simulated", states=False)

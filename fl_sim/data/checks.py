@@ -49,8 +49,9 @@ def warnings_about(clients: dict[str, ClientData]) -> list[str]:
     warnings = []
     if duplicates := find_duplicates(clients):
         warnings.append(
-            f"{len(duplicates)} images have duplicates in other splits or clients, which inflates "
-            "accuracy. `fl-sim data` lists them."
+            f"{len(duplicates)} {'image has' if len(duplicates) == 1 else 'images have'} "
+            "duplicates in other splits or clients, which inflates accuracy. "
+            "`fl-sim data` lists them."
         )
     if untested := [
         name for name, data in clients.items() if name != SERVER and not len(data["test"])

@@ -24,7 +24,7 @@ _TEMPLATE = """\
 {%- else %}{{ words }}{% endif %}
 {% endmacro %}
 {% macro table(part) %}
-<div class="wide"><table>
+<div class="wide{{ " many" if part.header | length > 6 else "" }}"><table>
 <tr>{% for cell in part.header %}<th>{{ cell }}</th>{% endfor %}</tr>
 {% for row in part.rows %}<tr>{% for cell in row %}
 <td{% if cell | length > 26 %} class="long"{% endif %}>
@@ -46,6 +46,8 @@ summary { font-weight: 600; margin: 1.2rem 0 .5rem; cursor: pointer }
 .wide { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: normal }
 th, td { padding: .2rem .7rem; text-align: right; border-bottom: 1px solid #e3e7ec }
+.many { font-size: .82rem }
+.many th, .many td { padding-right: 0 }
 td:not(.long) { white-space: nowrap }
 th { vertical-align: bottom; border-bottom-color: #8b95a3 }
 th:first-child, td:first-child { text-align: left; padding-left: 0 }
