@@ -30,6 +30,7 @@ from fl_sim.methods.registry import workbench
 from fl_sim.models.experts import ExpertMixture, Frames, Keys, Prefixes
 from fl_sim.models.factory import create_network
 from fl_sim.models.speedups.class_token import use_class_token
+from fl_sim.reports.costs import count_flops
 
 SOURCES = ("art", "photo", "sketch")
 FRAME_ARGS = {"form": "frame", "expert_steps": 3}
@@ -398,3 +399,11 @@ def test_validation_chooses_between_equal_weights_and_attention(
         equal = fl_sim.run(**with_arguments(given, mixing="constant") | {"out": "constant"})
         for key in ("target_accuracy", "val_accuracy"):
             assert summary[key] == equal[key]
+
+
+def test_a_mixer_that_validation_chooses_costs_what_attention_does(prefix):
+    chosen, attention = (
+        count_flops(prepare(with_arguments(prefix, mixing=one)).plan)
+        for one in ("chosen", "attention")
+    )
+    assert chosen == attention and chosen.training > chosen.inference

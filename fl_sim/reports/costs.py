@@ -94,7 +94,10 @@ def _count(job_json: str, frozen: tuple[str, ...]) -> Flops:
             if phase.solves:  # one pass, with no gradient
                 model(feed.images(np.arange(_IMAGES)))
             else:
-                phase.train(model, _ByEpoch(feed, client, 1, np.random.default_rng(0), locked))
+                rng = np.random.default_rng(0)  # in the last round, since the first may be idle
+                phase.train(
+                    model, _ByEpoch(feed, client, 1, rng, locked, round_in_phase=phase.rounds)
+                )
         with FlopCounterMode(display=False) as inference, torch.no_grad():
             model.eval()(feed.images(np.arange(1)))
     return Flops(training.get_total_flops() / _IMAGES, inference.get_total_flops())
