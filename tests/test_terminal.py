@@ -76,8 +76,8 @@ def test_a_terminal_gets_one_bar_and_a_log_gets_a_line_for_each_round(tiny, monk
     finally:
         logger = logging.getLogger("fl_sim")
         logger.handlers, logger.propagate = [], True
-    heading, bar, end, *_ = screen.getvalue().split("\n")
-    assert heading.endswith("[red]again")
+    images, heading, bar, end, *_ = screen.getvalue().split("\n")
+    assert "in 3 classes" in images and heading.endswith("[red]again")
     assert re.search("━.*round 1/2.*\r.*━.*round 2/2", bar)
     assert end.startswith("\x1b[?25hoverall accuracy")  # the cursor is shown again
 
