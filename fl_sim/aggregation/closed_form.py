@@ -121,7 +121,7 @@ class HeadRule:
         held["head"] = held["candidates"][place[0]] / held["choice"][1]
         prior = held["log_prior"]
         held["head"][:, -1] += (
-            np.where(np.abs(prior) < -NEVER, 0, prior) if self.prior == "none" else prior
+            np.where(is_learned(prior), 0, prior) if self.prior == "none" else prior
         )
         return {name: tensor.astype(np.float32) for name, tensor in held.items()}
 
@@ -150,6 +150,11 @@ class HeadRule:
             # What all the classes have in common moves no probability, and would cost precision.
             heads.append((head - head[counts > 0].mean(axis=0)) * (counts > 0)[:, None])
         return np.stack(heads)
+
+
+def is_learned(log_prior: np.ndarray) -> np.ndarray:
+    """False for a class that no training image has, or a finding that they all have."""
+    return np.asarray(np.abs(log_prior) < -NEVER)
 
 
 def within_part(tensors: Tensors) -> Tensors:

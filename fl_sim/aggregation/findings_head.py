@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fl_sim.aggregation.closed_form import NEVER, HeadRule
+from fl_sim.aggregation.closed_form import NEVER, HeadRule, is_learned
 from fl_sim.basics.errors import InputError
 from fl_sim.basics.tensor_files import Tensors
 from fl_sim.settings.fields import Settings
@@ -38,12 +38,12 @@ class FindingsRule(HeadRule):
     def losses(
         self, held: Tensors, features: np.ndarray, labels: np.ndarray, own_counts: np.ndarray
     ) -> Tensors:
-        known = np.abs(held["log_prior"]) < -NEVER
+        z, known = features.astype(np.float64), is_learned(held["log_prior"])
         _, temperatures, smoothings = self.grid
         priors = np.array([self.own_log_prior(held, own_counts, one) for one in smoothings])
         losses = np.zeros(tuple(map(len, self.grid)))
         for row, candidate in enumerate(held["candidates"]):
-            logits = features.astype(np.float64) @ candidate[:, :-1].T + candidate[:, -1]
+            logits = z @ candidate[:, :-1].T + candidate[:, -1]
             for column, temperature in enumerate(temperatures):
                 against = (1 - 2 * labels) * (logits / temperature + priors[:, None])
                 losses[row, column] = np.logaddexp(0, against[..., known]).sum(axis=(1, 2))
@@ -53,7 +53,7 @@ class FindingsRule(HeadRule):
         if self.prior != "own":
             return held["log_prior"]
         odds = (counts[:-1] + smoothing) / (counts[-1] - counts[:-1] + smoothing)
-        return np.where(np.abs(held["log_prior"]) < -NEVER, np.log(odds), held["log_prior"])
+        return np.where(is_learned(held["log_prior"]), np.log(odds), held["log_prior"])
 
     def _log_prior(self, counts: np.ndarray) -> np.ndarray:
         """Log odds. A finding that no training image has is never called."""

@@ -38,6 +38,11 @@ def unify(names: list[str]) -> list[str]:
     return [chosen[spellings[name]] for name in names]
 
 
+def path_parts(path: str) -> list[str]:
+    """Of a path as someone wrote it, with either kind of slash."""
+    return [part for part in path.replace("\\", "/").split("/") if part not in ("", ".")]
+
+
 def file_name(name: str) -> str:
     """A name that is safe as one path component on any file system, and unique to `name`."""
     plain = re.sub(r"[^a-z0-9_-]+", "_", name.lower()).lstrip("-")[:80]

@@ -6,6 +6,7 @@ from fl_sim.basics.errors import listing
 from fl_sim.clinical.intervals import Estimate
 from fl_sim.comparison.choosing import validation_score
 from fl_sim.comparison.outcome import Outcome, beats_chance
+from fl_sim.objectives.tallies import never_predicted
 from fl_sim.reports.score_tables import with_interval
 from fl_sim.sweeps.results import Run
 
@@ -141,9 +142,9 @@ def _found(winner: Run) -> str:
 
 def _reservation(winner: Run) -> str:
     assert winner.findings
-    tp, fn, fp, _ = winner.findings.overall.outcomes.T
-    if never := int(((fn > 0) & (tp + fp == 0)).sum()):
-        return f" It is not ready, though: it never predicts {never} of the {len(tp)} classes."
+    never = never_predicted(winner.findings.overall.table("confusion"))
+    if count := never.sum():
+        return f" It is not ready, though: it never predicts {count} of the {len(never)} classes."
     return " Read the warnings first." if winner.summary["warnings"] else ""
 
 

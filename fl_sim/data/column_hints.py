@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Mapping
 
+from fl_sim.basics.names import path_parts
 from fl_sim.basics.tables import Sheet
 from fl_sim.data.labels import is_mark, whole
 from fl_sim.data.partitions.samples import split_code
@@ -32,8 +33,7 @@ def is_image_name(cell: str) -> bool:
 
 
 def patients_folder(path: str) -> str | None:
-    folders = [part for part in re.split(r"[/\\]", path)[:-1] if part not in ("", ".")]
-    levels = [at for at, name in enumerate(folders, 1) if is_patient(name)]
+    levels = [at for at, name in enumerate(path_parts(path)[:-1], 1) if is_patient(name)]
     return f"folder{levels[0]}" if levels else None
 
 

@@ -80,7 +80,8 @@ def _split_named(name: str) -> int:
 def _meanings(
     root: Path, images: list[ImageFile], levels: dict[str, int], settings: Settings
 ) -> dict[Place, Meaning]:
-    places = set(map(_place, images)) - {()}
+    sizes = Counter(map(_place, images))
+    places = sizes.keys() - {()}
     if level := levels.get("label"):
         folders_at(level, [file.name for file in images if _place(file)])
         meanings = {}
@@ -91,7 +92,7 @@ def _meanings(
             )
     else:
         meanings = _interpret(root, places)
-        layout_doubts.refuse_hidden_classes(root, Counter(map(_place, images)), meanings, settings)
+        layout_doubts.refuse_hidden_classes(root, sizes, meanings, settings)
         layout_doubts.refuse_wrong_classes(root, meanings, settings)
     if not meanings:
         raise InputError(f"{root} has no images in class folders. {_LAYOUTS}")

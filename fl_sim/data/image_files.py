@@ -182,8 +182,8 @@ def _skipped(
     share = f"{len(damaged):,} of the {len(files):,} images"
     skippable = not is_empty and not any(isinstance(one, MissingDecoderError) for _, one in errors)
     if damaged and not (skippable and may_skip):
-        remedy = " Repair or remove them, or set `skip-unreadable`" if skippable else ""
-        raise InputError(f"{share} in {origin} cannot be read{remedy and '.' + remedy}:\n{lines}")
+        remedy = ". Repair or remove them, or set `skip-unreadable`" if skippable else ""
+        raise InputError(f"{share} in {origin} cannot be read{remedy}:\n{lines}")
     notes = []
     if len(errors) > len(damaged):
         notes.append(f"skipped {len(errors) - len(damaged):,} DICOM files that hold no image.")

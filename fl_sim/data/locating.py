@@ -9,7 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from fl_sim.basics.errors import InputError, listing
-from fl_sim.basics.names import name_key
+from fl_sim.basics.names import name_key, path_parts
 from fl_sim.basics.tables import Table
 from fl_sim.data.listing import ImageFile, on_disk
 from fl_sim.data.telling_names import MASK_FOLDER
@@ -81,7 +81,7 @@ def locate(
             continue
         files[row] = ImageFile(text, file.stamp, file.size, file.open)
         missing += [f"{text}: No such file"] * (not found)
-        masks += any(map(MASK_FOLDER.fullmatch, file.name.split("/")[: -len(_parts(text))]))
+        masks += any(map(MASK_FOLDER.fullmatch, file.name.split("/")[: -len(path_parts(text))]))
     if not files:
         raise InputError(f"`exclude` leaves none of the images in {table.path}.")
     if missing and (len(missing) == len(files) or not settings.skip_unreadable):
@@ -101,15 +101,11 @@ def locate(
     return files, repeats, notes + idle_patterns(settings.exclude, excluded)
 
 
-def _parts(text: str) -> list[str]:
-    return [part for part in text.replace("\\", "/").split("/") if part not in ("", ".")]
-
-
 def _folders_above(root: _Root, written: list[str]) -> int:
     """How many folders that all the paths start with lie above the root, as CheXpert's do."""
-    first, last = _parts(min(written)), _parts(max(written))
+    first, last = path_parts(min(written)), path_parts(max(written))
     shared = len(list(takewhile(bool, map(str.__eq__, first[:-1], last[:-1]))))
-    some = [_parts(text) for text in written[:: max(1, len(written) // 20)]]
+    some = [path_parts(text) for text in written[:: max(1, len(written) // 20)]]
     for count in range(shared + 1):
         if any(root.at("/".join(parts[count:])) for parts in some):
             return count
@@ -118,10 +114,11 @@ def _folders_above(root: _Root, written: list[str]) -> int:
 
 def _candidates(root: _Root, text: str, above: int) -> Iterator[list[ImageFile]]:
     """From the most literal reading to the least. The first that finds anything counts."""
-    parts = _parts(text)
+    parts = path_parts(text)
     # A path of another machine cannot exist here: look for its longest tail.
     starts = range(1, len(parts)) if _ABSOLUTE.match(text.replace("\\", "/")) else [above]
-    for name in (text, text.replace("\\", "/"), *("/".join(parts[at:]) for at in starts)):
+    spellings = (text, text.replace("\\", "/"), *("/".join(parts[at:]) for at in starts))
+    for name in dict.fromkeys(spellings):
         yield [file] if (file := root.at(name)) else []
     yield root.ending_in(parts) if parts else []
     if whole := re.fullmatch(r"([0-9]+)[.,]00?", text):

@@ -86,19 +86,20 @@ def _open(path: Path, settings: Settings) -> tuple[Sheet, dict[str, str]]:
     required = _fields(roles["path"]) or [roles["path"]]
     required += ["label"] * ("label" not in given)
     if not (sheet := with_columns(sheets, required)):
-        sheet = likeliest(sheets)
-        hint = flags_to_try(sheet, given, settings.is_multi_label)
-        raise InputError(f"{no_such_header(sheet, required)}\n{hint}")
+        raise _lacking(likeliest(sheets), required, settings)
     roles = {role: role for role in ROLES if sheet.find(role)} | roles
     return sheet, {role: name for role, name in roles.items() if name or role == "label"}
+
+
+def _lacking(sheet: Sheet, names: list[str], settings: Settings) -> InputError:
+    hint = flags_to_try(sheet, settings.columns, settings.is_multi_label)
+    return InputError(f"{no_such_header(sheet, names)}\n{hint}")
 
 
 def _cut_at_spaces(paths_first: bool, text: str) -> Rows:
     for line, row in enumerate(io.StringIO(text), 1):
         words = row.split()
-        is_one_path = (
-            paths_first and len(words) > 2 and is_image_name(words[-2])
-        )  # with spaces in it
+        is_one_path = paths_first and len(words) > 2 and is_image_name(words[-2])
         yield line, row.strip().rsplit(maxsplit=1) if is_one_path else words
 
 
@@ -122,8 +123,7 @@ def _columns_of(sheet: Sheet, role: str, named: str, settings: Settings) -> list
     def spelt(name: str) -> str:
         if found := sheet.find(name.strip().strip("\"'")):
             return found
-        hint = flags_to_try(sheet, settings.columns, settings.is_multi_label)
-        raise InputError(f"{no_such_header(sheet, [name])}\n{hint}")
+        raise _lacking(sheet, [name], settings)
 
     if sheet.find(named):
         return [spelt(named)]

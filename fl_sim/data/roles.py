@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping
 
 from fl_sim.basics.errors import InputError
-from fl_sim.basics.names import name_key
+from fl_sim.basics.names import name_key, path_parts
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.values import ROLES
 
@@ -31,7 +31,7 @@ def folder_level(name: str) -> int | None:
 def folders_at(level: int, paths: list[str]) -> list[str]:
     names = []
     for path in paths:
-        *folders, _ = (part for part in path.replace("\\", "/").split("/") if part not in ("", "."))
+        folders = path_parts(path)[:-1]
         if len(folders) < level:
             raise InputError(
                 f"`columns` names folder{level}, and {path} has {len(folders)} folders above it. "

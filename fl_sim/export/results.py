@@ -44,15 +44,15 @@ class Results:
             scored_on=self.scored_on,
             scores=assess(self.test, job.classes) if self.test and is_tallied(job) else None,
         )
-        if wanted and job.settings.is_multi_label:
+        return {"facts": facts, "operating_point": wanted and self._point(job, wanted)}
+
+    def _point(self, job: Job, wanted: Wanted) -> OperatingPoint:
+        if job.settings.is_multi_label:
             raise InputError(
                 "a threshold is for two classes, and this model is multi-label. For thresholds of "
                 "your own, `fl-sim predict --probabilities` gives each finding's probability."
             )
-        return {"facts": facts, "operating_point": wanted and self._point(job.classes, wanted)}
-
-    def _point(self, classes: tuple[str, ...], wanted: Wanted) -> OperatingPoint:
-        if len(classes) != 2:
+        if len(classes := job.classes) != 2:
             raise InputError(f"a threshold is for two classes, and this model has {len(classes)}.")
         keys = list(map(name_key, classes))
         if name_key(positive := wanted.positive or "") not in keys:

@@ -67,6 +67,12 @@ def outcomes(confusion: np.ndarray) -> np.ndarray:
     return np.column_stack([hits, actual - hits, called - hits, rest])
 
 
+def never_predicted(confusion: np.ndarray) -> np.ndarray:
+    """A mask of the classes that some images have, and that none was called."""
+    tp, fn, fp, _ = outcomes(confusion).T
+    return np.asarray((fn > 0) & (tp + fp == 0))
+
+
 def moments(
     predicted: np.ndarray, labels: np.ndarray, patients: np.ndarray, classes: int
 ) -> np.ndarray:

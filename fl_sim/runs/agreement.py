@@ -29,7 +29,7 @@ Ask = Callable[[str, Job], dict[str, Survey]]
 def plan_on_sites(settings: Settings, sites: list[str], ask: Ask) -> Prepared:
     """A run that resumes keeps its sites and classes, whoever has been added, revoked or lost."""
     folder = RunFolder(Path(settings.out))
-    earlier = folder.read_plan() if folder.plan_file.exists() and folder.has_progress() else None
+    earlier = folder.begun_plan()
     clients = tuple(site for site in sites if name_key(site) != name_key(settings.target))
     clients = earlier.job.clients if earlier else clients
     notes = _check_settings(settings, clients)

@@ -6,7 +6,7 @@ import numpy as np
 
 from fl_sim.basics.errors import listing
 from fl_sim.objectives.registry import objective_for
-from fl_sim.objectives.tallies import outcomes
+from fl_sim.objectives.tallies import never_predicted, outcomes
 from fl_sim.protocol.plan import SERVER
 from fl_sim.server.headlines import mean_of_defined
 from fl_sim.server.state import State
@@ -133,7 +133,7 @@ def _useless(state: State, records: Records) -> list[str]:
             f"on {len(stuck)} of {len(plan.holdings)} clients ({listing(stuck)}), the model "
             "predicts one class for every test image."
         )
-    if never := classes[(actual > 0) & (predicted == 0)].tolist():
+    if never := classes[never_predicted(confusion)].tolist():
         warnings.append(f"the model never predicts {listing(never)}, which the test images have.")
     if hits <= actual.max():
         baseline, guess = actual.max(), f"'{classes[actual.argmax()]}'"
@@ -151,9 +151,10 @@ def _useless_findings(state: State, records: Records) -> list[str]:
     if not (overall := overall_scores(state, "test")):
         return []
     classes = np.array(state.plan.job.classes)
-    tp, fn, fp, tn = outcomes(np.array(overall["confusion"])).T
+    confusion = np.array(overall["confusion"])
+    _, fn, fp, tn = outcomes(confusion).T
     warnings = []
-    if never := classes[(fn > 0) & (tp + fp == 0)].tolist():
+    if never := classes[never_predicted(confusion)].tolist():
         remedy = " Try `class-weights` balanced." * (state.plan.settings.class_weights == "none")
         warnings.append(
             f"the model never predicts {listing(never)}, which the test images have.{remedy}"

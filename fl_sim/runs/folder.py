@@ -105,6 +105,10 @@ class RunFolder(SharedFolder):
             return chosen
         return chosen.noting(evaluations=result.evaluations, totals=result.totals, final=True)
 
+    def begun_plan(self) -> Plan | None:
+        """The plan of a run that has something to resume."""
+        return self.read_plan() if self.plan_file.exists() and self.has_progress() else None
+
     def has_progress(self) -> bool:
         """Whether it holds rounds that a run can go on from."""
         if self.plan_file.exists() and self.read_plan().own_loop:

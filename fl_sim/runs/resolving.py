@@ -58,8 +58,10 @@ def resolve(given: Settings) -> Settings:
         logging.getLogger("fl_sim").warning("%s", remark)
     # Before the weights are asked, so that the folder does not depend on the network being up.
     settings = settings.model_copy(update={"out": settings.out or str(default_out(settings))})
-    settings = _with_its_dicom_decoding(settings)
-    return _as_the_weights_say(settings, given) if settings.weights else settings
+    begun = RunFolder(Path(settings.out)).begun_plan()
+    earlier = begun.settings if begun else None
+    settings = _with_its_dicom_decoding(settings, earlier)
+    return _as_the_weights_say(settings, given, earlier) if settings.weights else settings
 
 
 def _require_multi_label(method: Method, settings: Settings) -> None:
@@ -72,10 +74,8 @@ def _require_multi_label(method: Method, settings: Settings) -> None:
         )
 
 
-def _with_its_dicom_decoding(settings: Settings) -> Settings:
-    folder = RunFolder(Path(settings.out))
-    has_begun = folder.plan_file.exists() and folder.has_progress()
-    kept = folder.read_plan().settings.dicom_decoding if has_begun else "standard"
+def _with_its_dicom_decoding(settings: Settings, earlier: Settings | None) -> Settings:
+    kept = earlier.dicom_decoding if earlier else "standard"
     is_kept = settings.dicom_decoding in (None, kept or "linear")
     return settings.model_copy(update={"dicom_decoding": kept}) if is_kept else settings
 
@@ -105,12 +105,9 @@ def _without_hub_prefix(given: Settings) -> Settings:
     return given.model_copy(update={"weights": _HUB_PREFIX.sub("", given.weights)})
 
 
-def _as_the_weights_say(settings: Settings, given: Settings) -> Settings:
-    folder, brought = RunFolder(Path(settings.out)), RawSettings()
+def _as_the_weights_say(settings: Settings, given: Settings, earlier: Settings | None) -> Settings:
+    brought = RawSettings()
     # A run that began without the weights' configuration keeps the values that it trained with.
-    earlier = (
-        folder.read_plan().settings if folder.plan_file.exists() and folder.has_progress() else None
-    )
     if not earlier or earlier.mean or "norm_eps" in earlier.model_args:
         brought = brought_settings(settings)
     if "model" in given.model_fields_set and not _is_same_network(
@@ -141,8 +138,7 @@ def _as_the_weights_say(settings: Settings, given: Settings) -> Settings:
 
 
 def defaults_kept_in(folder: RunFolder) -> dict[str, Any]:
-    has_begun = folder.plan_file.exists() and folder.has_progress()
-    return kept_defaults(folder.read_plan()) if has_begun else {}
+    return kept_defaults(plan) if (plan := folder.begun_plan()) else {}
 
 
 def _as_it_began(settings: Settings, given: Settings) -> Settings:

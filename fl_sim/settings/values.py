@@ -57,8 +57,12 @@ def _split_commas(value: object) -> object:
     return value
 
 
+def _listed_numbers(value: object) -> object:
+    return re.findall(r"[^\s,;()\[\]]+", value) if isinstance(value, str) else value
+
+
 def _three_numbers(value: object) -> object:
-    items = re.findall(r"[^\s,;()\[\]]+", value) if isinstance(value, str) else value
+    items = _listed_numbers(value)
     items = list(items) if isinstance(items, list | tuple) else [items]
     if len(items) not in (1, 3):
         raise ValueError("should be one number or three, with decimal points")
@@ -76,7 +80,7 @@ def _patterns(value: object) -> object:
 
 def _centre_and_width(value: Any) -> object:
     value = value.tolist() if hasattr(value, "tolist") else value
-    items = re.findall(r"[^\s,;()\[\]]+", value) if isinstance(value, str) else value
+    items = _listed_numbers(value)
     if not isinstance(items, list | tuple) or len(items) != 2:
         raise ValueError("should be a centre and a width, as 40,400, with decimal points")
     if (width := as_number(str(items[1]))) is not None and width < 2:
