@@ -94,6 +94,12 @@ def test_grey_levels_are_those_of_the_standard(tags, expected):
     assert grey(saved(scan(**tags))) == expected
 
 
+def test_sixteen_bits_tell_their_peak_and_two_frames_are_refused():
+    assert decode(io.BytesIO(saved(scan(bits=16))), Greys()).deep_peak == 4095
+    with pytest.raises(UnreadableImageError, match="2 frames"):
+        grey(saved(scan(np.zeros((2, 4, 4)))))
+
+
 def test_a_slice_with_no_negative_value_is_scaled_like_its_neighbours():
     with_air, without = scan(np.array([[-5, 3000]]), bits=16), scan(np.array([[5, 3000]]), bits=16)
     without.PixelRepresentation = 1

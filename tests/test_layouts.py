@@ -223,3 +223,9 @@ def test_files_of_one_name_and_size_are_no_copy_if_they_differ():
         Path("data", folder).mkdir(parents=True)
         Image.new("L", (8, 8), number).save(f"data/{folder}/0.bmp")
     assert "cannot tell the class" in complaint()
+
+
+def test_domains_that_share_no_class_are_pointed_out():
+    write_classes(Path("data/benign"), classes=("ada", "bo"))
+    write_classes(Path("data/mole"), seed=1, classes=("cy", "di"))
+    assert "<class>/<patient>/" in read().warnings[0]
