@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fl_sim.basics.errors import InputError
+from fl_sim.basics.errors import InputError, RunError, StopRequest
 from fl_sim.basics.imports import heavy_imports
 from fl_sim.engines.base import EngineSlot
 from fl_sim.engines.ray import start_early
@@ -91,7 +91,10 @@ def open_runner(first: Settings | None = None) -> Iterator["Runner"]:
             start_early(slot, first)
         with heavy_imports():
             from fl_sim.runs.runner import Runner
-        yield Runner(slot, _write_report)
+        try:
+            yield Runner(slot, _write_report)
+        except StopRequest:
+            raise RunError("stopped by `fl-sim stop`. The same command resumes.") from None
 
 
 def _write_report(folder: "RunFolder") -> None:

@@ -13,7 +13,8 @@ from fl_sim.basics.errors import EngineError, InputError, RunError
 from fl_sim.basics.terminal import describe_result, show_log
 from fl_sim.engines import link
 from fl_sim.runs.requests import answer
-from fl_sim.settings.fields import validate
+from fl_sim.runs.rounds import play_out
+from fl_sim.server.transports import Workers
 from fl_sim.settings.layers import normalize
 
 __all__ = ["app"]
@@ -40,13 +41,12 @@ def _run_from_config(grid: Grid, given: dict[str, Any]) -> None:
     """Under plain `flwr run` there is no launcher, so the ServerApp plans and reports too."""
     from fl_sim.reports.run_report import write_run_report
     from fl_sim.runs.conducting import conduct
-    from fl_sim.runs.planning import plan_simulation
-    from fl_sim.runs.resolving import resolve
+    from fl_sim.runs.on_grid import plan_on_grid
 
-    prepared = plan_simulation(resolve(validate(normalize(given, Path.cwd()))))
+    prepared, sites = plan_on_grid(grid, normalize(given, Path.cwd()))
     summary = conduct(
         prepared,
-        lambda folder, progress: answer(grid, {"run": str(folder.path)}, progress.show),
+        lambda folder, progress: play_out(folder, sites or Workers(grid, folder), progress.show),
         write_run_report,
     )
     print(describe_result(summary, prepared.plan.settings.out))

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 
 from fl_sim.basics.errors import InputError, RunError, suggestion
 from fl_sim.basics.locks import exclusive
+from fl_sim.client.policy import read_policy
 from fl_sim.client.site_state import SiteState
 from fl_sim.data.datasets import copy_dataset
 from fl_sim.data.greys import Greys
@@ -32,6 +33,8 @@ class Site:
     `data` is a Dataset of (PIL or uint8 image, label) pairs, or a path that `--data` would take.
     Labels are class names, or indices into `classes` or the Dataset's own `classes`.
     `on_progress` is called, on a background thread, with each entry of the site's log.
+    `policy` is a TOML file as `--policy` takes it, or a mapping of the same keys.
+    `approve` is called likewise with each run's `summary` and `settings`, and only True admits it.
     Further settings are the site's own, as `fl-sim site` takes them: `device`, `columns` and so on.
     """
 
@@ -43,10 +46,18 @@ class Site:
         classes: Sequence[str] | None = None,
         state: PathLike | None = None,
         on_progress: Callable[[dict[str, Any]], None] | None = None,
+        policy: PathLike | Mapping[str, Any] | None = None,
+        approve: Callable[[dict[str, Any]], bool] | None = None,
         **settings: Any,
     ) -> None:
         for key in settings.keys() - set(SITE_KEYS):
             raise InputError(f"'{key}' is not a site's setting. {suggestion(key, SITE_KEYS[1:])}")
+        if approve is not None and not callable(approve):
+            raise InputError("`approve` should be a function that takes a run's description.")
+        rules = read_policy(
+            policy if isinstance(policy, Mapping | None) else Path(policy).expanduser()
+        )
+        rules = rules.model_copy(update={"approve": rules.approve or approve is not None})
         site_kit = SiteKit(Path(kit).expanduser().absolute())
         self.name: str = site_kit.name
         self._state = SiteState(
@@ -63,7 +74,9 @@ class Site:
                     self._state.path / "dataset",
                     Greys.of(validate(normalize(settings, Path.cwd()))),
                 )
-        self._node = Node(site_kit, self._state, normalize({**settings, "data": data}, Path.cwd()))
+        own = normalize({**settings, "data": data}, Path.cwd())
+        approver = approve and (lambda request: approve(request) is True)
+        self._node = Node(site_kit, self._state, own, rules, approver)
         self._node.check_data()
 
     def run(self) -> ExportedModel:

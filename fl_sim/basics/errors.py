@@ -20,6 +20,10 @@ class MachineError(RunError):
     """The disk or the memory failed, so leaving one client out would only hide the cause."""
 
 
+class StopRequest(KeyboardInterrupt):
+    """From `fl-sim stop`. It ends a whole sweep, as Ctrl-C does, and leaves as a RunError."""
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """The sentence that follows "unknown ...": the nearest choice, or else all of them."""
     options = list(choices)

@@ -46,6 +46,15 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
             partial.unlink()
 
 
+def make_private(folder: Path) -> None:
+    """Make it if need be, and shut out all but its owner."""
+    with writing(folder):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if folder.stat().st_mode & 0o077:
+            with suppress(PermissionError):  # another user's, who has chosen to share it
+                folder.chmod(0o700)
+
+
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -98,11 +98,11 @@ def coverage(scored: int, clients: int) -> str:
     return f"{scored} of {clients} clients" if scored < clients else ""
 
 
-def aligned(rows: Sequence[Sequence[object]]) -> str:
-    """A plain table: the first column to the left, and the rest to the right."""
+def aligned(rows: Sequence[Sequence[object]], numbers: bool = True) -> str:
+    """A plain table: the first column to the left, and if they are numbers, the rest right."""
     table = Table(box=None, show_header=False, pad_edge=False)
     for column in range(len(rows[0])):
-        table.add_column(justify="right" if column else "left", no_wrap=True)
+        table.add_column(justify="right" if column and numbers else "left", no_wrap=True)
     for row in rows:
         table.add_row(*(Text(printable(str(cell))) for cell in row))
     # Never wrapped to the terminal's width, since programs read these lines too.
@@ -110,7 +110,7 @@ def aligned(rows: Sequence[Sequence[object]]) -> str:
         file=(text := io.StringIO()), width=10**6, color_system=None, force_jupyter=False
     )
     console.print(table)
-    return text.getvalue().removesuffix("\n")
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
 def describe_result(summary: dict[str, Any], folder: str) -> str:

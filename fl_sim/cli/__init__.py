@@ -21,6 +21,7 @@ from fl_sim.basics.errors import InputError, RunError, suggestion
 from fl_sim.basics.terminal import show_log
 from fl_sim.cli.exporting import export, onboard, predict
 from fl_sim.cli.federating import provision, serve, site
+from fl_sim.cli.overseeing import approve, clean, status, stop
 from fl_sim.cli.parsing import Action, Command
 from fl_sim.cli.training import compare, data, report, run, sweep
 
@@ -39,7 +40,11 @@ EXAMPLES: dict[Action, str] = {
     onboard: "fl-sim onboard run --data new-site/ --out model",
     provision: "fl-sim provision --host fl.example.org --port 8443 --sites oslo,bergen --out kits",
     serve: "fl-sim serve kits/server",
-    site: "fl-sim site kits/oslo --data /srv/images",
+    site: "fl-sim site kits/oslo --data /srv/images --policy policy.toml",
+    status: "fl-sim status kits/server",
+    stop: "fl-sim stop kits/server",
+    approve: "fl-sim approve kits/oslo 5f3a9c1e",
+    clean: "fl-sim clean kits/oslo",
 }
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
@@ -93,10 +98,10 @@ def main(words: Sequence[str] | None = None) -> int:
 
 
 def console() -> NoReturn:
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not fail a finished run's printing
         sys.stdout.reconfigure(errors="backslashreplace")
-    status = main()
+    outcome = main()
     gc.freeze()  # or Python spends a second on PyTorch's objects before it exits
-    sys.exit(status)
+    sys.exit(outcome)

@@ -1,13 +1,16 @@
 """The commands that set up and run a federation of real sites."""
 
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from fl_sim.basics.imports import heavy_imports
 from fl_sim.basics.locks import exclusive
-from fl_sim.cli.parsing import path_argument, path_option, with_settings
+from fl_sim.cli.parsing import absolute_path, path_argument, path_option, with_settings
+from fl_sim.client.policy import read_policy
 from fl_sim.client.site_state import SiteState
 from fl_sim.deployment.kits import ServerKit, SiteKit
 from fl_sim.settings.fields import SITE_KEYS, RawSettings
@@ -52,19 +55,22 @@ def site(
     given: RawSettings,
     kit: Annotated[Path, path_argument("KIT", "this site's kit")],
     state: Annotated[Path | None, path_option("for private state (default KIT/state)")] = None,
+    policy: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", parser=absolute_path, help="what this site accepts, as TOML"),
+    ] = None,
     once: Annotated[bool, typer.Option("--once", help="exit when a run has finished")] = False,
 ) -> None:
     """Run one site, until it is stopped."""
     (own_kit := SiteKit(kit)).require()
     own_state = SiteState(state or own_kit.default_state)
-    from fl_sim.deployment.node import Node, describe_sent
-    from fl_sim.reports.site_report import write_cases_on_finishing
+    own_policy = read_policy(policy)
+    with heavy_imports():
+        from fl_sim.deployment.asking import ask_at_terminal
+        from fl_sim.deployment.node import Node
+        from fl_sim.reports.site_report import write_cases_on_finishing
 
-    def on_sent(entry: dict[str, Any]) -> None:
-        describe_sent(own_state, entry)
-        write_cases_on_finishing(own_state, entry)
-
-    node = Node(own_kit, own_state, given)
+    node = Node(own_kit, own_state, given, own_policy, ask_at_terminal)
     with exclusive(own_state.path), suppress(*() if once else [KeyboardInterrupt]):
         node.check_data()
-        node.serve(on_sent, once)
+        node.serve(partial(write_cases_on_finishing, own_state), once)

@@ -38,7 +38,7 @@ class PastRun:
         return ""
 
 
-def past_runs(state: SiteState) -> list[PastRun]:
+def past_runs(state: SiteState, begun: str = "") -> list[PastRun]:
     """In the order in which they last worked here, from the log of all that the site has sent."""
     models = sorted(state.path.glob(f"runs/*/{SNAPSHOT}"), key=lambda path: path.stat().st_mtime_ns)
     runs = {path.parent.name: PastRun(path.parent.name, has_model=True) for path in models}
@@ -48,7 +48,7 @@ def past_runs(state: SiteState) -> list[PastRun]:
             run.finished, heard = entry["kind"] == "finish", entry["round"] or 0
             run.last_round = heard if run.finished else max(run.last_round, heard)
             runs[run.id] = run
-    return list(runs.values())
+    return [*runs.values(), *[PastRun(begun)] * bool(begun and begun not in runs)]
 
 
 def choose_run(state: SiteState, wanted: str | None) -> tuple[PastRun, list[PastRun]]:

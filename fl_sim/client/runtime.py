@@ -2,6 +2,7 @@
 
 import logging
 import math
+import socket
 
 import numpy as np
 import torch
@@ -9,10 +10,11 @@ from flwr.app import ArrayRecord, RecordDict
 
 from fl_sim.basics.errors import InputError, MachineError
 from fl_sim.basics.tensor_files import Tensors, save_transient
+from fl_sim.client.approvals import UndecidedError
 from fl_sim.client.state_store import StateStore
 from fl_sim.client.storage import Storage
 from fl_sim.methods.registry import workbench
-from fl_sim.models.devices import choose_device, is_out_of_memory, peak_memory
+from fl_sim.models.devices import choose_device, device_name, is_out_of_memory, peak_memory
 from fl_sim.privacy.transforms import transform_upload
 from fl_sim.protocol.checks import NotFiniteError, check_shapes, check_tensors
 from fl_sim.protocol.messages import Report, Task, reply_content
@@ -59,6 +61,8 @@ def perform(task: Task, arrays: ArrayRecord | None, storage: Storage) -> RecordD
                 cool_down()  # the method may have left the model in any state
             storage.sending(task, report, {})
         reports.append(report)
+    for bench in _warm:
+        bench.let_go()
     return reply_content(task, reports, uploads)
 
 
@@ -77,6 +81,7 @@ def _failure(client: str, error: Exception) -> Report:
         error=text[:2000],
         machine_fault=isinstance(error, MachineError),
         diverged=isinstance(error, FloatingPointError),
+        undecided=isinstance(error, UndecidedError),
     )
 
 
@@ -86,13 +91,15 @@ def _serve(task: Task, client: str, shared: Tensors, storage: Storage) -> tuple[
     if task.kind == "finish":
         store.keep_only(*versions)
         return Report(client=client), {}
-    storage.require_same_method()
+    storage.admit()
     if task.kind in ("describe", "join"):
         survey = storage.survey(warm_bench(storage.job) if task.kind == "join" else None)
         return Report(client=client, survey=survey), {}
     if task.kind == "check":
         storage.check()
-        return Report(client=client, device=warm_bench(storage.job).device.type), {}
+        device = warm_bench(storage.job).device
+        place = f"{device_name(device)} of {socket.gethostname()}"
+        return Report(client=client, device=device.type, place=place), {}
     assert task.turn is not None
     bench = warm_bench(storage.job)
     private = store.load(task.versions[client] if bench.names("private") else 0)
@@ -137,4 +144,6 @@ def _evaluate(bench: Workbench, client: str, turn: Turn, storage: Storage) -> Re
             }.items()
         }
         save_transient(storage.folder(client) / PREDICTIONS, predictions)
-    return Report(client=client, evaluation=evaluation, repeatable=bench.repeatable)
+    return Report(
+        client=client, evaluation=storage.disclosed(evaluation), repeatable=bench.repeatable
+    )

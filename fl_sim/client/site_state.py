@@ -1,11 +1,16 @@
 """The layout of a real site's state."""
 
+import datetime
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fl_sim.basics.files import read_versioned
+from fl_sim.basics.errors import InputError
+from fl_sim.basics.files import make_private, read_versioned, write_json, writing
 from fl_sim.basics.names import file_name
+from fl_sim.client.policy import Policy, read_policy
+from fl_sim.settings.fields import RawSettings, validate
 
 SITE_STATE_FORMAT = 1
 SITE_STATE_VARIABLE = "FL_SIM_SITE_STATE"
@@ -17,7 +22,7 @@ class SiteState:
 
     @property
     def about_file(self) -> Path:
-        """The site's name, and the settings that are its own."""
+        """The site's name, its policy, and the settings that are its own."""
         return self.path / "site.json"
 
     @property
@@ -26,6 +31,35 @@ class SiteState:
 
     def read_about(self) -> dict[str, Any]:
         return read_versioned(self.about_file, SITE_STATE_FORMAT)
+
+    def read_policy(self) -> Policy:
+        return read_policy(self.read_about().get("policy"))
+
+    def require_name(self, name: str) -> None:
+        if self.about_file.exists() and (held := self.read_about()["name"]) != name:
+            raise InputError(f"{self.path} is the state of the site '{held}', not of '{name}'.")
+
+    def set_up(self, name: str, kit: Path, own: RawSettings, policy: Policy) -> None:
+        self.require_name(name)
+        settings = validate(own)
+        about = {
+            "format": SITE_STATE_FORMAT,
+            "name": name,
+            "kit": str(kit),
+            "imports": str(Path.cwd()),
+            "settings": settings.model_dump(mode="json", include=set(own))
+            | {"cache_dir": str(settings.cache_folder)},
+            "policy": policy.as_written(),
+        }
+        make_private(self.path)
+        if not self.about_file.exists() or self.read_about() != about:
+            write_json(self.about_file, about)
+
+    def log_sent(self, kind: str, run: str = "", **fields: Any) -> None:
+        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        entry = {"time": now, "run": run, "round": None, "kind": kind, "not_sent": ""}
+        with writing(self.sent_file), self.sent_file.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(entry | {"report": {}, "tensors": {}} | fields) + "\n")
 
     def run(self, run_id: str) -> Path:
         return self.path / "runs" / file_name(run_id)

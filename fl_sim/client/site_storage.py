@@ -1,15 +1,16 @@
 """A real site's images and state. Every path here is the site's own, never the server's."""
 
-import datetime
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
 from fl_sim.basics.errors import InputError
-from fl_sim.basics.files import read_json, write_json, writing
+from fl_sim.basics.files import read_json, write_json
 from fl_sim.basics.tensor_files import Tensors, checksum, save_tensors
+from fl_sim.client.admission import admit, refuse_servers_code, require_counts, within_policy
+from fl_sim.client.approvals import Approvals
+from fl_sim.client.disclosure import describe_run, outline_tensors
 from fl_sim.client.history import SNAPSHOT
 from fl_sim.client.site_state import SiteState
 from fl_sim.client.storage import Storage
@@ -19,12 +20,10 @@ from fl_sim.data.layout_doubts import CLASSES_LIKE_PATIENTS
 from fl_sim.data.partitions.dealing import partition_site
 from fl_sim.data.selections import ClientData, count, load_selections, save_selections, select
 from fl_sim.methods.registry import methods
-from fl_sim.models.own_network import is_own
 from fl_sim.protocol.messages import Report, Survey, Task
-from fl_sim.protocol.plan import Job
-from fl_sim.protocol.wires import FlatWire
+from fl_sim.protocol.plan import Evaluation, Job
+from fl_sim.protocol.wires import FlatWire, Wire
 from fl_sim.settings.fields import LOCAL_DEFAULTS, Settings, validate
-from fl_sim.settings.values import is_pickle
 from fl_sim.training.fingerprints import fingerprint, specs_digest, weights_fingerprint
 from fl_sim.training.inputs import open_for_model
 from fl_sim.training.workbench import Workbench
@@ -32,11 +31,7 @@ from fl_sim.training.workbench import Workbench
 
 def localized(job: Job, state: SiteState) -> Job:
     about = state.read_about()
-    for named in (job.settings.weights, *job.settings.method_args.values()):
-        if is_pickle(str(named)):
-            raise InputError(f"this site loads only safetensors files, and was told '{named}'.")
-    if is_own(job.settings.model):
-        raise InputError(f"this site builds only timm's networks, not '{job.settings.model}'.")
+    refuse_servers_code(job.settings)
     job = job.with_files_in(Path(about["kit"]) / "weights")
     own = validate(about["settings"])
     if "task" in about["settings"] and own.task != job.settings.task:
@@ -92,27 +87,43 @@ def require_same_method(job: Job, folder: Path) -> None:
 
 class SiteStorage(Storage):
     def __init__(self, task: Task, state: SiteState) -> None:
-        self._state = state
+        if task.folder:
+            raise InputError(
+                "this SuperNode has `data` of its own, and was sent a simulation's task. "
+                "In your own ServerApp, give the strategy `grid=grid`."
+            )
+        self._task, self._state, self._policy = task, state, state.read_policy()
         self._name = state.read_about()["name"]
         if list(task.versions) != [self._name]:
             raise InputError(f"the site '{self._name}' was given a task for {list(task.versions)}.")
-        self.job = localized(task.job, state)
-        self.wire = FlatWire()
-        self._kept_error = ""
+        self.wire = Wire() if task.wire == "named" else FlatWire()
+        self._kept_error = self._announcement = ""
+
+    @cached_property
+    def job(self) -> Job:
+        return localized(self._task.job, self._state)
 
     @cached_property
     def _data(self) -> ClientData:
         with self._errors_kept_here():
-            return site_data(self.job, self._name, self.folder(self._name))
+            data = site_data(self.job, self._name, self.folder(self._name))
+        require_counts(data, self.job, self._policy)
+        return data
 
     def data(self, client: str) -> ClientData:
         return self._data
 
     def folder(self, client: str) -> Path:
-        return self._state.run(self.job.run_id)
+        return self._state.run(self._task.job.run_id)
 
-    def require_same_method(self) -> None:
-        require_same_method(self.job, self.folder(self._name))
+    def admit(self) -> None:
+        job, policy = self.job, self._policy
+        admit(job, policy)
+        if policy.approve:
+            Approvals(self._state).require(
+                self._task.job, lambda: describe_run(self._task.job, outline_tensors(job), policy)
+            )
+        require_same_method(job, self.folder(self._name))
 
     def survey(self, bench: Workbench | None) -> Survey:
         with self._errors_kept_here():
@@ -121,6 +132,8 @@ class SiteStorage(Storage):
                 refuse_patients_as_classes(images, self.job.settings)
                 return Survey(classes=tuple(images.classes), image_size=side)
             data = split_site(self.job, self._name)
+        require_counts(data, self.job, self._policy)
+        self._announcement = describe_run(self._task.job, bench.specs, self._policy)
         return Survey(
             classes=tuple(data["train"].cache.classes),
             holding=count(data),
@@ -152,21 +165,19 @@ class SiteStorage(Storage):
         }
         save_tensors(self.folder(self._name) / SNAPSHOT, {**shared, **private}, note)
 
+    def disclosed(self, evaluation: Evaluation) -> Evaluation:
+        return within_policy(evaluation, self._policy)
+
     def sending(self, task: Task, report: Report, tensors: Tensors) -> None:
-        entry = {
-            "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-            "run": task.job.run_id,
-            "round": task.turn.round if task.turn else None,
-            "kind": task.kind,
-            "not_sent": self._kept_error,
-            "report": report.model_dump(mode="json", exclude_defaults=True),
-            "tensors": {
+        self._state.log_sent(
+            task.kind,
+            task.job.run_id,
+            round=task.turn.round if task.turn else None,
+            not_sent=self._kept_error,
+            report=report.model_dump(mode="json", exclude_defaults=True),
+            tensors={
                 name: {"shape": t.shape, "crc32": checksum({name: t})}
                 for name, t in tensors.items()
             },
-        }
-        with (
-            writing(self._state.sent_file),
-            self._state.sent_file.open("a", encoding="utf-8") as file,
-        ):
-            file.write(json.dumps(entry) + "\n")
+            **({"announcement": self._announcement} if self._announcement else {}),
+        )

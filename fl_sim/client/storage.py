@@ -13,15 +13,18 @@ from fl_sim.data.listing import file_stamp
 from fl_sim.data.selections import ClientData, for_evaluation, load_selections
 from fl_sim.methods.registry import methods
 from fl_sim.protocol.messages import Report, Survey, Task
-from fl_sim.protocol.plan import Job
+from fl_sim.protocol.plan import Evaluation, Job
 from fl_sim.protocol.shared_folder import SharedFolder
 from fl_sim.protocol.wires import FileWire, Wire
 from fl_sim.training.workbench import Workbench
 
 
 class Storage(ABC):
-    job: Job
     wire: Wire
+
+    @property
+    @abstractmethod
+    def job(self) -> Job: ...
 
     @abstractmethod
     def data(self, client: str) -> ClientData: ...
@@ -33,8 +36,8 @@ class Storage(ABC):
     def folder(self, client: str) -> Path: ...
 
     @abstractmethod
-    def require_same_method(self) -> None:
-        """Raise if this process has other code for a user's method than the run began with."""
+    def admit(self) -> None:
+        """Raise if the job may not be done here, or not with the code that it began with."""
 
     def claim(self, task: Task, client: str) -> bool:
         """Whether this process is the one to serve the client."""
@@ -50,6 +53,10 @@ class Storage(ABC):
     def evaluated(self, task: Task, shared: Tensors, private: Tensors) -> None:  # noqa: B027
         """Told of the tensors that an evaluation used."""
 
+    def disclosed(self, evaluation: Evaluation) -> Evaluation:
+        """What may leave of it."""
+        return evaluation
+
     def sending(self, task: Task, report: Report, tensors: Tensors) -> None:  # noqa: B027
         """Told of everything that leaves, before it does."""
 
@@ -59,8 +66,12 @@ class SimulatedStorage(Storage):
 
     def __init__(self, task: Task) -> None:
         self._run = SharedFolder(Path(task.folder))
-        self.job = task.job
+        self._job = task.job
         self.wire = FileWire(self._run.exchange) if task.wire == "file" else Wire()
+
+    @property
+    def job(self) -> Job:
+        return self._job
 
     def data(self, client: str) -> ClientData:
         return self._everyone()[client]
@@ -71,7 +82,7 @@ class SimulatedStorage(Storage):
     def folder(self, client: str) -> Path:
         return self._run.client(client)
 
-    def require_same_method(self) -> None:
+    def admit(self) -> None:
         job = self.job
         if methods.code(job.settings, job.method_root, as_loaded=True) != job.method_code:
             raise MachineError(
@@ -106,5 +117,6 @@ def _require_visible(path: Path, key: str) -> None:
     if not path.exists():
         raise MachineError(
             f"a worker cannot see {path}.\nOn several machines, `{key}` must be a shared folder "
-            "that has the same path on each."
+            "that has the same path on each. A SuperNode that holds its own images needs "
+            "`data` in its --node-config."
         )

@@ -13,7 +13,7 @@ import numpy as np
 from filelock import FileLock
 
 from fl_sim.basics.errors import InputError, MachineError
-from fl_sim.basics.files import read_json, sync, write_json, writing
+from fl_sim.basics.files import make_private, read_json, sync, write_json, writing
 from fl_sim.basics.seeds import digest
 from fl_sim.basics.tensor_files import load_tensors, save_tensors
 from fl_sim.data.listing import Source, file_stamp
@@ -129,6 +129,7 @@ def cached(source: Source, identity: object, root: Path) -> ImageCache:
     versions = root / "images" / digest(_FORMAT, identity)
     folder = versions / digest(source.stamp)
     if cache := _checked(folder):
+        make_private(folder)  # release 0.1.0 left it open
         return cache
     with writing(versions):
         versions.mkdir(parents=True, exist_ok=True)
@@ -136,7 +137,7 @@ def cached(source: Source, identity: object, root: Path) -> ImageCache:
             if not _checked(folder):
                 if (folder / _INDEX).exists():
                     log.warning("the decoded images in %s are damaged; decoding again.", folder)
-                shutil.rmtree(versions)
+                shutil.rmtree(versions, ignore_errors=True)  # NFS keeps what is still mapped
                 try:
                     _build(source, folder)
                 except BaseException:
@@ -147,7 +148,8 @@ def cached(source: Source, identity: object, root: Path) -> ImageCache:
 
 def _build(source: Source, folder: Path) -> None:
     listing, chunks = source.read()
-    folder.mkdir(parents=True)
+    make_private(folder)
+    (folder / _PIXELS).touch(0o600)
     digests = bytearray()
     # Appended, not mapped, so that memory stays flat however large the cache grows.
     with (folder / _PIXELS).open("wb") as file:

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Subset
 
 from fl_sim.basics import limits
 from fl_sim.basics.errors import InputError
-from fl_sim.basics.files import writing
+from fl_sim.basics.files import make_private, writing
 from fl_sim.basics.names import file_name
 from fl_sim.data.decoding import from_memory
 from fl_sim.data.greys import Greys, UnreadableImageError
@@ -41,8 +41,8 @@ def copy_dataset(dataset: Any, classes: Sequence[str] | None, folder: Path, grey
     """For a site. Writes lossless images and their manifest, but leaves unchanged files alone."""
     classes = classes if classes is not None else _own_classes(dataset)
     rows = [("path", "label")]
+    make_private(folder)
     with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
         for index, (png, label) in enumerate(_items(dataset, "the Dataset", classes, greys)):
             rows.append((f"{index}.png", label))
             _write_if_changed(folder / rows[-1][0], png)
@@ -62,7 +62,7 @@ def stored_for_simulation(data: Any, settings: Settings) -> RawSettings:
     with writing(root := settings.cache_folder / "datasets"):
         for (client, split), dataset in parts.items():
             name = " ".join(filter(None, (client, split)))
-            (folder := root / file_name(name or "images")).mkdir(parents=True, exist_ok=True)
+            make_private(folder := root / file_name(name or "images"))
             what = f"the Dataset of '{name}'" if name else "the Dataset"
             items = _items(dataset, what, own[client, split] or (), Greys.of(settings), _as_bytes)
             for index, (png, label) in enumerate(items):

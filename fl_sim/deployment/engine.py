@@ -2,17 +2,14 @@
 
 import logging
 import time
-from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-import psutil
-
-from fl_sim.basics.errors import InputError, RunError
-from fl_sim.basics.files import read_json
+from fl_sim.basics.errors import RunError
 from fl_sim.deployment.kits import ServerKit
+from fl_sim.deployment.launches import Launch
 from fl_sim.engines.base import Json, OnEvent
 from fl_sim.engines.flower import FlowerEngine, write_connection
-from fl_sim.engines.processes import is_listening
 
 log = logging.getLogger("fl_sim")
 
@@ -21,14 +18,22 @@ class SitesEngine(FlowerEngine):
     def __init__(self, kit: ServerKit, timeout: float) -> None:
         super().__init__()
         self.kit, self._timeout = kit, timeout
+        self._launch = Launch.begin(kit)
 
     def ask(self, request: Json, on_event: OnEvent) -> Any:
         """The request's `sites` go with their nodes."""
-        return super().ask(request | {"nodes": self._nodes(request["sites"])}, on_event)
+        if "run" in request:
+            self._launch.plays(Path(request["run"]), request["id"])
+        more = {"launch": self._launch.name, "bell": str(self.kit.bell_file)}
+        return super().ask(request | more | {"nodes": self._nodes(request["sites"])}, on_event)
 
     def close(self) -> None:
         super().close()
         self._link.await_end()  # it is the child of `fl-sim serve`, and not of this launcher
+        self._launch.end()
+
+    def _while_waiting(self) -> None:
+        self._launch.heed_stop()
 
     def _connect(self) -> list[str]:
         connection = {
@@ -46,14 +51,9 @@ class SitesEngine(FlowerEngine):
     def _serving(self) -> dict[str, Any]:
         deadline, told = time.monotonic() + self._timeout, False
         while True:
-            with suppress(InputError):  # no server has written the file yet
-                serving: dict[str, Any] = read_json(self.kit.serving_file)
-                if (
-                    psutil.pid_exists(serving["pid"])
-                    and is_listening(serving["port"])
-                    and sorted(serving["nodes"]) == self.kit.sites()
-                ):
-                    return serving
+            self._launch.heed_stop()
+            if (serving := self.kit.serving()) and sorted(serving["nodes"]) == self.kit.sites():
+                return serving
             if time.monotonic() > deadline:
                 raise RunError(
                     f"no server is running for {self.kit.path}. "

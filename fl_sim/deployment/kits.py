@@ -1,13 +1,17 @@
 """The layout of the kits that `fl-sim provision` makes."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+import psutil
+
 from fl_sim.basics.errors import InputError
-from fl_sim.basics.files import read_versioned
+from fl_sim.basics.files import read_json, read_versioned
 from fl_sim.client.site_state import SiteState
+from fl_sim.engines.processes import is_listening
 
 KIT_FORMAT = 1
 
@@ -64,8 +68,31 @@ class ServerKit(Kit):
 
     @property
     def serving_file(self) -> Path:
-        """From `fl-sim serve`: its process, the SuperLink's port, and each site's node."""
+        """From `fl-sim serve`: its process and SuperLink, each site's node, and who is there."""
         return self.path / "serving.json"
+
+    @property
+    def launches_folder(self) -> Path:
+        return self.path / "launches"
+
+    @property
+    def bell_file(self) -> Path:
+        """Touched when there are new messages, so that the proxy need not keep asking."""
+        return self.launches_folder / "bell"
+
+    @property
+    def runs_folder(self) -> Path:
+        return self.path / "runs"
+
+    def serving(self) -> dict[str, Any] | None:
+        with suppress(InputError):  # no server has written the file yet
+            serving: dict[str, Any] = read_json(self.serving_file)
+            return (
+                serving
+                if psutil.pid_exists(serving["pid"]) and is_listening(serving["port"])
+                else None
+            )
+        return None
 
     def public_key_file(self, site: str) -> Path:
         return self.path / "sites" / f"{site}.pub"
@@ -88,6 +115,11 @@ class SiteKit(Kit):
     @property
     def default_state(self) -> Path:
         return self.path / "state"
+
+
+def is_server_kit(folder: Path) -> bool:
+    file = ServerKit(folder).about_file
+    return file.is_file() and read_versioned(file, KIT_FORMAT).get("role") == ServerKit.role
 
 
 def site_state_in(folder: Path) -> SiteState | None:

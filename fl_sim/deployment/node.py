@@ -1,59 +1,59 @@
-"""A site's own process: it checks the site's data, then keeps a Flower SuperNode running."""
+"""A site's own process: it checks the site's data, then keeps a SuperNode and a worker running."""
 
-import json
 import logging
-import ssl
 import threading
-from collections.abc import Callable, Iterator
-from pathlib import Path
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from typing import Any
 
-import httpx
-from cryptography.hazmat.primitives.serialization import (
-    Encoding,
-    PublicFormat,
-    load_ssh_private_key,
-)
-
-from fl_sim.basics.errors import InputError, RunError
-from fl_sim.basics.files import write_json
-from fl_sim.client.history import CATCHING_UP, evaluated_round
-from fl_sim.client.site_state import SITE_STATE_FORMAT, SITE_STATE_VARIABLE, SiteState
+from fl_sim.basics.errors import RunError
+from fl_sim.client.admission import check_names
+from fl_sim.client.policy import Policy
+from fl_sim.client.site_state import SiteState
 from fl_sim.client.site_storage import refuse_patients_as_classes
 from fl_sim.data.partitions.dealing import refuse_straddling_groups
+from fl_sim.deployment.asking import Approver, Asker
+from fl_sim.deployment.desk import Desk
 from fl_sim.deployment.kits import SiteKit
-from fl_sim.deployment.proxy import ACTIVATE_ROUTE, KEY_HEADER, REFUSED_HEADER, key_header
+from fl_sim.deployment.reaching import BlockedError, Correspondent, UnreachableError
+from fl_sim.deployment.site_log import SentLog
 from fl_sim.deployment.watchdog import Watchdog
+from fl_sim.deployment.worker import Worker
 from fl_sim.engines.processes import Supervised, free_port
 from fl_sim.models.devices import choose_device
 from fl_sim.settings.fields import RawSettings, validate
+from fl_sim.settings.layers import shown
 from fl_sim.training.inputs import open_for_model
 
 log = logging.getLogger("fl_sim")
 
 _RETRY_SECONDS = 3
 _REPLY_SECONDS = 3  # for the SuperNode to deliver the reply that the log has just shown
+_NEWS_SECONDS = 2
 
 OnSent = Callable[[dict[str, Any]], None]
 
 
 class Node:
-    def __init__(self, kit: SiteKit, state: SiteState, own: RawSettings) -> None:
+    def __init__(
+        self,
+        kit: SiteKit,
+        state: SiteState,
+        own: RawSettings,
+        policy: Policy,
+        approver: Approver | None = None,
+    ) -> None:
         kit.require(kit.key_file)
-        self._kit, self._state, self._own = kit, state, own
-        self._settings = validate(own)
-        self._read_up_to = 0
+        check_names(policy)
+        state.require_name(kit.name)
+        self._kit, self._state, self._own, self._policy = kit, state, own, policy
+        self._settings, self._approver = validate(own), approver
+        self._server, self._desk = Correspondent(kit), Desk(state)
+        self._flower_log = state.path / "flower.log"
+        self._has_connected = False
+        self._ended_launches: set[str] = set()
         self.stopping = threading.Event()
-        if state.about_file.exists() and (name := state.read_about()["name"]) != kit.name:
-            raise InputError(
-                f"{state.path} is the state of the site '{name}', not of '{kit.name}'."
-            )
-        try:
-            public = load_ssh_private_key(kit.key_file.read_bytes(), None).public_key()
-            self._key = key_header(public.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH))
-            self._trust = ssl.create_default_context(cafile=kit.authority_file)
-        except (ValueError, OSError) as error:
-            raise InputError(f"the kit {kit.path} is damaged: {error}. Copy it again.") from error
 
     def check_data(self) -> None:
         choose_device(self._settings.device)
@@ -74,100 +74,100 @@ class Node:
 
         The caller holds the state folder's lock.
         """
-        own = self._settings.model_dump(mode="json", include=set(self._own))
-        own["cache_dir"] = str(self._settings.cache_folder)
-        about = {
-            "name": self._kit.name,
-            "kit": str(self._kit.path),
-            "imports": str(Path.cwd()),
-            "settings": own,
-        }
-        write_json(self._state.about_file, {"format": SITE_STATE_FORMAT, **about})
-        self._state.sent_file.touch()
-        self._read_up_to = self._state.sent_file.stat().st_size
-        while self._await_server():
-            watchdog = Watchdog(self._state.path / "flower.log")
-            supernode = self._start_supernode()
-            try:
-                while not (
-                    supernode.has_exited() or watchdog.has_given_up() or self.stopping.wait(0.25)
-                ):
-                    for entry in self._newly_sent():
-                        on_sent(entry)
-                        if once and entry["kind"] == "finish":
-                            self.stopping.wait(_REPLY_SECONDS)
-                            return str(entry["run"])
-            finally:
-                supernode.close()
-            # A restarted server knows it by a new id; after a kill, Flower refuses it for a minute.
-            if not self.stopping.is_set():
-                log.warning(
-                    "the connection ended; trying again. See %s.", self._state.path / "flower.log"
-                )
-                self.stopping.wait(_RETRY_SECONDS)
+        self._state.set_up(self._kit.name, self._kit.path, self._own, self._policy)
+        log.info("policy: %s", shown(self._policy.as_written()) or "none, so it joins any run")
+        sent, asker = SentLog(self._state), Asker(self._state, self._approver)
+        with ExitStack() as stack:
+            stack.callback(self._server.close)
+            stack.callback(self._desk.clear)
+            self._desk.lay()
+            worker = stack.enter_context(closing(Worker(self._desk)))
+            while self._await_server():
+                watchdog, asked_at = Watchdog(self._flower_log), time.monotonic()
+                with closing(self._start_supernode(worker)) as supernode:
+                    while not (
+                        supernode.has_exited() or watchdog.has_given_up() or self.stopping.wait(0.1)
+                    ):
+                        worker.keep_alive()
+                        asker.ask_what_is_new()
+                        for entry in sent.new_entries():
+                            on_sent(entry)
+                            if once and entry["kind"] == "finish":
+                                self.stopping.wait(_REPLY_SECONDS)
+                                return str(entry["run"])
+                        if time.monotonic() - asked_at > _NEWS_SECONDS:
+                            self._follow_the_operator(worker, once)
+                            asked_at = time.monotonic()
+                # A restarted server knows it by a new id; after a kill, Flower refuses it awhile.
+                if not self.stopping.is_set():
+                    self._desk.drop("connected")
+                    log.warning("the connection ended; trying again. See %s.", self._flower_log)
+                    self.stopping.wait(_RETRY_SECONDS)
         return None
 
     def _await_server(self) -> bool:
-        """Flower's own messages do not tell a wrong key from a server that is restarting."""
-        address, told = self._kit.address, False
+        address, told = self._kit.address, ""
         while not self.stopping.is_set():
             try:
-                url = f"https://{address}{ACTIVATE_ROUTE}"
-                answer = httpx.post(url, headers={KEY_HEADER: self._key}, verify=self._trust)
-            except httpx.TransportError as error:
-                if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                    raise RunError(
-                        f"the server at {address} is not the one that this kit's authority "
-                        f"certified: {error}"
-                    ) from error
-                if not told:
-                    log.info("waiting for the server at %s", address)
-                told = True
+                self._server.ask()
+            except UnreachableError as error:
+                if isinstance(error, BlockedError) and not self._has_connected:
+                    raise RunError(f"cannot join the server at {address}: {error}") from error
+                if told != (told := str(error)):
+                    log.warning("waiting for the server at %s: %s", address, told)
                 self.stopping.wait(1)
                 continue
-            if REFUSED_HEADER in answer.headers:
-                raise RunError(
-                    f"the server at {address} refuses the key of '{self._kit.name}': "
-                    "it is unknown or revoked."
-                )
             log.info("reached the server at %s", address)
+            self._desk.put("connected", "yes")
+            self._has_connected = True
             return True
         return False
 
-    def _start_supernode(self) -> Supervised:
-        supernode = Supervised()
-        supernode.environment[SITE_STATE_VARIABLE] = str(self._state.path)
+    def _follow_the_operator(self, worker: Worker, once: bool) -> None:
+        """A SuperNode takes no message while its worker is busy, so a stop cannot come as one."""
+        if not (work := self._desk.work()) or not work.launch:
+            return
+        try:
+            standing = self._server.ask().launches.get(work.launch, "ended")
+        except UnreachableError:
+            return
+        if standing == "running" or work != self._desk.work():
+            return
+        self._desk.drop("work")
+        if self._desk.get("claim"):
+            self._desk.put("why", "the task was dropped, since its run is no longer running")
+            worker.replace()
+        else:
+            worker.retire()
+        if work.run and work.kind != "finish" and work.launch not in self._ended_launches:
+            self._ended_launches.add(work.launch)
+            how = "was stopped by the server's operator" if standing == "stopped" else "broke off"
+            said = (
+                f"the run {work.run} {how} in round {work.round}. Its state is kept for resuming."
+            )
+            if once and standing == "stopped":
+                raise RunError(said)
+            log.warning("%s", said)
+
+    def _start_supernode(self, worker: Worker) -> Supervised:
+        desk, supernode, port = self._desk, Supervised(), str(free_port())
+        was_busy = desk.get("claim")
+        desk.drop("claim")  # it belonged to the last SuperNode
+        desk.put("port", port)
+        if was_busy:
+            worker.replace()
         supernode.start(
             [
                 *("flower-supernode", "--superlink", self._kit.address),
                 *("--root-certificates", str(self._kit.authority_file)),
                 *("--auth-supernode-private-key", str(self._kit.key_file)),
-                *("--host", "127.0.0.1", "--port", str(free_port())),
+                *("--isolation", "process", "--host", "127.0.0.1", "--port", port),
+                *("--superexec-auth-secret-file", str(desk.file("secret"))),
+                *("--ssl-ca-certfile", str(desk.file("authority.crt"))),
+                *("--ssl-certfile", str(desk.file("node.crt"))),
+                *("--ssl-keyfile", str(desk.file("node.key"))),
             ],
-            log=self._state.path / "flower.log",
+            log=self._flower_log,
             grace=4,  # to sign off, so that it can come back at once
         )
         return supernode
-
-    def _newly_sent(self) -> Iterator[dict[str, Any]]:
-        with self._state.sent_file.open("rb") as file:
-            file.seek(self._read_up_to)
-            for line in file.read().split(b"\n")[:-1]:
-                self._read_up_to += len(line) + 1
-                if line:
-                    yield json.loads(line)
-
-
-def describe_sent(state: SiteState, entry: dict[str, Any]) -> None:
-    report = entry["report"]
-    if report.get("error"):
-        log.warning("%s failed: %s", entry["kind"], entry["not_sent"] or report["error"])
-    elif entry["kind"] == "train":
-        loss = f"loss {report['loss']:.3f}, " if "loss" in report else ""
-        log.info("round %d: %ssent %d tensors", entry["round"], loss, len(entry["tensors"]))
-    elif test := report.get("evaluation", {}).get("test"):
-        log.info("round %d: accuracy %.1f%%", entry["round"], test["accuracy"])
-    elif entry["kind"] == "finish" and evaluated_round(state, entry["run"]) == entry["round"]:
-        log.info("the run is finished. `fl-sim export` takes this site's model.")
-    elif entry["kind"] == "finish":
-        log.warning("the run is finished, but this site missed its last round. %s", CATCHING_UP)

@@ -15,6 +15,7 @@ from fl_sim.basics.errors import InputError, RunError
 from fl_sim.basics.files import write_json
 from fl_sim.basics.locks import exclusive
 from fl_sim.deployment.kits import ServerKit
+from fl_sim.deployment.presence import Presence
 from fl_sim.deployment.proxy import fleet_proxy, key_header
 from fl_sim.engines.flower import CONNECTION, write_connection
 from fl_sim.engines.processes import Supervised, free_port, is_listening
@@ -27,20 +28,20 @@ class Registry:
 
     def __init__(self, kit: ServerKit, link: Supervised, port: int) -> None:
         self._kit, self._link, self._port = kit, link, port
-        self._admitted: set[str] = set()
+        self.presence = Presence()
+        self._admitted: dict[str, str] = {}
+        self._written: object = None
         self._nodes: dict[tuple[str, str], int] = {}
 
-    def admits(self, key: str) -> bool:
-        return key in self._admitted
+    def site_of(self, key: str) -> str | None:
+        return self._admitted.get(key)
 
     def follow_kit(self) -> None:
         wanted = set()
         for site in self._kit.sites():
             with suppress(FileNotFoundError):  # revoked this instant
                 wanted.add((site, key_header(self._kit.public_key_file(site).read_bytes())))
-        self._admitted = {key for _, key in wanted}
-        if wanted == set(self._nodes) and self._kit.serving_file.exists():
-            return
+        self._admitted = {key: site for site, key in wanted}
         for site, key in set(self._nodes) - wanted:
             self._flower("unregister", str(self._nodes.pop((site, key))))
             log.info("revoked the site %s", site)
@@ -50,7 +51,11 @@ class Registry:
             )
             log.info("admitted the site %s", site)
         nodes = {site: node for (site, _), node in self._nodes.items()}
-        write_json(self._kit.serving_file, {"pid": os.getpid(), "port": self._port, "nodes": nodes})
+        connected = self.presence.connected()
+        serving = {"pid": os.getpid(), "port": self._port, "nodes": nodes, "connected": connected}
+        if serving != self._written or not self._kit.serving_file.exists():
+            write_json(self._kit.serving_file, serving)
+            self._written = serving
 
     def _flower(self, verb: str, subject: str) -> dict[str, str]:
         answer: dict[str, str] = json.loads(
@@ -76,7 +81,7 @@ def serve(kit: ServerKit, listen: str | None = None) -> NoReturn:
         registry.follow_kit()
         proxy = uvicorn.Server(
             uvicorn.Config(
-                fleet_proxy(port, kit.authority_file, registry.admits),
+                fleet_proxy(port, kit, registry.site_of, registry.presence),
                 ssl_certfile=kit.certificate_file,
                 ssl_keyfile=kit.key_file,
                 lifespan="off",

@@ -39,7 +39,7 @@ class FlowerEngine(Engine):
     def ask(self, request: Json, on_event: OnEvent) -> Any:
         if not self._link.is_connected():
             self._start()
-        return self._link.ask(request, on_event)
+        return self._link.ask(request, on_event, self._while_waiting)
 
     def close(self) -> None:
         self._link.close()
@@ -47,6 +47,9 @@ class FlowerEngine(Engine):
 
     def log_text(self) -> str:
         return self._processes.log_text()
+
+    def _while_waiting(self) -> None:
+        """Called a few times a second. It may raise."""
 
     def _start(self) -> None:
         flags = self._connect()

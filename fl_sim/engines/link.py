@@ -5,6 +5,7 @@ launcher learns each run's true outcome, and a sweep's runs share one engine.
 """
 
 import json
+import logging
 import os
 import queue
 import socket
@@ -20,6 +21,8 @@ import psutil
 
 from fl_sim.basics.errors import EngineError, InputError, MachineError, RunError
 from fl_sim.engines.base import Json, OnEvent
+
+log = logging.getLogger("fl_sim")
 
 _ERRORS = (InputError, EngineError, MachineError, RunError)
 
@@ -40,12 +43,18 @@ class Link:
                 self._server = psutil.Process(self._receive()["pid"])
         return self._connection is not None
 
-    def ask(self, request: Json, on_event: OnEvent) -> Any:
+    def ask(self, request: Json, on_event: OnEvent, while_waiting: Callable[[], None]) -> Any:
         assert self._connection
         with suppress(OSError):  # receiving tells of it
             _send(self._connection, request)
-        while "event" in (answer := self._receive()):
-            on_event(answer["event"])
+        answer: Json = {}
+        while not answer.keys() & {"error", "value"}:
+            while_waiting()
+            answer = self._receive() if wait([self._connection], timeout=0.25) else {}
+            if "event" in answer:
+                on_event(answer["event"])
+            elif "log" in answer:
+                log.log(answer["level"], "%s", answer["log"])
         if "error" in answer:
             raise _ERRORS[answer["error"]](answer["text"])
         return answer["value"]
@@ -69,6 +78,17 @@ class Link:
             raise EngineError("the ServerApp's process died.") from error
 
 
+class _Forwarding(logging.Handler):
+    """The ServerApp's own output goes to Flower's log, which nobody is watching."""
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__()
+        self._connection = connection
+
+    def emit(self, record: logging.LogRecord) -> None:
+        _send(self._connection, {"log": record.getMessage(), "level": record.levelno})
+
+
 def serve(address: str, handle: Callable[[Json, OnEvent], object]) -> None:
     """The ServerApp's end. It answers requests until the launcher closes the link or dies."""
     connection, busy = Client(address, family="AF_UNIX"), threading.Event()
@@ -84,6 +104,7 @@ def serve(address: str, handle: Callable[[Json, OnEvent], object]) -> None:
         requests.put(None)
 
     _send(connection, {"pid": os.getpid()})
+    log.addHandler(_Forwarding(connection))
     threading.Thread(target=listen, daemon=True).start()
     while request := requests.get():
         try:

@@ -101,15 +101,19 @@ class Supervised:
             start_new_session=True,  # Ctrl-C reaches the launcher alone, which then stops the rest
         )
 
-    def call(self, command: list[str]) -> str:
-        done = subprocess.run(
-            command,
-            cwd=self.home,
-            env=self.environment,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-        )
+    def call(self, command: list[str], seconds: float | None = None) -> str:
+        try:
+            done = subprocess.run(
+                command,
+                cwd=self.home,
+                env=self.environment,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                timeout=seconds,
+            )
+        except subprocess.TimeoutExpired as error:
+            raise RunError(f"there was no answer within {seconds} s.") from error
         if done.returncode:
             raise RunError(
                 f"`{' '.join(command[:2])}` failed:\n{(done.stdout + done.stderr).strip()[-1500:]}"

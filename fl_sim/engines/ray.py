@@ -22,13 +22,15 @@ class Resources:
     threads: int
     gpus: int = 0
     cluster: str = ""
+    cpus_each: int = 0
+    """If more than `threads`: on a cluster, only this keeps too many workers off one node."""
 
     def simulation_config(self) -> str:
         # Rounded down, or the last worker's share would not fit on its GPU.
         share = math.floor(1e4 / math.ceil(self.workers / self.gpus)) / 1e4 if self.gpus else 0.0
         config = {
             "num-supernodes": self.workers,
-            "client-resources-num-cpus": self.threads,
+            "client-resources-num-cpus": max(self.threads, self.cpus_each),
             "client-resources-num-gpus": share,
         }
         if not self.cluster:  # Flower starts as many workers as the CPUs hold
@@ -37,7 +39,10 @@ class Resources:
 
 
 def cluster_address(settings: Settings) -> str:
-    return settings.ray_address or os.environ.get("RAY_ADDRESS", "")
+    """Empty for a simulation on this machine alone, and for real sites."""
+    address = settings.ray_address or os.environ.get("RAY_ADDRESS", "")
+    on_ray = settings.engine == "ray" and not settings.federation
+    return address if on_ray and address != "local" else ""
 
 
 class RayEngine(FlowerEngine):

@@ -1,34 +1,37 @@
-"""How many clients this machine can train at once."""
+"""How many clients this machine, or a cluster, can train at once."""
 
+import math
 from dataclasses import replace
 
-import psutil
 import torch
 
+from fl_sim.basics.allotment import usable_memory
 from fl_sim.basics.cores import usable_cores
 from fl_sim.basics.errors import InputError
 from fl_sim.data.selections import ClientData
+from fl_sim.engines.cluster import ClusterNode
 from fl_sim.engines.ray import Resources, cluster_address
 from fl_sim.methods.registry import workbench
 from fl_sim.protocol.plan import Job, Plan, Turn
+from fl_sim.settings.fields import Settings
 
 _CUDA_CONTEXT_BYTES = 2**30
 _MOST_WORKERS_PER_GPU = 8
-_WORKER_BYTES = 2**30
+_LIBRARY_BYTES = 3 * 2**28
+_SERVER_BYTES = 2**31  # the launcher, Flower and Ray
+_HELD_COPIES = 2  # the model and its initial values
+_TRAINING_COPIES = 4  # gradients, Adam's two moments, and the upload
 
 
 def choose_resources(plan: Plan, data: dict[str, ClientData]) -> Resources:
     settings = plan.settings
-    cluster = cluster_address(settings)
     gpus = torch.cuda.device_count() if plan.device == "cuda" else 0
     if settings.workers:
-        return Resources(settings.workers, settings.threads, gpus, cluster)
-    if cluster:
-        return Resources(plan.clients_per_round, settings.threads, gpus, cluster)
+        return Resources(settings.workers, settings.threads, gpus)
     most = [
         len(plan.holdings),
         usable_cores() // settings.threads,
-        psutil.virtual_memory().total // _WORKER_BYTES,
+        (usable_memory() - _SERVER_BYTES) // worker_bytes(plan),
     ]
     if gpus:
         largest = max(plan.holdings, key=lambda name: plan.holdings[name].n_train)
@@ -39,6 +42,47 @@ def choose_resources(plan: Plan, data: dict[str, ClientData]) -> Resources:
     elif plan.device == "mps":
         most.append(1)
     return Resources(max(1, min(most)), settings.threads, gpus)
+
+
+def cluster_device(settings: Settings, nodes: list[ClusterNode]) -> str:
+    has_gpus = any(node.gpus for node in nodes)
+    if settings.device == "mps" or (settings.device == "cuda" and not has_gpus):
+        raise InputError(
+            f"device = {settings.device}, but no node of the Ray cluster declares such a device. "
+            "Start one with `ray start --num-gpus`, or use auto or cpu."
+        )
+    return "cuda" if has_gpus and settings.device != "cpu" else "cpu"
+
+
+def cluster_resources(plan: Plan, nodes: list[ClusterNode]) -> Resources:
+    """One worker to a GPU unless `workers` asks for more: Ray does not tell their memory."""
+    settings, on_gpus = plan.settings, plan.device == "cuda"
+    nodes = [one for one in nodes if one.cpus >= settings.threads and (one.gpus or not on_gpus)]
+    if not nodes:
+        raise InputError(
+            f"no node of the Ray cluster has {settings.threads} CPUs{' and a GPU' * on_gpus}, "
+            "which a worker needs. Lower `threads`, or start the nodes with more."
+        )
+    gpus, each = sum(node.gpus for node in nodes) * on_gpus, settings.threads
+    if settings.workers:
+        return Resources(settings.workers, each, gpus, cluster_address(settings))
+    fitting = [max(1, int(node.memory // worker_bytes(plan))) for node in nodes]
+    if not on_gpus:
+        each = max(each, *(math.ceil(n.cpus / fit) for n, fit in zip(nodes, fitting, strict=True)))
+    room = sum(min(node.cpus // each, node.gpus if on_gpus else node.cpus) for node in nodes)
+    workers = min(room, len(plan.holdings))
+    return Resources(workers, settings.threads, gpus, cluster_address(settings), each)
+
+
+def worker_bytes(plan: Plan) -> int:
+    """Of main memory: the libraries, the model, and on a CPU all that training adds."""
+    sizes = [(4 * math.prod(one.shape), one.role) for one in plan.tensors.values()]
+    held = _HELD_COPIES * sum(size for size, _ in sizes)
+    trained = _TRAINING_COPIES * sum(size for size, role in sizes if role != "frozen")
+    batch = min(plan.settings.batch_size, max(map(plan.training_images, plan.holdings)))
+    if plan.device == "cuda":
+        return _CUDA_CONTEXT_BYTES + _LIBRARY_BYTES + held
+    return _LIBRARY_BYTES + held + trained + batch * plan.activation_bytes
 
 
 def workers_per_gpu(free_bytes: int, peak_bytes: int) -> int:

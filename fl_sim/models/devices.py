@@ -1,7 +1,6 @@
 """Where a model runs, and in what precision."""
 
 import os
-import resource
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -25,6 +24,12 @@ def choose_device(wanted: str) -> torch.device:
             f"device = {wanted}, but PyTorch finds no such device here. Use auto or cpu."
         )
     return torch.device(wanted)
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"the {torch.cuda.get_device_name(device)}"
+    return "the CPU" if device.type == "cpu" else "the Apple GPU"
 
 
 @contextmanager
@@ -76,6 +81,8 @@ def peak_memory(device: torch.device) -> int:
     """In bytes, since this process began."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
+    import resource  # Windows lacks it, and can load a model and predict
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024
     )

@@ -1,5 +1,6 @@
 """What travels between the server and the clients."""
 
+import re
 import time
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -14,6 +15,7 @@ from fl_sim.protocol.plan import Evaluation, Holding, Job, Record, Turn
 from fl_sim.protocol.wires import WireKind
 
 _MOST_REPORT_CHARACTERS = 2**26
+_NEXT = "json of the next task"
 
 
 class Task(Record):
@@ -30,6 +32,8 @@ class Task(Record):
     """The run folder, in simulation. A real site takes no path from the server."""
     queue: str = ""
     """Names a task that several workers were given. Each client goes to the first to claim it."""
+    launch: str = ""
+    """Names the operator's command, so that a real site can ask whether that is still running."""
 
 
 class Survey(Record):
@@ -51,10 +55,14 @@ class Report(Record):
     machine_fault: bool = False
     diverged: bool = False
     """Whether the error is one of numbers that are not finite, which a repeat would meet too."""
+    undecided: bool = False
+    """Whether the error is only that a person has yet to approve the run."""
     loss: float | None = None
     evaluation: Evaluation | None = None
     survey: Survey | None = None
     device: str = ""
+    place: str = ""
+    """A worker's device and machine, in words."""
     peak_memory: int = 0
     repeatable: bool = True
 
@@ -98,14 +106,53 @@ def task_message(
     )
 
 
-def read_task(message: Message) -> Task:
-    release = str(message.content["task"]["release"])
-    if release.split(".")[:2] != __version__.split(".")[:2]:
+def add_task(message: Message, other: Message) -> None:
+    """Have a message carry another's task too, which is done next, from the same tensors."""
+    message.content.config_records["task"][_NEXT] = str(other.content["task"]["json"])
+
+
+def is_compatible(release: str) -> bool:
+    return release.split(".")[:2] == __version__.split(".")[:2]
+
+
+def require_release(release: str) -> None:
+    if not is_compatible(release):
         raise InputError(
             f"the server has fl-sim {release}, and this site {__version__}. "
             "Install the same release."
         )
-    return Task.model_validate_json(str(message.content["task"]["json"]))
+
+
+def read_tasks(message: Message) -> list[Task]:
+    fields = message.content.config_records.get("task", ConfigRecord())
+    if "release" not in fields or "json" not in fields:
+        raise InputError("this site runs only fl-sim's tasks, and the message is another app's.")
+    require_release(str(fields["release"]))
+    return [Task.model_validate_json(str(fields[key])) for key in ("json", _NEXT) if key in fields]
+
+
+def greeting(node: int, ttl: float) -> Message:
+    """Asks a node which site it is."""
+    return make_message(RecordDict({"greeting": ConfigRecord()}), node, "query", ttl)
+
+
+def is_greeting(message: Message) -> bool:
+    return "greeting" in message.content
+
+
+def introduction(name: str, error: str = "") -> RecordDict:
+    """A simulation's worker has no name."""
+    return RecordDict({"greeting": ConfigRecord({"name": name, "error": error})})
+
+
+def read_introduction(reply: Message) -> str:
+    """Raises a ValueError if the node could not say."""
+    if reply.has_error():
+        raise ValueError(reason_of(reply))
+    fields = reply.content.config_records.get("greeting", {"error": "its answer is unreadable"})
+    if fields.get("error"):
+        raise ValueError(str(fields["error"]))
+    return str(fields.get("name", ""))[:64]
 
 
 def reply_content(
@@ -119,8 +166,26 @@ def reply_content(
     return content
 
 
-def read_reports(reply: Message) -> list[Report]:
-    text = reply.content.config_records["reports"]["json"]
+def joined_replies(first: RecordDict, then: RecordDict | None = None) -> RecordDict:
+    """Only the later task of two may upload."""
+    if then is None:
+        return first
+    then["reports"] = ConfigRecord({"json": _text(first), _NEXT: _text(then)})
+    return then
+
+
+def _text(content: RecordDict) -> str:
+    return str(content["reports"]["json"])
+
+
+def reason_of(reply: Message) -> str:
+    """Of one that has an error, without the class that Flower wraps around an exception's text."""
+    reason = str(reply.error.reason)[:1000]
+    return re.sub(r"^<class 'fl_sim[\w.]+'>:<'(.*)'>$", r"\1", reason, flags=re.DOTALL)
+
+
+def read_reports(reply: Message, of_next_task: bool = False) -> list[Report]:
+    text = reply.content.config_records["reports"][_NEXT if of_next_task else "json"]
     if not isinstance(text, str) or len(text) > _MOST_REPORT_CHARACTERS:
         raise ValueError("its report is not short text")
     return _REPORTS.validate_json(text)

@@ -114,6 +114,8 @@ class Plan(Record):
     stored_size: tuple[int, int]
     """The height and width at which the cache holds the clients' images."""
     device: str
+    activation_bytes: int = 0
+    """Roughly what one image leaves in memory on its way through the model."""
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     """Unlike notes, they bear on the result, and go wherever it goes."""

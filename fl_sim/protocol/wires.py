@@ -3,6 +3,7 @@
 import json
 import math
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -52,7 +53,13 @@ class FileWire(Wire):
 
     def keep_only(self, arrays: ArrayRecord) -> None:
         spent = set(self.folder.iterdir()) - {self.path(arrays)}
-        on_all_cores(lambda path: path.unlink(missing_ok=True), spent)
+        on_all_cores(_discard, spent)
+
+
+def _discard(path: Path) -> None:
+    """NFS renames a removed file that is still mapped, and refuses to remove it again."""
+    with suppress(OSError):
+        path.unlink()
 
 
 class FlatWire(Wire):

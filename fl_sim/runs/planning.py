@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import Self
 
 import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook
 
 from fl_sim.aggregation.registry import aggregators
 from fl_sim.basics.errors import InputError, listing
 from fl_sim.basics.seeds import digest
 from fl_sim.basics.tensor_files import Tensors
 from fl_sim.data.selections import ClientData, count
+from fl_sim.engines.ray import cluster_address
 from fl_sim.methods.registry import methods, workbench
 from fl_sim.models import own_network
 from fl_sim.models.devices import choose_device
@@ -57,7 +60,7 @@ class Prepared:
 
 def plan_simulation(settings: Settings) -> Prepared:
     """From resolved settings."""
-    choose_device(settings.device)
+    _own_device(settings)
     split = split_data(settings)
     job = make_job(split.settings, split.classes, tuple(split.clients), split.image_size)
     holdings = {name: count(data, job.classes) for name, data in split.clients.items()}
@@ -100,7 +103,7 @@ def plan_job(
     require_room(methods.create(settings, job.method_root), job)
     bench = _first_bench(job)
     initial = {name: t.copy() for name, t in bench.read(bench.names("shared")).items()}
-    _try_a_batch(bench)
+    activation_bytes = _try_a_batch(bench)
     phases = list(bench.phases.values())
     if settings.server_data and not any(phase.on_server for phase in phases):
         raise InputError(
@@ -127,10 +130,8 @@ def plan_job(
         phases=tuple(_plan_phase(bench, phase) for phase in phases),
         fingerprints=fingerprints,
         stored_size=stored_size or (job.image_size, job.image_size),
-        # On real sites, `device` is for them: the server need not have what they have.
-        device=choose_device(
-            "auto" if settings.federation and settings.device != "cpu" else settings.device
-        ).type,
+        device=_own_device(settings),
+        activation_bytes=activation_bytes,
         notes=(*notes, *notes_on(bench), *notes_on_server_images(job, server)),
         warnings=tuple(warnings),
     )
@@ -141,16 +142,33 @@ def plan_job(
     return plan.model_copy(update={"warnings": (*warnings, *warnings_on(bench, plan))}), initial
 
 
+def _own_device(settings: Settings) -> str:
+    """With real sites or a cluster, `device` is for them: this machine need not have it."""
+    is_for_others = (settings.federation or cluster_address(settings)) and settings.device != "cpu"
+    return choose_device("auto" if is_for_others else settings.device).type
+
+
 def _first_bench(job: Job) -> Workbench:
     bench = workbench(job, torch.device("cpu"), speedups=False)
     initialize(bench.method, bench.model, job)
     return bench
 
 
-def _try_a_batch(bench: Workbench) -> None:
-    job = bench.job
+def _try_a_batch(bench: Workbench) -> int:
+    """Returns the bytes of one image's activations."""
+    job, sizes = bench.job, []
+
+    def count(layer: nn.Module, inputs: tuple[object, ...], output: object) -> None:
+        is_leaf = next(layer.children(), None) is None
+        if is_leaf and isinstance(output, Tensor) and not any(output is one for one in inputs):
+            sizes.append(output.nbytes)
+
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with (
+            torch.no_grad(),
+            torch.random.fork_rng(devices=[]),
+            register_module_forward_hook(count),
+        ):
             output = bench.model.eval()(torch.zeros(1, 3, job.image_size, job.image_size))
     except (RuntimeError, AssertionError, ValueError) as error:
         raise InputError(
@@ -162,6 +180,7 @@ def _try_a_batch(bench: Workbench) -> None:
         )
     if job.model_code and output.min() >= 0 and abs(output.sum() - 1) < 1e-5:
         raise InputError(f"{job.settings.model} gives probabilities, not logits. Drop its softmax.")
+    return sum(sizes)
 
 
 def _plan_phase(bench: Workbench, phase: WiredPhase) -> PhasePlan:

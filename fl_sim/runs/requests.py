@@ -16,9 +16,16 @@ def answer(grid: Grid, request: Json, on_commit: OnEvent) -> object:
     """The transport is chosen here, once: real sites if the request has their nodes."""
     if "survey" in request:
         job = Job.model_validate(request["job"])
-        surveys = survey_sites(Sites(grid, request["nodes"]), request["survey"], job)
+        surveys = survey_sites(_sites(grid, request), request["survey"], job)
         return {site: survey.model_dump(mode="json") for site, survey in surveys.items()}
     folder = RunFolder(Path(request["run"]))
-    transport = Sites(grid, request["nodes"]) if "nodes" in request else Workers(grid, folder)
+    transport = _sites(grid, request) if "nodes" in request else Workers(grid, folder)
     play_out(folder, transport, on_commit)
     return None
+
+
+def _sites(grid: Grid, request: Json) -> Sites:
+    from fl_sim.deployment.flower_runtime import hasten_pulls
+
+    hasten_pulls()
+    return Sites(grid, request["nodes"], launch=request["launch"], bell=Path(request["bell"]))

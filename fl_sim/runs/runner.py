@@ -2,7 +2,8 @@
 
 import logging
 from contextlib import suppress
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,10 @@ from fl_sim.basics.files import write_text
 from fl_sim.deployment.engine import SitesEngine
 from fl_sim.deployment.kits import ServerKit
 from fl_sim.engines.base import Engine, EngineSlot
+from fl_sim.engines.cluster import cluster_nodes
 from fl_sim.engines.inline import InlineEngine
-from fl_sim.engines.ray import RayEngine
-from fl_sim.engines.sizing import choose_resources
+from fl_sim.engines.ray import RayEngine, cluster_address
+from fl_sim.engines.sizing import choose_resources, cluster_device, cluster_resources
 from fl_sim.models import own_network
 from fl_sim.protocol.messages import Survey
 from fl_sim.protocol.plan import Job
@@ -32,6 +34,7 @@ log = logging.getLogger("fl_sim")
 class Runner:
     def __init__(self, slot: EngineSlot, report: Reporter) -> None:
         self._slot, self._report = slot, report
+        self._cluster_nodes = cache(cluster_nodes)
 
     def prepare(self, given: Settings) -> Prepared:
         settings = resolve(given)
@@ -44,6 +47,8 @@ class Runner:
                     f"other processes cannot import {name}. Move it to a module, "
                     "or use the engine inline."
                 )
+        if address := cluster_address(settings):
+            return self._plan_on_cluster(settings, address)
         if not settings.federation:
             return plan_simulation(settings)
         (kit := ServerKit(Path(settings.federation))).require()
@@ -52,6 +57,12 @@ class Runner:
 
     def run(self, prepared: Prepared, on_round: OnRound | None = None) -> dict[str, Any]:
         return conduct(prepared, partial(self._play, prepared), self._report, on_round)
+
+    def _plan_on_cluster(self, settings: Settings, address: str) -> Prepared:
+        device = cluster_device(settings, nodes := self._cluster_nodes(address))
+        prepared = plan_simulation(settings.model_copy(update={"ray_address": address}))
+        cluster_resources(plan := prepared.plan.model_copy(update={"device": device}), nodes)
+        return replace(prepared, plan=plan)
 
     def _survey(self, kind: str, job: Job) -> dict[str, Survey]:
         request = {"survey": kind, "job": job.model_dump(mode="json"), "sites": job.clients}
@@ -79,7 +90,9 @@ class Runner:
     def _attempt(self, prepared: Prepared, folder: RunFolder, progress: Progress) -> None:
         engine = self._engine_for(prepared)
         try:
-            engine.ask({"run": str(folder.path), "sites": prepared.plan.job.clients}, progress.show)
+            job = folder.read_plan().job
+            request = {"run": str(folder.path), "id": job.run_id, "sites": job.clients}
+            engine.ask(request, progress.show)
         except RunError:
             with suppress(MachineError):
                 if text := engine.log_text():
@@ -94,7 +107,11 @@ class Runner:
             return self._slot.engine(
                 lambda held: isinstance(held, InlineEngine), lambda: InlineEngine(answer)
             )
-        resources = choose_resources(prepared.plan, prepared.data)
+        resources = (
+            cluster_resources(prepared.plan, self._cluster_nodes(address))
+            if (address := cluster_address(settings))
+            else choose_resources(prepared.plan, prepared.data)
+        )
         return self._slot.engine(
             lambda held: isinstance(held, RayEngine) and held.takes(resources),
             lambda: RayEngine(resources.cluster, resources),

@@ -21,6 +21,8 @@ class Call:
     """The clients to ask, each with the number of images that it will go through."""
     own_splits: tuple[str, ...] = ()
     """Those of its own images on which the server does the same."""
+    then: "Call | None" = None
+    """The call that follows if this one succeeds, from the same tensors. It may go along."""
 
 
 @dataclass

@@ -1,14 +1,21 @@
 """From a round's call to Flower's messages, and from their replies to its answers."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from flwr.app import ArrayRecord, Message
 
 from fl_sim.basics.tensor_files import Tensors, byte_count
-from fl_sim.protocol.messages import Report, read_reports, read_upload, task_message
+from fl_sim.protocol.messages import (
+    Report,
+    add_task,
+    read_reports,
+    read_upload,
+    reason_of,
+    task_message,
+)
 from fl_sim.protocol.plan import SERVER
 from fl_sim.server.calls import SILENT, Answers, Call
 from fl_sim.server.transports import Transport
@@ -24,6 +31,8 @@ class Outgoing:
     """Those that may answer for each client."""
     messages: list[Message] = field(default_factory=list)
     bytes_down: int = 0
+    passengers: set[int] = field(default_factory=set)
+    """The nodes to which it went in another call's message."""
 
 
 class MessageExchange:
@@ -32,11 +41,19 @@ class MessageExchange:
         self._split_file = split_file
         self._packed: tuple[Tensors, ArrayRecord] | None = None
         self._own_work: OwnWork | None = None
+        self._early: tuple[Outgoing, list[Message]] | None = None
 
     def __call__(self, call: Call) -> Answers:
+        early, self._early = self._early, None
+        if early and _is_same(early[0].call, call):
+            return self.read(*early)
         outgoing = self.address(call)
-        timeout = call.state.plan.settings.round_timeout
-        return self.read(outgoing, self.transport.deliver(outgoing.messages, timeout))
+        ahead = self.address(call.then) if call.then and self.transport.joins_calls else None
+        messages = _joined(outgoing, ahead) if ahead else outgoing.messages
+        replies = self.transport.deliver(messages, call.state.plan.settings.round_timeout)
+        if ahead:
+            self._early = replace(ahead, messages=[]), replies
+        return self.read(outgoing, replies)
 
     def address(self, call: Call, config: Mapping[str, Any] | None = None) -> Outgoing:
         plan, checkpoint = call.state.plan, call.state.checkpoint
@@ -72,7 +89,7 @@ class MessageExchange:
         carriers: dict[str, Message] = {}
         for reply in replies:
             node = reply.metadata.src_node_id
-            for report in _reports_in(reply, asked):
+            for report in _reports_in(reply, asked, node in outgoing.passengers):
                 # A site cannot speak for another.
                 if node in asked.get(report.client, ()) and report.client not in carriers:
                     self.transport.vet(report)
@@ -115,10 +132,26 @@ class MessageExchange:
         return self._own_work.answer(call)
 
 
-def _reports_in(reply: Message, asked: dict[str, set[int]]) -> list[Report]:
+def _is_same(one: Call, other: Call) -> bool:
+    alike = (one.kind, one.turn, one.costs) == (other.kind, other.turn, other.costs)
+    return alike and one.state.shared is other.state.shared
+
+
+def _joined(first: Outgoing, then: Outgoing) -> list[Message]:
+    """One message for each node."""
+    messages = {message.metadata.dst_node_id: message for message in first.messages}
+    for message in then.messages:
+        node = message.metadata.dst_node_id
+        if (carrier := messages.setdefault(node, message)) is not message:
+            add_task(carrier, message)
+            then.passengers.add(node)
+    return list(messages.values())
+
+
+def _reports_in(reply: Message, asked: dict[str, set[int]], of_next_task: bool) -> list[Report]:
     try:
         if reply.has_error():
-            raise ValueError(str(reply.error.reason))
-        return read_reports(reply)
+            raise ValueError(reason_of(reply))
+        return read_reports(reply, of_next_task)
     except (KeyError, ValueError) as error:
         return [Report(client=name, error=f"it failed: {str(error)[:500]}") for name in asked]

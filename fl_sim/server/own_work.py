@@ -7,6 +7,7 @@ import torch
 from fl_sim.basics.tensor_files import Tensors
 from fl_sim.data.selections import for_evaluation, load_selections
 from fl_sim.methods.registry import workbench
+from fl_sim.models.devices import choose_device
 from fl_sim.protocol.checks import check_finite
 from fl_sim.protocol.messages import Report
 from fl_sim.protocol.plan import SERVER, Plan
@@ -16,7 +17,8 @@ from fl_sim.server.calls import Call
 class OwnWork:
     def __init__(self, plan: Plan, split_file: Path) -> None:
         torch.set_num_threads(plan.settings.threads)
-        self._bench = workbench(plan.job, torch.device(plan.device))
+        # The plan's device may be a cluster's.
+        self._bench = workbench(plan.job, choose_device("cpu" if plan.device == "cpu" else "auto"))
         self._data = for_evaluation(load_selections(split_file), SERVER)
 
     def answer(self, call: Call) -> tuple[Report, Tensors]:

@@ -10,7 +10,7 @@ from fl_sim.server.combining import combine
 from fl_sim.server.headlines import headline_scores
 from fl_sim.server.screening import Screening, screen
 from fl_sim.server.state import State
-from fl_sim.server.stopping import proven, require_quorum, with_pins
+from fl_sim.server.stopping import is_over, proven, require_quorum, with_pins
 from fl_sim.server.totals import add_sums, validation_score
 
 
@@ -18,7 +18,8 @@ def play(state: State, exchange: Exchange) -> State:
     started = time.monotonic()
     after = after_training(state, exchange(training_call(state)))
     if state.plan.evaluates(after.round):
-        after = after_evaluation(after, exchange(evaluation_call(after)))
+        call = replace(evaluation_call(after), then=_next_training(state, after))
+        after = after_evaluation(after, exchange(call))
     return with_pins(state, after).recording(seconds=round(time.monotonic() - started, 4))
 
 
@@ -27,6 +28,16 @@ def training_call(state: State) -> Call:
     costs = {name: plan.training_images(name) for name in plan.sample(number)}
     own_splits = ("train",) if plan.phase_at(number)[0].on_server else ()
     return Call("train", state, plan.turn(number), costs, own_splits)
+
+
+def _next_training(committed: State, state: State) -> Call | None:
+    """Unless the scores decide whether there is one, or it is of other tensors."""
+    plan = state.plan
+    phase, following = (plan.phase_at(state.round + ahead)[0] for ahead in (0, 1))
+    if plan.chooses_round or is_over(state) or phase is not following or phase.on_server:
+        return None
+    # Until this round is committed, a restart goes back to the last one.
+    return training_call(state.noting(pins=state.checkpoint.pins | {"committed": committed.pin()}))
 
 
 def after_training(state: State, answers: Answers) -> State:

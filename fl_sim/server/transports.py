@@ -4,8 +4,11 @@ import logging
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from flwr.app import Message
@@ -21,6 +24,13 @@ log = logging.getLogger("fl_sim")
 
 _NODE_WAIT_SECONDS = 120
 _START_SECONDS = 600
+_PATIENT_SECONDS = 3
+_GPU_NOT_FOUND = "the cluster declares GPUs, but PyTorch finds none in the workers, which use CPUs."
+_GPU_NOT_GIVEN = (
+    "this machine's GPU is unused, since Flower gives clients none by default. Add:\n"
+    "--federation-config 'num-supernodes=4 client-resources-num-cpus=1 "
+    "client-resources-num-gpus=0.25'"
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,8 @@ class Seat:
 class Transport(ABC):
     grid: Grid
     wire: Wire
+    joins_calls = False
+    """Whether a message costs enough for one to carry an evaluation and the next training."""
 
     @abstractmethod
     def task(self, job: Job, **fields: Any) -> Task: ...
@@ -74,7 +86,7 @@ class Workers(Transport):
 
     def deliver(self, messages: Iterable[Message], timeout: float) -> list[Message]:
         """The ClientApp reports its clients' errors itself, so any other is the engine's."""
-        replies, missing = _collect(self.grid, messages, timeout, pause=0.01, until_error=True)
+        replies, missing = collect(self.grid, messages, timeout, pause=0.01, until_error=True)
         for reply in replies:
             if reply.has_error():
                 raise EngineError(f"a worker died: {str(reply.error.reason).splitlines()[0][:300]}")
@@ -91,12 +103,10 @@ class Workers(Transport):
         for report in reports:
             if report.error:
                 raise RunError(report.error)
+        places = Counter(report.place for report in reports)
+        log.info("workers: %s", listing(f"{n} on {place}" for place, n in sorted(places.items())))
         if plan.device == "cuda" and all(report.device == "cpu" for report in reports):
-            log.warning(
-                "this machine's GPU is unused, since Flower gives clients none by default. Add:\n"
-                "--federation-config 'num-supernodes=4 client-resources-num-cpus=1 "
-                "client-resources-num-gpus=0.25'"
-            )
+            log.warning("%s", _GPU_NOT_FOUND if plan.settings.ray_address else _GPU_NOT_GIVEN)
 
     def vet(self, report: Report) -> None:
         if report.machine_fault:  # every client is on that machine
@@ -126,17 +136,27 @@ class WrappedWorkers(Workers):
 class Sites(Transport):
     """Each node is one site, known by the key that it was provisioned with."""
 
-    def __init__(self, grid: Grid, nodes: dict[str, int]) -> None:
-        self.grid, self.wire, self.nodes = grid, FlatWire(), nodes
+    joins_calls = True
+
+    def __init__(
+        self,
+        grid: Grid,
+        nodes: dict[str, int],
+        wire: Wire | None = None,
+        launch: str = "",
+        bell: Path | None = None,
+    ) -> None:
+        self.grid, self.wire, self.nodes = grid, wire or FlatWire(), nodes
+        self._launch, self._bell = launch, bell
 
     def task(self, job: Job, **fields: Any) -> Task:
-        return Task(job=job.portable(), wire=self.wire.kind, **fields)
+        return Task(job=job.portable(), wire=self.wire.kind, launch=self._launch, **fields)
 
     def seat(self, costs: dict[str, int], first: int = 0) -> list[Seat]:
         return [Seat(self.nodes[site], [site]) for site in self.online(costs)]
 
     def deliver(self, messages: Iterable[Message], timeout: float) -> list[Message]:
-        return _collect(self.grid, messages, timeout, pause=0.25, until_error=False)[0]
+        return collect(self.grid, messages, timeout, 0.05, until_error=False, bell=self._bell)[0]
 
     def await_clients(self, plan: Plan, resuming: bool) -> None:
         self.wait(plan.settings.site_timeout, required=not resuming)
@@ -147,10 +167,13 @@ class Sites(Transport):
 
     def wait(self, timeout: float, required: bool) -> None:
         """A new run needs every site. One that resumes goes on without the absent."""
-        deadline = time.monotonic() + timeout
+        started, told = time.monotonic(), False
         expected = {site for site, node in self.nodes.items() if node}
         while absent := sorted(expected.difference(self.online(expected))):
-            if time.monotonic() > deadline:
+            if not told and time.monotonic() - started > _PATIENT_SECONDS:
+                log.info("waiting for these sites to connect: %s", listing(absent))
+                told = True
+            if time.monotonic() - started > timeout:
                 if not required:
                     return
                 raise RunError(
@@ -165,12 +188,20 @@ def _largest_first(costs: dict[str, int]) -> list[str]:
     return sorted(costs, key=lambda client: -costs[client])
 
 
-def _collect(
-    grid: Grid, messages: Iterable[Message], timeout: float, pause: float, until_error: bool
+def collect(
+    grid: Grid,
+    messages: Iterable[Message],
+    timeout: float,
+    pause: float,
+    until_error: bool,
+    bell: Path | None = None,
 ) -> tuple[list[Message], bool]:
     """The replies, and whether time ran out. Flower's loop is slower and never stops early."""
     outgoing = list(messages)
     waiting = set(grid.push_messages(outgoing)) if outgoing else set()
+    if bell:
+        with suppress(OSError):  # the proxy also asks unbidden, though less often
+            bell.touch()
     started = time.monotonic()
     replies: list[Message] = []
     while waiting:

@@ -283,7 +283,7 @@ class Settings(BaseModel):
         ),
     ] = ""
     site_timeout: Annotated[
-        Positive, About(FAULTS, "seconds to wait for every site to connect", "free", launcher=True)
+        Positive, About(FAULTS, "seconds to wait for every site to connect", "free")
     ] = 300.0
     out: Annotated[
         str,

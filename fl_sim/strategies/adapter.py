@@ -30,13 +30,24 @@ from fl_sim.settings.files import with_presets
 class Federated(Strategy):
     """Any method, under any aggregator."""
 
-    def __init__(self, *, equal_weights: bool = False, **settings: Any) -> None:
-        """Takes the settings of `fl_sim.run`. Flower's noise is sized for `equal_weights`."""
-        from fl_sim.runs.planning import plan_simulation  # PyTorch loads only when it is needed
+    def __init__(
+        self, *, equal_weights: bool = False, grid: Grid | None = None, **settings: Any
+    ) -> None:
+        """Takes the settings of `fl_sim.run`. Flower's noise is sized for `equal_weights`.
+
+        With `grid`, SuperNodes that hold their own images are the clients.
+        """
+        from fl_sim.runs.on_grid import plan_on_grid  # PyTorch loads only when it is needed
+        from fl_sim.runs.planning import plan_simulation
         from fl_sim.runs.resolving import resolve
         from fl_sim.runs.resuming import open_run
 
-        prepared = plan_simulation(resolve(validate(with_presets(settings, Path.cwd()))))
+        given = with_presets(settings, Path.cwd())
+        prepared, self._sites = (
+            plan_on_grid(grid, given, Wire())
+            if grid
+            else (plan_simulation(resolve(validate(given))), None)
+        )
         plan = prepared.plan.model_copy(update={"own_loop": True, "equal_weights": equal_weights})
         if plan.chooses_round:
             raise InputError(
@@ -132,7 +143,7 @@ class Federated(Strategy):
 
     def _send(self, call: Call, config: ConfigRecord, grid: Grid) -> list[Message]:
         if not self._exchange or self._exchange.transport.grid is not grid:
-            transport = WrappedWorkers(grid, self._folder)
+            transport = self._sites or WrappedWorkers(grid, self._folder)
             self._exchange = MessageExchange(transport, self._folder.split_file)
         self._outgoing = self._exchange.address(call, config)
         return self._outgoing.messages
@@ -154,6 +165,8 @@ class Federated(Strategy):
         folder.commit(state)
         folder.repair_metrics(state.checkpoint)
         if state.checkpoint.final:
+            if self._sites and self._exchange:
+                self._exchange(rounds.finishing_call(state))
             write_results(folder, state)
         else:
             folder.write_summary(unfinished(state.plan, folder, "running"))

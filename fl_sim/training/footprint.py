@@ -2,11 +2,11 @@
 
 from contextlib import suppress
 
-import psutil
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from fl_sim.basics.allotment import usable_memory
 from fl_sim.basics.errors import InputError
 from fl_sim.models.factory import create_network
 from fl_sim.protocol.plan import Job
@@ -21,7 +21,7 @@ class _TooLargeError(BaseException):
 
 def require_room(method: Method, job: Job) -> None:
     """Builds the model with no values, and stops as soon as it has grown too large."""
-    settings, memory = job.settings, psutil.virtual_memory().total
+    settings, memory = job.settings, usable_memory()
     sizes: dict[str, int] = {}
 
     def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:

@@ -122,6 +122,10 @@ class Workbench:
         self._shared_in_place, self._frozen_in_place = shared, True
         self._loaded = shared, private
 
+    def let_go(self) -> None:
+        """Of the tensors that were loaded. They map files, which NFS cannot remove meanwhile."""
+        self._loaded, self._shared_in_place = ({}, {}), None
+
     @torch.no_grad()
     def _fill(self, names: Collection[str], given: Tensors) -> None:
         for name in names:

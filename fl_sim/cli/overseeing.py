@@ -1,0 +1,102 @@
+"""The commands that look at a server or a site, and step in."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fl_sim.basics.errors import InputError
+from fl_sim.basics.terminal import aligned, printable
+from fl_sim.cli.parsing import absolute_path, path_argument, with_settings
+from fl_sim.client.site_state import SiteState
+from fl_sim.deployment.kits import ServerKit, SiteKit, is_server_kit, site_state_in
+from fl_sim.settings.fields import RawSettings, validate
+
+_SITE = "a site's kit, or the folder that its --state names"
+
+
+def _state_in(folder: Path) -> SiteState:
+    if state := site_state_in(folder):
+        return state
+    raise InputError(
+        f"the site {SiteKit(folder).name} has never run with its state in {folder}. "
+        "If it has --state, give that folder."
+    )
+
+
+def status(kit: Annotated[Path, path_argument("KIT", f"the server's kit, {_SITE}")]) -> None:
+    """Show a server's sites and runs, or a site's runs and what waits there."""
+    from fl_sim.deployment.status import server_status, site_status
+
+    if is_server_kit(kit):
+        text = server_status(ServerKit(kit))
+    elif state := site_state_in(kit):
+        text = site_status(state)
+    else:
+        text = f"site {SiteKit(kit).name}: never run here. If it has --state, give that folder."
+    print(printable(text))
+
+
+def stop(kit: Annotated[Path, path_argument("KIT", "the server's kit")]) -> None:
+    """Stop the server's run, on its sites too. The run's own command resumes it."""
+    from fl_sim.deployment.launches import running
+
+    (server := ServerKit(kit)).require()
+    if not (launches := running(server)):
+        print("no run is in progress")
+    for launch in launches:
+        run = launch.record().get("run")
+        launch.stop()
+        print(f"stopped {f'the run {run}' if run else 'a run before its first round'}")
+
+
+def approve(
+    kit: Annotated[Path, path_argument("KIT", _SITE)],
+    request: Annotated[str, typer.Argument(metavar="ID", help="as `fl-sim status` shows it")],
+    decline: Annotated[bool, typer.Option("--decline", help="refuse the run instead")] = False,
+) -> None:
+    """Let a site join a run that waits for a person's approval."""
+    from fl_sim.client.approvals import Approvals
+
+    Approvals(_state_in(kit)).answer(request.strip().lower(), not decline)
+    print("declined" if decline else "approved")
+
+
+@with_settings(["cache_dir"])
+def clean(
+    given: RawSettings,
+    kit: Annotated[
+        Path | None,
+        typer.Argument(metavar="[KIT]", parser=absolute_path, help=f"for its old runs: {_SITE}"),
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="remove them without asking")] = False,
+) -> None:
+    """List cached images and a site's old runs, and remove them if you agree."""
+    from fl_sim.deployment.cleaning import cached_images, old_runs
+
+    state = _state_in(kit) if kit else None
+    own = {"cache_dir": state.read_about()["settings"].get("cache_dir", "")} if state else {}
+    found = [
+        *cached_images(validate(own | given).cache_folder),
+        *(old_runs(state) if state else ()),
+    ]
+    if not found:
+        print("nothing to remove")
+        return
+    sizes = [one.size / 1e6 for one in found]
+    rows = [[one.what, f"{mb:,.1f} MB", one.path] for one, mb in zip(found, sizes, strict=True)]
+    print(aligned(rows, numbers=False))
+    if not (yes or _agrees(f"Remove these {sum(sizes):,.1f} MB?")):
+        print(f"nothing was removed; --yes removes these {sum(sizes):,.1f} MB")
+        return
+    for one in found:
+        one.remove()
+    print(f"removed {sum(sizes):,.1f} MB")
+
+
+def _agrees(question: str) -> bool:
+    if not (sys.stdin and sys.stdin.isatty()):
+        return False
+    print(f"{question} [y/N] ", end="", flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")

@@ -1,0 +1,82 @@
+"""The checks that a job passes on a real site, before anything is imported, fetched or sent."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fl_sim.basics.errors import InputError, suggestion
+from fl_sim.client.policy import Policy, RefusalError
+from fl_sim.data.selections import ClientData
+from fl_sim.methods.registry import METHODS, methods
+from fl_sim.models.factory import MINI, timm_config
+from fl_sim.models.own_network import is_own
+from fl_sim.protocol.plan import Evaluation, Job
+from fl_sim.settings.fields import Settings
+from fl_sim.settings.values import is_pickle, is_weights_file, is_weights_path
+from fl_sim.training.closed_form import starts_in_closed_form
+from fl_sim.training.fingerprints import argument_files
+
+
+def check_names(policy: Policy) -> None:
+    """A misspelt method would be refused in every run, and its owner would not see why."""
+    for name in policy.methods or ():
+        if name not in METHODS and not is_own(name):
+            hint = suggestion(name, METHODS)
+            raise InputError(f"the policy names the unknown method '{name}'. {hint}")
+
+
+def refuse_servers_code(settings: Settings) -> None:
+    """On any site, whatever its policy."""
+    for named in (settings.weights, *settings.method_args.values()):
+        if is_pickle(str(named)):
+            raise InputError(f"this site loads only safetensors files, and was told '{named}'.")
+    arguments = settings.method_args.values() if methods.is_built_in(settings) else ()
+    for named in (settings.model, *arguments):
+        if is_own(str(named)):
+            raise InputError(f"this site builds only timm's networks, not '{named}'.")
+
+
+def admit(job: Job, policy: Policy) -> None:
+    policy.require_method(job.settings.method)  # first, since making a method imports it
+    for weights, model in methods.create(job.settings, job.method_root)._weight_sources(job):
+        if is_weights_path(weights) and not is_weights_file(weights):
+            raise InputError(f"this site loads only safetensors files, and was told '{weights}'.")
+        hub = timm_config(model).hf_hub_id if weights == "pretrained" and model != MINI else None
+        policy.require_weights(weights, hub or weights)
+    for file in argument_files(job.settings).values():
+        policy.require_weights(file)
+
+
+def require_counts(data: ClientData, job: Job, policy: Policy) -> None:
+    """Those that the run cannot do without."""
+    least = f"reports no count below {policy.min_count}"
+    for split, images in data.items():
+        if not policy.allows_counts([len(images)]):
+            raise RefusalError(
+                f"{least}, and its {split} split is smaller. Choose another `test-fraction`, "
+                "`val-fraction` or `subset`."
+            )
+    sends_classes = starts_in_closed_form(job.settings) and job.settings.scope == "federated"
+    if sends_classes and not policy.allows_counts(_class_counts(data, job.classes)):
+        raise RefusalError(
+            f"{least}, and a closed-form head sends each class's count and sum of features. "
+            "One of its classes has fewer training images."
+        )
+
+
+def _class_counts(data: ClientData, classes: Sequence[str]) -> list[int]:
+    counts: list[int] = np.bincount(data["train"].of_each_class(classes)[1]).tolist()
+    return counts
+
+
+def within_policy(evaluation: Evaluation, policy: Policy) -> Evaluation:
+    """The tables' histograms are so fine that nearly every count in them is 1."""
+    if policy.min_count == 1 or not evaluation.sums:
+        return evaluation
+    why = (
+        f"the site's policy (min-count = {policy.min_count}) withholds its confusion matrix and "
+        "histograms, so the overall scores leave it out."
+    )
+    return evaluation.model_copy(
+        update={"sums": {}, "warning": f"{why} {evaluation.warning}".strip()}
+    )

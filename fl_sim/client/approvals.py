@@ -1,0 +1,76 @@
+"""Runs that wait for a person, as files, so that any process of the site's owner can answer."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fl_sim.basics.errors import InputError, listing
+from fl_sim.basics.files import read_json, write_json
+from fl_sim.basics.seeds import digest
+from fl_sim.client.policy import RefusalError
+from fl_sim.client.site_state import SiteState
+from fl_sim.protocol.plan import Job
+from fl_sim.settings.identity import identity
+from fl_sim.settings.values import is_weights_file
+
+ANSWER_SECONDS = 5.0
+"""For how long a task waits. Then the server is told to ask again."""
+
+Request = dict[str, Any]
+
+
+class UndecidedError(InputError):
+    pass
+
+
+@dataclass(frozen=True)
+class Approvals:
+    state: SiteState
+
+    def require(self, job: Job, describe: Callable[[], str]) -> None:
+        """An approval is for one run: the first that has an id uses it up."""
+        settings = job.settings
+        name = digest(identity(settings), settings.rounds, job.clients, _files(job))
+        used = self.state.run(job.run_id) / f"approved-{name}.json"
+        if job.run_id and used.exists():
+            return
+        if not any(self._file(name, stage).exists() for stage in ("asked", "yes", "no")):
+            request = {"id": name, "summary": describe(), "sites": job.clients}
+            write_json(self._file(name, "asked"), request | {"settings": settings.as_written()})
+        deadline = time.monotonic() + ANSWER_SECONDS
+        while self._file(name, "asked").exists():
+            if time.monotonic() > deadline:
+                raise UndecidedError(f"it waits for a person there to approve the request {name}.")
+            time.sleep(0.05)
+        if not self._file(name, "yes").exists():
+            self._file(name, "no").unlink(missing_ok=True)  # so that the operator may ask again
+            raise RefusalError("asks a person to approve each run, who has declined this one.")
+        if job.run_id:
+            used.parent.mkdir(parents=True, exist_ok=True)
+            self._file(name, "yes").replace(used)
+
+    def waiting(self) -> list[Request]:
+        requests = []
+        for file in sorted(self.state.path.glob("approvals/*.asked")):
+            with suppress(InputError):  # it was answered this instant
+                requests.append(read_json(file))
+        return requests
+
+    def answer(self, name: str, approved: bool) -> None:
+        if name not in (names := [request["id"] for request in self.waiting()]):
+            raise InputError(
+                f"no request '{name}' is waiting. Waiting: {listing(names) or 'none'}."
+            )
+        self._file(name, "asked").replace(self._file(name, "yes" if approved else "no"))
+
+    def _file(self, name: str, stage: str) -> Path:
+        return self.state.path / "approvals" / f"{name}.{stage}"
+
+
+def _files(job: Job) -> list[str]:
+    """`identity` leaves out the names of files."""
+    named = (job.settings.weights, *job.settings.method_args.values())
+    return [Path(one).name for one in named if is_weights_file(one)]

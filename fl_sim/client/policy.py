@@ -1,0 +1,95 @@
+"""What a site accepts, whatever the server asks. A key that is left out restricts nothing."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from fl_sim.basics.errors import InputError, listing, suggestion
+from fl_sim.settings.files import read_toml
+from fl_sim.settings.spelling import dashed, describe_invalid, underscored
+from fl_sim.settings.values import Count, is_weights_file
+
+
+class RefusalError(InputError):
+    """Its text goes to the server's operator."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"the site's policy {reason}")
+
+
+def _listed(value: object) -> object:
+    items = value.split(",") if isinstance(value, str) else value
+    if not isinstance(items, list | tuple) or not all(isinstance(one, str) for one in items):
+        raise ValueError('should be a list of names, as ["one", "another"]')
+    return [name.strip() for name in items if name.strip()]
+
+
+Accepted = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+
+
+class Policy(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    methods: Accepted | None = None
+    weights: Accepted | None = None
+    approve: bool = False
+    min_count: Count = 1
+
+    def require_method(self, method: str) -> None:
+        if self.methods is not None and method not in self.methods:
+            raise RefusalError(f"does not accept the method {method}. {_choices(self.methods)}")
+
+    def require_weights(self, *spellings: str) -> None:
+        """Of one set of weights, under each name that it has."""
+        if self.weights is not None and not {*map(_short, spellings)} & {*self.weights}:
+            raise RefusalError(
+                f"does not accept the weights {_short(spellings[-1])}. {_choices(self.weights)}"
+            )
+
+    def allows_counts(self, counts: Iterable[int]) -> bool:
+        return not any(0 < count < self.min_count for count in counts)
+
+    def as_written(self) -> dict[str, Any]:
+        given = self.model_dump(mode="json", exclude_defaults=True)
+        return {dashed(key): value for key, value in given.items()}
+
+
+def _choices(names: tuple[str, ...]) -> str:
+    return f"It accepts {listing(names, most=20) or 'none'}."
+
+
+def _short(weights: str) -> str:
+    """A site finds a file by its name alone, in its own folder."""
+    return Path(weights.replace("\\", "/")).name if is_weights_file(weights) else weights
+
+
+def read_policy(source: Path | Mapping[str, Any] | None) -> Policy:
+    if not isinstance(source, Path):
+        return _parsed(source or {})
+    table = read_toml(source)
+    try:
+        return _parsed(table)
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from error
+
+
+def _parsed(table: Mapping[str, Any]) -> Policy:
+    given: dict[str, Any] = {}
+    for spelling, value in table.items():
+        if (key := underscored(spelling)) not in Policy.model_fields:
+            hint = suggestion(dashed(key), map(dashed, Policy.model_fields))
+            if isinstance(value, Mapping):
+                hint = f"Remove the line [{spelling}]."
+            raise InputError(f"a policy has no key '{spelling}'. {hint}")
+        if key in given:
+            raise InputError(f"the policy gives '{dashed(key)}' twice.")
+        given[key] = value
+    try:
+        policy = Policy(**given)
+    except ValidationError as error:
+        raise InputError(f"in the policy, {describe_invalid(error)}") from error
+    if policy.weights is None:
+        return policy
+    return policy.model_copy(update={"weights": tuple(map(_short, policy.weights))})

@@ -1,0 +1,59 @@
+"""Puts the runs that wait for approval to a person at a terminal, or to a host program."""
+
+import logging
+import os
+import shlex
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from fl_sim.basics.errors import InputError
+from fl_sim.client.approvals import Approvals, Request
+from fl_sim.client.site_state import SiteState
+
+log = logging.getLogger("fl_sim")
+
+Approver = Callable[[Request], bool | None]
+"""None leaves the request waiting."""
+
+_typing = threading.Lock()
+
+
+class Asker:
+    def __init__(self, state: SiteState, approver: Approver | None) -> None:
+        self._approvals, self._approver = Approvals(state), approver
+        self._shown: set[str] = set()
+
+    def ask_what_is_new(self) -> None:
+        waiting = {request["id"]: request for request in self._approvals.waiting()}
+        for name in waiting.keys() - self._shown:
+            log.warning(
+                "the server asks for a run: %s\nTo approve it: fl-sim approve %s %s",
+                *(waiting[name]["summary"], shlex.quote(str(self._approvals.state.path)), name),
+            )
+            threading.Thread(target=self._decide, args=(waiting[name],), daemon=True).start()
+        self._shown = set(waiting)
+
+    def _decide(self, request: Request) -> None:
+        try:
+            approved = self._approver(request) if self._approver else None
+        except Exception:  # a host's callback may raise anything
+            log.exception("the approval failed, so the run is declined")
+            approved = False
+        if approved is not None:
+            with suppress(InputError):  # somebody else was quicker
+                self._approvals.answer(request["id"], approved)
+                log.info("%s the request %s", "approved" if approved else "declined", request["id"])
+
+
+def ask_at_terminal(request: Request) -> bool | None:
+    with _typing, suppress(OSError, ValueError):
+        # Reading would suspend a job in a shell's background.
+        while sys.stdin and not (sys.stdin.isatty() and os.tcgetpgrp(0) != os.getpgrp()):
+            log.info("Or approve the request %s here? [y/n]", request["id"])
+            if not (line := os.read(sys.stdin.fileno(), 1024).decode(errors="replace")):
+                break
+            if (word := line.strip().partition("\n")[0].lower()) in ("y", "yes", "n", "no"):
+                return word.startswith("y")
+    return None
