@@ -121,3 +121,18 @@ class Unscored(Faulty):
 class AlwaysFails(fl_sim.Method):
     def train(self, model, trainer):
         raise RuntimeError("it cannot")
+
+
+@dataclass(frozen=True)
+class Stalling(Faulty):
+    """While the file `cue` exists, `clients` train in `round` for ever, and say so."""
+
+    def train(self, model, trainer):
+        trainer.fit(model)
+        while (
+            trainer.client in self.clients
+            and trainer.round == self.round
+            and Path(self.cue).exists()
+        ):
+            Path(self.cue).write_text(str(os.getpid()))
+            time.sleep(0.2)

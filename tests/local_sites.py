@@ -4,8 +4,8 @@ from pathlib import Path
 
 from samples import TINY, resolved
 
-from fl_sim.basics.files import write_json
-from fl_sim.client.site_state import SITE_STATE_VARIABLE
+from fl_sim.client.policy import read_policy
+from fl_sim.client.site_state import SITE_STATE_VARIABLE, SiteState
 from fl_sim.engines.inline import InlineGrid
 from fl_sim.models.devices import borrowed_process
 from fl_sim.runs.agreement import plan_on_sites
@@ -24,9 +24,12 @@ class LocalSites(InlineGrid):
         for site in NODES:
             self.point(site, Path("data", site))
 
-    def point(self, site, data):
-        about = {"name": site, "kit": "", "imports": "", "settings": {"data": str(data.absolute())}}
-        write_json(Path(site, "site.json"), {"format": 1, **about})
+    def point(self, site, data, **policy):
+        own = {"data": str(data.absolute())}
+        SiteState(Path(site)).set_up(site, Path.cwd(), own, read_policy(policy))
+
+    def restrict(self, site, **policy):
+        self.point(site, Path("data", site), **policy)
 
     def get_node_ids(self):
         return [NODES[site] for site in self.online]

@@ -247,3 +247,10 @@ def write_picture(path, label=0):
     (path := Path(path)).parent.mkdir(parents=True, exist_ok=True)
     rng = np.random.default_rng(list(str(path).encode()))
     Image.fromarray(picture(label, rng)).save(path, "PNG")
+
+
+def run_config(settings):
+    words = flags({key: value for key, value in settings.items() if key != "engine"})
+    return " ".join(
+        f'{key[2:]}="{value}"' for key, value in zip(words[::2], words[1::2], strict=True)
+    )

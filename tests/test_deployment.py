@@ -7,9 +7,11 @@ import shutil
 import ssl
 import stat
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from processes import wait_for
@@ -282,6 +284,85 @@ def test_two_sites_on_loopback_reach_the_simulations_bits_and_take_their_models_
     ]
     assert set(sent[2]["tensors"]) == set(load_file("real/shared.safetensors"))
     assert "train 2" in host.log.read_text()
+
+
+OTHER_APP = """
+from flwr.app import Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import ServerApp
+server, client = ServerApp(), ClientApp()
+
+@client.query()
+def run(message, context):
+    return Message(RecordDict(), reply_to=message)
+
+@server.main()
+def main(grid, context):
+    sent = [Message(RecordDict(), node, "query") for node in grid.get_node_ids()]
+    for reply in grid.send_and_receive(sent):
+        print("ANSWER:", reply.error.reason if reply.has_error() else "it ran")
+"""
+
+
+def submit_another_app(programs, flower, kit):
+    Path("other").mkdir()
+    Path("other/other.py").write_text(OTHER_APP)
+    project = (ROOT / "clients/own-server/pyproject.toml").read_text()
+    project = project.replace("private_server:app", "other:server")
+    Path("other/pyproject.toml").write_text(
+        project.replace("fl_sim.client_app:app", "other:client")
+    )
+    (config := Path(flower["FLWR_HOME"], "config.toml")).parent.mkdir()
+    config.write_text(
+        f'[superlink.control]\naddress = "127.0.0.1:{read_json(kit / "serving.json")["port"]}"\n'
+        f'root-certificates = "{kit / "authority.crt"}"\n'
+    )
+    return programs.finish(["flwr", "run", "other", "control", "--stream"], env=flower)
+
+
+@pytest.mark.engine
+def test_sites_run_no_other_app_outlive_their_workers_and_stop_with_the_run(programs, flower):
+    data, port = write_domains(Path("data").absolute(), ["a", "b"]), free_port()
+    server = programs.start([*FL_SIM, "serve", (kits := provision(port=port)) / "server"])
+    Path("policy.toml").write_text('methods = ["faulty:Stalling"]')
+    words = ["site", kits / "a", "--data", data / "a", "--policy", "policy.toml"]
+    a, asked = programs.start([*FL_SIM, *words]), []
+    with pytest.MonkeyPatch.context() as patch, ExitStack() as stack:
+        patch.setenv("PYTHONPATH", programs.environment["PYTHONPATH"])
+        b = fl_sim.Site(kits / "b", data / "b", approve=lambda run: asked.append(run) or True)
+        stack.enter_context(b)
+        wait_for(lambda: command("status", kits / "server")[1].count("connected since") == 2)
+        answers = submit_another_app(programs, flower, kits / "server")
+        assert answers.count("ANSWER: this site runs only fl-sim's tasks") == 2, answers
+
+        (cue := Path("cue").absolute()).touch()
+        given = TINY | {"method": "faulty:Stalling", "method_args": f"clients=a,cue={cue}"}
+        given |= {"rounds": 3, "eval_every": 9, "quorum": 1}
+        words = [*FL_SIM, "run", *flags(given), "--federation", kits / "server", "--out", "real"]
+        run = programs.start(words)
+        stalled = psutil.Process(int(wait_for(cue.read_text)))
+        assert "1 of 3  running" in command("status", kits / "server")[1]
+        assert "running  " in command("status", kits / "a")[1].splitlines()[-1]
+        assert command("stop", kits / "server")[0] == 0
+        assert (run.wait(60), "stopped by `fl-sim stop`" in run.log.read_text()) == (1, True)
+        with pytest.raises(fl_sim.RunError, match="stopped by the server's operator in round 2"):
+            b.wait(60)
+        wait_for(lambda: "stopped by the server's operator" in a.log.read_text())
+        assert not stalled.is_running()
+
+        b.stop()
+        b.start()
+        cue.write_text("")
+        run = programs.start(words)
+        psutil.Process(int(wait_for(cue.read_text))).kill()
+        cue.unlink()
+        assert (run.wait(60), "the site's worker died" in run.log.read_text()) == (1, True)
+        fl_sim.run(**given, federation=kits / "server", out="real")
+        assert b.wait(60).round == 3
+    assert [request["settings"]["method"] for request in asked] == ["faulty:Stalling"]
+    fl_sim.run(**given, data=data, partition="domain", out="simulated")
+    assert outcome("real", states=False) == outcome("simulated", states=False)
+    assert "the site b has left" in server.log.read_text()
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ import pytest
 import torch
 from flwr.serverapp.strategy import Strategy
 from processes import wait_for
-from samples import FL_SIM, ROOT, command, flags, metrics, outcome, prepare, shared
+from samples import FL_SIM, ROOT, command, flags, metrics, outcome, prepare, run_config, shared
 
 import fl_sim
 from fl_sim.client import runtime
@@ -23,13 +23,6 @@ from fl_sim.engines.sizing import workers_per_gpu
 from fl_sim.models.devices import borrowed_process
 
 engine = pytest.mark.engine
-
-
-def run_config(settings):
-    words = flags({key: value for key, value in settings.items() if key != "engine"})
-    return " ".join(
-        f'{key[2:]}="{value}"' for key, value in zip(words[::2], words[1::2], strict=True)
-    )
 
 
 @engine

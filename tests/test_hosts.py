@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from processes import wait_for
 from safetensors.numpy import load_file
 from samples import (
@@ -152,14 +153,12 @@ def test_a_killed_site_rejoins_with_its_state_and_a_killed_server_resumes(progra
     assert json.loads(Path("real/summary.json").read_text())["status"] == "completed"
 
 
-def test_a_ray_cluster_of_two_nodes_gives_the_single_nodes_result(
-    programs, on, flower, tiny, tmp_path
-):
+def start_cluster(programs, on, flower, gpus=0):
     del flower["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
     head = f"{ADDRESSES['server']}:6379"
     for host, role in (
-        ("server", ["--head", "--port=6379", "--include-dashboard=false"]),
-        ("a", [f"--address={head}"]),
+        ("server", ["--head", "--port=6379", "--include-dashboard=false", "--num-gpus=0"]),
+        ("a", [f"--address={head}", f"--num-gpus={gpus}"]),
     ):
         node = [
             f"--node-ip-address={ADDRESSES[host]}",
@@ -167,6 +166,13 @@ def test_a_ray_cluster_of_two_nodes_gives_the_single_nodes_result(
             "--object-store-memory=100000000",
         ]
         programs.finish([*on[host], "ray", "start", *role, *node], env=flower)
+    return head
+
+
+def test_a_ray_cluster_of_two_nodes_gives_the_single_nodes_result(
+    programs, on, flower, tiny, tmp_path
+):
+    head = start_cluster(programs, on, flower)
     settings = tiny | {"method": "faulty:Witness", "method_args": f"cue={tmp_path / 'seen'}"}
     programs.finish(
         [*on["server"], *FL_SIM, "run", *flags(settings | {"engine": "ray"}), "--ray-address", head]
@@ -174,3 +180,15 @@ def test_a_ray_cluster_of_two_nodes_gives_the_single_nodes_result(
     assert len(set((tmp_path / "seen").read_text().split())) == 2
     fl_sim.run(**settings | {"out": "single"})
     assert outcome("run") == outcome("single")
+
+
+def test_clients_go_to_the_node_that_declares_a_gpu(programs, on, flower, tiny, tmp_path):
+    """The GPU is only declared, so on a machine without one the workers still use its CPU."""
+    head = start_cluster(programs, on, flower, gpus=1)
+    given = tiny | {"method": "faulty:Witness", "method_args": f"cue={tmp_path / 'seen'}"}
+    given |= {"engine": "ray", "device": "auto", "ray_address": head}
+    output = programs.finish([*on["server"], *FL_SIM, "run", *flags(given)])
+    of_node = programs.finish([*on["a"], "readlink", "/proc/self/ns/net"])
+    assert set((tmp_path / "seen").read_text().split()) == {of_node.strip()}
+    assert "workers: 1 on the " in output
+    assert ("PyTorch finds none in the workers" in output) != torch.cuda.is_available()

@@ -1,11 +1,14 @@
 """One named test for each undocumented name of PyTorch, timm and Flower that the package uses."""
 
 import ast
+import inspect
 import re
 
 import pytest
 import torch
 from flwr.app import Message, RecordDict
+from flwr.supercore.inflatable.inflatable_utils import pull_objects
+from flwr.superlink.grid.http_grid import HttpGrid
 from samples import ROOT, TINY_VIT
 from timm.models import VisionTransformer
 
@@ -27,7 +30,14 @@ def test_no_other_private_name_is_used():
         if isinstance(node, ast.FunctionDef) or isinstance(getattr(node, "ctx", None), ast.Store)
     }
     assert {*used, *imported} - defined == {"_pos_embed", "_linear_pointwise", "_exit"}
-    assert not re.search(r"flwr\.(supercore|common)|__dict__", source)
+    inner = r"flwr\.(supercore|common|proto|supernode)|__dict__"
+    files = [path for path in (ROOT / "fl_sim").rglob("*.py") if re.search(inner, path.read_text())]
+    assert [file.name for file in files] == ["flower_runtime.py"]  # test_deployment.py runs it
+
+
+def test_flowers_grid_still_takes_its_backoff_from_a_default():
+    assert "initial_backoff" in inspect.signature(pull_objects).parameters
+    assert "backoff" not in inspect.getsource(HttpGrid.pull_messages)
 
 
 def test_without_timms_private_pos_embed_a_vit_keeps_its_plain_forward(monkeypatch):

@@ -46,7 +46,7 @@ class Federation:
         return subprocess.check_output(command, cwd=self.folder, env=self.environment, text=True)
 
     def round_seconds(self, settings: dict[str, Any]) -> float:
-        """The mean of all but the first round, which starts things, and the last, which ends them."""
+        """The mean without the first round and the last, which also start and end things."""
         out = Path(tempfile.mkdtemp(dir=self.folder))
         (file := out.with_suffix(".toml")).write_text(tomli_w.dumps(settings))
         command = [*FL_SIM, "run", file, "--federation", "kits/server", "--out", out]

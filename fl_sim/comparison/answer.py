@@ -44,6 +44,12 @@ def _described(run: Run) -> str:
 
 def _nothing_learned(outcome: Outcome) -> list[str]:
     refusal = "Do not deploy any of these models."
+    if not outcome.winner.findings:
+        return [
+            "No intervals can be given, since the sites sent no tables of counts: their policies "
+            "withhold them, or the classes are too many. The candidates' own reports have scores.",
+            "Do not deploy any of these models on this evidence alone.",
+        ]
     if not (area := outcome.score(outcome.winner, "auc")):
         return [
             "These data cannot tell whether anything was learned: no site has results on test "

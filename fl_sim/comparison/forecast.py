@@ -14,7 +14,7 @@ from fl_sim.reports.costs import count_flops
 _IMAGES = 8
 _USUAL_TRAINING_COST = 3  # forward passes
 # For each run, and for each of its rounds: starting workers, messages and the report.
-_OVERHEAD_SECONDS = {"inline": (4, 0.1), "ray": (12, 0.5), "sites": (20, 20)}
+_OVERHEAD_SECONDS = {"inline": (4, 0.1), "ray": (12, 0.5), "sites": (8, 1.5)}
 
 
 def seconds_for(plans: list[Plan]) -> list[float]:
@@ -57,7 +57,7 @@ def _speed_up(plan: Plan, timed: Plan) -> float:
 
 @torch.no_grad()
 def _seconds_per_image(plan: Plan) -> float:
-    device, job = choose_device(plan.device), plan.job
+    device, job = choose_device("cpu" if plan.device == "cpu" else "auto"), plan.job
     with borrowed_process():
         torch.set_num_threads(job.settings.threads)
         plain = job.settings.model_copy(update={"compile": False})

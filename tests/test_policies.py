@@ -1,0 +1,210 @@
+"""What a site accepts, what it asks a person about, and what it keeps back."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from samples import TINY, TINY_A2XP, command, outcome, write_classes, write_tiny_weights
+
+import fl_sim
+from fl_sim.client.approvals import Approvals
+from fl_sim.client.policy import read_policy
+from fl_sim.client.site_state import SiteState
+from fl_sim.deployment.asking import Asker
+
+
+def sent(site):
+    return SiteState(Path(site)).sent_file.read_text().splitlines()
+
+
+def refusal(sites, **settings):
+    with pytest.raises(fl_sim.InputError) as raised:
+        sites.train(**settings)
+    return str(raised.value)
+
+
+@pytest.fixture(autouse=True)
+def no_waiting(monkeypatch):
+    monkeypatch.setattr("fl_sim.client.approvals.ANSWER_SECONDS", 0.01)
+
+
+def test_a_method_outside_the_policy_is_refused_with_nothing_sent(sites):
+    sites.restrict("b", methods=["fedavg", "fedrep"])
+    assert refusal(sites) == (
+        "site 'b' cannot take part: the site's policy does not accept the method fedperfix. "
+        "It accepts fedavg, fedrep."
+    )
+    (entry,) = map(json.loads, sent("b"))
+    assert (set(entry["report"]), entry["tensors"]) == ({"client", "error"}, {})
+    assert sites.train(method="fedrep")["clients_scored"] == 3
+
+
+def test_a_module_outside_the_policy_is_never_imported(sites, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("eager.py").write_text(
+        "import fl_sim\nopen('imported', 'a').write('x')\nclass Own(fl_sim.Method): pass"
+    )
+
+    def with_the_module_forgotten(self, ids, pull=type(sites).pull_messages):
+        sys.modules.pop("eager", None)
+        Path("imported").write_text("")
+        return pull(self, ids)
+
+    monkeypatch.setattr(type(sites), "pull_messages", with_the_module_forgotten)
+    for site in "abc":
+        sites.restrict(site, methods=["eager:Other"])
+    assert "does not accept the method eager:Own" in refusal(sites, method="eager:Own")
+    assert Path("imported").read_text() == ""
+
+
+def test_a_policy_also_holds_against_a_server_that_does_not_ask_first(sites, monkeypatch):
+    def after_joining(self, ids, pull=type(sites).pull_messages):
+        replies = pull(self, ids)
+        if len(sent("b")) == 2:
+            sites.restrict("b", methods=[])
+        return replies
+
+    monkeypatch.setattr(type(sites), "pull_messages", after_joining)
+    assert "policy does not accept" in sites.train()["left_out"][0]["reason"]
+    assert not any(json.loads(line)["tensors"] for line in sent("b"))
+
+
+def test_weights_are_accepted_by_their_files_name(sites):
+    Path("weights").mkdir()
+    file = write_tiny_weights(Path("weights/ours.safetensors").absolute())
+    sites.restrict("a", weights=["facebook/dinov2-small"])
+    assert "does not accept the weights ours.safetensors" in refusal(sites, weights=file)
+    sites.restrict("a", weights=["C:\\models\\ours.safetensors"])
+    assert sites.train(weights=file)["clients_scored"] == 3
+
+
+def test_no_site_calls_a_function_that_an_argument_names(sites, monkeypatch):
+    monkeypatch.setattr("fl_sim.runs.agreement.plan_job", lambda *_: None)  # as a hostile server
+    given = TINY_A2XP | {"target": "", "method_args": {"embedder": "os:abort"}}
+    assert "builds only timm's networks, not 'os:abort'" in refusal(sites, **given)
+
+
+def test_min_count_withholds_the_tables_and_the_result_says_so(sites):
+    sites.restrict("a", min_count=5)
+    summary = sites.train()
+    assert "sums" not in "".join(sent("a"))
+    assert sum(map(sum, summary["overall"]["confusion"])) == 12  # six each from b and c
+    assert summary["clients_scored"] == 3
+    assert any("(a), the site's policy (min-count = 5)" in one for one in summary["warnings"])
+    for site in "bc":
+        sites.restrict(site, min_count=5)
+    assert sites.train(out="none")["overall"] is None
+    assert [command("report", out)[0] for out in ("run", "none")] == [0, 0]
+
+
+def test_min_count_refuses_a_small_split_and_a_rare_classes_statistics(sites):
+    sites.restrict("a", min_count=7)
+    assert "no count below 7, and its test split is smaller" in refusal(sites)
+    assert "n_test" not in "".join(sent("a"))
+    write_classes(Path("data/a"), each=2, classes=["mole"])
+    sites.restrict("a", min_count=3)
+    given = {"classes": "bar,dot,mole,ring", "val_fraction": 0}
+    assert "closed-form head sends each class's count" in refusal(
+        sites, method="closed-form", **given
+    )
+    assert sites.train(**given)["clients_scored"] == 3
+
+
+def test_an_approval_is_for_one_run_and_nothing_leaves_before_it(sites):
+    sites.restrict("a", approve=True)
+    with pytest.raises(fl_sim.RunError, match="policy of a asks a person to approve"):
+        sites.train()
+    assert all(set(json.loads(e)["report"]) == {"client", "error", "undecided"} for e in sent("a"))
+    (request,) = Approvals(SiteState(Path("a"))).waiting()
+    status = command("status", "a")[1]
+    assert "Would leave in each round: trained weights" in status and request["id"] in status
+    assert command("approve", "a", "other")[0] == 2
+    assert command("approve", "a", request["id"])[0] == 0
+    assert sites.train()["clients_scored"] == 3
+    assert sites.train()["clients_scored"] == 3  # the same run
+    for another in ({"out": "again"}, {"rounds": 3}):
+        with pytest.raises(fl_sim.RunError, match="approve"):
+            sites.train(**another)
+    command("approve", "a", request["id"], "--decline")
+    assert "has declined" in refusal(sites, out="again")
+
+
+@pytest.mark.parametrize(("approver", "joins"), [(lambda _: True, True), (lambda _: 1 / 0, False)])
+def test_a_callback_decides_and_one_that_fails_declines(sites, monkeypatch, approver, joins):
+    asker = Asker(SiteState(Path("a")), approver)
+
+    def asking(self, ids, pull=type(sites).pull_messages):
+        replies = pull(self, ids)
+        asker.ask_what_is_new()
+        return replies
+
+    monkeypatch.setattr(type(sites), "pull_messages", asking)
+    sites.restrict("a", approve=True)
+    if joins:
+        assert sites.train(site_timeout=60)["clients_scored"] == 3
+    else:
+        assert "has declined" in refusal(sites, site_timeout=60)
+
+
+def test_a_site_with_no_policy_announces_the_run(sites):
+    sites.train(method="local")
+    announcement = json.loads(sent("a")[1])["announcement"]
+    assert "local on vit_mini" in announcement and "the sites a, b, c" in announcement
+    assert "trained weights" not in announcement
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('methods = ["fedavg", "own:Method"]', {"methods": ["fedavg", "own:Method"]}),
+        ('\ufeffMethods = "fedavg, lora"\r\n', {"methods": ["fedavg", "lora"]}),
+        ('min_count = "5"\napprove = "yes"', {"approve": True, "min-count": 5}),
+        ("weights = []", {"weights": []}),
+    ],
+)
+def test_a_policy_is_read_as_people_type_it(text, expected):
+    Path("policy.toml").write_text(text)
+    assert read_policy(Path("policy.toml")).as_written() == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('method = ["fedavg"]', "no key 'method'. Did you mean 'methods'?"),
+        ('[policy]\nmethods = ["fedavg"]', "Remove the line [policy]"),
+        ('methods = ["fedagv"]', "unknown method 'fedagv'. Did you mean 'fedavg'?"),
+        ("min-count = 2.5", "min-count = 2.5 should be a valid integer"),
+        ("min-count = 5\nmin_count = 1", "twice"),
+        ("approve = 5", "approve = 5"),
+    ],
+)
+def test_a_mistake_in_a_policy_stops_the_site(text, cause):
+    Path("policy.toml").write_text(text)
+    command("provision", "--host", "127.0.0.1", "--port", 9, "--sites", "a", "--out", "kits")
+    status, _, errors = command("site", "kits/a", "--data", "x", "--policy", "policy.toml")
+    assert (status, cause in errors) == (2, True), errors
+
+
+@pytest.mark.parametrize("given", [{}, {"fraction": 0.67, "method": "fedrep"}, {"eval_every": 2}])
+def test_an_evaluation_travels_with_the_next_training_and_changes_no_bit(sites, given):
+    sites.train(rounds=4, **given)
+    fl_sim.run(**TINY | given | {"rounds": 4}, data="data", partition="domain", out="simulated")
+    assert outcome("run", states=False) == outcome("simulated", states=False)
+    if not given:  # describe, join, the first training, four evaluations, and finish
+        assert sites._pushed == 3 * 8
+
+
+def test_a_server_that_dies_before_its_commit_finds_the_sites_state_still_there(sites, monkeypatch):
+    def dying(folder, state, commit=fl_sim.runs.folder.RunFolder.commit):
+        if state.round == 2:
+            raise KeyboardInterrupt
+        commit(folder, state)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("fl_sim.runs.folder.RunFolder.commit", dying)
+        sites.train(rounds=3)
+    assert json.loads(sent("a")[-1]).items() >= {"kind": "train", "round": 3}.items()
+    sites.train(rounds=3)
+    fl_sim.run(**TINY | {"rounds": 3}, data="data", partition="domain", out="simulated")
+    assert outcome("run", states=False) == outcome("simulated", states=False)
