@@ -29,8 +29,12 @@ def kit(host="127.0.0.1"):
     return SiteKit(Path("kits/a").absolute())
 
 
-def test_clean_lists_first_and_then_removes_only_what_can_go(sites, monkeypatch):
+@pytest.fixture
+def own_cache(monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
+
+
+def test_clean_lists_first_and_then_removes_only_what_can_go(own_cache, sites):
     for out in ("first", "second"):
         sites.train(out=out, rounds=1)
     with pytest.raises(fl_sim.RunError):
@@ -54,8 +58,7 @@ def test_clean_lists_first_and_then_removes_only_what_can_go(sites, monkeypatch)
     assert sites.train(out="second", rounds=2)["clients_scored"] == 3
 
 
-def test_cached_images_and_a_sites_state_are_for_their_owner_alone(sites, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
+def test_cached_images_and_a_sites_state_are_for_their_owner_alone(own_cache, sites):
     sites.train(rounds=1)
     (pixels, *_) = Path("cache").rglob("pixels.u8")
     modes = [stat.S_IMODE(path.stat().st_mode) for path in (pixels, pixels.parent, Path("a"))]

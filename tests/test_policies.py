@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from local_sites import LocalSites
 from samples import TINY, TINY_A2XP, command, outcome, write_classes, write_tiny_weights
 
 import fl_sim
@@ -46,12 +47,12 @@ def test_a_module_outside_the_policy_is_never_imported(sites, monkeypatch):
         "import fl_sim\nopen('imported', 'a').write('x')\nclass Own(fl_sim.Method): pass"
     )
 
-    def with_the_module_forgotten(self, ids, pull=type(sites).pull_messages):
+    def with_the_module_forgotten(self, ids, pull=LocalSites.pull_messages):
         sys.modules.pop("eager", None)
         Path("imported").write_text("")
         return pull(self, ids)
 
-    monkeypatch.setattr(type(sites), "pull_messages", with_the_module_forgotten)
+    monkeypatch.setattr(LocalSites, "pull_messages", with_the_module_forgotten)
     for site in "abc":
         sites.restrict(site, methods=["eager:Other"])
     assert "does not accept the method eager:Own" in refusal(sites, method="eager:Own")
@@ -59,13 +60,13 @@ def test_a_module_outside_the_policy_is_never_imported(sites, monkeypatch):
 
 
 def test_a_policy_also_holds_against_a_server_that_does_not_ask_first(sites, monkeypatch):
-    def after_joining(self, ids, pull=type(sites).pull_messages):
+    def after_joining(self, ids, pull=LocalSites.pull_messages):
         replies = pull(self, ids)
         if len(sent("b")) == 2:
             sites.restrict("b", methods=[])
         return replies
 
-    monkeypatch.setattr(type(sites), "pull_messages", after_joining)
+    monkeypatch.setattr(LocalSites, "pull_messages", after_joining)
     assert "policy does not accept" in sites.train()["left_out"][0]["reason"]
     assert not any(json.loads(line)["tensors"] for line in sent("b"))
 
@@ -134,12 +135,12 @@ def test_an_approval_is_for_one_run_and_nothing_leaves_before_it(sites):
 def test_a_callback_decides_and_one_that_fails_declines(sites, monkeypatch, approver, joins):
     asker = Asker(SiteState(Path("a")), approver)
 
-    def asking(self, ids, pull=type(sites).pull_messages):
+    def asking(self, ids, pull=LocalSites.pull_messages):
         replies = pull(self, ids)
         asker.ask_what_is_new()
         return replies
 
-    monkeypatch.setattr(type(sites), "pull_messages", asking)
+    monkeypatch.setattr(LocalSites, "pull_messages", asking)
     sites.restrict("a", approve=True)
     if joins:
         assert sites.train(site_timeout=60)["clients_scored"] == 3
