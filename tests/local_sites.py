@@ -43,7 +43,7 @@ class LocalSites(InlineGrid):
                 replies += super().pull_messages([identifier])
         return replies
 
-    def train(self, provisioned=tuple(NODES), **settings):
+    def train(self, provisioned=tuple(NODES), on_round=None, **settings):
         given = TINY | {"federation": "kit", "site_timeout": 0.01, "out": "run"} | settings
         transport = Sites(self, NODES)
         with borrowed_process():
@@ -52,4 +52,6 @@ class LocalSites(InlineGrid):
                 list(provisioned),
                 lambda kind, job: survey_sites(transport, kind, job),
             )
-            return conduct(prepared, lambda folder, _: play_out(folder, transport), lambda _: None)
+            return conduct(
+                prepared, lambda folder, _: play_out(folder, transport, on_round), lambda _: None
+            )

@@ -16,7 +16,6 @@ import fl_sim
 from fl_sim.aggregation.registry import AGGREGATORS
 from fl_sim.aggregation.uploads import Uploads
 from fl_sim.engines.inline import InlineGrid
-from fl_sim.privacy import transforms
 from fl_sim.protocol.messages import detached_message
 from fl_sim.runs.folder import RunFolder
 
@@ -252,24 +251,6 @@ def test_a_broken_rule_is_named_and_commits_nothing(tiny, fault, cause):
 
 def test_a_robust_rule_with_too_few_clients_says_that_it_guards_nothing(tiny):
     assert "drops none of 3" in fl_sim.run(**tiny, aggregator="trimmed-mean")["warnings"][0]
-
-
-def test_paired_transforms_act_on_each_upload_and_on_the_sum(tiny, traffic, monkeypatch):
-    class Shifted(transforms.Transform):
-        def on_upload(self, upload, received, client, turn):
-            return {name: tensor + np.float32(turn.round) for name, tensor in upload.items()}
-
-        def on_sum(self, mean, shared, clients, turn):
-            return {name: tensor - turn.round for name, tensor in mean.items()}
-
-    settings = tiny | {"optimizer": "sgd"}
-    fl_sim.run(**settings | {"out": "plain"})
-    monkeypatch.setattr(transforms, "TRANSFORMS", [lambda job: Shifted()])
-    fl_sim.run(**settings)
-    sent = [one.up["c00"]["cls_token"] for one in traffic if one.kind == "train"]
-    np.testing.assert_allclose(sent[3] - sent[1], 2, atol=1e-5)
-    for name, tensor in shared("plain").items():
-        np.testing.assert_allclose(shared("run")[name], tensor, atol=1e-5)
 
 
 class Misspelt(fl_sim.Aggregator):

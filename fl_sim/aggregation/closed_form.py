@@ -4,7 +4,7 @@ Tensors are named within the model's part `closed_form`. A head has its bias as 
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field
@@ -14,7 +14,6 @@ from fl_sim.settings.fields import Settings
 from fl_sim.settings.values import Positive, Real
 
 PART = "closed_form"
-SENT = {"statistics": ("products", "sums", "counts"), "losses": ("losses",)}
 
 _SHRINKAGES = (0.01, 0.03, 0.1, 0.2, 0.3, 0.5, 0.7, 0.9)
 _TEMPERATURES = tuple(2 ** (step / 2) for step in range(-10, 17))
@@ -34,6 +33,11 @@ class HeadRule:
     """By default the federation's, or none under balanced `class-weights`."""
     smoothing: Positive | None = None
     """The images that a client's own prior adds to each class."""
+
+    sent: ClassVar[dict[str, tuple[str, ...]]] = {
+        "statistics": ("products", "sums", "counts"),
+        "losses": ("losses",),
+    }
 
     @classmethod
     def of(cls, settings: Settings) -> Self:

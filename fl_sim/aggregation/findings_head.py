@@ -8,21 +8,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from fl_sim.aggregation.closed_form import NEVER, HeadRule, is_learned
-from fl_sim.basics.errors import InputError
+from fl_sim.aggregation.private_ridge import PrivateRidge
 from fl_sim.basics.tensor_files import Tensors
 from fl_sim.settings.fields import Settings
 
 
 def head_rule(settings: Settings) -> HeadRule:
+    if settings.epsilon:
+        return PrivateRidge.of(settings)
     return (FindingsRule if settings.is_multi_label else HeadRule).of(settings)
 
 
 @dataclass(frozen=True)
 class FindingsRule(HeadRule):
-    def __post_init__(self) -> None:
-        if self.rule == "ridge":
-            raise InputError("rule=ridge is for one class to an image, not for task multi-label.")
-
     def shapes(self, classes: int, width: int) -> dict[str, tuple[int, ...]]:
         summed = {"sums": (classes + 1, width), "counts": (classes + 1,)}
         return super().shapes(classes, width) | summed

@@ -31,11 +31,10 @@ class Uploads:
         weights: Mapping[str, int],
         load: Callable[[str], Tensors],
         population: int,
-        on_sum: Callable[[Tensors], Tensors] = dict,
     ) -> None:
         self.population = population
         """The number of all the run's clients, sampled or not."""
-        self._shared, self._load, self._on_sum = shared, load, on_sum
+        self._shared, self._load = shared, load
         self._weights = dict(sorted(weights.items()))
 
     def __len__(self) -> int:
@@ -63,7 +62,7 @@ class Uploads:
         for start in range(0, len(clients), _CLIENTS_AT_ONCE):
             group = clients[start : start + _CLIENTS_AT_ONCE]
             on_all_cores(partial(add, {one: self._load(one) for one in group}), self._shared)
-        return dict(self._on_sum({name: sums[name] for name in self._shared}))
+        return {name: sums[name] for name in self._shared}
 
     def stacks(self) -> Iterator[tuple[str, np.ndarray]]:
         """Each tensor's name, and every client's value of it along a new first axis."""

@@ -21,7 +21,7 @@ from fl_sim.basics.errors import InputError, RunError, suggestion
 from fl_sim.basics.terminal import show_log
 from fl_sim.cli.exporting import export, onboard, predict
 from fl_sim.cli.federating import provision, serve, site
-from fl_sim.cli.overseeing import approve, clean, status, stop
+from fl_sim.cli.overseeing import approve, clean, pin, status, stop
 from fl_sim.cli.parsing import Action, Command
 from fl_sim.cli.training import compare, data, report, run, sweep
 
@@ -44,6 +44,7 @@ EXAMPLES: dict[Action, str] = {
     status: "fl-sim status kits/server",
     stop: "fl-sim stop kits/server",
     approve: "fl-sim approve kits/oslo 5f3a9c1e",
+    pin: "fl-sim pin kits/oslo bergen=FINGERPRINT tromso=FINGERPRINT",
     clean: "fl-sim clean kits/oslo",
 }
 

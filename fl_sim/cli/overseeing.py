@@ -8,7 +8,7 @@ import typer
 
 from fl_sim.basics.errors import InputError
 from fl_sim.basics.terminal import aligned, printable
-from fl_sim.cli.parsing import absolute_path, path_argument, with_settings
+from fl_sim.cli.parsing import absolute_path, path_argument, path_option, with_settings
 from fl_sim.client.site_state import SiteState
 from fl_sim.deployment.kits import ServerKit, SiteKit, is_server_kit, site_state_in
 from fl_sim.settings.fields import RawSettings, validate
@@ -61,6 +61,31 @@ def approve(
 
     Approvals(_state_in(kit)).answer(request.strip().lower(), not decline)
     print("declined" if decline else "approved")
+
+
+def pin(
+    kit: Annotated[Path, path_argument("KIT", _SITE)],
+    sites: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[NAME=FINGERPRINT ...]", help="all the other sites, or all"),
+    ] = None,
+    state: Annotated[Path | None, path_option("as `fl-sim site` is given it")] = None,
+    replace: Annotated[bool, typer.Option("--replace", help="drop another pinned set")] = False,
+) -> None:
+    """Show this site's fingerprint, or confirm the other sites', for secure aggregation."""
+    from fl_sim.deployment.status import describe_keys
+
+    if held := None if state else site_state_in(kit):
+        keys = held.keyring(held.read_about()["name"])
+    else:
+        keys = SiteState(state or SiteKit(kit).default_state).keyring(SiteKit(kit).name)
+    pairs = [[part.strip() for part in word.strip(" ,;").partition("=")] for word in sites or ()]
+    for name, equals, _ in pairs:
+        if not (name and equals) or [other for other, *_ in pairs].count(name) > 1:
+            raise InputError(f"give each site once, as NAME=FINGERPRINT with no spaces: '{name}'.")
+    if pairs:
+        keys.pin({name: fingerprint for name, _, fingerprint in pairs}, replace)
+    print(printable(describe_keys(keys)))
 
 
 @with_settings(["cache_dir"])

@@ -6,14 +6,14 @@ import numpy as np
 
 from fl_sim.basics.errors import InputError, suggestion
 from fl_sim.client.policy import Policy, RefusalError
-from fl_sim.data.selections import ClientData
+from fl_sim.data.selections import ClientData, training_patients
 from fl_sim.methods.registry import METHODS, methods
 from fl_sim.models.factory import MINI, timm_config
 from fl_sim.models.own_network import is_own
+from fl_sim.privacy.conditions import require_sound_settings
 from fl_sim.protocol.plan import Evaluation, Job
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.values import is_pickle, is_weights_file, is_weights_path
-from fl_sim.training.closed_form import starts_in_closed_form
 from fl_sim.training.fingerprints import argument_files
 
 
@@ -38,6 +38,9 @@ def refuse_servers_code(settings: Settings) -> None:
 
 def admit(job: Job, policy: Policy) -> None:
     policy.require_method(job.settings.method)  # first, since making a method imports it
+    require_sound_settings(job.settings)
+    if job.settings.clients != len(job.clients) or (job.settings.scope == "pooled"):
+        raise InputError("the run's settings contradict its sites.")  # they size shared noise
     for weights, model in methods.create(job.settings, job.method_root)._weight_sources(job):
         if is_weights_path(weights) and not is_weights_file(weights):
             raise InputError(f"this site loads only safetensors files, and was told '{weights}'.")
@@ -51,13 +54,18 @@ def require_counts(data: ClientData, job: Job, policy: Policy) -> None:
     """Those that the run cannot do without."""
     least = f"reports no count below {policy.min_count}"
     for split, images in data.items():
-        if not policy.allows_counts([len(images)]):
+        patients = training_patients(data) if split == "train" and job.settings.epsilon else 0
+        if not policy.allows_counts([len(images), patients]):
             raise RefusalError(
                 f"{least}, and its {split} split is smaller. Choose another `test-fraction`, "
                 "`val-fraction` or `subset`."
             )
-    sends_classes = starts_in_closed_form(job.settings) and job.settings.scope == "federated"
-    if sends_classes and not policy.allows_counts(_class_counts(data, job.classes)):
+    sends_classes = job.settings.starts_in_closed_form and job.settings.scope == "federated"
+    if (
+        sends_classes
+        and not job.settings.epsilon
+        and not policy.allows_counts(_class_counts(data, job.classes))
+    ):
         raise RefusalError(
             f"{least}, and a closed-form head sends each class's count and sum of features. "
             "One of its classes has fewer training images."

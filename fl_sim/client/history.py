@@ -18,6 +18,7 @@ CATCHING_UP = "To bring it up to date, repeat the run's command while the site i
 class PastRun:
     id: str
     has_model: bool = False
+    has_uploaded: bool = False
     finished: bool = False
     """Whether the last that the site heard of it was its end."""
     last_round: int = 0
@@ -47,6 +48,7 @@ def past_runs(state: SiteState, begun: str = "") -> list[PastRun]:
             run = runs.pop(entry["run"], None) or PastRun(entry["run"])
             run.finished, heard = entry["kind"] == "finish", entry["round"] or 0
             run.last_round = heard if run.finished else max(run.last_round, heard)
+            run.has_uploaded |= bool(entry["tensors"])
             runs[run.id] = run
     return [*runs.values(), *[PastRun(begun)] * bool(begun and begun not in runs)]
 
@@ -84,5 +86,5 @@ def _entries(state: SiteState) -> list[dict[str, Any]]:
         for line in file:
             with suppress(ValueError, KeyError, TypeError):  # cut off by a crash
                 entry = json.loads(line.strip(b"\0"))
-                entries.append({key: entry[key] for key in ("run", "round", "kind")})
+                entries.append({key: entry[key] for key in ("run", "round", "kind", "tensors")})
     return entries

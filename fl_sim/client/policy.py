@@ -1,5 +1,6 @@
 """What a site accepts, whatever the server asks. A key that is left out restricts nothing."""
 
+import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,9 +8,12 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from fl_sim.basics.errors import InputError, listing, suggestion
+from fl_sim.privacy.conditions import TUNED_WITHOUT_NOISE
+from fl_sim.privacy.ledger import MOST_DELTA, ROUNDING
+from fl_sim.settings.fields import Settings
 from fl_sim.settings.files import read_toml
 from fl_sim.settings.spelling import dashed, describe_invalid, underscored
-from fl_sim.settings.values import Count, is_weights_file
+from fl_sim.settings.values import Count, Positive, is_weights_file
 
 
 class RefusalError(InputError):
@@ -36,6 +40,8 @@ class Policy(BaseModel):
     weights: Accepted | None = None
     approve: bool = False
     min_count: Count = 1
+    epsilon: Positive | None = None
+    secure_aggregation: bool = False
 
     def require_method(self, method: str) -> None:
         if self.methods is not None and method not in self.methods:
@@ -46,6 +52,28 @@ class Policy(BaseModel):
         if self.weights is not None and not {*map(_short, spellings)} & {*self.weights}:
             raise RefusalError(
                 f"does not accept the weights {_short(spellings[-1])}. {_choices(self.weights)}"
+            )
+
+    def require_privacy(self, settings: Settings, spent: float) -> None:
+        """`spent` is the epsilon of the site's other runs."""
+        if self.secure_aggregation and settings.scope != "alone" and not settings.is_masked:
+            raise RefusalError("insists on `secure-aggregation`.")
+        if self.epsilon is None:
+            return
+        allows = f"allows an epsilon of {self.epsilon:g} over all runs"
+        if not settings.epsilon:
+            raise RefusalError(f"{allows}, and this run has no `epsilon`.")
+        if settings.delta > MOST_DELTA:
+            raise RefusalError(f"{allows}, each with a `delta` of at most {MOST_DELTA:g}.")
+        if settings.method in TUNED_WITHOUT_NOISE:
+            raise RefusalError(
+                f"{allows}, and {settings.method} sends the scores of a model that is fine-tuned "
+                "without noise."
+            )
+        if spent + settings.epsilon > self.epsilon + ROUNDING:
+            left = math.floor(100 * max(0, self.epsilon - spent + ROUNDING)) / 100
+            raise RefusalError(
+                f"{allows}. {left:g} is left, and this run asks {settings.epsilon:g}."
             )
 
     def allows_counts(self, counts: Iterable[int]) -> bool:

@@ -3,6 +3,7 @@
 import logging
 import math
 import socket
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,11 +13,11 @@ from fl_sim.basics.errors import InputError, MachineError
 from fl_sim.basics.tensor_files import Tensors, save_transient
 from fl_sim.client.approvals import UndecidedError
 from fl_sim.client.state_store import StateStore
-from fl_sim.client.storage import Storage
+from fl_sim.client.storage import Storage, Trained
 from fl_sim.methods.registry import workbench
 from fl_sim.models.devices import choose_device, device_name, is_out_of_memory, peak_memory
-from fl_sim.privacy.transforms import transform_upload
-from fl_sim.protocol.checks import NotFiniteError, check_shapes, check_tensors
+from fl_sim.privacy.masks import masked, occasion
+from fl_sim.protocol.checks import NotFiniteError, check_finite, check_shapes, check_tensors
 from fl_sim.protocol.messages import Report, Task, reply_content
 from fl_sim.protocol.plan import Job, Turn
 from fl_sim.protocol.shared_folder import PREDICTION_PREFIXES, PREDICTIONS
@@ -90,8 +91,11 @@ def _serve(task: Task, client: str, shared: Tensors, storage: Storage) -> tuple[
     versions = task.versions[client], *task.kept.get(client, ())
     if task.kind == "finish":
         store.keep_only(*versions)
+        storage.finished()
         return Report(client=client), {}
     storage.admit()
+    if task.kind == "offer":
+        return Report(client=client, survey=storage.offer()), {}
     if task.kind in ("describe", "join"):
         survey = storage.survey(warm_bench(storage.job) if task.kind == "join" else None)
         return Report(client=client, survey=survey), {}
@@ -106,27 +110,36 @@ def _serve(task: Task, client: str, shared: Tensors, storage: Storage) -> tuple[
     bench.load(shared, private)
     if task.kind == "train":
         store.keep_only(*versions)
-        report, upload = _train(bench, client, task.turn, storage, store)
-        return report, transform_upload(storage.job, upload, shared, client, task.turn)
+        work = partial(_train, bench, client, task.turn, storage, shared)
+        trained = storage.release(bench, client, shared, work)
+        if trained.private and bench.job.stores_state(bench.phases[task.turn.phase].solves):
+            store.save(task.turn.round, trained.private)
+        return trained.report, trained.upload
     report = _evaluate(bench, client, task.turn, storage)
     storage.evaluated(task, shared, private)
     return report, {}
 
 
 def _train(
-    bench: Workbench, client: str, turn: Turn, storage: Storage, store: StateStore
-) -> tuple[Report, Tensors]:
-    loss = bench.train(client, turn, storage.data(client))._mean_loss()
+    bench: Workbench, client: str, turn: Turn, storage: Storage, received: Tensors, secret: bytes
+) -> Trained:
+    settings, data, phase = bench.job.settings, storage.data(client), bench.phases[turn.phase]
+    secrets = storage.pair_secrets(client) if settings.is_masked else None
+    loss = bench.train(client, turn, data, secret)._mean_loss()
     if loss is not None and not math.isfinite(loss):
         raise FloatingPointError("its loss is NaN or infinite; a lower `lr` may help")
     private = bench.read(bench.names("private"))
-    upload = bench.read(bench.sent_by(client, bench.phases[turn.phase]))
+    upload = bench.read(bench.sent_by(client, phase))
     check_tensors(private, private, bench.specs)
     check_shapes(upload, upload, bench.specs)  # a reshaped tensor would spoil the next client
-    if private and bench.job.stores_state(bench.phases[turn.phase].solves):
-        store.save(turn.round, private)
-    memory = peak_memory(bench.device)
-    return Report(client=client, loss=loss, peak_memory=memory, repeatable=bench.repeatable), upload
+    if secrets is not None:
+        check_finite(upload)  # the server no longer can
+        weight = 1 if phase.solves else len(data["train"])
+        on = occasion(bench.job.run_id, turn.round, received)
+        upload = masked(upload, received, weight, client, secrets, on)
+    memory = 0 if settings.epsilon else peak_memory(bench.device)  # it follows the batches drawn
+    report = Report(client=client, loss=loss, peak_memory=memory, repeatable=bench.repeatable)
+    return Trained(report, upload, private)
 
 
 def _evaluate(bench: Workbench, client: str, turn: Turn, storage: Storage) -> Report:

@@ -10,6 +10,8 @@ from fl_sim.basics.errors import InputError
 from fl_sim.basics.files import make_private, read_versioned, write_json, writing
 from fl_sim.basics.names import file_name
 from fl_sim.client.policy import Policy, read_policy
+from fl_sim.privacy.keys import Keyring
+from fl_sim.privacy.ledger import Ledger
 from fl_sim.settings.fields import RawSettings, validate
 
 SITE_STATE_FORMAT = 1
@@ -28,6 +30,13 @@ class SiteState:
     @property
     def sent_file(self) -> Path:
         return self.path / "sent.jsonl"
+
+    @property
+    def ledger(self) -> Ledger:
+        return Ledger(self.path / "ledger.json")
+
+    def keyring(self, name: str) -> Keyring:
+        return Keyring(self.path / "keys", name)
 
     def read_about(self) -> dict[str, Any]:
         return read_versioned(self.about_file, SITE_STATE_FORMAT)

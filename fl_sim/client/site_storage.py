@@ -12,14 +12,24 @@ from fl_sim.client.admission import admit, refuse_servers_code, require_counts, 
 from fl_sim.client.approvals import Approvals
 from fl_sim.client.disclosure import describe_run, outline_tensors
 from fl_sim.client.history import SNAPSHOT
+from fl_sim.client.releases import Releases
 from fl_sim.client.site_state import SiteState
-from fl_sim.client.storage import Storage
+from fl_sim.client.storage import Storage, Trained, Work
 from fl_sim.data.cache import ImageCache
 from fl_sim.data.checks import grey_span
 from fl_sim.data.layout_doubts import CLASSES_LIKE_PATIENTS
 from fl_sim.data.partitions.dealing import partition_site
-from fl_sim.data.selections import ClientData, count, load_selections, save_selections, select
+from fl_sim.data.selections import (
+    ClientData,
+    count_for,
+    load_selections,
+    save_selections,
+    select,
+    training_patients,
+)
 from fl_sim.methods.registry import methods
+from fl_sim.privacy.ledger import Account
+from fl_sim.privacy.streams import KEY_BYTES
 from fl_sim.protocol.messages import Report, Survey, Task
 from fl_sim.protocol.plan import Evaluation, Job
 from fl_sim.protocol.wires import FlatWire, Wire
@@ -97,6 +107,8 @@ class SiteStorage(Storage):
         if list(task.versions) != [self._name]:
             raise InputError(f"the site '{self._name}' was given a task for {list(task.versions)}.")
         self.wire = Wire() if task.wire == "named" else FlatWire()
+        self._keys = state.keyring(self._name)
+        self._releases = Releases(self.folder(self._name), state.ledger)
         self._kept_error = self._announcement = ""
 
     @cached_property
@@ -119,11 +131,38 @@ class SiteStorage(Storage):
     def admit(self) -> None:
         job, policy = self.job, self._policy
         admit(job, policy)
+        with self._errors_kept_here("ledger"):
+            spent = self._state.ledger.spent(apart_from=job.run_id) if job.settings.epsilon else 0
+        policy.require_privacy(job.settings, spent)
+        if job.settings.is_masked:
+            self._keys.require_pinned_set(job)
         if policy.approve:
             Approvals(self._state).require(
                 self._task.job, lambda: describe_run(self._task.job, outline_tensors(job), policy)
             )
         require_same_method(job, self.folder(self._name))
+
+    def offer(self) -> Survey:
+        return Survey(offer=self._keys.offer(self._task.job, self.folder(self._name)))
+
+    def pair_secrets(self, client: str) -> dict[str, bytes]:
+        return self._keys.secrets(self._task.job, self.folder(client), self._task.offers)
+
+    def release(self, bench: Workbench, client: str, received: Tensors, work: Work) -> Trained:
+        settings, turn = self.job.settings, self._task.turn
+        if not (settings.epsilon or settings.is_masked):
+            return work(b"")
+
+        def price(release: str) -> Account:
+            assert turn is not None
+            cost = bench.noising(client, turn, self._data, bytes(KEY_BYTES)).cost
+            unit = "patient" if training_patients(self._data) else "image"
+            return self._state.ledger.priced(self.job.run_id, release, unit, cost, settings)
+
+        return self._releases.once(self._task, received, work, price if settings.epsilon else None)
+
+    def finished(self) -> None:
+        self._releases.forget()
 
     def survey(self, bench: Workbench | None) -> Survey:
         with self._errors_kept_here():
@@ -134,24 +173,28 @@ class SiteStorage(Storage):
             data = split_site(self.job, self._name)
         require_counts(data, self.job, self._policy)
         self._announcement = describe_run(self._task.job, bench.specs, self._policy)
+        is_noised, most = self.job.settings.epsilon, self._policy.epsilon
         return Survey(
             classes=tuple(data["train"].cache.classes),
-            holding=count(data),
-            grey_span=grey_span(data),
-            images=fingerprint(data),
+            holding=count_for(data, self.job.settings),
+            grey_span=Survey().grey_span if is_noised else grey_span(data),
+            images=self._keys.keyed_hash(fingerprint(data)) if is_noised else fingerprint(data),
+            epsilon_left=most and most - self._state.ledger.spent(),
             layout=specs_digest(bench.specs),
             weights=weights_fingerprint(bench.method, self.job),
             code=methods.code(self.job.settings, self.job.method_root),
         )
 
     @contextmanager
-    def _errors_kept_here(self) -> Iterator[None]:
+    def _errors_kept_here(self, what: str = "data") -> Iterator[None]:
         """An error about the data names files and groups, which can be patients."""
         try:
             yield
         except InputError as error:
             self._kept_error = str(error)
-            raise InputError("its data has a problem, which `fl-sim site` shows there.") from error
+            raise InputError(
+                f"its {what} has a problem, which `fl-sim site` shows there."
+            ) from error
 
     def evaluated(self, task: Task, shared: Tensors, private: Tensors) -> None:
         assert task.turn is not None

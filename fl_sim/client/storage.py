@@ -1,7 +1,9 @@
 """Where a client's images and state are."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
@@ -12,11 +14,23 @@ from fl_sim.basics.tensor_files import Tensors
 from fl_sim.data.listing import file_stamp
 from fl_sim.data.selections import ClientData, for_evaluation, load_selections
 from fl_sim.methods.registry import methods
+from fl_sim.privacy.streams import simulated_secret
 from fl_sim.protocol.messages import Report, Survey, Task
 from fl_sim.protocol.plan import Evaluation, Job
 from fl_sim.protocol.shared_folder import SharedFolder
 from fl_sim.protocol.wires import FileWire, Wire
 from fl_sim.training.workbench import Workbench
+
+
+@dataclass(frozen=True)
+class Trained:
+    report: Report
+    upload: Tensors
+    private: Tensors
+
+
+Work = Callable[[bytes], Trained]
+"""A round's training, from the secret of its noise."""
 
 
 class Storage(ABC):
@@ -39,9 +53,24 @@ class Storage(ABC):
     def admit(self) -> None:
         """Raise if the job may not be done here, or not with the code that it began with."""
 
+    @abstractmethod
+    def release(self, bench: Workbench, client: str, received: Tensors, work: Work) -> Trained:
+        """Have the work done, unless its result is known or may not leave."""
+
+    @abstractmethod
+    def pair_secrets(self, client: str) -> dict[str, bytes]:
+        """What the client shares with each other one, for its masks."""
+
+    def finished(self) -> None:  # noqa: B027
+        """Told that the run is over."""
+
     def claim(self, task: Task, client: str) -> bool:
         """Whether this process is the one to serve the client."""
         return True
+
+    def offer(self) -> Survey | None:
+        """A real site's key for this run's masks."""
+        return None
 
     def check(self) -> None:  # noqa: B027
         """Raise now if the client's work would fail later."""
@@ -66,7 +95,7 @@ class SimulatedStorage(Storage):
 
     def __init__(self, task: Task) -> None:
         self._run = SharedFolder(Path(task.folder))
-        self._job = task.job
+        self._job, self._round = task.job, task.turn.round if task.turn else 0
         self.wire = FileWire(self._run.exchange) if task.wire == "file" else Wire()
 
     @property
@@ -98,6 +127,16 @@ class SimulatedStorage(Storage):
             mark.touch(exist_ok=False)
             return True
         return False
+
+    def release(self, bench: Workbench, client: str, received: Tensors, work: Work) -> Trained:
+        return work(simulated_secret(self.job.settings.seed, "noise", client, self._round))
+
+    def pair_secrets(self, client: str) -> dict[str, bytes]:
+        return {
+            other: simulated_secret(self.job.settings.seed, "pair", *sorted([client, other]))
+            for other in self.job.clients
+            if other != client
+        }
 
     def check(self) -> None:
         _require_visible(self._run.split_file, "out")

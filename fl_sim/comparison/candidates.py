@@ -54,15 +54,19 @@ def candidates(given: RawSettings) -> Sweep:
     """What was given overrides every candidate's own settings, and a `method` joins the list."""
     _refuse_what_is_compared(given)
     common = {key: one for key, one in given.items() if key not in ("method", "method_args", "out")}
-    base = _recipe(given)
+    is_noised = validate(given).epsilon is not None
+    base = _recipe(given) | ({"class_weights": "none"} if is_noised else {})
     settings = resolve(validate(merge(base, common, {"method": "fedavg"})))
     with torch.device("meta"):
         side = fixed_side(settings) or MINI_MOST_SIDE
         network = create_network(settings.model, settings.model_args, 2, side)
     entries = [_HEAD] if settings.weights else []
     # A prior moves all of a site's scores alike, so it cannot change the site's AUC.
-    entries += [_OWN_PRIOR] if settings.weights and settings.select_by != "auc" else []
-    entries += _TRAINED[bool(settings.weights), isinstance(network, VisionTransformer)]
+    has_prior = settings.weights and settings.select_by != "auc" and not is_noised
+    entries += [_OWN_PRIOR] if has_prior else []
+    is_vit = isinstance(network, VisionTransformer)
+    if is_vit or not (is_noised and entries):  # under noise, only a ViT's body can be trained
+        entries += _TRAINED[bool(settings.weights), is_vit]
     if "method" in given and given["method"] not in (entry.method for entry in entries):
         entries.append(_Entry(given["method"]))
     cells = []

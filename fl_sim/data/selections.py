@@ -13,6 +13,7 @@ from fl_sim.basics.tensor_files import load_tensors, save_tensors
 from fl_sim.data.cache import ImageCache
 from fl_sim.data.partitions.samples import ClientSplit
 from fl_sim.protocol.plan import POOL, Holding
+from fl_sim.settings.fields import Settings
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,16 @@ def count(data: ClientData, classes: Sequence[str] = ()) -> Holding:
     return Holding.model_validate(
         {**sizes, "class_counts": dict(zip(values.tolist(), counts.tolist(), strict=True))}
     )
+
+
+def training_patients(data: ClientData) -> int:
+    """0 if the data has no `group`."""
+    return len(np.unique(data["train"].patients())) * ("group" in data["train"].cache.columns)
+
+
+def count_for(data: ClientData, settings: Settings, classes: Sequence[str] = ()) -> Holding:
+    patients = training_patients(data) if settings.epsilon else 0
+    return count(data, classes).model_copy(update={"n_patients": patients})
 
 
 def save_selections(path: Path, clients: dict[str, ClientData]) -> None:

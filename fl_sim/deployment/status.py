@@ -4,7 +4,7 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
-from fl_sim.basics.errors import InputError
+from fl_sim.basics.errors import InputError, listing
 from fl_sim.basics.files import read_json
 from fl_sim.basics.locks import is_held
 from fl_sim.basics.terminal import aligned
@@ -14,6 +14,7 @@ from fl_sim.client.site_state import SiteState
 from fl_sim.deployment import launches
 from fl_sim.deployment.desk import Desk, Work
 from fl_sim.deployment.kits import ServerKit
+from fl_sim.privacy.keys import Keyring
 from fl_sim.settings.layers import shown
 
 
@@ -54,12 +55,23 @@ def site_status(state: SiteState) -> str:
         f"site {state.read_about()['name']}: {how if is_running else 'not running'}\n"
         f"policy: {shown(state.read_policy().as_written()) or 'none'}"
     ]
-    work = desk.work() if is_running else None
+    work, accounts = desk.work() if is_running else None, state.ledger.accounts()
+    runs = past_runs(state, work.run if work else "")
+    lines[0] += (
+        f"\n{_spending(state, runs)}\n{describe_keys(state.keyring(state.read_about()['name']))}"
+    )
+    spent = {run: f"{one.epsilon:.3g}" for run, one in accounts.items()}
     rows = [
-        [run.id, run.last_round, _stage(run, work), "yes" if run.has_model else "no"]
-        for run in reversed(past_runs(state, work.run if work else ""))
+        [
+            run.id,
+            run.last_round,
+            _stage(run, work),
+            "yes" if run.has_model else "no",
+            spent.get(run.id, "-"),
+        ]
+        for run in reversed(runs)
     ]
-    header = ["run", "round", "state", "model here"]
+    header = ["run", "round", "state", "model here", "epsilon"]
     lines.append(aligned([header, *rows], numbers=False) if rows else "no runs yet")
     lines += [
         f"waiting for approval: {request['summary']}\n"
@@ -73,3 +85,22 @@ def _stage(run: PastRun, work: Work | None) -> str:
     if work and work.run == run.id and work.kind != "finish":
         return "running"
     return "finished" if run.finished else "unfinished"
+
+
+def _spending(state: SiteState, runs: list[PastRun]) -> str:
+    accounts, most = state.ledger.accounts(), state.read_policy().epsilon
+    units = " or ".join(sorted({one.unit for one in accounts.values()}))
+    delta = sum(one.delta for one in accounts.values())
+    text = f"privacy spent: epsilon {state.ledger.spent():.3g}" + (f" of {most:g}" if most else "")
+    text += f", delta {delta:g}, for each {units}" * bool(accounts)
+    plain = sum(run.has_uploaded and run.id not in accounts for run in runs)
+    return text + f"; beside {plain} run{'s' * (plain > 1)} with no noise, and no guarantee" * bool(
+        plain
+    )
+
+
+def describe_keys(keys: Keyring) -> str:
+    return (
+        f"this site's fingerprint: {shlex.quote(keys.name)}={keys.fingerprint}\n"
+        f"pinned sites: {listing(keys.pins(), most=100) or 'none'}"
+    )

@@ -19,6 +19,7 @@ _CUDA_CONTEXT_BYTES = 2**30
 _MOST_WORKERS_PER_GPU = 8
 _LIBRARY_BYTES = 3 * 2**28
 _SERVER_BYTES = 2**31  # the launcher, Flower and Ray
+_BY_IMAGE_BYTES = 2**30
 _HELD_COPIES = 2  # the model and its initial values
 _TRAINING_COPIES = 4  # gradients, Adam's two moments, and the upload
 
@@ -82,6 +83,8 @@ def worker_bytes(plan: Plan) -> int:
     batch = min(plan.settings.batch_size, max(map(plan.training_images, plan.holdings)))
     if plan.device == "cuda":
         return _CUDA_CONTEXT_BYTES + _LIBRARY_BYTES + held
+    if plan.settings.epsilon:  # a drawn batch can be larger, and each image has its own gradient
+        batch, trained = 2 * batch, trained + min(batch * trained, _BY_IMAGE_BYTES)
     return _LIBRARY_BYTES + held + trained + batch * plan.activation_bytes
 
 
@@ -101,8 +104,10 @@ def _measure_peak_bytes(job: Job, client: str, data: ClientData) -> int:
     brief = job.settings.model_copy(update={"local_epochs": 1, "compile": False})
     torch.cuda.reset_peak_memory_stats()
     try:
-        bench = workbench(job.model_copy(update={"settings": brief}), torch.device("cuda"))
-        bench.train(client, Turn(round=1, phase=list(bench.phases)[-1]), few)
+        bench = workbench(
+            job.model_copy(update={"settings": brief, "noise": {client: 1}}), torch.device("cuda")
+        )
+        bench.train(client, Turn(round=1, phase=list(bench.phases)[-1]), few, bytes(32))
         del bench
         return torch.cuda.max_memory_reserved()
     except torch.OutOfMemoryError as error:

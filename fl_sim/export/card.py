@@ -11,12 +11,15 @@ _LIMITS = (
     "own images before you rely on it.",
     "It answers for every image, and cannot tell that an image is of another kind.",
     "Its probabilities follow how common the classes were in training.",
-    "Weights can reveal something of the training images. No privacy guarantee is claimed.",
+)
+_NO_PRIVACY = (
+    "Weights can reveal something of the training images. No privacy guarantee is claimed."
 )
 
 
 def model_card(about: Description, onnx_error: float | None) -> str:
     facts, point = about.facts, about.operating_point
+    privacy = facts.privacy if facts else ""
     tables = [_origin(about, facts)]
     if facts and facts.scores:
         tables.append(headline_table("Scores on test images", {facts.scored_on: facts.scores}))
@@ -37,7 +40,7 @@ def model_card(about: Description, onnx_error: float | None) -> str:
         "\n".join(steps),
         *([] if onnx_error is None else [_onnx(about, onnx_error)]),
         "## Limits",
-        "\n".join(f"- {limit}" for limit in _LIMITS),
+        "\n".join(f"- {limit}" for limit in (*_LIMITS, markdown_text(privacy) or _NO_PRIVACY)),
     ]
     return "\n\n".join(blocks) + "\n"
 

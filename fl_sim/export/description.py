@@ -44,6 +44,8 @@ class Facts(Record):
     """Of whoever it was scored on."""
     scored_on: str
     scores: Assessment | None
+    privacy: str = ""
+    """The guarantee that holds for this model, if one does."""
 
 
 class Description(Origin):

@@ -120,7 +120,9 @@ def run_model(folder: RunFolder, client: str | None, wanted: Wanted | None = Non
         ):
             data = _decode_again(plan, client)
         was_scored = not bench.phases[turn.phase].personalize or plan.settings.scope == "pooled"
-        results = in_run(folder, state, client, was_scored).described(plan.job, wanted)
+        is_tuned = bench.phases[turn.phase].personalize and (client != SERVER or was_scored)
+        unit = "" if is_tuned else plan.privacy_unit
+        results = in_run(folder, state, client, was_scored).described(plan.job, wanted, unit)
         return personalized(
             bench, client, turn, {**received, **private}, data, plan.stored_size, origin, results
         )
@@ -159,7 +161,12 @@ def site_model(
     require_same_method(job, folder)
     with bench_for(job, note["weights"]) as bench:
         data = site_data(job, name, folder) if bench.phases[turn.phase].personalize else {}
-        results = _on_site(folder, name, job, turn).described(job, wanted)
+        account = None if data else state.ledger.accounts().get(run.id)
+        on_sites = job.model_copy(
+            update={"settings": job.settings.model_copy(update={"federation": "sites"})}
+        )
+        unit = account.unit if account else ""
+        results = _on_site(folder, name, job, turn).described(on_sites, wanted, unit)
         return personalized(bench, name, turn, tensors, data, note["stored_size"], origin, results)
 
 

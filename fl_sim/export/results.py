@@ -9,6 +9,7 @@ from fl_sim.clinical.evaluation import assess
 from fl_sim.clinical.evidence import Evidence
 from fl_sim.clinical.thresholds import OperatingPoint, operating_point
 from fl_sim.export.description import Facts
+from fl_sim.privacy.statement import for_model_card
 from fl_sim.protocol.plan import SERVER, Holding, Job
 from fl_sim.runs.findings import findings_of, is_tallied, scored_of
 from fl_sim.runs.folder import RunFolder
@@ -34,8 +35,8 @@ class Results:
     test: Evidence | None = None
     validation: Evidence | None = None
 
-    def described(self, job: Job, wanted: Wanted | None) -> dict[str, Any]:
-        """As fields of a Description."""
+    def described(self, job: Job, wanted: Wanted | None, unit: str = "") -> dict[str, Any]:
+        """As fields of a Description. `unit` is empty if it was also trained without noise."""
         written = job.portable().settings.as_written()
         facts = Facts(
             training={key: shown(written[key]) for key in _TRAINING},
@@ -43,6 +44,7 @@ class Results:
             images=self.images.model_copy(update={"class_counts": {}}),
             scored_on=self.scored_on,
             scores=assess(self.test, job.classes) if self.test and is_tallied(job) else None,
+            privacy=for_model_card(job.settings, unit),
         )
         return {"facts": facts, "operating_point": wanted and self._point(job, wanted)}
 

@@ -5,7 +5,9 @@ from typing import Any, ClassVar
 from torch import nn
 
 from fl_sim.aggregation.closed_form import HeadRule
+from fl_sim.basics.errors import InputError
 from fl_sim.models.layers import body_names
+from fl_sim.settings.fields import Settings
 from fl_sim.training.method import SPEEDUPS, Method
 from fl_sim.training.phases import Outline, Phase
 
@@ -17,6 +19,10 @@ class ClosedForm(HeadRule, Method):
     allowed_speedups = SPEEDUPS
 
     _defaults: ClassVar[Mapping[str, Any]] = {"head_init": "closed-form"}
+
+    def _check(self, settings: Settings) -> None:
+        if self.rule == "ridge" and settings.is_multi_label and not settings.epsilon:
+            raise InputError("rule=ridge is for one class to an image, not for task multi-label.")
 
     def frozen(self, model: nn.Module) -> set[str]:
         return body_names(model)

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from fl_sim.models.layers import body_names, layer_names
+from fl_sim.settings.fields import Settings
 from fl_sim.settings.values import Count
 from fl_sim.training.method import SPEEDUPS, Method
 from fl_sim.training.trainer import Trainer
@@ -26,3 +27,6 @@ class FedRep(Method):
         else:
             trainer.fit(model, only=layer_names(model, "head"), epochs=self.head_epochs)
             trainer.fit(model, only=body_names(model))
+
+    def _passes(self, settings: Settings) -> int:
+        return settings.local_epochs + (0 if self.joint else self.head_epochs)

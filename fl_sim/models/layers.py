@@ -3,7 +3,18 @@
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
 
-from timm.layers import Attention, GluMlp, Mlp, PatchEmbed, RmsNorm, RmsNorm2d, SwiGLU
+from timm.layers import (
+    Attention,
+    DropBlock2d,
+    DropPath,
+    GluMlp,
+    Mlp,
+    PatchDropout,
+    PatchEmbed,
+    RmsNorm,
+    RmsNorm2d,
+    SwiGLU,
+)
 from torch import Tensor, nn
 
 from fl_sim.basics.errors import InputError, suggestion
@@ -28,6 +39,8 @@ _TYPES: dict[str, tuple[type[nn.Module], ...]] = {
 KINDS = (*_TYPES, "position", "final-norm", "head")
 CLASSIFIER_NAME = "classifier_name"
 """The attribute in which a user's own network is told which of its layers that is."""
+HOOKED = "gives_gradients_by_image"
+"""The attribute that marks a layer whose `forward` no speed-up may bypass for now."""
 
 
 def layer_names(model: nn.Module, *kinds: str) -> set[str]:
@@ -73,6 +86,14 @@ def classifier(model: nn.Module) -> nn.Module:
     if others:
         raise InputError("it needs a network with one classifier, and this one has two.")
     return head
+
+
+def has_random_layers(model: nn.Module) -> bool:
+    return any(
+        isinstance(module, DropPath | DropBlock2d | PatchDropout)
+        or (isinstance(module, nn.Dropout) and module.p)
+        for module in model.modules()
+    )
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:

@@ -1,1 +1,1 @@
-"""Internal: what is done to an upload before it leaves its client."""
+"""Internal: noise and its accounting, masks and their keys. None of it needs a model."""

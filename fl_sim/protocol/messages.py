@@ -11,7 +11,7 @@ from pydantic import Field, TypeAdapter
 from fl_sim import __version__
 from fl_sim.basics import limits
 from fl_sim.basics.errors import InputError
-from fl_sim.protocol.plan import Evaluation, Holding, Job, Record, Turn
+from fl_sim.protocol.plan import Evaluation, Holding, Job, Offer, Record, Turn
 from fl_sim.protocol.wires import WireKind
 
 _MOST_REPORT_CHARACTERS = 2**26
@@ -19,8 +19,11 @@ _NEXT = "json of the next task"
 
 
 class Task(Record):
-    kind: Literal["describe", "join", "check", "train", "evaluate", "finish"]
-    """A real site is asked to describe its data and then to join; a simulated worker, to check."""
+    kind: Literal["describe", "join", "offer", "check", "train", "evaluate", "finish"]
+    """A real site is asked to describe its data, to join, and under masks to offer a key.
+
+    A simulated worker is asked to check its folders instead.
+    """
     job: Job
     turn: Turn | None = None
     versions: dict[str, int]
@@ -32,6 +35,7 @@ class Task(Record):
     """The run folder, in simulation. A real site takes no path from the server."""
     queue: str = ""
     """Names a task that several workers were given. Each client goes to the first to claim it."""
+    offers: dict[str, Offer] = Field(default_factory=dict)
     launch: str = ""
     """Names the operator's command, so that a real site can ask whether that is still running."""
 
@@ -47,6 +51,10 @@ class Survey(Record):
     weights: str = ""
     code: str = ""
     grey_span: int = 256
+    epsilon_left: float | None = None
+    """Of what the site's policy allows."""
+    offer: Offer | None = None
+    """The whole answer to `offer`."""
 
 
 class Report(Record):

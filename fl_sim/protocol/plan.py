@@ -38,6 +38,8 @@ class Job(Record):
     model_root: str = ""
     model_code: str = ""
     """The same two, for a user's own network."""
+    noise: dict[str, Annotated[float, Field(ge=0.001)]] = {}
+    """Under `epsilon`, each client's multiplier for gradients. A real site checks its own."""
 
     def portable(self) -> Self:
         """Without any path of this machine, for real sites and exported models."""
@@ -68,8 +70,36 @@ class Holding(Record):
     n_train: int = Field(default=0, ge=0)
     n_val: int = Field(default=0, ge=0)
     n_test: int = Field(default=0, ge=0)
+    n_patients: int = Field(default=0, ge=0)
+    """Of the training images. It is told only under `epsilon`, where it sets the sampling rate."""
     class_counts: dict[int, int] = {}
     """By label. Known in simulation only: real sites do not disclose it."""
+
+
+class Mechanism(Record):
+    """Gaussian noise on a sum over units, of which each is included with the probability `rate`."""
+
+    noise: float
+    """As a multiple of the most that one unit can add."""
+    rate: float
+    steps: int
+
+
+class Budget(Record):
+    """What one client's whole run costs."""
+
+    unit: Literal["image", "patient"]
+    units: int
+    epsilon: float
+    mechanisms: tuple[Mechanism, ...]
+
+
+class Offer(Record):
+    """A site's key for one run's masks, signed by its own lasting key."""
+
+    signer: str = Field(pattern="^[0-9a-f]{64}$")
+    key: str = Field(pattern="^[0-9a-f]{64}$")
+    signature: str = Field(pattern="^[0-9a-f]{128}$")
 
 
 class TensorSpec(Record):
@@ -124,6 +154,7 @@ class Plan(Record):
     equal_weights: bool = False
     chooses_round: bool = False
     """If so, no round is known to be the reported one until the run is over."""
+    budgets: dict[str, Budget] = {}
 
     @property
     def settings(self) -> Settings:
@@ -148,6 +179,10 @@ class Plan(Record):
     @property
     def has_personal_models(self) -> bool:
         return any(self.tensors[name].kind != "statistic" for name in self.names("private"))
+
+    @property
+    def privacy_unit(self) -> str:
+        return " or ".join(sorted({one.unit for one in self.budgets.values()}))
 
     def phase_at(self, server_round: int) -> tuple[PhasePlan, int]:
         """The round's phase, and its number within it. The last phase takes any later round."""
@@ -184,7 +219,11 @@ class Plan(Record):
         """The plan whose last round that is, if another `rounds` gives one."""
         *earlier, last = self.phases
         change = server_round - self.rounds
-        if last.scheduled or min(last.rounds, self.settings.rounds) + change < 1:
+        if (
+            last.scheduled
+            or self.settings.epsilon
+            or min(last.rounds, self.settings.rounds) + change < 1
+        ):
             return None
         settings = self.settings.model_copy(update={"rounds": self.settings.rounds + change})
         phases = (*earlier, last.model_copy(update={"rounds": last.rounds + change}))

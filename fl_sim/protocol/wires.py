@@ -69,18 +69,18 @@ class FlatWire(Wire):
 
     def pack(self, tensors: Tensors) -> ArrayRecord:
         layout = {name: tensor.shape for name, tensor in tensors.items()}
-        flat = np.concatenate(
-            [np.empty(0, np.float32), *(tensor.ravel() for tensor in tensors.values())]
-        )
-        return ArrayRecord({"layout": _text_array(json.dumps(layout)), "float32": Array(flat)})
+        flat = np.concatenate([one.ravel() for one in tensors.values()] or [np.empty(0, "f4")])
+        kind = "uint64" if flat.dtype == np.uint64 else "float32"  # masked, or plain
+        return ArrayRecord({"layout": _text_array(json.dumps(layout)), kind: Array(flat)})
 
     def unpack(self, arrays: ArrayRecord) -> Tensors:
-        if set(arrays) != {"layout", "float32"}:
+        kind = "uint64" if "uint64" in arrays else "float32"
+        if set(arrays) != {"layout", kind}:
             raise ValueError("it sent no layout of its tensors")
         shapes = TypeAdapter(dict[str, tuple[int, ...]]).validate_json(
             _numbers(arrays["layout"]).tobytes()
         )
-        flat, sizes = _numbers(arrays["float32"]), [math.prod(shape) for shape in shapes.values()]
+        flat, sizes = _numbers(arrays[kind]), [math.prod(shape) for shape in shapes.values()]
         if flat.shape != (sum(sizes),):
             raise ValueError(f"its layout lists {sum(sizes):,} numbers, and it sent {flat.size:,}")
         pieces = np.split(flat, np.cumsum(sizes, dtype=np.int64))

@@ -42,6 +42,8 @@ _TEMPLATE = """\
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
        max-width: 62rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
 h2 { font-size: 1.15rem; margin: 2rem 0 .5rem }
+h3 { font-size: 1rem; margin: 1rem 0 0 }
+ul { margin-top: .3rem }
 summary { font-weight: 600; margin: 1.2rem 0 .5rem; cursor: pointer }
 .wide { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: normal }
@@ -78,6 +80,13 @@ figure img { display: block; image-rendering: pixelated }
 <h2 id="{{ anchor }}">{{ part.title }}</h2>
 {% for name, tables in part.folded.items() %}<details><summary>{{ name }}</summary>
 {% for one in tables %}{{ table(one) }}{% endfor %}</details>
+{% endfor %}
+{% elif part.sections is defined %}
+<h2 id="{{ anchor }}">{{ part.title }}</h2>
+{% for heading, lines in part.sections.items() %}
+{% if heading %}<h3>{{ heading }}</h3>
+<ul>{% for line in lines %}<li>{{ line }}</li>{% endfor %}</ul>
+{% else %}{% for line in lines %}<p>{{ line }}</p>{% endfor %}{% endif %}
 {% endfor %}
 {% elif part.header is defined and part.rows | length > 40 %}
 <details id="{{ anchor }}"><summary>{{ part.title }} ({{ part.rows | length }} rows)</summary>
@@ -140,7 +149,14 @@ class Folds:
     """By the line that opens them."""
 
 
-Part = Table | Plot | Gallery | Folds
+@dataclass(frozen=True)
+class Prose:
+    title: str
+    sections: dict[str, list[str]]
+    """By heading, the items of a list; under "", paragraphs."""
+
+
+Part = Table | Plot | Gallery | Folds | Prose
 
 
 def png_address(png: bytes) -> str:

@@ -12,6 +12,7 @@ from fl_sim.reports.clinical_report import NUMBERS, ClinicalReport
 from fl_sim.reports.costs import parameter_count
 from fl_sim.reports.expert_report import expert_parts
 from fl_sim.reports.page import Part, Plot, write_page
+from fl_sim.reports.privacy_report import privacy_parts
 from fl_sim.reports.table_formats import Table, byte_size
 from fl_sim.runs.findings import read_findings
 from fl_sim.runs.folder import RunFolder
@@ -43,6 +44,7 @@ def write_run_report(folder: RunFolder) -> None:
     else:  # they would be of the shorter run that this one extends
         for name in (NUMBERS, PREDICTIONS_CSV, MISTAKES):
             (folder.path / name).unlink(missing_ok=True)
+    parts += privacy_parts(plan)
     parts += [_left_out(records), *split_plot(plan), *_traffic(plan, records), _settings(plan)]
     lead = [_outcome(plan, summary, len(records)), *(f"Note: {note}" for note in plan.notes)]
     write_page(

@@ -71,7 +71,8 @@ def plan_on_sites(settings: Settings, sites: list[str], ask: Ask) -> Prepared:
                 f"site '{site}' has other pretrained weights than the server. "
                 "Give it the same file."
             )
-    return Prepared(plan, {SERVER: server}, initial)
+    left = {site: one.epsilon_left for site, one in joined.items() if one.epsilon_left is not None}
+    return Prepared(plan, {SERVER: server}, initial, left)
 
 
 def _new_job(settings: Settings, clients: tuple[str, ...], ask: Ask) -> Job:

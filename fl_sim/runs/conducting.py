@@ -10,6 +10,7 @@ from fl_sim.basics.errors import MachineError
 from fl_sim.basics.locks import exclusive
 from fl_sim.basics.terminal import describe_overall
 from fl_sim.models.factory import preprocessing
+from fl_sim.privacy.statement import promise
 from fl_sim.protocol.plan import Plan
 from fl_sim.runs.events import watched_by_tensorboard
 from fl_sim.runs.folder import RunFolder
@@ -52,6 +53,8 @@ def conduct(
                     pixels.std,
                     pixels.interpolation,
                 )
+            if settings.epsilon:
+                log.info("%s", promise(settings, plan.privacy_unit))
             progress = Progress(plan, watchers)
             progress.begin(len(folder.read_metrics()))
             if settings.federation:

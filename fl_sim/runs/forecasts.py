@@ -11,7 +11,9 @@ from fl_sim.aggregation.findings_head import head_rule
 from fl_sim.aggregation.registry import aggregators
 from fl_sim.basics.errors import listing
 from fl_sim.models.factory import MINI, model_implied_by
+from fl_sim.models.layers import has_random_layers
 from fl_sim.protocol.plan import Plan
+from fl_sim.settings.fields import Settings
 from fl_sim.training.assembly import LOADING_WARNINGS
 from fl_sim.training.workbench import Workbench
 
@@ -84,6 +86,15 @@ def notes_on(bench: Workbench) -> list[str]:
             f"{settings.method} has no model for an unseen domain, "
             "so the target is left out but not scored."
         )
+    if (settings.epsilon or settings.is_masked) and not settings.federation:
+        notes.append("in a simulation, noise and masks follow from `seed`, and so are no secret.")
+    if not settings.epsilon and (settings.delta, settings.clip) != (
+        Settings().delta,
+        Settings().clip,
+    ):
+        notes.append("`delta` and `clip` do nothing without `epsilon`: this run adds no noise.")
+    if settings.epsilon and has_random_layers(bench.model):
+        notes.append("under `epsilon`, dropout and stochastic depth are off.")
     if settings.aggregator != "mean" and not federated:
         notes.append(f"scope = {settings.scope} combines no uploads, so `aggregator` is ignored.")
     return notes

@@ -1,7 +1,7 @@
 """Everything that can be checked and decided before an engine starts. It writes no run folder."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -9,16 +9,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
+from fl_sim.aggregation.mean import Mean
 from fl_sim.aggregation.registry import aggregators
 from fl_sim.basics.errors import InputError, listing
 from fl_sim.basics.seeds import digest
 from fl_sim.basics.tensor_files import Tensors
-from fl_sim.data.selections import ClientData, count
+from fl_sim.data.selections import ClientData, count, count_for
 from fl_sim.engines.ray import cluster_address
 from fl_sim.methods.registry import methods, workbench
 from fl_sim.models import own_network
 from fl_sim.models.devices import choose_device
+from fl_sim.privacy.conditions import require_enough_sites
 from fl_sim.protocol.plan import POOL, RUN_FORMAT, Holding, Job, PhasePlan, Plan
+from fl_sim.runs.budgets import with_budgets
 from fl_sim.runs.forecasts import notes_on, warnings_on
 from fl_sim.runs.server_images import notes_on_server_images, refuse_target_images
 from fl_sim.runs.splitting import split_data
@@ -42,6 +45,8 @@ class Prepared:
     data: dict[str, ClientData]
     """The images that this machine holds: in simulation, everyone's."""
     held_initial: Tensors | None
+    epsilon_left: dict[str, float] = field(default_factory=dict)
+    """On the real sites whose policies limit it."""
 
     @property
     def initial(self) -> Tensors:
@@ -63,13 +68,17 @@ def plan_simulation(settings: Settings) -> Prepared:
     _own_device(settings)
     split = split_data(settings)
     job = make_job(split.settings, split.classes, tuple(split.clients), split.image_size)
-    holdings = {name: count(data, job.classes) for name, data in split.clients.items()}
+    holdings = {
+        name: count_for(data, settings, job.classes) for name, data in split.clients.items()
+    }
     fingerprints = {f"images of {name}": fingerprint(data) for name, data in split.clients.items()}
     stored_size = split.clients[job.clients[0]]["train"].cache.size
+    parties = split.parties()
+    pool = count_for(parties[POOL], settings) if POOL in parties else None
     plan, initial = plan_job(
-        job, holdings, split.server, fingerprints, split.notes, split.warnings, stored_size
+        job, holdings, split.server, fingerprints, split.notes, split.warnings, stored_size, pool
     )
-    return Prepared(plan, split.parties(), initial)
+    return Prepared(plan, parties, initial)
 
 
 def make_job(
@@ -96,10 +105,12 @@ def plan_job(
     notes: list[str],
     warnings: Sequence[str] = (),
     stored_size: tuple[int, int] | None = None,
+    pool: Holding | None = None,
 ) -> tuple[Plan, Tensors]:
     """The plan, and the shared tensors' first values."""
     settings = job.settings
     refuse_target_images(job, server)
+    require_enough_sites(settings, len(job.clients))
     require_room(methods.create(settings, job.method_root), job)
     bench = _first_bench(job)
     initial = {name: t.copy() for name, t in bench.read(bench.names("shared")).items()}
@@ -139,7 +150,19 @@ def plan_job(
         raise InputError(
             "`patience` reads validation images, and there are none. Raise `val-fraction`."
         )
-    return plan.model_copy(update={"warnings": (*warnings, *warnings_on(bench, plan))}), initial
+    if settings.is_masked:
+        _require_maskable(plan, bench)
+    plan = plan.model_copy(update={"warnings": (*warnings, *warnings_on(bench, plan))})
+    return with_budgets(plan, bench, {POOL: pool} if pool else holdings), initial
+
+
+def _require_maskable(plan: Plan, bench: Workbench) -> None:
+    start = f"`secure-aggregation` cannot be used: {plan.settings.method}"
+    for phase in plan.phases:
+        if any(len(set(names.values())) > 1 for names in (phase.sends, phase.receives)):
+            raise InputError(f"{start} exchanges other tensors with each site in '{phase.name}'.")
+    if type(bench.method.statistics_rule()) is not Mean:
+        raise InputError(f"{start} has a rule of its own, which may read each site's statistics.")
 
 
 def _own_device(settings: Settings) -> str:

@@ -14,6 +14,7 @@ from fl_sim.models import own_network
 from fl_sim.models.configurations import brought_settings
 from fl_sim.models.factory import model_implied_by
 from fl_sim.models.locations import file_in_folder
+from fl_sim.privacy.conditions import require_sound_settings
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.releases import FORMER_DEFAULTS, kept_defaults
 from fl_sim.settings.fields import RawSettings, Settings, consistent, validate
@@ -40,13 +41,13 @@ def resolve(given: Settings) -> Settings:
     defaults = dict(method._defaults)
     if model := model_implied_by(given.weights):
         defaults["model"] = model
-    if given.patience or "closed-form" in (given.method, given.head_init):
+    if given.patience or (given.starts_in_closed_form and not given.epsilon):
         defaults.setdefault("val_fraction", _VAL_FRACTION)
     if given.is_multi_label:
         defaults["select_by"] = "auc"  # with rare findings, accuracy rewards calling none
         _require_multi_label(method, given)
     unset = {key: value for key, value in defaults.items() if key not in given.model_fields_set}
-    settings = given.model_copy(update=unset)
+    settings = _with_privacy(given.model_copy(update=unset))
     method._check(consistent(settings))
     settings = _as_it_began(aggregators.spelt_out(methods.spelt_out(settings), here), given)
     rule = aggregators.find(settings)
@@ -62,6 +63,15 @@ def resolve(given: Settings) -> Settings:
     earlier = begun.settings if begun else None
     settings = _with_its_dicom_decoding(settings, earlier)
     return _as_the_weights_say(settings, given, earlier) if settings.weights else settings
+
+
+def _with_privacy(settings: Settings) -> Settings:
+    require_sound_settings(settings)
+    if settings.epsilon and settings.method == "closed-form":
+        settings = settings.model_copy(
+            update={"method_args": settings.method_args | {"rule": "ridge"}}
+        )
+    return settings.model_copy(update={"quorum": 1.0}) if settings.is_masked else settings
 
 
 def _require_multi_label(method: Method, settings: Settings) -> None:

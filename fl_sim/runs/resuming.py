@@ -79,6 +79,11 @@ def _check_rounds(earlier: Plan, plan: Plan, folder: RunFolder) -> None:
     if plan.rounds == earlier.rounds:
         return
     change = f"rounds was {earlier.settings.rounds}, and is now {plan.settings.rounds}"
+    if plan.settings.epsilon:
+        raise InputError(
+            f"{change}, but the noise was sized to spend `epsilon` in {earlier.settings.rounds}. "
+            "Undo the change, or start another run, which has a budget of its own."
+        )
     checkpoint = folder.read_state().checkpoint
     committed = checkpoint.round
     if any(earlier.turn(n).phase != plan.turn(n).phase for n in range(1, committed + 1)):

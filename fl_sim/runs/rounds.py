@@ -21,13 +21,17 @@ from fl_sim.server.stopping import (
     reports_its_last_round,
 )
 from fl_sim.server.transports import Transport
+from fl_sim.server.waiting import waiting_for_all
 
 OnCommit = Callable[[dict[str, Any]], None]
 
 
 def play_out(folder: RunFolder, transport: Transport, on_commit: OnCommit | None = None) -> None:
     """Take a run folder from its last committed round to its summary."""
-    state, exchange = folder.read_state(), MessageExchange(transport, folder.split_file)
+    state = folder.read_state()
+    exchange: Exchange = MessageExchange(transport, folder.split_file)
+    if state.plan.settings.is_masked:
+        exchange = waiting_for_all(exchange, transport)
     folder.repair_metrics(state.checkpoint)
     try:
         if not (is_over(state) and state.plan.settings.federation):  # planning has just waited

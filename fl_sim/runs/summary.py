@@ -64,6 +64,7 @@ def sound_summary(folder: RunFolder) -> dict[str, Any]:
             "clients_scored": len(scored),
             "val_score": summary["val_accuracy"],
             "overall": None,
+            "privacy": None,
             "reported_round": summary["rounds"],
         }
     return summary
@@ -102,7 +103,7 @@ def completed(folder: RunFolder, state: State, reported: State) -> dict[str, Any
     target = checkpoint.evaluations.get(SERVER, Evaluation()).test
     clients = {
         name: _client_scores(checkpoint.evaluations.get(name, Evaluation()), objective)
-        | held.model_dump(exclude={"class_counts"})
+        | held.model_dump(exclude={"class_counts", "n_patients"})
         for name, held in plan.holdings.items()
     }
     return {
@@ -113,6 +114,7 @@ def completed(folder: RunFolder, state: State, reported: State) -> dict[str, Any
         "stopped_early": state.round < plan.rounds,
         "warnings": warnings_about(reported, records),
         "overall": scores,
+        "privacy": _privacy(plan),
         **headline_scores(checkpoint.evaluations),
         "clients_scored": sum(one["accuracy"] is not None for one in clients.values()),
         **{
@@ -131,6 +133,17 @@ def completed(folder: RunFolder, state: State, reported: State) -> dict[str, Any
             for record in records
             for client, reason in record["left_out"].items()
         ],
+    }
+
+
+def _privacy(plan: Plan) -> dict[str, Any] | None:
+    if not plan.budgets:
+        return None
+    return {
+        "unit": plan.privacy_unit,
+        "epsilon": max(one.epsilon for one in plan.budgets.values()),
+        "delta": plan.settings.delta,
+        "clients": {name: one.model_dump(mode="json") for name, one in plan.budgets.items()},
     }
 
 

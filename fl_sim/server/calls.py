@@ -32,6 +32,8 @@ class Answers:
     reports: dict[str, Report] = field(default_factory=dict)
     """One for each party that was asked, in name order. One that failed has an `error`."""
     bytes_down: int = 0
+    absent: tuple[str, ...] = ()
+    """Those that failed by giving no report at all."""
 
     def succeeded(self) -> dict[str, Report]:
         return {name: report for name, report in self.reports.items() if not report.error}

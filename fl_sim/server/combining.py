@@ -7,14 +7,14 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from fl_sim.aggregation.aggregator import Aggregator, Update
-from fl_sim.aggregation.closed_form import PART, SENT, as_classifiers, within_part
+from fl_sim.aggregation.closed_form import PART, as_classifiers, within_part
 from fl_sim.aggregation.findings_head import head_rule
 from fl_sim.aggregation.mean import Mean
 from fl_sim.aggregation.registry import aggregators
 from fl_sim.aggregation.uploads import Uploads
 from fl_sim.basics.errors import MachineError, RunError, listing
 from fl_sim.basics.tensor_files import Tensors
-from fl_sim.privacy.transforms import transform_sum
+from fl_sim.privacy.masks import unmasked_sum
 from fl_sim.protocol.plan import Plan
 from fl_sim.server.state import State
 from fl_sim.server.stopping import DivergedError
@@ -25,32 +25,48 @@ _WEIGHTS, _STATISTICS, _OTHERS = "weights", "statistics", "others"
 def combine(state: State, clients: list[str], load: Callable[[str], Tensors]) -> State:
     """With the shared tensors, and the rules' states, that follow from these clients' uploads."""
     plan, turn = state.plan, state.plan.turn(state.round + 1)
+    weights = {client: plan.weight(client) for client in clients}
+    if plan.settings.is_masked:
+        load, weights = _as_one_client(state, clients, load), {clients[0]: 1}
+        clients = clients[:1]
     if step := plan.phase_at(turn.round)[0].solves:
         return _solve(state, step, clients, load)
     begins = plan.phase_at(turn.round)[1] == 1
     shared, rule_states = dict(state.shared), {} if begins else dict(state.rule_states)
     for (group, senders), (rule, names) in _groups(plan, turn.round, clients).items():
         own = {name: state.shared[name] for name in names}
-
-        def on_sum(mean: Tensors, senders: tuple[str, ...] = senders) -> Tensors:
-            return transform_sum(plan.job, mean, state.shared, list(senders), turn)
-
-        weights = {client: plan.weight(client) for client in senders}
-        uploads = Uploads(own, weights, load, len(plan.holdings), on_sum)
+        uploads = Uploads(own, {one: weights[one] for one in senders}, load, len(plan.holdings))
         rule_states[group], updated = _apply(rule, rule_states.get(group), own, uploads, turn.round)
         shared.update(updated)
     return replace(state, shared=shared, rule_states=rule_states)
 
 
+def _as_one_client(
+    state: State, clients: list[str], load: Callable[[str], Tensors]
+) -> Callable[[str], Tensors]:
+    """Whose upload is the masked ones' mean, or under a closed-form head their sum."""
+    phase = state.plan.phase_at(state.round + 1)[0]
+    received = phase.receives.get(clients[0], state.shared)
+    total = 1 if phase.solves else sum(map(state.plan.weight, clients))
+    upload = {
+        name: change / total + (state.shared[name] if name in received else 0)
+        for name, change in unmasked_sum(map(load, clients)).items()
+    }
+    if not phase.solves:
+        upload = {name: np.asarray(one, np.float32) for name, one in upload.items()}
+    return lambda _: upload
+
+
 def _solve(state: State, step: str, clients: list[str], load: Callable[[str], Tensors]) -> State:
     if not (held := dict(within_part(state.shared))):  # each client has solved its own
         return state
-    sums = {name: np.zeros(held[name].shape) for name in SENT[step]}
+    rule = head_rule(state.plan.settings)
+    sums = {name: np.zeros(held[name].shape) for name in rule.sent[step]}
     for upload in map(within_part, map(load, sorted(clients))):
         for name in sums:
             sums[name] += upload[name]
     with threadpool_limits(1):  # or the last bits would follow the number of cores
-        solved = head_rule(state.plan.settings).solved(held | sums, step)
+        solved = rule.solved(held | sums, step)
     named = {f"{PART}.{name}": tensor for name, tensor in solved.items()}
     named |= as_classifiers(solved["head"], state.plan.heads)
     return replace(state, shared={name: named.get(name, old) for name, old in state.shared.items()})

@@ -87,6 +87,7 @@ class MessageExchange:
             for client, nodes in sorted(asked.items())
         }
         carriers: dict[str, Message] = {}
+        heard = set()
         for reply in replies:
             node = reply.metadata.src_node_id
             for report in _reports_in(reply, asked, node in outgoing.passengers):
@@ -94,6 +95,8 @@ class MessageExchange:
                 if node in asked.get(report.client, ()) and report.client not in carriers:
                     self.transport.vet(report)
                     reports[report.client] = report
+                    if not reply.has_error():
+                        heard.add(report.client)
                     if not report.error:
                         carriers[report.client] = reply
         own: Tensors = {}
@@ -104,7 +107,7 @@ class MessageExchange:
             wire = self.transport.wire
             return own if name == SERVER else wire.unpack(read_upload(carriers[name], name))
 
-        return Answers(upload, reports, outgoing.bytes_down)
+        return Answers(upload, reports, outgoing.bytes_down, tuple(sorted(asked.keys() - heard)))
 
     def _audiences(self, call: Call) -> list[tuple[Tensors, ArrayRecord | None, dict[str, int]]]:
         """The clients that receive the same tensors, with those tensors."""

@@ -36,6 +36,8 @@ def _next_training(committed: State, state: State) -> Call | None:
     phase, following = (plan.phase_at(state.round + ahead)[0] for ahead in (0, 1))
     if plan.chooses_round or is_over(state) or phase is not following or phase.on_server:
         return None
+    if plan.settings.epsilon:  # after a crash, the weights may differ, and it would be paid twice
+        return None
     # Until this round is committed, a restart goes back to the last one.
     return training_call(state.noting(pins=state.checkpoint.pins | {"committed": committed.pin()}))
 

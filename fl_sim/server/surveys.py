@@ -2,22 +2,25 @@
 
 import logging
 import time
+from typing import TYPE_CHECKING
 
 from flwr.app import Message
 
 from fl_sim.basics.errors import InputError, RunError, listing
 from fl_sim.protocol.messages import Report, Survey, read_reports, reason_of, task_message
 from fl_sim.protocol.plan import Job
-from fl_sim.server.transports import Sites
+
+if TYPE_CHECKING:
+    from fl_sim.server.transports import Sites
 
 log = logging.getLogger("fl_sim")
 
 _LEAST_SECONDS = 600  # a site may have to decode its images and fetch weights
 
 
-def survey_sites(transport: Sites, kind: str, job: Job) -> dict[str, Survey]:
-    resuming, patience = bool(job.run_id), job.settings.site_timeout
-    transport.wait(patience, required=not resuming)
+def survey_sites(transport: "Sites", kind: str, job: Job) -> dict[str, Survey]:
+    needs_all, patience = not job.run_id or job.settings.is_masked, job.settings.site_timeout
+    transport.wait(patience, required=needs_all)
     timeout = max(_LEAST_SECONDS, job.settings.round_timeout)
     surveys: dict[str, Survey] = {}
     asked, deadline = list(job.clients), None
@@ -33,13 +36,13 @@ def survey_sites(transport: Sites, kind: str, job: Job) -> dict[str, Survey]:
                 f"the policy of {listing(asked)} asks a person to approve each run, and nobody has "
                 f"within site-timeout ({patience:g} s). Repeat this command when they have."
             )
-    if (silent := sorted(set(job.clients) - set(surveys))) and not resuming:
+    if (silent := sorted(set(job.clients) - set(surveys))) and needs_all:
         raise RunError(f"these sites left, or gave no answer in {timeout:g} s: {listing(silent)}.")
     return surveys
 
 
 def _ask(
-    transport: Sites, kind: str, job: Job, sites: list[str], timeout: float
+    transport: "Sites", kind: str, job: Job, sites: list[str], timeout: float
 ) -> dict[str, Report]:
     names = {transport.nodes[site]: site for site in sites}
     messages = [

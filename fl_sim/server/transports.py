@@ -16,9 +16,10 @@ from flwr.serverapp import Grid
 
 from fl_sim.basics.errors import EngineError, MachineError, RunError, listing
 from fl_sim.protocol.messages import Report, Task, read_reports, task_message
-from fl_sim.protocol.plan import Job, Plan
+from fl_sim.protocol.plan import Job, Offer, Plan
 from fl_sim.protocol.shared_folder import SharedFolder
 from fl_sim.protocol.wires import FileWire, FlatWire, Wire
+from fl_sim.server.surveys import survey_sites
 
 log = logging.getLogger("fl_sim")
 
@@ -61,6 +62,10 @@ class Transport(ABC):
 
     @abstractmethod
     def await_clients(self, plan: Plan, resuming: bool) -> None: ...
+
+    def await_return(self, timeout: float) -> bool:
+        """Whether every client can be reached again."""
+        return False
 
     def vet(self, report: Report) -> None:  # noqa: B027
         """Raise if one client's failure is a reason to stop."""
@@ -148,9 +153,11 @@ class Sites(Transport):
     ) -> None:
         self.grid, self.wire, self.nodes = grid, wire or FlatWire(), nodes
         self._launch, self._bell = launch, bell
+        self._offers: dict[str, Offer] = {}
 
     def task(self, job: Job, **fields: Any) -> Task:
-        return Task(job=job.portable(), wire=self.wire.kind, launch=self._launch, **fields)
+        fields |= {"launch": self._launch, "offers": self._offers}
+        return Task(job=job.portable(), wire=self.wire.kind, **fields)
 
     def seat(self, costs: dict[str, int], first: int = 0) -> list[Seat]:
         return [Seat(self.nodes[site], [site]) for site in self.online(costs)]
@@ -159,7 +166,15 @@ class Sites(Transport):
         return collect(self.grid, messages, timeout, 0.05, until_error=False, bell=self._bell)[0]
 
     def await_clients(self, plan: Plan, resuming: bool) -> None:
-        self.wait(plan.settings.site_timeout, required=not resuming)
+        if not plan.settings.is_masked:
+            self.wait(plan.settings.site_timeout, required=not resuming)
+            return
+        surveys = survey_sites(self, "offer", plan.job)
+        self._offers = {site: one.offer for site, one in surveys.items() if one.offer}
+
+    def await_return(self, timeout: float) -> bool:
+        self.wait(timeout, required=False)
+        return len(self.online(self.nodes)) == len(self.nodes)
 
     def online(self, sites: Iterable[str]) -> list[str]:
         nodes = set(self.grid.get_node_ids())
@@ -179,7 +194,7 @@ class Sites(Transport):
                 raise RunError(
                     f"these sites did not connect within site-timeout ({timeout:g} s): "
                     f"{listing(absent)}.\n"
-                    "Start `fl-sim site` there, or revoke them with `fl-sim provision`."
+                    "Start them, or revoke them with `fl-sim provision`."
                 )
             time.sleep(0.5)
 

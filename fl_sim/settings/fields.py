@@ -14,12 +14,24 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from fl_sim.basics import limits
 from fl_sim.basics.errors import InputError
 from fl_sim.settings.spelling import dashed, describe_invalid
-from fl_sim.settings.tags import DATA, FAULTS, MACHINE, METHOD, MODEL, PLACE, SPLIT, TRAINING, About
+from fl_sim.settings.tags import (
+    DATA,
+    FAULTS,
+    MACHINE,
+    METHOD,
+    MODEL,
+    PLACE,
+    PRIVACY,
+    SPLIT,
+    TRAINING,
+    About,
+)
 from fl_sim.settings.values import (
     Arguments,
     ByChannel,
     Count,
     DicomDecoding,
+    Epsilon,
     Interpolation,
     Names,
     Part,
@@ -226,6 +238,14 @@ class Settings(BaseModel):
         Count | None,
         About(TRAINING, "evaluations without a gain before stopping at the best round"),
     ] = None
+    epsilon: Annotated[
+        Epsilon, About(PRIVACY, "the differential privacy of the whole run; by default, off")
+    ] = None
+    delta: Annotated[Real, Field(ge=1e-12, lt=1), About(PRIVACY, "the guarantee's delta")] = 1e-5
+    clip: Annotated[Positive, About(PRIVACY, "the greatest length of one unit's gradient")] = 1.0
+    secure_aggregation: Annotated[
+        bool, About(PRIVACY, "mask the updates, so that the server sees only their sum")
+    ] = False
     seed: Annotated[
         Whole,
         Field(ge=0, lt=2**63),
@@ -305,6 +325,15 @@ class Settings(BaseModel):
     @property
     def is_multi_label(self) -> bool:
         return self.task == "multi-label"
+
+    @property
+    def starts_in_closed_form(self) -> bool:
+        return "closed-form" in (self.head_init, self.method)
+
+    @property
+    def is_masked(self) -> bool:
+        """In another scope, nothing is summed."""
+        return self.secure_aggregation and self.scope == "federated"
 
     @property
     def server_fraction(self) -> float | None:

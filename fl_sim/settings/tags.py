@@ -6,6 +6,7 @@ from typing import Literal
 
 METHOD, DATA, SPLIT, MODEL = "Method and server rule", "Data", "Split", "Model"
 TRAINING, FAULTS, MACHINE, PLACE = "Training", "Faults", "Machine", "Where it runs"
+PRIVACY = "Privacy"
 
 
 @dataclass(frozen=True)

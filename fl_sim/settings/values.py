@@ -47,6 +47,11 @@ def _not_a_switch(value: object) -> object:
     return value
 
 
+def _off_as_none(value: object) -> object:
+    """TOML has no null, and a sweep may want a run without noise beside the others."""
+    return None if value is False or str(value).strip().lower() in ("off", "none") else value
+
+
 def _split_commas(value: object) -> object:
     if isinstance(value, str):
         value = [name.strip() for name in value.split(",") if name.strip()]
@@ -128,3 +133,4 @@ Patterns = Annotated[tuple[str, ...], BeforeValidator(_patterns)]
 Window = Annotated[tuple[Real, Real], BeforeValidator(_centre_and_width)]
 Roles = Annotated[dict[str, str], BeforeValidator(_roles)]
 DicomDecoding = Literal["standard", "linear"]
+Epsilon = Annotated[Annotated[Real, Field(ge=0.01, le=1000)] | None, BeforeValidator(_off_as_none)]

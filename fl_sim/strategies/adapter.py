@@ -43,10 +43,13 @@ class Federated(Strategy):
         from fl_sim.runs.resuming import open_run
 
         given = with_presets(settings, Path.cwd())
+        if (checked := validate(given)).epsilon or checked.secure_aggregation:
+            raise InputError(
+                "`epsilon` and `secure-aggregation` need fl-sim's own loop: another may repeat, "
+                "add or alter rounds. Use `fl-sim run`, `fl_sim.run` or plain `flwr run`."
+            )
         prepared, self._sites = (
-            plan_on_grid(grid, given, Wire())
-            if grid
-            else (plan_simulation(resolve(validate(given))), None)
+            plan_on_grid(grid, given, Wire()) if grid else (plan_simulation(resolve(checked)), None)
         )
         plan = prepared.plan.model_copy(update={"own_loop": True, "equal_weights": equal_weights})
         if plan.chooses_round:

@@ -41,6 +41,7 @@ def write_sweep_report(out: Path) -> list[str]:
         *tables,
         *_curves(results),
         *_gains(results),
+        *_cost_of_privacy(results),
         *_swept_numbers(results),
         *_splits(results),
         Table("Cells", ["Cell", "Status"], [[_linked(run), run.status] for run in runs]),
@@ -116,6 +117,27 @@ def _gains(results: Results) -> Iterator[Part]:
         )
 
 
+def _cost_of_privacy(results: Results) -> Iterator[Part]:
+    lines: dict[str, dict[float | None, list[float]]] = {}
+    for row in (row for row in results.rows if "epsilon" in row.varied and row.runs):
+        rest = {key: value for key, value in row.varied.items() if key != "epsilon"}
+        epsilon = next(iter(row.runs.values())).plan.settings.epsilon
+        lines.setdefault(Row(row.method, rest, {}).label, {})[epsilon] = row.values("accuracy_mean")
+    budgets = sorted({epsilon for line in lines.values() for epsilon in line if epsilon})
+    curves: dict[str, plots.Curve] = {}
+    for label, line in list(lines.items())[: _MOST_LINES // 2] if budgets else ():
+        if own := [epsilon for epsilon in budgets if epsilon in line]:
+            curves[label] = own, [line[epsilon] for epsilon in own]
+        if None in line:
+            curves[f"{label}, no noise"] = budgets, [line[None]] * len(budgets)
+    if curves:
+        yield Plot(
+            "The cost of privacy",
+            plots.curves(curves, "epsilon", "accuracy, %", log_x=20 * budgets[0] <= budgets[-1]),
+            "A smaller epsilon is more private. Runs on the same patients add theirs up.",
+        )
+
+
 def _swept_numbers(results: Results) -> Iterator[Part]:
     """A line for each number: on test data if in the grid, and on validation if searched."""
     points: dict[tuple[str, str], dict[str, dict[float, list[float]]]] = {}
@@ -131,7 +153,7 @@ def _swept_numbers(results: Results) -> Iterator[Part]:
                 swept = [(key, tested) for key in cell.varied if point == row.chosen]
                 for key, metric in [*swept, *((key, "val_accuracy") for key in cell.searched)]:
                     values = cell.varied | (cell.searched if key in cell.searched else {})
-                    if type(value := values.pop(key)) in (int, float):
+                    if type(value := values.pop(key)) in (int, float) and key != "epsilon":
                         values.pop("target", None)  # averaged, as in the table's Mean
                         line = points.setdefault((key, metric), {}).setdefault(
                             Row(cell.method, values, {}).label, {}

@@ -7,6 +7,7 @@ from pathlib import Path
 from fl_sim.basics.errors import InputError, RunError, listing
 from fl_sim.basics.files import PARTIAL_SUFFIX, holds_other_things, write_text
 from fl_sim.basics.locks import LOCK_NAME, exclusive
+from fl_sim.privacy.ledger import ROUNDING
 from fl_sim.protocol.plan import Plan
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.planning import Prepared
@@ -35,7 +36,7 @@ def check_sweep(
     if not (out / SWEEP_FILE).exists() and holds_other_things(out, ours):
         raise InputError(f"{out} exists and is not a sweep folder. Choose another `out`.")
     unfinished = []
-    defaulted: dict[str, object] = {}
+    defaulted: dict[tuple[str, bool], object] = {}
     kept: dict[str, RawSettings] = {}  # so that no method's row mixes two of its forms
     for cell, _ in sweep.cells:
         kept.setdefault(cell.method, {}).update(defaults_kept_in(RunFolder(out / cell.folder)))
@@ -52,9 +53,10 @@ def check_sweep(
                     "Raise `val-fraction`."
                 )
             for key in _SPLIT_DEFAULTS.difference(raw):
-                if defaulted.setdefault(key, value := getattr(plan.settings, key)) != value:
+                kind = key, bool(plan.settings.epsilon)  # noise has a split of its own anyway
+                if defaulted.setdefault(kind, value := getattr(plan.settings, key)) != value:
                     raise InputError(
-                        f"the methods differ in their default {dashed(key)} ({defaulted[key]} "
+                        f"the methods differ in their default {dashed(key)} ({defaulted[kind]} "
                         f"and {value}), "
                         "so they would see different splits. Set it in the file."
                     )
@@ -63,7 +65,33 @@ def check_sweep(
                 unfinished.append((cell, prepared.lightened()))
         except InputError as error:
             raise InputError(f"in the cell {cell.label}: {error}") from error
+    _announce_spending([prepared for _, prepared in unfinished])
     return unfinished
+
+
+def _announce_spending(runs: list[Prepared]) -> None:
+    if not (budgets := [one.plan.settings.epsilon for one in runs if one.plan.settings.epsilon]):
+        return
+    delta = sum(one.plan.settings.delta for one in runs if one.plan.settings.epsilon)
+    log.info(
+        "these %d runs with noise %s an epsilon of up to %g on each site, with a delta of %g",
+        *(len(budgets), "will spend" if runs[0].plan.settings.federation else "would spend"),
+        *(sum(budgets), delta),
+    )
+    if plain := len(runs) - len(budgets):
+        log.warning(
+            "%d more have no noise, and would void any guarantee for those patients.", plain
+        )
+    # A run that has begun is partly paid for, and its site checks the rest.
+    new = [
+        one.plan.settings for one in runs if not RunFolder(Path(one.plan.settings.out)).begun_plan()
+    ]
+    for site, left in runs[0].epsilon_left.items():
+        if (wanted := sum(settings.epsilon or 0 for settings in new)) > left + ROUNDING:
+            raise InputError(
+                f"these runs need an epsilon of {wanted:g}, and the policy of the site '{site}' "
+                f"leaves {left:.3g}. Lower `epsilon`, or run fewer."
+            )
 
 
 def run_cells(

@@ -17,6 +17,7 @@ from fl_sim.models.weights import load_weights
 from fl_sim.protocol.plan import Job, Role, TensorSpec
 from fl_sim.training import closed_form
 from fl_sim.training.method import SPEEDUPS, Method
+from fl_sim.training.noising import token_names
 from fl_sim.training.phases import ByClient, WiredPhase
 
 LOADING_WARNINGS = "loading_warnings"
@@ -38,7 +39,7 @@ def build_model(method: Method, job: Job, pretrained: bool = True) -> nn.Module:
             setattr(network, LOADING_WARNINGS, tuple(warnings))
         try:
             model = method._assemble(network, job, pretrained)
-            if closed_form.starts_in_closed_form(settings) and isinstance(model, nn.Module):
+            if settings.starts_in_closed_form and isinstance(model, nn.Module):
                 closed_form.attach(model, job)
         except InputError as error:
             raise InputError(f"{settings.method} on {settings.model}: {error}") from error
@@ -61,6 +62,8 @@ def label_tensors(method: Method, model: nn.Module, job: Job) -> dict[str, Tenso
         raise InputError(f"{name} calls these both private and frozen: {listing(both)}.")
     if whole := sorted(key for key in statistics - private if tensors[key].dtype != torch.float32):
         raise InputError(f"{name} shares statistics that are not float32: {listing(whole)}.")
+    if job.settings.epsilon:
+        private, frozen = private - token_names(model), frozen | token_names(model)
     secret = {id(tensors[key]) for key in private}
     if tied := [key for key in tensors if id(tensors[key]) in secret and key not in private]:
         raise InputError(

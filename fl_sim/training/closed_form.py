@@ -8,23 +8,19 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
-from fl_sim.aggregation.closed_form import PART, SENT, HeadRule, as_classifiers
+from fl_sim.aggregation.closed_form import PART, HeadRule, as_classifiers
 from fl_sim.aggregation.findings_head import head_rule
+from fl_sim.aggregation.private_ridge import PrivateRidge
 from fl_sim.basics.errors import InputError
 from fl_sim.basics.tensor_files import Tensors
 from fl_sim.models.layers import body_names, classifiers, names_of, overwrite, tensors_of
 from fl_sim.protocol.plan import SERVER, Job, Solving
-from fl_sim.settings.fields import Settings
 from fl_sim.training.feed import Reuse, weights_key
 from fl_sim.training.phases import ByClient, WiredPhase
 from fl_sim.training.trainer import Trainer
 
 HEAD = f"{PART}.head"
 _PHASE_NAMES = {"statistics": "closed-form", "losses": "closed-form choice"}
-
-
-def starts_in_closed_form(settings: Settings) -> bool:
-    return "closed-form" in (settings.head_init, settings.method)
 
 
 def attach(model: nn.Module, job: Job) -> None:
@@ -84,7 +80,7 @@ def with_solving(
             1,
             train=partial(_contribute, rule, step, reuse, job.settings.scope == "alone"),
             personalize=partial(_add_own_prior, rule) if rule.prior == "own" else None,
-            sends=lambda _: {f"{PART}.{name}" for name in SENT[step]},
+            sends=lambda _: {f"{PART}.{name}" for name in rule.sent[step]},
             receives=lambda _: {f"{PART}.{name}" for name in needed},
             route=phases[0].route if phases else None,
             reuse=lambda _: reuse() if key else None,
@@ -149,7 +145,13 @@ def _contribute(
         return
     features = feed.embeddings(model, reuse()).cpu().numpy()
     with threadpool_limits(1, "blas"):  # or the last bits would follow the number of cores
-        if step == "statistics":
+        if isinstance(rule, PrivateRidge):
+            noising = trainer._noising
+            assert noising
+            _store(
+                part, rule.released(features, feed.targets, classes, noising.units, noising.stream)
+            )
+        elif step == "statistics":
             _store(part, rule.statistics(features, feed.targets, classes))
         else:
             counts = rule.counts(trainer._feed.targets, classes)

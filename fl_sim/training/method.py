@@ -88,6 +88,10 @@ class Method:
     def _phases(self, model: nn.Module, job: Job) -> list[Phase]:
         return self.plan_phases(model, Outline(job.settings.rounds, job.clients, job.classes))
 
+    def _passes(self, settings: Settings) -> int:
+        """Over a client's images in one round, for the accounting under `epsilon`."""
+        return settings.local_epochs
+
     def _doubt(self, model: nn.Module) -> str:
         """Why a client's trained model may not be what the method promises."""
         return ""

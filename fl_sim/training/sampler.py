@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from fl_sim.training.noising import Noising
+
 
 def sample_batches(
     images: int, size: int, epochs: int, steps: int | None, rng: np.random.Generator
@@ -15,3 +17,11 @@ def sample_batches(
     )
     batches = (order[start : start + size] for order in orders for start in range(0, images, size))
     return itertools.islice(batches, steps)
+
+
+def sample_units(noising: Noising, steps: int) -> Iterator[np.ndarray]:
+    """Each unit is in each batch by its own chance, with all its images. A batch may be empty."""
+    for _ in range(steps):
+        noising.count_step()
+        drawn = noising.stream.uniform(noising.units.max() + 1) < noising.cost.rate
+        yield np.flatnonzero(drawn[noising.units])

@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from timm.layers import DropBlock2d, DropPath, PatchDropout
 from timm.models import ResNet, VisionTransformer
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from fl_sim.data.batches import to_device
-from fl_sim.models.layers import classifier, classifiers
+from fl_sim.models.layers import classifier, classifiers, has_random_layers
 from fl_sim.models.speedups.replay import Replayer, can_replay
 from fl_sim.training.feed import Feed, Reuse, reuse_body
-from fl_sim.training.sampler import sample_batches
+from fl_sim.training.noising import Noising
+from fl_sim.training.private_gradients import private_backward
+from fl_sim.training.sampler import sample_batches, sample_units
 from fl_sim.training.schedules import Cosine
 from fl_sim.training.step import fixed_statistics, take_step, training_only
 
@@ -37,6 +38,7 @@ class Trainer:
         schedule: Cosine | None = None,
         validation: Feed | None = None,
         round_in_phase: int = 1,
+        noising: Noising | None = None,
     ) -> None:
         self.client = client
         self.round = server_round
@@ -51,6 +53,7 @@ class Trainer:
         self._schedule = schedule
         self._validation = validation
         self._round_in_phase = round_in_phase
+        self._noising = noising
         self._groups: dict[int, tuple[dict[str, Any], float]] = {}  # with their full rates
         self._rate_sum = 0.0  # of the steps taken, as multiples of the full rate
         self._loss_sum = torch.zeros((), device=feed.device)  # read once: reading waits for a GPU
@@ -82,6 +85,8 @@ class Trainer:
         reuse = self._reuse_for(model, parameters, epochs, steps)
         predict = self._feed.predictor(model, reuse, self._rng)
         mover = self._scheduled((optimizer or self.optimizer)(parameters))
+        if self._noising:
+            return self._fit_privately(model, parameters, predict, mover, penalty, epochs, steps)
         # A recording would keep the first client's class weights.
         plain = reuse or penalty or self._class_weights is not None
         replayer = self._replayer if not plain and can_replay(model) else None
@@ -152,6 +157,37 @@ class Trainer:
         kind = AdamW if self._settings.optimizer == "adamw" else Adam
         return self._scheduled(kind(parameters, **options))
 
+    def _fit_privately(
+        self,
+        model: nn.Module,
+        parameters: list[nn.Parameter],
+        predict: Callable[[np.ndarray], Tensor],
+        mover: Optimizer,
+        penalty: Callable[[], Tensor] | None,
+        epochs: int | None,
+        steps: int | None,
+    ) -> int:
+        """It records no loss, which would leave without noise."""
+        assert self._noising
+
+        def loss_of(positions: np.ndarray) -> Tensor:
+            return self._loss_of(model, lambda: predict(positions), self._labels(positions))
+
+        def backward(positions: np.ndarray) -> Tensor:
+            noisy_backward(positions)
+            if penalty:  # of the weights alone, so it needs no noise
+                penalty().backward()
+            return self._loss_sum
+
+        before = self._noising.steps_taken
+        with (
+            training_only(model, parameters),
+            private_backward(model, parameters, self._noising, loss_of) as noisy_backward,
+        ):
+            for positions in self._positions(epochs, steps):
+                take_step(mover, partial(backward, positions))
+        return self._noising.steps_taken - before
+
     def _scheduled(self, optimizer: Optimizer) -> Optimizer:
         for group in optimizer.param_groups if self._schedule else ():
             self._groups.setdefault(id(group), (group, group["lr"]))
@@ -171,8 +207,13 @@ class Trainer:
     def _positions(self, epochs: int | None, steps: int | None) -> Iterator[np.ndarray]:
         """Drawing a batch moves the schedule on, so it reaches a method's own loop too."""
         images, size, epochs = len(self._feed), self._settings.batch_size, self._epochs(epochs)
-        total = steps or epochs * math.ceil(images / size)
-        for step, positions in enumerate(sample_batches(images, size, epochs, steps, self._rng)):
+        if self._noising:
+            total = steps or epochs * self._noising.steps_per_epoch
+            batches = sample_units(self._noising, total)
+        else:
+            total = steps or epochs * math.ceil(images / size)
+            batches = sample_batches(images, size, epochs, steps, self._rng)
+        for step, positions in enumerate(batches):
             factor = self._schedule.factor(step, total) if self._schedule else 1
             for group, rate in self._groups.values():
                 group["lr"] = factor * rate
@@ -212,9 +253,5 @@ def _is_fixed_below_head(model: nn.Module, trained: list[nn.Parameter]) -> bool:
         or len(classifiers(model)) > 1
     ):
         return False
-    random = any(
-        isinstance(module, DropPath | DropBlock2d | PatchDropout)
-        or (isinstance(module, nn.Dropout) and module.p)
-        for module in model.modules()
-    )
-    return not random and set(map(id, trained)) <= set(map(id, classifier(model).parameters()))
+    head = set(map(id, classifier(model).parameters()))
+    return not has_random_layers(model) and set(map(id, trained)) <= head

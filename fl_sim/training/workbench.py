@@ -1,6 +1,7 @@
 """One model, kept warm, on which a process trains and evaluates one client after another."""
 
 import logging
+import math
 from collections.abc import Callable, Collection
 from functools import cached_property, partial
 from itertools import takewhile
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 from fl_sim.aggregation.closed_form import as_classifiers
+from fl_sim.aggregation.private_ridge import head_noise
 from fl_sim.basics.seeds import derive_rng, derive_seed
 from fl_sim.basics.tensor_files import Tensors
 from fl_sim.data.batches import Preprocessor
@@ -23,7 +25,8 @@ from fl_sim.models.speedups.class_token import use_class_token
 from fl_sim.models.speedups.lean_layers import use_lean_layers
 from fl_sim.models.speedups.onednn import use_onednn
 from fl_sim.models.speedups.replay import Replayer
-from fl_sim.protocol.plan import POOL, SERVER, Evaluation, Job, Role, Turn
+from fl_sim.privacy.streams import Stream
+from fl_sim.protocol.plan import POOL, SERVER, Evaluation, Job, Mechanism, Role, Turn
 from fl_sim.protocol.sums import pack_counts
 from fl_sim.training import closed_form
 from fl_sim.training.assembly import (
@@ -38,6 +41,7 @@ from fl_sim.training.assembly import (
 from fl_sim.training.features import fixed_features
 from fl_sim.training.feed import Feed, Reuse
 from fl_sim.training.method import SPEEDUPS, Method
+from fl_sim.training.noising import Noising, require_hookable
 from fl_sim.training.phases import WiredPhase
 from fl_sim.training.schedules import Cosine
 from fl_sim.training.step import untrained_norms
@@ -54,6 +58,8 @@ class Workbench:
         self.method, self.job, self.device = method, job, device
         self.model = build_model(method, job)
         self._roles = label_tensors(method, self.model, job)
+        if job.settings.epsilon:
+            require_hookable(self.model, self._roles)
         self.specs = in_scope(self._roles, job.settings.scope)
         if job.settings.scope == "alone":  # there is no server to do it
             initialize(method, self.model, job)
@@ -142,7 +148,25 @@ class Workbench:
     def feed(self, data: ClientData, split: str) -> Feed:
         return Feed(data[split], split, self.job, self.preprocessor)
 
-    def train(self, client: str, turn: Turn, data: ClientData) -> Trainer:
+    def cost(self, phase: WiredPhase, units: int, noise: float) -> Mechanism:
+        """Of one round under `epsilon`."""
+        settings = self.job.settings
+        if phase.solves:
+            return Mechanism(noise=head_noise(settings), rate=1, steps=1)
+        steps = math.ceil(units / settings.batch_size)
+        return Mechanism(noise=noise, rate=1 / steps, steps=steps * self.method._passes(settings))
+
+    def noising(self, client: str, turn: Turn, data: ClientData, secret: bytes) -> Noising:
+        settings, units = (
+            self.job.settings,
+            np.unique(data["train"].patients(), return_inverse=True),
+        )
+        cost = self.cost(self.phases[turn.phase], len(units[0]), self.job.noise[client])
+        return Noising(Stream(secret), units[1], cost, settings.clip, settings.batch_size)
+
+    def train(self, client: str, turn: Turn, data: ClientData, secret: bytes = b"") -> Trainer:
+        """Under `epsilon`, the noise comes from `secret`. Without one, there is none."""
+        is_noised = bool(secret and self.job.settings.epsilon)
         phase = self.phases[turn.phase]
         sent = phase.sends(client) if phase.sends else self._roles
         locked = [
@@ -155,11 +179,12 @@ class Workbench:
         def attempt() -> Trainer:
             rng, feed = self._begin(client, turn, "train"), self.feed(data, "train")
             reuse = self._reuse(client, phase)
+            noising = self.noising(client, turn, data, secret) if is_noised else None
             trainer = Trainer(
                 feed,
                 client,
                 turn.round,
-                rng,
+                noising.stream.generator() if noising else rng,
                 locked,
                 reuse,
                 self._replayer,
@@ -167,6 +192,7 @@ class Workbench:
                 self._schedule(turn),
                 validation,
                 self._round_in_phase(turn),
+                noising,
             )
             self._shared_in_place = None
             self._frozen_in_place &= not self._snapshot

@@ -10,7 +10,7 @@ from fl_sim.basics.errors import InputError, listing, suggestion
 from fl_sim.basics.names import name_key
 from fl_sim.basics.seeds import derive_rng
 from fl_sim.data.partitions import schemes
-from fl_sim.data.partitions.holdout import hold_out, set_aside
+from fl_sim.data.partitions.holdout import hold_out, lots, set_aside
 from fl_sim.data.partitions.partition_file import apply_partition_file
 from fl_sim.data.partitions.samples import (
     SPLIT_NAMES,
@@ -124,6 +124,8 @@ def _thin(samples: Samples, held: np.ndarray, domain: str, settings: Settings) -
     held = samples.in_order(held)
     if settings.subset == 1:
         return held
+    if settings.epsilon:
+        return held.compress(lots(samples, held, settings.seed, "subset") < settings.subset)
     rng = derive_rng(settings.seed, "subset", domain)
     return held.compress(set_aside(samples, held, settings.subset, rng))
 

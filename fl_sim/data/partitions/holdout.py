@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fl_sim.basics.seeds import derive_rng
+from fl_sim.basics.seeds import derive_rng, derive_seed
 from fl_sim.data.partitions.samples import TEST, TRAIN, UNDECIDED, VAL, ClientSplit, Samples
 from fl_sim.settings.fields import Settings
 
@@ -16,6 +16,12 @@ def stratified(labels: np.ndarray, count: int, rng: np.random.Generator) -> np.n
             True
         )
     return chosen
+
+
+def lots(samples: Samples, indices: np.ndarray, seed: int, purpose: str) -> np.ndarray:
+    """For each image, a number from 0 to 1 that depends on its own unit, and on no other."""
+    keys = samples.digests if samples.groups is None else samples.groups
+    return np.array([derive_seed(seed, purpose, key) / 2**63 for key in keys[indices].tolist()])
 
 
 def set_aside(
@@ -51,7 +57,10 @@ def hold_out(
     sides[free] = TRAIN
     shares = {TEST: settings.test_fraction if test else 0, VAL: settings.val_fraction}
     for side, share in shares.items():
-        if share and side not in prescribed:
+        if share and side not in prescribed and settings.epsilon:
+            lot = lots(samples, firsts, settings.seed, "hold out")
+            sides[free & ((lot if side == TEST else 1 - lot) < share)] = side
+        elif share and side not in prescribed:
             wanted = max(1, round(share * len(firsts))) - int((sides == side).sum())
             candidates = np.flatnonzero(free & (sides == TRAIN))
             count = min(wanted, len(candidates), int((sides == TRAIN).sum()) - 1)

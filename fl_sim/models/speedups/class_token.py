@@ -7,6 +7,7 @@ from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fl_sim.models.layers import HOOKED
 from fl_sim.models.lora import LoraLinear
 from fl_sim.models.prefix import PrefixAttention, attend, is_plain
 from fl_sim.models.speedups.onednn import linear
@@ -36,6 +37,9 @@ def _first_token_of(block: Any, x: Tensor) -> Tensor:
 
 def _attend_from_first(layer: Any, x: Tensor) -> Tensor:
     qkv = layer.qkv
+    if hasattr(qkv, HOOKED):
+        queries, keys, values = qkv(x).chunk(3, dim=-1)
+        return attend(layer, x, queries[:, :1], keys, values)
     sizes = [qkv.out_features // 3, 2 * qkv.out_features // 3]
     weights = (qkv.merged_weight() if isinstance(qkv, LoraLinear) else qkv.weight).split(sizes)
     biases = (None, None) if qkv.bias is None else qkv.bias.split(sizes)

@@ -4,6 +4,7 @@ from timm.layers import Attention, PatchEmbed
 from timm.models import VisionTransformer
 from torch import Tensor, nn
 
+from fl_sim.models.layers import HOOKED
 from fl_sim.models.prefix import LeanAttention, is_plain
 from fl_sim.models.speedups.onednn import linear
 
@@ -12,6 +13,9 @@ class LeanPatchEmbed(PatchEmbed):
     """Patches do not overlap, so one matrix product does what timm's convolution does."""
 
     def forward(self, x: Tensor) -> Tensor:
+        if hasattr(self.proj, HOOKED):
+            plain: Tensor = PatchEmbed.forward(self, x)
+            return plain
         height, width = self.patch_size
         patches = x.unflatten(3, (-1, width)).unflatten(2, (-1, height)).permute(0, 2, 4, 1, 3, 5)
         rows = patches.flatten(3).flatten(1, 2)

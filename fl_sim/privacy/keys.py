@@ -1,0 +1,151 @@
+"""A site's own signing key, its pins of the others', and the secrets that it agrees with them."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+
+from fl_sim.basics.errors import InputError, listing
+from fl_sim.basics.files import make_private, read_versioned, sync, write_json, writing
+from fl_sim.privacy.conditions import LEAST_MASKED_SITES
+from fl_sim.privacy.streams import KEY_BYTES
+from fl_sim.protocol.plan import Job, Offer
+from fl_sim.settings.identity import identity
+
+PINS_FORMAT = 1
+_DIGITS = 32
+
+
+@dataclass(frozen=True)
+class Keyring:
+    folder: Path
+    name: str
+
+    @property
+    def fingerprint(self) -> str:
+        return _fingerprint(self._signing_key().public_key().public_bytes_raw())
+
+    def keyed_hash(self, text: str) -> str:
+        """It tells whether the text has changed, and lets nobody else test a guess at it."""
+        key = _lasting_key(self.folder / "hashing.key")
+        return hashlib.blake2b(text.encode(), key=key, digest_size=8).hexdigest()
+
+    def pins(self) -> dict[str, str]:
+        file = self.folder / "pins.json"
+        return dict(read_versioned(file, PINS_FORMAT)["sites"]) if file.exists() else {}
+
+    def pin(self, typed: Mapping[str, str], replace: bool) -> None:
+        """The whole set. It may include this site, so that all can run one command."""
+        pins = {site: _as_fingerprint(site, text) for site, text in typed.items()}
+        if pins.pop(self.name, self.fingerprint) != self.fingerprint:
+            raise InputError(
+                f"that is not this site's own fingerprint, which is {self.fingerprint}. "
+                "The list was mistyped or altered, so tell the other sites."
+            )
+        if len(pins) + 1 < LEAST_MASKED_SITES:
+            raise InputError("name all the other sites at once: there must be two or more.")
+        if len({self.fingerprint, *pins.values()}) <= len(pins):
+            raise InputError("two sites have the same fingerprint. Each must make its own.")
+        if self.pins() not in ({}, pins) and not replace:
+            raise InputError(
+                f"this site has pinned another set ({listing(self.pins())}). Runs that differ by "
+                "one site can show the server that site's update. If all agree, add --replace."
+            )
+        write_json(self.folder / "pins.json", {"format": PINS_FORMAT, "sites": pins})
+
+    def require_pinned_set(self, job: Job) -> None:
+        if not (pins := self.pins()):
+            raise InputError("it has not pinned the other sites' keys yet. Run `fl-sim pin` there.")
+        if sorted(job.clients) != (pinned := sorted([self.name, *pins])):
+            raise InputError(
+                f"it has pinned the sites {listing(pinned, 30)}, and masks for no other set, "
+                f"such as this run's: {listing(job.clients, 30)}."
+            )
+
+    def offer(self, job: Job, run_folder: Path) -> Offer:
+        signer = self._signing_key()
+        key = _exchange_key(run_folder).public_key().public_bytes_raw().hex()
+        return Offer(
+            signer=signer.public_key().public_bytes_raw().hex(),
+            key=key,
+            signature=signer.sign(_statement(job, self.name, key)).hex(),
+        )
+
+    def secrets(self, job: Job, run_folder: Path, offers: Mapping[str, Offer]) -> dict[str, bytes]:
+        self.require_pinned_set(job)
+        own, secrets = _exchange_key(run_folder), {}
+        for site, pin in self.pins().items():
+            if not (offer := offers.get(site)):
+                raise InputError(f"it was given no key of '{site}'")
+            if (found := _fingerprint(signer := bytes.fromhex(offer.signer))) != pin:
+                raise InputError(
+                    f"the key given for '{site}' has the fingerprint {found}, and this site pinned "
+                    f"{pin}. It was swapped on the way, or the pin is mistyped"
+                )
+            try:
+                Ed25519PublicKey.from_public_bytes(signer).verify(
+                    bytes.fromhex(offer.signature), _statement(job, site, offer.key)
+                )
+            except InvalidSignature as error:
+                raise InputError(
+                    f"'{site}' did not sign the key given for it, with this run and its settings"
+                ) from error
+            secrets[site] = own.exchange(
+                X25519PublicKey.from_public_bytes(bytes.fromhex(offer.key))
+            )
+        return secrets
+
+    def _signing_key(self) -> Ed25519PrivateKey:
+        return Ed25519PrivateKey.from_private_bytes(_lasting_key(self.folder / "signing.key"))
+
+
+def _exchange_key(run_folder: Path) -> X25519PrivateKey:
+    return X25519PrivateKey.from_private_bytes(_lasting_key(run_folder / "exchange.key"))
+
+
+def _lasting_key(file: Path) -> bytes:
+    """Made on first use. Of two processes that make it at once, one wins and both read that."""
+    if not file.exists():
+        make_private(file.parent)
+        draft = file.with_suffix(f".{os.urandom(4).hex()}")
+        with writing(file):
+            draft.touch(0o600)
+            draft.write_bytes(os.urandom(KEY_BYTES))
+            sync(draft)
+            with suppress(FileExistsError):
+                file.hardlink_to(draft)
+            draft.unlink()
+            sync(file.parent)
+    if len(key := file.read_bytes()) != KEY_BYTES:
+        raise InputError(f"the site's {file.name} is damaged. Restore it from a backup.")
+    return key
+
+
+def _statement(job: Job, site: str, key: str) -> bytes:
+    run = job.run_id, identity(job.settings), job.classes, sorted(job.clients)
+    return json.dumps(["fl-sim mask key", *run, site, key], sort_keys=True).encode()
+
+
+def _fingerprint(public_key: bytes) -> str:
+    return _grouped(hashlib.sha256(public_key).hexdigest()[:_DIGITS])
+
+
+def _grouped(digits: str) -> str:
+    return "-".join(re.findall("....", digits))
+
+
+def _as_fingerprint(site: str, text: str) -> str:
+    if not re.fullmatch(f"[0-9a-f]{{{_DIGITS}}}", digits := re.sub(r"\W", "", text.lower())):
+        raise InputError(
+            f"the fingerprint of '{site}' should be {_DIGITS} hexadecimal digits, as "
+            f"`fl-sim pin` prints it there, and not '{text}'."
+        )
+    return _grouped(digits)

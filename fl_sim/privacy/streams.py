@@ -1,0 +1,36 @@
+"""Randomness that the server cannot predict: ChaCha20, under a key of 256 bits."""
+
+import hashlib
+import json
+import math
+
+import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
+
+KEY_BYTES = 32
+
+
+def simulated_secret(seed: int, *purpose: str | int) -> bytes:
+    """Whoever knows the seed knows this too. It keeps a simulation repeatable."""
+    return hashlib.sha256(json.dumps(["secret", seed, *purpose]).encode()).digest()
+
+
+class Stream:
+    def __init__(self, key: bytes) -> None:
+        self._cipher = Cipher(algorithms.ChaCha20(key, bytes(16)), mode=None).encryptor()
+
+    def words(self, *shape: int) -> np.ndarray:
+        return np.frombuffer(self._cipher.update(bytes(8 * math.prod(shape))), "<u8").reshape(shape)
+
+    def uniform(self, *shape: int) -> np.ndarray:
+        """Strictly between 0 and 1."""
+        return np.asarray(((self.words(*shape) >> np.uint64(12)) + 0.5) * 2.0**-52)
+
+    def normal(self, *shape: int) -> np.ndarray:
+        from scipy.special import ndtri  # masks need no SciPy
+
+        return np.asarray(ndtri(self.uniform(*shape)))
+
+    def generator(self) -> np.random.Generator:
+        """For draws that need only be independent of the seed, such as augmentation's."""
+        return np.random.default_rng(self.words(4))

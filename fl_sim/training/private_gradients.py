@@ -1,0 +1,160 @@
+"""Gradients under `epsilon`: each unit's is clipped, and their sum gets noise."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import numpy as np
+import torch
+from timm.layers import LayerNorm, LayerScale
+from torch import Tensor, nn
+
+from fl_sim.models.layers import HOOKED
+from fl_sim.models.lora import LoraLinear
+from fl_sim.models.speedups.onednn import OneDnnLinear
+from fl_sim.training.noising import Noising
+
+_MOST_GRADIENT_NUMBERS = 2**27  # of all the images in one pass
+
+MeanLoss = Callable[[np.ndarray], Tensor]
+"""Of the images at some positions."""
+
+
+@contextmanager
+def private_backward(
+    model: nn.Module, parameters: list[nn.Parameter], noising: Noising, loss_of: MeanLoss
+) -> Iterator[Callable[[np.ndarray], None]]:
+    """A function that gives the parameters a batch's noisy gradient."""
+
+    def backward(positions: np.ndarray) -> None:
+        sums = clipped_sum(parameters, loss_of, positions, noising)
+        deviation = noising.multiplier * noising.clip
+        for parameter, total in zip(parameters, sums, strict=True):
+            noise = torch.from_numpy((deviation * noising.stream.normal(len(total))).astype("f4"))
+            noisy = (total + noise.to(total.device)) / noising.expected_units
+            parameter.grad = noisy.view_as(parameter)
+
+    with hooked(model):
+        yield backward
+
+
+@contextmanager
+def hooked(model: nn.Module) -> Iterator[None]:
+    """Random layers and batch statistics are off, so that no image affects another's gradient."""
+    from opacus import GradSampleModule
+
+    _teach_opacus()
+    layers = [
+        layer
+        for layer in model.modules()
+        if any(one.requires_grad for one in layer.parameters(recurse=False))
+    ]
+    wrapper = GradSampleModule(model.eval(), loss_reduction="sum", strict=False)
+    for layer in layers:
+        layer.training = True  # or Opacus's hooks do nothing
+        setattr(layer, HOOKED, True)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Full backward hook is firing")
+            yield
+    finally:
+        wrapper.to_standard_module()
+        for layer in layers:
+            delattr(layer, HOOKED)
+
+
+def clipped_sum(
+    parameters: list[nn.Parameter], loss_of: MeanLoss, positions: np.ndarray, noising: Noising
+) -> list[Tensor]:
+    """Flat, for each parameter. A unit's gradient is the mean over its images."""
+    size = sum(one.numel() for one in parameters)
+    # A drawn batch is as often over its expected size as under.
+    most = max(1, min(2 * noising.batch_size, _MOST_GRADIENT_NUMBERS // size))
+    sums = [one.new_zeros(one.numel()) for one in parameters]
+    for pack in _whole_units(positions, noising.units, most):
+        gradients = _by_unit(parameters, loss_of, pack, noising.units[pack], most)
+        lengths = torch.stack([one.norm(dim=1) for one in gradients]).norm(dim=0)
+        if not lengths.isfinite().all():  # an error would tell the server of that unit
+            gradients = [one.where(lengths.isfinite()[:, None], 0) for one in gradients]
+        scales = (noising.clip / lengths).clamp(max=1).nan_to_num(0)
+        for total, one in zip(sums, gradients, strict=True):
+            total.addmv_(one.T, scales)
+    return sums
+
+
+def _whole_units(positions: np.ndarray, units: np.ndarray, most: int) -> Iterator[np.ndarray]:
+    """At most so many images at a time, unless one unit has more."""
+    positions = positions[np.argsort(units[positions], kind="stable")]
+    start = end = 0
+    for size in np.unique(units[positions], return_counts=True)[1]:
+        if end > start and end + size - start > most:
+            yield positions[start:end]
+            start = end
+        end += size
+    if end > start:
+        yield positions[start:end]
+
+
+def _by_unit(
+    parameters: list[nn.Parameter],
+    loss_of: MeanLoss,
+    positions: np.ndarray,
+    units: np.ndarray,
+    most: int,
+) -> list[Tensor]:
+    """For each parameter, shaped (units, its size)."""
+    sizes = np.unique(units, return_counts=True)[1].tolist()
+    if len(sizes) == len(positions):
+        return _by_image(parameters, loss_of, positions)
+    if len(sizes) > 1:  # not by a matrix product, which would spread one unit's NaN to the others
+        by_image = _by_image(parameters, loss_of, positions)
+        return [torch.stack([own.mean(0) for own in one.split(sizes)]) for one in by_image]
+    sums = [one.new_zeros(1, one.numel()) for one in parameters]
+    for part in np.array_split(positions, math.ceil(len(positions) / most)):
+        for total, one in zip(sums, _by_image(parameters, loss_of, part), strict=True):
+            total += one.sum(0) / len(positions)
+    return sums
+
+
+def _by_image(
+    parameters: list[nn.Parameter], loss_of: MeanLoss, positions: np.ndarray
+) -> list[Tensor]:
+    (len(positions) * loss_of(positions)).backward()
+    gradients = []
+    for parameter in parameters:
+        if not isinstance(each := vars(parameter)["grad_sample"], Tensor):
+            raise RuntimeError("a trained layer bypassed the hooks that give each image's gradient")
+        gradients.append(each.flatten(1).float())
+        vars(parameter)["grad_sample"] = parameter.grad = None
+    return gradients
+
+
+@cache
+def _teach_opacus() -> None:
+    """It goes by a layer's exact type."""
+    from opacus.grad_sample import (
+        compute_layer_norm_grad_sample,
+        compute_linear_grad_sample,
+        register_grad_sampler,
+    )
+
+    register_grad_sampler(OneDnnLinear)(compute_linear_grad_sample)
+    register_grad_sampler(LayerNorm)(compute_layer_norm_grad_sample)
+    register_grad_sampler(LayerScale)(_of_layer_scale)
+    register_grad_sampler(LoraLinear)(_of_lora)
+
+
+def _of_layer_scale(layer: LayerScale, inputs: list[Tensor], above: Tensor) -> dict[Tensor, Tensor]:
+    return {layer.gamma: (inputs[0] * above).sum(dim=1)}
+
+
+def _of_lora(layer: LoraLinear, inputs: list[Tensor], above: Tensor) -> dict[Tensor, Tensor]:
+    x, (of_queries, _, of_values) = inputs[0].to(above.dtype), above.chunk(3, dim=-1)
+    a, b = (one.detach().to(above.dtype) for one in (layer.lora_a, layer.lora_b))
+    halves = list(enumerate((of_queries, of_values)))
+    return {
+        layer.lora_a: layer.scale * torch.stack([(g @ b[k]).mT @ x for k, g in halves], dim=1),
+        layer.lora_b: layer.scale * torch.stack([g.mT @ (x @ a[k].T) for k, g in halves], dim=1),
+    }
