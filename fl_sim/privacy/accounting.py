@@ -38,12 +38,12 @@ def _epsilon(mechanisms: tuple[Mechanism, ...], delta: float) -> float:
     loose.history = tight.history = [(one.noise, one.rate, one.steps) for one in mechanisms]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of logarithms at a rate of 1, and of the orders' range
-        bound = float(loose.get_epsilon(delta, alphas=_ORDERS))
+        bound = max(0, float(loose.get_epsilon(delta, alphas=_ORDERS)))
         if bound > _MOST_TIGHT_EPSILON:
             return bound
         try:
             error = min(0.01, max(bound / 100, 0.001))
-            return min(bound, float(tight.get_epsilon(delta, eps_error=error)))
+            return max(0, min(bound, float(tight.get_epsilon(delta, eps_error=error))))
         except (RuntimeError, ValueError):  # it has found its own rounding too coarse
             return bound
 
