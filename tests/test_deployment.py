@@ -446,3 +446,38 @@ def test_sites_read_their_own_label_files_as_a_simulation_on_ray_reads_one(progr
     given |= {"engine": "ray", "columns": "path=id,label=found,domain=site", "image_root": data}
     fl_sim.run(**given, data="all.csv", partition="domain", out="simulated")
     assert outcome("real", states=False) == outcome("simulated", states=False)
+
+
+@pytest.mark.slow
+def test_three_real_sites_mask_wait_for_a_killed_one_and_keep_their_noise_secret(programs):
+    data, port = write_domains(Path("data").absolute(), "abc"), free_port()
+    programs.start([*FL_SIM, "serve", (kits := provision(sites="a,b,c", port=port)) / "server"])
+    everyone = [command("pin", kits / name)[1].split()[3] for name in "abc"]
+    assert [command("pin", kits / name, *everyone)[0] for name in "abc"] == [0, 0, 0]
+
+    def site(name):
+        return programs.start([*FL_SIM, "site", kits / name, "--data", data / name])
+
+    _, _, c = map(site, "abc")
+    (cue := Path("cue").absolute()).touch()
+    given = TINY | {"method": "faulty:Stalling", "method_args": f"clients=c,cue={cue}"}
+    given |= {"rounds": 3, "secure_aggregation": True}
+    run = programs.start(
+        [*FL_SIM, "run", *flags(given), "--federation", kits / "server", "--out", "real"]
+    )
+    worker = psutil.Process(int(wait_for(cue.read_text)))
+    c.kill()
+    wait_for(lambda: not worker.is_running())
+    cue.unlink()
+    site("c")
+    assert run.wait(300) == 0, run.log.read_text()
+    assert "needs every site, and waits for c" in run.log.read_text()
+    fl_sim.run(**given, data=data, partition="domain", out="simulated")
+    assert outcome("real", states=False) == outcome("simulated", states=False)
+
+    noisy = TINY | {"method": "closed-form", "epsilon": 3, "secure_aggregation": True}
+    for out in ("first", "second"):
+        fl_sim.run(**noisy, federation=kits / "server", out=out)
+    first, second = (load_file(f"{out}/shared.safetensors") for out in ("first", "second"))
+    assert (first["closed_form.sums"] != second["closed_form.sums"]).all()
+    assert "privacy spent: epsilon 6," in command("status", kits / "c")[1]

@@ -16,6 +16,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import huggingface_hub.constants
 import numpy as np
 import psutil
 import tomli_w
@@ -27,6 +28,7 @@ from fl_sim.engines.processes import free_port
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 FL_SIM = [sys.executable, "-P", "-m", "fl_sim"]
+PARTS = ["race", "masks", "memory"]
 _COMMON = {"local-epochs": 1, "batch-size": 8, "method": "fedperfix"}
 WORKLOADS: dict[str, dict[str, Any]] = {
     "next to nothing": _COMMON
@@ -69,6 +71,7 @@ def federation(code: Path, folder: Path, names: str = "ab") -> Iterator[Federati
     """Each site has 10 images, of which 8 make its one batch."""
     folder.mkdir()
     environment = os.environ | {"PYTHONPATH": str(code), "XDG_CACHE_HOME": str(folder / "cache")}
+    environment["HF_HOME"] = huggingface_hub.constants.HF_HOME
     made, rng = Federation(folder, environment, []), np.random.default_rng(0)
     address = ["--host", "127.0.0.1", "--port", free_port()]
     made.call("provision", *address, "--sites", ",".join(names), "--out", "kits")
@@ -115,6 +118,24 @@ def race(release: Path, repeats: int, scratch: Path) -> str:
     return table("A round on two sites", rows)
 
 
+def masking(weights: str, repeats: int, scratch: Path) -> str:
+    settings = _COMMON | {"method": "lora", "weights": weights, "image-size": 224, "rounds": 6}
+    seconds: dict[bool, list[float]] = {False: [], True: []}
+    with federation(CHECKOUT, scratch / "masks", "abc") as sites:
+        everyone = [sites.call("pin", f"kits/{name}").split()[3] for name in "abc"]
+        for name in "abc":
+            sites.call("pin", f"kits/{name}", *everyone)
+        for repeat in range(repeats):
+            for masks in reversed(seconds) if repeat % 2 else seconds:
+                seconds[masks].append(sites.round_seconds(settings | {"secure-aggregation": masks}))
+    row = {
+        "Plain, s": spread(seconds[False], 2),
+        "Masked, s": spread(seconds[True], 2),
+        "Ratio": f"{median(seconds[True]) / median(seconds[False]):.2f}",
+    }
+    return table("A LoRA round on three sites", [row])
+
+
 def memory(scratch: Path) -> str:
     """Of one command's five runs, which one worker serves."""
     settings = _COMMON | {"rounds": 20, "grid": {"seed": list(range(5))}}
@@ -138,9 +159,8 @@ def memory(scratch: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--release", type=Path, help="as `git archive` gives it")
-    parser.add_argument(
-        "--parts", nargs="+", choices=["race", "memory"], default=["race", "memory"]
-    )
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--weights", default="facebook/dinov2-small", help="for the part masks")
     parser.add_argument("--repeats", type=int, choices=range(1, 100), default=3, metavar="N")
     arguments = parser.parse_args()
     if "race" in arguments.parts and not (
@@ -150,6 +170,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         if "race" in arguments.parts:
             print(race(arguments.release.absolute(), arguments.repeats, Path(scratch)), flush=True)
+        if "masks" in arguments.parts:
+            print(masking(arguments.weights, arguments.repeats, Path(scratch)), flush=True)
         if "memory" in arguments.parts:
             print(memory(Path(scratch)))
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 from contenders import CONTENDERS
 from races import run_race
-from steps import compare_steps
+from steps import compare_private_steps, compare_steps
 from turn_profile import profile_turn
 from workloads import RACES
 
@@ -24,7 +24,7 @@ from fl_sim.basics.cores import usable_cores
 
 PFL = "pfl[pytorch]==0.6.0"
 STEPS = {"steps": "cpu", "gpu-steps": "cuda"}
-PARTS = [*RACES, *STEPS, "profile"]
+PARTS = [*RACES, *STEPS, "private-steps", "profile"]
 _NEED_RAY = ("fl-sim, ray", "Flower")
 _TIMINGS_PER_REPEAT = 10
 
@@ -79,6 +79,8 @@ def run_part(part: str, arguments: argparse.Namespace, scratch: Path) -> str:
         return f"Skipped {part}: it needs a CUDA GPU.\n"
     if part == "profile":
         return profile_turn(scratch)
+    if part == "private-steps":
+        return compare_private_steps(_TIMINGS_PER_REPEAT * arguments.repeats, scratch)
     if part in STEPS:
         return compare_steps(STEPS[part], _TIMINGS_PER_REPEAT * arguments.repeats, scratch)
     files = {"data": str(arguments.data), "partition": str(arguments.partition)}

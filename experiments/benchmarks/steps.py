@@ -2,13 +2,15 @@
 
 import time
 from pathlib import Path
+from statistics import mean
 
 import torch
 from arithmetic import FIRST_TURN, count_operations, first_images, wait_for
 from medians import spread, table
-from workloads import SMALL, VIT_S, Settings, generate, prepare
+from workloads import LORA, SMALL, VIT_S, Settings, generate, prepare
 
 from fl_sim.methods.registry import workbench
+from fl_sim.privacy.streams import simulated_secret
 from fl_sim.training.workbench import Workbench
 
 _CASES: dict[str, dict[str, tuple[Settings, int, int]]] = {
@@ -57,3 +59,27 @@ def _compare(settings: Settings, hidden: int, steps: int, timings: int) -> dict[
         "Time": spread([pair[1] / pair[0] for pair in pairs], 2),
         "Arithmetic": f"{prefixed / plain:.2f}",
     }
+
+
+def compare_private_steps(timings: int, scratch: Path) -> str:
+    """By the epoch, over a new draw each time, since a drawn batch's size varies."""
+    settings = SMALL | generate(scratch, 2, train=32, test=4) | LORA | {"batch_size": 16}
+    settings |= {"local_epochs": 1, "cache_dir": str(scratch / "cache")}
+    torch.set_num_threads(1)
+    prepared = [prepare(settings), prepare(settings | {"epsilon": 3})]
+    benches = [workbench(one.plan.job, torch.device("cpu")) for one in prepared]
+    client = prepared[0].plan.job.clients[0]
+
+    def milliseconds(bench: Workbench, draw: int) -> float:
+        started = time.perf_counter()
+        bench.train(client, FIRST_TURN, prepared[0].data[client], simulated_secret(draw))
+        return 1e3 * (time.perf_counter() - started) / 2
+
+    _, *pairs = [[milliseconds(bench, draw) for bench in benches] for draw in range(1 + timings)]
+    plain, noisy = (mean(one) for one in zip(*pairs, strict=True))
+    row = {
+        "Plain, ms": f"{plain:,.0f}",
+        "Private, ms": f"{noisy:,.0f}",
+        "Ratio": f"{noisy / plain:.2f}",
+    }
+    return table("A LoRA step on DINOv2-small, batch 16", [row])

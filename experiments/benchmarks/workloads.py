@@ -21,6 +21,13 @@ SMALL: Settings = read_settings("small-workload.toml", Path(__file__).parents[1]
     "device": "cpu",
 }
 VIT_S: Settings = {"model": "vit_small_patch16_224", "batch_size": 64, "lr": 0.01}
+LORA: Settings = {
+    "method": "lora",
+    "weights": "facebook/dinov2-small",
+    "image_size": 112,
+    "optimizer": "adamw",
+    "lr": 1e-3,
+}
 
 
 @dataclass(frozen=True)
