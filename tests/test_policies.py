@@ -178,6 +178,7 @@ def test_a_policy_is_read_as_people_type_it(text, expected):
         ("min-count = 2.5", "min-count = 2.5 should be a valid integer"),
         ("min-count = 5\nmin_count = 1", "twice"),
         ("approve = 5", "approve = 5"),
+        ("# approve = true", "is empty, so it would restrict nothing"),
     ],
 )
 def test_a_mistake_in_a_policy_stops_the_site(text, cause):

@@ -11,7 +11,7 @@ from samples import ROOT, command, flags, metrics, prepare, resolved, write_doma
 from scipy import stats
 
 from fl_sim.methods.registry import methods
-from fl_sim.models.factory import fixed_side
+from fl_sim.models.naming import fixed_side
 from fl_sim.reports.costs import count_flops
 from fl_sim.runs import planning
 from fl_sim.runs.planning import make_job

@@ -1,6 +1,7 @@
 """How each program is started on a workload, in a folder of its own."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -19,9 +20,11 @@ from fl_sim.basics.seeds import derive_seed
 from fl_sim.engines import guardian
 from fl_sim.engines.processes import free_port, quiet_environment
 from fl_sim.protocol.plan import Plan
+from fl_sim.settings.fields import Settings
 
 HERE = Path(__file__).resolve().parent
 RIVALS = HERE / "rivals"
+RELEASE = "fl-sim, earlier release"
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Entry:
     plan: Plan
     folder: Path
     pfl_python: str | Path = ""
+    release: Path | None = None
 
     @property
     def out(self) -> Path:
@@ -48,6 +52,17 @@ def _fl_sim(entry: Entry, engine: str) -> Measurement:
         settings["threads"] = usable_cores()
     (file := entry.folder / "settings.toml").write_text(tomli_w.dumps(settings))
     return entry.measure([sys.executable, "-m", "fl_sim", "run", file])
+
+
+def _release(entry: Entry) -> Measurement:
+    """It is given only the keys that differ from today's defaults, since it knows fewer."""
+    defaults, given = Settings().as_written(), entry.plan.settings.as_written()
+    settings = {key: one for key, one in given.items() if one != defaults.get(key)}
+    settings |= {"out": str(entry.out), "cache-dir": str(entry.folder / "cache")}
+    del settings["dicom-decoding"]
+    (file := entry.folder / "settings.toml").write_text(tomli_w.dumps(settings))
+    environment = os.environ | {"PYTHONPATH": str(entry.release)}
+    return entry.measure([sys.executable, "-m", "fl_sim", "run", file], env=environment)
 
 
 def _write_task(entry: Entry) -> None:
@@ -88,7 +103,9 @@ def _flower(entry: Entry) -> Measurement:
 CONTENDERS: dict[str, Callable[[Entry], Measurement]] = {
     "fl-sim, ray": partial(_fl_sim, engine="ray"),
     "fl-sim, inline": partial(_fl_sim, engine="inline"),
+    RELEASE: _release,
     "plain loop": lambda entry: _script(entry, sys.executable, "plain_loop.py"),
+    "PEFT loop": lambda entry: _script(entry, sys.executable, "peft_loop.py"),
     "Flower": _flower,
     "pfl": lambda entry: _script(entry, entry.pfl_python, "pfl_run.py"),
 }

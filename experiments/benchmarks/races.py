@@ -19,6 +19,8 @@ class Result:
     seconds: float
     round_seconds: float
     """The mean from the end of the first round on, with all that happens between two rounds."""
+    outside_seconds: float
+    """The whole run, less that many rounds of the mean length."""
     round_operations: float
     peak_megabytes: float
     accuracy: float
@@ -39,7 +41,8 @@ def run_entry(contender: str, entry: Entry, operations: Operations) -> Result:
     tested = sum(holding.n_test for holding in plan.holdings.values())
     return Result(
         seconds=measured.seconds,
-        round_seconds=(ends[-1] - ends[0]) / (plan.rounds - 1),
+        round_seconds=(each := (ends[-1] - ends[0]) / (plan.rounds - 1)),
+        outside_seconds=measured.seconds - each * plan.rounds,
         round_operations=trained * operations.train / (plan.rounds - 1)
         + tested * operations.evaluate,
         peak_megabytes=measured.peak_megabytes,
@@ -47,14 +50,16 @@ def run_entry(contender: str, entry: Entry, operations: Operations) -> Result:
     )
 
 
-def run_race(race: Race, repeats: int, scratch: Path, raw: Path, pfl_python: str | Path) -> str:
+def run_race(
+    race: Race, repeats: int, scratch: Path, raw: Path, pfl_python: str | Path, release: Path | None
+) -> str:
     """The table. Each result is added to the file `raw` as soon as it is known."""
     entries: dict[str, tuple[Entry, Operations]] = {}
     for label, (contender, settings) in race.entrants.items():
         prepared = prepare(settings | {"cache_dir": str(scratch / "cache")})
         plan, shortcuts = prepared.plan, contender.startswith("fl-sim")
         operations = count_operations(plan.job, prepared.data[plan.job.clients[0]], shortcuts)
-        entries[label] = Entry(plan, scratch / "entry", pfl_python), operations
+        entries[label] = Entry(plan, scratch / "entry", pfl_python, release), operations
     peak = 0.0
     results: dict[str, list[Result]] = {label: [] for label in entries}
     for repeat in range(repeats):
@@ -87,6 +92,7 @@ def _row(own: list[Result], first: list[Result], peak: float) -> dict[str, str]:
         "Speed": gain("seconds"),
         "Round, s": column("round_seconds", 2),
         "Speed of a round": gain("round_seconds"),
+        "Outside the rounds, s": column("outside_seconds", 1),
         "Peak memory, MB": column("peak_megabytes", 0),
         "Accuracy, %": column("accuracy", 1),
         "Of peak rate, %": spread(shares, 0),

@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from contenders import CONTENDERS
+from contenders import CONTENDERS, RELEASE
 from races import run_race
 from steps import compare_private_steps, compare_steps
 from turn_profile import profile_turn
@@ -40,6 +40,7 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--repeats", type=int, choices=range(1, 100), default=3, metavar="N")
     parser.add_argument("--pfl-python", type=path, help="by default, installed in OUT/pfl")
+    parser.add_argument("--release", type=path, help="an earlier one's files, to race it too")
     parser.add_argument("--without", nargs="+", choices=CONTENDERS, default=[], metavar="PROGRAM")
     arguments = parser.parse_args()
     if bool(arguments.data) != bool(arguments.partition):
@@ -86,6 +87,8 @@ def run_part(part: str, arguments: argparse.Namespace, scratch: Path) -> str:
     files = {"data": str(arguments.data), "partition": str(arguments.partition)}
     race = RACES[part](files if arguments.data else {}, scratch)
     absent = {} if find_spec("ray") else dict.fromkeys(_NEED_RAY, "Ray is not installed")
+    absent |= {} if find_spec("peft") else {"PEFT loop": "peft is not installed"}
+    absent |= {} if arguments.release else {RELEASE: "there is no --release"}
     absent |= dict.fromkeys(arguments.without, "--without names it")
     able = {label: one for label, one in race.entrants.items() if one[0] not in absent}
     skipped = "".join(
@@ -97,7 +100,8 @@ def run_part(part: str, arguments: argparse.Namespace, scratch: Path) -> str:
         return skipped
     pfl = (arguments.pfl_python or install_pfl(arguments.out / "pfl")) if "pfl" in able else ""
     raw = arguments.out / "speed.jsonl"
-    return run_race(replace(race, entrants=able), arguments.repeats, scratch, raw, pfl) + skipped
+    race = replace(race, entrants=able)
+    return run_race(race, arguments.repeats, scratch, raw, pfl, arguments.release) + skipped
 
 
 def main() -> None:

@@ -64,6 +64,7 @@ def _compare(settings: Settings, hidden: int, steps: int, timings: int) -> dict[
 def compare_private_steps(timings: int, scratch: Path) -> str:
     """By the epoch, over a new draw each time, since a drawn batch's size varies."""
     settings = SMALL | generate(scratch, 2, train=32, test=4) | LORA | {"batch_size": 16}
+    del settings["model"]
     settings |= {"local_epochs": 1, "cache_dir": str(scratch / "cache")}
     torch.set_num_threads(1)
     prepared = [prepare(settings), prepare(settings | {"epsilon": 3})]

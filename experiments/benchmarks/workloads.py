@@ -3,6 +3,7 @@
 import csv
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +66,35 @@ def _on_each(settings: Settings, *contenders: str) -> dict[str, tuple[str, Setti
 def small(files: Settings, scratch: Path) -> Race:
     settings = SMALL | (files or generate(scratch, 32, train=562, test=188))
     entrants = _on_each(settings, "plain loop", "fl-sim, ray", "fl-sim, inline", "Flower", "pfl")
+    entrants |= _on_each(settings, "fl-sim, earlier release")
     return Race("The small workload" + ("" if files else ", on generated images"), entrants)
+
+
+def adapters(files: Settings, scratch: Path, method: str, precision: str) -> Race:
+    """Four clients, each with 96 training and 32 test images of ten classes."""
+    source = np.load((files or generate(scratch, 32, train=562, test=188))["data"])
+    chosen = np.flatnonzero(source["train_labels"].ravel() < 10)[:512]
+    few = generate(scratch, 4, train=96, test=32)
+    np.savez(
+        few["data"],
+        **{
+            f"{split}_{what}": source[f"train_{what}"][part]
+            for split, part in (("train", chosen[:384]), ("test", chosen[384:]))
+            for what in ("images", "labels")
+        },
+    )
+    settings = (
+        SMALL | LORA | few | {"rounds": 4, "fraction": 1, "local_epochs": 1, "batch_size": 16}
+    )
+    settings |= {"method": method, "precision": precision, "mean": 0.5, "std": 0.5}
+    settings |= {
+        "interpolation": "bilinear",
+        "method_args": {} if method == "lora" else {"hidden": 32},
+    }
+    del settings["model"]
+    return Race(
+        f"{method} on DINOv2-small, {precision}", _on_each(settings, "PEFT loop", "fl-sim, ray")
+    )
 
 
 def overhead(files: Settings, scratch: Path) -> Race:
@@ -104,6 +133,9 @@ def _on_a_gpu(scratch: Path, precision: str, rounds: int) -> Race:
 
 RACES: dict[str, Callable[[Settings, Path], Race]] = {
     "small": small,
+    "lora": partial(adapters, method="lora", precision="fp32"),
+    "lora-bf16": partial(adapters, method="lora", precision="bf16"),
+    "prefixes": partial(adapters, method="fedperfix-prefix-only", precision="fp32"),
     "overhead": overhead,
     "scale": scale,
     "memory": memory,

@@ -9,6 +9,7 @@ import typer
 
 from fl_sim.basics.errors import InputError
 from fl_sim.basics.files import require_unused
+from fl_sim.basics.imports import heavy_imports
 from fl_sim.basics.text_files import csv_text
 from fl_sim.cli.parsing import path_argument, path_option, with_settings
 from fl_sim.settings.fields import RawSettings, keys_where, validate
@@ -80,7 +81,8 @@ def predict(
 ) -> None:
     """Classify images with an exported model, and print CSV."""
     settings = validate(given)
-    from fl_sim.export import predicting, standalone
+    with heavy_imports():
+        from fl_sim.export import predicting, standalone
 
     model = standalone.load(folder)
     rows = predicting.predict(

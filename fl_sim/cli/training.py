@@ -8,11 +8,14 @@ from typing import Annotated
 import typer
 
 from fl_sim.basics.errors import InputError
+from fl_sim.basics.imports import heavy_imports
 from fl_sim.basics.terminal import describe_result, printable
 from fl_sim.cli.parsing import path_argument, with_settings
-from fl_sim.settings.fields import RawSettings, Settings, validate
+from fl_sim.settings.fields import RawSettings, Settings, about, validate
 from fl_sim.settings.files import presets, read_settings
+from fl_sim.settings.identity import default_out
 from fl_sim.settings.layers import merge
+from fl_sim.settings.tags import DATA, SPLIT
 
 log = logging.getLogger("fl_sim")
 
@@ -35,6 +38,20 @@ def run(given: RawSettings, files: Files = None) -> None:
     print(describe_result(*launch(settings)))
 
 
+def _resolved_for_data(given: Settings) -> Settings:
+    """A method or a model may change the split, and only asking them needs PyTorch."""
+    further = {key for key in given.model_fields_set if about(key).group not in (DATA, SPLIT)}
+    has_run = given.out and Path(given.out, "run.json").exists()
+    if has_run or further - {"seed", "image_size", "out", "epsilon"}:
+        with heavy_imports():
+            from fl_sim.runs.resolving import resolve
+        return resolve(given)
+    out = given.out or str(default_out(given.model_copy(update={"method": "data"})))
+    return given.model_copy(
+        update={"out": out, "dicom_decoding": given.dicom_decoding or "standard"}
+    )
+
+
 @with_settings()
 def data(
     given: RawSettings,
@@ -46,10 +63,9 @@ def data(
     """Check the data, and show and plot its split."""
     settings = validate(_merged(files, given))
     from fl_sim.reports import data_report
-    from fl_sim.runs.resolving import resolve
     from fl_sim.runs.splitting import split_data
 
-    split = split_data(resolve(settings))
+    split = split_data(_resolved_for_data(settings))
     # Before any printing, which a reader such as `head` may cut off.
     page = data_report.write_page(split) if settings.out or not as_json else None
     for note in split.warnings + split.notes:

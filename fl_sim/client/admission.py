@@ -8,8 +8,7 @@ from fl_sim.basics.errors import InputError, suggestion
 from fl_sim.client.policy import Policy, RefusalError
 from fl_sim.data.selections import ClientData, training_patients
 from fl_sim.methods.registry import METHODS, methods
-from fl_sim.models.factory import MINI, timm_config
-from fl_sim.models.own_network import is_own
+from fl_sim.models.naming import MINI, is_own, timm_config
 from fl_sim.privacy.conditions import require_sound_settings
 from fl_sim.protocol.plan import Evaluation, Job
 from fl_sim.settings.fields import Settings

@@ -1,6 +1,7 @@
 """The ClientApp: the same on Ray, inline and on a real site."""
 
 import os
+from importlib import import_module
 from pathlib import Path
 
 from flwr.app import Context, Message, RecordDict
@@ -32,13 +33,14 @@ def handle(message: Message, context: Context) -> Message:
 def answer(message: Message, state: SiteState | None) -> RecordDict:
     """As the site whose state that is, or else as a simulation's worker."""
     if is_greeting(message):
+        if message.content["greeting"].get("warm"):
+            load_libraries()
         return introduction(state.read_about()["name"] if state else "")
     tasks = read_tasks(message)
-    # Imported late: Flower also loads this app in the server's process, which needs no PyTorch.
-    with heavy_imports():
-        from fl_sim.client.runtime import perform
-        from fl_sim.client.site_storage import SiteStorage
-        from fl_sim.client.storage import SimulatedStorage
+    load_libraries()
+    from fl_sim.client.runtime import perform
+    from fl_sim.client.site_storage import SiteStorage
+    from fl_sim.client.storage import SimulatedStorage
 
     arrays = message.content.array_records.get("arrays")
     return joined_replies(
@@ -47,3 +49,10 @@ def answer(message: Message, state: SiteState | None) -> RecordDict:
             for task in tasks
         )
     )
+
+
+def load_libraries() -> None:
+    """Late, since Flower also loads this app in the server's process, which needs no PyTorch."""
+    with heavy_imports():
+        for module in ("fl_sim.client.runtime", "fl_sim.client.site_storage"):
+            import_module(module)

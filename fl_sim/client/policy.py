@@ -96,7 +96,8 @@ def _short(weights: str) -> str:
 def read_policy(source: Path | Mapping[str, Any] | None) -> Policy:
     if not isinstance(source, Path):
         return _parsed(source or {})
-    table = read_toml(source)
+    if not (table := read_toml(source)):
+        raise InputError(f"{source} is empty, so it would restrict nothing. Leave out the policy.")
     try:
         return _parsed(table)
     except InputError as error:

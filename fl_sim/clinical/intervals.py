@@ -1,11 +1,11 @@
 """95% intervals. Each is Wilson's, for as many independent images as would vary as much."""
 
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
 
-Z = float(ndtri(0.975))
+Z = NormalDist().inv_cdf(0.975)
 
 
 class Estimate(NamedTuple):
@@ -27,6 +27,8 @@ def effective_size(share: float, variance: float, patients: float) -> float:
     """For a variance that was itself estimated from so many patients, who count once at least."""
     if patients <= 1 or variance < 1e-15:
         return patients
+    from scipy.special import stdtrit  # `predict` reads these records, and needs no SciPy
+
     doubt = (stdtrit(patients - 1, 0.975) / Z) ** 2 * patients / (patients - 1)
     return float(max(patients, share * (1 - share) / (variance * doubt)))
 

@@ -4,7 +4,6 @@ from typing import Annotated
 
 import numpy as np
 from pydantic import Field
-from scipy.special import expit, logit
 
 from fl_sim.clinical.evidence import Evidence, Predictions
 from fl_sim.clinical.intervals import Estimate, wilson
@@ -36,6 +35,8 @@ def operating_point(
     reached = own[::-1].cumsum()[::-1] >= round(wanted / 100 * own.sum(), 9)
     threshold = float(probabilities[np.flatnonzero(reached)[-1]])
     if isinstance(val, Predictions):  # or rounding on another machine could lose the last image
+        from scipy.special import expit, logit  # `predict` needs no SciPy
+
         threshold = float(expit(logit(threshold) - _MARGIN))
     return OperatingPoint(
         positive=classes[label],

@@ -7,7 +7,8 @@ from timm.models import VisionTransformer
 
 from fl_sim.basics.cores import usable_cores
 from fl_sim.basics.errors import InputError
-from fl_sim.models.factory import MINI_MOST_SIDE, create_network, fixed_side
+from fl_sim.models.factory import create_network
+from fl_sim.models.naming import MINI_MOST_SIDE, fixed_side
 from fl_sim.runs.resolving import resolve
 from fl_sim.settings.fields import RawSettings, validate
 from fl_sim.settings.files import read_preset

@@ -12,7 +12,8 @@ from fl_sim.basics.locks import LOCK_NAME, exclusive
 from fl_sim.comparison.candidates import candidates
 from fl_sim.comparison.forecast import seconds_for
 from fl_sim.comparison.report import CANDIDATES, NUMBERS, WINNER, read_outcome, write_comparison
-from fl_sim.models.own_network import is_importable, is_own
+from fl_sim.models.naming import is_own
+from fl_sim.models.own_network import is_importable
 from fl_sim.protocol.plan import Plan
 from fl_sim.runs.progress import OnRound, duration
 from fl_sim.runs.runner import Runner

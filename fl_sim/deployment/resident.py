@@ -11,16 +11,14 @@ import sys
 import time
 from contextlib import closing, suppress
 from dataclasses import asdict
-from importlib import import_module
 from pathlib import Path
 
 import httpx
 from flwr.app import Error, Message
 
 from fl_sim.basics.errors import InputError, RunError
-from fl_sim.basics.imports import heavy_imports
 from fl_sim.basics.terminal import show_log
-from fl_sim.client.app import answer
+from fl_sim.client.app import answer, load_libraries
 from fl_sim.client.site_state import SiteState
 from fl_sim.deployment.desk import Desk, Work
 from fl_sim.deployment.flower_runtime import Claim, SuperNodeRuntime
@@ -35,9 +33,7 @@ _DIED = "the site's worker died, perhaps for lack of memory, and is being restar
 def reside(desk: Desk) -> None:
     """Until it is told to retire."""
     _answer_for_the_dead(desk)
-    with heavy_imports():
-        for module in ("fl_sim.client.runtime", "fl_sim.client.site_storage"):
-            import_module(module)
+    load_libraries()
     gc.freeze()
     desk.put("ready", "yes")
     while not desk.get("retire"):

@@ -1,6 +1,8 @@
 """An engine that runs the ServerApp through Flower's own command line."""
 
 from abc import abstractmethod
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import tomli_w
@@ -31,17 +33,32 @@ class FlowerEngine(Engine):
     def __init__(self) -> None:
         self._processes = Supervised()
         self._link = Link(self._processes.home / "link")
+        self._warming: Future[None] | None = None
+        self._is_closing = False
 
     @abstractmethod
     def _connect(self) -> list[str]:
         """Reach a SuperLink under the name CONNECTION, and return further flags for `flwr run`."""
 
+    def warm_up(self) -> None:
+        """In the background: start everything, and have the workers load PyTorch."""
+        pool = ThreadPoolExecutor(1, "fl-sim engine")
+        self._warming = pool.submit(self._ask, {"warm": True}, lambda _: None)
+        pool.shutdown(wait=False)
+
     def ask(self, request: Json, on_event: OnEvent) -> Any:
+        if self._warming:
+            self._warming.result()
+        return self._ask(request, on_event)
+
+    def _ask(self, request: Json, on_event: OnEvent) -> Any:
         if not self._link.is_connected():
             self._start()
         return self._link.ask(request, on_event, self._while_waiting)
 
     def close(self) -> None:
+        self._is_closing = True
+        wait(filter(None, [self._warming]))
         self._link.close()
         self._processes.close()
 
@@ -50,6 +67,15 @@ class FlowerEngine(Engine):
 
     def _while_waiting(self) -> None:
         """Called a few times a second. It may raise."""
+        if self._is_closing:
+            raise CancelledError
+
+    def _wait_until(self, is_ready: Callable[[], bool], what: str) -> None:
+        def checked() -> bool:
+            self._while_waiting()
+            return is_ready()
+
+        self._processes.wait_until(checked, what)
 
     def _start(self) -> None:
         flags = self._connect()
@@ -71,4 +97,4 @@ class FlowerEngine(Engine):
         )
         write_text(bundle / "fl_sim_shim.py", _SHIM)
         self._processes.call(["flwr", "run", str(bundle), CONNECTION, *flags])
-        self._processes.wait_until(self._link.is_connected, "Flower's ServerApp")
+        self._wait_until(self._link.is_connected, "Flower's ServerApp")

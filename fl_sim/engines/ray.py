@@ -2,8 +2,11 @@
 
 import math
 import os
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, field, replace
 
+from fl_sim.basics.allotment import usable_memory
+from fl_sim.basics.cores import usable_cores
 from fl_sim.engines.base import EngineSlot
 from fl_sim.engines.flower import FlowerEngine, write_connection
 from fl_sim.engines.processes import free_port, is_listening
@@ -14,6 +17,8 @@ _ALLOCATOR = ":".join(
     f"glibc.malloc.{key}={value}"
     for key, value in {"mmap_threshold": 2**25, "trim_threshold": 2**28, "hugetlb": 1}.items()
 )
+_GUESSED_WORKER_BYTES = 2**31
+_GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,8 @@ class Resources:
     cluster: str = ""
     cpus_each: int = 0
     """If more than `threads`: on a cluster, only this keeps too many workers off one node."""
+    room: int = field(default=0, compare=False)
+    """The most workers that would fit. So many will do, if they have been started already."""
 
     def simulation_config(self) -> str:
         # Rounded down, or the last worker's share would not fit on its GPU.
@@ -46,7 +53,7 @@ def cluster_address(settings: Settings) -> str:
 
 
 class RayEngine(FlowerEngine):
-    """Its SuperLink starts at once, and Ray with its first request."""
+    """Its SuperLink starts at once, and Ray with `warm_up` or its first request."""
 
     def __init__(self, cluster: str, resources: Resources | None = None) -> None:
         super().__init__()
@@ -66,16 +73,32 @@ class RayEngine(FlowerEngine):
         """One that was started before a run could be planned takes the first that it is offered."""
         if self._resources is None and resources.cluster == self._cluster:
             self._resources = resources
+        if self._resources and resources.workers <= self._resources.workers <= resources.room:
+            resources = replace(resources, workers=self._resources.workers)
         return self._resources == resources
 
     def _connect(self) -> list[str]:
         assert self._resources
         write_connection(self._processes, {"address": f"127.0.0.1:{self._port}", "insecure": True})
-        self._processes.wait_until(lambda: is_listening(self._port), "Flower's SuperLink")
+        self._wait_until(lambda: is_listening(self._port), "Flower's SuperLink")
         return ["--federation-config", self._resources.simulation_config()]
 
 
 def start_early(slot: EngineSlot, settings: Settings) -> None:
-    """So that Flower's SuperLink starts while this process loads PyTorch and checks the data."""
-    if settings.engine == "ray" and not settings.federation:
-        slot.engine(lambda _: False, lambda: RayEngine(cluster_address(settings)))
+    """So that Flower, and if it can be sized yet Ray, start while this process loads PyTorch."""
+    if settings.engine != "ray" or settings.federation:
+        return
+    engine = RayEngine(cluster := cluster_address(settings))
+    slot.engine(lambda _: False, lambda: engine)
+    if not cluster and _is_without_gpu(settings):
+        fitting = min(usable_cores() // settings.threads, usable_memory() // _GUESSED_WORKER_BYTES)
+        workers = settings.workers or max(1, min(fitting, settings.clients))
+        engine.takes(Resources(workers, settings.threads))
+        engine.warm_up()
+
+
+def _is_without_gpu(settings: Settings) -> bool:
+    """As far as can be told without PyTorch. A wrong guess costs only a restart."""
+    if settings.device != "auto":
+        return settings.device == "cpu"
+    return sys.platform == "linux" and not any(map(os.path.exists, _GPU_DEVICES))

@@ -30,7 +30,6 @@ def choose_resources(plan: Plan, data: dict[str, ClientData]) -> Resources:
     if settings.workers:
         return Resources(settings.workers, settings.threads, gpus)
     most = [
-        len(plan.holdings),
         usable_cores() // settings.threads,
         (usable_memory() - _SERVER_BYTES) // worker_bytes(plan),
     ]
@@ -42,7 +41,8 @@ def choose_resources(plan: Plan, data: dict[str, ClientData]) -> Resources:
         )
     elif plan.device == "mps":
         most.append(1)
-    return Resources(max(1, min(most)), settings.threads, gpus)
+    room = max(1, min(most))
+    return Resources(min(room, len(plan.holdings)), settings.threads, gpus, room=room)
 
 
 def cluster_device(settings: Settings, nodes: list[ClusterNode]) -> str:

@@ -8,8 +8,9 @@ from PIL import Image
 
 from fl_sim.basics.errors import InputError
 from fl_sim.basics.files import read_json
-from fl_sim.models.factory import MINI, SET_ELSEWHERE, model_implied_by, timm_config
+from fl_sim.models.factory import SET_ELSEWHERE, model_implied_by
 from fl_sim.models.locations import companion_file
+from fl_sim.models.naming import MINI, timm_config
 from fl_sim.settings.fields import RawSettings, Settings
 from fl_sim.settings.values import is_weights_path
 

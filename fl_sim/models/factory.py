@@ -6,42 +6,19 @@ from typing import Any
 
 import timm
 from timm.layers import LayerNorm, PatchEmbed
-from timm.models import PretrainedCfg, VisionTransformer
+from timm.models import VisionTransformer
 from torch import nn
 
-from fl_sim.basics.errors import InputError, suggestion
+from fl_sim.basics.errors import InputError
 from fl_sim.data.batches import Preprocessing
 from fl_sim.models import own_network
 from fl_sim.models.layers import BATCH_NORMS
+from fl_sim.models.naming import MINI, is_own, timm_config
 from fl_sim.settings.fields import Settings
 
-MINI = "vit_mini"
-MINI_MOST_SIDE = 32
-_OWN_MOST_SIDE = 224
 SET_ELSEWHERE = re.compile(
     r"pretrained.*|checkpoint_path|cache_dir|num_classes|img_size|in_chans|device|dtype"
 )
-
-
-def timm_config(name: str) -> PretrainedCfg:
-    if not timm.is_model(name):
-        raise InputError(f"unknown model '{name}'. {suggestion(name, [MINI, *timm.list_models()])}")
-    try:
-        return timm.get_pretrained_cfg(name) or PretrainedCfg()
-    except RuntimeError as error:
-        raise InputError(f"unknown model '{name}': {error}") from error
-
-
-def fixed_side(settings: Settings) -> int | None:
-    """The side of the model's input, or None if the data decides it."""
-    if settings.image_size or settings.model == MINI or own_network.is_own(settings.model):
-        return settings.image_size
-    return timm_config(settings.model).input_size[-1]
-
-
-def most_side(settings: Settings) -> int:
-    """If the data decides it."""
-    return MINI_MOST_SIDE if settings.model == MINI else _OWN_MOST_SIDE
 
 
 def preprocessing(settings: Settings, side: int) -> Preprocessing:
@@ -61,7 +38,7 @@ def preprocessing(settings: Settings, side: int) -> Preprocessing:
 
 def create_network(name: str, arguments: dict[str, Any], classes: int, side: int) -> nn.Module:
     """With random weights, drawn from PyTorch's global generator."""
-    if own_network.is_own(name):
+    if is_own(name):
         network = own_network.build(name, arguments, classes)
     else:
         network = _timm_network(name, arguments, classes, side)

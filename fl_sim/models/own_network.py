@@ -18,6 +18,7 @@ from fl_sim.basics.errors import InputError
 from fl_sim.basics.seeds import digest
 from fl_sim.basics.tensor_files import checksum
 from fl_sim.models.layers import CLASSIFIER_NAME
+from fl_sim.models.naming import is_own
 
 Builder = Callable[..., Any]
 
@@ -39,10 +40,6 @@ def _keep_to_its_own_layers(network: Any) -> None:
     if type(network) is nn.Sequential:
         network.__class__ = _Chain
         cast(_Chain, network).length = len(network)
-
-
-def is_own(model: str) -> bool:
-    return re.fullmatch(r"(?!hf_hub:)[\w.]+:[\w.<>]+", model) is not None
 
 
 def register(builder: object) -> str:

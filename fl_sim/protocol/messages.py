@@ -139,9 +139,9 @@ def read_tasks(message: Message) -> list[Task]:
     return [Task.model_validate_json(str(fields[key])) for key in ("json", _NEXT) if key in fields]
 
 
-def greeting(node: int, ttl: float) -> Message:
-    """Asks a node which site it is."""
-    return make_message(RecordDict({"greeting": ConfigRecord()}), node, "query", ttl)
+def greeting(node: int, ttl: float, warm: bool = False) -> Message:
+    """Asks a node which site it is, and with `warm` to load its libraries meanwhile."""
+    return make_message(RecordDict({"greeting": ConfigRecord({"warm": warm})}), node, "query", ttl)
 
 
 def is_greeting(message: Message) -> bool:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fl_sim.basics.names import file_name
 
+DATA_PAGE, PLOTS = "data.html", "plots"
 PREDICTIONS = "predictions.safetensors"
 PREDICTION_PREFIXES = {"test": "", "val": "val_"}
 """By split, of the tensors in that file."""

@@ -9,9 +9,9 @@ from fl_sim.basics.errors import listing
 from fl_sim.basics.terminal import aligned, printable
 from fl_sim.data.checks import find_duplicates, find_missing_classes
 from fl_sim.data.selections import count
-from fl_sim.reports import page, plots
+from fl_sim.protocol.shared_folder import DATA_PAGE
+from fl_sim.reports import page
 from fl_sim.reports.table_formats import Table
-from fl_sim.runs.resuming import DATA_PAGE
 from fl_sim.runs.splitting import Split
 
 _MOST_DUPLICATES_PRINTED = 20
@@ -22,7 +22,7 @@ _SAMPLE_SIDE = 56
 
 def as_json(split: Split) -> dict[str, object]:
     clients = {
-        name: count(data).model_dump(exclude={"class_counts"})
+        name: count(data).model_dump(exclude={"class_counts", "n_patients"})
         for name, data in split.clients.items()
     }
     return {"classes": list(split.classes), "clients": clients}
@@ -78,6 +78,8 @@ def _contact_sheet(split: Split) -> page.Gallery:
 
 
 def write_page(split: Split) -> Path:
+    from fl_sim.reports import plots  # --json draws nothing
+
     holdings = {name: count(data, split.classes) for name, data in split.clients.items()}
     parts: list[page.Part] = [
         page.Plot(

@@ -14,8 +14,8 @@ import numpy as np
 from PIL import Image
 
 from fl_sim.basics.files import replacing, write_text
+from fl_sim.protocol.shared_folder import PLOTS
 from fl_sim.reports.table_formats import Table
-from fl_sim.runs.resuming import PLOTS
 
 # Held here because Flower's app bundle drops .html files.
 _TEMPLATE = """\

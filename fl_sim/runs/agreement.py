@@ -12,7 +12,7 @@ from fl_sim.data.checks import about_grey_levels
 from fl_sim.data.partitions.dealing import take_target, thinned_domains
 from fl_sim.data.partitions.samples import ClientSplit
 from fl_sim.data.selections import ClientData, select
-from fl_sim.models.factory import MINI_MOST_SIDE, fixed_side
+from fl_sim.models.naming import MINI_MOST_SIDE, fixed_side
 from fl_sim.protocol.messages import Survey
 from fl_sim.protocol.plan import SERVER, Job
 from fl_sim.runs.folder import RunFolder

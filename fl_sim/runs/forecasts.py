@@ -10,8 +10,9 @@ from timm.models import VisionTransformer
 from fl_sim.aggregation.findings_head import head_rule
 from fl_sim.aggregation.registry import aggregators
 from fl_sim.basics.errors import listing
-from fl_sim.models.factory import MINI, model_implied_by
+from fl_sim.models.factory import model_implied_by
 from fl_sim.models.layers import has_random_layers
+from fl_sim.models.naming import MINI
 from fl_sim.protocol.plan import Plan
 from fl_sim.settings.fields import Settings
 from fl_sim.training.assembly import LOADING_WARNINGS

@@ -9,11 +9,14 @@ from fl_sim.protocol.plan import Job
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.rounds import play_out
 from fl_sim.server.surveys import survey_sites
-from fl_sim.server.transports import Sites, Workers
+from fl_sim.server.transports import Sites, Workers, warm_workers
 
 
 def answer(grid: Grid, request: Json, on_commit: OnEvent) -> object:
     """The transport is chosen here, once: real sites if the request has their nodes."""
+    if "warm" in request:
+        warm_workers(grid)
+        return None
     if "survey" in request:
         job = Job.model_validate(request["job"])
         surveys = survey_sites(_sites(grid, request), request["survey"], job)

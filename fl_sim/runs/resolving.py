@@ -14,6 +14,7 @@ from fl_sim.models import own_network
 from fl_sim.models.configurations import brought_settings
 from fl_sim.models.factory import model_implied_by
 from fl_sim.models.locations import file_in_folder
+from fl_sim.models.naming import is_own
 from fl_sim.privacy.conditions import require_sound_settings
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.releases import FORMER_DEFAULTS, kept_defaults
@@ -32,7 +33,7 @@ def resolve(given: Settings) -> Settings:
     """With the defaults that depend on other settings filled in."""
     here = str(Path.cwd())
     given = _without_hub_prefix(given)
-    if own_network.is_own(given.model):
+    if is_own(given.model):
         _check_own_network(given)
         own_network.look_in(here)
     if given.tensorboard:

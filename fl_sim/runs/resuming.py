@@ -11,6 +11,7 @@ from fl_sim.basics.locks import LOCK_NAME
 from fl_sim.data.selections import save_selections
 from fl_sim.methods.registry import methods
 from fl_sim.protocol.plan import Plan
+from fl_sim.protocol.shared_folder import DATA_PAGE, PLOTS
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.planning import Prepared
 from fl_sim.runs.releases import legacy_warnings
@@ -24,8 +25,6 @@ from fl_sim.settings.identity import identity
 from fl_sim.training.fingerprints import describe_weights
 
 log = logging.getLogger("fl_sim")
-
-DATA_PAGE, PLOTS = "data.html", "plots"
 
 
 def check_resumable(plan: Plan, folder: RunFolder) -> Plan | None:

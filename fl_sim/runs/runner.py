@@ -17,6 +17,7 @@ from fl_sim.engines.inline import InlineEngine
 from fl_sim.engines.ray import RayEngine, cluster_address
 from fl_sim.engines.sizing import choose_resources, cluster_device, cluster_resources
 from fl_sim.models import own_network
+from fl_sim.models.naming import is_own
 from fl_sim.protocol.messages import Survey
 from fl_sim.protocol.plan import Job
 from fl_sim.runs.agreement import plan_on_sites
@@ -39,7 +40,7 @@ class Runner:
     def prepare(self, given: Settings) -> Prepared:
         settings = resolve(given)
         here_only = [n for n in (settings.method, settings.aggregator) if n.startswith("__main__:")]
-        if own_network.is_own(settings.model) and not own_network.is_importable(settings.model):
+        if is_own(settings.model) and not own_network.is_importable(settings.model):
             here_only.append(settings.model)
         for name in here_only:
             if settings.engine == "ray" or settings.federation:

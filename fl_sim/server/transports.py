@@ -15,7 +15,7 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fl_sim.basics.errors import EngineError, MachineError, RunError, listing
-from fl_sim.protocol.messages import Report, Task, read_reports, task_message
+from fl_sim.protocol.messages import Report, Task, greeting, read_reports, task_message
 from fl_sim.protocol.plan import Job, Offer, Plan
 from fl_sim.protocol.shared_folder import SharedFolder
 from fl_sim.protocol.wires import FileWire, FlatWire, Wire
@@ -118,12 +118,7 @@ class Workers(Transport):
             raise MachineError(report.error)
 
     def _nodes(self, first: int = 0) -> list[int]:
-        """The ServerApp can start before any node has registered."""
-        deadline = time.monotonic() + _NODE_WAIT_SECONDS
-        while not (nodes := sorted(self.grid.get_node_ids())):
-            if time.monotonic() > deadline:
-                raise EngineError("no simulated node started.")
-            time.sleep(0.05)
+        nodes = _worker_nodes(self.grid)
         return nodes[first % len(nodes) :] + nodes[: first % len(nodes)]
 
 
@@ -197,6 +192,22 @@ class Sites(Transport):
                     "Start them, or revoke them with `fl-sim provision`."
                 )
             time.sleep(0.5)
+
+
+def warm_workers(grid: Grid) -> None:
+    """Any failure shows again when they are first asked to work."""
+    messages = [greeting(node, _START_SECONDS, warm=True) for node in _worker_nodes(grid)]
+    collect(grid, messages, _START_SECONDS, 0.01, until_error=True)
+
+
+def _worker_nodes(grid: Grid) -> list[int]:
+    """The ServerApp can start before any node has registered."""
+    deadline = time.monotonic() + _NODE_WAIT_SECONDS
+    while not (nodes := sorted(grid.get_node_ids())):
+        if time.monotonic() > deadline:
+            raise EngineError("no simulated node started.")
+        time.sleep(0.05)
+    return nodes
 
 
 def _largest_first(costs: dict[str, int]) -> list[str]:

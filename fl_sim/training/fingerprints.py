@@ -10,6 +10,7 @@ from fl_sim.data.listing import file_stamp
 from fl_sim.data.selections import ClientData
 from fl_sim.models import own_network
 from fl_sim.models.locations import weights_file
+from fl_sim.models.naming import is_own
 from fl_sim.protocol.plan import Job, TensorSpec
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.values import is_weights_file
@@ -32,7 +33,7 @@ def specs_digest(tensors: dict[str, TensorSpec]) -> str:
 
 def weights_fingerprint(method: Method, job: Job) -> str:
     files = [file_digest(weights_file(*source)) for source in method._weight_sources(job)]
-    if not own_network.is_own(job.settings.model):
+    if not is_own(job.settings.model):
         return digest(files)
     own_network.look_in(job.model_root)
     call = job.settings.model, job.settings.model_args, len(job.classes)
@@ -40,7 +41,7 @@ def weights_fingerprint(method: Method, job: Job) -> str:
 
 
 def describe_weights(settings: Settings) -> str:
-    if own_network.is_own(settings.model):
+    if is_own(settings.model):
         return f"the code or the first weights of {settings.model}"
     return f"the weights {settings.weights}"
 

@@ -8,7 +8,7 @@ from fl_sim.data.cache import ImageCache
 from fl_sim.data.image_files import Decoding, own_side
 from fl_sim.data.selections import are_numbers_for
 from fl_sim.data.sources import open_images
-from fl_sim.models.factory import fixed_side, most_side
+from fl_sim.models.naming import fixed_side, most_side
 from fl_sim.settings.fields import Settings
 
 

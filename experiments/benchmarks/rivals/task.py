@@ -64,7 +64,8 @@ class Task:
     def train(self, model: nn.Module, client: str) -> int:
         """Returns the client's number of images."""
         images, labels = self.data[client, "train"]
-        optimizer = torch.optim.SGD(model.parameters(), lr=self.settings["lr"])
+        kind = torch.optim.SGD if self.settings["optimizer"] == "sgd" else torch.optim.Adam
+        optimizer = kind([p for p in model.parameters() if p.requires_grad], self.settings["lr"])
         model.train()
         for _ in range(self.settings["local_epochs"]):
             order = torch.randperm(len(labels), device=self.device)
