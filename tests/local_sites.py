@@ -1,9 +1,11 @@
 """The server's and the sites' own code, in one process, without Flower's network between them."""
 
+from functools import partial
 from pathlib import Path
 
 from samples import TINY, resolved
 
+from fl_sim.basics.files import make_private
 from fl_sim.client.policy import read_policy
 from fl_sim.client.site_state import SITE_STATE_VARIABLE, SiteState
 from fl_sim.engines.inline import InlineGrid
@@ -27,6 +29,8 @@ class LocalSites(InlineGrid):
     def point(self, site, data, **policy):
         own = {"data": str(data.absolute())}
         SiteState(Path(site)).set_up(site, Path.cwd(), own, read_policy(policy))
+        make_private(Path(site, "keys"))
+        Path(site, "keys/split.key").write_text(site * 32)  # or the tests' splits would vary
 
     def restrict(self, site, **policy):
         self.point(site, Path("data", site), **policy)
@@ -43,15 +47,15 @@ class LocalSites(InlineGrid):
                 replies += super().pull_messages([identifier])
         return replies
 
-    def train(self, provisioned=tuple(NODES), on_round=None, **settings):
+    def prepare(self, provisioned=tuple(NODES), **settings):
         given = TINY | {"federation": "kit", "site_timeout": 0.01, "out": "run"} | settings
-        transport = Sites(self, NODES)
+        ask = partial(survey_sites, Sites(self, NODES))
         with borrowed_process():
-            prepared = plan_on_sites(
-                resolved(given),
-                list(provisioned),
-                lambda kind, job: survey_sites(transport, kind, job),
-            )
+            return plan_on_sites(resolved(given), list(provisioned), ask)
+
+    def train(self, provisioned=tuple(NODES), on_round=None, **settings):
+        prepared, transport = self.prepare(provisioned, **settings), Sites(self, NODES)
+        with borrowed_process():
             return conduct(
                 prepared, lambda folder, _: play_out(folder, transport, on_round), lambda _: None
             )

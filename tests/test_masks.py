@@ -17,6 +17,7 @@ from fl_sim.client.site_storage import SiteStorage
 from fl_sim.privacy.keys import Keyring
 from fl_sim.privacy.masks import masked, unmasked_sum
 from fl_sim.server.transports import Sites
+from fl_sim.sweeps.sweep import _announce_spending
 
 MASKED = {"secure_aggregation": True}
 NOISY = {"epsilon": 3, "batch_size": 64}
@@ -171,6 +172,21 @@ def test_a_swapped_key_is_refused_before_anything_is_sent(pinned, monkeypatch, f
     assert not any(entry["tensors"] for site in "ab" for entry in entries(site))
 
 
+@pytest.mark.parametrize("change", [{"lr": 1e-30}, {"rounds": 10**9}])
+def test_sites_that_were_told_other_settings_give_a_sum_of_noise(pinned, monkeypatch, change):
+    """A server has all but one site learn nothing, and gathers signed keys for each story."""
+
+    def told_apart(task):
+        job = task.job.model_copy(update={"settings": task.job.settings.model_copy(update=change)})
+        keys = {site: SiteState(Path(site)).keyring(site) for site in "abc"}
+        offers = {s: keys[s].offer(job, Path(s, "runs", job.run_id)) for s in "abc"}
+        return {} if "a" in task.versions else {"job": job, "offers": offers}
+
+    altering_tasks(monkeypatch, told_apart)
+    with pytest.raises(fl_sim.RunError, match="masks do not cancel"):
+        pinned.train(**MASKED, schedule="cosine")
+
+
 def test_a_site_masks_no_second_reply_for_one_round(pinned, monkeypatch):
     def fail(*_):
         raise KeyboardInterrupt
@@ -297,16 +313,30 @@ def test_a_killed_site_sends_no_noise_uncharged_and_is_not_charged_twice(
     assert sum(len(entries(site)) for site in "abc") == 6 + (killed_in == "sending")
 
 
-def test_a_damaged_ledger_stops_a_site_from_spending(sites):
+@pytest.mark.parametrize("damage", [lambda file: file.write_text("{"), Path.unlink])
+def test_a_damaged_or_missing_ledger_stops_a_site_from_spending(sites, damage):
     sites.train(**NOISY, rounds=1)
-    Path("a/ledger.json").write_text("{")
+    damage(Path("a/ledger.json"))
     with pytest.raises(fl_sim.InputError, match="its ledger has a problem"):
         sites.train(**NOISY, out="next")
+    assert command("status", "a")[0] == 2
 
 
-def test_under_noise_a_sites_hash_of_its_split_is_keyed(sites):
-    sites.train(**NOISY, rounds=1)
-    simulated(**NOISY, rounds=1)
-    real, plain = (json.loads(Path(out, "run.json").read_text()) for out in ("run", "simulated"))
-    assert real["holdings"]["a"]["n_train"] == plain["holdings"]["a"]["n_train"]
-    assert real["fingerprints"]["images of a"] != plain["fingerprints"]["images of a"]
+def test_under_noise_a_sites_split_and_its_hash_follow_from_its_own_secret_alone(sites):
+    def split(out, **given):
+        sites.train(**NOISY, rounds=1, out=out, **given)
+        plan = json.loads(Path(out, "run.json").read_text())
+        own = json.loads(Path("a/runs", plan["job"]["run_id"], "split.json").read_text())
+        assert plan["fingerprints"]["images of a"] != own
+        return own
+
+    first = split("first")
+    assert split("second", seed=1) == first
+    Path("a/keys/split.key").write_bytes(bytes(32))
+    assert split("third") != first
+
+
+def test_a_sweep_that_a_site_cannot_afford_does_not_start(sites):
+    sites.restrict("b", epsilon=5)
+    with pytest.raises(fl_sim.InputError, match=r"need an epsilon of 6, .* 'b' leaves 5"):
+        _announce_spending([sites.prepare(**NOISY, out=out) for out in ("one", "two")])

@@ -1,18 +1,23 @@
 """What a site accepts, what it asks a person about, and what it keeps back."""
 
 import json
+import os
+import pty
+import select
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from local_sites import LocalSites
+from processes import wait_for
 from samples import TINY, TINY_A2XP, command, outcome, write_classes, write_tiny_weights
 
 import fl_sim
 from fl_sim.client.approvals import Approvals
 from fl_sim.client.policy import read_policy
 from fl_sim.client.site_state import SiteState
-from fl_sim.deployment.asking import Asker
+from fl_sim.deployment.asking import Asker, ask_at_terminal
 
 
 def sent(site):
@@ -91,6 +96,7 @@ def test_min_count_withholds_the_tables_and_the_result_says_so(sites):
     summary = sites.train()
     assert "sums" not in "".join(sent("a"))
     assert sum(map(sum, summary["overall"]["confusion"])) == 12  # six each from b and c
+    assert [one["macro_f1"] is None for one in summary["clients"].values()] == [True, False, False]
     assert summary["clients_scored"] == 3
     assert any("(a), the site's policy (min-count = 5)" in one for one in summary["warnings"])
     for site in "bc":
@@ -146,6 +152,44 @@ def test_a_callback_decides_and_one_that_fails_declines(sites, monkeypatch, appr
         assert sites.train(site_timeout=60)["clients_scored"] == 3
     else:
         assert "has declined" in refusal(sites, site_timeout=60)
+
+
+def test_an_unused_approval_is_listed_can_be_withdrawn_and_expires(sites, monkeypatch):
+    def approved():
+        with pytest.raises(fl_sim.RunError, match="approve"):
+            sites.train()
+        (request,) = Approvals(SiteState(Path("a"))).waiting()
+        command("approve", "a", request["id"])
+        assert f"not yet begun: {request['id']}" in command("status", "a")[1]
+        return request["id"]
+
+    sites.restrict("a", approve=True)
+    assert command("approve", "a", approved(), "--decline")[0] == 0
+    assert "has declined" in refusal(sites)
+    os.utime(f"a/approvals/{approved()}.yes", (0, 0))
+    with pytest.raises(fl_sim.RunError, match="approve"):
+        sites.train()
+
+
+def test_a_terminal_takes_only_what_is_typed_after_its_question(sites, monkeypatch, caplog):
+    caplog.set_level("INFO", "fl_sim")
+    sites.restrict("a", approve=True)
+    with pytest.raises(fl_sim.RunError):
+        sites.train()
+    (request,) = Approvals(state := SiteState(Path("a"))).waiting()
+    keys, terminal = pty.openpty()
+    monkeypatch.setattr(os, "tcgetpgrp", lambda _: os.getpgrp())
+    with open(terminal) as stdin, open(keys, "wb", 0) as keyboard, ThreadPoolExecutor() as pool:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        keyboard.write(b"y\n")
+        select.select([stdin], [], [])
+        asked = pool.submit(ask_at_terminal, state, request)
+        wait_for(lambda: "[y/n]" in caplog.text)
+        keyboard.write(b"maybe\nno\n")
+        assert asked.result(30) is False
+        asked = pool.submit(ask_at_terminal, state, request)
+        command("approve", "a", request["id"])
+        assert asked.result(30) is None
 
 
 def test_a_site_with_no_policy_announces_the_run(sites):

@@ -70,7 +70,7 @@ def site(
         from fl_sim.deployment.node import Node
         from fl_sim.reports.site_report import write_cases_on_finishing
 
-    node = Node(own_kit, own_state, given, own_policy, ask_at_terminal)
+    node = Node(own_kit, own_state, given, own_policy, partial(ask_at_terminal, own_state))
     with exclusive(own_state.path), suppress(*() if once else [KeyboardInterrupt]):
         node.check_data()
         node.serve(partial(write_cases_on_finishing, own_state), once)

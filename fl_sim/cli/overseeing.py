@@ -1,5 +1,6 @@
 """The commands that look at a server or a site, and step in."""
 
+import logging
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -8,10 +9,12 @@ import typer
 
 from fl_sim.basics.errors import InputError
 from fl_sim.basics.terminal import aligned, printable
-from fl_sim.cli.parsing import absolute_path, path_argument, path_option, with_settings
+from fl_sim.cli.parsing import absolute_path, path_argument, with_settings
 from fl_sim.client.site_state import SiteState
 from fl_sim.deployment.kits import ServerKit, SiteKit, is_server_kit, site_state_in
 from fl_sim.settings.fields import RawSettings, validate
+
+log = logging.getLogger("fl_sim")
 
 _SITE = "a site's kit, or the folder that its --state names"
 
@@ -54,7 +57,9 @@ def stop(kit: Annotated[Path, path_argument("KIT", "the server's kit")]) -> None
 def approve(
     kit: Annotated[Path, path_argument("KIT", _SITE)],
     request: Annotated[str, typer.Argument(metavar="ID", help="as `fl-sim status` shows it")],
-    decline: Annotated[bool, typer.Option("--decline", help="refuse the run instead")] = False,
+    decline: Annotated[
+        bool, typer.Option("--decline", help="refuse the run, or withdraw an approval")
+    ] = False,
 ) -> None:
     """Let a site join a run that waits for a person's approval."""
     from fl_sim.client.approvals import Approvals
@@ -69,16 +74,16 @@ def pin(
         list[str] | None,
         typer.Argument(metavar="[NAME=FINGERPRINT ...]", help="all the other sites, or all"),
     ] = None,
-    state: Annotated[Path | None, path_option("as `fl-sim site` is given it")] = None,
     replace: Annotated[bool, typer.Option("--replace", help="drop another pinned set")] = False,
 ) -> None:
     """Show this site's fingerprint, or confirm the other sites', for secure aggregation."""
     from fl_sim.deployment.status import describe_keys
 
-    if held := None if state else site_state_in(kit):
-        keys = held.keyring(held.read_about()["name"])
+    if state := site_state_in(kit):
+        keys = state.keyring(state.read_about()["name"])
     else:
-        keys = SiteState(state or SiteKit(kit).default_state).keyring(SiteKit(kit).name)
+        keys = SiteState(SiteKit(kit).default_state).keyring(SiteKit(kit).name)
+        log.warning("no site has run in this kit. If it has --state, give that folder instead.")
     pairs = [[part.strip() for part in word.strip(" ,;").partition("=")] for word in sites or ()]
     for name, equals, _ in pairs:
         if not (name and equals) or [other for other, *_ in pairs].count(name) > 1:

@@ -6,7 +6,7 @@ import numpy as np
 
 from fl_sim.basics.errors import InputError, suggestion
 from fl_sim.client.policy import Policy, RefusalError
-from fl_sim.data.selections import ClientData, training_patients
+from fl_sim.data.selections import ClientData
 from fl_sim.methods.registry import METHODS, methods
 from fl_sim.models.naming import MINI, is_own, timm_config
 from fl_sim.privacy.conditions import require_sound_settings
@@ -53,8 +53,7 @@ def require_counts(data: ClientData, job: Job, policy: Policy) -> None:
     """Those that the run cannot do without."""
     least = f"reports no count below {policy.min_count}"
     for split, images in data.items():
-        patients = training_patients(data) if split == "train" and job.settings.epsilon else 0
-        if not policy.allows_counts([len(images), patients]):
+        if not policy.allows_counts([len(np.unique(images.patients()))]):
             raise RefusalError(
                 f"{least}, and its {split} split is smaller. Choose another `test-fraction`, "
                 "`val-fraction` or `subset`."
@@ -76,14 +75,20 @@ def _class_counts(data: ClientData, classes: Sequence[str]) -> list[int]:
     return counts
 
 
-def within_policy(evaluation: Evaluation, policy: Policy) -> Evaluation:
-    """The tables' histograms are so fine that nearly every count in them is 1."""
-    if policy.min_count == 1 or not evaluation.sums:
+def within_policy(evaluation: Evaluation, policy: Policy, settings: Settings) -> Evaluation:
+    """Nearly every count in a histogram is 1, and scores by class can be solved for theirs."""
+    if policy.min_count == 1:
         return evaluation
+    by_class = {"balanced_accuracy", "macro_f1"}
+    hidden = {"test": by_class, "val": by_class - {settings.select_by.replace("-", "_")}}
+    scores = {
+        split: own | dict.fromkeys(names)
+        for split, names in hidden.items()
+        if (own := getattr(evaluation, split))
+    }
     why = (
-        f"the site's policy (min-count = {policy.min_count}) withholds its confusion matrix and "
-        "histograms, so the overall scores leave it out."
+        f"the site's policy (min-count = {policy.min_count}) withholds its results by class, so "
+        "the overall scores leave it out."
     )
-    return evaluation.model_copy(
-        update={"sums": {}, "warning": f"{why} {evaluation.warning}".strip()}
-    )
+    warning = f"{why} {evaluation.warning}".strip()
+    return evaluation.model_copy(update=scores | {"sums": {}, "warning": warning})

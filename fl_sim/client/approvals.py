@@ -13,11 +13,10 @@ from fl_sim.basics.seeds import digest
 from fl_sim.client.policy import RefusalError
 from fl_sim.client.site_state import SiteState
 from fl_sim.protocol.plan import Job
-from fl_sim.settings.identity import identity
-from fl_sim.settings.values import is_weights_file
 
 ANSWER_SECONDS = 5.0
 """For how long a task waits. Then the server is told to ask again."""
+_LASTING_SECONDS = 3 * 24 * 3600  # a weekend
 
 Request = dict[str, Any]
 
@@ -33,10 +32,12 @@ class Approvals:
     def require(self, job: Job, describe: Callable[[], str]) -> None:
         """An approval is for one run: the first that has an id uses it up."""
         settings = job.settings
-        name = digest(identity(settings), settings.rounds, job.clients, _files(job))
+        terms = {key: one for key, one in job.terms().items() if key not in ("classes", "side")}
+        name = digest(terms, settings.rounds)  # those two follow from what the sites answer
         used = self.state.run(job.run_id) / f"approved-{name}.json"
         if job.run_id and used.exists():
             return
+        self._expire()
         if not any(self._file(name, stage).exists() for stage in ("asked", "yes", "no")):
             request = {"id": name, "summary": describe(), "sites": job.clients}
             write_json(self._file(name, "asked"), request | {"settings": settings.as_written()})
@@ -53,24 +54,38 @@ class Approvals:
             self._file(name, "yes").replace(used)
 
     def waiting(self) -> list[Request]:
-        requests = []
-        for file in sorted(self.state.path.glob("approvals/*.asked")):
-            with suppress(InputError):  # it was answered this instant
-                requests.append(read_json(file))
-        return requests
+        return self._requests("asked")
+
+    def unused(self) -> list[Request]:
+        """Approved, though no run has begun."""
+        return self._requests("yes")
 
     def answer(self, name: str, approved: bool) -> None:
-        if name not in (names := [request["id"] for request in self.waiting()]):
-            raise InputError(
-                f"no request '{name}' is waiting. Waiting: {listing(names) or 'none'}."
-            )
-        self._file(name, "asked").replace(self._file(name, "yes" if approved else "no"))
+        """Declining also withdraws an approval that is unused."""
+        for stage in ("asked", *["yes"] * (not approved)):
+            if name in (request["id"] for request in self._requests(stage)):
+                self._file(name, stage).touch()
+                self._file(name, stage).replace(self._file(name, "yes" if approved else "no"))
+                return
+        names = listing(request["id"] for request in self.waiting())
+        raise InputError(f"no request '{name}' is waiting. Waiting: {names or 'none'}.")
+
+    def _requests(self, stage: str) -> list[Request]:
+        requests = []
+        for file in sorted(self.state.path.glob(f"approvals/*.{stage}")):
+            with suppress(InputError):  # it was answered this instant
+                requests += [read_json(file)] * (not _has_expired(file))
+        return requests
+
+    def _expire(self) -> None:
+        for file in filter(_has_expired, self.state.path.glob("approvals/*")):
+            file.unlink(missing_ok=True)
 
     def _file(self, name: str, stage: str) -> Path:
         return self.state.path / "approvals" / f"{name}.{stage}"
 
 
-def _files(job: Job) -> list[str]:
-    """`identity` leaves out the names of files."""
-    named = (job.settings.weights, *job.settings.method_args.values())
-    return [Path(one).name for one in named if is_weights_file(one)]
+def _has_expired(file: Path) -> bool:
+    with suppress(FileNotFoundError):
+        return time.time() - file.stat().st_mtime > _LASTING_SECONDS
+    return False

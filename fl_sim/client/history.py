@@ -8,6 +8,7 @@ from typing import Any
 from fl_sim.basics.errors import InputError, MachineError, listing
 from fl_sim.basics.tensor_files import load_tensors
 from fl_sim.client.site_state import SiteState
+from fl_sim.privacy.ledger import Ledger
 from fl_sim.protocol.plan import Turn
 
 SNAPSHOT = "evaluated.safetensors"
@@ -48,7 +49,7 @@ def past_runs(state: SiteState, begun: str = "") -> list[PastRun]:
             run = runs.pop(entry["run"], None) or PastRun(entry["run"])
             run.finished, heard = entry["kind"] == "finish", entry["round"] or 0
             run.last_round = heard if run.finished else max(run.last_round, heard)
-            run.has_uploaded |= bool(entry["tensors"])
+            run.has_uploaded |= entry["tensors"]
             runs[run.id] = run
     return [*runs.values(), *[PastRun(begun)] * bool(begun and begun not in runs)]
 
@@ -75,6 +76,15 @@ def evaluated_round(state: SiteState, run_id: str) -> int | None:
     return None
 
 
+def checked_ledger(state: SiteState) -> Ledger:
+    if not state.ledger.file.exists() and any(entry["charged"] for entry in _entries(state)):
+        raise InputError(
+            f"{state.ledger.file} is missing, though this site has spent privacy. "
+            "Restore it from a backup."
+        )
+    return state.ledger
+
+
 def describe_runs(runs: list[PastRun]) -> str:
     """The latest first."""
     return listing(f"{run.id} ({'' if run.finished else 'un'}finished)" for run in reversed(runs))
@@ -86,5 +96,6 @@ def _entries(state: SiteState) -> list[dict[str, Any]]:
         for line in file:
             with suppress(ValueError, KeyError, TypeError):  # cut off by a crash
                 entry = json.loads(line.strip(b"\0"))
-                entries.append({key: entry[key] for key in ("run", "round", "kind", "tensors")})
+                kept = {key: entry[key] for key in ("run", "round", "kind")}
+                entries.append(kept | {key: bool(entry.get(key)) for key in ("tensors", "charged")})
     return entries

@@ -71,10 +71,14 @@ class Policy(BaseModel):
                 "without noise."
             )
         if spent + settings.epsilon > self.epsilon + ROUNDING:
-            left = math.floor(100 * max(0, self.epsilon - spent + ROUNDING)) / 100
+            left = self.left_after(spent)
             raise RefusalError(
                 f"{allows}. {left:g} is left, and this run asks {settings.epsilon:g}."
             )
+
+    def left_after(self, spent: float) -> float:
+        """Rounded down, so that a run may ask for all of it."""
+        return math.floor(100 * max(0, (self.epsilon or 0) - spent + ROUNDING)) / 100
 
     def allows_counts(self, counts: Iterable[int]) -> bool:
         return not any(0 < count < self.min_count for count in counts)

@@ -14,7 +14,6 @@ from fl_sim.privacy.ledger import Account, Ledger
 from fl_sim.privacy.masks import occasion
 from fl_sim.privacy.streams import KEY_BYTES
 from fl_sim.protocol.messages import Report, Task
-from fl_sim.settings.identity import identity
 
 _KEPT_REPLIES = 3  # a server that resumes goes back two rounds at most
 
@@ -30,8 +29,8 @@ class Releases:
         """A repeated task gets the stored reply. `price` gives the account after a release."""
         assert task.turn is not None
         job = task.job
-        on = occasion(job.run_id, task.turn.round, received)
-        name = digest(on, identity(job.settings), task.turn.phase, task.versions, job.classes)
+        on = occasion(job, task.turn, received)
+        name = digest(on, task.versions)
         file, mark = self.folder / f"reply-{name}.safetensors", self.folder / f"masked-{on[:32]}"
         if (
             job.settings.is_masked

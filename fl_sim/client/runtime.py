@@ -110,7 +110,7 @@ def _serve(task: Task, client: str, shared: Tensors, storage: Storage) -> tuple[
     bench.load(shared, private)
     if task.kind == "train":
         store.keep_only(*versions)
-        work = partial(_train, bench, client, task.turn, storage, shared)
+        work = partial(_train, bench, client, task, storage, shared)
         trained = storage.release(bench, client, shared, work)
         if trained.private and bench.job.stores_state(bench.phases[task.turn.phase].solves):
             store.save(task.turn.round, trained.private)
@@ -121,8 +121,10 @@ def _serve(task: Task, client: str, shared: Tensors, storage: Storage) -> tuple[
 
 
 def _train(
-    bench: Workbench, client: str, turn: Turn, storage: Storage, received: Tensors, secret: bytes
+    bench: Workbench, client: str, task: Task, storage: Storage, received: Tensors, secret: bytes
 ) -> Trained:
+    turn = task.turn
+    assert turn is not None
     settings, data, phase = bench.job.settings, storage.data(client), bench.phases[turn.phase]
     secrets = storage.pair_secrets(client) if settings.is_masked else None
     loss = bench.train(client, turn, data, secret)._mean_loss()
@@ -135,7 +137,7 @@ def _train(
     if secrets is not None:
         check_finite(upload)  # the server no longer can
         weight = 1 if phase.solves else len(data["train"])
-        on = occasion(bench.job.run_id, turn.round, received)
+        on = occasion(task.job, turn, received)
         upload = masked(upload, received, weight, client, secrets, on)
     memory = 0 if settings.epsilon else peak_memory(bench.device)  # it follows the batches drawn
     report = Report(client=client, loss=loss, peak_memory=memory, repeatable=bench.repeatable)

@@ -11,7 +11,7 @@ from fl_sim.basics.tensor_files import Tensors, checksum, save_tensors
 from fl_sim.client.admission import admit, refuse_servers_code, require_counts, within_policy
 from fl_sim.client.approvals import Approvals
 from fl_sim.client.disclosure import describe_run, outline_tensors
-from fl_sim.client.history import SNAPSHOT
+from fl_sim.client.history import SNAPSHOT, checked_ledger
 from fl_sim.client.releases import Releases
 from fl_sim.client.site_state import SiteState
 from fl_sim.client.storage import Storage, Trained, Work
@@ -28,10 +28,11 @@ from fl_sim.data.selections import (
     training_patients,
 )
 from fl_sim.methods.registry import methods
+from fl_sim.privacy.keys import Keyring
 from fl_sim.privacy.ledger import Account
 from fl_sim.privacy.streams import KEY_BYTES
 from fl_sim.protocol.messages import Report, Survey, Task
-from fl_sim.protocol.plan import Evaluation, Job
+from fl_sim.protocol.plan import Evaluation, Job, TensorSpec
 from fl_sim.protocol.wires import FlatWire, Wire
 from fl_sim.settings.fields import LOCAL_DEFAULTS, Settings, validate
 from fl_sim.training.fingerprints import fingerprint, specs_digest, weights_fingerprint
@@ -52,11 +53,12 @@ def localized(job: Job, state: SiteState) -> Job:
     return job.model_copy(update={"settings": settings, "method_root": about["imports"]})
 
 
-def split_site(job: Job, name: str) -> ClientData:
-    images, _ = open_for_model(job.settings.model_copy(update={"image_size": job.image_size}))
-    return select(
-        images, partition_site(images.samples(job.settings.keep_splits), name, job.settings)
-    )
+def split_site(job: Job, name: str, keys: Keyring | None = None) -> ClientData:
+    settings = job.settings.model_copy(update={"image_size": job.image_size})
+    if keys and settings.epsilon:
+        settings = settings.model_copy(update={"seed": keys.split_seed()})
+    images, _ = open_for_model(settings)
+    return select(images, partition_site(images.samples(settings.keep_splits), name, settings))
 
 
 def refuse_patients_as_classes(images: ImageCache, settings: Settings) -> None:
@@ -66,15 +68,16 @@ def refuse_patients_as_classes(images: ImageCache, settings: Settings) -> None:
             raise InputError(f"{settings.data}: {note}")
 
 
-def site_data(job: Job, name: str, folder: Path) -> ClientData:
+def site_data(job: Job, keys: Keyring, folder: Path) -> ClientData:
     """The split that the run began with. Other images would mix its train and test."""
+    name = keys.name
     split_file, print_file = folder / "split.safetensors", folder / "split.json"
     if (
         split_file.exists()
         and (data := load_selections(split_file)[name])["train"].cache.is_whole()
     ):
         return data
-    data = split_site(job, name)
+    data = split_site(job, name, keys)
     if print_file.exists() and read_json(print_file) != fingerprint(data):
         raise InputError(f"the images of site '{name}' have changed since this run began.")
     write_json(print_file, fingerprint(data))
@@ -118,7 +121,7 @@ class SiteStorage(Storage):
     @cached_property
     def _data(self) -> ClientData:
         with self._errors_kept_here():
-            data = site_data(self.job, self._name, self.folder(self._name))
+            data = site_data(self.job, self._keys, self.folder(self._name))
         require_counts(data, self.job, self._policy)
         return data
 
@@ -132,15 +135,31 @@ class SiteStorage(Storage):
         job, policy = self.job, self._policy
         admit(job, policy)
         with self._errors_kept_here("ledger"):
-            spent = self._state.ledger.spent(apart_from=job.run_id) if job.settings.epsilon else 0
+            spent = (
+                checked_ledger(self._state).spent(apart_from=job.run_id)
+                if job.settings.epsilon
+                else 0
+            )
         policy.require_privacy(job.settings, spent)
         if job.settings.is_masked:
             self._keys.require_pinned_set(job)
         if policy.approve:
             Approvals(self._state).require(
-                self._task.job, lambda: describe_run(self._task.job, outline_tensors(job), policy)
+                self._task.job, lambda: self._described(outline_tensors(job))
             )
         require_same_method(job, self.folder(self._name))
+
+    def check(self) -> None:
+        raise InputError("that task is for a simulation's workers.")
+
+    def _epsilon_left(self) -> float | None:
+        return self._policy.epsilon and self._policy.left_after(self._state.ledger.spent())
+
+    def _described(self, tensors: dict[str, TensorSpec]) -> str:
+        with self._errors_kept_here():
+            is_grouped = "group" in open_for_model(self.job.settings)[0].columns
+        unit = "patient" if is_grouped else "image"
+        return describe_run(self._task.job, tensors, self._policy, unit, self._epsilon_left())
 
     def offer(self) -> Survey:
         return Survey(offer=self._keys.offer(self._task.job, self.folder(self._name)))
@@ -170,16 +189,16 @@ class SiteStorage(Storage):
                 images, side = open_for_model(self.job.settings)
                 refuse_patients_as_classes(images, self.job.settings)
                 return Survey(classes=tuple(images.classes), image_size=side)
-            data = split_site(self.job, self._name)
+            data = split_site(self.job, self._name, self._keys)
         require_counts(data, self.job, self._policy)
-        self._announcement = describe_run(self._task.job, bench.specs, self._policy)
-        is_noised, most = self.job.settings.epsilon, self._policy.epsilon
+        self._announcement = self._described(bench.specs)
+        is_noised = self.job.settings.epsilon
         return Survey(
             classes=tuple(data["train"].cache.classes),
             holding=count_for(data, self.job.settings),
             grey_span=Survey().grey_span if is_noised else grey_span(data),
             images=self._keys.keyed_hash(fingerprint(data)) if is_noised else fingerprint(data),
-            epsilon_left=most and most - self._state.ledger.spent(),
+            epsilon_left=self._epsilon_left(),
             layout=specs_digest(bench.specs),
             weights=weights_fingerprint(bench.method, self.job),
             code=methods.code(self.job.settings, self.job.method_root),
@@ -209,7 +228,7 @@ class SiteStorage(Storage):
         save_tensors(self.folder(self._name) / SNAPSHOT, {**shared, **private}, note)
 
     def disclosed(self, evaluation: Evaluation) -> Evaluation:
-        return within_policy(evaluation, self._policy)
+        return within_policy(evaluation, self._policy, self.job.settings)
 
     def sending(self, task: Task, report: Report, tensors: Tensors) -> None:
         self._state.log_sent(
@@ -223,4 +242,5 @@ class SiteStorage(Storage):
                 for name, t in tensors.items()
             },
             **({"announcement": self._announcement} if self._announcement else {}),
+            **({"charged": True} if tensors and task.job.settings.epsilon else {}),
         )

@@ -16,6 +16,7 @@ from fl_sim.reports.run_report import split_plot
 from fl_sim.reports.score_tables import SCORE_NAMES, with_interval
 from fl_sim.reports.table_formats import Table, byte_size
 from fl_sim.runs.progress import duration
+from fl_sim.sweeps.report import privacy_lead
 from fl_sim.sweeps.results import Run, read_results
 
 CANDIDATES, WINNER, NUMBERS = "candidates", "winner.toml", "comparison.json"
@@ -57,6 +58,7 @@ def write_comparison(out: Path, outcome: Outcome) -> dict[str, Any]:
         "The AUC is how often, in percent, an image of a class is rated above one of another: "
         "50 is guessing, and 100 is perfect. "
         f"From “Scores on the test images” on, this page is {whose} clinical evaluation.",
+        *privacy_lead(outcome.runs),
         Link(f"{WINNER}: its settings, for fl-sim run", WINNER),
         Link("Learning curves and costs of all the candidates", f"{CANDIDATES}/report.html"),
     ]

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import select
 import shlex
 import sys
 import threading
@@ -47,13 +48,27 @@ class Asker:
                 log.info("%s the request %s", "approved" if approved else "declined", request["id"])
 
 
-def ask_at_terminal(request: Request) -> bool | None:
-    with _typing, suppress(OSError, ValueError):
-        # Reading would suspend a job in a shell's background.
-        while sys.stdin and not (sys.stdin.isatty() and os.tcgetpgrp(0) != os.getpgrp()):
-            log.info("Or approve the request %s here? [y/n]", request["id"])
-            if not (line := os.read(sys.stdin.fileno(), 1024).decode(errors="replace")):
-                break
-            if (word := line.strip().partition("\n")[0].lower()) in ("y", "yes", "n", "no"):
-                return word.startswith("y")
+def ask_at_terminal(state: SiteState, request: Request) -> bool | None:
+    """Until it is answered, here or elsewhere."""
+    import termios
+
+    def is_waiting() -> bool:
+        return request in Approvals(state).waiting()
+
+    with _typing, suppress(OSError, ValueError, AttributeError):  # it may have no input
+        if os.isatty(keyboard := sys.stdin.fileno()):
+            if os.tcgetpgrp(keyboard) != os.getpgrp():  # reading would suspend a background job
+                return None
+            termios.tcflush(keyboard, termios.TCIFLUSH)  # what was typed before answers nothing
+        line = b"\n"
+        while is_waiting():
+            if line.endswith(b"\n"):
+                log.info("Or approve the request %s here? [y/n]", request["id"])
+                line = b""
+            if select.select([keyboard], [], [], 0.2)[0]:
+                if not (typed := os.read(keyboard, 1)):
+                    break
+                line += typed
+                if typed == b"\n" and (word := line.strip().lower()) in (b"y", b"yes", b"n", b"no"):
+                    return word.startswith(b"y")
     return None

@@ -9,6 +9,7 @@ from typing import Any
 
 from fl_sim.basics.errors import RunError
 from fl_sim.client.admission import check_names
+from fl_sim.client.history import checked_ledger
 from fl_sim.client.policy import Policy
 from fl_sim.client.site_state import SiteState
 from fl_sim.client.site_storage import refuse_patients_as_classes
@@ -62,6 +63,10 @@ class Node:
         refuse_patients_as_classes(images, self._settings)
         for note in images.notes:
             log.warning("%s", note)
+        if self._policy.epsilon and "group" not in images.columns:
+            log.warning(
+                "the data has no `group`, so epsilon protects each image, not each patient."
+            )
         log.info(
             "site %s has %d images in %d classes",
             self._kit.name,
@@ -76,6 +81,9 @@ class Node:
         """
         self._state.set_up(self._kit.name, self._kit.path, self._own, self._policy)
         log.info("policy: %s", shown(self._policy.as_written()) or "none, so it joins any run")
+        if self._policy.epsilon:
+            spent = checked_ledger(self._state).spent()
+            log.info("the ledger in %s has spent an epsilon of %.3g", self._state.path, spent)
         sent, asker = SentLog(self._state), Asker(self._state, self._approver)
         with ExitStack() as stack:
             stack.callback(self._server.close)

@@ -9,7 +9,7 @@ from fl_sim.basics.files import read_json
 from fl_sim.basics.locks import is_held
 from fl_sim.basics.terminal import aligned
 from fl_sim.client.approvals import Approvals
-from fl_sim.client.history import PastRun, past_runs
+from fl_sim.client.history import PastRun, checked_ledger, past_runs
 from fl_sim.client.site_state import SiteState
 from fl_sim.deployment import launches
 from fl_sim.deployment.desk import Desk, Work
@@ -55,12 +55,15 @@ def site_status(state: SiteState) -> str:
         f"site {state.read_about()['name']}: {how if is_running else 'not running'}\n"
         f"policy: {shown(state.read_policy().as_written()) or 'none'}"
     ]
-    work, accounts = desk.work() if is_running else None, state.ledger.accounts()
+    work, accounts = desk.work() if is_running else None, checked_ledger(state).accounts()
     runs = past_runs(state, work.run if work else "")
     lines[0] += (
         f"\n{_spending(state, runs)}\n{describe_keys(state.keyring(state.read_about()['name']))}"
     )
-    spent = {run: f"{one.epsilon:.3g}" for run, one in accounts.items()}
+    spent = {
+        run: f"{one.epsilon:.3g}{', with shared noise' * one.shares_noise}"
+        for run, one in accounts.items()
+    }
     rows = [
         [
             run.id,
@@ -77,6 +80,10 @@ def site_status(state: SiteState) -> str:
         f"waiting for approval: {request['summary']}\n"
         f"To approve it: fl-sim approve {shlex.quote(str(state.path))} {request['id']}"
         for request in Approvals(state).waiting()
+    ]
+    lines += [
+        f"approved, and not yet begun: {request['id']}, {request['summary'].splitlines()[0]}"
+        for request in Approvals(state).unused()
     ]
     return "\n\n".join(lines)
 

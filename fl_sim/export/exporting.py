@@ -160,7 +160,11 @@ def site_model(
     job = localized(Job.model_validate(note["job"]), state)
     require_same_method(job, folder)
     with bench_for(job, note["weights"]) as bench:
-        data = site_data(job, name, folder) if bench.phases[turn.phase].personalize else {}
+        data = (
+            site_data(job, state.keyring(name), folder)
+            if bench.phases[turn.phase].personalize
+            else {}
+        )
         account = None if data else state.ledger.accounts().get(run.id)
         on_sites = job.model_copy(
             update={"settings": job.settings.model_copy(update={"federation": "sites"})}

@@ -18,7 +18,6 @@ from fl_sim.basics.files import make_private, read_versioned, sync, write_json, 
 from fl_sim.privacy.conditions import LEAST_MASKED_SITES
 from fl_sim.privacy.streams import KEY_BYTES
 from fl_sim.protocol.plan import Job, Offer
-from fl_sim.settings.identity import identity
 
 PINS_FORMAT = 1
 _DIGITS = 32
@@ -37,6 +36,10 @@ class Keyring:
         """It tells whether the text has changed, and lets nobody else test a guess at it."""
         key = _lasting_key(self.folder / "hashing.key")
         return hashlib.blake2b(text.encode(), key=key, digest_size=8).hexdigest()
+
+    def split_seed(self) -> int:
+        """From the run's seed, the server could pick out a patient's lot, and see if it is here."""
+        return int.from_bytes(_lasting_key(self.folder / "split.key"))
 
     def pins(self) -> dict[str, str]:
         file = self.folder / "pins.json"
@@ -130,8 +133,9 @@ def _lasting_key(file: Path) -> bytes:
 
 
 def _statement(job: Job, site: str, key: str) -> bytes:
-    run = job.run_id, identity(job.settings), job.classes, sorted(job.clients)
-    return json.dumps(["fl-sim mask key", *run, site, key], sort_keys=True).encode()
+    return json.dumps(
+        ["fl-sim mask key", job.run_id, job.terms(), site, key], sort_keys=True
+    ).encode()
 
 
 def _fingerprint(public_key: bytes) -> str:

@@ -1,4 +1,4 @@
-"""What a site has spent, over all runs. It computes each figure from the noise that it added.
+"""What a site has spent, over all runs. It computes each figure from the noise itself.
 
 Runs add up plainly. That is not the tightest bound, but it holds however the server chooses each.
 """
@@ -10,6 +10,7 @@ from pydantic import Field
 
 from fl_sim.basics.errors import InputError
 from fl_sim.basics.files import read_record, write_json
+from fl_sim.privacy.statement import shares_noise
 from fl_sim.protocol.plan import Mechanism, Record
 from fl_sim.settings.fields import Settings
 
@@ -27,6 +28,8 @@ class Account(Record):
     delta: float = 0
     mechanisms: tuple[Mechanism, ...] = ()
     releases: tuple[str, ...] = ()
+    shares_noise: bool = False
+    """If so, its epsilon counts the other sites' shares of the noise too."""
 
 
 class _Book(Record):
@@ -65,6 +68,7 @@ class Ledger:
             delta=delta,
             mechanisms=mechanisms,
             releases=(*account.releases, release),
+            shares_noise=shares_noise(settings),
         )
 
     def enter(self, run: str, account: Account) -> None:

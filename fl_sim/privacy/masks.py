@@ -11,15 +11,21 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from fl_sim.basics.errors import RunError
 from fl_sim.basics.tensor_files import Tensors
 from fl_sim.privacy.streams import KEY_BYTES, Stream
+from fl_sim.protocol.plan import Job, Turn
 
 CHECK = ".check"
 """A zero that is masked like the rest, so that the server sees whether the masks cancel."""
 _UNIT = 2.0**-28
 
 
-def occasion(run: str, server_round: int, received: Tensors) -> str:
-    """No two messages may be masked on one. Sites that got other weights have another."""
-    content = hashlib.sha256(json.dumps([run, server_round, "train"]).encode())
+def occasion(job: Job, turn: Turn, received: Tensors) -> str:
+    """No two messages may be masked on one. `job` is as the server sent it.
+
+    Sites that got other weights or settings have another, or the server could have all but one
+    learn nothing, and read that one's update in the sum.
+    """
+    about = job.run_id, job.terms(), job.settings.rounds, turn.round, turn.phase, "train"
+    content = hashlib.sha256(json.dumps(about, sort_keys=True).encode())
     for name in sorted(received):
         content.update(json.dumps([name, received[name].shape]).encode())
         content.update(np.ascontiguousarray(received[name]).data)

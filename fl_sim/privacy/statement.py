@@ -19,6 +19,19 @@ def promise(settings: Settings, unit: str) -> str:
     )
 
 
+def of_several(runs: list[Settings]) -> str:
+    """Empty if none has noise."""
+    if not (noised := [one for one in runs if one.epsilon]):
+        return ""
+    epsilon, delta = (sum(getattr(one, key) for one in noised) for key in ("epsilon", "delta"))
+    text = (
+        f"The {len(noised)} runs with noise {'spend' if runs[0].federation else 'would spend'} an "
+        f"epsilon of up to {epsilon:g} in all on each site, with a delta of {delta:g}."
+    )
+    plain = len(runs) - len(noised)
+    return text + f" The {plain} without would void that for the same patients." * bool(plain)
+
+
 def covered(settings: Settings) -> list[str]:
     lines = []
     if settings.epsilon:
@@ -75,7 +88,7 @@ def trusted(settings: Settings) -> list[str]:
         )
     if settings.epsilon:
         lines.append(
-            "Each site adds its own noise, and need not trust the server. A patient at several "
+            "Sites add the noise themselves, and the server cannot lessen it. A patient at several "
             "sites spends the sum of their ε, and each further run on those patients adds more."
         )
     if shares_noise(settings):

@@ -1,12 +1,13 @@
 """What a run will do, as plain data that the server and the clients can read."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from fl_sim.basics.seeds import derive_rng
 from fl_sim.settings.fields import LOCAL_DEFAULTS, Settings
+from fl_sim.settings.identity import identity
 from fl_sim.settings.values import is_weights_file
 
 RUN_FORMAT = 2
@@ -48,6 +49,13 @@ class Job(Record):
         settings = job.settings.model_copy(update=LOCAL_DEFAULTS | {"server_data": held})
         own = dict.fromkeys(("method_root", "method_code", "model_root"), "")
         return job.model_copy(update={"settings": settings, **own})
+
+    def terms(self) -> dict[str, Any]:
+        """What makes it the run that it is, for a site to approve or to sign."""
+        named = (self.settings.weights, *self.settings.method_args.values())
+        files = [Path(one).name for one in named if is_weights_file(one)]
+        data = {"classes": self.classes, "side": self.image_size, "sites": sorted(self.clients)}
+        return {"settings": identity(self.settings), "files": files, **data}
 
     def stores_state(self, solves: Solving | None) -> bool:
         """A private head must not be stored before the server has solved for it."""

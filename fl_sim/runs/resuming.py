@@ -58,6 +58,9 @@ def settings_changes(earlier: Settings, settings: Settings) -> list[str]:
     if earlier.method == settings.method:  # this release may have added arguments
         earlier = methods.spelt_out(earlier)
     old, new = identity(earlier), identity(settings)
+    if earlier.epsilon and settings.method != "closed-form":
+        key = "rounds, for which the noise was sized,"
+        old[key], new[key] = earlier.rounds, settings.rounds
     return [
         f"{key} was {old.get(key)!r}, and is now {new.get(key)!r}"
         for key in old | new
@@ -78,11 +81,6 @@ def _check_rounds(earlier: Plan, plan: Plan, folder: RunFolder) -> None:
     if plan.rounds == earlier.rounds:
         return
     change = f"rounds was {earlier.settings.rounds}, and is now {plan.settings.rounds}"
-    if plan.settings.epsilon:
-        raise InputError(
-            f"{change}, but the noise was sized to spend `epsilon` in {earlier.settings.rounds}. "
-            "Undo the change, or start another run, which has a budget of its own."
-        )
     checkpoint = folder.read_state().checkpoint
     committed = checkpoint.round
     if any(earlier.turn(n).phase != plan.turn(n).phase for n in range(1, committed + 1)):

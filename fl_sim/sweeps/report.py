@@ -7,6 +7,7 @@ import numpy as np
 
 from fl_sim.basics.errors import listing
 from fl_sim.basics.files import write_text
+from fl_sim.privacy.statement import of_several
 from fl_sim.reports import plots
 from fl_sim.reports.page import Link, Part, Plot, write_page
 from fl_sim.reports.run_report import split_plot
@@ -49,8 +50,15 @@ def write_sweep_report(out: Path) -> list[str]:
     warnings = results.comparison_warnings() + _warnings_of(runs)
     done = len(runs) - len(unfinished)
     lead = f"{done} of {len(runs)} cells completed. Each has its own report: see Cells."
-    write_page(out / "report.html", f"Sweep: {results.name}", [lead], parts, warnings)
+    write_page(
+        out / "report.html", f"Sweep: {results.name}", [lead, *privacy_lead(runs)], parts, warnings
+    )
     return warnings
+
+
+def privacy_lead(runs: list[Run]) -> list[str]:
+    spending = of_several([run.plan.settings for run in runs if run.folder.plan_file.exists()])
+    return [f"{spending} Each run's report says what that covers."] * bool(spending)
 
 
 def _linked(run: Run) -> str:

@@ -8,6 +8,7 @@ from fl_sim.basics.errors import InputError, RunError, listing
 from fl_sim.basics.files import PARTIAL_SUFFIX, holds_other_things, write_text
 from fl_sim.basics.locks import LOCK_NAME, exclusive
 from fl_sim.privacy.ledger import ROUNDING
+from fl_sim.privacy.statement import of_several
 from fl_sim.protocol.plan import Plan
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.planning import Prepared
@@ -70,18 +71,9 @@ def check_sweep(
 
 
 def _announce_spending(runs: list[Prepared]) -> None:
-    if not (budgets := [one.plan.settings.epsilon for one in runs if one.plan.settings.epsilon]):
+    if not (spending := of_several([one.plan.settings for one in runs])):
         return
-    delta = sum(one.plan.settings.delta for one in runs if one.plan.settings.epsilon)
-    log.info(
-        "these %d runs with noise %s an epsilon of up to %g on each site, with a delta of %g",
-        *(len(budgets), "will spend" if runs[0].plan.settings.federation else "would spend"),
-        *(sum(budgets), delta),
-    )
-    if plain := len(runs) - len(budgets):
-        log.warning(
-            "%d more have no noise, and would void any guarantee for those patients.", plain
-        )
+    log.info("%s", spending)
     # A run that has begun is partly paid for, and its site checks the rest.
     new = [
         one.plan.settings for one in runs if not RunFolder(Path(one.plan.settings.out)).begun_plan()
@@ -90,7 +82,7 @@ def _announce_spending(runs: list[Prepared]) -> None:
         if (wanted := sum(settings.epsilon or 0 for settings in new)) > left + ROUNDING:
             raise InputError(
                 f"these runs need an epsilon of {wanted:g}, and the policy of the site '{site}' "
-                f"leaves {left:.3g}. Lower `epsilon`, or run fewer."
+                f"leaves {left:g}. Lower `epsilon`, or run fewer."
             )
 
 
