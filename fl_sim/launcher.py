@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fl_sim.basics.errors import InputError, RunError, StopRequest
-from fl_sim.basics.imports import heavy_imports
+from fl_sim.basics.imports import collector_paused, heavy_imports
 from fl_sim.engines.base import EngineSlot
 from fl_sim.engines.ray import start_early
 from fl_sim.settings.fields import RawSettings, Settings, validate
 from fl_sim.settings.files import with_presets
 
 if TYPE_CHECKING:
+    from fl_sim.runs.conducting import Reporter
     from fl_sim.runs.folder import RunFolder
     from fl_sim.runs.progress import OnRound
     from fl_sim.runs.runner import Runner
@@ -68,9 +69,15 @@ def _from_python(settings: dict[str, Any], on_round: object) -> RawSettings:
 
 def launch(settings: Settings, on_round: "OnRound | None" = None) -> tuple[dict[str, Any], str]:
     """The summary, and the run folder."""
+
+    def watch(record: dict[str, Any]) -> None:
+        _report_writer()  # its libraries load while the workers go on
+        if on_round:
+            on_round(record)
+
     with open_runner(first=settings) as runner:
         prepared = runner.prepare(settings)
-        return runner.run(prepared, on_round), prepared.plan.settings.out
+        return runner.run(prepared, watch), prepared.plan.settings.out
 
 
 def launch_comparison(
@@ -98,6 +105,11 @@ def open_runner(first: Settings | None = None) -> Iterator["Runner"]:
 
 
 def _write_report(folder: "RunFolder") -> None:
+    with collector_paused():
+        _report_writer()(folder)
+
+
+def _report_writer() -> "Reporter":
     with heavy_imports():
         from fl_sim.reports.run_report import write_run_report
-    write_run_report(folder)
+    return write_run_report

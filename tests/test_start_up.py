@@ -3,10 +3,12 @@
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import pytest
-from samples import ROOT
+from samples import FL_SIM, ROOT
 
+import fl_sim
 from fl_sim.engines.ray import RayEngine, Resources
 
 HEAVY = {"torch", "timm", "flwr", "ray", "matplotlib", "scipy", "sklearn", "opacus"}
@@ -33,3 +35,14 @@ def test_workers_that_started_early_are_kept_if_they_are_enough_and_fit():
         wanted = [Resources(4, 1), Resources(3, 1, room=4), Resources(3, 1, room=3)]
         wanted += [Resources(5, 1, room=8), Resources(4, 2, room=8), Resources(4, 1, 1, room=8)]
         assert [engine.takes(one) for one in wanted] == [True, True, False, False, False, False]
+
+
+@pytest.mark.report
+def test_the_command_draws_in_forked_copies_the_report_that_one_process_draws(tiny):
+    fl_sim.run(**tiny)
+    files = [Path("run/report.html"), *Path("run/plots").iterdir()]
+    drawn = [file.read_bytes() for file in files]
+    for file in files:
+        file.unlink()
+    subprocess.run([*FL_SIM, "report", "run"], check=True)
+    assert [file.read_bytes() for file in files] == drawn

@@ -12,15 +12,25 @@ from fl_sim.basics.errors import InputError
 
 
 @contextmanager
-def heavy_imports() -> Iterator[None]:
-    collecting, state = gc.isenabled(), random.getstate()
-    gc.disable()  # imports make a million objects and no garbage
+def collector_paused() -> Iterator[None]:
+    """For work that makes a million objects, and little garbage."""
+    collecting = gc.isenabled()
+    gc.disable()
     try:
         yield
     finally:
-        random.setstate(state)  # importing Flower draws from the host's generator
         if collecting:
             gc.enable()
+
+
+@contextmanager
+def heavy_imports() -> Iterator[None]:
+    state = random.getstate()
+    try:
+        with collector_paused():
+            yield
+    finally:
+        random.setstate(state)  # importing Flower draws from the host's generator
 
 
 def require_extra(extra: str, *modules: str) -> None:

@@ -18,6 +18,7 @@ import typer
 
 import fl_sim
 from fl_sim.basics.errors import InputError, RunError, suggestion
+from fl_sim.basics.forking import allow_forking
 from fl_sim.basics.terminal import show_log
 from fl_sim.cli.exporting import export, onboard, predict
 from fl_sim.cli.federating import provision, serve, site
@@ -103,6 +104,7 @@ def console() -> NoReturn:
         signal.signal(number, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not fail a finished run's printing
         sys.stdout.reconfigure(errors="backslashreplace")
+    allow_forking()
     outcome = main()
     gc.freeze()  # or Python spends a second on PyTorch's objects before it exits
     sys.exit(outcome)

@@ -4,6 +4,7 @@ import io
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import matplotlib
@@ -11,6 +12,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from fl_sim.basics.forking import in_background
 from fl_sim.basics.terminal import printable
 from fl_sim.reports.page import Picture
 
@@ -43,10 +45,16 @@ def drawing(height: float = 3.4, width: float = _WIDTH) -> Iterator[tuple[Figure
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the tables still show such names
         yield figure, picture
-        for suffix, metadata in _METADATA.items():
-            figure.savefig(file := io.BytesIO(), format=suffix, metadata=metadata)
-            figure.set_layout_engine(None)  # laying out takes longer than drawing
-            picture[suffix] = file.getvalue()
+        picture.files = in_background(partial(_files, figure))
+
+
+def _files(figure: Figure) -> dict[str, bytes]:
+    files = {}
+    for suffix, metadata in _METADATA.items():
+        figure.savefig(file := io.BytesIO(), format=suffix, metadata=metadata)
+        figure.set_layout_engine(None)  # laying out takes longer than drawing
+        files[suffix] = file.getvalue()
+    return files
 
 
 def clipped(name: str, most: int = _LONGEST_LABEL) -> str:

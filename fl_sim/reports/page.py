@@ -3,7 +3,7 @@
 import base64
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -95,7 +95,7 @@ figure img { display: block; image-rendering: pixelated }
 <h2 id="{{ anchor }}">{{ part.title }}</h2>
 {% if part.header is defined %}{{ table(part) }}
 {% elif part.picture is defined %}
-<img alt="{{ part.title }}" src="{{ png_address(part.picture.png) }}">
+<img alt="{{ part.title }}" src="{{ png_address(part.picture.files().png) }}">
 <p class="note">{{ part.note }}
 <a href="{{ plots }}/{{ anchor }}.pdf">PDF</a> <a href="{{ plots }}/{{ anchor }}.svg">SVG</a></p>
 {% else %}<div class="samples">{% for caption, address in part.pictures %}
@@ -110,8 +110,10 @@ alt="" src="{{ address }}"><figcaption>{{ caption }}</figcaption></figure>
 """
 
 
-Picture = dict[str, bytes]
-"""By suffix: png, pdf and svg."""
+@dataclass
+class Picture:
+    files: Callable[[], dict[str, bytes]] = dict
+    """By suffix: png, pdf and svg. It waits until they are drawn."""
 
 
 class Link(str):
@@ -191,6 +193,6 @@ def write_page(
         if isinstance(part, Plot):
             for suffix in ("pdf", "svg"):
                 with replacing(path.parent / PLOTS / f"{anchor}.{suffix}", durable=False) as file:
-                    file.write_bytes(part.picture[suffix])
+                    file.write_bytes(part.picture.files()[suffix])
     text = {"title": title, "verdict": verdict, "warnings": warnings, "lead": lead}
     write_text(path, _template().render(text, parts=shown, plots=PLOTS, png_address=png_address))

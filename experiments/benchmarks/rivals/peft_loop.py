@@ -44,7 +44,7 @@ def new_model(task: Task) -> tuple[nn.Module, tuple[str, ...]]:
     """With the starts of its private tensors' names."""
     settings, arguments = task.settings, task.settings["method_args"]
     torch.manual_seed(settings["weights_seed"])
-    body = Dinov2Model.from_pretrained(settings["weights"]).requires_grad_(False)
+    body = Dinov2Model.from_pretrained(settings["weights"], use_kernels=False).requires_grad_(False)
     width, private = body.config.hidden_size, ()
     if settings["method"] == "lora":
         targets = list(projections(body, "query", "value"))

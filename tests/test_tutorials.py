@@ -1,0 +1,80 @@
+"""The README's and the tutorials' commands, run as they are written but on a tiny network."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from samples import ROOT, TINY, flags
+
+from fl_sim.engines.processes import free_port
+
+SMALL = TINY | {"weights": "", "model": "vit_mini", "image_size": 8, "rounds": 1}
+
+
+def follow(page, programs, before=""):
+    shutil.copytree(ROOT / "docs/tutorials", "docs/tutorials")
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.S)
+    script = "".join(block for block in blocks if "scripts/" not in block)
+    (shim := Path("bin/fl-sim").absolute()).parent.mkdir()
+    shim.write_text(
+        f'#!/bin/sh\ncase $1 in run|compare) set -- "$@" {shlex.join(flags(SMALL))};; esac\n'
+        f'exec {shlex.quote(sys.executable)} -m fl_sim "$@"\n'
+    )
+    shim.chmod(0o755)
+    path = os.pathsep.join([str(shim.parent), str(Path(sys.executable).parent), os.environ["PATH"]])
+    words = ["bash", "-ec", before + script.replace("8443", str(free_port()))]
+    return programs.finish(words, env=programs.environment | {"PATH": path})
+
+
+@pytest.mark.engine
+def test_the_readme_leads_from_folders_to_a_real_sites_predictions(programs):
+    output = follow("README.md", programs, "python docs/tutorials/sample_scans.py\n")
+    assert output.count("scans/oslo/") == len(list(Path("scans/oslo").rglob("*.png"))) > 100
+
+
+@pytest.mark.engine
+def test_the_first_tutorial_ends_in_a_models_predictions(programs):
+    output = follow("docs/tutorials/compare.md", programs)
+    assert output.count("scans/oslo/three/") == len(list(Path("scans/oslo/three").iterdir()))
+    assert Path("comparison/report.html").exists() and Path("check/data.html").exists()
+
+
+@pytest.mark.engine
+def test_the_tutorial_on_real_sites_spends_six_of_eight(programs):
+    assert "privacy spent: epsilon 6 of 8" in follow("docs/tutorials/real-sites.md", programs)
+    assert "with ε at most 6" in Path("oslo-model/model-card.md").read_text()
+    assert "only the sum of all the sites' updates" in Path("oslo.log").read_text()
+
+
+def test_the_notebooks_method_beats_fedavg(programs):
+    cells = json.loads((ROOT / "docs/tutorials/own-method.ipynb").read_text())["cells"]
+    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    output = programs.finish(
+        [sys.executable, "-c", code], env=programs.environment | {"TMPDIR": "."}
+    )
+    fedavg, own, with_rule = map(float, re.findall(r": ([\d.]+)%", output))
+    assert min(own, with_rule) > fedavg and own != with_rule
+
+
+def test_every_link_in_the_manual_leads_to_a_file_and_a_heading():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        return {re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings}
+
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md"), *(ROOT / "docs").rglob("*.ipynb")]
+    links = [
+        (page, (page.parent / file if file else page), anchor)
+        for page in pages
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text())
+    ]
+    assert len(links) > 100
+    assert [
+        f"{page.name}: {target.name}#{anchor}"
+        for page, target, anchor in links
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ] == []
