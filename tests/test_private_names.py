@@ -32,7 +32,8 @@ def test_no_other_private_name_is_used():
     assert {*used, *imported} - defined == {"_pos_embed", "_linear_pointwise", "_exit"}
     inner = r"flwr\.(supercore|common|proto|supernode)|__dict__"
     files = [path for path in (ROOT / "fl_sim").rglob("*.py") if re.search(inner, path.read_text())]
-    assert [file.name for file in files] == ["flower_runtime.py"]  # test_deployment.py runs it
+    # test_engines.py and test_deployment.py run them.
+    assert sorted(file.name for file in files) == ["flower_programs.py", "flower_runtime.py"]
 
 
 def test_flowers_grid_still_takes_its_backoff_from_a_default():

@@ -14,6 +14,8 @@ from fl_sim.basics.cores import usable_cores
 
 Result = TypeVar("Result")
 
+_MOST_COPIES = 8
+
 _allowed = False
 _children: list[BaseProcess] = []
 
@@ -27,7 +29,7 @@ def allow_forking() -> None:
 def in_background(work: Callable[[], Result]) -> Callable[[], Result]:
     """Returns a function that waits for the result. If the copy failed, it does the work."""
     _children[:] = [child for child in _children if child.is_alive()]
-    if not _allowed or len(_children) >= usable_cores():
+    if not _allowed or len(_children) >= _MOST_COPIES:
         result = work()
         return lambda: result
     file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - a pipe would keep the copy waiting

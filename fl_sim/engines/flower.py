@@ -40,6 +40,9 @@ class FlowerEngine(Engine):
     def _connect(self) -> list[str]:
         """Reach a SuperLink under the name CONNECTION, and return further flags for `flwr run`."""
 
+    def _submit(self, words: list[str]) -> None:
+        self._processes.call(["flwr", *words])
+
     def warm_up(self) -> None:
         """In the background: start everything, and have the workers load PyTorch."""
         pool = ThreadPoolExecutor(1, "fl-sim engine")
@@ -96,5 +99,5 @@ class FlowerEngine(Engine):
             tomli_w.dumps({"project": project, "tool": {"flwr": {"app": application}}}),
         )
         write_text(bundle / "fl_sim_shim.py", _SHIM)
-        self._processes.call(["flwr", "run", str(bundle), CONNECTION, *flags])
+        self._submit(["run", str(bundle), CONNECTION, *flags])
         self._wait_until(self._link.is_connected, "Flower's ServerApp")

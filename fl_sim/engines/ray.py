@@ -1,5 +1,6 @@
 """Flower's simulation on Ray, under a SuperLink that belongs to this launcher alone."""
 
+import json
 import math
 import os
 import sys
@@ -7,9 +8,11 @@ from dataclasses import dataclass, field, replace
 
 from fl_sim.basics.allotment import usable_memory
 from fl_sim.basics.cores import usable_cores
+from fl_sim.basics.files import write_text
+from fl_sim.engines import flower_programs
 from fl_sim.engines.base import EngineSlot
 from fl_sim.engines.flower import FlowerEngine, write_connection
-from fl_sim.engines.processes import free_port, is_listening
+from fl_sim.engines.processes import free_port
 from fl_sim.settings.fields import Settings
 
 # Or glibc hands a step's memory back to the system, and the next step faults it in page by page.
@@ -66,8 +69,7 @@ class RayEngine(FlowerEngine):
         environment["RAY_enable_worker_prestart"] = "0"
         environment["RAY_prestart_worker_first_driver"] = "0"
         environment.setdefault("GLIBC_TUNABLES", _ALLOCATOR)
-        address = ["--host", "127.0.0.1", "--port", str(self._port)]
-        self._processes.start(["flower-superlink", "--insecure", "--simulation", *address])
+        self._processes.start([sys.executable, "-m", flower_programs.__name__, str(self._port)])
 
     def takes(self, resources: Resources) -> bool:
         """One that was started before a run could be planned takes the first that it is offered."""
@@ -80,8 +82,10 @@ class RayEngine(FlowerEngine):
     def _connect(self) -> list[str]:
         assert self._resources
         write_connection(self._processes, {"address": f"127.0.0.1:{self._port}", "insecure": True})
-        self._wait_until(lambda: is_listening(self._port), "Flower's SuperLink")
         return ["--federation-config", self._resources.simulation_config()]
+
+    def _submit(self, words: list[str]) -> None:
+        write_text(self._processes.home / flower_programs.SUBMISSION, json.dumps(words))
 
 
 def start_early(slot: EngineSlot, settings: Settings) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.backend_bases import get_registered_canvas_class
 from matplotlib.figure import Figure
 
 from fl_sim.basics.forking import in_background
@@ -45,6 +46,8 @@ def drawing(height: float = 3.4, width: float = _WIDTH) -> Iterator[tuple[Figure
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the tables still show such names
         yield figure, picture
+        for suffix in _METADATA:  # imported here once, and not in each copy
+            get_registered_canvas_class(suffix)
         picture.files = in_background(partial(_files, figure))
 
 

@@ -37,8 +37,8 @@ def write_run_report(folder: RunFolder) -> None:
         )
     if complete:
         if findings := read_findings(folder):
-            (clinical := ClinicalReport(findings)).write_numbers(folder.path)
-            parts += clinical.parts()
+            parts += (clinical := ClinicalReport(findings)).parts()
+            clinical.write_numbers(folder.path)
             links = _write_cases(folder, plan, findings)
         parts += [*_clients(summary), *expert_parts(plan, folder, records)]
     else:  # they would be of the shorter run that this one extends
