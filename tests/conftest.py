@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -12,6 +13,16 @@ settings.register_profile("quick", max_examples=40, derandomize=True, deadline=N
 settings.load_profile("quick")
 os.environ.update(QUIET, HF_HUB_OFFLINE="1")
 os.environ.pop("RAY_ADDRESS", None)
+
+
+def pytest_configure(config):
+    # Test processes that run side by side inherit this, or their idle threads spin on each other.
+    if config.getoption("numprocesses", None):
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or the collector visits all of PyTorch's objects again and again
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -20,6 +20,7 @@ PATCHES, BLOCK, HEAD = 16 * 192 * 128, 17 * 12 * 128**2 + 2 * 17**2 * 128, 128 *
 
 @pytest.mark.engine
 @pytest.mark.parametrize("rival", ["plain loop", pytest.param("Flower", marks=pytest.mark.slow)])
+@pytest.mark.long
 def test_a_rival_trains_the_model_that_fl_sim_does(rival, tmp_path):
     """With one batch to an epoch and every client in each round, no random choice is left."""
     settings = SMALL | generate(tmp_path, 2, train=90, test=10)

@@ -197,6 +197,7 @@ def post(port, path, context, key=""):
 
 
 @pytest.mark.engine
+@pytest.mark.long
 def test_the_public_port_admits_provisioned_sites_to_the_fleet_routes_and_nothing_else(
     programs, shapes
 ):
@@ -322,6 +323,7 @@ def submit_another_app(programs, flower, kit):
 
 
 @pytest.mark.engine
+@pytest.mark.long
 def test_sites_run_no_other_app_outlive_their_workers_and_stop_with_the_run(programs, flower):
     data, port = write_domains(Path("data").absolute(), ["a", "b"]), free_port()
     server = programs.start([*FL_SIM, "serve", (kits := provision(port=port)) / "server"])

@@ -72,6 +72,7 @@ def test_a_round_may_have_more_clients_than_a_process_may_have_open_files(tiny):
 
 
 @engine
+@pytest.mark.long
 def test_plain_flwr_run_trains_twelve_clients_and_a2xp_with_no_federation_flags(
     programs, flower, tiny, tiny_a2xp, tmp_path
 ):
@@ -90,6 +91,7 @@ def test_plain_flwr_run_trains_twelve_clients_and_a2xp_with_no_federation_flags(
 
 
 @engine
+@pytest.mark.long
 def test_flowers_clipping_acts_on_real_weights_in_a_users_own_server_app(
     programs, flower, shapes, tmp_path
 ):
@@ -113,6 +115,7 @@ def test_flowers_clipping_acts_on_real_weights_in_a_users_own_server_app(
 
 
 @engine
+@pytest.mark.long
 def test_a_killed_worker_and_then_ctrl_c_still_give_the_undisturbed_result(
     programs, tiny, tmp_path
 ):
@@ -137,6 +140,7 @@ def test_a_killed_worker_and_then_ctrl_c_still_give_the_undisturbed_result(
 
 
 @engine
+@pytest.mark.long
 def test_a_worker_that_hangs_ends_in_status_1_with_the_round_uncommitted(programs, tiny):
     settings = tiny | {
         "method": "faulty:Faulty",
@@ -153,6 +157,7 @@ def test_a_worker_that_hangs_ends_in_status_1_with_the_round_uncommitted(program
 
 
 @engine
+@pytest.mark.long
 def test_a_sweep_killed_outright_leaves_no_process_and_repeats_no_finished_cell(
     programs, tiny, tmp_path
 ):

@@ -28,6 +28,7 @@ json.dump(results, sys.stdout)
 """
 
 
+@pytest.mark.long
 def test_each_methods_export_gives_the_scored_predictions_in_a_fresh_process(
     tiny, domains, tmp_path
 ):

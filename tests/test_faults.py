@@ -233,6 +233,7 @@ def run_until_killed(settings, instant):
         ("prefix experts", "mean"),
     ],
 )
+@pytest.mark.long
 def test_sigkill_at_seeded_instants_repeats_no_committed_round_and_changes_no_bit(
     tiny, tiny_a2xp, tmp_path, method, aggregator
 ):

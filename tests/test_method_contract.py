@@ -69,9 +69,9 @@ def test_frozen_tensors_never_change_and_state_survives_between_rounds(settings,
     fresh = workbench(plan.job, torch.device("cpu"))
     train = Workbench.train
 
-    def watched(bench, client, turn, data):
+    def watched(bench, client, turn, data, secret):
         before = {name: t.clone() for name, t in bench.model.state_dict().items()}
-        trainer = train(bench, client, turn, data)
+        trainer = train(bench, client, turn, data, secret)
         seen.append(
             (client, before, {name: t.clone() for name, t in bench.model.state_dict().items()})
         )

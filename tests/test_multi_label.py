@@ -240,6 +240,7 @@ def test_a_changed_finding_is_not_resumed(multi, scans):
 
 
 @pytest.mark.report
+@pytest.mark.long
 def test_a_comparison_answers_and_sees_through_shuffled_findings(multi, scans):
     given = multi | {"model": "vit_mini", "rounds": 6, "lr": 0.003}
     found = fl_sim.compare(**given)

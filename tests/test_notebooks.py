@@ -177,6 +177,7 @@ def test_a_site_builds_no_network_that_the_server_names(sites, networks, monkeyp
 
 
 @pytest.mark.engine
+@pytest.mark.long
 def test_ray_takes_a_dataset_a_function_and_a_callback(own, networks, domains):
     given = own | {"data": ImageFolder(Path(domains, "art")), "clients": 2, "model": networks.build}
     seen = []

@@ -89,6 +89,7 @@ def test_a_server_kit_admits_a_new_site(stored):
 
 
 @pytest.mark.engine
+@pytest.mark.long
 def test_kits_and_site_state_carry_a_run_on(stored, programs):
     port = free_port()
     for about in Path("kits").glob("*/kit.json"):

@@ -106,7 +106,7 @@ def test_arguments_as_text_equal_the_table(arguments):
 
 @pytest.mark.parametrize("name", presets())
 def test_every_preset_is_valid(name):
-    recipes = {"pretrained": "lora", "a2xp-prefix": "a2xp"}
+    recipes = {"pretrained": "lora", "private": "lora", "a2xp-prefix": "a2xp"}
     expected = name if name in METHODS else recipes.get(name, "fedperfix")
     assert resolved(read_settings(name, Path())).method == expected
 

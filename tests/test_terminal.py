@@ -76,8 +76,9 @@ def test_a_terminal_gets_one_bar_and_a_log_gets_a_line_for_each_round(tiny, monk
     finally:
         logger = logging.getLogger("fl_sim")
         logger.handlers, logger.propagate = [], True
-    images, heading, bar, end, *_ = screen.getvalue().split("\n")
+    images, heading, workers, bar, end, *_ = screen.getvalue().split("\n")
     assert "in 3 classes" in images and heading.endswith("[red]again")
+    assert "workers: 1 on the CPU" in workers
     assert re.search("━.*round 1/2.*\r.*━.*round 2/2", bar)
     assert end.startswith("\x1b[?25hoverall accuracy")  # the cursor is shown again
 
@@ -87,7 +88,7 @@ def test_a_table_keeps_its_text_and_its_columns():
     assert aligned(rows).split("\n") == [
         f"{'client':300}     n",
         "[b]:smile:\\x1b".ljust(300) + "  1000",
-        "x" * 300 + "      ",
+        "x" * 300,
     ]
 
 

@@ -32,12 +32,14 @@ def follow(page, programs, before=""):
 
 
 @pytest.mark.engine
+@pytest.mark.long
 def test_the_readme_leads_from_folders_to_a_real_sites_predictions(programs):
     output = follow("README.md", programs, "python docs/tutorials/sample_scans.py\n")
     assert output.count("scans/oslo/") == len(list(Path("scans/oslo").rglob("*.png"))) > 100
 
 
 @pytest.mark.engine
+@pytest.mark.long
 def test_the_first_tutorial_ends_in_a_models_predictions(programs):
     output = follow("docs/tutorials/compare.md", programs)
     assert output.count("scans/oslo/three/") == len(list(Path("scans/oslo/three").iterdir()))
@@ -45,12 +47,14 @@ def test_the_first_tutorial_ends_in_a_models_predictions(programs):
 
 
 @pytest.mark.engine
+@pytest.mark.long
 def test_the_tutorial_on_real_sites_spends_six_of_eight(programs):
     assert "privacy spent: epsilon 6 of 8" in follow("docs/tutorials/real-sites.md", programs)
     assert "with ε at most 6" in Path("oslo-model/model-card.md").read_text()
     assert "only the sum of all the sites' updates" in Path("oslo.log").read_text()
 
 
+@pytest.mark.long
 def test_the_notebooks_method_beats_fedavg(programs):
     cells = json.loads((ROOT / "docs/tutorials/own-method.ipynb").read_text())["cells"]
     code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")

@@ -97,6 +97,13 @@ def adapters(files: Settings, scratch: Path, method: str, precision: str) -> Rac
     )
 
 
+def options(files: Settings, scratch: Path) -> Race:
+    settings = SMALL | (files or generate(scratch, 32, train=562, test=188)) | {"rounds": 6}
+    changes = {"fp32": {}, "bf16": {"precision": "bf16"}, "compile": {"compile": True}}
+    entrants = {label: ("fl-sim, ray", settings | one) for label, one in changes.items()}
+    return Race("Six rounds of the small workload, with bf16 or compiled", entrants)
+
+
 def overhead(files: Settings, scratch: Path) -> Race:
     # Whole ViT-S weights travel, and each client is scored on one image of four patches.
     settings = SMALL | VIT_S | generate(scratch, 64, train=1, test=1)
@@ -136,6 +143,7 @@ RACES: dict[str, Callable[[Settings, Path], Race]] = {
     "lora": partial(adapters, method="lora", precision="fp32"),
     "lora-bf16": partial(adapters, method="lora", precision="bf16"),
     "prefixes": partial(adapters, method="fedperfix-prefix-only", precision="fp32"),
+    "options": options,
     "overhead": overhead,
     "scale": scale,
     "memory": memory,

@@ -24,8 +24,9 @@ def of_several(runs: list[Settings]) -> str:
     if not (noised := [one for one in runs if one.epsilon]):
         return ""
     epsilon, delta = (sum(getattr(one, key) for one in noised) for key in ("epsilon", "delta"))
+    which = f"{len(noised)} runs" if len(noised) > 1 else "one run"
     text = (
-        f"The {len(noised)} runs with noise {'spend' if runs[0].federation else 'would spend'} an "
+        f"The {which} with noise {'will' if runs[0].federation else 'would'} spend an "
         f"epsilon of up to {epsilon:g} in all on each site, with a delta of {delta:g}."
     )
     plain = len(runs) - len(noised)

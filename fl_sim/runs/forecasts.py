@@ -90,8 +90,8 @@ def notes_on(bench: Workbench) -> list[str]:
     if (settings.epsilon or settings.is_masked) and not settings.federation:
         notes.append("in a simulation, noise and masks follow from `seed`, and so are no secret.")
     if not settings.epsilon and (settings.delta, settings.clip) != (
-        Settings().delta,
-        Settings().clip,
+        Settings.model_fields["delta"].default,
+        Settings.model_fields["clip"].default,
     ):
         notes.append("`delta` and `clip` do nothing without `epsilon`: this run adds no noise.")
     if settings.epsilon and has_random_layers(bench.model):
