@@ -59,6 +59,7 @@ def process_state():
     return (logging.root.handlers[:], logging.root.level, signal.getsignal(2), signal.getsignal(15),
             random.getstate(), numpy.random.get_state()[1].tolist(),
             torch.get_rng_state().tolist(), torch.get_num_threads())
+torch.set_num_threads(3)
 before = process_state()
 sys.argv = sys.argv[1:]
 runpy.run_path(sys.argv[0])

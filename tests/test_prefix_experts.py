@@ -275,6 +275,7 @@ def test_the_averaged_control_has_all_the_experts_size_and_averages_plainly(pref
     ],
 )
 @pytest.mark.parametrize("mode", [{}, {"server_data": 0.25}], ids=["federated", "server"])
+@pytest.mark.long
 def test_each_control_exports_the_model_that_scored_the_target(prefix, arguments, phases, mode):
     settings = prefix | mode | {"method_args": arguments}
     if mode and phases[0] == "averaged":

@@ -171,6 +171,7 @@ def test_flops_are_those_worked_by_hand(tiny):
 
 
 @pytest.mark.parametrize("path", SWEEP_FILES, ids=lambda path: str(path.relative_to(ROOT)))
+@pytest.mark.long
 def test_every_sweep_file_in_experiments_is_valid(path, monkeypatch):
     """All that needs neither data nor weights: each cell's settings, and its model."""
     built = set()

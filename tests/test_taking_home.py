@@ -109,6 +109,7 @@ def test_a_model_that_clients_changed_before_scoring_does_not_get_their_scores(t
     ],
     ids=["fedperfix", "lora", "a2xp", "prefix experts"],
 )
+@pytest.mark.long
 def test_onnx_runtime_gives_the_exported_logits(tiny_a2xp, change):
     fl_sim.run(**tiny_a2xp | change, partition="domain", mean="0.4,0.5,0.6", std=0.25)
     whose = ["--client", "art"] if change.get("method") == "fedperfix" else []
