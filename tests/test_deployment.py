@@ -6,6 +6,7 @@ import random
 import shutil
 import ssl
 import stat
+import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -86,6 +87,13 @@ def test_private_keys_are_for_their_owner_alone_and_each_kit_has_only_its_own():
     assert keys == dict.fromkeys(
         ["server/authority.key", "server/server.key", "a/site.key", "b/site.key"], 0o600
     )
+
+
+def test_git_leaves_kits_alone():
+    provision()
+    Path("notes.txt").touch()
+    subprocess.run(["git", "init", "--quiet"], check=True)
+    assert subprocess.check_output(["git", "status", "--porcelain"], text=True) == "?? notes.txt\n"
 
 
 def test_adding_and_revoking_a_site_leaves_the_others_keys_alone():

@@ -83,6 +83,13 @@ def test_sites_choose_a_threshold_on_their_own_images_and_the_server_on_their_su
     assert own["threshold"] - 0.005 < common["threshold"] <= own["threshold"] + 1e-4
 
 
+@pytest.mark.parametrize("method", ["fedavg", "closed-form"])
+def test_the_card_names_only_the_settings_that_were_used(two_classes, method):
+    fl_sim.run(**two_classes | {"method": method})
+    assert command("export", "run", "--out", "model")[0] == 0
+    assert ("| rounds |" in Path("model/model-card.md").read_text()) == (method == "fedavg")
+
+
 def test_the_card_has_the_run_the_counts_and_the_scores_and_no_path(two_classes):
     summary = fl_sim.run(**two_classes | {"method": "fedrep"})
     assert command("export", "run", "--client", "b", "--out", "model")[0] == 0

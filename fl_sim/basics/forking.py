@@ -2,6 +2,7 @@
 
 import multiprocessing
 import pickle
+import signal
 import sys
 import tempfile
 import warnings
@@ -33,7 +34,13 @@ def in_background(work: Callable[[], Result]) -> Callable[[], Result]:
         result = work()
         return lambda: result
     file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - a pipe would keep the copy waiting
-    child = multiprocessing.get_context("fork").Process(target=lambda: pickle.dump(work(), file))
+
+    def in_the_copy() -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)  # the parent alone tells of an interruption
+        pickle.dump(work(), file)
+
+    child = multiprocessing.get_context("fork").Process(target=in_the_copy)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # of PyTorch's idle threads
         child.start()

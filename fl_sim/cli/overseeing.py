@@ -83,7 +83,7 @@ def pin(
         keys = state.keyring(state.read_about()["name"])
     else:
         keys = SiteState(SiteKit(kit).default_state).keyring(SiteKit(kit).name)
-        log.warning("no site has run in this kit. If it has --state, give that folder instead.")
+        log.info("the keys stay in this kit. For a site with --state, give that folder instead.")
     pairs = [[part.strip() for part in word.strip(" ,;").partition("=")] for word in sites or ()]
     for name, equals, _ in pairs:
         if not (name and equals) or [other for other, *_ in pairs].count(name) > 1:

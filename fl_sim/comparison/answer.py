@@ -186,6 +186,8 @@ def _how_sure(outcome: Outcome) -> str:
         + "counting each patient's together, " * grouped
         + "which no choice has seen. Each candidate was trained once, and another seed or a new "
         "site may differ by more."
+        + " The AUC compares images within each site, unlike a run's overall AUC."
+        * (outcome.score_name == "auc")
         + (
             f" The AUC says nothing of {listing(unranked, most=4)}, whose test images are all of "
             "one class."

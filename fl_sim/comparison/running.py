@@ -36,7 +36,8 @@ def run_comparison(
     unfinished = check_sweep(sweep, out / CANDIDATES, runner, _require_validation)
     left = seconds_for([one.plan for _, one in unfinished]) if unfinished else []
     if left:
-        log.info("%d candidates to run, which will take about %s", len(left), duration(sum(left)))
+        how_many = f"{len(left)} candidate{'s' * (len(left) > 1)}"
+        log.info("%s to run, which will take about %s", how_many, duration(sum(left)))
 
     def begin(cell: Cell) -> OnRound | None:
         log.info(

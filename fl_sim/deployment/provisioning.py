@@ -103,6 +103,7 @@ def _make_site_kit(kit: SiteKit, name: str, server: ServerKit) -> None:
 
 def _make_private_folder(kit: Kit) -> None:
     kit.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    _write(kit.path / ".gitignore", b"*\n")  # or `git add .` nearby would commit its keys
 
 
 def _write(path: Path, content: bytes, secret: bool = False) -> None:

@@ -18,6 +18,7 @@ from fl_sim.settings.layers import shown
 
 _TRAINING = """method method-args aggregator scope model weights head-init rounds local-epochs
 batch-size lr class-weights seed""".split()  # noqa: SIM905
+_BY_GRADIENT = {"aggregator", "rounds", "local-epochs", "batch-size", "lr"}
 _MOST_SHORTFALL = 15  # points of sensitivity that the validation images may leave in doubt
 
 
@@ -38,8 +39,9 @@ class Results:
     def described(self, job: Job, wanted: Wanted | None, unit: str = "") -> dict[str, Any]:
         """As fields of a Description. `unit` is empty if it was also trained without noise."""
         written = job.portable().settings.as_written()
+        unused = _BY_GRADIENT if job.settings.method == "closed-form" else ()
         facts = Facts(
-            training={key: shown(written[key]) for key in _TRAINING},
+            training={key: shown(written[key]) for key in _TRAINING if key not in unused},
             clients=len(job.clients),
             images=self.images.model_copy(update={"class_counts": {}}),
             scored_on=self.scored_on,
