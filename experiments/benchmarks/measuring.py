@@ -50,5 +50,12 @@ def _resident_bytes(pid: int) -> int:
             with suppress(psutil.Error):
                 memory = process.memory_info()
                 shared = getattr(memory, "shared", 0)
-                own, mapped = own + memory.rss - shared, max(mapped, shared)
+                own += process.memory_full_info().uss if _is_fork(process) else memory.rss - shared
+                mapped = max(mapped, shared)
     return own + mapped
+
+
+def _is_fork(process: psutil.Process) -> bool:
+    """Its resident size counts its parent's pages again. The exact reading is too slow for all."""
+    parent = process.parent()
+    return parent is not None and parent.cmdline() == process.cmdline()
