@@ -100,7 +100,8 @@ def test_a_finished_run_is_called_finished_and_exports_what_fl_sim_run_would(tin
     summary = json.loads(Path("run/summary.json").read_text())
     assert summary | {"seconds": 0} == expected | {"seconds": 0}
     assert command("report", "run")[0] == 0
-    assert f"After {rounds} rounds" in Path("run/report.html").read_text()
+    done = "1 round" if rounds == 1 else f"{rounds} rounds"
+    assert f"After {done} and" in Path("run/report.html").read_text()
     for out in ("run", "plain"):
         assert command("export", out, "--client", "c01", "--out", f"{out}-model")[0] == 0
     np.testing.assert_equal(*(load_file(f"{o}-model/model.safetensors") for o in ("run", "plain")))

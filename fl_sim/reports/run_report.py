@@ -80,7 +80,8 @@ def _outcome(plan: Plan, summary: dict[str, Any], committed: int) -> str:
     chose = bool(summary["reported_round"] != summary["rounds"])
     among = coverage(summary["clients_scored"], len(plan.holdings))
     return (
-        f"After round {summary['rounds']} and {summary['seconds']:.0f} s, "
+        f"After {summary['rounds']} round{'s' * (summary['rounds'] != 1)} "
+        f"and {summary['seconds']:.0f} s, "
         + f"with the models of round {summary['reported_round']}, " * chose
         + f"the mean client accuracy is {mean}%{among and f', over {among}'}. "
         f"Its standard deviation across clients is {spread}, and the worst client has {worst}%."
