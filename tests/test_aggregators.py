@@ -128,6 +128,7 @@ def test_memory_does_not_grow_with_the_clients(name, most, monkeypatch):
 
 
 @pytest.mark.parametrize("aggregator", [name for name in AGGREGATORS if name != "mean"])
+@pytest.mark.long
 def test_every_rule_combines_with_every_method(each_method, aggregator):
     settings = each_method | {"aggregator": aggregator, "rounds": 1}
     summary = fl_sim.run(**settings)

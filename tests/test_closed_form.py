@@ -118,6 +118,7 @@ def test_a_class_with_no_training_image_is_never_predicted(closed):
     assert summary["overall"]["accuracy"] > 50
 
 
+@pytest.mark.long
 def test_every_method_starts_from_the_closed_form_head(each_method):
     """At a rate of almost nothing, each stays what the head made it."""
     settings = each_method | {"val_fraction": 0.2, "lr": 1e-12, "rounds": 1}

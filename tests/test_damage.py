@@ -65,6 +65,7 @@ def test_decoded_images_reach_the_disk_before_their_index_does(tiny, monkeypatch
 
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("words", ["run", "report run", "export run --client c00 --out model"])
+@pytest.mark.long
 def test_a_damaged_result_is_rebuilt_from_the_checkpoint(tiny, damage, words):
     fl_sim.run(**tiny)
     name, spoil = DAMAGE[damage]

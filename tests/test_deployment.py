@@ -248,6 +248,7 @@ def test_the_public_port_admits_provisioned_sites_to_the_fleet_routes_and_nothin
 
 
 @pytest.mark.engine
+@pytest.mark.long
 def test_two_sites_on_loopback_reach_the_simulations_bits_and_take_their_models_home(
     programs, tmp_path
 ):

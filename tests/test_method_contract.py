@@ -19,7 +19,11 @@ ARGUMENTS = {
 NEED_ATTENTION = ("fedperfix", "vanilla-attention", "lora", "ffa-lora", "fedsa-lora")
 CASES = [
     *((method, "vit") for method in [*METHODS, "fedprox:FedProx"]),
-    *((method, "resnet") for method in METHODS if not method.startswith(NEED_ATTENTION)),
+    *(
+        pytest.param((method, "resnet"), marks=() if method == "fedbn" else pytest.mark.long)
+        for method in METHODS
+        if not method.startswith(NEED_ATTENTION)
+    ),
 ]
 
 

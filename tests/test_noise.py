@@ -222,6 +222,7 @@ def audited_epsilon(method, patients, trials=300):
 
 
 @pytest.mark.parametrize("method", ["closed-form", "linear-probe"])
+@pytest.mark.long
 def test_an_audit_stays_under_the_claim_and_goes_over_it_without_noise(
     method, patients, monkeypatch
 ):
@@ -304,6 +305,7 @@ def test_a_run_resumes_to_the_same_bits_and_cannot_be_extended(tiny):
 
 
 @pytest.mark.report
+@pytest.mark.long
 def test_a_sweep_says_what_it_spends_and_each_report_states_its_privacy(patients):
     weights = write_tiny_weights(Path("tiny.safetensors").absolute())
     Path("grid.toml").write_text('[grid]\nepsilon = [1, 8, "off"]\n')

@@ -145,6 +145,7 @@ def rows(text):
 
 
 @pytest.mark.report
+@pytest.mark.long
 def test_every_key_works_as_a_flag_in_python_and_in_a_file(caplog):
     status, output, errors = command("run", *flags(KEYS))
     header, *clients, headline, report = output.splitlines()

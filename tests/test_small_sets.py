@@ -147,6 +147,7 @@ def test_fedavg_alone_is_local(tiny):
 
 
 @pytest.mark.parametrize("scope", ["alone", "pooled"])
+@pytest.mark.long
 def test_every_method_is_scored_alone_and_pooled_on_the_same_test_images(
     each_method, scope, traffic
 ):
