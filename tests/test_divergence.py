@@ -20,6 +20,7 @@ def named(text):
 
 @pytest.mark.report
 @pytest.mark.parametrize(("factor", "first"), [(1e4, 1), (1e4, 3), (1e30, 1), (1e30, 3)])
+@pytest.mark.long
 def test_a_huge_update_is_left_out_and_its_client_alone_is_named(tiny, factor, first):
     settings = tiny | SCALED | {"eval_every": 3, "rounds": 3}
     status, _, errors = command(
