@@ -89,7 +89,7 @@ def adapters(files: Settings, scratch: Path, method: str, precision: str) -> Rac
     settings |= {"method": method, "precision": precision, "mean": 0.5, "std": 0.5}
     settings |= {
         "interpolation": "bilinear",
-        "method_args": {} if method == "lora" else {"hidden": 32},
+        "method_args": {} if method == "lora" else {"hidden": 32, "init": "zero"},
     }
     del settings["model"]
     return Race(

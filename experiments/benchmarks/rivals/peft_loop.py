@@ -30,6 +30,8 @@ def projections(body: nn.Module, *names: str) -> dict[str, nn.Module]:
 def add_prefix(key: nn.Linear, value: nn.Linear, hidden: int, scale: float) -> None:
     width, made = key.in_features, []
     key.adapter = nn.Sequential(nn.Linear(width, hidden), nn.Tanh(), nn.Linear(hidden, 2 * width))
+    for parameter in key.adapter[-1].parameters():
+        nn.init.zeros_(parameter)  # random prefixes would spoil the pretrained features
 
     def to_keys(_: nn.Module, inputs: tuple[Tensor], keys: Tensor) -> Tensor:
         for_keys, for_values = key.adapter(inputs[0]).chunk(2, dim=-1)
