@@ -77,11 +77,11 @@ def _outcome(plan: Plan, summary: dict[str, Any], committed: int) -> str:
         percent(summary[key])
         for key in ("accuracy_mean", "accuracy_std", "accuracy_worst", "target_accuracy")
     )
-    chose = bool(summary["reported_round"] != summary["rounds"])
+    rounds = summary["rounds"]
+    chose = bool(summary["reported_round"] != rounds)
     among = coverage(summary["clients_scored"], len(plan.holdings))
     return (
-        f"After {summary['rounds']} round{'s' * (summary['rounds'] != 1)} "
-        f"and {summary['seconds']:.0f} s, "
+        f"After {rounds} round{'s' * (rounds != 1)} and {summary['seconds']:.0f} s, "
         + f"with the models of round {summary['reported_round']}, " * chose
         + f"the mean client accuracy is {mean}%{among and f', over {among}'}. "
         f"Its standard deviation across clients is {spread}, and the worst client has {worst}%."
