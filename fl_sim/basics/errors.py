@@ -32,6 +32,10 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f"Choose from: {listing(options, most=20)}." if options else "It takes none."
 
 
+def plural(noun: str, count: int) -> str:
+    return noun if count == 1 else f"{noun}s"
+
+
 def listing(names: Iterable[str], most: int = 8) -> str:
     items = list(names)
     rest = f" and {len(items) - most} more" if len(items) > most else ""

@@ -2,7 +2,7 @@
 
 import math
 
-from fl_sim.basics.errors import listing
+from fl_sim.basics.errors import listing, plural
 from fl_sim.clinical.intervals import Estimate
 from fl_sim.comparison.choosing import validation_score
 from fl_sim.comparison.outcome import Outcome, beats_chance
@@ -115,7 +115,7 @@ def _what_to_deploy(outcome: Outcome) -> str:
     best = validation_score(winner) or 0
     tied = sum(math.isclose(validation_score(run) or 0, best, abs_tol=1e-9) for run in others)
     why = (
-        f"It tied with {tied} other{'s' * (tied > 1)} on validation images, and is the simplest"
+        f"It tied with {tied} {plural('other', tied)} on validation images, and is the simplest"
         if tied
         else "It did best on validation images"
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 import tomli_w
 
-from fl_sim.basics.errors import InputError
+from fl_sim.basics.errors import InputError, plural
 from fl_sim.basics.files import holds_other_things, write_text
 from fl_sim.basics.locks import LOCK_NAME, exclusive
 from fl_sim.comparison.candidates import candidates
@@ -36,7 +36,7 @@ def run_comparison(
     unfinished = check_sweep(sweep, out / CANDIDATES, runner, _require_validation)
     left = seconds_for([one.plan for _, one in unfinished]) if unfinished else []
     if left:
-        how_many = f"{len(left)} candidate{'s' * (len(left) > 1)}"
+        how_many = f"{len(left)} {plural('candidate', len(left))}"
         log.info("%s to run, which will take about %s", how_many, duration(sum(left)))
 
     def begin(cell: Cell) -> OnRound | None:

@@ -4,7 +4,7 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
-from fl_sim.basics.errors import InputError, listing
+from fl_sim.basics.errors import InputError, listing, plural
 from fl_sim.basics.files import read_json
 from fl_sim.basics.locks import is_held
 from fl_sim.basics.terminal import aligned
@@ -101,9 +101,9 @@ def _spending(state: SiteState, runs: list[PastRun]) -> str:
     text = f"privacy spent: epsilon {state.ledger.spent():.3g}" + (f" of {most:g}" if most else "")
     text += f", delta {delta:g}, for each {units}" * bool(accounts)
     plain = sum(run.has_uploaded and run.id not in accounts for run in runs)
-    return text + f"; beside {plain} run{'s' * (plain > 1)} with no noise, and no guarantee" * bool(
-        plain
-    )
+    if plain:
+        text += f"; beside {plain} {plural('run', plain)} with no noise, and no guarantee"
+    return text
 
 
 def describe_keys(keys: Keyring) -> str:

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from fl_sim.basics.errors import plural
 from fl_sim.basics.terminal import coverage, percent
 from fl_sim.clinical.evidence import Findings, Predictions
 from fl_sim.protocol.plan import SERVER, PhasePlan, Plan
@@ -81,7 +82,7 @@ def _outcome(plan: Plan, summary: dict[str, Any], committed: int) -> str:
     chose = bool(summary["reported_round"] != rounds)
     among = coverage(summary["clients_scored"], len(plan.holdings))
     return (
-        f"After {rounds} round{'s' * (rounds != 1)} and {summary['seconds']:.0f} s, "
+        f"After {rounds} {plural('round', rounds)} and {summary['seconds']:.0f} s, "
         + f"with the models of round {summary['reported_round']}, " * chose
         + f"the mean client accuracy is {mean}%{among and f', over {among}'}. "
         f"Its standard deviation across clients is {spread}, and the worst client has {worst}%."

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fl_sim.basics.errors import listing
+from fl_sim.basics.errors import listing, plural
 from fl_sim.objectives.registry import objective_for
 from fl_sim.objectives.tallies import never_predicted, outcomes
 from fl_sim.protocol.plan import SERVER
@@ -58,7 +58,7 @@ def _by_client(records: Records, key: str, verb: str, most: int = 8) -> list[str
         for client, why in record.get(key, {}).items():
             events.setdefault(client, {})[record["round"]] = why
     lines = [
-        f"{client} {verb} round{'s' * (len(rounds) > 1)} {listing(map(str, rounds))}: "
+        f"{client} {verb} {plural('round', len(rounds))} {listing(map(str, rounds))}: "
         f"{rounds[min(rounds)].rstrip('.')}."
         for client, rounds in sorted(events.items())
     ]
