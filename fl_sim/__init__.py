@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from fl_sim.training.phases import Phase
     from fl_sim.training.trainer import Trainer
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Aggregator",
     "InputError",

@@ -1,7 +1,9 @@
 import gc
 import os
+import random
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -28,6 +30,7 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
 @pytest.fixture(autouse=True)
@@ -125,3 +128,11 @@ def sites(monkeypatch):
 
     write_domains(Path("data"), NODES)
     return LocalSites(monkeypatch)
+
+
+@pytest.fixture
+def seeded_noise(monkeypatch):
+    """Real sites draw their noise from a seed, so that a test of it repeats."""
+    source = SimpleNamespace(urandom=random.Random(0).randbytes)
+    for module in ("budget", "releases"):
+        monkeypatch.setattr(f"fl_sim.client.{module}.os", source)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from samples import TINY, resolved
 
-from fl_sim.basics.files import make_private
+from fl_sim.client import provenance
 from fl_sim.client.policy import read_policy
 from fl_sim.client.site_state import SITE_STATE_VARIABLE, SiteState
 from fl_sim.engines.inline import InlineGrid
@@ -28,9 +28,10 @@ class LocalSites(InlineGrid):
 
     def point(self, site, data, **policy):
         own = {"data": str(data.absolute())}
-        SiteState(Path(site)).set_up(site, Path.cwd(), own, read_policy(policy))
-        make_private(Path(site, "keys"))
+        state = SiteState(Path(site))
+        state.set_up(site, Path.cwd(), own, read_policy(policy))
         Path(site, "keys/split.key").write_text(site * 32)  # or the tests' splits would vary
+        provenance.accept(state)
 
     def restrict(self, site, **policy):
         self.point(site, Path("data", site), **policy)
@@ -54,7 +55,10 @@ class LocalSites(InlineGrid):
             return plan_on_sites(resolved(given), list(provisioned), ask)
 
     def train(self, provisioned=tuple(NODES), on_round=None, **settings):
-        prepared, transport = self.prepare(provisioned, **settings), Sites(self, NODES)
+        return self.play(self.prepare(provisioned, **settings), on_round)
+
+    def play(self, prepared, on_round=None):
+        transport = Sites(self, NODES)
         with borrowed_process():
             return conduct(
                 prepared, lambda folder, _: play_out(folder, transport, on_round), lambda _: None

@@ -17,7 +17,6 @@ from fl_sim.client.site_storage import SiteStorage
 from fl_sim.privacy.keys import Keyring
 from fl_sim.privacy.masks import masked, unmasked_sum
 from fl_sim.server.transports import Sites
-from fl_sim.sweeps.sweep import _announce_spending
 
 MASKED = {"secure_aggregation": True}
 NOISY = {"epsilon": 3, "batch_size": 64}
@@ -226,28 +225,18 @@ def test_no_round_goes_on_without_a_site_that_stays_away(pinned):
     assert len(metrics("run")) == 1
 
 
-def spent(site):
-    return SiteState(Path(site)).ledger.spent()
+def accounts(site):
+    return list(SiteState(Path(site)).read_ledger().runs.values())
 
 
-def test_two_runs_with_one_seed_get_other_noise_and_the_ledger_stops_the_third(sites):
-    sites.restrict("a", epsilon=8)
+def test_two_runs_with_one_seed_get_other_noise_and_a_site_without_a_limit_adds_them_plainly(sites):
     first, _ = (sites.train(**NOISY, out=out) for out in ("first", "second"))
     assert not any(
         torch.equal(one, shared("second")[name]) for name, one in shared("first").items()
     )
-    assert spent("a") == pytest.approx(2 * first["privacy"]["clients"]["a"]["epsilon"])
-    assert f"privacy spent: epsilon {spent('a'):.3g} of 8, delta 2e-05" in command("status", "a")[1]
-    with pytest.raises(fl_sim.InputError, match=r"2(\.\d+)? is left, and this run asks 3"):
-        sites.train(**NOISY, out="third")
-    command("clean", "a", "--yes")
-    assert sites.train(**NOISY | {"epsilon": 2}, out="third")["clients_scored"] == 3
-    assert 7.9 < spent("a") <= 8
-    assert command("export", "a", "--out", "model")[0] == 0
-    assert (
-        "private for each image at a site, with ε at most 2"
-        in Path("model/model-card.md").read_text()
-    )
+    twice = 2 * first["privacy"]["clients"]["a"]["epsilon"]
+    assert f"privacy spent: epsilon {twice:.3g}, delta 2e-05" in command("status", "a")[1]
+    assert first["clients"]["a"]["loss"] and not first["privacy"]["noised_scores"]
 
 
 @pytest.mark.parametrize(
@@ -271,19 +260,25 @@ def test_a_site_checks_the_noise_that_the_server_names(sites, monkeypatch):
     )
     with pytest.raises(fl_sim.RunError, match="over the 3 that it declares"):
         sites.train(**NOISY)
-    assert (spent("a"), entries("a")[0]["tensors"]) == (0, {})
+    assert (accounts("a"), entries("a")[0]["tensors"]) == ([], {})
 
 
 def test_a_server_that_repeats_a_round_with_other_weights_pays_again(sites, monkeypatch):
     altering_tasks(monkeypatch, lambda task: {"turn": task.turn.model_copy(update={"round": 1})})
     sites.train(**NOISY, method="fedavg")
-    (account,) = SiteState(Path("a")).ledger.accounts().values()
+    (account,) = accounts("a")
     assert len(account.releases) == 2
 
 
 @pytest.mark.parametrize(
     "killed_in",
-    ["fl_sim.privacy.ledger.Ledger.enter", "fl_sim.client.state_store.StateStore.save", "sending"],
+    [
+        "fl_sim.client.site_storage.charge",
+        "fl_sim.training.trainer.take_step",
+        "fl_sim.client.releases.sync",
+        "fl_sim.client.state_store.StateStore.save",
+        "sending",
+    ],
 )
 def test_a_killed_site_sends_no_noise_uncharged_and_is_not_charged_twice(
     sites, monkeypatch, killed_in
@@ -292,9 +287,8 @@ def test_a_killed_site_sends_no_noise_uncharged_and_is_not_charged_twice(
         raise KeyboardInterrupt
 
     def after_sending(storage, *arguments, real=SiteStorage.sending):
-        real(storage, *arguments)
-        if arguments[0].kind == "train":
-            die()
+        report, tensors = real(storage, *arguments)
+        return die() if tensors else (report, tensors)
 
     def from_now_on(_):
         if killed_in == "sending":
@@ -306,7 +300,7 @@ def test_a_killed_site_sends_no_noise_uncharged_and_is_not_charged_twice(
         sites.train(**NOISY, on_round=from_now_on)
     summary = sites.train(**NOISY)
     for site in "abc":
-        (account,) = SiteState(Path(site)).ledger.accounts().values()
+        (account,) = accounts(site)
         distinct = {json.dumps(entry["tensors"], sort_keys=True) for entry in entries(site)}
         assert len(distinct) == len(account.releases) == 2
         assert account.epsilon == summary["privacy"]["clients"][site]["epsilon"]
@@ -334,9 +328,3 @@ def test_under_noise_a_sites_split_and_its_hash_follow_from_its_own_secret_alone
     assert split("second", seed=1) == first
     Path("a/keys/split.key").write_bytes(bytes(32))
     assert split("third") != first
-
-
-def test_a_sweep_that_a_site_cannot_afford_does_not_start(sites):
-    sites.restrict("b", epsilon=5)
-    with pytest.raises(fl_sim.InputError, match=r"need an epsilon of 6, .* 'b' leaves 5"):
-        _announce_spending([sites.prepare(**NOISY, out=out) for out in ("one", "two")])

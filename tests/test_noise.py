@@ -121,7 +121,7 @@ def test_clipped_gradients_are_a_plain_loops_with_every_speed_up(
 
     def watched(parameters, loss_of, positions, noising, real=private_gradients.clipped_sum):
         sums = real(parameters, loss_of, positions, noising)
-        seen.append((torch.cat(sums), positions, noising.units))
+        seen.append((torch.cat(sums).float(), positions, noising.units))
         return sums
 
     monkeypatch.setattr(private_gradients, "clipped_sum", watched)

@@ -5,12 +5,18 @@ import shutil
 import zipfile
 from pathlib import Path
 
+import dp_accounting
 import numpy as np
 import pytest
+from hostile import Operator, weights_for
+from local_sites import LocalSites
 from safetensors.numpy import load_file
-from samples import ROOT, command, metrics, read_csv
+from samples import ROOT, command, metrics, page_text, read_csv, write_domains
 
 import fl_sim
+from fl_sim.client.policy import read_policy
+from fl_sim.client.site_state import SiteState
+from fl_sim.settings.files import read_settings
 
 STORED = ROOT / "tests/fixtures/format-2"
 
@@ -82,3 +88,73 @@ def test_a_sites_state_keeps_its_key_its_pins_its_spending_and_its_model():
     assert command("export", "kits/a", "--run", run, "--out", "again")[0] == 0
     np.testing.assert_equal(weights("again"), weights("site-model"))
     assert "with ε at most 3" in Path("again/model-card.md").read_text()
+
+
+@pytest.fixture
+def upgraded(monkeypatch, seeded_noise):
+    """The stored sites, started under this release with their policy."""
+    write_domains(Path("data"), "abc")
+    sites = LocalSites(monkeypatch)
+    for site in "abc":
+        shutil.rmtree(site)
+        Path("kits", site, "state").rename(site)
+        own = {"data": str(Path(f"scans/{site}.csv").absolute())}
+        SiteState(Path(site)).set_up(site, Path.cwd(), own, read_policy(Path("policy.toml")))
+    return sites
+
+
+def test_an_upgraded_site_says_that_its_scores_were_exact_and_asks_whose_state_it_has(upgraded):
+    _, output, errors = command("status", "a")
+    assert "sent under release 0.2.0 or earlier were exact, and no epsilon covers them" in output
+    assert "--accept-state" in errors
+    assert command("pin", "a", "--accept-state")[1] in Path("status.txt").read_text()
+    assert command("status", "a")[1:] == (output, "")
+    assert command("report", "a")[0] == 0
+    assert "test scores exact" in " ".join(page_text("a/sent.html").split())
+
+
+def test_an_unfinished_private_run_resumes_on_its_old_split_and_pays_no_round_twice(upgraded):
+    run = read("unfinished-on-sites/run.json")["job"]["run_id"]
+    old = load_file(f"a/runs/{run}/split.safetensors")["indices"].tolist()
+    summary = upgraded.train(**read_settings("rounds.toml", Path()), out="unfinished-on-sites")
+    assert (summary["rounds"], summary["left_out"]) == (3, [])
+    assert load_file(f"a/runs/{run}/split.safetensors")["indices"].tolist() == old
+    assert (summary["privacy"]["noised_scores"], summary["privacy"]["noised_sizes"]) == (
+        list("abc"),
+        [],
+    )
+    account = read("a/ledger.json")["runs"][run]
+    assert account["mechanisms"] == [{"noise": 1.8451, "rate": 1 / 3, "steps": 18}]
+    assert account["epsilon"] == pytest.approx(4, abs=0.01) and account["ended"]
+
+
+def test_the_releases_spending_counts_against_every_split_of_later_runs(upgraded):
+    given = read_settings("head.toml", Path()) | {"min_samples": 1}
+    assert upgraded.train(**given, out="later")["status"] == "completed"  # under the stored pins
+    ledger = SiteState(Path("a")).read_ledger()
+    *earlier, later = ledger.runs.values()
+    accountant = dp_accounting.rdp.RdpAccountant([4])
+    ledger.runs[list(ledger.runs)[-1]] = later.model_copy(update={"mechanisms": ()})
+    training = [one for account in earlier for one in account.mechanisms]
+    for one in (*training, *later.scores["test"], ledger.sizes[0].mechanism):
+        event = dp_accounting.GaussianDpEvent(one.noise)
+        accountant.compose(dp_accounting.PoissonSampledDpEvent(one.rate, event), one.steps)
+    assert ledger.spent(8, later.split)[0] == pytest.approx(accountant.get_epsilon(1e-5))
+
+
+def test_a_run_that_finished_under_the_release_cannot_be_opened_again(upgraded):
+    operator = Operator(Path("scans/a.csv").absolute(), epsilon=8)
+    finished = read("run-on-sites/run.json")["job"]["run_id"]
+    job = operator.begun(operator.draft(epsilon=1000), {}).model_copy(update={"run_id": finished})
+    for kind in ("train", "evaluate"):
+        assert (
+            "this run has ended"
+            in operator.ask(kind, job, weights_for(job), final=True)[0]["error"]
+        )
+
+
+def test_a_ledger_of_the_release_that_lacks_a_round_is_refused(upgraded):
+    ledger = read("a/ledger.json")
+    list(ledger["runs"].values())[-1]["releases"].pop()
+    Path("a/ledger.json").write_text(json.dumps(ledger))
+    assert "is older than the log" in command("status", "a")[2]

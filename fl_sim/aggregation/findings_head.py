@@ -10,13 +10,13 @@ import numpy as np
 from fl_sim.aggregation.closed_form import NEVER, HeadRule, is_learned
 from fl_sim.aggregation.private_ridge import PrivateRidge
 from fl_sim.basics.tensor_files import Tensors
-from fl_sim.settings.fields import Settings
+from fl_sim.protocol.plan import Job
 
 
-def head_rule(settings: Settings) -> HeadRule:
-    if settings.epsilon:
-        return PrivateRidge.of(settings)
-    return (FindingsRule if settings.is_multi_label else HeadRule).of(settings)
+def head_rule(job: Job) -> HeadRule:
+    if job.settings.epsilon:
+        return PrivateRidge.for_job(job)
+    return (FindingsRule if job.settings.is_multi_label else HeadRule).of(job.settings)
 
 
 @dataclass(frozen=True)

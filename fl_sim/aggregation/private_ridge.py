@@ -8,50 +8,49 @@ import numpy as np
 
 from fl_sim.aggregation.closed_form import HeadRule
 from fl_sim.basics.tensor_files import Tensors
+from fl_sim.privacy.gaussian import add_noise, head_noise
 from fl_sim.privacy.streams import Stream
-from fl_sim.settings.fields import Settings
+from fl_sim.protocol.plan import Job
 
 SENSITIVITY = math.sqrt(2)
-
-
-def head_noise(settings: Settings) -> float:
-    """As a multiple of the sensitivity. Any training afterwards gets about half the budget."""
-    from fl_sim.privacy.accounting import noise_of_one_release  # most runs' servers need no SciPy
-
-    whole = noise_of_one_release(settings.epsilon, settings.delta)
-    return whole * (1 if settings.method == "closed-form" else math.sqrt(2))
 
 
 @dataclass(frozen=True)
 class PrivateRidge(HeadRule):
     """It has no bias, so scaling an image's features, as its sums do, changes no answer."""
 
-    own_deviation: float = 0
-    """Of the noise that one client adds."""
+    whole_deviation: float = 0
+    """The standard deviation of all the noise that the guarantee needs."""
+    shared_deviation: float = 0
+    """That of the part which one client adds, unless it is one of `whole_noise`."""
     total_deviation: float = 0
+    """That of the noise in the sum over the clients."""
+    whole_noise: tuple[str, ...] = ()
 
     sent: ClassVar[dict[str, tuple[str, ...]]] = {"statistics": ("products", "sums")}
 
     @classmethod
-    def of(cls, settings: Settings) -> Self:
+    def for_job(cls, job: Job) -> Self:
+        settings = job.settings
         parties = settings.clients if settings.scope == "federated" else 1
-        own = SENSITIVITY * head_noise(settings) / math.sqrt(parties if settings.is_masked else 1)
+        whole = SENSITIVITY * head_noise(job)
+        shared = whole / math.sqrt(parties) if settings.is_masked else whole
+        apart = min(len(job.whole_noise), parties)
         given = settings.method_args if settings.method == "closed-form" else {}
-        temperature = given.get("temperature", 1.0)
-        return cls("ridge", 1.0, temperature, "none", None, own, own * math.sqrt(parties))
+        return cls(
+            rule="ridge",
+            shrinkage=1.0,
+            temperature=given.get("temperature", 1.0),
+            prior="none",
+            whole_deviation=whole,
+            shared_deviation=shared,
+            total_deviation=math.sqrt(apart * whole**2 + (parties - apart) * shared**2),
+            whole_noise=job.whole_noise,
+        )
 
-    def released(
-        self,
-        features: np.ndarray,
-        labels: np.ndarray,
-        classes: int,
-        units: np.ndarray,
-        stream: Stream,
-    ) -> Tensors:
-        sums = clipped_sums(features, labels, classes, units)
-        return {
-            name: one + self.own_deviation * stream.normal(*one.shape) for name, one in sums.items()
-        }
+    def released(self, sums: Tensors, client: str, stream: Stream) -> Tensors:
+        deviation = self.whole_deviation if client in self.whole_noise else self.shared_deviation
+        return {name: add_noise(one, deviation, SENSITIVITY, stream) for name, one in sums.items()}
 
     def solved(self, held: Tensors, step: str) -> Tensors:
         products = held["products"].astype(np.float64)
@@ -67,7 +66,8 @@ def clipped_sums(
     features: np.ndarray, labels: np.ndarray, classes: int, units: np.ndarray
 ) -> Tensors:
     """Of z zᵀ and y zᵀ. No unit moves the two together by more than SENSITIVITY."""
-    z = np.nan_to_num(features.astype(np.float64), nan=0, posinf=0, neginf=0)
+    z = features.astype(np.float64)
+    z[~np.isfinite(z).all(axis=1)] = 0
     z /= np.linalg.norm(z, axis=1, keepdims=True).clip(1e-30)
     # A finding is +1 or -1, so that a logit's sign calls it.
     y = np.eye(classes)[labels] if labels.ndim == 1 else (2.0 * labels - 1) / math.sqrt(classes)

@@ -12,6 +12,8 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
 
+from fl_sim.basics.errors import listing
+
 _MOST_CLIENTS_LISTED = 100
 
 
@@ -130,6 +132,9 @@ def describe_result(summary: dict[str, Any], folder: str) -> str:
         f"(spread {percent(summary['accuracy_std'])}, worst {percent(summary['accuracy_worst'])})"
         + (among and f", over {among}")
     )
+    for figures in ("sizes", "scores"):
+        if sites := (summary.get("privacy") or {}).get(f"noised_{figures}"):
+            lines.append(f"{figures} with privacy noise: {printable(listing(sites))}")
     if summary["target_accuracy"] is not None:
         lines.append(f"target accuracy {percent(summary['target_accuracy'])}%")
     return "\n".join([*lines, f"report: {folder}/report.html"])
@@ -142,4 +147,5 @@ def describe_overall(summary: dict[str, Any]) -> str:
     accuracy, balanced, auc = (
         percent(overall[key]) for key in ("accuracy", "balanced_accuracy", "auc")
     )
-    return f"overall accuracy {accuracy}%, balanced accuracy {balanced}%, AUC {auc}"
+    mark = ", from noised counts" if overall.get("noised") else ""
+    return f"overall accuracy {accuracy}%, balanced accuracy {balanced}%, AUC {auc}{mark}"

@@ -7,9 +7,11 @@ from typing import Annotated
 
 import typer
 
-from fl_sim.basics.errors import InputError
+from fl_sim.basics.errors import InputError, listing
+from fl_sim.basics.locks import exclusive
 from fl_sim.basics.terminal import aligned, printable
 from fl_sim.cli.parsing import absolute_path, path_argument, with_settings
+from fl_sim.client import provenance
 from fl_sim.client.site_state import SiteState
 from fl_sim.deployment.kits import ServerKit, SiteKit, is_server_kit, site_state_in
 from fl_sim.settings.fields import RawSettings, validate
@@ -28,6 +30,11 @@ def _state_in(folder: Path) -> SiteState:
     )
 
 
+def _warn_if_foreign(state: SiteState) -> None:
+    if warning := provenance.warning(state):
+        log.warning("%s", warning)
+
+
 def status(kit: Annotated[Path, path_argument("KIT", f"the server's kit, {_SITE}")]) -> None:
     """Show a server's sites and runs, or a site's runs and what waits there."""
     from fl_sim.deployment.status import server_status, site_status
@@ -35,16 +42,27 @@ def status(kit: Annotated[Path, path_argument("KIT", f"the server's kit, {_SITE}
     if is_server_kit(kit):
         text = server_status(ServerKit(kit))
     elif state := site_state_in(kit):
+        _warn_if_foreign(state)
         text = site_status(state)
     else:
+        _warn_if_foreign(SiteState(SiteKit(kit).default_state))
         text = f"site {SiteKit(kit).name}: never run here. If it has --state, give that folder."
     print(printable(text))
 
 
-def stop(kit: Annotated[Path, path_argument("KIT", "the server's kit")]) -> None:
+def stop(
+    kit: Annotated[Path, path_argument("KIT", f"the server's kit; with --run, {_SITE}")],
+    run: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="on a site: end that run for good, and free its budget"),
+    ] = None,
+) -> None:
     """Stop the server's run, on its sites too. The run's own command resumes it."""
     from fl_sim.deployment.launches import running
 
+    if run is not None:
+        print(f"ended the run {_end_on_site(_state_in(kit), run.strip().lower())}")
+        return
     (server := ServerKit(kit)).require()
     if not (launches := running(server)):
         print("no run is in progress")
@@ -52,6 +70,19 @@ def stop(kit: Annotated[Path, path_argument("KIT", "the server's kit")]) -> None
         run = launch.record().get("run")
         launch.stop()
         print(f"stopped {f'the run {run}' if run else 'a run before its first round'}")
+
+
+def _end_on_site(state: SiteState, wanted: str) -> str:
+    with state.editing_ledger() as ledger:
+        held = [run for run, account in ledger.runs.items() if account.reserved]
+        matching = [run for run in held if wanted and run.startswith(wanted)]
+        if len(matching) != 1:
+            raise InputError(
+                f"{len(matching) or 'no'} runs whose id starts with '{wanted}' hold any of this "
+                f"site's budget. These do: {listing(held) or 'none'}."
+            )
+        ledger.end(matching[0])
+    return matching[0]
 
 
 def approve(
@@ -75,21 +106,41 @@ def pin(
         typer.Argument(metavar="[NAME=FINGERPRINT ...]", help="all the other sites, or all"),
     ] = None,
     replace: Annotated[bool, typer.Option("--replace", help="drop another pinned set")] = False,
+    accept_state: Annotated[
+        bool, typer.Option("--accept-state", help="trust state that this machine did not make")
+    ] = False,
+    new_key: Annotated[
+        bool, typer.Option("--new-key", help="set the keys and pins aside, and make new keys")
+    ] = False,
 ) -> None:
     """Show this site's fingerprint, or confirm the other sites', for secure aggregation."""
     from fl_sim.deployment.status import describe_keys
 
+    if accept_state and new_key:
+        raise InputError("give either --accept-state or --new-key.")
     if state := site_state_in(kit):
         keys = state.keyring(state.read_about()["name"])
     else:
-        keys = SiteState(SiteKit(kit).default_state).keyring(SiteKit(kit).name)
+        state = SiteState(SiteKit(kit).default_state)
+        keys = state.keyring(SiteKit(kit).name)
         log.info("the keys stay in this kit. For a site with --state, give that folder instead.")
     pairs = [[part.strip() for part in word.strip(" ,;").partition("=")] for word in sites or ()]
     for name, equals, _ in pairs:
         if not (name and equals) or [other for other, *_ in pairs].count(name) > 1:
             raise InputError(f"give each site once, as NAME=FINGERPRINT with no spaces: '{name}'.")
+    provenance.claim_if_new(state)
+    if new_key:
+        with exclusive(state.path):
+            provenance.renew(state)
+        log.info("the old keys are set aside. Every site must pin the new fingerprint.")
+    elif accept_state:
+        provenance.accept(state)
+    _warn_if_foreign(state)
     if pairs:
+        was_own = not provenance.is_foreign(state)
         keys.pin({name: fingerprint for name, _, fingerprint in pairs}, replace)
+        if was_own:
+            provenance.accept(state)  # with the new pins
     print(printable(describe_keys(keys)))
 
 
@@ -121,6 +172,9 @@ def clean(
         print(f"nothing was removed; --yes removes these {sum(sizes):,.1f} MB")
         return
     for one in found:
+        if state and one.run and state.ledger_file.exists():
+            with state.editing_ledger() as ledger:
+                ledger.end(one.run)  # it can no longer resume
         one.remove()
     print(f"removed {sum(sizes):,.1f} MB")
 

@@ -127,16 +127,17 @@ def report(
     from fl_sim.comparison.report import CANDIDATES, read_outcome, write_comparison
     from fl_sim.deployment.kits import site_state_in
     from fl_sim.reports.run_report import write_run_report
-    from fl_sim.reports.site_report import write_site_report
+    from fl_sim.reports.site_report import write_site_pages
     from fl_sim.runs.folder import RunFolder
     from fl_sim.sweeps.report import write_sweep_report
     from fl_sim.sweeps.results import SWEEP_FILE
 
     if state := site_state_in(folder):
-        folder = write_site_report(state, run)
-    elif run is not None:
+        print(f"report: {write_site_pages(state, run)}")
+        return
+    if run is not None:
         raise InputError(f"--run is for a site's runs, and {folder} holds no site's state.")
-    elif (folder / CANDIDATES / SWEEP_FILE).exists():
+    if (folder / CANDIDATES / SWEEP_FILE).exists():
         write_comparison(folder, read_outcome(folder))
     elif (folder / SWEEP_FILE).exists():
         write_sweep_report(folder)

@@ -10,10 +10,13 @@ from fl_sim.data.selections import ClientData
 from fl_sim.methods.registry import METHODS, methods
 from fl_sim.models.naming import MINI, is_own, timm_config
 from fl_sim.privacy.conditions import require_sound_settings
+from fl_sim.protocol.messages import Task
 from fl_sim.protocol.plan import Evaluation, Job
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.values import is_pickle, is_weights_file, is_weights_path
 from fl_sim.training.fingerprints import argument_files
+from fl_sim.training.method import Method
+from fl_sim.training.workbench import Workbench
 
 
 def check_names(policy: Policy) -> None:
@@ -36,17 +39,37 @@ def refuse_servers_code(settings: Settings) -> None:
 
 
 def admit(job: Job, policy: Policy) -> None:
-    policy.require_method(job.settings.method)  # first, since making a method imports it
+    """Check all that can be checked without importing a method of the site's own."""
+    policy.require_method(job.settings.method)
     require_sound_settings(job.settings)
     if job.settings.clients != len(job.clients) or (job.settings.scope == "pooled"):
         raise InputError("the run's settings contradict its sites.")  # they size shared noise
-    for weights, model in methods.create(job.settings, job.method_root)._weight_sources(job):
+    is_built_in = methods.is_built_in(job.settings)
+    require_weights(methods.create(job.settings) if is_built_in else Method(), job, policy)
+    policy.require_privacy(job.settings)
+
+
+def require_weights(method: Method, job: Job, policy: Policy) -> None:
+    for weights, model in method._weight_sources(job):
         if is_weights_path(weights) and not is_weights_file(weights):
             raise InputError(f"this site loads only safetensors files, and was told '{weights}'.")
         hub = timm_config(model).hf_hub_id if weights == "pretrained" and model != MINI else None
         policy.require_weights(weights, hub or weights)
     for file in argument_files(job.settings).values():
         policy.require_weights(file)
+
+
+def require_planned_round(task: Task, bench: Workbench) -> None:
+    """Refuse work that is no round of the run which was approved or reserved."""
+    assert task.turn is not None
+    first = 1
+    for phase in bench.phases.values():
+        if task.job.run_id and task.turn.phase == phase.name:
+            if first <= task.turn.round < first + phase.rounds:
+                return
+            break
+        first += phase.rounds
+    raise RefusalError(f"binds a run to its terms, and round {task.turn.round} is not in them.")
 
 
 def require_counts(data: ClientData, job: Job, policy: Policy) -> None:

@@ -1,5 +1,6 @@
 """The ClientApp: the same on Ray, inline and on a real site."""
 
+import logging
 import os
 from importlib import import_module
 from pathlib import Path
@@ -11,7 +12,7 @@ from fl_sim.basics.errors import InputError
 from fl_sim.basics.imports import heavy_imports
 from fl_sim.client.site_state import SITE_STATE_VARIABLE, SiteState
 from fl_sim.client.stock_node import stock_state
-from fl_sim.protocol.messages import introduction, is_greeting, joined_replies, read_tasks
+from fl_sim.protocol.messages import Task, introduction, is_greeting, joined_replies, read_tasks
 
 app = ClientApp()
 
@@ -22,37 +23,60 @@ app = ClientApp()
 def handle(message: Message, context: Context) -> Message:
     try:
         folder = os.environ.get(SITE_STATE_VARIABLE)
-        state = SiteState(Path(folder)) if folder else stock_state(context.node_config)
-    except InputError as error:
+        if folder:
+            state: SiteState | None = SiteState(Path(folder))
+        else:  # a stock SuperNode is greeted at the start of each run
+            state = stock_state(context.node_config, starts=is_greeting(message))
+    except Exception as error:
         if not is_greeting(message):
-            raise
-        return Message(introduction("", str(error)), reply_to=message)
+            raise InputError(sendable(error)) from None
+        return Message(introduction("", sendable(error)), reply_to=message)
     return Message(answer(message, state), reply_to=message)
 
 
 def answer(message: Message, state: SiteState | None) -> RecordDict:
-    """As the site whose state that is, or else as a simulation's worker."""
+    """Reply as the site whose state that is, or else as a simulation's worker."""
+    try:
+        return _answer(message, state)
+    except Exception as error:
+        if state is None:
+            raise
+        raise InputError(sendable(error)) from None
+
+
+def sendable(error: Exception) -> str:
+    """Word a site's error for the server, and log it on the site if anything is kept back."""
+    from fl_sim.client.gate import error_text  # it loads PyTorch
+
+    text = error_text(error)
+    if text != str(error):
+        logging.getLogger("fl_sim").error("a message failed", exc_info=error)
+    return text
+
+
+def _answer(message: Message, state: SiteState | None) -> RecordDict:
     if is_greeting(message):
         if message.content["greeting"].get("warm"):
             load_libraries()
         return introduction(state.read_about()["name"] if state else "")
     tasks = read_tasks(message)
     load_libraries()
+    from fl_sim.client.limited_storage import LimitedStorage
     from fl_sim.client.runtime import perform
     from fl_sim.client.site_storage import SiteStorage
-    from fl_sim.client.storage import SimulatedStorage
+    from fl_sim.client.storage import SimulatedStorage, Storage
+
+    def storage(task: Task) -> Storage:
+        if state is None:
+            return SimulatedStorage(task)
+        return (LimitedStorage if state.read_policy().epsilon else SiteStorage)(task, state)
 
     arrays = message.content.array_records.get("arrays")
-    return joined_replies(
-        *(
-            perform(task, arrays, SiteStorage(task, state) if state else SimulatedStorage(task))
-            for task in tasks
-        )
-    )
+    return joined_replies(*(perform(task, arrays, storage(task)) for task in tasks))
 
 
 def load_libraries() -> None:
     """Late, since Flower also loads this app in the server's process, which needs no PyTorch."""
     with heavy_imports():
-        for module in ("fl_sim.client.runtime", "fl_sim.client.site_storage"):
+        for module in ("fl_sim.client.runtime", "fl_sim.client.limited_storage"):
             import_module(module)

@@ -32,8 +32,9 @@ class Approvals:
     def require(self, job: Job, describe: Callable[[], str]) -> None:
         """An approval is for one run: the first that has an id uses it up."""
         settings = job.settings
-        terms = {key: one for key, one in job.terms().items() if key not in ("classes", "side")}
-        name = digest(terms, settings.rounds)  # those two follow from what the sites answer
+        answered = ("classes", "side", "limits")  # these follow from what the sites answer
+        terms = {key: one for key, one in job.terms().items() if key not in answered}
+        name = digest(terms, settings.rounds)
         used = self.state.run(job.run_id) / f"approved-{name}.json"
         if job.run_id and used.exists():
             return

@@ -3,70 +3,108 @@
 import math
 
 from fl_sim.basics.errors import listing
+from fl_sim.client import provenance
 from fl_sim.client.policy import Policy
+from fl_sim.client.site_split import SiteSplit, stored_split
+from fl_sim.client.site_state import SiteState
 from fl_sim.methods.registry import methods
-from fl_sim.privacy.statement import about_tuning, promise, shares_noise
+from fl_sim.privacy.statement import EXACT_SCORES, about_tuning, promise, shares_noise
 from fl_sim.protocol.plan import Job, TensorSpec
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.layers import shown
 from fl_sim.training.assembly import build_model, in_scope, label_tensors
 
+Specs = dict[str, TensorSpec]
 
-def outline_tensors(job: Job) -> dict[str, TensorSpec]:
-    """Without fetching any weights."""
-    method = methods.create(job.settings, job.method_root)
+
+def outline_tensors(job: Job) -> Specs | None:
+    """List a built-in method's tensors, without fetching weights. No other is imported to tell."""
+    if not methods.is_built_in(job.settings):
+        return None
+    method = methods.create(job.settings)
     model = build_model(method, job, pretrained=False)
     return in_scope(label_tensors(method, model, job), job.settings.scope)
 
 
-def describe_run(
-    job: Job, tensors: dict[str, TensorSpec], policy: Policy, unit: str, epsilon_left: float | None
-) -> str:
-    settings = job.settings
+def describe_run(job: Job, tensors: Specs | None, state: SiteState, unit: str) -> str:
+    settings, policy = job.settings, state.read_policy()
+    split = stored_split(state) if policy.epsilon else None
     arguments = f" ({shown(settings.method_args)})" if settings.method_args else ""
     weights = f"the weights {settings.weights}" if settings.weights else "random weights"
-    rounds = f"rounds = {settings.rounds} and " * (settings.method != "closed-form")
-    private = [one for one in tensors.values() if one.role == "private"]
+    rounds = "" if settings.method == "closed-form" else f"rounds = {settings.rounds} and "
+    private = [one for one in (tensors or {}).values() if one.role == "private"]
     kept = f", and private weights ({_size(private)})" if private else ""
-    seen = "only the sum of all the sites' updates" if settings.is_masked else "this site's update"
     lines = [
         f"{settings.method}{arguments} on {settings.model}, from {weights}, with {rounds}the sites "
         f"{listing(job.clients, most=30)}.",
-        *_what_leaves(settings, tensors, policy, unit),
+        _leaves_once(settings, split, unit),
+        _leaves_each_round(settings, tensors),
+        _scores(settings, policy, split, unit),
         f"Stays here: images, file names, each image's prediction{kept}.",
         promise(settings, unit),
         about_tuning(settings),
-        "The closed-form head's noise is shared with the other sites." * shares_noise(settings),
-        ""
-        if epsilon_left is None
-        else f"Left of the policy's ε before this run: {epsilon_left:g}.",
-        f"The server sees {seen}." * (settings.scope == "federated"),
     ]
+    if settings.epsilon and not policy.epsilon:
+        lines.append("The policy has no `epsilon`, so that holds only against an honest server.")
+    if policy.shared_noise and shares_noise(job, state.read_about()["name"]):
+        lines.append("The closed-form head's noise is shared with the other sites.")
+    if split and policy.epsilon:
+        spent, _ = state.read_ledger().spent(policy.epsilon, split.id)
+        lines.append(f"Spent before this run: ε = {spent:.3g} of {policy.epsilon:g}.")
+    if settings.is_masked:
+        lines.append("The server sees only the sum of all the sites' updates.")
+    elif settings.scope == "federated":
+        lines.append("The server sees this site's update.")
+    if warning := provenance.warning(state):
+        lines.append(f"Warning: {warning}")
     return "\n".join(filter(None, lines))
 
 
-def _what_leaves(
-    settings: Settings, tensors: dict[str, TensorSpec], policy: Policy, unit: str
-) -> list[str]:
-    is_exact = not settings.epsilon
-    once = ["the names of this site's classes", "the size of its images", "their numbers by split"]
-    once += ["their range of grey levels"] * is_exact + ["a hash of them"]
-    once += ["its number of training patients"] * (not is_exact and unit == "patient")
-    once += ["what is left of its ε"] * bool(policy.epsilon)
+def _leaves_once(settings: Settings, split: SiteSplit | None, unit: str) -> str:
+    if split:
+        items = [
+            f"the class names ({listing(split.classes)})",
+            f"noised numbers of {unit}s by split",
+            "the policy's terms, and what is left of its ε",
+        ]
+    else:
+        items = ["the names of this site's classes", "the size of its images"]
+        items += ["their numbers by split", "a hash of them"]
+        if not settings.epsilon:
+            items.append("their range of grey levels")
+        elif unit == "patient":
+            items.append("its number of training patients")
     if settings.starts_in_closed_form and settings.scope == "federated":
-        once += [f"each class's {'count and ' * is_exact}sum of features", "their second moments"]
-    shared = [one for one in tensors.values() if one.role == "shared" and one.kind != "statistic"]
-    each = [f"trained weights ({_size(shared)})"] * bool(
-        shared and settings.method != "closed-form"
-    )
-    each += ["the loss"] * is_exact
-    tables = ", with confusion matrices and histograms of probabilities" * (policy.min_count == 1)
-    scored = settings.subset * (settings.test_fraction + settings.val_fraction)
-    return [
-        f"Would leave once: {', '.join(once)}.",
-        f"Would leave in each round: {', '.join(each)}." * bool(each),
-        f"Would leave exactly: scores on about {scored:.0%} of its {unit}s{tables}.",
-    ]
+        sums = "noised sum" if settings.epsilon else "count and sum"
+        items += [f"each class's {sums} of features", "their second moments"]
+    return f"Would leave once: {', '.join(items)}."
+
+
+def _leaves_each_round(settings: Settings, tensors: Specs | None) -> str:
+    items = []
+    if tensors is None:
+        items.append("whichever weights the method shares (it is not imported until you approve)")
+    elif settings.method != "closed-form":
+        shared = [t for t in tensors.values() if t.role == "shared" and t.kind != "statistic"]
+        if shared:
+            items.append(f"trained weights ({_size(shared)})")
+    if not settings.epsilon:
+        items.append("the loss")
+    return f"Would leave in each round: {', '.join(items)}." if items else ""
+
+
+def _scores(settings: Settings, policy: Policy, split: SiteSplit | None, unit: str) -> str:
+    if split:
+        share = split.test_fraction + split.val_fraction
+    else:
+        share = settings.subset * (settings.test_fraction + settings.val_fraction)
+    whose = f"on about {share:.0%} of its {unit}s"
+    if split and not policy.exact_scores:
+        when = "at the end, and for validation at each evaluation" if settings.patience else "once"
+        return f"Would leave with noise, {when}: counts of right and wrong answers {whose}."
+    tables = ", with confusion matrices and histograms of probabilities"
+    text = f"Would leave exactly: scores {whose}{tables if policy.min_count == 1 else ''}."
+    return f"{text}\nThe policy has {EXACT_SCORES}" if split else text
 
 
 def _size(tensors: list[TensorSpec]) -> str:

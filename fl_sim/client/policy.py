@@ -1,19 +1,19 @@
 """What a site accepts, whatever the server asks. A key that is left out restricts nothing."""
 
-import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from fl_sim.basics.errors import InputError, listing, suggestion
 from fl_sim.privacy.conditions import TUNED_WITHOUT_NOISE
-from fl_sim.privacy.ledger import MOST_DELTA, ROUNDING
+from fl_sim.privacy.renyi import TOTAL_DELTA
+from fl_sim.protocol.privacy import Unit
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.files import read_toml
 from fl_sim.settings.spelling import dashed, describe_invalid, underscored
-from fl_sim.settings.values import Count, Positive, is_weights_file
+from fl_sim.settings.values import Count, Names, Part, Real, is_weights_file
 
 
 class RefusalError(InputError):
@@ -30,18 +30,30 @@ def _listed(value: object) -> object:
     return [name.strip() for name in items if name.strip()]
 
 
+def _singular(value: object) -> object:
+    return value.strip().lower().removesuffix("s") if isinstance(value, str) else value
+
+
 Accepted = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+_OF_THE_LIMIT = ("test_fraction", "val_fraction", "classes", "unit", "shared_noise", "exact_scores")
 
 
 class Policy(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
     methods: Accepted | None = None
     weights: Accepted | None = None
     approve: bool = False
     min_count: Count = 1
-    epsilon: Positive | None = None
+    epsilon: Annotated[Real, Field(ge=0.01)] | None = None
     secure_aggregation: bool = False
+    test_fraction: Annotated[Part, Field(gt=0)] | None = None
+    val_fraction: Part | None = None
+    classes: Names | None = None
+    unit: Annotated[Unit, BeforeValidator(_singular)] = "image"
+    """The least that the limit must protect."""
+    shared_noise: bool = True
+    exact_scores: bool = False
 
     def require_method(self, method: str) -> None:
         if self.methods is not None and method not in self.methods:
@@ -54,31 +66,23 @@ class Policy(BaseModel):
                 f"does not accept the weights {_short(spellings[-1])}. {_choices(self.weights)}"
             )
 
-    def require_privacy(self, settings: Settings, spent: float) -> None:
-        """`spent` is the epsilon of the site's other runs."""
+    def require_privacy(self, settings: Settings) -> None:
         if self.secure_aggregation and settings.scope != "alone" and not settings.is_masked:
             raise RefusalError("insists on `secure-aggregation`.")
         if self.epsilon is None:
             return
-        allows = f"allows an epsilon of {self.epsilon:g} over all runs"
         if not settings.epsilon:
-            raise RefusalError(f"{allows}, and this run has no `epsilon`.")
-        if settings.delta > MOST_DELTA:
-            raise RefusalError(f"{allows}, each with a `delta` of at most {MOST_DELTA:g}.")
+            raise self.over_limit(", and this run has no `epsilon`.")
+        if settings.delta > TOTAL_DELTA:
+            raise self.over_limit(f", each with a `delta` of at most {TOTAL_DELTA:g}.")
         if settings.method in TUNED_WITHOUT_NOISE:
-            raise RefusalError(
-                f"{allows}, and {settings.method} sends the scores of a model that is fine-tuned "
-                "without noise."
-            )
-        if spent + settings.epsilon > self.epsilon + ROUNDING:
-            left = self.left_after(spent)
-            raise RefusalError(
-                f"{allows}. {left:g} is left, and this run asks {settings.epsilon:g}."
+            raise self.over_limit(
+                f", and {settings.method} sends the scores of a model that is fine-tuned without "
+                "noise."
             )
 
-    def left_after(self, spent: float) -> float:
-        """Rounded down, so that a run may ask for all of it."""
-        return math.floor(100 * max(0, (self.epsilon or 0) - spent + ROUNDING)) / 100
+    def over_limit(self, reason: str) -> RefusalError:
+        return RefusalError(f"allows an epsilon of {self.epsilon:g} over all runs{reason}")
 
     def allows_counts(self, counts: Iterable[int]) -> bool:
         return not any(0 < count < self.min_count for count in counts)
@@ -123,6 +127,11 @@ def _parsed(table: Mapping[str, Any]) -> Policy:
         policy = Policy(**given)
     except ValidationError as error:
         raise InputError(f"in the policy, {describe_invalid(error)}") from error
+    for key in _OF_THE_LIMIT:
+        if key in given and policy.epsilon is None:
+            raise InputError(f"the policy's `{dashed(key)}` does nothing without its `epsilon`.")
+    if policy.classes == ():
+        raise InputError("the policy's `classes` names none. List them, or leave the key out.")
     if policy.weights is None:
         return policy
     return policy.model_copy(update={"weights": tuple(map(_short, policy.weights))})

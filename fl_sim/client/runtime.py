@@ -17,8 +17,8 @@ from fl_sim.client.storage import Storage, Trained
 from fl_sim.methods.registry import workbench
 from fl_sim.models.devices import choose_device, device_name, is_out_of_memory, peak_memory
 from fl_sim.privacy.masks import masked, occasion
-from fl_sim.protocol.checks import NotFiniteError, check_finite, check_shapes, check_tensors
-from fl_sim.protocol.messages import Report, Task, reply_content
+from fl_sim.protocol.checks import NotFiniteError, check_finite, check_shapes
+from fl_sim.protocol.messages import Report, Survey, Task, reply_content
 from fl_sim.protocol.plan import Job, Turn
 from fl_sim.protocol.shared_folder import PREDICTION_PREFIXES, PREDICTIONS
 from fl_sim.training.workbench import Workbench
@@ -51,8 +51,7 @@ def perform(task: Task, arrays: ArrayRecord | None, storage: Storage) -> RecordD
                 continue
             if shared is None:
                 shared = {} if arrays is None else storage.wire.unpack(arrays)
-            report, tensors = _serve(task, client, shared, storage)
-            storage.sending(task, report, tensors)
+            report, tensors = storage.sending(*_serve(task, client, shared, storage))
             if task.kind == "train":
                 uploads[client] = storage.wire.pack(tensors)
         except Exception as error:  # one client's failure must not cost the others their round
@@ -60,7 +59,7 @@ def perform(task: Task, arrays: ArrayRecord | None, storage: Storage) -> RecordD
             report = _failure(client, error)
             if not report.machine_fault:
                 cool_down()  # the method may have left the model in any state
-            storage.sending(task, report, {})
+            report, _ = storage.sending(report, {}, error)
         reports.append(report)
     for bench in _warm:
         bench.let_go()
@@ -89,13 +88,17 @@ def _failure(client: str, error: Exception) -> Report:
 def _serve(task: Task, client: str, shared: Tensors, storage: Storage) -> tuple[Report, Tensors]:
     store = StateStore(storage.folder(client), task.job.run_id)
     versions = task.versions[client], *task.kept.get(client, ())
-    if task.kind == "finish":
-        store.keep_only(*versions)
+    if task.kind in ("finish", "cancel"):
+        if task.kind == "finish":
+            store.keep_only(*versions)
         storage.finished()
         return Report(client=client), {}
     storage.admit()
     if task.kind == "offer":
         return Report(client=client, survey=storage.offer()), {}
+    if task.kind == "reserve":
+        storage.reserve(warm_bench(storage.job))
+        return Report(client=client, survey=Survey()), {}
     if task.kind in ("describe", "join"):
         survey = storage.survey(warm_bench(storage.job) if task.kind == "join" else None)
         return Report(client=client, survey=survey), {}
@@ -110,43 +113,61 @@ def _serve(task: Task, client: str, shared: Tensors, storage: Storage) -> tuple[
     bench.load(shared, private)
     if task.kind == "train":
         store.keep_only(*versions)
-        work = partial(_train, bench, client, task, storage, shared)
+        secrets = storage.pair_secrets(client) if bench.job.settings.is_masked else None
+        work = partial(_train, bench, client, task, storage, shared, secrets)
         trained = storage.release(bench, client, shared, work)
         if trained.private and bench.job.stores_state(bench.phases[task.turn.phase].solves):
             store.save(task.turn.round, trained.private)
         return trained.report, trained.upload
-    report = _evaluate(bench, client, task.turn, storage)
+    report = _evaluate(bench, client, task.turn, storage, shared)
     storage.evaluated(task, shared, private)
     return report, {}
 
 
 def _train(
-    bench: Workbench, client: str, task: Task, storage: Storage, received: Tensors, secret: bytes
+    bench: Workbench,
+    client: str,
+    task: Task,
+    storage: Storage,
+    received: Tensors,
+    pair_secrets: dict[str, bytes] | None,
+    secret: bytes,
 ) -> Trained:
     turn = task.turn
     assert turn is not None
     settings, data, phase = bench.job.settings, storage.data(client), bench.phases[turn.phase]
-    secrets = storage.pair_secrets(client) if settings.is_masked else None
-    loss = bench.train(client, turn, data, secret)._mean_loss()
+    trainer = bench.train(client, turn, data, secret)
+    if trainer._noising and trainer._noising.non_finite:
+        storage.tell_administrator(
+            f"in training, {trainer._noising.non_finite:,} outputs were not finite, and "
+            "contributed nothing."
+        )
+    loss = trainer._mean_loss()
     if loss is not None and not math.isfinite(loss):
         raise FloatingPointError("its loss is NaN or infinite; a lower `lr` may help")
     private = bench.read(bench.names("private"))
     upload = bench.read(bench.sent_by(client, phase))
-    check_tensors(private, private, bench.specs)
+    may_fail = not storage.is_limited
+    check_shapes(private, private, bench.specs)
     check_shapes(upload, upload, bench.specs)  # a reshaped tensor would spoil the next client
-    if secrets is not None:
-        check_finite(upload)  # the server no longer can
-        weight = 1 if phase.solves else len(data["train"])
+    if may_fail:
+        check_finite(private)
+    if pair_secrets is not None:
+        if may_fail:
+            check_finite(upload)  # the server no longer can
+        images = data["train"].stated.n_train if data["train"].stated else len(data["train"])
+        weight = 1 if phase.solves else images
         on = occasion(task.job, turn, received)
-        upload = masked(upload, received, weight, client, secrets, on)
+        upload = masked(upload, received, weight, client, pair_secrets, on, may_fail)
     memory = 0 if settings.epsilon else peak_memory(bench.device)  # it follows the batches drawn
     report = Report(client=client, loss=loss, peak_memory=memory, repeatable=bench.repeatable)
     return Trained(report, upload, private)
 
 
-def _evaluate(bench: Workbench, client: str, turn: Turn, storage: Storage) -> Report:
-    data = storage.evaluation_data(client)
-    evaluation, logits = bench.evaluate(client, turn, data)
+def _evaluate(
+    bench: Workbench, client: str, turn: Turn, storage: Storage, received: Tensors
+) -> Report:
+    evaluation, logits, data = storage.evaluate(bench, client, turn, received)
     if turn.final and logits:
         predictions = {
             PREDICTION_PREFIXES[split] + name: values
@@ -159,6 +180,4 @@ def _evaluate(bench: Workbench, client: str, turn: Turn, storage: Storage) -> Re
             }.items()
         }
         save_transient(storage.folder(client) / PREDICTIONS, predictions)
-    return Report(
-        client=client, evaluation=storage.disclosed(evaluation), repeatable=bench.repeatable
-    )
+    return Report(client=client, evaluation=evaluation, repeatable=bench.repeatable)

@@ -2,13 +2,16 @@
 
 import datetime
 import json
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fl_sim import __version__
 from fl_sim.basics.errors import InputError
 from fl_sim.basics.files import make_private, read_versioned, write_json, writing
 from fl_sim.basics.names import file_name
+from fl_sim.client import provenance
 from fl_sim.client.policy import Policy, read_policy
 from fl_sim.privacy.keys import Keyring
 from fl_sim.privacy.ledger import Ledger
@@ -32,8 +35,23 @@ class SiteState:
         return self.path / "sent.jsonl"
 
     @property
-    def ledger(self) -> Ledger:
-        return Ledger(self.path / "ledger.json")
+    def ledger_file(self) -> Path:
+        return self.path / "ledger.json"
+
+    @property
+    def split_file(self) -> Path:
+        """The classes and the shares that a site with a privacy limit keeps to."""
+        return self.path / "split.json"
+
+    @property
+    def inventory_file(self) -> Path:
+        return self.path / "inventory.json"
+
+    def read_ledger(self) -> Ledger:
+        return Ledger.read(self.ledger_file)
+
+    def editing_ledger(self) -> AbstractContextManager[Ledger]:
+        return Ledger.editing(self.ledger_file)
 
     def keyring(self, name: str) -> Keyring:
         return Keyring(self.path / "keys", name)
@@ -48,8 +66,12 @@ class SiteState:
         if self.about_file.exists() and (held := self.read_about()["name"]) != name:
             raise InputError(f"{self.path} is the state of the site '{held}', not of '{name}'.")
 
-    def set_up(self, name: str, kit: Path, own: RawSettings, policy: Policy) -> None:
+    def set_up(
+        self, name: str, kit: Path, own: RawSettings, policy: Policy, starts: bool = True
+    ) -> None:
+        """Store the site's settings. If the site `starts`, its images will be listed anew."""
         self.require_name(name)
+        provenance.claim_if_new(self)
         settings = validate(own)
         about = {
             "format": SITE_STATE_FORMAT,
@@ -61,12 +83,16 @@ class SiteState:
             "policy": policy.as_written(),
         }
         make_private(self.path)
-        if not self.about_file.exists() or self.read_about() != about:
+        has_changed = not self.about_file.exists() or self.read_about() != about
+        if has_changed:
             write_json(self.about_file, about)
+        if starts or has_changed:
+            self.inventory_file.unlink(missing_ok=True)
 
     def log_sent(self, kind: str, run: str = "", **fields: Any) -> None:
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         entry = {"time": now, "run": run, "round": None, "kind": kind, "not_sent": ""}
+        entry["release"] = __version__
         with writing(self.sent_file), self.sent_file.open("a", encoding="utf-8") as file:
             file.write(json.dumps(entry | {"report": {}, "tensors": {}} | fields) + "\n")
 

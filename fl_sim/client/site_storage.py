@@ -2,22 +2,30 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from fl_sim.basics.errors import InputError
 from fl_sim.basics.files import read_json, write_json
 from fl_sim.basics.tensor_files import Tensors, checksum, save_tensors
-from fl_sim.client.admission import admit, refuse_servers_code, require_counts, within_policy
+from fl_sim.client import gate
+from fl_sim.client.admission import (
+    admit,
+    refuse_servers_code,
+    require_counts,
+    require_planned_round,
+    require_weights,
+    within_policy,
+)
 from fl_sim.client.approvals import Approvals
 from fl_sim.client.disclosure import describe_run, outline_tensors
 from fl_sim.client.history import SNAPSHOT, checked_ledger
-from fl_sim.client.releases import Releases
+from fl_sim.client.kit_imports import refuse_imports_from_kits
+from fl_sim.client.releases import Charge, Releases
+from fl_sim.client.site_split import refuse_patients_as_classes
 from fl_sim.client.site_state import SiteState
-from fl_sim.client.storage import Storage, Trained, Work
-from fl_sim.data.cache import ImageCache
+from fl_sim.client.storage import Scored, Storage, Trained, Work
 from fl_sim.data.checks import grey_span
-from fl_sim.data.layout_doubts import CLASSES_LIKE_PATIENTS
 from fl_sim.data.partitions.dealing import partition_site
 from fl_sim.data.selections import (
     ClientData,
@@ -28,13 +36,16 @@ from fl_sim.data.selections import (
     training_patients,
 )
 from fl_sim.methods.registry import methods
+from fl_sim.privacy.charging import charge
 from fl_sim.privacy.keys import Keyring
 from fl_sim.privacy.ledger import Account
+from fl_sim.privacy.statement import shares_noise
 from fl_sim.privacy.streams import KEY_BYTES
 from fl_sim.protocol.messages import Report, Survey, Task
-from fl_sim.protocol.plan import Evaluation, Job, TensorSpec
+from fl_sim.protocol.plan import Job, TensorSpec, Turn
+from fl_sim.protocol.privacy import Mechanism, Unit
 from fl_sim.protocol.wires import FlatWire, Wire
-from fl_sim.settings.fields import LOCAL_DEFAULTS, Settings, validate
+from fl_sim.settings.fields import LOCAL_DEFAULTS, validate
 from fl_sim.training.fingerprints import fingerprint, specs_digest, weights_fingerprint
 from fl_sim.training.inputs import open_for_model
 from fl_sim.training.workbench import Workbench
@@ -42,6 +53,7 @@ from fl_sim.training.workbench import Workbench
 
 def localized(job: Job, state: SiteState) -> Job:
     about = state.read_about()
+    refuse_imports_from_kits()
     refuse_servers_code(job.settings)
     job = job.with_files_in(Path(about["kit"]) / "weights")
     own = validate(about["settings"])
@@ -59,13 +71,6 @@ def split_site(job: Job, name: str, keys: Keyring | None = None) -> ClientData:
         settings = settings.model_copy(update={"seed": keys.split_seed()})
     images, _ = open_for_model(settings)
     return select(images, partition_site(images.samples(settings.keep_splits), name, settings))
-
-
-def refuse_patients_as_classes(images: ImageCache, settings: Settings) -> None:
-    """A site's class names go to the server."""
-    for note in images.notes:
-        if note.startswith(CLASSES_LIKE_PATIENTS):
-            raise InputError(f"{settings.data}: {note}")
 
 
 def site_data(job: Job, keys: Keyring, folder: Path) -> ClientData:
@@ -99,6 +104,8 @@ def require_same_method(job: Job, folder: Path) -> None:
 
 
 class SiteStorage(Storage):
+    """A site whose policy has no `epsilon`. It makes the split that the run's settings name."""
+
     def __init__(self, task: Task, state: SiteState) -> None:
         if task.folder:
             raise InputError(
@@ -111,8 +118,14 @@ class SiteStorage(Storage):
             raise InputError(f"the site '{self._name}' was given a task for {list(task.versions)}.")
         self.wire = Wire() if task.wire == "named" else FlatWire()
         self._keys = state.keyring(self._name)
-        self._releases = Releases(self.folder(self._name), state.ledger)
-        self._kept_error = self._announcement = ""
+        self._releases = Releases(self.folder(self._name))
+        self._announcement = ""
+        self._not_sent: list[str] = []
+        self._charges: list[str] = []
+        self._errors_may_tell = False
+        """Whether an error from here on could tell the server something of a patient."""
+        self._logged: dict[str, object] = {}
+        assert self.is_limited == bool(self._policy.epsilon)
 
     @cached_property
     def job(self) -> Job:
@@ -134,32 +147,32 @@ class SiteStorage(Storage):
     def admit(self) -> None:
         job, policy = self.job, self._policy
         admit(job, policy)
-        with self._errors_kept_here("ledger"):
-            spent = (
-                checked_ledger(self._state).spent(apart_from=job.run_id)
-                if job.settings.epsilon
-                else 0
-            )
-        policy.require_privacy(job.settings, spent)
+        self._require_budget()
         if job.settings.is_masked:
             self._keys.require_pinned_set(job)
         if policy.approve:
             Approvals(self._state).require(
                 self._task.job, lambda: self._described(outline_tensors(job))
             )
+        # Only now may a method of the site's own be imported.
+        require_weights(methods.create(job.settings, job.method_root), job, policy)
         require_same_method(job, self.folder(self._name))
+
+    def _require_budget(self) -> None:
+        if self.job.settings.epsilon:
+            with self._errors_kept_here("ledger"):
+                checked_ledger(self._state)
 
     def check(self) -> None:
         raise InputError("that task is for a simulation's workers.")
 
-    def _epsilon_left(self) -> float | None:
-        return self._policy.epsilon and self._policy.left_after(self._state.ledger.spent())
-
-    def _described(self, tensors: dict[str, TensorSpec]) -> str:
+    def _unit(self) -> Unit:
         with self._errors_kept_here():
             is_grouped = "group" in open_for_model(self.job.settings)[0].columns
-        unit = "patient" if is_grouped else "image"
-        return describe_run(self._task.job, tensors, self._policy, unit, self._epsilon_left())
+        return "patient" if is_grouped else "image"
+
+    def _described(self, tensors: dict[str, TensorSpec] | None) -> str:
+        return describe_run(self._task.job, tensors, self._state, self._unit())
 
     def offer(self) -> Survey:
         return Survey(offer=self._keys.offer(self._task.job, self.folder(self._name)))
@@ -169,19 +182,44 @@ class SiteStorage(Storage):
 
     def release(self, bench: Workbench, client: str, received: Tensors, work: Work) -> Trained:
         settings, turn = self.job.settings, self._task.turn
+        assert turn is not None
+        self._require_terms(bench, received)
         if not (settings.epsilon or settings.is_masked):
             return work(b"")
-
-        def price(release: str) -> Account:
-            assert turn is not None
+        charge = None
+        if settings.epsilon:
             cost = bench.noising(client, turn, self._data, bytes(KEY_BYTES)).cost
-            unit = "patient" if training_patients(self._data) else "image"
-            return self._state.ledger.priced(self.job.run_id, release, unit, cost, settings)
+            charge = Charge(cost, partial(self._charge, "train", cost))
+        return self._releases.once(self._task, received, work, charge)
 
-        return self._releases.once(self._task, received, work, price if settings.epsilon else None)
+    def _require_terms(self, bench: Workbench, received: Tensors) -> None:
+        if self._policy.approve:
+            require_planned_round(self._task, bench)
+
+    def _charge(self, split: str, cost: Mechanism, release: str) -> None:
+        job = self.job
+        with self._state.editing_ledger() as ledger:
+            if not self.is_limited:
+                unit = "patient" if training_patients(self._data) else "image"
+                account = ledger.runs.get(job.run_id, Account(unit=unit))
+                # The settings made the split, and no limit has set anything aside.
+                update = {"split": "", "terms": "", "shares_noise": shares_noise(job, self._name)}
+                ledger.runs[job.run_id] = account.model_copy(update=update | {"reserved": {}})
+            charge(ledger, job, split, cost, release, self.is_limited)
+        if release not in self._charges:
+            self._charges.append(release)
+
+    def evaluate(self, bench: Workbench, client: str, turn: Turn, received: Tensors) -> Scored:
+        self._require_terms(bench, received)
+        scored = super().evaluate(bench, client, turn, received)
+        evaluation = within_policy(scored.evaluation, self._policy, self.job.settings)
+        return scored._replace(evaluation=evaluation)
 
     def finished(self) -> None:
         self._releases.forget()
+
+    def tell_administrator(self, text: str) -> None:
+        self._not_sent.append(text)
 
     def survey(self, bench: Workbench | None) -> Survey:
         with self._errors_kept_here():
@@ -191,14 +229,20 @@ class SiteStorage(Storage):
                 return Survey(classes=tuple(images.classes), image_size=side)
             data = split_site(self.job, self._name, self._keys)
         require_counts(data, self.job, self._policy)
+        is_noised, images_hash = self.job.settings.epsilon, fingerprint(data)
+        return self._model_survey(bench).model_copy(
+            update={
+                "classes": tuple(data["train"].cache.classes),
+                "holding": count_for(data, self.job.settings),
+                "grey_span": Survey().grey_span if is_noised else grey_span(data),
+                "images": self._keys.keyed_hash(images_hash) if is_noised else images_hash,
+            }
+        )
+
+    def _model_survey(self, bench: Workbench) -> Survey:
+        """Hash the model that the site has built, and announce the run to the administrator."""
         self._announcement = self._described(bench.specs)
-        is_noised = self.job.settings.epsilon
         return Survey(
-            classes=tuple(data["train"].cache.classes),
-            holding=count_for(data, self.job.settings),
-            grey_span=Survey().grey_span if is_noised else grey_span(data),
-            images=self._keys.keyed_hash(fingerprint(data)) if is_noised else fingerprint(data),
-            epsilon_left=self._epsilon_left(),
             layout=specs_digest(bench.specs),
             weights=weights_fingerprint(bench.method, self.job),
             code=methods.code(self.job.settings, self.job.method_root),
@@ -210,7 +254,7 @@ class SiteStorage(Storage):
         try:
             yield
         except InputError as error:
-            self._kept_error = str(error)
+            self.tell_administrator(str(error))
             raise InputError(
                 f"its {what} has a problem, which `fl-sim site` shows there."
             ) from error
@@ -227,20 +271,34 @@ class SiteStorage(Storage):
         }
         save_tensors(self.folder(self._name) / SNAPSHOT, {**shared, **private}, note)
 
-    def disclosed(self, evaluation: Evaluation) -> Evaluation:
-        return within_policy(evaluation, self._policy, self.job.settings)
-
-    def sending(self, task: Task, report: Report, tensors: Tensors) -> None:
+    def sending(
+        self, report: Report, tensors: Tensors, error: Exception | None = None
+    ) -> tuple[Report, Tensors]:
+        if error:
+            kit = Path(self._state.read_about()["kit"])
+            text = gate.error_text(error, kit, fixed=self._errors_may_tell)
+            if text != str(error):
+                self.tell_administrator(report.error)
+            report = report.model_copy(update={"error": text})
+        report, tensors = gate.outgoing(report, tensors, self._policy, self._charges)
+        task, logged = self._task, dict(self._logged)
+        if self._announcement:
+            logged["announcement"] = self._announcement
+        if self.is_limited:
+            logged["is_limited"] = True
+        if self._charges:
+            logged["charged"] = self._charges
         self._state.log_sent(
             task.kind,
             task.job.run_id,
             round=task.turn.round if task.turn else None,
-            not_sent=self._kept_error,
+            method=task.job.settings.method,
+            not_sent="\n".join(self._not_sent),
             report=report.model_dump(mode="json", exclude_defaults=True),
             tensors={
                 name: {"shape": t.shape, "crc32": checksum({name: t})}
                 for name, t in tensors.items()
             },
-            **({"announcement": self._announcement} if self._announcement else {}),
-            **({"charged": True} if tensors and task.job.settings.epsilon else {}),
+            **logged,
         )
+        return report, tensors

@@ -1,7 +1,6 @@
 """A SuperNode that its own team started, and that names its images in `--node-config`."""
 
 import logging
-import os
 from collections.abc import Mapping
 from difflib import get_close_matches
 from pathlib import Path
@@ -10,6 +9,7 @@ from fl_sim.basics.errors import InputError
 from fl_sim.basics.names import file_name
 from fl_sim.basics.seeds import digest
 from fl_sim.client.policy import read_policy
+from fl_sim.client.provenance import user_folder
 from fl_sim.client.site_state import SiteState
 from fl_sim.settings.fields import SITE_KEYS
 from fl_sim.settings.layers import normalize
@@ -18,7 +18,7 @@ from fl_sim.settings.spelling import dashed, underscored
 _KEYS = (*SITE_KEYS, "name", "state", "policy")
 
 
-def stock_state(node_config: Mapping[str, object]) -> SiteState | None:
+def stock_state(node_config: Mapping[str, object], starts: bool = False) -> SiteState | None:
     """None for a worker, which has no images of its own. Other apps' keys are left alone."""
     given = {underscored(key): value for key, value in node_config.items()}
     if not given.get("data"):
@@ -28,13 +28,12 @@ def stock_state(node_config: Mapping[str, object]) -> SiteState | None:
             raise InputError(f"--node-config has '{dashed(key)}'. Did you mean '{dashed(close)}'?")
     own = normalize({key: given[key] for key in SITE_KEYS if key in given}, Path.cwd())
     name = str(given.get("name", "")).strip() or Path(str(own["data"])).stem
-    root = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-    default = root / "fl-sim" / f"{file_name(name)}-{digest(own['data'])[:6]}"
+    default = user_folder() / f"{file_name(name)}-{digest(own['data'])[:6]}"
     state = SiteState(_path(given.get("state") or default))
     if not state.about_file.exists():
         logging.getLogger("flwr").info("fl-sim keeps the state of '%s' in %s", name, state.path)
     policy = read_policy(_path(given["policy"]) if "policy" in given else None)
-    state.set_up(name, state.path, own, policy)
+    state.set_up(name, state.path, own, policy, starts)
     return state
 
 

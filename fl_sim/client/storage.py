@@ -6,6 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from fl_sim.basics.errors import MachineError
 from fl_sim.basics.files import writing
@@ -16,7 +19,7 @@ from fl_sim.data.selections import ClientData, for_evaluation, load_selections
 from fl_sim.methods.registry import methods
 from fl_sim.privacy.streams import simulated_secret
 from fl_sim.protocol.messages import Report, Survey, Task
-from fl_sim.protocol.plan import Evaluation, Job
+from fl_sim.protocol.plan import Evaluation, Job, Turn
 from fl_sim.protocol.shared_folder import SharedFolder
 from fl_sim.protocol.wires import FileWire, Wire
 from fl_sim.training.workbench import Workbench
@@ -33,8 +36,17 @@ Work = Callable[[bytes], Trained]
 """A round's training, from the secret of its noise."""
 
 
+class Scored(NamedTuple):
+    evaluation: Evaluation
+    logits: dict[str, np.ndarray]
+    data: ClientData
+    """The images that the logits are of."""
+
+
 class Storage(ABC):
     wire: Wire
+    is_limited = False
+    """Whether a privacy limit holds here, under which no failure may depend on the images."""
 
     @property
     @abstractmethod
@@ -61,8 +73,18 @@ class Storage(ABC):
     def pair_secrets(self, client: str) -> dict[str, bytes]:
         """What the client shares with each other one, for its masks."""
 
+    def evaluate(self, bench: Workbench, client: str, turn: Turn, received: Tensors) -> Scored:
+        data = self.evaluation_data(client)
+        return Scored(*bench.evaluate(client, turn, data), data)
+
+    def reserve(self, bench: Workbench) -> None:  # noqa: B027
+        """Set aside the run's whole cost, on a site with a privacy limit."""
+
     def finished(self) -> None:  # noqa: B027
-        """Told that the run is over."""
+        """Take note that the run is over, or was cancelled."""
+
+    def tell_administrator(self, text: str) -> None:  # noqa: B027
+        """Pass on something that the server must not hear."""
 
     def claim(self, task: Task, client: str) -> bool:
         """Whether this process is the one to serve the client."""
@@ -82,12 +104,11 @@ class Storage(ABC):
     def evaluated(self, task: Task, shared: Tensors, private: Tensors) -> None:  # noqa: B027
         """Told of the tensors that an evaluation used."""
 
-    def disclosed(self, evaluation: Evaluation) -> Evaluation:
-        """What may leave of it."""
-        return evaluation
-
-    def sending(self, task: Task, report: Report, tensors: Tensors) -> None:  # noqa: B027
-        """Told of everything that leaves, before it does."""
+    def sending(
+        self, report: Report, tensors: Tensors, error: Exception | None = None
+    ) -> tuple[Report, Tensors]:
+        """Return what may leave of a reply. Every reply comes here first, a failure's too."""
+        return report, tensors
 
 
 class SimulatedStorage(Storage):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy.special import ndtr, stdtrit
 
-from fl_sim.clinical import scores
+from fl_sim.clinical import noised, scores
 from fl_sim.clinical.evidence import Evidence, Predictions, Sums
 from fl_sim.clinical.intervals import Estimate
 
@@ -20,6 +20,8 @@ def estimate(name: str, sites: Sites) -> Estimate | None:
     """Over all the sites' images, but for the AUC, which compares images within a site."""
     if name == "auc":
         return scores.auc(*sites)
+    if noised.is_noised(*sites):
+        return scores.HEADLINES[name](noised.total(sites))
     paired = [one for one in sites if isinstance(one, Predictions)]
     if paired and paired[0].is_multi_label:
         return scores.HEADLINES[name](Predictions.joined(paired))

@@ -7,7 +7,8 @@ import numpy as np
 from fl_sim.clinical import scores
 from fl_sim.clinical.evidence import Evidence, Predictions
 from fl_sim.clinical.intervals import Estimate
-from fl_sim.protocol.plan import Record
+from fl_sim.clinical.noised import is_noised
+from fl_sim.protocol.record import Record
 
 
 class ClassScores(Record):
@@ -25,21 +26,23 @@ class Assessment(Record):
     images: int
     from_sums: bool
     multi_label: bool = False
+    noised: bool = False
+    """If so, its counts are noised numbers of units, and its intervals include the noise."""
     accuracy: Estimate | None
     balanced_accuracy: Estimate | None
     auc: Estimate | None
-    calibration_error: float
+    calibration_error: float | None
     per_class: dict[str, ClassScores]
     """The classes that the images have, or that were predicted."""
 
 
 def assess(evidence: Evidence, classes: Sequence[str]) -> Assessment:
-    confusion, moments = evidence.table("confusion"), evidence.table("moments")
+    confusion, rates = evidence.table("confusion"), scores.by_class(evidence)
     outcomes, multi_label = evidence.outcomes, evidence.is_multi_label
     per_class = {
         classes[label]: ClassScores(
             images=evidence.counts[label],
-            **scores.rates(outcomes[label], moments[label]),
+            **rates[label],
             auc=scores.auc(evidence, labels=[label]),
             called={} if multi_label else _called(confusion[label], classes),
         )
@@ -48,11 +51,12 @@ def assess(evidence: Evidence, classes: Sequence[str]) -> Assessment:
     return Assessment(
         images=evidence.images,
         multi_label=multi_label,
+        noised=is_noised(evidence),
         from_sums=not isinstance(evidence, Predictions),
         accuracy=scores.accuracy(evidence),
         balanced_accuracy=scores.balanced_accuracy(evidence) if evidence.rankable() else None,
         auc=scores.auc(evidence),
-        calibration_error=scores.calibration_error(evidence),
+        calibration_error=None if is_noised(evidence) else scores.calibration_error(evidence),
         per_class=per_class,
     )
 

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from fl_sim.clinical import noised
 from fl_sim.clinical.evidence import Evidence, Predictions
 from fl_sim.clinical.intervals import Estimate, Z, share_and_size, wilson
+from fl_sim.clinical.noised import NoisedSums
 from fl_sim.objectives.tallies import CONFIDENCE_UNITS, OUTCOMES, has
 
 # The outcome that each counts, and the one that it is counted against.
@@ -28,11 +30,18 @@ def rates(counts: np.ndarray, moments: np.ndarray) -> dict[str, Estimate | None]
 
 
 def by_class(evidence: Evidence) -> list[dict[str, Estimate | None]]:
+    if isinstance(evidence, NoisedSums):
+        return [
+            {name: noised.rate(evidence, label, pair) for name, pair in RATES.items()}
+            for label in range(len(evidence.counts))
+        ]
     counts, moments = evidence.outcomes, evidence.table("moments")
     return [rates(own, moments[label]) for label, own in enumerate(counts)]
 
 
 def accuracy(evidence: Evidence) -> Estimate | None:
+    if isinstance(evidence, NoisedSums):
+        return noised.accuracy(evidence)
     confusion = evidence.table("confusion")
     hits = confusion.trace(axis1=-2, axis2=-1).sum()
     counts = np.array([hits, confusion.sum() - hits])
@@ -41,6 +50,8 @@ def accuracy(evidence: Evidence) -> Estimate | None:
 
 
 def balanced_accuracy(evidence: Evidence) -> Estimate | None:
+    if isinstance(evidence, NoisedSums):
+        return noised.balanced_accuracy(evidence)
     counts, moments = evidence.outcomes, evidence.table("moments")
     labels = evidence.rankable() if evidence.is_multi_label else range(len(counts))
     sides = ((0, 1), (3, 2))[: 1 + evidence.is_multi_label]
@@ -74,6 +85,8 @@ def balanced_influences(sites: Sequence[Predictions]) -> np.ndarray:
 
 def auc(*sites: Evidence, labels: Sequence[int] | None = None) -> Estimate | None:
     """The mean one-against-rest area. Given several sites, it compares images within each alone."""
+    if noised.is_noised(*sites):
+        return noised.auc(noised.all_noised(sites), labels)
     weights = _pair_weights(sites, labels)
     if not weights.any():
         return None
@@ -136,6 +149,9 @@ def beats_chance(*sites: Evidence) -> bool:
 
     Knowing which classes a site usually sees is not knowing anything about an image.
     """
+    if noised.is_noised(*sites):  # if the bins alone rank the images, ties do not matter
+        binned = noised.auc(noised.all_noised(sites), with_ties=False)
+        return bool(binned and binned.low > 50)
     weights, variance = _pair_weights(sites), 0.0
     if not (area := auc(*sites)):
         return False

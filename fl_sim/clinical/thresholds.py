@@ -9,7 +9,7 @@ from fl_sim.clinical.evidence import Evidence, Predictions
 from fl_sim.clinical.intervals import Estimate, wilson
 from fl_sim.clinical.scores import rates
 from fl_sim.objectives import tallies
-from fl_sim.protocol.plan import Record
+from fl_sim.protocol.record import Record
 
 _MARGIN = 1e-4  # in log odds
 

@@ -3,7 +3,9 @@
 import math
 
 from fl_sim.basics.errors import listing, plural
+from fl_sim.clinical import scores
 from fl_sim.clinical.intervals import Estimate
+from fl_sim.clinical.noised import is_noised
 from fl_sim.comparison.choosing import validation_score
 from fl_sim.comparison.outcome import Outcome, beats_chance
 from fl_sim.objectives.tallies import never_predicted
@@ -49,6 +51,14 @@ def _nothing_learned(outcome: Outcome) -> list[str]:
             "No intervals can be given, since the sites sent no tables of counts: their policies "
             "withhold them, or the classes are too many. The candidates' own reports have scores.",
             "Do not deploy any of these models on this evidence alone.",
+        ]
+    if is_noised(outcome.winner.findings.overall):
+        area = outcome.score(outcome.winner, "auc")
+        return [
+            "The noised scores cannot show that anything was learned. The candidate that did best "
+            f"on validation has an AUC of {with_interval(area)}, and guessing gives 50.",
+            "Do not deploy any of these models on this evidence alone. Each site can see its own "
+            "exact scores, with `fl-sim report KIT --run ID`.",
         ]
     if not (area := outcome.score(outcome.winner, "auc")):
         return [
@@ -138,6 +148,8 @@ def _what_to_deploy(outcome: Outcome) -> str:
 def _found(winner: Run) -> str:
     assert winner.findings
     overall, classes = winner.findings.overall, winner.findings.classes
+    if is_noised(overall):
+        return f"its accuracy is {with_interval(scores.accuracy(overall))}, both by noised counts"
     hits = overall.outcomes[:, 0]
     if len(classes) > _MOST_CLASSES_IN_WORDS:
         share = f"{hits.sum():,} of {overall.counts.sum():,}"
@@ -149,7 +161,8 @@ def _found(winner: Run) -> str:
 def _reservation(winner: Run) -> str:
     assert winner.findings
     never = never_predicted(winner.findings.overall.table("confusion"))
-    if count := never.sum():
+    count = 0 if is_noised(winner.findings.overall) else never.sum()
+    if count:
         return f" It is not ready, though: it never predicts {count} of the {len(never)} classes."
     return " Read the warnings first." if winner.summary["warnings"] else ""
 
@@ -179,6 +192,12 @@ def _gain(gap: Estimate | None) -> str:
 def _how_sure(outcome: Outcome) -> str:
     found = outcome.winner.findings
     assert found
+    if is_noised(found.overall):
+        return (
+            f"The ranges are 95% intervals from about {found.overall.images:,} test "
+            f"{outcome.winner.plan.privacy_unit}s, which no choice has seen. They include the "
+            "privacy noise, which also affected the choice. Each candidate was trained once."
+        )
     unranked = [site for site, one in found.clients.items() if not one.rankable()]
     grouped = found.overall.patient_size > 1
     return (

@@ -16,6 +16,7 @@ from fl_sim.reports.run_report import split_plot
 from fl_sim.reports.score_tables import SCORE_NAMES, with_interval
 from fl_sim.reports.table_formats import Table, byte_size
 from fl_sim.runs.progress import duration
+from fl_sim.runs.site_limits import about_noisy_choice
 from fl_sim.sweeps.report import privacy_lead
 from fl_sim.sweeps.results import Run, read_results
 
@@ -76,6 +77,8 @@ def _warnings(outcome: Outcome) -> list[str]:
         for run in outcome.runs
         if run.status != "completed"
     ]
+    if noisy := about_noisy_choice(outcome.winner.plan):
+        warnings.append(noisy)
     best = [outcome.best(scope) for scope in ("federated", "alone", "pooled")]
     names: dict[str, list[str]] = {}
     for run in filter(None, best):

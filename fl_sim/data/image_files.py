@@ -83,7 +83,7 @@ def from_files(origin: Path, entries: Entries, decoding: Decoding, settings: Set
 
     def chunks(listing: Listing) -> Iterator[np.ndarray]:
         outcomes: list[Outcome] = []
-        yield from _decode_all(files, decoding, outcomes)
+        yield from decode_all(files, decoding, outcomes)
         skipped = _skipped(origin, files, outcomes, settings.skip_unreadable)
         traits = {row: one for row, one in enumerate(outcomes) if isinstance(one, Traits)}
         if len(traits) < len(files):
@@ -144,7 +144,7 @@ def _stored_side(files: list[ImageFile], decoding: Decoding) -> int:
     return own_side(longest, decoding.side)
 
 
-def _decode_all(
+def decode_all(
     files: list[ImageFile], decoding: Decoding, outcomes: list[Outcome]
 ) -> Iterator[np.ndarray]:
     """The images that can be read. Each file adds one entry to `outcomes`."""

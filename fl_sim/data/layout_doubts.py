@@ -178,13 +178,16 @@ def about_classes(meanings: Mapping[Place, Meaning], settings: Settings) -> list
     doubts = []
     alone = sum(count == 1 for count in spread.values())
     is_upside_down = like_diagnoses(domains) and not like_diagnoses(spread)
-    if len(domains) > 1 and None not in map(split_meant, domains):
+    are_splits = len(domains) > 1 and None not in map(split_meant, domains)
+    if are_splits and not like_patients(spread):
         doubts.append(
             f"{listing(sorted(domains))} are taken for domains, and their images are split anew. "
             f"To keep them as the splits, give {flag_for({'label': own, 'split': above})}."
         )
-    elif len(domains) > 1 and (
-        4 * alone > 3 * len(spread) or like_patients(spread) or is_upside_down
+    elif (
+        len(domains) > 1
+        and not are_splits
+        and (4 * alone > 3 * len(spread) or like_patients(spread) or is_upside_down)
     ):
         doubts.append(
             f"{CLASSES_LIKE_PATIENTS}. They were read as <domain>/<class>/. If they are "

@@ -53,6 +53,8 @@ class ImageFile:
     stamp: str
     size: int
     open: Callable[[], IO[bytes]]
+    location: tuple[str, str]
+    """Its path and "", or else the path of a zip file and its name in there."""
 
 
 Labels = list[str] | list[tuple[str, ...]]
@@ -82,4 +84,5 @@ def on_disk(path: Path, name: str) -> ImageFile:
         stamp = file_stamp(path)
     except (OSError, ValueError):
         stamp = "0:missing"
-    return ImageFile(name, stamp, int(stamp.partition(":")[0]), lambda: path.open("rb"))
+    size = int(stamp.partition(":")[0])
+    return ImageFile(name, stamp, size, lambda: path.open("rb"), (str(path), ""))

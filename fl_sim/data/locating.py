@@ -4,6 +4,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
@@ -79,7 +80,7 @@ def locate(
         if (first := rows.setdefault(os.path.join(root.path, file.name), row)) != row:
             repeats[row] = first
             continue
-        files[row] = ImageFile(text, file.stamp, file.size, file.open)
+        files[row] = replace(file, name=text)
         missing += [f"{text}: No such file"] * (not found)
         masks += any(map(MASK_FOLDER.fullmatch, file.name.split("/")[: -len(path_parts(text))]))
     if not files:

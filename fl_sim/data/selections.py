@@ -20,13 +20,24 @@ from fl_sim.settings.fields import Settings
 class Selection:
     cache: ImageCache
     indices: np.ndarray
+    stated: Holding | None = None
+    """Under a site's privacy limit, the sizes that the server knows. Training goes by those."""
 
     def __len__(self) -> int:
         return len(self.indices)
 
+    @property
+    def is_isolated(self) -> bool:
+        """Whether a network must take these images one at a time.
+
+        A batch's size and order change the last bits of each image's output. Crafted weights can
+        magnify those bits, so that one more patient would change every other's contribution.
+        """
+        return self.stated is not None
+
     def labels(self, classes: Sequence[str]) -> np.ndarray:
         """Matched by name, so that a class that this source lacks shifts no label."""
-        codes = _codes(tuple(classes), tuple(self.cache.classes))
+        codes = label_codes(tuple(classes), tuple(self.cache.classes))
         labels: np.ndarray = codes[self.cache.labels[self.indices]]
         return labels
 
@@ -34,7 +45,7 @@ class Selection:
         """Of multi-label images: ones and zeros, shaped (images, classes)."""
         assert self.cache.findings is not None
         findings = np.zeros((len(self), len(classes)), np.uint8)
-        codes = _codes(tuple(classes), tuple(self.cache.classes))
+        codes = label_codes(tuple(classes), tuple(self.cache.classes))
         findings[:, codes] = self.cache.findings[self.indices]
         return findings
 
@@ -68,7 +79,8 @@ def are_numbers_for(classes: Sequence[str], own: Sequence[str]) -> bool:
 
 
 @lru_cache(maxsize=8)
-def _codes(classes: tuple[str, ...], own: tuple[str, ...]) -> np.ndarray:
+def label_codes(classes: tuple[str, ...], own: tuple[str, ...]) -> np.ndarray:
+    """Give each of a source's own classes its label among `classes`, or -1."""
     if are_numbers_for(classes, own):
         return np.array([int(name) if int(name) < len(classes) else -1 for name in own])
     code = {name_key(name): label for label, name in enumerate(classes)}

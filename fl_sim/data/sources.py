@@ -8,6 +8,7 @@ from fl_sim.basics.tables import TABLE_SUFFIXES
 from fl_sim.data.cache import ImageCache, cached
 from fl_sim.data.folders import folder_entries
 from fl_sim.data.image_files import Decoding, from_files
+from fl_sim.data.listing import Entries
 from fl_sim.data.manifests import manifest_entries
 from fl_sim.data.named import named_source
 from fl_sim.data.npz import npz_source
@@ -36,13 +37,11 @@ def open_images(data: str, decoding: Decoding, settings: Settings) -> ImageCache
             "" if suffix else f" If you meant a named set: {suggestion(path.name, _COMMON_NAMES)}"
         )
         raise InputError(f"the data {path} does not exist.{hint}")
-    elif path.is_dir() or suffix == ".zip":
-        source = from_files(path, folder_entries(path, settings), decoding, settings)
+    elif entries := listed_files(data, settings):
+        source = from_files(path, entries, decoding, settings)
     elif suffix == ".npz":
         _refuse_layout(data, settings)
         source, identity = npz_source(path, settings.is_multi_label), data
-    elif suffix in TABLE_SUFFIXES:
-        source = from_files(path, manifest_entries(path, settings), decoding, settings)
     else:
         raise InputError(
             f"the data {path} is not a folder, a .zip, an .npz file, or a manifest as CSV or .xlsx."
@@ -57,6 +56,16 @@ def open_images(data: str, decoding: Decoding, settings: Settings) -> ImageCache
             f"{data} has {len(images.classes):,} classes; the limit is {limits.CLASSES:,}."
         )
     return images
+
+
+def listed_files(data: str, settings: Settings) -> Entries | None:
+    """List the images of a folder, a zip file or a manifest. Other data holds arrays."""
+    path = Path(data)
+    if is_named_data(data):
+        return None
+    if path.is_dir() or path.suffix.lower() == ".zip":
+        return folder_entries(path, settings)
+    return manifest_entries(path, settings) if path.suffix.lower() in TABLE_SUFFIXES else None
 
 
 def _refuse_layout(data: str, settings: Settings) -> None:

@@ -62,9 +62,20 @@ def like_patients(folders: Collection[str]) -> bool:
     return max(prefixes.values(), default=0) >= max(_FEWEST_SERIALS, len(folders) / 2)
 
 
+def named_as_patients(names: Collection[str]) -> list[str]:
+    """List the names that say outright that they are patients, if more than a few do."""
+    found = [name for name in names if _PATIENT.match(name)]
+    return found if len(found) >= min(_FEWEST_SERIALS, len(names) / 2 + 1) else []
+
+
 def is_patients_id(column: str) -> bool:
     plain = re.sub(r"[\W_]", "", column).lower()
     return bool(_ID_COLUMN.search(plain)) and not _ATTRIBUTE.search(plain.replace("image", ""))
+
+
+def is_part_of_a_patient(column: str) -> bool:
+    """Say whether a column's name suggests something of which one patient may have several."""
+    return bool(re.search(r"lesion|study|series|slide|accession|visit|exam|eye", column, re.I))
 
 
 def patients_in_file_names(paths: Sequence[str]) -> list[str]:

@@ -7,6 +7,7 @@ import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import NoReturn
@@ -32,6 +33,18 @@ def images_under(root: Path, exclude: Sequence[str] = ()) -> tuple[list[ImageFil
         else:
             images.append(file)
     return images, skipped
+
+
+def files_at(locations: Sequence[tuple[str, str]], names: Sequence[str]) -> list[ImageFile]:
+    """Find listed files again. One that has gone is returned too, and fails when it is opened."""
+    archives = {path for path, member in locations if member}
+    members = {file.location: file for path in archives for file in _unzip(Path(path))}
+    return [
+        replace(members[location], name=name)
+        if location in members
+        else on_disk(Path(*location), name)
+        for location, name in zip(locations, names, strict=True)
+    ]
 
 
 def matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
@@ -94,7 +107,8 @@ def _unzip(path: Path) -> Iterator[ImageFile]:
     for entry in archive.infolist():
         if not entry.is_dir():
             name = PurePosixPath(entry.filename.replace("\\", "/").lstrip("/")).as_posix()
-            yield ImageFile(name, str(entry.CRC), entry.file_size, partial(archive.open, entry))
+            opener = partial(archive.open, entry)
+            yield ImageFile(name, str(entry.CRC), entry.file_size, opener, (str(path), name))
 
 
 def _reason_to_skip(file: ImageFile) -> str:

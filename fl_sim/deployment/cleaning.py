@@ -18,6 +18,8 @@ from fl_sim.deployment.desk import Desk
 class Leftover:
     path: Path
     what: str
+    run: str = ""
+    """The id of the run whose state it is, if it is one's."""
 
     @property
     def size(self) -> int:
@@ -44,7 +46,7 @@ def cached_images(cache: Path) -> list[Leftover]:
 def old_runs(state: SiteState) -> list[Leftover]:
     """All but the latest, which may yet resume, and the latest that finished."""
     work = Desk(state).work() if is_held(state.path) else None
-    if work and work.kind != "finish":
+    if work and not work.ends_run:
         raise InputError("this site is taking part in a run. Clean it when that has ended.")
     runs = [run for run in past_runs(state) if state.run(run.id).is_dir()]
     kept = [*runs[-1:], *[run for run in runs if run.finished and run.has_model][-1:]]
@@ -54,6 +56,7 @@ def old_runs(state: SiteState) -> list[Leftover]:
             "a finished run's model and predictions"
             if run.finished
             else "an unfinished run's state, which resuming needs",
+            run.id,
         )
         for run in runs
         if run not in kept

@@ -21,6 +21,10 @@ class Work(BaseModel):
     kind: str
     round: int | None
 
+    @property
+    def ends_run(self) -> bool:
+        return self.kind in ("finish", "cancel")
+
 
 @dataclass(frozen=True)
 class Desk:

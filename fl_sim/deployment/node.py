@@ -8,11 +8,17 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from fl_sim.basics.errors import RunError
+from fl_sim.client import provenance
 from fl_sim.client.admission import check_names
 from fl_sim.client.history import checked_ledger
 from fl_sim.client.policy import Policy
+from fl_sim.client.site_split import (
+    listed_images,
+    open_own_images,
+    sizes_source,
+)
 from fl_sim.client.site_state import SiteState
-from fl_sim.client.site_storage import refuse_patients_as_classes
+from fl_sim.client.spending import describe_spending
 from fl_sim.data.partitions.dealing import refuse_straddling_groups
 from fl_sim.deployment.asking import Approver, Asker
 from fl_sim.deployment.desk import Desk
@@ -25,7 +31,6 @@ from fl_sim.engines.processes import Supervised, free_port
 from fl_sim.models.devices import choose_device
 from fl_sim.settings.fields import RawSettings, validate
 from fl_sim.settings.layers import shown
-from fl_sim.training.inputs import open_for_model
 
 log = logging.getLogger("fl_sim")
 
@@ -58,15 +63,11 @@ class Node:
 
     def check_data(self) -> None:
         choose_device(self._settings.device)
-        images, _ = open_for_model(self._settings.model_copy(update={"dicom_decoding": "standard"}))
-        refuse_straddling_groups(images.samples(keep_official_splits=False))
-        refuse_patients_as_classes(images, self._settings)
+        images = open_own_images(self._settings, self._policy)
+        if not self._policy.epsilon:  # under which the data's own split is not used
+            refuse_straddling_groups(images.samples(keep_official_splits=False))
         for note in images.notes:
             log.warning("%s", note)
-        if self._policy.epsilon and "group" not in images.columns:
-            log.warning(
-                "the data has no `group`, so epsilon protects each image, not each patient."
-            )
         log.info(
             "site %s has %d images in %d classes",
             self._kit.name,
@@ -79,11 +80,7 @@ class Node:
 
         The caller holds the state folder's lock.
         """
-        self._state.set_up(self._kit.name, self._kit.path, self._own, self._policy)
-        log.info("policy: %s", shown(self._policy.as_written()) or "none, so it joins any run")
-        if self._policy.epsilon:
-            spent = checked_ledger(self._state).spent()
-            log.info("the ledger in %s has spent an epsilon of %.3g", self._state.path, spent)
+        self._set_up()
         sent, asker = SentLog(self._state), Asker(self._state, self._approver)
         with ExitStack() as stack:
             stack.callback(self._server.close)
@@ -112,6 +109,26 @@ class Node:
                     log.warning("the connection ended; trying again. See %s.", self._flower_log)
                     self.stopping.wait(_RETRY_SECONDS)
         return None
+
+    def _set_up(self) -> None:
+        state = self._state
+        if warning := provenance.warning(state):
+            log.warning("%s", warning)
+        provenance.withdraw_foreign_approvals(state)
+        state.set_up(self._kit.name, self._kit.path, self._own, self._policy)
+        log.info("policy: %s", shown(self._policy.as_written()) or "none, so it joins any run")
+        if not self._policy.epsilon:
+            return
+        listed = listed_images(state)
+        for warning in listed.warnings:
+            log.warning("%s", warning)
+        released = checked_ledger(state).sizes
+        if released and released[-1].source != sizes_source(state, listed):
+            log.warning(
+                "the data has changed, so the next run will release new noised sizes and pay for "
+                "them. From that, the operator can tell that something has changed."
+            )
+        log.info("the ledger is in %s\n%s", state.path, "\n".join(describe_spending(state)))
 
     def _await_server(self) -> bool:
         address, told = self._kit.address, ""
@@ -147,7 +164,7 @@ class Node:
             worker.replace()
         else:
             worker.retire()
-        if work.run and work.kind != "finish" and work.launch not in self._ended_launches:
+        if work.run and not work.ends_run and work.launch not in self._ended_launches:
             self._ended_launches.add(work.launch)
             how = "was stopped by the server's operator" if standing == "stopped" else "broke off"
             said = (

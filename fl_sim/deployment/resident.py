@@ -5,7 +5,6 @@ It answers every message with the site's installed package, and never opens the 
 
 import gc
 import json
-import logging
 import os
 import sys
 import time
@@ -16,15 +15,13 @@ from pathlib import Path
 import httpx
 from flwr.app import Error, Message
 
-from fl_sim.basics.errors import InputError, RunError
+from fl_sim.basics.errors import RunError
 from fl_sim.basics.terminal import show_log
-from fl_sim.client.app import answer, load_libraries
+from fl_sim.client.app import answer, load_libraries, sendable
 from fl_sim.client.site_state import SiteState
 from fl_sim.deployment.desk import Desk, Work
 from fl_sim.deployment.flower_runtime import Claim, SuperNodeRuntime
 from fl_sim.protocol.messages import is_greeting, read_tasks
-
-log = logging.getLogger("fl_sim")
 
 _APP_FAILED = 2  # among Flower's error codes
 _DIED = "the site's worker died, perhaps for lack of memory, and is being restarted"
@@ -84,11 +81,8 @@ def _reply_to(runtime: SuperNodeRuntime, claim: Claim, desk: Desk) -> Message:
         return Message(answer(message, desk.state), reply_to=message)
     except httpx.HTTPError:
         raise
-    except (InputError, RunError) as error:
-        return _failure(claim.message, str(error), desk.state)
     except Exception as error:  # whatever is sent, the site must go on serving
-        log.exception("a message failed")
-        return _failure(claim.message, f"{type(error).__name__}: {error}", desk.state)
+        return _failure(claim.message, sendable(error), desk.state)
 
 
 def _failure(message: Message, reason: str, state: SiteState) -> Message:

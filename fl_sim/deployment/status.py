@@ -4,17 +4,19 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
-from fl_sim.basics.errors import InputError, listing, plural
+from fl_sim.basics.errors import InputError, listing
 from fl_sim.basics.files import read_json
 from fl_sim.basics.locks import is_held
 from fl_sim.basics.terminal import aligned
 from fl_sim.client.approvals import Approvals
-from fl_sim.client.history import PastRun, checked_ledger, past_runs
+from fl_sim.client.history import PastRun, past_runs
 from fl_sim.client.site_state import SiteState
+from fl_sim.client.spending import describe_spending
 from fl_sim.deployment import launches
 from fl_sim.deployment.desk import Desk, Work
 from fl_sim.deployment.kits import ServerKit
 from fl_sim.privacy.keys import Keyring
+from fl_sim.privacy.ledger import Account
 from fl_sim.settings.layers import shown
 
 
@@ -55,20 +57,19 @@ def site_status(state: SiteState) -> str:
         f"site {state.read_about()['name']}: {how if is_running else 'not running'}\n"
         f"policy: {shown(state.read_policy().as_written()) or 'none'}"
     ]
-    work, accounts = desk.work() if is_running else None, checked_ledger(state).accounts()
+    work, accounts = desk.work() if is_running else None, state.read_ledger().runs
     runs = past_runs(state, work.run if work else "")
-    lines[0] += (
-        f"\n{_spending(state, runs)}\n{describe_keys(state.keyring(state.read_about()['name']))}"
-    )
+    keys = describe_keys(state.keyring(state.read_about()["name"]))
+    lines[0] = "\n".join([lines[0], *describe_spending(state), keys])
     spent = {
-        run: f"{one.epsilon:.3g}{', with shared noise' * one.shares_noise}"
+        run: f"{one.epsilon:.3g}{', with shared noise' if one.shares_noise else ''}"
         for run, one in accounts.items()
     }
     rows = [
         [
             run.id,
             run.last_round,
-            _stage(run, work),
+            _stage(run, work, accounts.get(run.id)),
             "yes" if run.has_model else "no",
             spent.get(run.id, "-"),
         ]
@@ -88,22 +89,12 @@ def site_status(state: SiteState) -> str:
     return "\n\n".join(lines)
 
 
-def _stage(run: PastRun, work: Work | None) -> str:
-    if work and work.run == run.id and work.kind != "finish":
+def _stage(run: PastRun, work: Work | None, account: Account | None) -> str:
+    if work and work.run == run.id and not work.ends_run:
         return "running"
-    return "finished" if run.finished else "unfinished"
-
-
-def _spending(state: SiteState, runs: list[PastRun]) -> str:
-    accounts, most = state.ledger.accounts(), state.read_policy().epsilon
-    units = " or ".join(sorted({one.unit for one in accounts.values()}))
-    delta = sum(one.delta for one in accounts.values())
-    text = f"privacy spent: epsilon {state.ledger.spent():.3g}" + (f" of {most:g}" if most else "")
-    text += f", delta {delta:g}, for each {units}" * bool(accounts)
-    plain = sum(run.has_uploaded and run.id not in accounts for run in runs)
-    if plain:
-        text += f"; beside {plain} {plural('run', plain)} with no noise, and no guarantee"
-    return text
+    if run.finished:
+        return "finished"
+    return "ended" if account and account.ended else "unfinished"
 
 
 def describe_keys(keys: Keyring) -> str:

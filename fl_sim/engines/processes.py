@@ -34,7 +34,11 @@ def quiet_environment(home: Path) -> dict[str, str]:
     # Without this file in its home, Ray asks the cloud metadata addresses who hosts it.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
-    kept = {"XDG_CACHE_HOME": cache, "PYTHONUSERBASE": site.getuserbase()}
+    kept = {
+        "XDG_CACHE_HOME": cache,
+        "XDG_STATE_HOME": str(Path.home() / ".local" / "state"),
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
     scripts = [sysconfig.get_path("scripts"), str(Path(site.getuserbase()) / "bin")]
     imports = [
         os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path

@@ -58,6 +58,11 @@ def _origin(about: Description, facts: Facts | None) -> Table:
             "Clients in the run": facts.clients,
             "Their images" if about.client == SERVER else "Its images": (
                 f"{held.n_train:,} training, {held.n_val:,} validation, {held.n_test:,} test"
+                + (
+                    ", by noised counts in which a patient counts once"
+                    if facts.noised_sizes
+                    else ""
+                )
             ),
             **facts.training,
         }

@@ -7,7 +7,8 @@ from pydantic import AfterValidator, Field, model_validator
 from fl_sim.clinical.evaluation import Assessment
 from fl_sim.clinical.thresholds import OperatingPoint
 from fl_sim.data.batches import Preprocessing
-from fl_sim.protocol.plan import Holding, Record
+from fl_sim.protocol.plan import Holding
+from fl_sim.protocol.record import Record
 from fl_sim.settings.values import DicomDecoding
 
 EXPORT_FORMAT = 2
@@ -42,6 +43,7 @@ class Facts(Record):
     clients: int
     images: Holding
     """Of whoever it was scored on."""
+    noised_sizes: bool = False
     scored_on: str
     scores: Assessment | None
     privacy: str = ""

@@ -165,7 +165,7 @@ def site_model(
             if bench.phases[turn.phase].personalize
             else {}
         )
-        account = None if data else state.ledger.accounts().get(run.id)
+        account = None if data else state.read_ledger().runs.get(run.id)
         on_sites = job.model_copy(
             update={"settings": job.settings.model_copy(update={"federation": "sites"})}
         )

@@ -1,6 +1,6 @@
 """How the model that is being exported fared, and the threshold that follows from that."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fl_sim.basics.errors import InputError, suggestion
@@ -35,6 +35,7 @@ class Results:
     scored_on: str
     test: Evidence | None = None
     validation: Evidence | None = None
+    noised_sizes: bool = False
 
     def described(self, job: Job, wanted: Wanted | None, unit: str = "") -> dict[str, Any]:
         """As fields of a Description. `unit` is empty if it was also trained without noise."""
@@ -46,7 +47,8 @@ class Results:
             images=self.images.model_copy(update={"class_counts": {}}),
             scored_on=self.scored_on,
             scores=assess(self.test, job.classes) if self.test and is_tallied(job) else None,
-            privacy=for_model_card(job.settings, unit),
+            noised_sizes=self.noised_sizes,
+            privacy=for_model_card(job, unit),
         )
         return {"facts": facts, "operating_point": wanted and self._point(job, wanted)}
 
@@ -71,6 +73,8 @@ class Results:
 
     def _why_none(self, positive: str) -> str:
         start = "a threshold is chosen on validation images, and "
+        if self.noised_sizes:
+            return f"{start}sites with a privacy limit send too little of those. Export on a site."
         if self.validation or not self.images.n_val:
             return (
                 f"{start}this model has none of '{positive}'. If its clients hold that class, "
@@ -102,12 +106,12 @@ def in_run(folder: RunFolder, state: State, client: str, was_scored: bool) -> Re
         key: sum(getattr(held, key) for held in plan.holdings.values())
         for key in ("n_train", "n_val", "n_test")
     }
-    images = Holding.model_validate(counts)
+    results = Results(Holding.model_validate(counts), "", noised_sizes=bool(plan.job.sizes))
     if not (found := findings_of(folder, state)):
-        return Results(images, "")
-    validation = found.validation if was_scored else None
+        return results
+    results = replace(results, validation=found.validation if was_scored else None)
     was_scored &= not plan.phase_at(state.round)[0].on_server  # clients scored their own experts
     if found.target:
         name = f"{plan.settings.target}, an unseen domain"
-        return Results(images, name, found.target, validation)
-    return Results(images, "All the clients", found.overall if was_scored else None, validation)
+        return replace(results, scored_on=name, test=found.target)
+    return replace(results, scored_on="All the clients", test=found.overall if was_scored else None)

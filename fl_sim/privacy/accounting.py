@@ -9,7 +9,7 @@ from functools import cache
 from scipy.optimize import brentq
 from scipy.special import log_ndtr
 
-from fl_sim.protocol.plan import Mechanism
+from fl_sim.protocol.privacy import Mechanism
 
 _MOST_TIGHT_EPSILON = 100  # beyond it, the numerical accountant's grid takes gigabytes
 _ORDERS = [*range(2, 33), 64, 128, 256, 512]
@@ -31,7 +31,7 @@ def epsilon_of(mechanisms: Iterable[Mechanism], delta: float) -> float:
 @cache
 def _epsilon(mechanisms: tuple[Mechanism, ...], delta: float) -> float:
     if all(one.rate == 1 for one in mechanisms):
-        return _gaussian_epsilon(math.sqrt(sum(m.steps / m.noise**2 for m in mechanisms)), delta)
+        return gaussian_epsilon(math.sqrt(sum(m.steps / m.noise**2 for m in mechanisms)), delta)
     from opacus.accountants import PRVAccountant, RDPAccountant
 
     loose, tight = RDPAccountant(), PRVAccountant()
@@ -54,7 +54,7 @@ def _gaussian_delta(shift: float, epsilon: float) -> float:
     return math.exp(above) - math.exp(epsilon + below)
 
 
-def _gaussian_epsilon(shift: float, delta: float) -> float:
+def gaussian_epsilon(shift: float, delta: float) -> float:
     if not shift or _gaussian_delta(shift, 0) <= delta:
         return 0.0
     most = shift**2 / 2 + shift * math.sqrt(2 * math.log(1 / delta))

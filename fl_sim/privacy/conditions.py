@@ -12,11 +12,18 @@ NOISED_METHODS = (
 TUNED_WITHOUT_NOISE = ("fedbabu", "fedavg-ft")
 """They fine-tune a copy of the model on a client's training images before they score it."""
 LEAST_MASKED_SITES = 3
+_LEAST_CLIP, _MOST_CLIP = 1e-4, 1e4
 _RULES_OF_THE_SUM = ("mean", "fedavgm", "fedadam", "fedyogi")
 _EXPERTS = ("a2xp", "meta-prompt")
 
 
 def require_sound_settings(settings: Settings) -> None:
+    # This is no bound on the field, since runs that release 0.2.0 stored must still open.
+    if not _LEAST_CLIP <= settings.clip <= _MOST_CLIP:
+        raise InputError(
+            f"clip = {settings.clip:g} should be from {_LEAST_CLIP:g} to {_MOST_CLIP:,g}. "
+            "Outside that range, rounding can undo the clipping or the noise."
+        )
     if settings.epsilon and (reason := _against_noise(settings)):
         raise InputError(f"`epsilon` cannot be guaranteed: {reason}")
     if settings.is_masked and (reason := _against_masks(settings)):

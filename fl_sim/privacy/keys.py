@@ -21,6 +21,8 @@ from fl_sim.protocol.plan import Job, Offer
 
 PINS_FORMAT = 1
 _DIGITS = 32
+_LASTING_KEYS = ("signing.key", "hashing.key", "split.key")
+EXCHANGE_KEY = "exchange.key"
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,16 @@ class Keyring:
     @property
     def fingerprint(self) -> str:
         return _fingerprint(self._signing_key().public_key().public_bytes_raw())
+
+    def create(self) -> None:
+        """Make whichever of the site's lasting keys do not exist yet."""
+        for name in _LASTING_KEYS:
+            _lasting_key(self.folder / name)
+
+    def contents(self) -> list[str]:
+        """Read the keys and the pins as they are, without making any."""
+        files = [self.folder / name for name in (*_LASTING_KEYS, "pins.json")]
+        return [file.read_bytes().hex() if file.is_file() else "" for file in files]
 
     def keyed_hash(self, text: str) -> str:
         """It tells whether the text has changed, and lets nobody else test a guess at it."""
@@ -111,7 +123,7 @@ class Keyring:
 
 
 def _exchange_key(run_folder: Path) -> X25519PrivateKey:
-    return X25519PrivateKey.from_private_bytes(_lasting_key(run_folder / "exchange.key"))
+    return X25519PrivateKey.from_private_bytes(_lasting_key(run_folder / EXCHANGE_KEY))
 
 
 def _lasting_key(file: Path) -> bytes:

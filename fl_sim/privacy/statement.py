@@ -1,13 +1,26 @@
 """What a run promises, in sentences for a privacy officer."""
 
+import math
+
+from fl_sim.basics.errors import listing
 from fl_sim.privacy.conditions import TUNED_WITHOUT_NOISE
+from fl_sim.privacy.gaussian import head_noise
+from fl_sim.protocol.plan import Job, Plan
 from fl_sim.settings.fields import Settings
 
 NO_GUARANTEE = "This run adds no noise, so it has no differential privacy."
+EXACT_SCORES = (
+    "exact-scores = true: no ε covers the validation and test patients, whose images an operator "
+    "who crafts weights can recover. The training patients stay within the limit."
+)
 
 
-def shares_noise(settings: Settings) -> bool:
-    return bool(settings.epsilon and settings.is_masked and settings.starts_in_closed_form)
+def shares_noise(job: Job, site: str | None = None) -> bool:
+    """Say whether the site's guarantee, or without one any site's, counts on the others' noise."""
+    settings = job.settings
+    if not (settings.epsilon and settings.is_masked and settings.starts_in_closed_form):
+        return False
+    return any(name not in job.whole_noise for name in ([site] if site else job.clients))
 
 
 def promise(settings: Settings, unit: str) -> str:
@@ -20,8 +33,9 @@ def promise(settings: Settings, unit: str) -> str:
 
 
 def of_several(runs: list[Settings]) -> str:
-    """Empty if none has noise."""
-    if not (noised := [one for one in runs if one.epsilon]):
+    """Say what the runs spend together. It is empty if none has noise."""
+    noised = [one for one in runs if one.epsilon]
+    if not noised:
         return ""
     epsilon, delta = (sum(getattr(one, key) for one in noised) for key in ("epsilon", "delta"))
     which = f"{len(noised)} runs" if len(noised) > 1 else "one run"
@@ -30,17 +44,35 @@ def of_several(runs: list[Settings]) -> str:
         f"epsilon of up to {epsilon:g} in all on each site, with a delta of {delta:g}."
     )
     plain = len(runs) - len(noised)
-    return text + f" The {plain} without would void that for the same patients." * bool(plain)
+    if plain:
+        text += f" The {plain} without would void that for the same patients."
+    return text
 
 
-def covered(settings: Settings) -> list[str]:
-    lines = []
+def about_noised_figures(plan: Plan) -> str:
+    """Mark the sites whose sizes or scores are noised. It is empty if none are."""
+    sized, scored = list(plan.job.sizes), plan.sites_with_noised_scores
+    marked = {"sizes and scores": sized} if sized == scored else {"sizes": sized, "scores": scored}
+    parts = [f"the {what} of {listing(sites)}" for what, sites in marked.items() if sites]
+    if not parts:
+        return ""
+    return f"{' and '.join(parts)} have privacy noise, and count each {plan.privacy_unit} once."
+
+
+def covered(plan: Plan) -> list[str]:
+    settings, lines = plan.settings, []
     if settings.epsilon:
         lines.append(
             "Adding or removing one unit of a site's training split changes the probability of "
             "any outcome of training by at most a factor of e to the ε, plus δ. That holds for all "
             "the weights and statistics that the site sends, and for its private weights. A unit "
-            "is a patient if the data names patients, and otherwise an image."
+            "is an image, or all the images with one `group`. A group is called a patient here; if "
+            "it is a lesion or a study, a patient who has several is protected less."
+        )
+    if plan.sites_with_noised_scores:
+        lines.append(
+            f"On {listing(plan.sites_with_noised_scores, 30)}, whose policies have `epsilon`, the "
+            "same holds for validation and test units, and for the sizes and scores that are sent."
         )
     if settings.is_masked:
         lines.append(
@@ -50,22 +82,34 @@ def covered(settings: Settings) -> list[str]:
     return lines
 
 
-def outside(settings: Settings) -> list[str]:
-    """What leaves a site, or is in its model, with no guarantee."""
-    lines = [
-        "Each site's class names, its image size, and its numbers of images"
-        + " and of training patients. These are treated as public, and set the sampling rate."
-        * bool(settings.epsilon),
-        "Each site's scores, confusion matrix and histograms on its validation and test images. "
-        "They are exact, so those images are not protected.",
-    ]
-    if not settings.epsilon:
-        lines[0] += "."
+def outside(plan: Plan) -> list[str]:
+    """List what leaves a site, or is in its model, with no guarantee."""
+    settings, everyone = plan.settings, list(plan.holdings)
+
+    def whose(sites: list[str]) -> str:
+        return "each site" if sites == everyone else listing(sites, 30)
+
+    lines = ["Each site's class names, and how long it takes to reply."]
+    exact_sizes = [site for site in everyone if site not in plan.job.sizes]
+    if exact_sizes and settings.epsilon:
         lines.append(
-            "Each site's training loss, peak memory, range of grey levels and split's hash."
+            f"The image size, and the numbers of images and of training patients, of "
+            f"{whose(exact_sizes)}. They are sent exactly, and set the sampling rate. The "
+            "guarantee is for what is sent beside them, as though they were fixed."
         )
-    if settings.patience:
-        lines.append("The choice of the reported round, which exact validation scores decide.")
+    elif exact_sizes:
+        lines.append(
+            "Each site's image size, numbers of images, training loss, peak memory, range of grey "
+            "levels and split's hash."
+        )
+    exact_scores = [site for site in everyone if site not in plan.sites_with_noised_scores]
+    if exact_scores:
+        lines.append(
+            f"The scores, confusion matrix and histograms of {whose(exact_scores)}, on validation "
+            "and test images. They are exact, so those images are not protected."
+        )
+        if settings.patience:
+            lines.append("The choice of the reported round, which exact validation scores affect.")
     if warning := about_tuning(settings):
         lines.append(warning[0].upper() + warning[1:])
     return lines
@@ -80,23 +124,27 @@ def about_tuning(settings: Settings) -> str:
     )
 
 
-def trusted(settings: Settings) -> list[str]:
-    lines = []
+def trusted(plan: Plan) -> list[str]:
+    settings, lines = plan.settings, []
+    unlimited = [site for site in plan.holdings if site not in plan.limits]
     if not settings.federation:
         lines.append(
             "This is a simulation. Its noise and masks follow from the seed, to be repeatable, and "
             "whoever knows the seed can remove them. Only real sites keep them secret."
         )
+    elif settings.epsilon and unlimited:
+        lines.append(
+            f"The policies of {listing(unlimited, 30)} have no `epsilon`, so there the guarantee "
+            "holds only against a server that follows the protocol."
+        )
     if settings.epsilon:
         lines.append(
-            "Sites add the noise themselves, and the server cannot lessen it. A patient at several "
-            "sites spends the sum of their ε, and each further run on those patients adds more."
+            "Sites add the noise themselves. Each further run on the same patients spends more. "
+            "Where each site adds all its own noise, a patient at several sites spends the sum of "
+            "their ε at most."
         )
-    if shares_noise(settings):
-        lines.append(
-            "The closed-form head's noise is shared among the sites. Its ε holds only if every "
-            "other site added its share, and keeps that share and its keys from the server."
-        )
+    if shares_noise(plan.job):
+        lines.append(_about_shared_noise(plan.job))
     if settings.is_masked:
         lines.append(
             "Masks rest on each site having confirmed the others' keys without the server, and on "
@@ -105,7 +153,25 @@ def trusted(settings: Settings) -> list[str]:
     return [*lines, "This design has had no independent cryptographic review."]
 
 
-def for_model_card(settings: Settings, unit: str) -> str:
+def _about_shared_noise(job: Job) -> str:
+    from fl_sim.privacy.accounting import gaussian_epsilon  # most commands need no SciPy
+
+    sites, shift = len(job.clients), 1 / head_noise(job)
+    delta = job.settings.delta
+    alone = gaussian_epsilon(shift, delta)
+    against_a_peer = gaussian_epsilon(shift * math.sqrt(sites / (sites - 1)), delta)
+    at_two, at_three = (gaussian_epsilon(k * shift, k * delta) for k in (2, 3))
+    return (
+        f"The closed-form head's noise is shared among the sites. Its ε of {alone:.1f} holds only "
+        "if every other site added its share, and keeps that share and its keys from the server. "
+        f"Against an operator who also runs one of the {sites} sites, it is {against_a_peer:.1f}. "
+        f"For a patient who is at two sites it is {at_two:.1f}, and at three {at_three:.1f}, "
+        "with the sum of those sites' δ."
+    )
+
+
+def for_model_card(job: Job, unit: str) -> str:
+    settings = job.settings
     if not settings.epsilon:
         return ""
     if not unit:
@@ -118,7 +184,11 @@ def for_model_card(settings: Settings, unit: str) -> str:
             f"It was trained in a simulation at ε = {settings.epsilon:g} for each {unit}. That "
             "noise follows from the seed, so it protects nothing from whoever knows the seed."
         )
-    shared = " It relies on every site having added its share of the noise." * shares_noise(
-        settings
+    sentences = [promise(settings, unit)]
+    if shares_noise(job):
+        sentences.append("It relies on every site having added its share of the noise.")
+    sentences.append(
+        "Any threshold, and any sizes or scores that are not marked as noised, are outside that "
+        "guarantee."
     )
-    return f"{promise(settings, unit)}{shared} Scores and any threshold are outside that guarantee."
+    return " ".join(sentences)

@@ -11,7 +11,9 @@ from pydantic import Field, TypeAdapter
 from fl_sim import __version__
 from fl_sim.basics import limits
 from fl_sim.basics.errors import InputError
-from fl_sim.protocol.plan import Evaluation, Holding, Job, Offer, Record, Turn
+from fl_sim.protocol.plan import Evaluation, Holding, Job, Offer, Turn
+from fl_sim.protocol.privacy import Limit, NoisedSizes
+from fl_sim.protocol.record import Record
 from fl_sim.protocol.wires import WireKind
 
 _MOST_REPORT_CHARACTERS = 2**26
@@ -19,10 +21,13 @@ _NEXT = "json of the next task"
 
 
 class Task(Record):
-    kind: Literal["describe", "join", "offer", "check", "train", "evaluate", "finish"]
+    kind: Literal[
+        "describe", "join", "offer", "reserve", "check", "train", "evaluate", "finish", "cancel"
+    ]
     """A real site is asked to describe its data, to join, and under masks to offer a key.
 
-    A simulated worker is asked to check its folders instead.
+    One with a privacy limit reserves the run's cost, which `cancel` gives back. A simulated worker
+    is asked to check its folders instead.
     """
     job: Job
     turn: Turn | None = None
@@ -51,8 +56,9 @@ class Survey(Record):
     weights: str = ""
     code: str = ""
     grey_span: int = 256
-    epsilon_left: float | None = None
-    """Of what the site's policy allows."""
+    limit: Limit | None = None
+    sizes: NoisedSizes | None = None
+    """What a site with a limit sends in the place of `holding`."""
     offer: Offer | None = None
     """The whole answer to `offer`."""
 

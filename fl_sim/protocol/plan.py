@@ -3,9 +3,11 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, Field
 
 from fl_sim.basics.seeds import derive_rng
+from fl_sim.protocol.privacy import Budget, Limit, Noise, NoisedSizes, NoisedTables, Unit
+from fl_sim.protocol.record import Record
 from fl_sim.settings.fields import LOCAL_DEFAULTS, Settings
 from fl_sim.settings.identity import identity
 from fl_sim.settings.values import is_weights_file
@@ -18,10 +20,6 @@ POOL = "(pooled)"
 
 Solving = Literal["statistics", "losses"]
 Role = Literal["shared", "private", "frozen"]
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, protected_namespaces=())
 
 
 class Job(Record):
@@ -39,8 +37,12 @@ class Job(Record):
     model_root: str = ""
     model_code: str = ""
     """The same two, for a user's own network."""
-    noise: dict[str, Annotated[float, Field(ge=0.001)]] = {}
+    noise: dict[str, Noise] = Field(default_factory=dict)
     """Under `epsilon`, each client's multiplier for gradients. A real site checks its own."""
+    sizes: dict[str, NoisedSizes] = Field(default_factory=dict)
+    """Those of the real sites that have a privacy limit, as they were when the run was planned."""
+    whole_noise: tuple[str, ...] = ()
+    """The sites that add all of a closed-form head's noise themselves, even under masks."""
 
     def portable(self) -> Self:
         """Without any path of this machine, for real sites and exported models."""
@@ -55,7 +57,23 @@ class Job(Record):
         named = (self.settings.weights, *self.settings.method_args.values())
         files = [Path(one).name for one in named if is_weights_file(one)]
         data = {"classes": self.classes, "side": self.image_size, "sites": sorted(self.clients)}
-        return {"settings": identity(self.settings), "files": files, **data}
+        terms = {"settings": identity(self.settings), "files": files, **data}
+        if self.sizes or self.whole_noise:  # a run of release 0.2.0 keeps its terms
+            terms["limits"] = self.model_dump(mode="json", include={"sizes", "whole_noise"})
+        return terms
+
+    @property
+    def clients_per_round(self) -> int:
+        if self.settings.scope == "pooled":
+            return 1
+        share = 1 if self.settings.scope == "alone" else self.settings.fraction
+        return max(1, round(share * len(self.clients)))
+
+    def sample(self, server_round: int) -> list[str]:
+        """Draw a round's clients. No method affects it, so all see the same clients for a seed."""
+        names = sorted(self.clients)
+        rng = derive_rng(self.settings.seed, "sample", server_round)
+        return [names[i] for i in sorted(rng.permutation(len(names))[: self.clients_per_round])]
 
     def stores_state(self, solves: Solving | None) -> bool:
         """A private head must not be stored before the server has solved for it."""
@@ -80,26 +98,18 @@ class Holding(Record):
     n_test: int = Field(default=0, ge=0)
     n_patients: int = Field(default=0, ge=0)
     """Of the training images. It is told only under `epsilon`, where it sets the sampling rate."""
-    class_counts: dict[int, int] = {}
+    class_counts: dict[int, int] = Field(default_factory=dict)
     """By label. Known in simulation only: real sites do not disclose it."""
 
+    @classmethod
+    def from_noised(cls, sizes: NoisedSizes, unit: Unit) -> Self:
+        """Count each unit as one image, since a site with a limit counts only units."""
+        patients = sizes.train if unit == "patient" else 0
+        return cls(n_train=sizes.train, n_val=sizes.val, n_test=sizes.test, n_patients=patients)
 
-class Mechanism(Record):
-    """Gaussian noise on a sum over units, of which each is included with the probability `rate`."""
-
-    noise: float
-    """As a multiple of the most that one unit can add."""
-    rate: float
-    steps: int
-
-
-class Budget(Record):
-    """What one client's whole run costs."""
-
-    unit: Literal["image", "patient"]
-    units: int
-    epsilon: float
-    mechanisms: tuple[Mechanism, ...]
+    @property
+    def training_units(self) -> int:
+        return self.n_patients or self.n_train
 
 
 class Offer(Record):
@@ -129,8 +139,8 @@ class PhasePlan(Record):
     solves: Solving | None = None
     """Its part in solving for the head, if it does that in place of training."""
     # By client. Empty means every shared tensor, for all of them.
-    receives: dict[str, tuple[str, ...]] = {}
-    sends: dict[str, tuple[str, ...]] = {}
+    receives: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    sends: dict[str, tuple[str, ...]] = Field(default_factory=dict)
 
 
 class Plan(Record):
@@ -162,7 +172,9 @@ class Plan(Record):
     equal_weights: bool = False
     chooses_round: bool = False
     """If so, no round is known to be the reported one until the run is over."""
-    budgets: dict[str, Budget] = {}
+    budgets: dict[str, Budget] = Field(default_factory=dict)
+    limits: dict[str, Limit] = Field(default_factory=dict)
+    """The terms of each real site whose policy has `epsilon`."""
 
     @property
     def settings(self) -> Settings:
@@ -174,8 +186,7 @@ class Plan(Record):
 
     @property
     def clients_per_round(self) -> int:
-        share = 1 if self.settings.scope == "alone" else self.settings.fraction
-        return 1 if self.settings.scope == "pooled" else max(1, round(share * len(self.holdings)))
+        return self.job.clients_per_round
 
     def names(self, role: Role) -> tuple[str, ...]:
         return tuple(name for name, spec in self.tensors.items() if spec.role == role)
@@ -192,6 +203,10 @@ class Plan(Record):
     def privacy_unit(self) -> str:
         return " or ".join(sorted({one.unit for one in self.budgets.values()}))
 
+    @property
+    def sites_with_noised_scores(self) -> list[str]:
+        return [site for site, limit in self.limits.items() if not limit.exact_scores]
+
     def phase_at(self, server_round: int) -> tuple[PhasePlan, int]:
         """The round's phase, and its number within it. The last phase takes any later round."""
         for phase in self.phases[:-1]:
@@ -201,14 +216,11 @@ class Plan(Record):
         return self.phases[-1], server_round
 
     def sample(self, server_round: int) -> list[str]:
-        """Who trains. It depends on no method, so all of them see the same clients for a seed."""
-        phase, names = self.phase_at(server_round)[0], sorted(self.holdings)
+        """List the parties that train in a round."""
+        phase = self.phase_at(server_round)[0]
         if phase.on_server or phase.pooled:
             return [POOL] if phase.pooled else []
-        if phase.everyone or self.settings.scope == "alone":
-            return names
-        rng = derive_rng(self.settings.seed, "sample", server_round)
-        return [names[i] for i in sorted(rng.permutation(len(names))[: self.clients_per_round])]
+        return sorted(self.holdings) if phase.everyone else self.job.sample(server_round)
 
     def weight(self, client: str) -> int:
         """What a client counts for in a mean."""
@@ -274,8 +286,10 @@ Scores = Annotated[dict[str, float | None], Field(max_length=64), AfterValidator
 class Evaluation(Record):
     test: Scores | None = None
     val: Scores | None = None
-    observed: dict[str, list[float]] = {}
+    observed: dict[str, list[float]] = Field(default_factory=dict)
     """Statistics of the method's own, over all the test images and never of one."""
     warning: str = Field(default="", max_length=500)
-    sums: dict[str, dict[str, str]] = {}
+    sums: dict[str, dict[str, str]] = Field(default_factory=dict)
     """By split: the objective's sums, packed, from which scores over several clients follow."""
+    noised: dict[str, NoisedTables] = Field(default_factory=dict)
+    """By split: what a site with a privacy limit sends in the place of all the above."""

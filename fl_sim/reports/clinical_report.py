@@ -8,6 +8,7 @@ from pathlib import Path
 from fl_sim.basics.files import write_text
 from fl_sim.clinical.evaluation import Assessment, assess
 from fl_sim.clinical.evidence import Findings
+from fl_sim.clinical.noised import is_noised
 from fl_sim.clinical.thresholds import operating_point
 from fl_sim.reports import clinical_plots
 from fl_sim.reports.page import Folds, Part, Plot
@@ -47,33 +48,38 @@ class ClinicalReport:
         write_text(folder / NUMBERS, json.dumps(numbers, allow_nan=False) + "\n")
 
     def parts(self) -> list[Part]:
-        overall, classes = self.findings.overall, self.findings.classes
         unseen = {"The unseen domain": self._target} if self._target else {}
         return [
             headline_table("Scores on the test images", {self.everyone: self._overall, **unseen}),
             class_table("By class", self._overall),
             *(class_table(f"{name}, by class", one, False) for name, one in unseen.items()),
             self._confusion(),
-            Plot(
-                "ROC, precision and reliability",
-                clinical_plots.curves_by_class(overall, classes),
-                "A line for each class. A well calibrated model's dots lie on the diagonal; "
-                "their areas show how many images they stand for.",
-            ),
+            *self._curves(),
             self._thresholds(),
             *self._by_client(),
         ]
 
+    def _curves(self) -> list[Part]:
+        if is_noised(self.findings.overall):
+            return []
+        picture = clinical_plots.curves_by_class(self.findings.overall, self.findings.classes)
+        note = (
+            "A line for each class. A well calibrated model's dots lie on the diagonal; "
+            "their areas show how many images they stand for."
+        )
+        return [Plot("ROC, precision and reliability", picture, note)]
+
     def _confusion(self) -> Part:
         overall, classes = self.findings.overall, self.findings.classes
+        counted = "Noised counts" if is_noised(overall) else "Test images"
         if not overall.is_multi_label:
             picture = clinical_plots.confusion(overall.table("confusion"), classes)
             return Plot(
-                "Confusion matrix", picture, "Test images, by their true and their predicted class."
+                "Confusion matrix", picture, f"{counted}, by their true and their predicted class."
             )
         rows = [[name, *map(str, own)] for name, own in zip(classes, overall.outcomes, strict=True)]
         header = ["Finding", "Found", "Missed", "Called in error", "Rightly not called"]
-        return Table("Test images, by finding", header, rows)
+        return Table(f"{counted}, by finding", header, rows)
 
     def _thresholds(self) -> Table:
         """Those that an export can store: a client's own model has its own threshold."""
@@ -107,15 +113,12 @@ class ClinicalReport:
             name: [class_table("", one, explained=False), *_crossed(one)]
             for name, one in self._clients.items()
         }
-        return [
-            headline_table("Each client's scores", self._clients, explained=False),
-            Plot(
-                "Each client's curves",
-                clinical_plots.curves_by_client(self.findings.clients, classes),
-                f"A line for each client, {of}.",
-            ),
-            Folds("Each client by class", details),
-        ]
+        parts: list[Part] = [headline_table("Each client's scores", self._clients, explained=False)]
+        exact = {name: one for name, one in self.findings.clients.items() if not is_noised(one)}
+        if exact:
+            picture = clinical_plots.curves_by_client(exact, classes)
+            parts.append(Plot("Each client's curves", picture, f"A line for each client, {of}."))
+        return [*parts, Folds("Each client by class", details)]
 
 
 def _crossed(assessed: Assessment) -> list[Table]:

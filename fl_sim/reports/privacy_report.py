@@ -1,7 +1,8 @@
 """A run's privacy, for an officer to read."""
 
 from fl_sim.privacy import statement
-from fl_sim.protocol.plan import Budget, Plan
+from fl_sim.protocol.plan import Plan
+from fl_sim.protocol.privacy import Budget, Mechanism, NoisedSizes
 from fl_sim.reports.page import Part, Prose
 from fl_sim.reports.table_formats import Table
 
@@ -17,26 +18,40 @@ def privacy_parts(plan: Plan) -> list[Part]:
         ]
     sections = {
         "": [promise],
-        "What is covered": statement.covered(settings),
-        "What is outside the guarantee": statement.outside(settings),
-        "Whom it trusts": statement.trusted(settings),
+        "What is covered": statement.covered(plan),
+        "What is outside the guarantee": statement.outside(plan),
+        "Whom it trusts": statement.trusted(plan),
     }
     rows = [
-        [name, one.unit, f"{one.units:,}", f"{one.epsilon:.3g}", f"{settings.delta:g}", _how(one)]
+        [
+            name,
+            one.unit,
+            f"{one.units:,}, noised" if name in plan.job.sizes else f"{one.units:,}",
+            f"{one.epsilon:.3g}",
+            f"{settings.delta:g}",
+            _how(one, plan.job.sizes.get(name)),
+        ]
         for name, one in plan.budgets.items()
     ]
     note = (
-        "ε is for all the planned rounds, so a site that trained in fewer has spent less. Noise is "
-        "the standard deviation, as a multiple of the most that one unit can add."
+        "ε is for all the rounds in which the site was to train, so one that trained in fewer has "
+        "spent less. Noise is the standard deviation, as a multiple of the most that one unit can "
+        "add. Training, validation and test read different units, so each may spend the whole ε."
     )
     header = ["Site", "Unit", "Training units", "ε", "δ", "How"]
     return [Prose("Privacy", sections), Table("Privacy by site", header, rows, [note])]
 
 
-def _how(budget: Budget) -> str:
-    return "; ".join(
-        f"one release with noise {one.noise:.4g}"
-        if (one.steps, one.rate) == (1, 1)
-        else f"{one.steps:,} steps with noise {one.noise:.4g}, sampling rate {one.rate:.4g}"
-        for one in budget.mechanisms
-    )
+def _how(budget: Budget, sizes: NoisedSizes | None) -> str:
+    parts = [_described(one) for one in budget.mechanisms]
+    if sizes and sizes.unpaid:
+        parts.append(f"sizes with noise {sizes.noise:.4g}")
+    for split, mechanisms in budget.scores.items():
+        parts += [f"{split} scores: {_described(one)}" for one in mechanisms]
+    return "; ".join(parts) or "it was never drawn to train"
+
+
+def _described(one: Mechanism) -> str:
+    if (one.steps, one.rate) == (1, 1):
+        return f"one release with noise {one.noise:.4g}"
+    return f"{one.steps:,} steps with noise {one.noise:.4g}, sampling rate {one.rate:.4g}"

@@ -41,7 +41,7 @@ def write_run_report(folder: RunFolder) -> None:
             parts += (clinical := ClinicalReport(findings)).parts()
             clinical.write_numbers(folder.path)
             links = _write_cases(folder, plan, findings)
-        parts += [*_clients(summary), *expert_parts(plan, folder, records)]
+        parts += [*_clients(plan, summary), *expert_parts(plan, folder, records)]
     else:  # they would be of the shorter run that this one extends
         for name in (NUMBERS, PREDICTIONS_CSV, MISTAKES):
             (folder.path / name).unlink(missing_ok=True)
@@ -81,10 +81,11 @@ def _outcome(plan: Plan, summary: dict[str, Any], committed: int) -> str:
     rounds = summary["rounds"]
     chose = bool(summary["reported_round"] != rounds)
     among = coverage(summary["clients_scored"], len(plan.holdings))
+    noised = ", by noised counts," if plan.sites_with_noised_scores else ""
     return (
         f"After {rounds} {plural('round', rounds)} and {summary['seconds']:.0f} s, "
         + f"with the models of round {summary['reported_round']}, " * chose
-        + f"the mean client accuracy is {mean}%{among and f', over {among}'}. "
+        + f"the mean client accuracy{noised} is {mean}%{among and f', over {among}'}. "
         f"Its standard deviation across clients is {spread}, and the worst client has {worst}%."
     ) + (
         f" On the unseen domain {plan.settings.target}, it is {target}%." if target != "n/a" else ""
@@ -99,7 +100,7 @@ def _write_cases(folder: RunFolder, plan: Plan, findings: Findings) -> list[str]
     return write_cases(folder.split_file, plan.job.classes, images, plan.settings.target)
 
 
-def _clients(summary: dict[str, Any]) -> list[Part]:
+def _clients(plan: Plan, summary: dict[str, Any]) -> list[Part]:
     clients = summary["clients"]
     accuracies = {
         name: one["accuracy"] for name, one in clients.items() if one["accuracy"] is not None
@@ -112,7 +113,11 @@ def _clients(summary: dict[str, Any]) -> list[Part]:
         "Clients",
         ["Client", "Train", "Val", "Test", "Accuracy", "Balanced accuracy", "Macro-F1", "AUC"],
         [
-            [name, *(str(one[k]) for k in counts), *(percent(one[k]) for k in scores)]
+            [
+                name + _noise_mark(plan, name),
+                *(str(one[k]) for k in counts),
+                *(percent(one[k]) for k in scores),
+            ]
             for name, one in clients.items()
         ],
         [
@@ -132,6 +137,12 @@ def _clients(summary: dict[str, Any]) -> list[Part]:
         else []
     )
     return [*bars, table]
+
+
+def _noise_mark(plan: Plan, site: str) -> str:
+    if site in plan.sites_with_noised_scores:
+        return " (noised)"
+    return " (noised sizes)" if site in plan.job.sizes else ""
 
 
 def _left_out(records: Records) -> Table:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from fl_sim.basics.errors import listing
+from fl_sim.basics.terminal import percent
 from fl_sim.clinical.evaluation import Assessment
 from fl_sim.clinical.intervals import Estimate
 from fl_sim.clinical.thresholds import OperatingPoint
@@ -21,6 +22,12 @@ _FROM_SUMS = (
     "Made from sums, since no image's result leaves a real site: the AUC and the curves come from "
     "histograms, and the AUC's interval may be wider than it need be."
 )
+_NOISED = (
+    "Noised figures come from counts to which a site's privacy limit has added noise, and their "
+    "intervals include it. A patient counts once, however many images they have. A class that is "
+    "too rare to show through the noise has no figure, and is left out of the means. The AUC comes "
+    "from ten bins, and its interval also allows for the ties in them."
+)
 
 
 def with_interval(estimate: Estimate | None, sign: str = "") -> str:
@@ -34,10 +41,10 @@ def with_interval(estimate: Estimate | None, sign: str = "") -> str:
 def headline_table(title: str, assessed: Mapping[str, Assessment], explained: bool = True) -> Table:
     rows = [
         [
-            name,
+            f"{name} (noised)" if one.noised else name,
             str(one.images),
             *(with_interval(getattr(one, key)) for key in SCORE_NAMES),
-            f"{one.calibration_error:.1f}",
+            percent(one.calibration_error),
         ]
         for name, one in assessed.items()
     ]
@@ -45,8 +52,10 @@ def headline_table(title: str, assessed: Mapping[str, Assessment], explained: bo
         _INTERVALS,
         "The calibration error is the mean gap between stated and observed probability.",
         *[_OF_FINDINGS] * any(one.multi_label for one in assessed.values()),
-        *[_FROM_SUMS] * any(one.from_sums for one in assessed.values()),
+        *[_FROM_SUMS] * any(one.from_sums and not one.noised for one in assessed.values()),
     ]
+    if any(one.noised for one in assessed.values()):
+        notes.append(_NOISED)
     header = ["Images of", "Number", *SCORE_NAMES.values(), "Calibration error"]
     return Table(title, header, rows, notes if explained else [])
 
@@ -70,7 +79,8 @@ def class_table(title: str, assessed: Assessment, explained: bool = True) -> Tab
         f"{how} The positive and negative predictive values hold only where the classes are as "
         "common as they are here."
     )
-    header = ["Class", "Images", "Sensitivity", "Specificity", "PPV", "NPV", "AUC"]
+    counted = "Noised count" if assessed.noised else "Images"
+    header = ["Class", counted, "Sensitivity", "Specificity", "PPV", "NPV", "AUC"]
     return Table(
         title, header + ["Mistaken for"] * (not assessed.multi_label), rows, [note] * explained
     )

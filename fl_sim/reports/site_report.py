@@ -11,23 +11,37 @@ from fl_sim.client.site_state import SiteState
 from fl_sim.clinical.evidence import Findings, Predictions
 from fl_sim.protocol.plan import Job, Turn
 from fl_sim.reports.cases import write_cases
-from fl_sim.reports.page import write_page
+from fl_sim.reports.page import Link, write_page
+from fl_sim.reports.sent_report import SENT_PAGE, write_sent_report
 from fl_sim.runs.findings import site_findings
 
 log = logging.getLogger("fl_sim")
 
 
-def write_site_report(state: SiteState, wanted: str | None) -> Path:
-    """Returns the folder that holds it."""
+def write_site_pages(state: SiteState, wanted: str | None) -> Path:
+    """Write the page of what has left the site, and a run's report. Return the one to open."""
+    sent = write_sent_report(state)
+    log.info("what has left this site, for its privacy officer: %s", sent)
+    try:
+        job, findings = _results(state, wanted)
+    except InputError as error:
+        if wanted is not None:
+            raise
+        log.warning("there is no report of a run: %s", error)
+        return sent
+    return _write_run_page(state, job, findings)
+
+
+def _write_run_page(state: SiteState, job: Job, findings: Findings) -> Path:
     from fl_sim.reports.clinical_report import ClinicalReport
 
-    job, findings = _results(state, wanted)
     folder, name = state.run(job.run_id), state.read_about()["name"]
     (clinical := ClinicalReport(findings, name)).write_numbers(folder)
     lead = [f"This site's own test images, under its model of the run {job.run_id}."]
     lead += _write_cases(folder, findings)
+    lead.append(Link(f"{SENT_PAGE}: what has left this site", f"../../{SENT_PAGE}"))
     write_page(folder / "report.html", f"{job.settings.method} on {name}", lead, clinical.parts())
-    return folder
+    return folder / "report.html"
 
 
 def write_cases_on_finishing(state: SiteState, entry: dict[str, Any]) -> None:

@@ -14,10 +14,12 @@ from fl_sim.data.partitions.samples import ClientSplit
 from fl_sim.data.selections import ClientData, select
 from fl_sim.models.naming import MINI_MOST_SIDE, fixed_side
 from fl_sim.protocol.messages import Survey
-from fl_sim.protocol.plan import SERVER, Job
+from fl_sim.protocol.plan import SERVER, Holding, Job
+from fl_sim.protocol.privacy import Limit
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.planning import Prepared, make_job, plan_job
 from fl_sim.runs.resuming import refuse_changes, settings_changes
+from fl_sim.runs.site_limits import with_remarks_on_limits
 from fl_sim.runs.splitting import servers_own_images
 from fl_sim.settings.fields import Settings
 from fl_sim.training.fingerprints import specs_digest
@@ -37,7 +39,8 @@ def plan_on_sites(settings: Settings, sites: list[str], ask: Ask) -> Prepared:
     if earlier:
         refuse_changes(settings_changes(earlier.settings, settings), folder)
         job = make_job(settings, earlier.job.classes, clients, earlier.job.image_size)
-        job = job.model_copy(update={"run_id": earlier.job.run_id})
+        kept = ("run_id", "noise", "sizes", "whole_noise")
+        job = job.model_copy(update={key: getattr(earlier.job, key) for key in kept})
     else:
         job = _new_job(settings, clients, ask)
     server = _target_images(job) | servers_own_images(settings, job.image_size, job.classes)
@@ -46,8 +49,13 @@ def plan_on_sites(settings: Settings, sites: list[str], ask: Ask) -> Prepared:
         site: held for site, one in joined.items() if (held := one.holding) and held.n_train
     }
     images = {f"images of {site}": one.images for site, one in joined.items()}
+    limits = {site: one.limit for site, one in sorted(joined.items()) if one.limit}
     if earlier:
-        holdings, images = earlier.holdings | holdings, earlier.fingerprints | images
+        holdings, limits = earlier.holdings | holdings, earlier.limits | limits
+        images = earlier.fingerprints | {key: one for key, one in images.items() if one}
+    else:
+        job = _within_limits(job, joined, limits)
+        holdings |= {s: Holding.from_noised(one, limits[s].unit) for s, one in job.sizes.items()}
     unlike = [site for site, one in joined.items() if one.code != job.method_code]
     warnings = [f"the method's code differs from the server's on {listing(unlike)}."] * bool(unlike)
     warnings += about_grey_levels({site: one.grey_span for site, one in joined.items()})
@@ -57,7 +65,8 @@ def plan_on_sites(settings: Settings, sites: list[str], ask: Ask) -> Prepared:
             f"the labels of {listing(lacking)} never name some of the findings, which so count as "
             "absent there. If nobody looked for them, leave those findings out everywhere."
         )
-    plan, initial = plan_job(job, dict(sorted(holdings.items())), server, images, notes, warnings)
+    holdings = dict(sorted(holdings.items()))
+    plan, initial = plan_job(job, holdings, server, images, notes, warnings, limits=limits)
     for site, one in joined.items():
         if site not in holdings:
             raise InputError(f"site '{site}' has no training images.")
@@ -71,8 +80,13 @@ def plan_on_sites(settings: Settings, sites: list[str], ask: Ask) -> Prepared:
                 f"site '{site}' has other pretrained weights than the server. "
                 "Give it the same file."
             )
-    left = {site: one.epsilon_left for site, one in joined.items() if one.epsilon_left is not None}
-    return Prepared(plan, {SERVER: server}, initial, left)
+    return Prepared(with_remarks_on_limits(plan), {SERVER: server}, initial)
+
+
+def _within_limits(job: Job, joined: dict[str, Survey], limits: dict[str, Limit]) -> Job:
+    sizes = {site: own for site in limits if (own := joined[site].sizes)}
+    whole_noise = tuple(site for site, one in limits.items() if not one.allows_shared_noise)
+    return job.model_copy(update={"sizes": sizes, "whole_noise": whole_noise})
 
 
 def _new_job(settings: Settings, clients: tuple[str, ...], ask: Ask) -> Job:

@@ -1,46 +1,54 @@
 """The noise that keeps each client's whole run within `epsilon`."""
 
-from functools import partial
-
 from fl_sim.basics.errors import InputError, listing
 from fl_sim.privacy.statement import about_tuning
-from fl_sim.protocol.plan import Budget, Holding, Mechanism, Plan
+from fl_sim.protocol.plan import Holding, Plan
+from fl_sim.protocol.privacy import Budget, Mechanism
 from fl_sim.training.workbench import Workbench
 
 
 def with_budgets(plan: Plan, bench: Workbench, trainers: dict[str, Holding]) -> Plan:
-    """As though each client were sampled in every round."""
+    """Size each client's noise for the rounds in which it trains, unless the job has it already."""
     settings = plan.settings
     if not settings.epsilon:
         return plan
-    from fl_sim.privacy.accounting import epsilon_of, least_noise, merged
+    # Most runs need no SciPy.
+    from fl_sim.privacy.accounting import epsilon_of, least_noise
+    from fl_sim.training.privacy_costs import rounds_trained, score_costs, training_costs
 
-    def costs(units: int, noise: float) -> tuple[Mechanism, ...]:
-        phases = [
-            (bench.cost(phase, units, noise), phase.rounds) for phase in bench.phases.values()
-        ]
-        return merged(one.model_copy(update={"steps": one.steps * n}) for one, n in phases)
+    rounds = rounds_trained(bench, list(trainers))
 
-    def spent(units: int, noise: float) -> float:
-        return epsilon_of(costs(units, noise), settings.delta)
+    def spent(name: str, mechanisms: tuple[Mechanism, ...]) -> float:
+        sizes = plan.job.sizes.get(name)
+        if sizes and sizes.unpaid:
+            mechanisms = (*mechanisms, Mechanism(noise=sizes.noise, rate=1, steps=1))
+        return epsilon_of(mechanisms, settings.delta)
 
-    budgets, noises = {}, {}
-    for name, held in trainers.items():
-        units = held.n_patients or held.n_train
+    def costs(name: str, noise: float) -> tuple[Mechanism, ...]:
+        return training_costs(bench, rounds[name], trainers[name].training_units, noise)
+
+    def gradient_noise(name: str) -> float:
+        counts = zip(plan.phases, rounds[name], strict=True)
+        if not any(count and not phase.solves for phase, count in counts):
+            return 1
         try:
-            by_gradient = any(not phase.solves for phase in plan.phases)
-            noises[name] = (
-                least_noise(partial(spent, units), settings.epsilon) if by_gradient else 1
-            )
+            return least_noise(lambda noise: spent(name, costs(name, noise)), settings.epsilon or 0)
         except ValueError as error:
             raise InputError(
                 f"epsilon = {settings.epsilon:g} is too small to account for. Raise it."
             ) from error
+
+    budgets, noises = {}, {}
+    for name, held in trainers.items():
+        noises[name] = plan.job.noise.get(name) or gradient_noise(name)
+        mechanisms = costs(name, noises[name])
+        scores = score_costs(bench, plan.limits[name]) if name in plan.limits else {}
         budgets[name] = Budget(
             unit="patient" if held.n_patients else "image",
-            units=units,
-            epsilon=spent(units, noises[name]),
-            mechanisms=costs(units, noises[name]),
+            units=held.training_units,
+            epsilon=max(spent(name, own) for own in (mechanisms, *scores.values())),
+            mechanisms=mechanisms,
+            scores=scores,
         )
     warnings = (*plan.warnings, *filter(None, [about_tuning(settings), _weak_delta(plan, budgets)]))
     job = plan.job.model_copy(update={"noise": noises})

@@ -5,12 +5,14 @@ from typing import Any
 import numpy as np
 
 from fl_sim.basics.errors import listing, plural
+from fl_sim.clinical import scores
+from fl_sim.clinical.noised import NoisedSums
 from fl_sim.objectives.registry import objective_for
 from fl_sim.objectives.tallies import never_predicted, outcomes
 from fl_sim.protocol.plan import SERVER
 from fl_sim.server.headlines import mean_of_defined
 from fl_sim.server.state import State
-from fl_sim.server.totals import overall_scores, unpacked
+from fl_sim.server.totals import overall_scores, summed, unpacked
 
 Records = list[dict[str, Any]]
 
@@ -28,6 +30,7 @@ def warnings_about(state: State, records: Records) -> list[str]:
         _huge_test_loss,
         _of_the_method,
         _useless_findings if state.plan.settings.is_multi_label else _useless,
+        _drowned_in_noise,
         _untrained,
     )
     return [*state.plan.warnings, *(text for check in checks for text in check(state, records))]
@@ -36,7 +39,8 @@ def warnings_about(state: State, records: Records) -> list[str]:
 def _survivors(state: State, records: Records) -> list[str]:
     held, scored = state.plan.holdings, state.checkpoint.evaluations
     tested = [name for name in held if held[name].n_test]
-    if not (lost := [name for name in tested if name not in scored]):
+    drowned = {name for name in state.plan.limits if name in scored and not scored[name].test}
+    if not (lost := [name for name in tested if name not in scored or name in drowned]):
         return []
     return [
         f"the means are over {len(tested) - len(lost)} of {len(held)} clients: the last round has "
@@ -148,7 +152,8 @@ def _useless(state: State, records: Records) -> list[str]:
 
 
 def _useless_findings(state: State, records: Records) -> list[str]:
-    if not (overall := overall_scores(state, "test")):
+    overall = overall_scores(state, "test")
+    if not overall or overall.get("noised"):
         return []
     classes = np.array(state.plan.job.classes)
     confusion = np.array(overall["confusion"])
@@ -164,6 +169,21 @@ def _useless_findings(state: State, records: Records) -> list[str]:
     if overall["auc"] is not None and overall["auc"] < _USELESS_AUC:
         warnings.append(f"the overall AUC is {overall['auc']:.1f}, and guessing gives 50.")
     return warnings
+
+
+def _drowned_in_noise(state: State, records: Records) -> list[str]:
+    """Noised counts cannot show which classes are never predicted, so this asks for less."""
+    sums = summed(state, "test")
+    if not isinstance(sums, NoisedSums):
+        return []
+    guessing = 50 if state.plan.settings.is_multi_label else 100 / len(state.plan.job.classes)
+    score = scores.balanced_accuracy(sums) if "confusion" in sums.tables else scores.accuracy(sums)
+    if score and score.low > guessing:
+        return []
+    return [
+        "the noised scores cannot show that the model does better than guessing. Each site can see "
+        "its own exact scores, with `fl-sim report KIT`."
+    ]
 
 
 def _untrained(state: State, records: Records) -> list[str]:

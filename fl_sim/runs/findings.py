@@ -7,12 +7,15 @@ from pathlib import Path
 from fl_sim.basics.errors import MachineError
 from fl_sim.basics.tensor_files import load_transient
 from fl_sim.clinical.evidence import Evidence, Findings, Predictions, Sums
+from fl_sim.clinical.noised import is_noised
+from fl_sim.objectives import bounded_tallies
 from fl_sim.objectives.registry import objective_for
 from fl_sim.protocol.plan import SERVER, Job, Scores
 from fl_sim.protocol.shared_folder import PREDICTION_PREFIXES, PREDICTIONS, SharedFolder
 from fl_sim.runs.folder import RunFolder
+from fl_sim.server.noised_scores import noised_sums
 from fl_sim.server.state import State
-from fl_sim.server.totals import unpacked
+from fl_sim.server.totals import summed, unpacked
 
 _MOST_LOGITS = 2**26
 
@@ -51,11 +54,6 @@ def _agree(one: Scores, other: Scores) -> bool:
     return all(math.isclose(one[key] or 0, other.get(key) or 0, abs_tol=1e-9) for key in one)
 
 
-def _summed(state: State, split: str) -> Sums | None:
-    packed = state.checkpoint.totals.get(split)
-    return Sums(unpacked(state.plan, packed)) if packed else None
-
-
 def _validation(folder: SharedFolder, state: State) -> Evidence | None:
     """The server's if it has validation images, and otherwise all the clients'."""
     parties = [name for name, one in state.checkpoint.evaluations.items() if one.val]
@@ -64,7 +62,8 @@ def _validation(folder: SharedFolder, state: State) -> Evidence | None:
     ]
     if stored and all(stored):
         return Predictions.joined([one for one in stored if one])
-    return _summed(state, "val")
+    sums = summed(state, "val")
+    return None if is_noised(sums) else sums
 
 
 def is_tallied(job: Job) -> bool:
@@ -77,12 +76,16 @@ def findings_of(folder: SharedFolder, state: State) -> Findings | None:
     plan, classes = state.plan, state.plan.job.classes
     if not is_tallied(plan.job):
         return None
-    overall: Evidence | None = _summed(state, "test")
+    overall: Evidence | None = summed(state, "test")
+    if is_noised(overall) and len(classes) > bounded_tallies.MOST_CLASSES:
+        return None
     clients: dict[str, Evidence] = {
         name: Sums(unpacked(plan, one.sums["test"]))
         for name, one in state.checkpoint.evaluations.items()
         if plan.settings.federation and name != SERVER and one.sums
     }
+    clients |= noised_sums(state.checkpoint.evaluations, plan.job, "test")
+    clients = {name: clients[name] for name in plan.holdings if name in clients}
     if images := scored_predictions(folder, state):
         overall, clients = Predictions.joined(list(images.values())), dict(images)
     if not overall:

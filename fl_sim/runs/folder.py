@@ -115,7 +115,10 @@ class RunFolder(SharedFolder):
             return False
         if self.metrics_file.exists():
             return True
-        return self.checkpoint_file.exists() and self.read_state().round > 0
+        if not self.checkpoint_file.exists():
+            return False
+        checkpoint = self.read_state().checkpoint
+        return checkpoint.round > 0 or checkpoint.reserved
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """Up to the first line that is damaged, or in the middle of being written."""

@@ -57,7 +57,7 @@ def warnings_on(bench: Workbench, plan: Plan) -> list[str]:
             f"{settings.method} fine-tunes all of a pretrained network at lr = {settings.lr:g}, "
             f"which can wreck its features. Try {safe / 5:g}, or the preset `pretrained`."
         )
-    if plan.heads and not plan.has_validation and head_rule(settings).validates:
+    if plan.heads and not plan.has_validation and head_rule(plan.job).validates:
         warnings.append(
             "there are no validation images, so the closed-form head's shrinkage and temperature "
             "are not chosen, and its probabilities will be poor. Raise `val-fraction`."

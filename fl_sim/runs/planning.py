@@ -1,7 +1,7 @@
 """Everything that can be checked and decided before an engine starts. It writes no run folder."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -21,6 +21,7 @@ from fl_sim.models import own_network
 from fl_sim.models.devices import choose_device
 from fl_sim.privacy.conditions import require_enough_sites
 from fl_sim.protocol.plan import POOL, RUN_FORMAT, Holding, Job, PhasePlan, Plan
+from fl_sim.protocol.privacy import Limit
 from fl_sim.runs.budgets import with_budgets
 from fl_sim.runs.forecasts import notes_on, warnings_on
 from fl_sim.runs.server_images import notes_on_server_images, refuse_target_images
@@ -45,8 +46,6 @@ class Prepared:
     data: dict[str, ClientData]
     """The images that this machine holds: in simulation, everyone's."""
     held_initial: Tensors | None
-    epsilon_left: dict[str, float] = field(default_factory=dict)
-    """On the real sites whose policies limit it."""
 
     @property
     def initial(self) -> Tensors:
@@ -106,6 +105,7 @@ def plan_job(
     warnings: Sequence[str] = (),
     stored_size: tuple[int, int] | None = None,
     pool: Holding | None = None,
+    limits: dict[str, Limit] | None = None,
 ) -> tuple[Plan, Tensors]:
     """The plan, and the shared tensors' first values."""
     settings = job.settings
@@ -145,6 +145,7 @@ def plan_job(
         activation_bytes=activation_bytes,
         notes=(*notes, *notes_on(bench), *notes_on_server_images(job, server)),
         warnings=tuple(warnings),
+        limits=limits or {},
     )
     if plan.chooses_round and holdings and not plan.has_validation:
         raise InputError(

@@ -66,6 +66,8 @@ class Progress:
         if record.get("accuracy_mean") is not None:
             among = coverage(len(record["accuracies"]), len(plan.holdings))
             parts.append(f"accuracy {record['accuracy_mean']:.1f}%{among and f' ({among})'}")
+            if record["accuracies"].keys() & plan.sites_with_noised_scores:
+                parts[-1] += ", noised"
         # Another phase's rounds can take a hundred times as long, so only this one's are estimated.
         left = duration((phase.rounds - number) * sum(recent[-10:]) / len(recent[-10:]))
         parts.append(f"{left} left" + (" in this phase" if phase is not plan.phases[-1] else ""))

@@ -114,6 +114,9 @@ def open_run(prepared: Prepared, folder: RunFolder) -> Plan:
         mend(folder)
         warnings = (*legacy_warnings(earlier), *plan.warnings)
         plan = plan.model_copy(update={"first_format": earlier.first_format, "warnings": warnings})
+        if plan.job.noise != earlier.job.noise:  # release 0.2.0 sized it for every round
+            job = plan.job.model_copy(update={"noise": earlier.job.noise})
+            plan = plan.model_copy(update={"job": job, "budgets": earlier.budgets})
         _warn_of_changed_bits(earlier, plan)
         log.info("resuming %s after round %d", folder.path, len(folder.read_metrics()))
     elif folder.metrics_file.exists():

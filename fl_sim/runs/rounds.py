@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Callable
 from typing import Any
 
-from fl_sim.basics.errors import RunError
+from fl_sim.basics.errors import InputError, RunError
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.summary import write_results
 from fl_sim.server.calls import Exchange
@@ -36,6 +36,8 @@ def play_out(folder: RunFolder, transport: Transport, on_commit: OnCommit | None
     try:
         if not (is_over(state) and state.plan.settings.federation):  # planning has just waited
             transport.await_clients(state.plan, resuming=bool(state.round))
+        if state.plan.limits and not state.round:
+            state = _reserved(folder, state, transport)
         catches_up = is_concluded(state) and bool(state.plan.settings.federation)
         while not is_over(state):
             folder.commit(state := play(state, exchange))
@@ -47,9 +49,24 @@ def play_out(folder: RunFolder, transport: Transport, on_commit: OnCommit | None
         exchange(finishing_call(folder.reported_state(state)))
         write_results(folder, state)
     except DivergedError as error:
+        transport.cancel(state.plan)  # it cannot go on, so the rest of its budget is free again
         raise RunError(_go_back(folder, state, error)) from error
     finally:
         shutil.rmtree(folder.exchange, ignore_errors=True)
+
+
+def _reserved(folder: RunFolder, state: State, transport: Transport) -> State:
+    """Reserve the run's cost on every site with a limit, or on none, before any spends on it."""
+    was_reserved = state.checkpoint.reserved
+    folder.commit(state := state.noting(reserved=True))
+    try:
+        transport.reserve(state.plan)
+    except InputError:
+        if not was_reserved:  # or a site may have trained already
+            transport.cancel(state.plan)
+            folder.commit(state.noting(reserved=False))
+        raise
+    return state
 
 
 def _concluded(folder: RunFolder, state: State, exchange: Exchange) -> State:

@@ -144,6 +144,8 @@ def _privacy(plan: Plan) -> dict[str, Any] | None:
         "epsilon": max(one.epsilon for one in plan.budgets.values()),
         "delta": plan.settings.delta,
         "clients": {name: one.model_dump(mode="json") for name, one in plan.budgets.items()},
+        "noised_sizes": list(plan.job.sizes),
+        "noised_scores": plan.sites_with_noised_scores,
     }
 
 

@@ -48,9 +48,13 @@ def _as_one_client(
     phase = state.plan.phase_at(state.round + 1)[0]
     received = phase.receives.get(clients[0], state.shared)
     total = 1 if phase.solves else sum(map(state.plan.weight, clients))
+    try:
+        changes = unmasked_sum(map(load, clients))
+    except FloatingPointError as error:
+        raise DivergedError(f"in round {state.round + 1}, {error}.", state.round) from error
     upload = {
         name: change / total + (state.shared[name] if name in received else 0)
-        for name, change in unmasked_sum(map(load, clients)).items()
+        for name, change in changes.items()
     }
     if not phase.solves:
         upload = {name: np.asarray(one, np.float32) for name, one in upload.items()}
@@ -60,7 +64,7 @@ def _as_one_client(
 def _solve(state: State, step: str, clients: list[str], load: Callable[[str], Tensors]) -> State:
     if not (held := dict(within_part(state.shared))):  # each client has solved its own
         return state
-    rule = head_rule(state.plan.settings)
+    rule = head_rule(state.plan.job)
     sums = {name: np.zeros(held[name].shape) for name in rule.sent[step]}
     for upload in map(within_part, map(load, sorted(clients))):
         for name in sums:

@@ -9,7 +9,8 @@ import numpy as np
 from pydantic import Field
 
 from fl_sim.basics.tensor_files import Tensors
-from fl_sim.protocol.plan import Evaluation, Plan, Record
+from fl_sim.protocol.plan import Evaluation, Plan
+from fl_sim.protocol.record import Record
 
 _MOST_RECORD_CHARACTERS = 2**16
 _RULE_PREFIX = ".rule/"  # no tensor of a model starts with a dot
@@ -64,6 +65,8 @@ class Checkpoint(Record):
     pins: dict[str, Pin] = Field(default_factory=dict)
     """By the name of the rule that wants each."""
     result: Result | None = None
+    reserved: bool = False
+    """Whether sites hold budget for this run's id, so that even its first round must resume."""
 
     def last_records(self) -> list[dict[str, Any]]:
         """Those up to this round's, as many as are worth writing with every commit."""

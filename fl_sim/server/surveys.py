@@ -18,12 +18,16 @@ log = logging.getLogger("fl_sim")
 _LEAST_SECONDS = 600  # a site may have to decode its images and fetch weights
 
 
-def survey_sites(transport: "Sites", kind: str, job: Job) -> dict[str, Survey]:
-    needs_all, patience = not job.run_id or job.settings.is_masked, job.settings.site_timeout
+def survey_sites(
+    transport: "Sites", kind: str, job: Job, only: list[str] | None = None
+) -> dict[str, Survey]:
+    sites = only or list(job.clients)
+    needs_all = not job.run_id or job.settings.is_masked or kind == "reserve"
+    patience = job.settings.site_timeout
     transport.wait(patience, required=needs_all)
     timeout = max(_LEAST_SECONDS, job.settings.round_timeout)
     surveys: dict[str, Survey] = {}
-    asked, deadline = list(job.clients), None
+    asked, deadline = sites, None
     while asked:
         reports = _ask(transport, kind, job, transport.online(asked), timeout)
         surveys |= {site: report.survey for site, report in reports.items() if report.survey}
@@ -36,7 +40,7 @@ def survey_sites(transport: "Sites", kind: str, job: Job) -> dict[str, Survey]:
                 f"the policy of {listing(asked)} asks a person to approve each run, and nobody has "
                 f"within site-timeout ({patience:g} s). Repeat this command when they have."
             )
-    if (silent := sorted(set(job.clients) - set(surveys))) and needs_all:
+    if (silent := sorted(set(sites) - set(surveys))) and needs_all:
         raise RunError(f"these sites left, or gave no answer in {timeout:g} s: {listing(silent)}.")
     return surveys
 

@@ -3,10 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
+from fl_sim.clinical import noised
+from fl_sim.clinical.evidence import Sums
+from fl_sim.clinical.noised import NoisedSums
 from fl_sim.objectives.registry import objective_for
 from fl_sim.protocol.messages import Report
 from fl_sim.protocol.plan import SERVER, Plan
 from fl_sim.protocol.sums import Counts, pack_counts, unpack_counts
+from fl_sim.server import noised_scores
 from fl_sim.server.calls import Answers
 from fl_sim.server.headlines import mean_of_defined, validation_scores
 from fl_sim.server.state import State
@@ -25,6 +29,7 @@ def add_sums(plan: Plan, totals: Totals, answers: Answers) -> tuple[Totals, Answ
             continue
         try:
             sums = {split: unpacked(plan, one) for split, one in report.evaluation.sums.items()}
+            evaluation = noised_scores.with_scores(report.evaluation, plan.job)
         except ValueError as error:
             reports[name] = Report(client=name, error=str(error)[:500])
             continue
@@ -36,7 +41,7 @@ def add_sums(plan: Plan, totals: Totals, answers: Answers) -> tuple[Totals, Answ
         test = report.evaluation.sums.get("test", {})
         keys = test if plan.settings.federation else _KEPT_IN_SIMULATION
         kept = {"test": {key: test[key] for key in keys}} if test else {}
-        evaluation = report.evaluation.model_copy(update={"sums": kept})
+        evaluation = evaluation.model_copy(update={"sums": kept})
         reports[name] = report.model_copy(update={"evaluation": evaluation})
     packed = {split: pack_counts(added[split]) for split in sorted(added)}
     return packed, replace(answers, reports=reports)
@@ -49,11 +54,21 @@ def unpacked(plan: Plan, packed: dict[str, str], whole: bool = True) -> Counts:
     return unpack_counts(packed, shapes)
 
 
+def summed(state: State, split: str) -> Sums | NoisedSums | None:
+    """Add up all the clients' tables of a split. If any has noise, so has the result."""
+    packed = state.checkpoint.totals.get(split)
+    exact = [Sums(unpacked(state.plan, packed))] if packed else []
+    with_noise = noised_scores.noised_sums(state.checkpoint.evaluations, state.plan.job, split)
+    if with_noise:
+        return noised.total([*with_noise.values(), *exact])
+    return exact[0] if exact else None
+
+
 def overall_scores(state: State, split: str) -> dict[str, Any] | None:
-    if not (packed := state.checkpoint.totals.get(split)):
-        return None
-    plan = state.plan
-    return objective_for(plan.settings).overall(unpacked(plan, packed), plan.job.classes)
+    sums, plan = summed(state, split), state.plan
+    if isinstance(sums, NoisedSums):
+        return noised_scores.overall(sums, plan.job.classes)
+    return objective_for(plan.settings).overall(sums.tables, plan.job.classes) if sums else None
 
 
 def validation_score(state: State) -> float | None:

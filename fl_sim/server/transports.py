@@ -67,6 +67,12 @@ class Transport(ABC):
         """Whether every client can be reached again."""
         return False
 
+    def reserve(self, plan: Plan) -> None:  # noqa: B027
+        """Have each site with a privacy limit set aside the run's cost, or raise."""
+
+    def cancel(self, plan: Plan) -> None:  # noqa: B027
+        """Have those sites end the run, and give back what it has not used."""
+
     def vet(self, report: Report) -> None:  # noqa: B027
         """Raise if one client's failure is a reason to stop."""
 
@@ -166,6 +172,17 @@ class Sites(Transport):
             return
         surveys = survey_sites(self, "offer", plan.job)
         self._offers = {site: one.offer for site, one in surveys.items() if one.offer}
+
+    def reserve(self, plan: Plan) -> None:
+        survey_sites(self, "reserve", plan.job, list(plan.limits))
+
+    def cancel(self, plan: Plan) -> None:
+        messages = [
+            task_message(self.task(plan.job, kind="cancel", versions={site: 0}), None, node)
+            for site in self.online(plan.limits)
+            for node in [self.nodes[site]]
+        ]
+        self.deliver(messages, plan.settings.site_timeout)
 
     def await_return(self, timeout: float) -> bool:
         self.wait(timeout, required=False)

@@ -242,7 +242,9 @@ class Settings(BaseModel):
         Epsilon, About(PRIVACY, "the differential privacy of the whole run; by default, off")
     ] = None
     delta: Annotated[Real, Field(ge=1e-12, lt=1), About(PRIVACY, "the guarantee's delta")] = 1e-5
-    clip: Annotated[Positive, About(PRIVACY, "the greatest length of one unit's gradient")] = 1.0
+    clip: Annotated[
+        Positive, About(PRIVACY, "the clipping norm of each patient or image, 1e-4 to 1e4")
+    ] = 1.0
     secure_aggregation: Annotated[
         bool, About(PRIVACY, "mask the updates, so that the server sees only their sum")
     ] = False

@@ -11,7 +11,7 @@ from typing import Any
 from fl_sim.basics import limits
 from fl_sim.basics.errors import InputError, suggestion
 from fl_sim.basics.seeds import digest
-from fl_sim.protocol.plan import Record
+from fl_sim.protocol.record import Record
 from fl_sim.settings.fields import ARGUMENT_KEYS, RawSettings, Settings
 from fl_sim.settings.files import locate, read_toml, with_presets
 from fl_sim.settings.layers import merge, shown

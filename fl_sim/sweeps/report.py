@@ -7,7 +7,7 @@ import numpy as np
 
 from fl_sim.basics.errors import listing
 from fl_sim.basics.files import write_text
-from fl_sim.privacy.statement import of_several
+from fl_sim.privacy.statement import about_noised_figures, of_several
 from fl_sim.reports import plots
 from fl_sim.reports.page import Link, Part, Plot, write_page
 from fl_sim.reports.run_report import split_plot
@@ -57,8 +57,12 @@ def write_sweep_report(out: Path) -> list[str]:
 
 
 def privacy_lead(runs: list[Run]) -> list[str]:
-    spending = of_several([run.plan.settings for run in runs if run.folder.plan_file.exists()])
-    return [f"{spending} Each run's report says what that covers."] * bool(spending)
+    plans = [run.plan for run in runs if run.folder.plan_file.exists()]
+    spending = of_several([plan.settings for plan in plans])
+    if not spending:
+        return []
+    marks = dict.fromkeys(filter(None, map(about_noised_figures, plans)))
+    return [f"{spending} Each run's report says what that covers.", *(f"Note: {m}" for m in marks)]
 
 
 def _linked(run: Run) -> str:

@@ -10,7 +10,8 @@ import numpy as np
 from fl_sim.basics.files import read_record
 from fl_sim.basics.terminal import coverage
 from fl_sim.clinical.evidence import Findings
-from fl_sim.protocol.plan import Plan, Record
+from fl_sim.protocol.plan import Plan
+from fl_sim.protocol.record import Record
 from fl_sim.runs.findings import findings_of
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.summary import sound_summary

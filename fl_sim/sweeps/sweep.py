@@ -7,7 +7,6 @@ from pathlib import Path
 from fl_sim.basics.errors import InputError, RunError, listing
 from fl_sim.basics.files import PARTIAL_SUFFIX, holds_other_things, write_text
 from fl_sim.basics.locks import LOCK_NAME, exclusive
-from fl_sim.privacy.ledger import ROUNDING
 from fl_sim.privacy.statement import of_several
 from fl_sim.protocol.plan import Plan
 from fl_sim.runs.folder import RunFolder
@@ -16,6 +15,7 @@ from fl_sim.runs.progress import OnRound
 from fl_sim.runs.resolving import defaults_kept_in
 from fl_sim.runs.resuming import check_resumable, is_complete
 from fl_sim.runs.runner import Runner
+from fl_sim.runs.site_limits import require_room_for, validation_noise
 from fl_sim.runs.summary import sound_summary
 from fl_sim.settings.fields import RawSettings, validate
 from fl_sim.settings.spelling import dashed
@@ -71,19 +71,23 @@ def check_sweep(
 
 
 def _announce_spending(runs: list[Prepared]) -> None:
-    if not (spending := of_several([one.plan.settings for one in runs])):
+    plans = [one.plan for one in runs]
+    spending = of_several([plan.settings for plan in plans])
+    if not spending:
         return
+    # A run that has begun has reserved its cost already.
+    new = [plan for plan in plans if not RunFolder(Path(plan.settings.out)).begun_plan()]
+    totals = require_room_for(new, latest=plans[-1])
     log.info("%s", spending)
-    # A run that has begun is partly paid for, and its site checks the rest.
-    new = [
-        one.plan.settings for one in runs if not RunFolder(Path(one.plan.settings.out)).begun_plan()
-    ]
-    for site, left in runs[0].epsilon_left.items():
-        if (wanted := sum(settings.epsilon or 0 for settings in new)) > left + ROUNDING:
-            raise InputError(
-                f"these runs need an epsilon of {wanted:g}, and the policy of the site '{site}' "
-                f"leaves {left:g}. Lower `epsilon`, or run fewer."
-            )
+    if totals:
+        log.info("Added up as the sites do, they will bring %s.", listing(totals, most=30))
+    if sites := plans[0].sites_with_noised_scores:
+        log.info(
+            "On %s, each run's scores spend its epsilon on the validation and test patients too, "
+            "and %s.",
+            listing(sites),
+            validation_noise(plans[0]),
+        )
 
 
 def run_cells(

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 
+import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
 from fl_sim.aggregation.closed_form import PART, HeadRule, as_classifiers
 from fl_sim.aggregation.findings_head import head_rule
-from fl_sim.aggregation.private_ridge import PrivateRidge
+from fl_sim.aggregation.private_ridge import PrivateRidge, clipped_sums
 from fl_sim.basics.errors import InputError
 from fl_sim.basics.tensor_files import Tensors
 from fl_sim.models.layers import body_names, classifiers, names_of, overwrite, tensors_of
@@ -29,7 +30,7 @@ def attach(model: nn.Module, job: Job) -> None:
     if not all(isinstance(one, nn.Linear) and one.bias is not None for one in heads):
         raise InputError("a closed-form head needs a linear classifier with a bias.")
     model.add_module(PART, part := nn.Module())
-    shapes = head_rule(job.settings).shapes(len(job.classes), head.get_parameter("weight").shape[1])
+    shapes = head_rule(job).shapes(len(job.classes), head.get_parameter("weight").shape[1])
     for name, shape in shapes.items():
         part.register_buffer(name, torch.zeros(shape))
 
@@ -61,7 +62,7 @@ def with_solving(
     `key` adds to the name under which features are cached. Without it they are not, and a client
     is evaluated through the model's own `forward`.
     """
-    rule, own = head_rule(job.settings), own_names(model)
+    rule, own = head_rule(job), own_names(model)
     embed = partial(_classifier_input, model)
 
     replaced = next((one for one in phases if one.fits_head), None)
@@ -148,9 +149,9 @@ def _contribute(
         if isinstance(rule, PrivateRidge):
             noising = trainer._noising
             assert noising
-            _store(
-                part, rule.released(features, feed.targets, classes, noising.units, noising.stream)
-            )
+            noising.non_finite += int((~np.isfinite(features).all(axis=1)).sum())
+            sums = clipped_sums(features, feed.targets, classes, noising.units)
+            _store(part, rule.released(sums, trainer.client, noising.stream))
         elif step == "statistics":
             _store(part, rule.statistics(features, feed.targets, classes))
         else:

@@ -90,6 +90,8 @@ class Feed:
     @property
     def _pass_size(self) -> int:
         """Never from free memory, since a batch's size can change the last bit of its results."""
+        if self._selection.is_isolated:
+            return 1
         # Without gradients, four batches take less memory than one does in training.
         fits = max(_IMAGES_PER_PASS, 4 * self.job.settings.batch_size)
         on_gpu = self.device.type == "cuda"
@@ -113,7 +115,7 @@ class Feed:
         )
 
     def embeddings(self, model: nn.Module, reuse: Reuse) -> Tensor:
-        if not reuse.key:
+        if not (reuse.key and len(self)):
             return self._embed(model, reuse)
         settings = self.job.settings
         where = (self.device.type, settings.threads, torch.__version__)
@@ -135,6 +137,9 @@ class Feed:
     def _embed(self, model: nn.Module, reuse: Reuse) -> Tensor:
         model.eval()
         with self.autocast():
+            if not len(self):  # a blank image gives the width
+                blank = np.zeros((1, *self._selection.cache.shape[1:]), np.uint8)
+                return reuse.embed(self._preprocessor(blank)).float()[:0]
             return torch.cat(
                 [reuse.embed(self.images(positions)).float() for positions in self.passes()]
             )

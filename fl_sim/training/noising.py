@@ -12,7 +12,8 @@ from fl_sim.basics.errors import InputError
 from fl_sim.models.layers import BATCH_NORMS, layer_names, names_of
 from fl_sim.models.lora import LoraLinear
 from fl_sim.privacy.streams import Stream
-from fl_sim.protocol.plan import Mechanism, TensorSpec
+from fl_sim.protocol.plan import TensorSpec
+from fl_sim.protocol.privacy import Mechanism
 
 _LAYERS = (nn.Linear, LoraLinear, nn.Conv2d, nn.LayerNorm, LayerNorm, LayerScale)
 
@@ -26,8 +27,12 @@ class Noising:
     """Each training image's, numbered from 0."""
     cost: Mechanism
     clip: float
-    batch_size: int
+    stated_units: int
+    """The number of units as the server knows it, which sets the rate and the divisor."""
+    images_per_pass: int
     steps_taken: int = 0
+    non_finite: int = 0
+    """How often an output or a gradient was not finite, and so counted as zero."""
 
     @property
     def multiplier(self) -> float:
@@ -35,7 +40,7 @@ class Noising:
 
     @property
     def expected_units(self) -> float:
-        return self.cost.rate * (int(self.units.max()) + 1)
+        return self.cost.rate * self.stated_units
 
     @property
     def steps_per_epoch(self) -> int:

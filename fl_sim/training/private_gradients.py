@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fl_sim.models.layers import HOOKED
 from fl_sim.models.lora import LoraLinear
 from fl_sim.models.speedups.onednn import OneDnnLinear
+from fl_sim.privacy.gaussian import add_noise
 from fl_sim.training.noising import Noising
 
 _MOST_GRADIENT_NUMBERS = 2**27  # of all the images in one pass
@@ -29,12 +30,12 @@ def private_backward(
     """A function that gives the parameters a batch's noisy gradient."""
 
     def backward(positions: np.ndarray) -> None:
-        sums = clipped_sum(parameters, loss_of, positions, noising)
-        deviation = noising.multiplier * noising.clip
-        for parameter, total in zip(parameters, sums, strict=True):
-            noise = torch.from_numpy((deviation * noising.stream.normal(len(total))).astype("f4"))
-            noisy = (total + noise.to(total.device)) / noising.expected_units
-            parameter.grad = noisy.view_as(parameter)
+        sums = torch.cat(clipped_sum(parameters, loss_of, positions, noising)).cpu().numpy()
+        noised = add_noise(sums, noising.multiplier * noising.clip, noising.clip, noising.stream)
+        mean = torch.from_numpy(noised / noising.expected_units).float().to(parameters[0].device)
+        sizes = [one.numel() for one in parameters]
+        for parameter, gradient in zip(parameters, mean.split(sizes), strict=True):
+            parameter.grad = gradient.view_as(parameter)
 
     with hooked(model):
         yield backward
@@ -68,19 +69,27 @@ def hooked(model: nn.Module) -> Iterator[None]:
 def clipped_sum(
     parameters: list[nn.Parameter], loss_of: MeanLoss, positions: np.ndarray, noising: Noising
 ) -> list[Tensor]:
-    """Flat, for each parameter. A unit's gradient is the mean over its images."""
+    """Sum the units' clipped gradients, flat for each parameter. A unit's is its images' mean.
+
+    It works in float64, where no norm of float32 numbers can underflow to zero or overflow.
+    """
     size = sum(one.numel() for one in parameters)
-    # A drawn batch is as often over its expected size as under.
-    most = max(1, min(2 * noising.batch_size, _MOST_GRADIENT_NUMBERS // size))
-    sums = [one.new_zeros(one.numel()) for one in parameters]
+    most = max(1, min(noising.images_per_pass, _MOST_GRADIENT_NUMBERS // size))
+    device = parameters[0].device
+    if device.type == "mps":  # it has no float64
+        device = torch.device("cpu")
+    sums = [torch.zeros(one.numel(), dtype=torch.float64, device=device) for one in parameters]
     for pack in _whole_units(positions, noising.units, most):
         gradients = _by_unit(parameters, loss_of, pack, noising.units[pack], most)
-        lengths = torch.stack([one.norm(dim=1) for one in gradients]).norm(dim=0)
-        if not lengths.isfinite().all():  # an error would tell the server of that unit
-            gradients = [one.where(lengths.isfinite()[:, None], 0) for one in gradients]
-        scales = (noising.clip / lengths).clamp(max=1).nan_to_num(0)
+        gradients = [one.to(device) for one in gradients]
+        norms = torch.stack([one.double().norm(dim=1) for one in gradients]).norm(dim=0)
+        finite = norms.isfinite()
+        if not finite.all():  # an error would tell the server of that unit
+            noising.non_finite += int((~finite).sum())
+            gradients = [one.where(finite[:, None], 0) for one in gradients]
+        scales = (noising.clip / norms).clamp(max=1).nan_to_num(0)
         for total, one in zip(sums, gradients, strict=True):
-            total.addmv_(one.T, scales)
+            total.addmv_(one.double().T, scales)
     return sums
 
 

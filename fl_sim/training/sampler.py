@@ -23,5 +23,5 @@ def sample_units(noising: Noising, steps: int) -> Iterator[np.ndarray]:
     """Each unit is in each batch by its own chance, with all its images. A batch may be empty."""
     for _ in range(steps):
         noising.count_step()
-        drawn = noising.stream.uniform(noising.units.max() + 1) < noising.cost.rate
+        drawn = noising.stream.uniform(noising.units.max(initial=-1) + 1) < noising.cost.rate
         yield np.flatnonzero(drawn[noising.units])

@@ -12,7 +12,6 @@ import torch
 from torch import nn
 
 from fl_sim.aggregation.closed_form import as_classifiers
-from fl_sim.aggregation.private_ridge import head_noise
 from fl_sim.basics.seeds import derive_rng, derive_seed
 from fl_sim.basics.tensor_files import Tensors
 from fl_sim.data.batches import Preprocessor
@@ -25,8 +24,10 @@ from fl_sim.models.speedups.class_token import use_class_token
 from fl_sim.models.speedups.lean_layers import use_lean_layers
 from fl_sim.models.speedups.onednn import use_onednn
 from fl_sim.models.speedups.replay import Replayer
+from fl_sim.privacy.gaussian import head_noise
 from fl_sim.privacy.streams import Stream
-from fl_sim.protocol.plan import POOL, SERVER, Evaluation, Job, Mechanism, Role, Turn
+from fl_sim.protocol.plan import POOL, SERVER, Evaluation, Job, Role, Turn
+from fl_sim.protocol.privacy import Mechanism
 from fl_sim.protocol.sums import pack_counts
 from fl_sim.training import closed_form
 from fl_sim.training.assembly import (
@@ -128,6 +129,10 @@ class Workbench:
         self._shared_in_place, self._frozen_in_place = shared, True
         self._loaded = shared, private
 
+    def reload(self) -> None:
+        """Undo any training since the last `load`."""
+        self.load(*self._loaded)
+
     def let_go(self) -> None:
         """Of the tensors that were loaded. They map files, which NFS cannot remove meanwhile."""
         self._loaded, self._shared_in_place = ({}, {}), None
@@ -152,17 +157,23 @@ class Workbench:
         """Of one round under `epsilon`."""
         settings = self.job.settings
         if phase.solves:
-            return Mechanism(noise=head_noise(settings), rate=1, steps=1)
+            return Mechanism(noise=head_noise(self.job), rate=1, steps=1)
         steps = math.ceil(units / settings.batch_size)
         return Mechanism(noise=noise, rate=1 / steps, steps=steps * self.method._passes(settings))
 
     def noising(self, client: str, turn: Turn, data: ClientData, secret: bytes) -> Noising:
-        settings, units = (
-            self.job.settings,
-            np.unique(data["train"].patients(), return_inverse=True),
+        settings, images = self.job.settings, data["train"]
+        patients, units = np.unique(images.patients(), return_inverse=True)
+        stated = images.stated.training_units if images.stated else len(patients)
+        return Noising(
+            stream=Stream(secret),
+            units=units,
+            cost=self.cost(self.phases[turn.phase], stated, self.job.noise[client]),
+            clip=settings.clip,
+            stated_units=stated,
+            # A drawn batch is as often over its expected size as under.
+            images_per_pass=1 if images.is_isolated else 2 * settings.batch_size,
         )
-        cost = self.cost(self.phases[turn.phase], len(units[0]), self.job.noise[client])
-        return Noising(Stream(secret), units[1], cost, settings.clip, settings.batch_size)
 
     def train(self, client: str, turn: Turn, data: ClientData, secret: bytes = b"") -> Trainer:
         """Under `epsilon`, the noise comes from `secret`. Without one, there is none."""
@@ -249,39 +260,40 @@ class Workbench:
                     raise
                 log.warning("%s.", str(error).partition(", but")[0])
             self.repeatable = False
-            self.load(*self._loaded)
+            self.reload()
         return attempt()
 
     def evaluate(
         self, client: str, turn: Turn, data: ClientData
     ) -> tuple[Evaluation, dict[str, np.ndarray]]:
-        """The scores, and by split the logits."""
+        """Return the scores, and by split the logits."""
         phase = self.phases[turn.phase]
         warning = self.method._doubt(self.model)
+        logits = self.predict(client, turn, data)
+        observed = {}
+        if phase.observe and turn.final and "test" in logits:
+            with torch.no_grad():
+                observed = phase.observe(client, self.feed(data, "test"))
+        fields = dict(self.score(turn, data, logits)) | {"observed": observed, "warning": warning}
+        return Evaluation.model_validate(fields), logits
+
+    def predict(self, client: str, turn: Turn, data: ClientData) -> dict[str, np.ndarray]:
+        """Compute the logits of the validation and the test images, where there are any."""
         self.personalize(client, turn, data)
-        feeds = {
-            split: self.feed(data, split) for split in ("val", "test") if len(data.get(split, ()))
-        }
+        reuse = partial(self._reuse, client, self.phases[turn.phase])
+        splits = [split for split in ("val", "test") if len(data.get(split, ()))]
         with torch.no_grad():
-            logits = {
-                split: self._logits(feed, self._reuse(client, phase))
-                for split, feed in feeds.items()
-            }
-            observes = turn.final and "test" in feeds
-            observed = phase.observe(client, feeds["test"]) if phase.observe and observes else {}
-        scores = {
-            split: feed.objective.score(logits[split], feed.targets)
-            for split, feed in feeds.items()
-        }
-        sums = {
-            split: pack_counts(
-                feed.objective.sums(logits[split], feed.targets, data[split].patients())
-            )
-            for split, feed in feeds.items()
-            if feed.objective.sum_shapes(len(self.job.classes)) and self._sums_travel(split, turn)
-        }
-        evaluation = Evaluation(**scores, observed=observed, warning=warning, sums=sums)
-        return evaluation, logits
+            return {split: self._logits(self.feed(data, split), reuse()) for split in splits}
+
+    def score(self, turn: Turn, data: ClientData, logits: dict[str, np.ndarray]) -> Evaluation:
+        scores, sums = {}, {}
+        for split, own in logits.items():
+            feed = self.feed(data, split)
+            scores[split] = feed.objective.score(own, feed.targets)
+            if feed.objective.sum_shapes(len(self.job.classes)) and self._sums_travel(split, turn):
+                tables = feed.objective.sums(own, feed.targets, data[split].patients())
+                sums[split] = pack_counts(tables)
+        return Evaluation(val=scores.get("val"), test=scores.get("test"), sums=sums)
 
     def _sums_travel(self, split: str, turn: Turn) -> bool:
         if split == "test":

@@ -1,5 +1,7 @@
 """The train, validation and test split inside one client."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from fl_sim.basics.seeds import derive_rng, derive_seed
@@ -21,7 +23,18 @@ def stratified(labels: np.ndarray, count: int, rng: np.random.Generator) -> np.n
 def lots(samples: Samples, indices: np.ndarray, seed: int, purpose: str) -> np.ndarray:
     """For each image, a number from 0 to 1 that depends on its own unit, and on no other."""
     keys = samples.digests if samples.groups is None else samples.groups
-    return np.array([derive_seed(seed, purpose, key) / 2**63 for key in keys[indices].tolist()])
+    return hashed_positions(keys[indices].tolist(), seed, purpose)
+
+
+def hashed_positions(keys: Sequence[str | int], seed: int, purpose: str) -> np.ndarray:
+    """Give each key a number from 0 to 1 that depends on no other key."""
+    return np.array([derive_seed(seed, purpose, key) / 2**63 for key in keys])
+
+
+def hash_split(keys: Sequence[str | int], seed: int, test: float, val: float) -> np.ndarray:
+    """Put each key in the test, validation or training split, by a keyed hash of that key alone."""
+    position = hashed_positions(keys, seed, "hold out")
+    return np.select([position < test, 1 - position < val], [TEST, VAL], TRAIN)
 
 
 def set_aside(

@@ -1,0 +1,181 @@
+"""A site's images as they were listed when it started, each with its label and its split.
+
+Runs under a privacy limit read only this list. Reading a table or a folder anew could fail, or
+change its meaning, because of one patient's row.
+"""
+
+import hashlib
+import zipfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fl_sim.basics.errors import InputError, listing
+from fl_sim.basics.names import name_key
+from fl_sim.basics.seeds import digest
+from fl_sim.data.cache import ImageCache, cached
+from fl_sim.data.greys import UnreadableImageError
+from fl_sim.data.image_files import Decoding, Outcome, decode_all
+from fl_sim.data.labels import whole
+from fl_sim.data.listing import ImageFile, Listing, Source
+from fl_sim.data.partitions.holdout import hash_split
+from fl_sim.data.partitions.samples import SPLIT_NAMES, UNDECIDED
+from fl_sim.data.selections import label_codes
+from fl_sim.data.sources import listed_files, open_images
+from fl_sim.data.walking import files_at
+from fl_sim.protocol.privacy import Unit
+from fl_sim.protocol.record import Record
+from fl_sim.settings.fields import Settings
+
+_ARRAYS_AT_ONCE = 256
+
+
+class Entry(Record):
+    name: str
+    location: tuple[str, str] | int
+    """Where its file is, or else its position in an array."""
+    labels: tuple[int, ...]
+    group: str
+    split: int
+
+
+class Inventory(Record):
+    classes: tuple[str, ...]
+    unit: Unit
+    entries: tuple[Entry, ...]
+    arrays: str = ""
+    """Identifies the version of the data, if it holds arrays and not files."""
+
+    def sizes(self) -> dict[str, int]:
+        """Count each split's units exactly."""
+        units = {(one.split, one.group or one.name) for one in self.entries}
+        splits = [split for split, _ in units]
+        return {name: splits.count(code) for code, name in enumerate(SPLIT_NAMES)}
+
+
+def take_inventory(
+    images: ImageCache,
+    settings: Settings,
+    classes: tuple[str, ...],
+    seed: int,
+    shares: tuple[float, float],
+) -> Inventory:
+    """List the images that have one of `classes`. `shares` are those of test and validation."""
+    labels = _labels(images, classes)
+    rows = [row for row, own in enumerate(labels) if own or settings.is_multi_label]
+    entries = listed_files(settings.data, settings)
+    files = {file.name: file for file in entries.files} if entries else {}
+    groups = images.columns.get("group")
+
+    def key(row: int) -> str | int:
+        if groups:
+            return _canonical(groups[row])
+        return _file_hash(files[images.describe(row)]) if files else int(images.digests[row])
+
+    splits = hash_split([key(row) for row in rows], seed, *shares)
+    return Inventory(
+        classes=classes,
+        unit="patient" if groups else "image",
+        arrays="" if files else images.folder.name,
+        entries=tuple(
+            Entry(
+                name=images.describe(row),
+                location=files[images.describe(row)].location if files else row,
+                labels=labels[row],
+                group=groups[row] if groups else "",
+                split=split,
+            )
+            for row, split in zip(rows, splits.tolist(), strict=True)
+        ),
+    )
+
+
+def _labels(images: ImageCache, classes: tuple[str, ...]) -> list[tuple[int, ...]]:
+    """Give each image those of its labels that are among the classes."""
+    codes = label_codes(classes, tuple(images.classes))
+    own = (
+        images.labels[:, None] if images.findings is None else map(np.flatnonzero, images.findings)
+    )
+    return [tuple(code for code in codes[one].tolist() if code >= 0) for one in own]
+
+
+def _canonical(group: str) -> str:
+    """Spell an id so that its patient stays in place when a spreadsheet turns 007 into 7."""
+    plain = name_key(whole(group))
+    return plain.lstrip("0") if plain.isdecimal() else plain
+
+
+def _file_hash(file: ImageFile) -> str:
+    try:
+        with file.open() as opened:
+            return hashlib.sha256(opened.read()).hexdigest()
+    except (OSError, zipfile.BadZipFile) as error:
+        raise InputError(f"cannot read {file.name}: {error}.") from error
+
+
+def decoded(inventory: Inventory, settings: Settings, side: int) -> ImageCache:
+    """Cache the images that can be read, and after them a blank one that is in no split."""
+    if not (inventory.arrays or Path(settings.data).exists()):
+        raise InputError(f"the data {settings.data} does not exist.")
+    decoding = Decoding.of(settings, side)
+    on_disk = [one for one in inventory.entries if isinstance(one.location, tuple)]
+    locations = [one.location for one in on_disk if isinstance(one.location, tuple)]
+    files = files_at(locations, [one.name for one in on_disk])
+
+    def chunks(result: Listing) -> Iterator[np.ndarray]:
+        outcomes: list[Outcome] = []
+        if inventory.arrays:
+            pixels = _arrays(inventory, decoding, settings)
+        else:
+            pixels = decode_all(files, decoding, outcomes)
+        for chunk in pixels:
+            yield chunk
+        yield np.zeros((1, *chunk.shape[1:]), np.uint8)
+        failed = {
+            at: one for at, one in enumerate(outcomes) if isinstance(one, UnreadableImageError)
+        }
+        kept = [one for at, one in enumerate(inventory.entries) if at not in failed]
+        notes = _about_unreadable([f"{files[at].name} ({why})" for at, why in failed.items()])
+        vars(result).update(vars(replace(_listing(inventory, kept, settings), notes=notes)))
+
+    def read() -> tuple[Listing, Iterator[np.ndarray]]:
+        result = _listing(inventory, inventory.entries, settings)
+        return result, chunks(result)
+
+    stamp = digest(inventory.model_dump_json(), [file.stamp for file in files])
+    identity = "inventory", settings.data, decoding.key
+    return cached(Source(stamp, read), identity, settings.cache_folder)
+
+
+def _arrays(inventory: Inventory, decoding: Decoding, settings: Settings) -> Iterator[np.ndarray]:
+    images = open_images(settings.data, decoding, settings)
+    if images.folder.name != inventory.arrays:
+        raise InputError(f"{settings.data} has changed since the site started. Start it again.")
+    rows = np.array([one.location for one in inventory.entries])
+    for start in range(0, len(rows), _ARRAYS_AT_ONCE):
+        yield images.pixels[rows[start : start + _ARRAYS_AT_ONCE]]
+
+
+def _listing(inventory: Inventory, entries: Sequence[Entry], settings: Settings) -> Listing:
+    blank = Entry(name="", location=0, labels=(0,), group="", split=UNDECIDED)
+    rows, classes = [*entries, blank], list(inventory.classes)
+    splits = np.array([one.split for one in rows])
+    if settings.is_multi_label:
+        findings = np.zeros((len(rows), len(classes)), bool)
+        for at, one in enumerate(rows):
+            findings[at, list(one.labels)] = True
+        result = Listing.of_findings(classes, findings, splits)
+    else:
+        result = Listing(classes, np.array([one.labels[0] for one in rows]), splits)
+    result.columns["path"] = [one.name for one in rows]
+    if inventory.unit == "patient":
+        result.columns["group"] = [one.group for one in rows]
+    return result
+
+
+def _about_unreadable(files: list[str]) -> list[str]:
+    if not files:
+        return []
+    return [f"{len(files):,} images cannot be read, and contribute nothing: {listing(files)}."]

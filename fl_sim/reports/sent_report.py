@@ -1,0 +1,137 @@
+"""sent.html: all that has left a real site, for its privacy officer. It names no patient."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from fl_sim.basics.errors import listing, plural
+from fl_sim.client import provenance
+from fl_sim.client.history import SentEntry, sent_entries
+from fl_sim.client.site_state import SiteState
+from fl_sim.client.spending import describe_spending
+from fl_sim.privacy.ledger import Account
+from fl_sim.privacy.masks import CHECK
+from fl_sim.reports.page import Part, Prose, write_page
+from fl_sim.reports.table_formats import Table
+from fl_sim.settings.layers import shown
+
+SENT_PAGE = "sent.html"
+_EXACT, _NOISED, _PUBLIC = "exact", "noised", "tells nothing of the images"
+_NEVER_SENT = (
+    "No image, file name, patient's id or single prediction is ever part of a message. Exact "
+    "figures and weights without noise can reveal images all the same. The server also sees when "
+    "the site is connected, and how long it takes to reply."
+)
+
+
+def write_sent_report(state: SiteState) -> Path:
+    entries, accounts = sent_entries(state), state.read_ledger().runs
+    policy = shown(state.read_policy().as_written()) or "none"
+    runs: dict[str, list[SentEntry]] = {}
+    for entry in entries:
+        runs.setdefault(entry.run, []).append(entry)
+    parts: list[Part] = [
+        Prose("Privacy", {"Now": [f"policy: {policy}", *describe_spending(state)]}),
+        _runs(runs, accounts),
+        _contents(runs),
+        _sizes(entries),
+        _errors(entries),
+    ]
+    count = f"{len(entries):,} {plural('message', len(entries))}"
+    when = f", from {_time(entries[0])} to {_time(entries[-1])}" if entries else ""
+    lead = [f"This site has sent {count}{when}. sent.jsonl has each of them.", _NEVER_SENT]
+    title = f"What has left the site {state.read_about()['name']}"
+    warnings = list(filter(None, [provenance.warning(state)]))
+    write_page(state.path / SENT_PAGE, title, lead, parts, warnings)
+    return state.path / SENT_PAGE
+
+
+def _time(entry: SentEntry) -> str:
+    return entry.time.replace("T", " ").replace("+00:00", " UTC")
+
+
+def _runs(runs: dict[str, list[SentEntry]], accounts: dict[str, Account]) -> Table:
+    rows = []
+    for run, entries in runs.items():
+        if run:
+            account = accounts.get(run)
+            cost = f"{account.epsilon:.3g}" if account else "no guarantee"
+            if not (account or any(one.tensors or one.has_exact_scores for one in entries)):
+                cost = "0"
+            methods = listing(dict.fromkeys(one.method for one in entries if one.method))
+            rows.append([run[:8], methods, _time(entries[0]), _time(entries[-1]), cost])
+    note = "A run's ε covers what the next table marks as noised, and nothing that it marks exact."
+    return Table("Runs", ["Run", "Method", "First reply", "Last reply", "ε"], rows, [note])
+
+
+def _contents(runs: dict[str, list[SentEntry]]) -> Table:
+    rows = []
+    for run, entries in runs.items():
+        counts = Counter(item for entry in entries for item in _items(entry))
+        rows += [[run[:8] or "before a run", *item, f"{n:,}"] for item, n in counts.items()]
+    note = "A reply that was asked for again is counted again here, though it was charged once."
+    return Table("What was sent", ["Run", "What", "Protection", "Times"], rows, [note])
+
+
+def _items(entry: SentEntry) -> Iterator[tuple[str, str]]:
+    """List what one reply held, each with how it was protected."""
+    survey, evaluation = (entry.report.get(key) or {} for key in ("survey", "evaluation"))
+    if "classes" in survey:
+        yield f"class names: {listing(survey['classes'], most=30)}", "treated as public"
+    if "image_size" in survey:
+        yield "an image size", _PUBLIC if entry.is_limited else _EXACT
+    if "holding" in survey:
+        yield "numbers of images by split, and a hash of the images", _EXACT
+    if "grey_span" in survey:
+        yield "the images' range of grey levels", _EXACT
+    if "sizes" in survey:
+        yield "numbers of units by split", _NOISED
+    if survey.keys() & {"layout", "limit", "epsilon_left"}:
+        yield "hashes of the model, and any terms of the site's limit", _PUBLIC
+    if "offer" in survey:
+        yield "a public key for secure aggregation", _PUBLIC
+    if entry.tensors:
+        shapes = [one["shape"] for name, one in entry.tensors.items() if name != CHECK]
+        protection = _NOISED if entry.charged else _EXACT
+        if CHECK in entry.tensors:
+            protection += ", and masked"
+        yield f"weights or statistics: {sum(map(math.prod, shapes)):,} numbers", protection
+    if "loss" in entry.report:
+        yield "the training loss", _EXACT
+    if "peak_memory" in entry.report:
+        yield "the peak memory of training", _EXACT
+    for split, name in (("val", "validation"), ("test", "test")):
+        if split in evaluation:
+            yield f"{name} scores", _EXACT
+        if split in evaluation.get("sums", {}):
+            yield f"a confusion matrix and histograms of the {name} images", _EXACT
+        if split in evaluation.get("noised", {}):
+            yield f"counts of the {name} results", _NOISED
+    if "error" in entry.report:
+        yield "a refusal or an error", "its words are below"
+
+
+def _sizes(entries: list[SentEntry]) -> Table:
+    rows: dict[tuple[str, ...], list[str]] = {}
+    for entry in entries:
+        survey = entry.report.get("survey") or {}
+        if "sizes" in survey:
+            sizes = survey["sizes"]
+            counts = [sizes[split] for split in ("train", "val", "test")]
+            how = f"noised by about {sizes['noise']:.0f}"
+        elif "holding" in survey:
+            counts = [survey["holding"].get(f"n_{split}", 0) for split in ("train", "val", "test")]
+            how = _EXACT
+        else:
+            continue
+        cells = (*(f"{count:,}" for count in counts), how)
+        rows.setdefault(cells, [_time(entry), *cells])
+    header = ["First sent", "Training", "Validation", "Test", "Protection"]
+    return Table("Sizes that were sent", header, list(rows.values()))
+
+
+def _errors(entries: list[SentEntry]) -> Table:
+    texts = Counter(entry.report["error"] for entry in entries if "error" in entry.report)
+    rows = [[text, f"{count:,}"] for text, count in texts.items()]
+    return Table("Refusals and errors, as the server got them", ["Text", "Times"], rows)

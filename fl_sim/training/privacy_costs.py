@@ -1,0 +1,55 @@
+"""The mechanisms that a whole run will use. The server plans with them, and a site checks them."""
+
+import math
+from collections import Counter
+from itertools import accumulate
+
+from fl_sim.privacy.accounting import merged
+from fl_sim.privacy.gaussian import release_noise
+from fl_sim.protocol.privacy import Costs, Limit, Mechanism
+from fl_sim.training.workbench import Workbench
+
+
+def rounds_trained(bench: Workbench, parties: list[str]) -> dict[str, tuple[int, ...]]:
+    """Count, for each party and phase, the rounds in which the seed has it train."""
+    job, first, by_phase = bench.job, 1, []
+    is_sampled = job.settings.scope == "federated" and job.clients_per_round < len(job.clients)
+    for phase in bench.phases.values():
+        if is_sampled and not phase.everyone:
+            rounds = range(first, first + phase.rounds)
+            by_phase.append(Counter(name for number in rounds for name in job.sample(number)))
+        else:
+            by_phase.append(Counter(dict.fromkeys(parties, phase.rounds)))
+        first += phase.rounds
+    return {name: tuple(counts[name] for counts in by_phase) for name in parties}
+
+
+def training_costs(
+    bench: Workbench, rounds: tuple[int, ...], units: int, noise: float
+) -> tuple[Mechanism, ...]:
+    """`rounds` has the party's number for each phase, and `noise` is that of its gradients."""
+    mechanisms = []
+    for phase, count in zip(bench.phases.values(), rounds, strict=True):
+        if count:
+            one = bench.cost(phase, units, noise)
+            mechanisms.append(one.model_copy(update={"steps": one.steps * count}))
+    return merged(mechanisms)
+
+
+def score_costs(bench: Workbench, limit: Limit) -> Costs:
+    """The test scores spend the run's epsilon once, and the validation scores share it."""
+    if limit.exact_scores:
+        return {}
+    noise = release_noise(bench.job)
+    costs: Costs = {"test": (Mechanism(noise=noise, rate=1, steps=1),)}
+    if limit.val_fraction:
+        steps = _evaluations(bench) if bench.job.settings.patience else 1
+        costs["val"] = (Mechanism(noise=noise * math.sqrt(steps), rate=1, steps=steps),)
+    return costs
+
+
+def _evaluations(bench: Workbench) -> int:
+    """Count every `eval-every`th round, and each phase's last."""
+    every = bench.job.settings.eval_every
+    ends = list(accumulate(phase.rounds for phase in bench.phases.values()))
+    return ends[-1] // every + sum(end % every != 0 for end in ends)

@@ -1,0 +1,292 @@
+"""Whatever an operator sends, one more patient changes only the sums that get noise."""
+
+import hashlib
+import json
+import shutil
+import typing
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hostile import Operator, phases, weights_for, write_site
+from PIL import Image
+from samples import picture
+
+from fl_sim.client import gate
+from fl_sim.client.policy import read_policy
+from fl_sim.data.batches import augment
+from fl_sim.data.partitions.holdout import hash_split
+from fl_sim.data.partitions.samples import SPLIT_NAMES
+from fl_sim.privacy.gaussian import add_noise
+from fl_sim.privacy.keys import Keyring
+from fl_sim.privacy.streams import Stream
+from fl_sim.protocol.messages import Report, Survey
+from fl_sim.protocol.plan import Evaluation, Holding
+from fl_sim.protocol.privacy import NoisedSizes
+from fl_sim.protocol.record import Record
+
+POLICY = {"epsilon": 10**6}
+NOISE_IN = ("aggregation.private_ridge", "training.private_gradients", "objectives.bounded_tallies")
+METHODS = [
+    {"method": "closed-form"},
+    {"method": "closed-form", "scope": "alone"},
+    {"method": "closed-form", "secure_aggregation": True},
+    {"method": "linear-probe"},
+    {"method": "fedavg", "secure_aggregation": True},
+    {"method": "fedrep"},
+    {"method": "lora", "head_init": "closed-form"},
+    {"method": "fedperfix", "method_args": {"hidden": 2}},
+]
+SETTINGS = {
+    "rounds": [1, 2],
+    "clip": [1e-4, 1, 1e4],
+    "lr": [1e-3, 1, 1e30],
+    "bit_depth": [8, 16],
+    "image_size": [8, 16],
+    "test_fraction": [0.01, 0.25, 0.8],
+    "patience": [None, 1],
+    "select_by": ["accuracy", "auc", "balanced-accuracy"],
+    "augment": ["none", "crop-flip"],
+    "precision": ["fp32", "bf16"],
+    "keep_splits": [False, True],
+    "seed": [0, 1],
+}
+ODD_SETTINGS = [
+    {"subset": 0.5},
+    {"min_samples": 14},
+    {"classes": ("ill", "rare")},
+    {"task": "multi-label"},
+    {"batch_size": 2},
+]
+PATIENTS = ["plain", "damaged", "damaged later", "16 bits", "huge", "unknown label"]
+
+
+class Coupling:
+    """The second site's noise is whatever gives it the first site's noised sums.
+
+    Differential privacy rests on two things: that noise differs little, and all else is the same.
+    """
+
+    def __init__(self, monkeypatch):
+        self.draws, self.shifts, self.follows = [], [], False
+        for module in NOISE_IN:
+            monkeypatch.setattr(f"fl_sim.{module}.add_noise", self.add_noise)
+        monkeypatch.setattr("fl_sim.training.trainer.sample_units", self.sample_units)
+        monkeypatch.setattr("fl_sim.client.budget.sizes_source", lambda *_: "as they were stored")
+        for module in ("privacy.masks", "client.budget"):
+            monkeypatch.setattr(f"fl_sim.{module}.os", SimpleNamespace(urandom=bytes))
+        monkeypatch.setattr(
+            "fl_sim.training.feed.augment",
+            lambda pixels, kind, _: augment(pixels, kind, np.random.default_rng(0)),
+        )
+
+    def add_noise(self, values, deviation, sensitivity, _):
+        if not self.follows:
+            stream = Stream(len(self.draws).to_bytes(32))
+            self.draws.append((values, add_noise(values, deviation, sensitivity, stream)))
+            return self.draws[-1][1]
+        theirs, noised = self.draws.pop(0)
+        self.shifts.append((values - theirs, deviation))
+        return noised
+
+    def sample_units(self, noising, steps):
+        """The added unit comes last, so every other is drawn as it is on the first site."""
+        for _ in range(steps):
+            noising.count_step()
+            chances = np.random.default_rng(noising.steps_taken).random(100)
+            yield np.flatnonzero(chances[noising.units] < noising.cost.rate)
+
+
+def add_patient(operator, manifest, split, kind, grouped):
+    """Write a manifest with one more patient, who falls in the wanted split."""
+    seed, folder = operator.state.keyring("a").split_seed(), manifest.parent
+    label = "rare" if kind == "unknown label" else "ill"
+    for attempt in range(200):
+        names = [f"zz{view}.png" for view in range(3 if grouped else 1)]
+        for view, name in enumerate(names):
+            pixels = picture(view % 2, np.random.default_rng([attempt, view]))
+            image = Image.fromarray(pixels)
+            if kind == "16 bits":
+                image = Image.fromarray(pixels[..., 0].astype(np.uint16) * 257)
+            (image.resize((300, 40)) if kind == "huge" else image).save(folder / name)
+        key = (
+            f"zz{attempt}" if grouped else hashlib.sha256((folder / name).read_bytes()).hexdigest()
+        )
+        if SPLIT_NAMES[hash_split([key], seed, 0.25, 0.15)[0]] == split:
+            break
+    rows = [f"{name},{label}" + (f",{key}" if grouped else "") for name in names]
+    (folder / "more.csv").write_text(manifest.read_text() + "\n".join(rows) + "\n")
+    return folder / "more.csv", folder / names[0]
+
+
+def neighbours(split, kind, grouped, patients):
+    manifest = write_site("scans", patients, grouped)
+    first = Operator(manifest, "first", **POLICY, classes=["ill", "well"])
+    Path("first/keys/split.key").write_bytes(bytes(32))
+    peers = {name: Keyring(Path(name), name) for name in "bc"}
+    first.state.keyring("a").pin({name: one.fingerprint for name, one in peers.items()}, False)
+    first.join(epsilon=20)
+    shutil.copytree("first", "second")
+    more, file = add_patient(first, manifest, split, kind, grouped)
+    if kind == "damaged":
+        file.write_bytes(file.read_bytes()[:40])
+    second = Operator(more, "second", **POLICY, classes=["ill", "well"])
+    second.ask("describe", second.draft())  # so that it has listed its images
+    if kind == "damaged later":
+        file.write_bytes(b"no image")
+    return first, second, peers
+
+
+def charged(operator):
+    """Add up 1/σ² over each split's steps, by the ledger."""
+    totals = Counter()
+    for account in operator.state.read_ledger().runs.values():
+        for split, mechanisms in account.used.items():
+            totals[split] += sum(one.steps / one.noise**2 for one in mechanisms)
+    return totals
+
+
+def random_run(rng, method):
+    given = {key: options[rng.integers(len(options))] for key, options in SETTINGS.items()}
+    if rng.random() < 0.3:
+        given |= ODD_SETTINGS[rng.integers(len(ODD_SETTINGS))]
+    sites = ("a", "b", "c") if method.get("secure_aggregation") else ("a",)
+    return given | method | {"sites": sites, "epsilon": 20}
+
+
+def random_tasks(rng, job):
+    rounds = [name for name, phase in phases(job).items() for _ in range(phase.rounds)]
+    kinds = rng.choice(["train", "evaluate", "reserve", "finish"], 5, p=[0.45, 0.4, 0.05, 0.1])
+    for kind in ["train", *kinds.tolist(), "evaluate"]:
+        number = int(rng.integers(len(rounds))) + 1
+        scale = rng.choice([0, 0.1, 1, 30, 1e19, np.nan], p=[0.1, 0.3, 0.2, 0.2, 0.15, 0.05])
+        phase = rounds[number - 1]
+        yield {
+            "kind": kind,
+            "weights": weights_for(job, phase, scale, int(rng.integers(2))),
+            "number": number if rng.random() < 0.95 else 999,
+            "phase": phase,
+            "final": bool(rng.random() < 0.7),
+        }
+
+
+def compare_sites(split, kind, grouped, patients, methods, seed, monkeypatch):
+    coupling, rng = Coupling(monkeypatch), np.random.default_rng(seed)
+    first, second, peers = neighbours(split, kind, grouped, patients)
+    seen = Counter()
+
+    def ask_both(job, **task):
+        before = charged(second)
+        coupling.follows, coupling.shifts = False, []
+        report, upload = first.ask(job=job, **task)
+        coupling.follows = True
+        other_report, other_upload = second.ask(job=job, **task)
+        assert (other_report, coupling.draws) == (report, [])
+        assert {k: v.tobytes() for k, v in other_upload.items()} == {
+            k: v.tobytes() for k, v in upload.items()
+        }
+        shares = len(job.clients) if task.get("phase") == "closed-form" else 1
+        paid = (charged(second) - before)[split] * (shares if task["kind"] == "train" else 1)
+        moved = sum(np.sum((shift / deviation) ** 2) for shift, deviation in coupling.shifts)
+        # A score that the run cannot pay for is noised too, and then never sent.
+        if upload or split in (report["evaluation"] or {}).get("noised", ()):
+            assert moved <= paid * (1 + 1e-6) + 1e-12
+            seen["moved"] += moved > 0
+        for shift, _ in coupling.shifts if task["kind"] == "train" else ():
+            bound = 2**0.5 if task["phase"] == "closed-form" else job.settings.clip
+            assert np.linalg.norm(shift) <= bound * (1 + 1e-6)
+        seen["failed" if report["error"] else "uploaded" if upload else "answered"] += 1
+        return report
+
+    for method in methods:
+        draft = first.draft(**random_run(rng, method))
+        ask_both(draft, kind="describe")
+        job = first.begun(draft, ask_both(draft, kind="join"), noise=2)
+        offers = {name: keys.offer(job, Path(name, job.run_id)) for name, keys in peers.items()}
+        for site in (first, second):  # a run's key for its masks is one of the secrets
+            site.state.run(job.run_id).mkdir(parents=True)
+            (site.state.run(job.run_id) / "exchange.key").write_bytes(bytes(32))
+        for task in random_tasks(rng, job):
+            ask_both(job, offers=offers, **task)
+    return seen
+
+
+@pytest.mark.parametrize("split", SPLIT_NAMES)
+def test_one_more_patient_changes_nothing_but_noised_sums_and_those_within_their_charge(
+    split, monkeypatch
+):
+    seen = compare_sites(split, "plain", True, 9, METHODS, SPLIT_NAMES.index(split), monkeypatch)
+    assert min(seen[outcome] for outcome in ("moved", "uploaded", "answered", "failed")) >= 3
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("split", SPLIT_NAMES)
+@pytest.mark.parametrize("kind", PATIENTS)
+def test_nor_does_an_odd_or_unreadable_one_even_in_a_split_that_is_otherwise_empty(
+    split, kind, monkeypatch
+):
+    seed = 3 * PATIENTS.index(kind) + SPLIT_NAMES.index(split)
+    methods = [METHODS[(seed + 3 * step) % len(METHODS)] for step in range(4)]
+    grouped, patients = seed % 2 == 0, (2, 9)[seed // 2 % 2]
+    seen = compare_sites(split, kind, grouped, patients, methods, 10 + seed, monkeypatch)
+    assert seen["uploaded"] and seen["answered"]
+
+
+def test_a_network_that_fails_on_any_image_fails_whether_or_not_a_patient_is_drawn(monkeypatch):
+    def fail(*_):
+        raise RuntimeError("shapes cannot be multiplied")
+
+    operator = Operator(write_site("scans"), epsilon=8)
+    job = operator.join(method="fedavg")
+    for file in Path("scans").glob("*.png"):
+        file.write_bytes(b"no image")
+    monkeypatch.setattr("fl_sim.training.feed.Feed.images", fail)
+    for kind in ("train", "evaluate"):
+        assert operator.ask(kind, job, weights_for(job))[0]["error"] == gate.FIXED_ERROR
+
+
+def records_in(annotation):
+    if isinstance(annotation, type) and issubclass(annotation, Record):
+        yield annotation
+    for argument in typing.get_args(annotation):
+        yield from records_in(argument)
+
+
+def fields_without_a_rule(record):
+    for name, field in record.model_fields.items():
+        rule = gate.RULES.get(record, {}).get(name)
+        if rule is None:
+            yield f"{record.__name__}.{name}"
+        elif rule is not gate.Rule.WITHHELD:
+            for inner in records_in(field.annotation):
+                yield from fields_without_a_rule(inner)
+
+
+def test_every_field_of_a_reply_has_a_rule_in_the_gate():
+    assert list(fields_without_a_rule(Report)) == []
+    assert all(rules.keys() == kind.model_fields.keys() for kind, rules in gate.RULES.items())
+
+
+def test_a_field_without_a_rule_is_found_by_that_test_and_is_withheld(monkeypatch):
+    monkeypatch.delitem(gate.RULES[Survey], "layout")
+    assert list(fields_without_a_rule(Report)) == ["Survey.layout"]
+    report = Report(client="a", survey=Survey(layout="secret", code="public"))
+    sent, _ = gate.outgoing(report, {}, read_policy(POLICY), [])
+    assert (sent.survey.layout, sent.survey.code) == ("", "public")
+
+
+def test_the_gate_withholds_what_is_exact_and_what_is_noised_but_was_not_charged():
+    sizes, tensors = NoisedSizes(train=9, val=2, test=3, noise=6), {"w": np.ones(1)}
+    survey = Survey(holding=Holding(n_train=7), images="hash", grey_span=3, sizes=sizes)
+    evaluation = Evaluation(test={"accuracy": 50, "loss": 1}, warning="odd", observed={"x": [1]})
+    report = Report(client="a", loss=1, peak_memory=9, survey=survey, evaluation=evaluation)
+
+    def leaving(charges, **policy):
+        sent, upload = gate.outgoing(report, tensors, read_policy(POLICY | policy), charges)
+        return json.loads(sent.model_dump_json(exclude_defaults=True)), list(upload)
+
+    assert leaving([]) == ({"client": "a", "survey": {}, "evaluation": {}}, [])
+    assert leaving(["id"])[0]["survey"] == {"sizes": sizes.model_dump(exclude={"unpaid"})}
+    assert set(leaving([], exact_scores=True)[0]["evaluation"]) == {"test", "warning"}

@@ -1,0 +1,232 @@
+"""Scores from a site with a privacy limit: bounded, noised, marked, and with honest intervals."""
+
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hostile import write_site
+from samples import command, metrics, page_text, write_domains
+from scipy import stats
+from sklearn import metrics as sklearn
+
+from fl_sim.clinical import noised, scores
+from fl_sim.clinical.evidence import Sums
+from fl_sim.clinical.noised import NoisedSums
+from fl_sim.objectives import tallies
+from fl_sim.objectives.bounded_tallies import Layout
+from fl_sim.privacy.streams import Stream, simulated_secret
+
+NAMES = ("answers", "confusion", "ranks")
+LAYOUTS = [Layout(2, False), Layout(5, False), Layout(3, True)]
+RUN = {"method": "closed-form", "epsilon": 8, "image_size": 8, "min_samples": 1}
+
+
+def draw(rng, layout, patients, most_images=1, skill=1.5):
+    """Draw logits, labels and patients. A patient's images have one label, and fare alike."""
+    owners = np.repeat(np.arange(patients), rng.integers(1, most_images + 1, patients))
+    if layout.multi_label:
+        labels = (rng.random((patients, layout.classes)) < 0.3).astype(float)
+        signal = labels - 0.5
+    else:
+        labels = rng.integers(layout.classes, size=patients)
+        signal = np.eye(layout.classes)[labels]
+    logits = (skill * signal + rng.normal(0, 0.9, signal.shape))[owners]
+    return logits + rng.normal(0, 0.4, logits.shape), labels[owners], owners
+
+
+def released(layout, case, noise, seed=0):
+    sent = layout.noised(layout.tally(*case), NAMES, noise, Stream(simulated_secret(seed)))
+    return NoisedSums.received(sent, layout)
+
+
+def truth(layout, logits, labels):
+    if layout.multi_label:
+        called = logits >= 0
+        recalls = [
+            sklearn.balanced_accuracy_score(*pair) for pair in zip(labels.T, called.T, strict=True)
+        ]
+        balanced, area = np.mean(recalls), sklearn.roc_auc_score(labels, logits)
+        has, found = labels[:, 1] > 0, called[:, 1]
+    else:
+        called, odds = logits.argmax(1), np.exp(tallies.log_probabilities(logits))
+        balanced = sklearn.balanced_accuracy_score(labels, called)
+        area = sklearn.roc_auc_score(np.eye(layout.classes)[labels], odds)
+        has, found = labels == 1, called == 1
+    shares = [np.mean(called == labels), balanced, area, found[has].mean(), 1 - found[~has].mean()]
+    return 100 * np.array(shares)
+
+
+def estimates(sums):
+    rates = scores.by_class(sums)[1]
+    return [
+        *(one(sums) for one in scores.HEADLINES.values()),
+        rates["sensitivity"],
+        rates["specificity"],
+    ]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_no_patient_moves_the_tables_by_more_than_their_noise_allows(layout):
+    logits, labels, owners = draw(np.random.default_rng(0), layout, 30, most_images=6)
+    whole, moves = layout.tally(logits, labels, owners), []
+    for patient in range(30):
+        rest = layout.tally(*(one[owners != patient] for one in (logits, labels, owners)))
+        shifts = [(whole[name] - rest[name]) / layout.deviation(name, 1, 3) for name in NAMES]
+        moves.append(math.sqrt(sum(np.sum(shift**2) for shift in shifts)))
+    assert max(moves) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_with_next_to_no_noise_the_scores_are_scikit_learns_and_the_interval_is_wilsons(layout):
+    logits, labels, _ = case = draw(np.random.default_rng(1), layout, 400)
+    found, expected = estimates(released(layout, case, 0.001)), truth(layout, logits, labels)
+    for at, (estimate, value) in enumerate(zip(found, expected, strict=True)):
+        assert estimate.value == pytest.approx(
+            value, abs=2 if at == 2 else 0.02
+        )  # the AUC has bins
+    if not layout.multi_label:
+        wilson = stats.binomtest(round(4 * expected[0]), 400).proportion_ci(method="wilson")
+        assert found[0][1:] == pytest.approx([100 * one for one in wilson], abs=0.05)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("patients", "most_images", "noise"), [(40, 1, 1.43), (150, 4, 3.8)])
+def test_intervals_cover_the_truth_with_the_noise_and_would_not_without_it(
+    layout, patients, most_images, noise
+):
+    rng = np.random.default_rng(2)
+    expected = truth(layout, *draw(rng, layout, 100_000)[:2])
+    covered, plainly, widths = [[] for _ in expected], [], []
+    for trial in range(120):
+        cases = [draw(rng, layout, patients, most_images) for _ in range(2)]
+        sums = noised.total(
+            [released(layout, one, noise, 2 * trial + at) for at, one in enumerate(cases)]
+        )
+        for hits, estimate, value in zip(covered, estimates(sums), expected, strict=True):
+            if estimate:
+                hits.append(estimate.low <= value <= estimate.high)
+        quiet = NoisedSums(layout, sums.tables, {k: 0 * v for k, v in sums.variances.items()})
+        plainly.append(estimates(quiet)[1])
+        widths.append(np.diff(scores.accuracy(sums)[1:]))
+    assert all(np.mean(hits) >= 0.92 for hits in covered if len(hits) > 50)
+    assert len(covered[0]) == 120 and np.mean(widths) < 30
+    if layout.classes == 5:
+        assert np.mean([one.low <= expected[1] <= one.high for one in plainly]) < 0.85
+
+
+def test_a_site_with_exact_sums_is_added_to_the_noised_ones():
+    layout, rng = LAYOUTS[0], np.random.default_rng(3)
+    first, second = (draw(rng, layout, 300) for _ in range(2))
+    sums = noised.total([released(layout, first, 0.001), Sums(tallies.tally(*second))])
+    joined = (np.concatenate(pair) for pair in zip(first[:2], second[:2], strict=True))
+    assert [one.value for one in estimates(sums)] == pytest.approx(truth(layout, *joined), abs=2)
+    assert sums.images == 600
+
+
+@pytest.fixture
+def limited(sites, seeded_noise):
+    write_domains(Path("more"), "abc", each=40)
+    for site in "abc":
+        sites.point(site, Path("more", site), epsilon=30)
+    return sites
+
+
+def sent(site, kind):
+    lines = Path(site, "sent.jsonl").read_text().splitlines()
+    return [entry for entry in map(json.loads, lines) if entry["kind"] == kind]
+
+
+@pytest.mark.report
+def test_every_report_marks_the_noise_and_the_sites_own_stays_exact(limited, caplog):
+    limited.point("c", Path("more/c"))
+    summary = limited.train(**RUN, test_fraction=0.3)
+    assert (
+        "a, b will use test-fraction 0.25 and val-fraction 0.15, and not the run's 0.3"
+        in caplog.text
+    )
+    assert summary["privacy"]["noised_scores"] == summary["privacy"]["noised_sizes"] == ["a", "b"]
+    assert [one["loss"] is None for one in summary["clients"].values()] == [True, True, False]
+    assert summary["overall"]["noised"]
+
+    # The overall accuracy, from the two sites' logs and the third's own figures.
+    right, wrong = np.sum(
+        [
+            sent(s, "evaluate")[0]["report"]["evaluation"]["noised"]["test"]["tables"]["answers"]
+            for s in "ab"
+        ],
+        0,
+    )
+    exact = summary["clients"]["c"]
+    hits, count = right + exact["n_test"] * exact["accuracy"] / 100, right + wrong + exact["n_test"]
+    assert summary["overall"]["accuracy"] == pytest.approx(100 * hits / count)
+
+    assert command("report", "run")[0] == 0
+    page, numbers = (
+        page_text("run/report.html"),
+        json.loads(Path("run/evaluation.json").read_text()),
+    )
+    assert "All the clients (noised)" in page and "a (noised)" in page and "c (noised)" not in page
+    assert "The policies of c have no `epsilon`" in page
+    assert [one["noised"] for one in numbers["clients"].values()] == [True, True, False]
+    assert command("export", "run", "--out", "shared")[0] == 0
+    card = Path("shared/model-card.md").read_text()
+    assert "(noised)" in card and "by noised counts" in card
+
+    status, output, _ = command("report", "a")
+    own = json.loads(Path(output.split()[-1]).with_name("evaluation.json").read_text())["overall"]
+    assert (status, own["noised"]) == (0, False)
+    assert own["accuracy"][0] == pytest.approx(sent("a", "evaluate")[0]["own_accuracy"])
+    officer = " ".join(page_text("a/sent.html").split())
+    for words in (
+        "counts of the test results noised",
+        "epsilon 8 of 30",
+        "class names: bar, dot, ring",
+    ):
+        assert words in officer
+    command("report", "c")
+    assert "test scores exact" in " ".join(page_text("c/sent.html").split())
+
+
+def test_scores_leave_only_at_the_end_unless_patience_shares_the_budget_among_evaluations(
+    limited, caplog
+):
+    given = RUN | {"method": "linear-probe", "rounds": 5, "eval_every": 2, "batch_size": 256}
+    limited.train(**given)
+    assert [
+        set(one["report"]["evaluation"].get("noised", ())) for one in sent("a", "evaluate")
+    ] == [set(), set(), {"val", "test"}]
+    summary = limited.train(**given, patience=9, out="patient")
+    assert (
+        "`patience` reads up to 3 validation scores, which share the run's epsilon of 8"
+        in caplog.text
+    )
+    scored = [record["val_accuracy"] for record in metrics("patient") if "val_accuracy" in record]
+    assert summary["val_accuracy"] == max(scored) and summary["clients_scored"] == 3
+    account = list(json.loads(Path("a/ledger.json").read_text())["runs"].values())[-1]
+    (val,), (test,) = account["scores"]["val"], account["scores"]["test"]
+    assert (val["steps"], test["steps"]) == (3, 1)
+    assert val["noise"] == pytest.approx(test["noise"] * math.sqrt(3))
+
+
+def test_scores_that_noise_drowns_come_with_warnings(sites, seeded_noise):
+    for site in "abc":
+        sites.restrict(site, epsilon=8)
+    warnings = " ".join(sites.train(**RUN | {"epsilon": 0.3}, patience=1)["warnings"])
+    for words in ("cannot show that the model does better than guessing", "largely chance"):
+        assert words in warnings
+    assert command("report", "run")[0] == 0
+
+
+def test_exact_scores_leave_only_from_a_site_that_chooses_so_and_is_told_what_that_costs(limited):
+    limited.point("a", write_site("patients"), epsilon=30, exact_scores=True, classes="ill,well")
+    for site in "bc":
+        limited.point(site, Path("patients/scans.csv"), epsilon=30)
+    summary = limited.train(**RUN)
+    assert [one["loss"] is None for one in summary["clients"].values()] == [False, True, True]
+    assert summary["privacy"]["noised_sizes"] == ["a", "b", "c"]
+    for text in (command("status", "a")[1], sent("a", "join")[0]["announcement"]):
+        assert "no ε covers the validation and test patients" in text
+    assert "1 run sent exact scores" in command("status", "a")[1]
+    assert "exact" not in command("status", "b")[1]
