@@ -14,6 +14,7 @@ services:
     command: fl-sim site /kit --data /images --state /state/site
     environment:
       XDG_CACHE_HOME: /state/cache
+      XDG_STATE_HOME: /state/machine
     volumes:
       - ${KIT:?the site's kit}:/kit:ro
       - ${IMAGES:?the site's images}:/images:ro

@@ -1,6 +1,7 @@
 """What a FedPerfix step costs over a FedAvg step, beside what its arithmetic explains."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 from statistics import mean
 
@@ -9,6 +10,7 @@ from arithmetic import FIRST_TURN, count_operations, first_images, wait_for
 from medians import spread, table
 from workloads import LORA, SMALL, VIT_S, Settings, generate, prepare
 
+from fl_sim.data.selections import ClientData
 from fl_sim.methods.registry import workbench
 from fl_sim.privacy.streams import simulated_secret
 from fl_sim.training.workbench import Workbench
@@ -71,16 +73,22 @@ def compare_private_steps(timings: int, scratch: Path) -> str:
     benches = [workbench(one.plan.job, torch.device("cpu")) for one in prepared]
     client = prepared[0].plan.job.clients[0]
 
-    def milliseconds(bench: Workbench, draw: int) -> float:
+    data = [one.data[client] for one in prepared]
+    stated = prepared[1].plan.holdings[client]
+    data.append({split: replace(one, stated=stated) for split, one in data[1].items()})
+    cases = list(zip([*benches, benches[1]], data, strict=True))
+
+    def milliseconds(bench: Workbench, images: ClientData, draw: int) -> float:
         started = time.perf_counter()
-        bench.train(client, FIRST_TURN, prepared[0].data[client], simulated_secret(draw))
+        bench.train(client, FIRST_TURN, images, simulated_secret(draw))
         return 1e3 * (time.perf_counter() - started) / 2
 
-    _, *pairs = [[milliseconds(bench, draw) for bench in benches] for draw in range(1 + timings)]
-    plain, noisy = (mean(one) for one in zip(*pairs, strict=True))
+    _, *times = [[milliseconds(*case, draw) for case in cases] for draw in range(1 + timings)]
+    plain, noisy, limited = (mean(one) for one in zip(*times, strict=True))
     row = {
         "Plain, ms": f"{plain:,.0f}",
         "Private, ms": f"{noisy:,.0f}",
         "Ratio": f"{noisy / plain:.2f}",
+        "Under a site's limit, ms": f"{limited:,.0f}",
     }
     return table("A LoRA step on DINOv2-small, batch 16", [row])
