@@ -8,11 +8,11 @@ from fl_sim.basics.files import read_record, write_json, write_text
 from fl_sim.client.policy import Policy
 from fl_sim.client.site_state import SiteState
 from fl_sim.data.cache import ImageCache
+from fl_sim.data.checks.layout import CLASSES_LIKE_PATIENTS
+from fl_sim.data.checks.names import is_part_of_a_patient, named_as_patients
 from fl_sim.data.inventory import Inventory, take_inventory
-from fl_sim.data.layout_doubts import CLASSES_LIKE_PATIENTS
 from fl_sim.data.partitions.samples import UNDECIDED
 from fl_sim.data.selections import label_codes
-from fl_sim.data.telling_names import is_part_of_a_patient, named_as_patients
 from fl_sim.protocol.privacy import Unit
 from fl_sim.protocol.record import Record
 from fl_sim.settings.fields import Settings, validate

@@ -25,7 +25,7 @@ from fl_sim.client.releases import Charge, Releases
 from fl_sim.client.site_split import refuse_patients_as_classes
 from fl_sim.client.site_state import SiteState
 from fl_sim.client.storage import Scored, Storage, Trained, Work
-from fl_sim.data.checks import grey_span
+from fl_sim.data.checks.splits import grey_span
 from fl_sim.data.partitions.dealing import partition_site
 from fl_sim.data.selections import (
     ClientData,

@@ -4,12 +4,12 @@ from collections import Counter
 from pathlib import Path
 
 from fl_sim.basics.errors import InputError
-from fl_sim.data import layout_doubts
-from fl_sim.data.layout_doubts import Meaning, Place
+from fl_sim.data.checks import layout
+from fl_sim.data.checks.layout import Meaning, Place
+from fl_sim.data.checks.names import means_images, patients_in_file_names, split_meant
 from fl_sim.data.listing import Entries, ImageFile
 from fl_sim.data.partitions.samples import TRAIN, UNDECIDED, split_code
 from fl_sim.data.roles import folder_level, folders_at, wants_patient_ids
-from fl_sim.data.telling_names import means_images, patients_in_file_names, split_meant
 from fl_sim.data.walking import EXCLUDED, describe_skipped, idle_patterns, images_under
 from fl_sim.settings.fields import Settings
 
@@ -23,9 +23,9 @@ def folder_entries(root: Path, settings: Settings) -> Entries:
     images, skipped = images_under(root, settings.exclude)
     levels = _levels(root, settings)
     doubts = idle_patterns(settings.exclude, [n for n, why in skipped.items() if why == EXCLUDED])
-    tables = layout_doubts.label_files(skipped) if "label" not in levels else []
+    tables = layout.label_files(skipped) if "label" not in levels else []
     try:
-        layout_doubts.refuse_nested_copy(root, images, settings)
+        layout.refuse_nested_copy(root, images, settings)
         meanings = _meanings(root, images, levels, settings)
     except InputError as error:
         raise InputError("\n".join([str(error), *tables])) from error
@@ -33,9 +33,9 @@ def folder_entries(root: Path, settings: Settings) -> Entries:
     skipped |= {f.name: "outside the class folders" for f in images if _place(f) not in meanings}
     names, own = [file.name for file in files], [meanings[_place(file)] for file in files]
     confirmed = {one.label for one in own} if "label" in levels else set()
-    doubts += tables + layout_doubts.masks(names, confirmed, settings)
+    doubts += tables + layout.masks(names, confirmed, settings)
     if "label" not in levels:
-        doubts += layout_doubts.about_classes(meanings, settings)
+        doubts += layout.about_classes(meanings, settings)
     if "group" not in settings.columns:
         doubts += patients_in_file_names(names)
     columns = {"domain": [one.domain for one in own]} if own[0].domain else {}
@@ -92,8 +92,8 @@ def _meanings(
             )
     else:
         meanings = _interpret(root, places)
-        layout_doubts.refuse_hidden_classes(root, sizes, meanings, settings)
-        layout_doubts.refuse_wrong_classes(root, meanings, settings)
+        layout.refuse_hidden_classes(root, sizes, meanings, settings)
+        layout.refuse_wrong_classes(root, meanings, settings)
     if not meanings:
         raise InputError(f"{root} has no images in class folders. {_LAYOUTS}")
     return meanings

@@ -17,6 +17,7 @@ import numpy as np
 from fl_sim.basics import limits
 from fl_sim.basics.errors import InputError
 from fl_sim.basics.names import natural_order, unify
+from fl_sim.data.checks.pixels import Traits, doubts_about_pixels
 from fl_sim.data.decoding import decode
 from fl_sim.data.greys import (
     Decoded,
@@ -26,7 +27,6 @@ from fl_sim.data.greys import (
     UnreadableImageError,
 )
 from fl_sim.data.listing import Entries, ImageFile, Listing, Source
-from fl_sim.data.pixel_doubts import Traits, doubts_about_pixels
 from fl_sim.data.roles import wants_patient_ids
 from fl_sim.settings.fields import Settings
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from fl_sim.basics.errors import InputError, listing
 from fl_sim.basics.names import name_key, path_parts
 from fl_sim.basics.tables import Table
+from fl_sim.data.checks.names import MASK_FOLDER
 from fl_sim.data.listing import ImageFile, on_disk
-from fl_sim.data.telling_names import MASK_FOLDER
 from fl_sim.data.walking import EXCLUDED, idle_patterns, images_under, matcher
 from fl_sim.settings.fields import Settings
 

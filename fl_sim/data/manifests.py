@@ -19,14 +19,14 @@ from fl_sim.basics.tables import (
     with_columns,
 )
 from fl_sim.basics.workbooks import Rows
-from fl_sim.data.column_hints import flags_to_try, is_image_name, patient_columns, patients_folder
+from fl_sim.data.checks.columns import flags_to_try, is_image_name, patient_columns, patients_folder
+from fl_sim.data.checks.names import patients_in_file_names
 from fl_sim.data.labels import read_labels, whole
 from fl_sim.data.listing import Entries
 from fl_sim.data.locating import locate
 from fl_sim.data.partitions.partition_file import read_splits
 from fl_sim.data.partitions.samples import split_code
 from fl_sim.data.roles import flag_for, folder_level, folders_at, wants_patient_ids
-from fl_sim.data.telling_names import patients_in_file_names
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.values import ROLES
 

@@ -7,7 +7,7 @@ from PIL import Image
 
 from fl_sim.basics.errors import listing
 from fl_sim.basics.terminal import aligned, printable
-from fl_sim.data.checks import find_duplicates, find_missing_classes
+from fl_sim.data.checks.splits import find_duplicates, find_missing_classes
 from fl_sim.data.selections import count
 from fl_sim.protocol.shared_folder import DATA_PAGE
 from fl_sim.reports import page

@@ -8,7 +8,7 @@ import numpy as np
 
 from fl_sim.basics.errors import InputError, listing
 from fl_sim.basics.names import name_key, natural_order, unify
-from fl_sim.data.checks import about_grey_levels
+from fl_sim.data.checks.splits import about_grey_levels
 from fl_sim.data.partitions.dealing import take_target, thinned_domains
 from fl_sim.data.partitions.samples import ClientSplit
 from fl_sim.data.selections import ClientData, select

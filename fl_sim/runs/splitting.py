@@ -7,10 +7,10 @@ import numpy as np
 
 from fl_sim.basics.errors import InputError
 from fl_sim.basics.names import name_key
-from fl_sim.data.checks import warnings_about
+from fl_sim.data.checks.pixels import WINDOW_UNUSED
+from fl_sim.data.checks.splits import warnings_about
 from fl_sim.data.image_files import Decoding
 from fl_sim.data.partitions.dealing import partition, split_server
-from fl_sim.data.pixel_doubts import WINDOW_UNUSED
 from fl_sim.data.selections import ClientData, Selection, pool_of, select
 from fl_sim.data.sources import LAYOUT_KEYS, open_images
 from fl_sim.protocol.plan import POOL, SERVER

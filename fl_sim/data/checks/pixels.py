@@ -5,8 +5,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from fl_sim.data.checks.layout import CLASSES_LIKE_PATIENTS
 from fl_sim.data.greys import Decoded
-from fl_sim.data.layout_doubts import CLASSES_LIKE_PATIENTS
 from fl_sim.data.listing import Listing
 from fl_sim.data.roles import PATIENT_ID, flag_for
 from fl_sim.settings.fields import Settings

@@ -14,10 +14,7 @@ from typing import NamedTuple
 from fl_sim.basics.errors import InputError, listing
 from fl_sim.basics.names import name_key
 from fl_sim.basics.tables import TABLE_SUFFIXES
-from fl_sim.data.listing import ImageFile
-from fl_sim.data.partitions.samples import TRAIN, UNDECIDED, split_code
-from fl_sim.data.roles import flag_for
-from fl_sim.data.telling_names import (
+from fl_sim.data.checks.names import (
     MASK_AFFIX,
     MASK_FOLDER,
     like_diagnoses,
@@ -25,6 +22,9 @@ from fl_sim.data.telling_names import (
     means_images,
     split_meant,
 )
+from fl_sim.data.listing import ImageFile
+from fl_sim.data.partitions.samples import TRAIN, UNDECIDED, split_code
+from fl_sim.data.roles import flag_for
 from fl_sim.data.walking import Skipped, without_image_suffix
 from fl_sim.settings.fields import Settings
 

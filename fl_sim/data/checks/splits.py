@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from fl_sim.basics.errors import listing
-from fl_sim.data.pixel_doubts import FEWEST_GREY_LEVELS, typical_span
+from fl_sim.data.checks.pixels import FEWEST_GREY_LEVELS, typical_span
 from fl_sim.data.selections import ClientData
 from fl_sim.protocol.plan import SERVER
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 
 from fl_sim.basics.names import path_parts
 from fl_sim.basics.tables import Sheet
+from fl_sim.data.checks.names import is_patient, is_patients_id
 from fl_sim.data.labels import is_mark, whole
 from fl_sim.data.partitions.samples import split_code
 from fl_sim.data.roles import flag_for
-from fl_sim.data.telling_names import is_patient, is_patients_id
 from fl_sim.data.walking import without_image_suffix
 
 _NAMES = {

@@ -1,0 +1,1 @@
+"""Internal: guesses at what is wrong with the data, or with how it was read."""
