@@ -346,3 +346,37 @@ def test_features_are_those_of_transformers_own_classes(repository, side, monkey
     network, settings = built(weights=repository, image_size=side, model_args=sampled)
     images = Preprocessor(preprocessing(settings, side), torch.device("cpu"))(pixels)
     torch.testing.assert_close(features(network, images), expected, atol=2e-4, rtol=1e-3)
+
+
+def test_a_teacher_whose_blocks_are_in_chunks_loads():
+    source, loaded = vit(), vit()
+    state = {name.replace("blocks.", "blocks.0."): one for name, one in source.state_dict().items()}
+    torch.save({"teacher": prefixed("backbone.", state)}, "teacher.pth")
+    load_weights(loaded, str(Path("teacher.pth").absolute()), "vit_mini")
+    images = torch.randn(2, 3, 8, 8)
+    assert torch.equal(features(loaded, images), features(source, images))
+
+
+@pytest.mark.parametrize(
+    ("write", "cause"),
+    [
+        (
+            lambda path: path.write_text("version https://git-lfs.example/spec/v1"),
+            "Git LFS pointer",
+        ),
+        (lambda path: path.write_text("<!DOCTYPE html><p>Sign in"), "is a web page"),
+        (lambda path: torch.save({"folder": path}, path), "also holds a pathlib"),
+        (lambda path: torch.save([1, 2], path), "holds no named tensors"),
+    ],
+)
+def test_a_refused_checkpoint_is_told_its_true_cause(write, cause):
+    write(path := Path("w.pth").absolute())
+    with pytest.raises(fl_sim.InputError, match=cause):
+        load_weights(vit(), str(path), "vit_mini")
+
+
+def test_weights_that_bring_no_configuration_are_told_how_many_heads_are_assumed(tiny):
+    model = {"model": "vit_tiny_patch16_224", "model_args": {"depth": 1}, "image_size": 16}
+    torch.save(create_network(model["model"], {"depth": 1}, 0, 16).state_dict(), "w.pth")
+    warnings = prepare(tiny | model | {"weights": "w.pth", "lr": 1e-5}).plan.warnings
+    assert any("3 attention heads" in one and "`num_heads`" in one for one in warnings)

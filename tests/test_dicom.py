@@ -266,3 +266,20 @@ def test_pydicoms_own_files_are_decoded_as_it_does_or_refused_with_cause():
             syntaxes.add(pydicom.dcmread(path, force=True).file_meta.TransferSyntaxUID)
     uid = pydicom.uid
     assert {uid.JPEGLosslessSV1, uid.JPEGLSLossless, uid.JPEG2000, uid.RLELossless} <= syntaxes
+
+
+def test_an_8_bit_palette_in_16_bit_words_is_not_black():
+    one = scan(np.array([[0, 100, 255]]), "PALETTE COLOR", 16)
+    for colour in ("Red", "Green", "Blue"):
+        one.add_new(f"{colour}PaletteColorLookupTableDescriptor", "US", [256, 0, 16])
+        one.add_new(
+            f"{colour}PaletteColorLookupTableData", "OW", np.arange(256, dtype="<u2").tobytes()
+        )
+    assert grey(saved(one)) == [0, 100, 255]
+
+
+def test_a_voi_table_may_start_below_zero_under_implicit_vr():
+    lookup = table([256, 2**16 - 100, 16], (np.arange(256, dtype="<u2") * 257).tobytes(), "OW")
+    one = scan(np.array([[0, 900, 1000, 4095]]), VOILUTSequence=lookup, **CT)
+    one.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian
+    assert grey(saved(one)) == [0, 0, 100, 255]

@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 
+import openpyxl
 import pytest
 import torch
 from flwr.app import Message, RecordDict
@@ -29,11 +30,22 @@ def test_no_other_private_name_is_used():
         for node in ast.walk(tree)
         if isinstance(node, ast.FunctionDef) or isinstance(getattr(node, "ctx", None), ast.Store)
     }
-    assert {*used, *imported} - defined == {"_pos_embed", "_linear_pointwise", "_exit"}
+    assert {*used, *imported} - defined == {
+        "_pos_embed",
+        "_linear_pointwise",
+        "_exit",
+        "_worksheet_path",
+    }
     inner = r"flwr\.(supercore|common|proto|supernode)|__dict__"
     files = [path for path in (ROOT / "fl_sim").rglob("*.py") if re.search(inner, path.read_text())]
     # test_engines.py and test_deployment.py run them.
     assert sorted(file.name for file in files) == ["flower_programs.py", "flower_runtime.py"]
+
+
+def test_openpyxl_still_says_where_a_streamed_sheet_is():
+    openpyxl.Workbook().save("book.xlsx")
+    sheet = openpyxl.load_workbook("book.xlsx", read_only=True).active
+    assert sheet._worksheet_path == "xl/worksheets/sheet1.xml"
 
 
 def test_flowers_grid_still_takes_its_backoff_from_a_default():

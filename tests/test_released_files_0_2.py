@@ -14,8 +14,10 @@ from safetensors.numpy import load_file
 from samples import ROOT, command, metrics, page_text, read_csv, write_domains
 
 import fl_sim
+from fl_sim.client.gate import FIXED_ERROR
 from fl_sim.client.policy import read_policy
 from fl_sim.client.site_state import SiteState
+from fl_sim.protocol.plan import Job
 from fl_sim.settings.files import read_settings
 
 STORED = ROOT / "tests/fixtures/format-2"
@@ -126,6 +128,22 @@ def test_an_unfinished_private_run_resumes_on_its_old_split_and_pays_no_round_tw
     account = read("a/ledger.json")["runs"][run]
     assert account["mechanisms"] == [{"noise": 1.8451, "rate": 1 / 3, "steps": 18}]
     assert account["epsilon"] == pytest.approx(4, abs=0.01) and account["ended"]
+
+
+@pytest.mark.parametrize("change", ["data", "terms"])
+def test_an_unfinished_private_run_goes_on_only_with_its_data_and_its_terms(upgraded, change):
+    job = Job.model_validate(read("unfinished-on-sites/run.json")["job"]).portable()
+    data = Path("scans/a.csv").absolute()
+    if change == "data":
+        data.write_text("\n".join(data.read_text().splitlines()[:-1]))
+    operator = Operator(data, epsilon=100)
+    error = operator.ask("reserve", job)[0]["error"]
+    if change == "data":
+        assert error == FIXED_ERROR and "have changed since" in operator.log()[-1]["not_sent"]
+    else:
+        assert not error
+        other = job.model_copy(update={"settings": job.settings.model_copy(update={"seed": 9})})
+        assert "this run's have changed" in operator.ask("reserve", other)[0]["error"]
 
 
 def test_the_releases_spending_counts_against_every_split_of_later_runs(upgraded):

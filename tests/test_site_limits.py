@@ -1,19 +1,24 @@
 """The policy keys that go with a site's limit, and whose its state is."""
 
+import importlib
 import json
 import math
 import shutil
+import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
-from hostile import Operator, weights_for, write_site
+from hostile import RUN, Operator, weights_for, write_site
 from samples import command, page_text, shared, split_of, write_npz, write_picture
 from scipy import stats
 
 import fl_sim
-from fl_sim.client import provenance
+from fl_sim.client import provenance, releases
 from fl_sim.client.approvals import Approvals
+from fl_sim.client.gate import FIXED_ERROR
+from fl_sim.client.limited_storage import LimitedStorage
 from fl_sim.client.policy import read_policy
 from fl_sim.client.site_split import listed_images
 from fl_sim.client.site_state import SiteState
@@ -298,3 +303,94 @@ def test_a_new_key_ends_the_runs_and_counts_the_spending_against_every_split():
     assert ledger.spent(8, split)[0] == pytest.approx(
         3.088 + sum(2 / n**2 for n in noises), abs=0.001
     )
+
+
+def test_a_change_of_unit_counts_the_spending_against_every_split():
+    operator = Operator(write_site("scans", grouped=False), epsilon=8)
+    first = operator.join(epsilon=5, noise=1)
+    operator.ask("train", first, weights_for(first))
+    operator.start(write_site("grouped"), epsilon=8)
+    command("stop", "a", "--run", first.run_id)
+    second = operator.join(epsilon=3)
+    operator.ask("evaluate", second, weights_for(second), final=True)
+    ledger, split = operator.state.read_ledger(), listed_images(operator.state).split.id
+    noises = [1, ledger.runs[second.run_id].scores["test"][0].noise]
+    noises += [one.sizes.noise for one in ledger.sizes]
+    expected = 3.088 + sum(2 / noise**2 for noise in noises)
+    assert ledger.spent(8, split)[0] == pytest.approx(expected, abs=0.001)
+
+
+def test_the_server_names_no_folder_for_a_site_to_import_from(kit, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    operator = Operator(write_site("images"), epsilon=8)
+    job = operator.draft(lr=0.123).model_copy(update={"model_root": "/elsewhere"})
+    assert not operator.ask("join", job)[0]["error"]
+    assert "/elsewhere" not in sys.path
+
+    Path("kits/a/planted.py").write_text("")
+    climb = "/.." * len(Path(sys.prefix).parts)
+    sys.path.append(sys.prefix + climb + str(Path("kits/a").absolute()))
+    with pytest.raises(ImportError, match="inside a kit"):
+        importlib.import_module("planted")
+
+
+def test_a_charge_that_was_put_in_the_state_pays_for_no_round():
+    theirs = Operator(data := write_site("scans"), folder="theirs", epsilon=8)
+    job = theirs.join()
+    with mock.patch.object(releases, "_store", side_effect=MemoryError):
+        theirs.ask("train", job, weights_for(job))
+    (planted,) = Path("theirs/runs").glob("*/pending-*")
+
+    operator = Operator(data, epsilon=8)
+    job = operator.join().model_copy(update={"run_id": job.run_id})
+    operator.state.run(job.run_id).mkdir(parents=True)
+    shutil.copy(planted, operator.state.run(job.run_id))
+    assert not operator.ask("train", job, weights_for(job))[0]["error"]
+    known = theirs.state.read_ledger().release_ids()
+    assert not known & operator.state.read_ledger().release_ids()
+
+
+@pytest.mark.parametrize(
+    "given", [{"classes": ("ill",)}, {"model_args": RUN["model_args"] | {"global_pool": ""}}]
+)
+def test_a_run_that_cannot_be_scored_fails_whether_or_not_any_output_is_finite(given):
+    data = write_site("scans")
+    data.write_text(data.read_text().replace("well", "ill"))
+    operator = Operator(data, epsilon=8)
+    job = operator.join(**given)
+    finite = weights_for(job)
+    infinite = finite | {"head.bias": np.full_like(finite["head.bias"], np.inf)}
+    errors = [operator.ask("evaluate", job, one)[0]["error"] for one in (finite, infinite)]
+    assert errors == [FIXED_ERROR] * 2
+
+
+def test_a_site_that_missed_the_final_evaluation_sends_its_scores_when_the_run_is_resumed(sites):
+    sites.restrict("a", epsilon=8)
+    with mock.patch.object(LimitedStorage, "evaluate", side_effect=MemoryError):
+        assert sites.train(**HEAD)["clients_scored"] == 2
+    assert sites.train(**HEAD)["clients_scored"] == 3
+    (account,) = SiteState(Path("a")).read_ledger().runs.values()
+    assert account.ended and not account.reserved and account.epsilon <= 3.001
+
+
+def test_two_runs_cannot_share_a_folder():
+    operator = Operator(write_site("scans"))
+    job = operator.join().model_copy(update={"run_id": "Run/1"})
+    assert "a run's id must be" in operator.ask("train", job, weights_for(job))[0]["error"]
+
+
+@pytest.mark.parametrize("method", ["fedbabu", "fedavg-ft"])
+def test_methods_that_fine_tune_without_noise_are_refused(method):
+    operator = Operator(write_site("scans"), epsilon=8)
+    job = operator.draft(unchecked={"method": method})
+    assert "fine-tune" in operator.ask("join", job)[0]["error"]
+    assert not operator.state.read_ledger().sizes
+
+
+@pytest.mark.parametrize(("count", "tables"), [(100, 3), (101, 1)])
+def test_with_many_classes_only_the_right_and_wrong_answers_leave(count, tables):
+    operator = Operator(write_site("scans"), epsilon=8)
+    job = operator.join(classes=("ill", "well", *map(str, range(count - 2))))
+    report, _ = operator.ask("evaluate", job, weights_for(job), final=True)
+    sent = report["evaluation"]["noised"]["test"]["tables"]
+    assert len(sent) == tables and "answers" in sent

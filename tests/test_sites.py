@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,9 @@ from safetensors.numpy import load_file
 from samples import TINY, command, metrics, write_classes
 
 import fl_sim
+from fl_sim.client.approvals import Approvals
+from fl_sim.client.site_state import SiteState
+from fl_sim.runs.folder import RunFolder
 
 
 def sent(site):
@@ -144,3 +148,43 @@ def test_a_site_refuses_to_go_on_with_an_edited_method(sites, monkeypatch):
     with pytest.raises(fl_sim.InputError, match=r"cannot take part: .* has changed on this site"):
         sites.train(method="on_site:Own", rounds=2)
     assert "has changed" in command("export", "a", "--out", "model")[2]
+
+
+@pytest.mark.parametrize("change", ["", "settings", "data"])
+def test_a_run_that_is_stopped_in_its_first_round_keeps_its_id_and_approval(
+    sites, monkeypatch, change
+):
+    monkeypatch.setattr("fl_sim.client.approvals.ANSWER_SECONDS", 0)
+    sites.restrict("a", approve=True)
+    approvals, asked = Approvals(SiteState(Path("a"))), []
+
+    def train(**given):
+        while True:
+            try:
+                return sites.train(**given)
+            except fl_sim.RunError:
+                asked.append(approvals.waiting()[0]["id"])
+                approvals.answer(asked[-1], True)
+
+    with (
+        mock.patch("fl_sim.server.round.combine", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        train()
+    first = RunFolder(Path("run")).read_plan().job.run_id
+    if change == "data":
+        Path("data/b/bar/0.png").unlink()
+    assert train(seed=int(change == "settings"))["status"] == "completed"
+    assert (RunFolder(Path("run")).read_plan().job.run_id == first) == (not change)
+    assert len(asked) == 1 + bool(change)
+
+
+def test_a_run_whose_losses_are_withheld_draws_no_empty_plot_of_them(tiny, monkeypatch):
+    fl_sim.run(**tiny, method="linear-probe", epsilon=3)
+    labels = []
+    monkeypatch.setattr(
+        "matplotlib.figure.Figure.savefig",
+        lambda figure, *_, **__: labels.extend(axes.get_ylabel() for axes in figure.axes),
+    )
+    command("report", "run")
+    assert "accuracy, %" in labels and "training loss" not in labels

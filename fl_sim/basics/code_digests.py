@@ -5,7 +5,6 @@ both a method and the call that runs it for more rounds.
 """
 
 import ast
-import dis
 import inspect
 import site
 import symtable
@@ -15,9 +14,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
-from types import CodeType
 
 from fl_sim.basics.errors import InputError
+from fl_sim.basics.live_code import instructions, reached_from
 from fl_sim.basics.seeds import digest
 
 _EVERYTHING = "*"
@@ -32,6 +31,8 @@ _loaded: dict[tuple[type, str], tuple[str, list[str]]] = {}
 def code_digest(kind: type, name: str) -> str:
     """From the files as they are now, of the class that `name` (module:Class) stands for."""
     current, bytecode = digest(sorted(_code_of(kind, name))), list(_bytecode_of(kind))
+    if _file_of(kind.__module__) is None and (further := _further_reach(kind)):
+        current, bytecode = f"{current}-{digest(further)}", bytecode + further
     first, first_bytecode = _loaded.get((kind, name), (current, bytecode))
     if current != first and bytecode == first_bytecode:  # a notebook may patch a class in place
         raise InputError(
@@ -40,6 +41,14 @@ def code_digest(kind: type, name: str) -> str:
         )
     _loaded[kind, name] = current, bytecode
     return current
+
+
+def may_be_same_code(stored: str, current: str) -> bool:
+    """Compare two hashes but for a notebook's further objects, which running may itself change.
+
+    Release 0.1.0 stored no hash.
+    """
+    return stored.partition("-")[0] in ("", current.partition("-")[0])
 
 
 def loaded_code_digest(kind: type, name: str) -> str:
@@ -162,13 +171,6 @@ def _references(statement: ast.stmt, module: str) -> Iterator[_Reference]:
 
 def _bytecode_of(kind: type) -> Iterator[str]:
     """Of its functions and their module's that they call, with the plain values that they read."""
-
-    def instructions(code: CodeType) -> list[object]:
-        return [
-            instructions(one.argval) if inspect.iscode(one.argval) else _shown(one)
-            for one in dis.get_instructions(code)
-        ]
-
     module = vars(sys.modules[kind.__module__]) if kind.__module__ in sys.modules else {}
     named = [item for item in vars(kind).items() if not item[0].startswith("__")]
     seen: set[str] = set()
@@ -182,6 +184,8 @@ def _bytecode_of(kind: type) -> Iterator[str]:
             named += [(one, module[one]) for one in used]
 
 
-def _shown(instruction: dis.Instruction) -> str:
-    value = instruction.argval  # a set's order differs between processes
-    return f"{instruction.opname} {sorted(map(repr, value)) if type(value) is frozenset else value}"
+def _further_reach(kind: type) -> list[str]:
+    """Describe all else that a notebook's class reaches. With none, its hash is release 0.2.0's."""
+    bases = [base for base in kind.__mro__ if base.__module__ == kind.__module__]
+    known = {line for base in bases for line in _bytecode_of(base)}
+    return sorted(set(reached_from(bases)) - known)

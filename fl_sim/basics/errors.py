@@ -1,7 +1,13 @@
 """The errors that users see, and the pieces that their messages share."""
 
+import site
+import sysconfig
+import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parents[1]
 
 
 class InputError(ValueError):
@@ -40,3 +46,15 @@ def listing(names: Iterable[str], most: int = 8) -> str:
     items = list(names)
     rest = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + rest
+
+
+def describe_exception(error: BaseException) -> str:
+    """Give its type and text, and the last line of the user's own code that it came through."""
+    text = f"{type(error).__name__}: {error}"
+    libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    libraries += [site.getusersitepackages(), sysconfig.get_path("scripts"), str(_PACKAGE)]
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        file = Path(frame.filename)
+        if not (frame.filename.startswith("<") or any(map(file.is_relative_to, libraries))):
+            return f"{text} ({file.name}, line {frame.lineno}, in {frame.name})"
+    return text

@@ -1,11 +1,14 @@
 """Importing PyTorch, timm and Flower: quickly, and leaving a host program as it was."""
 
 import gc
+import logging
 import random
 import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 
 from fl_sim.basics.errors import InputError
@@ -31,6 +34,17 @@ def heavy_imports() -> Iterator[None]:
             yield
     finally:
         random.setstate(state)  # importing Flower draws from the host's generator
+
+
+@cache
+def import_opacus() -> None:
+    """Import Opacus, which would configure the root logger if that had no handler."""
+    root, placeholder = logging.getLogger(), logging.NullHandler()
+    root.addHandler(placeholder)
+    try:
+        import_module("opacus")
+    finally:
+        root.removeHandler(placeholder)
 
 
 def require_extra(extra: str, *modules: str) -> None:

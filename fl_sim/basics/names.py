@@ -47,3 +47,8 @@ def file_name(name: str) -> str:
     """A name that is safe as one path component on any file system, and unique to `name`."""
     plain = re.sub(r"[^a-z0-9_-]+", "_", name.lower()).lstrip("-")[:80]
     return plain if plain and plain == name else f"{plain}.{digest(name)[:8]}"
+
+
+def whole(cell: str) -> str:
+    """A spreadsheet may write 1 as 1.0, 1,00 or 1.0E+00. Three zeros could be a thousand."""
+    return re.sub(r"^(-?[0-9]+)[.,](00?|0+[Ee]\+00)$", r"\1", cell)

@@ -3,7 +3,7 @@
 import io
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TextIO
 
@@ -89,6 +89,11 @@ def show_log(stream: TextIO, level: int = logging.INFO) -> None:
     logger = logging.getLogger("fl_sim")
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(level)
+
+
+def warn(texts: Iterable[str]) -> None:
+    for text in texts:
+        logging.getLogger("fl_sim").warning("%s", text)
 
 
 def percent(value: float | None) -> str:

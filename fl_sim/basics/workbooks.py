@@ -1,5 +1,6 @@
 """The cells of an .xlsx workbook, as text."""
 
+import re
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from fl_sim.basics import limits
 from fl_sim.basics.errors import InputError
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+_MERGE = re.compile(rb"""<(?:\w+:)?mergeCell\s[^>]*?ref=["']([A-Z]+[0-9]+:[A-Z]+[0-9]+)""")
 
 Rows = Iterator[tuple[int, list[str]]]
 """Each with its line's number."""
@@ -39,13 +41,38 @@ def worksheets(path: Path) -> dict[str, Callable[[], Rows]]:
 def _rows(path: Path, sheet: Any) -> Rows:
     sheet.reset_dimensions()  # some programs declare too few rows, and the rest would be lost
     rows, line, cells = sheet.iter_rows(values_only=True), 0, 0
+    merges = _merges(path, sheet)
+    merged: dict[int, tuple[int, str]] = {}  # by column: the last line of a merge, and its value
     while True:
         with _reading(path):
             if (row := next(rows, None)) is None:
                 return
         if (cells := cells + len(row)) > limits.TABLE_CELLS:
             raise InputError(f"{path} has more cells than the limit of {limits.TABLE_CELLS:,}.")
-        yield (line := line + 1), [_text(value) for value in row]
+        line, texts = line + 1, [_text(value) for value in row]
+        for column, last in merges.get(line, ()):
+            merged[column] = last, texts[column] if column < len(texts) else ""
+        merged = {column: one for column, one in merged.items() if line <= one[0]}
+        if any(texts):  # a row that has nothing of its own is only a taller first one
+            texts += [""] * (max(merged, default=-1) + 1 - len(texts))
+            for column, (_, value) in merged.items():
+                texts[column] = value
+        yield line, texts
+
+
+def _merges(path: Path, sheet: Any) -> dict[int, list[tuple[int, int]]]:
+    """List, by its first line, each merged range's first column and last line.
+
+    In the mode that streams a sheet, openpyxl does not read them.
+    """
+    from openpyxl.utils import range_boundaries
+
+    merges: dict[int, list[tuple[int, int]]] = {}
+    with _reading(path), zipfile.ZipFile(path) as archive:
+        for reference in _MERGE.findall(archive.read(sheet._worksheet_path)):
+            column, first, _, last = range_boundaries(reference.decode())
+            merges.setdefault(first, []).append((column - 1, last))
+    return merges
 
 
 def _text(value: object) -> str:

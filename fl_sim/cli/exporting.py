@@ -10,6 +10,7 @@ import typer
 from fl_sim.basics.errors import InputError
 from fl_sim.basics.files import require_unused
 from fl_sim.basics.imports import heavy_imports
+from fl_sim.basics.terminal import printable
 from fl_sim.basics.text_files import csv_text
 from fl_sim.cli.parsing import path_argument, path_option, with_settings
 from fl_sim.settings.fields import RawSettings, keys_where, validate
@@ -88,7 +89,7 @@ def predict(
     rows = predicting.predict(
         model, images, settings.device, expert_weights, probabilities, settings.skip_unreadable
     )
-    sys.stdout.write(csv_text(rows))
+    sys.stdout.write(printable(csv_text(rows)))
 
 
 @with_settings(keys_where(lambda tags: tags.onboard or tags.site), required=("data", "out"))

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import click
 import typer
+from pydantic import TypeAdapter, ValidationError
 from typer.core import TyperCommand
 
 from fl_sim.basics.errors import InputError, suggestion
@@ -32,11 +33,19 @@ class Command(TyperCommand):
             if word.startswith("--") and (flag := word.partition("=")[0]) not in takes_value:
                 raise InputError(f"unknown setting '{flag}'. {suggestion(flag, takes_value)}")
             following = words[at + 1] if at + 1 < len(words) else "--"
-            if takes_value.get(word) and (following.startswith("--") or following == "-h"):
-                if word not in _SWITCHES:
-                    raise click.UsageError(f"{word} needs a value", ctx)
+            if word in _SWITCHES and not _is_boolean(following):
                 words[at] = f"{word}=true"
+            elif takes_value.get(word) and (following.startswith("--") or following == "-h"):
+                raise click.UsageError(f"{word} needs a value", ctx)
         return super().parse_args(ctx, words)
+
+
+def _is_boolean(word: str) -> bool:
+    try:
+        TypeAdapter(bool).validate_python(word)
+    except ValidationError:
+        return False
+    return True
 
 
 def with_settings(

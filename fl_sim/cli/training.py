@@ -9,11 +9,12 @@ import typer
 
 from fl_sim.basics.errors import InputError
 from fl_sim.basics.imports import heavy_imports
-from fl_sim.basics.terminal import describe_result, printable
+from fl_sim.basics.terminal import describe_result, printable, warn
 from fl_sim.cli.parsing import path_argument, with_settings
 from fl_sim.settings.fields import RawSettings, Settings, about, validate
 from fl_sim.settings.files import presets, read_settings
 from fl_sim.settings.identity import default_out
+from fl_sim.settings.ignored import ignored_by_runs, ignored_by_split
 from fl_sim.settings.layers import merge
 from fl_sim.settings.tags import DATA, SPLIT
 
@@ -33,6 +34,7 @@ def _merged(files: list[str] | None, given: RawSettings) -> RawSettings:
 def run(given: RawSettings, files: Files = None) -> None:
     """Train. Later files override earlier ones, and flags override files."""
     settings = validate(_merged(files, given))
+    warn(ignored_by_runs(given, [settings]))
     from fl_sim.launcher import launch
 
     print(describe_result(*launch(settings)))
@@ -62,14 +64,19 @@ def data(
 ) -> None:
     """Check the data, and show and plot its split."""
     settings = validate(_merged(files, given))
+    if settings.federation:
+        raise InputError(
+            "real sites hold their own data, which the server cannot see. On a site, run "
+            "`fl-sim data --data PATH` without `federation`."
+        )
+    warn(ignored_by_split(given, settings))
     from fl_sim.reports import data_report
     from fl_sim.runs.splitting import split_data
 
     split = split_data(_resolved_for_data(settings))
     # Before any printing, which a reader such as `head` may cut off.
     page = data_report.write_page(split) if settings.out or not as_json else None
-    for note in split.warnings + split.notes:
-        log.warning("%s", note)
+    warn(split.warnings + split.notes)
     print(json.dumps(data_report.as_json(split)) if as_json else data_report.as_text(split))
     if page:
         log.info("plots and images: %s", page)
@@ -88,6 +95,7 @@ def sweep(
     from fl_sim.sweeps.grid import read_sweep
 
     grid = read_sweep(file, given)
+    warn(ignored_by_runs(given, [validate(raw) for _, raw in grid.cells]))
     out = Path(grid.cells[0][1].get("out") or Path.cwd() / "runs" / grid.name)
     with open_runner() as runner:
         from fl_sim.sweeps.sweep import check_sweep, failure, run_cells
@@ -109,7 +117,9 @@ def compare(given: RawSettings, files: Files = None) -> None:
     """Should we federate, and with what? Tries a few methods, beside training alone and pooled."""
     from fl_sim.launcher import launch_comparison
 
-    numbers, out = launch_comparison(_merged(files, given))
+    raw = _merged(files, given)
+    warn(ignored_by_runs(given, [validate(raw | {"method": "fedavg"})]))  # it tries several
+    numbers, out = launch_comparison(raw)
     lines = [*numbers["answer"], *(f"Warning: {text}" for text in numbers["warnings"])]
     print(printable("\n\n".join(lines)))
     print(f"\nsettings: {out / 'winner.toml'}\nreport: {out / 'report.html'}")

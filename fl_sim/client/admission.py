@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fl_sim.basics.errors import InputError, suggestion
+from fl_sim.basics.names import file_name
 from fl_sim.client.policy import Policy, RefusalError
 from fl_sim.data.selections import ClientData
 from fl_sim.methods.registry import METHODS, methods
@@ -44,6 +45,8 @@ def admit(job: Job, policy: Policy) -> None:
     require_sound_settings(job.settings)
     if job.settings.clients != len(job.clients) or (job.settings.scope == "pooled"):
         raise InputError("the run's settings contradict its sites.")  # they size shared noise
+    if job.run_id and file_name(job.run_id) != job.run_id:  # two runs could share a folder
+        raise InputError("a run's id must be of lower-case letters and digits.")
     is_built_in = methods.is_built_in(job.settings)
     require_weights(methods.create(job.settings) if is_built_in else Method(), job, policy)
     policy.require_privacy(job.settings)

@@ -43,7 +43,7 @@ RULES: dict[type[Record], dict[str, Rule]] = {
     Survey: _rules(Rule.INDEPENDENT, "classes image_size layout weights code")
     | _rules(Rule.INDEPENDENT, "limit offer")
     | _rules(Rule.NOISED, "sizes")
-    | _rules(Rule.WITHHELD, "holding images grey_span"),
+    | _rules(Rule.WITHHELD, "holding images grey_span leaked"),
     Evaluation: _rules(Rule.NOISED, "noised")
     | _rules(Rule.EXACT_SCORE, "test val sums warning")
     | _rules(Rule.WITHHELD, "observed"),

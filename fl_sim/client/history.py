@@ -15,6 +15,7 @@ from fl_sim.protocol.plan import Turn
 from fl_sim.protocol.record import Record
 
 SNAPSHOT = "evaluated.safetensors"
+RUN_WARNINGS = "warnings.json"
 CATCHING_UP = "To bring it up to date, repeat the run's command while the site is running."
 
 

@@ -37,7 +37,8 @@ def refuse_imports_from_kits() -> None:
 
 @cache
 def _is_in_a_kit(folder: Path) -> bool:
-    if folder.is_relative_to(sys.prefix):  # the site's own installation, wherever it was put
+    resolved = folder.resolve()
+    if resolved.is_relative_to(Path(sys.prefix).resolve()):  # the site's own installation
         return False
-    above = [folder, *folder.absolute().parents, *folder.resolve().parents, folder.resolve()]
+    above = [folder, *folder.absolute().parents, *resolved.parents, resolved]
     return any((one / "kit.json").is_file() and (one / "authority.crt").is_file() for one in above)

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 
 import numpy as np
 
@@ -152,13 +153,19 @@ class LimitedStorage(SiteStorage):
         """After a run's end, its final evaluation may be made if it was missed, or be repeated."""
         if task.kind != "evaluate" or not (task.turn and task.turn.final):
             return False
-        file = self.folder(self._name) / "final-task"
+        file = self._final_task
         return not file.exists() or file.read_text() == task_name(task, received)
+
+    @property
+    def _final_task(self) -> Path:
+        return self.folder(self._name) / "final-task"
 
     def finished(self) -> None:
         super().finished()
+        # A site that has missed the final evaluation is asked again when the run is resumed.
+        owes_scores = self._task.kind == "finish" and not self._final_task.exists()
         with self._errors_kept_here("ledger"), self._state.editing_ledger() as ledger:
-            ledger.end(self._task.job.run_id)
+            ledger.end(self._task.job.run_id, keep=("val", "test") if owes_scores else ())
 
     # From here on, no failure may depend on a patient.
 
@@ -166,7 +173,7 @@ class LimitedStorage(SiteStorage):
         self._errors_may_tell = True
         inventory = self._budget.listed.inventory
         images = decoded(inventory, self.job.settings, self.job.image_size)
-        self._not_sent += images.notes
+        self._not_sent += [one.message for one in images.diagnostics]
         splits = images.samples(keep_official_splits=True).splits
         return {
             name: Selection(images, np.flatnonzero(splits == code))
@@ -208,7 +215,7 @@ class LimitedStorage(SiteStorage):
     def evaluate(self, bench: Workbench, client: str, turn: Turn, received: Tensors) -> Scored:
         """Score exactly for the site's own report, and with noise for the server."""
         self._require_terms(bench, received)
-        bench.predict(client, turn, self._stand_in)
+        self._rehearse_scoring(bench, client, turn)
         logits, data = self._finite(bench.predict(client, turn, self._data))
         exact = bench.score(turn, data, logits)
         if exact.test:
@@ -221,9 +228,20 @@ class LimitedStorage(SiteStorage):
                     once = cost.model_copy(update={"steps": 1})
                     noised[split] = self._noised(bench, name, split, once, logits, data)
         if turn.final:
-            write_text(self.folder(client) / "final-task", name)
+            write_text(self._final_task, name)
+            if (account := self._account()) and account.ended:  # it has caught up
+                self.finished()
         evaluation = within_policy(exact, self._policy, self.job.settings)
         return Scored(evaluation.model_copy(update={"noised": noised}), logits, data)
+
+    def _rehearse_scoring(self, bench: Workbench, client: str, turn: Turn) -> None:
+        """Fail now if scoring would fail on any image whose outputs are finite."""
+        data = self._stand_in
+        logits = np.zeros((1, len(self.job.classes)), np.float32)
+        if bench.predict(client, turn, data)["test"].shape != logits.shape:
+            raise InputError("the network does not give one output for each class.")
+        bench.score(turn, data, {"test": logits})
+        Layout.of(self.job).tally(logits, bench.feed(data, "test").targets, np.zeros(1))
 
     def _finite(self, logits: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], ClientData]:
         """Leave out the images whose outputs are not finite."""

@@ -44,6 +44,8 @@ def new_release_id() -> str:
 @dataclass(frozen=True)
 class Releases:
     folder: Path
+    keyed_hash: Callable[[str], str]
+    """It names a charge that awaits its work, so that no file from a kit can pass for one."""
 
     def once(self, task: Task, received: Tensors, work: Work, charge: Charge | None) -> Trained:
         """Have a round's training done and stored. A repeated task gets the stored reply."""
@@ -90,7 +92,8 @@ class Releases:
         if charge is None:
             _store(file, work(os.urandom(KEY_BYTES)), new_release_id())
             return
-        pending = self.folder / f"pending-{digest(charge.cost.model_dump())}.safetensors"
+        name = self.keyed_hash(f"{self.folder.name} {charge.cost.model_dump_json()}")
+        pending = self.folder / f"pending-{name}.safetensors"
         if not pending.exists():
             save_tensors(pending, {}, {"release": new_release_id()})
         release = load_tensors(pending)[1]["release"]

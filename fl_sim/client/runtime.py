@@ -5,12 +5,11 @@ import math
 import socket
 from functools import partial
 
-import numpy as np
 import torch
 from flwr.app import ArrayRecord, RecordDict
 
-from fl_sim.basics.errors import InputError, MachineError
-from fl_sim.basics.tensor_files import Tensors, save_transient
+from fl_sim.basics.errors import InputError, MachineError, describe_exception
+from fl_sim.basics.tensor_files import Tensors
 from fl_sim.client.approvals import UndecidedError
 from fl_sim.client.state_store import StateStore
 from fl_sim.client.storage import Storage, Trained
@@ -20,7 +19,7 @@ from fl_sim.privacy.masks import masked, occasion
 from fl_sim.protocol.checks import NotFiniteError, check_finite, check_shapes
 from fl_sim.protocol.messages import Report, Survey, Task, reply_content
 from fl_sim.protocol.plan import Job, Turn
-from fl_sim.protocol.shared_folder import PREDICTION_PREFIXES, PREDICTIONS
+from fl_sim.training.predictions import save_predictions
 from fl_sim.training.workbench import Workbench
 
 log = logging.getLogger("fl_sim")
@@ -75,7 +74,7 @@ def _failure(client: str, error: Exception) -> Report:
             client=client, error=f"client {client} ran out of memory. {advice}", machine_fault=True
         )
     ours = isinstance(error, MachineError | InputError | NotFiniteError)
-    text = str(error) if ours else f"{type(error).__name__}: {error}"
+    text = str(error) if ours else describe_exception(error)
     return Report(
         client=client,
         error=text[:2000],
@@ -148,7 +147,7 @@ def _train(
     private = bench.read(bench.names("private"))
     upload = bench.read(bench.sent_by(client, phase))
     may_fail = not storage.is_limited
-    check_shapes(private, private, bench.specs)
+    check_shapes(private, private, bench.specs, any_type=True)
     check_shapes(upload, upload, bench.specs)  # a reshaped tensor would spoil the next client
     if may_fail:
         check_finite(private)
@@ -169,15 +168,5 @@ def _evaluate(
 ) -> Report:
     evaluation, logits, data = storage.evaluate(bench, client, turn, received)
     if turn.final and logits:
-        predictions = {
-            PREDICTION_PREFIXES[split] + name: values
-            for split in logits
-            for name, values in {
-                "logits": logits[split],
-                "labels": bench.feed(data, split).targets,
-                "indices": np.array(data[split].indices),
-                "patients": data[split].patients(),
-            }.items()
-        }
-        save_transient(storage.folder(client) / PREDICTIONS, predictions)
+        save_predictions(storage.folder(client), bench, data, logits)
     return Report(client=client, evaluation=evaluation, repeatable=bench.repeatable)

@@ -12,6 +12,7 @@ from fl_sim.data.checks.layout import CLASSES_LIKE_PATIENTS
 from fl_sim.data.checks.names import is_part_of_a_patient, named_as_patients
 from fl_sim.data.inventory import Inventory, take_inventory
 from fl_sim.data.partitions.samples import UNDECIDED
+from fl_sim.data.roles import NO_ID
 from fl_sim.data.selections import label_codes
 from fl_sim.protocol.privacy import Unit
 from fl_sim.protocol.record import Record
@@ -69,14 +70,20 @@ def open_own_images(settings: Settings, policy: Policy) -> ImageCache:
             'the policy has unit = "patient", and the data does not say whose each image is. '
             "Name the patients' column or folder level, as in `--columns group=patient_id`."
         )
+    unknown = sum(group.startswith(NO_ID) for group in images.columns.get("group", ()))
+    if policy.unit == "patient" and unknown:
+        raise InputError(
+            f'the policy has unit = "patient", and {unknown:,} images have no patient\'s id. Fill '
+            "those in, or remove their rows."
+        )
     return images
 
 
 def refuse_patients_as_classes(images: ImageCache, settings: Settings) -> None:
     """A site's class names go to the server."""
-    for note in images.notes:
-        if note.startswith(CLASSES_LIKE_PATIENTS):
-            raise InputError(f"{settings.data}: {note}")
+    for found in images.diagnostics:
+        if found.code == CLASSES_LIKE_PATIENTS:
+            raise InputError(f"{settings.data}: {found.message}")
     patients = named_as_patients(images.classes)
     if patients and "label" not in settings.columns:
         raise InputError(

@@ -19,12 +19,13 @@ from fl_sim.client.admission import (
 )
 from fl_sim.client.approvals import Approvals
 from fl_sim.client.disclosure import describe_run, outline_tensors
-from fl_sim.client.history import SNAPSHOT, checked_ledger
+from fl_sim.client.history import RUN_WARNINGS, SNAPSHOT, checked_ledger
 from fl_sim.client.kit_imports import refuse_imports_from_kits
 from fl_sim.client.releases import Charge, Releases
 from fl_sim.client.site_split import refuse_patients_as_classes
 from fl_sim.client.site_state import SiteState
 from fl_sim.client.storage import Scored, Storage, Trained, Work
+from fl_sim.data.checks.duplicates import Duplicates
 from fl_sim.data.checks.splits import grey_span
 from fl_sim.data.partitions.dealing import partition_site
 from fl_sim.data.selections import (
@@ -62,7 +63,9 @@ def localized(job: Job, state: SiteState) -> Job:
     # Whatever the server sends, it chooses no column: any could hold the patients' names.
     update = LOCAL_DEFAULTS | {key: getattr(own, key) for key in about["settings"]}
     settings = job.settings.model_copy(update=update)
-    return job.model_copy(update={"settings": settings, "method_root": about["imports"]})
+    # Nor does it choose a folder to import from.
+    roots = {"method_root": about["imports"], "model_root": ""}
+    return job.model_copy(update={"settings": settings, **roots})
 
 
 def split_site(job: Job, name: str, keys: Keyring | None = None) -> ClientData:
@@ -118,7 +121,7 @@ class SiteStorage(Storage):
             raise InputError(f"the site '{self._name}' was given a task for {list(task.versions)}.")
         self.wire = Wire() if task.wire == "named" else FlatWire()
         self._keys = state.keyring(self._name)
-        self._releases = Releases(self.folder(self._name))
+        self._releases = Releases(self.folder(self._name), self._keys.keyed_hash)
         self._announcement = ""
         self._not_sent: list[str] = []
         self._charges: list[str] = []
@@ -217,6 +220,8 @@ class SiteStorage(Storage):
 
     def finished(self) -> None:
         self._releases.forget()
+        if self._task.kind == "finish" and self.folder(self._name).is_dir():
+            write_json(self.folder(self._name) / RUN_WARNINGS, self._task.warnings)
 
     def tell_administrator(self, text: str) -> None:
         self._not_sent.append(text)
@@ -235,9 +240,17 @@ class SiteStorage(Storage):
                 "classes": tuple(data["train"].cache.classes),
                 "holding": count_for(data, self.job.settings),
                 "grey_span": Survey().grey_span if is_noised else grey_span(data),
+                "leaked": 0 if is_noised else self._count_leaked(data),
                 "images": self._keys.keyed_hash(images_hash) if is_noised else images_hash,
             }
         )
+
+    def _count_leaked(self, data: ClientData) -> int:
+        duplicates = Duplicates({self._name: data})
+        count = len(duplicates.leaked)
+        if count:
+            self.tell_administrator("\n".join(["these are copies:", *duplicates.lines()[:100]]))
+        return max(count, self._policy.min_count) if count else 0
 
     def _model_survey(self, bench: Workbench) -> Survey:
         """Hash the model that the site has built, and announce the run to the administrator."""

@@ -130,6 +130,6 @@ class Findings:
     """Of all the validation images together."""
     target: Evidence | None = None
     own_validation: dict[str, Evidence] = field(default_factory=dict)
-    """By client, where each image's result is known."""
+    """By client."""
     personal: bool = False
     """Whether each client has a model of its own."""

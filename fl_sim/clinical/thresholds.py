@@ -1,13 +1,15 @@
 """For two classes: the threshold that gives a wanted sensitivity on validation images."""
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated
 
 import numpy as np
 from pydantic import Field
 
-from fl_sim.clinical.evidence import Evidence, Predictions
-from fl_sim.clinical.intervals import Estimate, wilson
-from fl_sim.clinical.scores import rates
+from fl_sim.clinical.evidence import Evidence, Predictions, Sums
+from fl_sim.clinical.intervals import Estimate
+from fl_sim.clinical.scores import by_class
 from fl_sim.objectives import tallies
 from fl_sim.protocol.record import Record
 
@@ -48,17 +50,34 @@ def operating_point(
     )
 
 
-def _rates_at(evidence: Evidence, label: int, threshold: float) -> Rates:
+def at_threshold(evidence: Evidence, label: int, threshold: float) -> Evidence:
+    """Return the results of calling an image positive from that probability up."""
     if isinstance(evidence, Predictions):
-        called = np.where(np.exp(evidence.logs[:, label]) >= threshold, label, 1 - label)
-        counts = tallies.outcomes(tallies.confusion(called, evidence.labels, 2))[label]
-        exact = rates(counts, tallies.moments(called, evidence.labels, evidence.patients, 2)[label])
-        return {name: exact[name] for name in ("sensitivity", "specificity")}
+        images = evidence.logits, evidence.labels, evidence.indices, evidence.patients
+        return _Thresholded(*images, label, threshold)
+    assert isinstance(evidence, Sums)
     probabilities, others, own = evidence.ranking(label)
     above = probabilities >= threshold
-    return {
-        name: wilson(side[right].sum() / side.sum(), side.sum() / evidence.patient_size)
-        if side.any()
-        else None
-        for name, side, right in (("sensitivity", own, above), ("specificity", others, ~above))
-    }
+    confusion = np.array([[side[~above].sum(), side[above].sum()] for side in (others, own)])
+    confusion = confusion if label == 1 else confusion[::-1, ::-1]
+    # Sums do not tell how a patient's images agree at another threshold, so take it that all do.
+    answers = [confusion.trace(), confusion.sum() - confusion.trace(), 0, 0]
+    counts = np.vstack([tallies.outcomes(confusion), answers])
+    moments = np.stack([np.diag(row) for row in counts]) * evidence.patient_size
+    return Sums(evidence.tables | {"confusion": confusion, "moments": moments})
+
+
+@dataclass(frozen=True)
+class _Thresholded(Predictions):
+    label: int
+    threshold: float
+
+    @cached_property
+    def predicted(self) -> np.ndarray:
+        is_positive = np.exp(self.logs[:, self.label]) >= self.threshold
+        return np.where(is_positive, self.label, 1 - self.label)
+
+
+def _rates_at(evidence: Evidence, label: int, threshold: float) -> Rates:
+    rates = by_class(at_threshold(evidence, label, threshold))[label]
+    return {name: rates[name] for name in ("sensitivity", "specificity")}

@@ -4,10 +4,12 @@ import math
 
 from fl_sim.basics.errors import listing, plural
 from fl_sim.clinical import scores
+from fl_sim.clinical.evidence import Findings
 from fl_sim.clinical.intervals import Estimate
 from fl_sim.clinical.noised import is_noised
 from fl_sim.comparison.choosing import validation_score
-from fl_sim.comparison.outcome import Outcome, beats_chance
+from fl_sim.comparison.leakage import about_leaks
+from fl_sim.comparison.outcome import Outcome
 from fl_sim.objectives.tallies import never_predicted
 from fl_sim.reports.score_tables import with_interval
 from fl_sim.sweeps.results import Run
@@ -24,15 +26,19 @@ _NEGLIGIBLE = 1  # point
 
 
 def answer(outcome: Outcome) -> list[str]:
+    leaks = about_leaks(outcome.leaks)
+    if outcome.winner.findings and outcome.leaks.indices and not outcome.findings(outcome.winner):
+        return [f"These data cannot tell whether anything was learned. All {leaks}"]
     if not outcome.learned:
-        return _nothing_learned(outcome)
-    return [
+        return list(filter(None, [*_nothing_learned(outcome), leaks]))
+    sentences = [
         _against_alone(outcome),
         _against_pooling(outcome),
-        _what_to_deploy(outcome),
+        _what_to_deploy(outcome) + _for_one_class(outcome),
         _by_site(outcome),
         _how_sure(outcome),
     ]
+    return [*sentences, leaks] if leaks else sentences
 
 
 def direction(gap: Estimate | None) -> int:
@@ -66,7 +72,7 @@ def _nothing_learned(outcome: Outcome) -> list[str]:
             "images of two classes, and knowing a site's one class takes no image.",
             refusal,
         ]
-    if beats_chance(pooled := outcome.best("pooled")):
+    if outcome.beats_chance(pooled := outcome.best("pooled")):
         cause = (
             f"The pooled images do give an AUC of {with_interval(outcome.score(pooled, 'auc'))}, "
             "so more rounds or another method may help."
@@ -132,7 +138,7 @@ def _what_to_deploy(outcome: Outcome) -> str:
     text = (
         f"The method to deploy is {_described(winner)}. {why}. Its "
         f"{SCORE_WORDS[outcome.score_name]} on the test images is "
-        f"{with_interval(outcome.score(winner))}, and {_found(winner)}."
+        f"{with_interval(outcome.score(winner))}, and {_found(outcome.findings(winner))}."
     )
     if not (gap := outcome.over_runner_up):
         return text + _reservation(winner)
@@ -145,9 +151,21 @@ def _what_to_deploy(outcome: Outcome) -> str:
     return text + _reservation(winner)
 
 
-def _found(winner: Run) -> str:
-    assert winner.findings
-    overall, classes = winner.findings.overall, winner.findings.classes
+def _for_one_class(outcome: Outcome) -> str:
+    if not outcome.one_class_sites:
+        return ""
+    text = (
+        f" The training images of {listing(outcome.one_class_sites)} are all of one class, and a "
+        "model of its own would give that answer for every image."
+    )
+    if outcome.best_shared and outcome.best_shared is not outcome.winner:
+        return f"{text} There, deploy the shared model of {_described(outcome.best_shared)}."
+    return f"{text} So it cannot train alone."
+
+
+def _found(found: Findings | None) -> str:
+    assert found
+    overall, classes = found.overall, found.classes
     if is_noised(overall):
         return f"its accuracy is {with_interval(scores.accuracy(overall))}, both by noised counts"
     hits = overall.outcomes[:, 0]
@@ -190,7 +208,7 @@ def _gain(gap: Estimate | None) -> str:
 
 
 def _how_sure(outcome: Outcome) -> str:
-    found = outcome.winner.findings
+    found = outcome.findings(outcome.winner)
     assert found
     if is_noised(found.overall):
         return (

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from fl_sim.protocol.plan import SERVER
+from fl_sim.server.headlines import mean_of_defined
 from fl_sim.sweeps.results import Run
 
 
@@ -19,6 +20,14 @@ def validation_score(run: Run) -> float | None:
     ]
     if run.plan.settings.select_by == "auc" and areas:
         return sum(size * area for size, area in areas) / sum(size for size, _ in areas)
+    if run.plan.one_class_clients and run.plan.settings.select_by in ("accuracy", "loss"):
+        values = [
+            one.val.get(run.plan.settings.select_by)
+            for name, one in run.state.checkpoint.evaluations.items()
+            if one.val and name not in run.plan.one_class_clients
+        ]
+        if values:
+            return mean_of_defined(values)
     score: float | None = run.val_score
     return score
 

@@ -8,7 +8,9 @@ from fl_sim.clinical import scores
 from fl_sim.clinical.differences import difference, estimate
 from fl_sim.clinical.evidence import Findings
 from fl_sim.clinical.intervals import Estimate
+from fl_sim.comparison import leakage
 from fl_sim.comparison.choosing import name_of, ranked, validation_score
+from fl_sim.protocol.plan import Leaks, Plan
 from fl_sim.sweeps.paired import on_the_same_images
 from fl_sim.sweeps.results import Run
 
@@ -20,7 +22,29 @@ class Outcome:
 
     @cached_property
     def deployable(self) -> list[Run]:
-        return ranked(self.runs, ("federated", "alone"))
+        runs = ranked(self.runs, ("federated", "alone"))
+        if self.one_class_sites:  # by itself, such a site learns to give one answer
+            runs.sort(key=lambda run: run.cell.varied["scope"] == "alone")
+        return runs
+
+    @cached_property
+    def _plan(self) -> Plan | None:
+        """That of any candidate, since all have the same split."""
+        return next((run.plan for run in self.runs if run.status == "completed"), None)
+
+    @property
+    def one_class_sites(self) -> tuple[str, ...]:
+        return self._plan.one_class_clients if self._plan else ()
+
+    @property
+    def leaks(self) -> Leaks:
+        return self._plan.leaks if self._plan else Leaks()
+
+    @property
+    def best_shared(self) -> Run | None:
+        """The best federated candidate that gives all the sites one model."""
+        federated = ranked(self.runs, ["federated"])
+        return next((run for run in federated if not run.plan.has_personal_models), None)
 
     @property
     def winner(self) -> Run:
@@ -40,17 +64,44 @@ class Outcome:
 
     @cached_property
     def learned(self) -> bool:
-        return beats_chance(self.winner)
+        return self.beats_chance(self.winner)
+
+    def beats_chance(self, run: Run | None) -> bool:
+        if not (found := self.findings(run)) or not scores.beats_chance(*found.clients.values()):
+            return False
+        area = self.score(run, "auc")
+        doubt = leakage.reach(self.leaks, found.overall, "auc")
+        return not doubt or bool(area and area.low - doubt > 50)
+
+    def findings(self, run: Run | None, site: str = "") -> Findings | None:
+        """Give a run's results on the test images that count, or on one site's."""
+        found = self._clean_findings.get(name_of(run)) if run else None
+        if not (found and site):
+            return found
+        own = found.clients.get(site)
+        return Findings(found.classes, own, {site: own}) if own else None
+
+    @cached_property
+    def _clean_findings(self) -> dict[str, Findings | None]:
+        return {
+            name_of(run): leakage.without_leaked(run.findings, self.leaks)
+            for run in self.runs
+            if run.findings and run.findings.clients
+        }
 
     def score(self, run: Run | None, name: str = "", site: str = "") -> Estimate | None:
-        found = _narrowed(run, site)
+        found = self.findings(run, site)
         return estimate(name or self.score_name, list(found.clients.values())) if found else None
 
     def gap(self, run: Run | None, other: Run | None, site: str = "") -> Estimate | None:
-        ours, theirs = _narrowed(run, site), _narrowed(other, site)
-        if not (ours and theirs and (sides := on_the_same_images(ours, theirs))[0]):
+        ours, theirs = self.findings(run, site), self.findings(other, site)
+        if not (ours and theirs):
             return None
-        return difference(self.score_name, *sides)
+        # On a site with one class, a model that has learnt nothing is always right.
+        sides = on_the_same_images(ours, theirs, apart_from=self.one_class_sites)
+        if not (sides[0] and (gap := difference(self.score_name, *sides))):
+            return None
+        return leakage.widened(gap, leakage.reach(self.leaks, ours.overall, self.score_name))
 
     @cached_property
     def over_alone(self) -> Estimate | None:
@@ -87,17 +138,3 @@ class Outcome:
                 for run in self.runs
             },
         }
-
-
-def beats_chance(run: Run | None) -> bool:
-    found = _narrowed(run, "")
-    return bool(found and scores.beats_chance(*found.clients.values()))
-
-
-def _narrowed(run: Run | None, site: str) -> Findings | None:
-    if not (run and (found := run.findings) and found.clients):
-        return None
-    if not site:
-        return found
-    own = found.clients.get(site)
-    return Findings(found.classes, own, {site: own}) if own else None

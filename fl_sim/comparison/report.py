@@ -50,8 +50,8 @@ def write_comparison(out: Path, outcome: Outcome) -> dict[str, Any]:
     numbers = {"format": _FORMAT, "answer": sentences, "warnings": warnings, **outcome.as_json()}
     write_json(out / NUMBERS, numbers)
     parts = [*_candidates(outcome), *_sites(outcome)]
-    if winner.findings:
-        parts += ClinicalReport(winner.findings, f"All the clients: {name_of(winner)}").parts()
+    if findings := outcome.findings(winner) or winner.findings:
+        parts += ClinicalReport(findings, f"All the clients: {name_of(winner)}").parts()
     whose = "the winner's" if outcome.learned else "that candidate's"
     lead = [
         "Federated means that sites train together and no image leaves them. Alone, each trains "

@@ -4,7 +4,10 @@ import hashlib
 import logging
 import math
 import shutil
-from dataclasses import dataclass
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -12,10 +15,13 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
+from fl_sim.basics.diagnostics import Diagnostic
 from fl_sim.basics.errors import InputError, MachineError
 from fl_sim.basics.files import make_private, read_json, sync, write_json, writing
+from fl_sim.basics.locks import exclusive, is_held
 from fl_sim.basics.seeds import digest
 from fl_sim.basics.tensor_files import load_tensors, save_tensors
+from fl_sim.data.copies import find_copies, join_units
 from fl_sim.data.listing import Source, file_stamp
 from fl_sim.data.partitions.samples import UNDECIDED, Samples
 
@@ -23,6 +29,7 @@ log = logging.getLogger("fl_sim")
 
 _FORMAT = 1
 _PIXELS, _INDEX, _COLUMNS = "pixels.u8", "index.safetensors", "columns.json"
+_LISTED, _COPIES, _USERS = "listed.json", "copies.safetensors", "users"
 
 
 @dataclass(frozen=True)
@@ -66,8 +73,27 @@ class ImageCache:
         return list(self._index[1]["classes"])
 
     @property
-    def notes(self) -> list[str]:
-        return list(self._index[1]["notes"])
+    def diagnostics(self) -> list[Diagnostic]:
+        """Join what the latest listing of the files found, and what decoding them did."""
+        listed = read_json(self.folder / _LISTED) if (self.folder / _LISTED).exists() else []
+        return [Diagnostic(**one) for one in (*listed, *self._index[1].get("diagnostics", ()))]
+
+    @cached_property
+    def copies(self) -> np.ndarray:
+        """For each image, a number that its exact and near copies share. It is computed once."""
+        with suppress(MachineError):
+            return load_tensors(self.folder / _COPIES)[0]["copies"].copy()
+        copies = find_copies(self.folder / _PIXELS, self.pixels, self.digests)
+        with suppress(MachineError):  # another process may be writing the same file
+            save_tensors(self.folder / _COPIES, {"copies": copies})
+        return copies
+
+    @cached_property
+    def independent_units(self) -> np.ndarray:
+        """For each image, a number that its patient's images and all their copies share."""
+        return (
+            join_units(self.group_numbers, self.copies) if "group" in self.columns else self.copies
+        )
 
     @property
     def labels(self) -> np.ndarray:
@@ -102,6 +128,17 @@ class ImageCache:
     def is_whole(self) -> bool:
         return _checked(self.folder) is not None
 
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Keep this version of the images, even if another command finds that they have changed."""
+        claim = self.folder / _USERS / uuid.uuid4().hex
+        with ExitStack() as stack:
+            stack.callback(shutil.rmtree, claim, ignore_errors=True)
+            with suppress(InputError):  # a cache that cannot be written cannot be deleted either
+                if self.folder.is_dir():
+                    stack.enter_context(exclusive(claim))
+            yield
+
 
 def _checked(folder: Path) -> ImageCache | None:
     """The cache, if every image is as it was decoded. A power cut can leave a file of zeros."""
@@ -125,25 +162,35 @@ def _image_digest(pixels: bytes | memoryview) -> bytes:
 
 
 def cached(source: Source, identity: object, root: Path) -> ImageCache:
-    """The cache of `source`, built now if its files are new. An outdated one is deleted."""
+    """Return the cache of `source`, and build it if its files are new. Unused older ones go."""
     versions = root / "images" / digest(_FORMAT, identity)
-    folder = versions / digest(source.stamp)
-    if cache := _checked(folder):
-        make_private(folder)  # release 0.1.0 left it open
-        return cache
-    with writing(versions):
-        versions.mkdir(parents=True, exist_ok=True)
-        with FileLock(versions.with_suffix(".lock")):
-            if not _checked(folder):
-                if (folder / _INDEX).exists():
-                    log.warning("the decoded images in %s are damaged; decoding again.", folder)
-                shutil.rmtree(versions, ignore_errors=True)  # NFS keeps what is still mapped
-                try:
-                    _build(source, folder)
-                except BaseException:
-                    shutil.rmtree(folder, ignore_errors=True)
-                    raise
-    return ImageCache(folder)
+    folder, lock = versions / digest(source.stamp), FileLock(versions.with_suffix(".lock"))
+    cache = _checked(folder)
+    if cache is None:
+        with writing(versions):
+            versions.mkdir(parents=True, exist_ok=True)
+            with lock:
+                if not _checked(folder):
+                    _rebuild(source, folder)
+    make_private(folder)  # release 0.1.0 left it open
+    listed = [asdict(one) | {"clients": list(one.clients)} for one in source.diagnostics]
+    if listed != (read_json(folder / _LISTED) if (folder / _LISTED).exists() else []):
+        with writing(versions), lock:
+            write_json(folder / _LISTED, listed)
+    return cache or ImageCache(folder)
+
+
+def _rebuild(source: Source, folder: Path) -> None:
+    if (folder / _INDEX).exists():
+        log.warning("the decoded images in %s are damaged; decoding again.", folder)
+    for version in folder.parent.iterdir():
+        if version == folder or not any(map(is_held, version.glob(f"{_USERS}/*"))):
+            shutil.rmtree(version, ignore_errors=True)  # NFS keeps what is still mapped
+    try:
+        _build(source, folder)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
 
 
 def _build(source: Source, folder: Path) -> None:
@@ -172,7 +219,7 @@ def _build(source: Source, folder: Path) -> None:
         "left_out": listing.left_out,
         "shape": [len(listing.labels), *chunk.shape[1:]],
         "classes": listing.classes,
-        "notes": listing.notes,
+        "diagnostics": list(map(asdict, listing.diagnostics)),
         "official_splits": source.official_splits,
     }
     save_tensors(folder / _INDEX, index, about)  # last: it marks the cache as whole

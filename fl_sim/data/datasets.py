@@ -3,6 +3,7 @@
 import csv
 import hashlib
 import io
+import logging
 import os
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,6 +24,8 @@ from fl_sim.data.decoding import from_memory
 from fl_sim.data.greys import Greys, UnreadableImageError
 from fl_sim.data.partitions.samples import split_code
 from fl_sim.settings.fields import RawSettings, Settings
+
+_READ_TWICE = 16  # enough to notice a random flip
 
 
 @contextmanager
@@ -116,17 +119,31 @@ def _items(
         raise InputError(f"{what} is a {type(dataset).__name__}. Give a Dataset itself.")
     if not hasattr(dataset, "__len__") or not len(dataset):
         raise InputError(f"{what} must have a length, and at least one image.")
+
+    def read(index: int) -> tuple[bytes, str]:
+        item = dataset[index]
+        try:
+            if not isinstance(item, tuple | list) or len(item) != 2:
+                raise UnreadableImageError("it is not a pair of an image and a label")
+            image = from_memory(convert(item[0]), greys).image
+            image.save(png := io.BytesIO(), "PNG", compress_level=1)
+            return png.getvalue(), _class_name(item[1], classes)
+        except UnreadableImageError as error:
+            raise InputError(f"item {index} of {what}: {error}.") from error
+
+    first: list[tuple[bytes, str]] = []
     with _random_state_kept():
         for index in range(len(dataset)):
-            item = dataset[index]
-            try:
-                if not isinstance(item, tuple | list) or len(item) != 2:
-                    raise UnreadableImageError("it is not a pair of an image and a label")
-                image = from_memory(convert(item[0]), greys).image
-                image.save(png := io.BytesIO(), "PNG", compress_level=1)
-                yield png.getvalue(), _class_name(item[1], classes)
-            except UnreadableImageError as error:
-                raise InputError(f"item {index} of {what}: {error}.") from error
+            yield (item := read(index))
+            if index < _READ_TWICE:
+                first.append(item)
+        is_random = any(read(index) != item for index, item in enumerate(first))
+    if is_random:
+        logging.getLogger("fl_sim").warning(
+            "%s gives another image each time that an item is read. One draw is stored, and used "
+            "for training and testing alike. Take out its random transforms, and set `augment`.",
+            what,
+        )
 
 
 def _as_bytes(image: Any) -> Any:

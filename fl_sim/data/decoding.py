@@ -1,5 +1,6 @@
 """One image file, as people save them, to 8-bit RGB."""
 
+from dataclasses import replace
 from typing import IO
 
 import numpy as np
@@ -19,6 +20,7 @@ from fl_sim.data.greys import (
 )
 
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP")
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 IMAGE_SUFFIXES = frozenset(
     (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".bmp", ".webp", ".dcm", ".dicom")
 )
@@ -38,11 +40,29 @@ def decode(file: IO[bytes], greys: Greys) -> Decoded:
 
 
 def _decode_picture(file: IO[bytes], greys: Greys) -> Decoded:
+    is_tiff = file.read(4) in _TIFF_STARTS
+    file.seek(0)
+    if is_tiff:
+        from fl_sim.data.tiffs import decode_deep_tiff  # most data needs no tifffile
+
+        if deep := decode_deep_tiff(file, greys):
+            return deep
     opened = Image.open(file, formats=_FORMATS)
     # A phone's JPEG carries a preview or a depth map as a second frame.
     check_extent(*opened.size, 1 if opened.format == "MPO" else getattr(opened, "n_frames", 1))
+    is_deep_colour = opened.mode.startswith("RGB") and any(
+        ";16" in str(t.args) for t in opened.tile
+    )
+    is_deep_colour &= opened.format in ("PNG", "TIFF")
+    if is_deep_colour and greys.bit_depth < 16:
+        raise UnreadableImageError(
+            "`bit-depth` cannot be applied to a 16-bit colour PNG; convert it to TIFF, or to 8 bits"
+        )
     opened.load()
-    return to_rgb(ImageOps.exif_transpose(opened), greys)
+    decoded = to_rgb(ImageOps.exif_transpose(opened), greys)
+    if is_deep_colour and opened.format == "TIFF":  # only the high bytes have been read
+        return replace(decoded, deep_peak=256 * int(np.asarray(decoded.image).max()) + 255)
+    return replace(decoded, is_truncated=is_deep_colour)
 
 
 def to_rgb(image: Image.Image, greys: Greys) -> Decoded:

@@ -23,7 +23,11 @@ def decode_dicom(file: IO[bytes], greys: Greys) -> Decoded:
         from pydicom.pixels import apply_color_lut
 
         colours = apply_color_lut(values, scan)[..., :3]
-        decoded = Decoded(scaled(colours, 0, np.iinfo(colours.dtype).max))
+        # Some writers store an 8-bit palette in 16-bit words.
+        entries, first, _ = scan.RedPaletteColorLookupTableDescriptor
+        every = (first + np.arange(entries or 2**16)).clip(0, np.iinfo(values.dtype).max)
+        is_8_bit = apply_color_lut(every.astype(values.dtype)[None], scan)[..., :3].max() <= 255
+        decoded = Decoded(scaled(colours, 0, 255 if is_8_bit else 2**16 - 1))
     elif values.ndim == 2 and (greys.by_the_standard or greys.window):
         decoded = _by_the_standard(values, scan, greys)
     else:
@@ -75,12 +79,17 @@ def _through_table(values: np.ndarray, scan: Any) -> Image.Image:
 
     table = scan.VOILUTSequence[0]
     entries, first, bits = table.LUTDescriptor
-    entries = entries or 2**16
+    entries = entries % 2**16 or 2**16
+    # Under implicit VR, nothing says that `first` is signed, except that the values can be.
+    is_rescaled = not scan.get("ModalityLUTSequence")
+    can_be_negative = scan.PixelRepresentation or min(scan.RescaleIntercept, scan.RescaleSlope) < 0
+    if first >= 2**15 and is_rescaled and can_be_negative:
+        first -= 2**16
     if isinstance(table.LUTData, bytes) and len(table.LUTData) < 2 * entries:
         table.add_new("LUTData", "US", list(table.LUTData))  # of one byte each
     # pydicom indexes the table with a number as wide as its entries, which can wrap around.
-    table.LUTDescriptor = [entries % 2**16, first, 16]
-    within = np.rint(values).clip(first, first + entries - 1).astype(np.int64)
+    table.add_new("LUTDescriptor", "US", [entries % 2**16, 0, 16])
+    within = (np.rint(values.astype(np.float64)) - first).clip(0, entries - 1).astype(np.int64)
     return scaled(apply_voi(within, scan), 0, 2**bits - 1)
 
 

@@ -6,10 +6,18 @@ from pathlib import Path
 from fl_sim.basics.errors import InputError
 from fl_sim.data.checks import layout
 from fl_sim.data.checks.layout import Meaning, Place
-from fl_sim.data.checks.names import means_images, patients_in_file_names, split_meant
+from fl_sim.data.checks.names import means_images, split_meant
+from fl_sim.data.checks.patients import in_file_names
 from fl_sim.data.listing import Entries, ImageFile
 from fl_sim.data.partitions.samples import TRAIN, UNDECIDED, split_code
-from fl_sim.data.roles import folder_level, folders_at, wants_patient_ids
+from fl_sim.data.roles import (
+    fields_of,
+    filled_in,
+    folder_level,
+    folders_at,
+    is_of_the_file,
+    values_of_files,
+)
 from fl_sim.data.walking import EXCLUDED, describe_skipped, idle_patterns, images_under
 from fl_sim.settings.fields import Settings
 
@@ -28,7 +36,7 @@ def folder_entries(root: Path, settings: Settings) -> Entries:
         layout.refuse_nested_copy(root, images, settings)
         meanings = _meanings(root, images, levels, settings)
     except InputError as error:
-        raise InputError("\n".join([str(error), *tables])) from error
+        raise InputError("\n".join([str(error), *(one.message for one in tables)])) from error
     files = [file for file in images if _place(file) in meanings]
     skipped |= {f.name: "outside the class folders" for f in images if _place(f) not in meanings}
     names, own = [file.name for file in files], [meanings[_place(file)] for file in files]
@@ -36,19 +44,23 @@ def folder_entries(root: Path, settings: Settings) -> Entries:
     doubts += tables + layout.masks(names, confirmed, settings)
     if "label" not in levels:
         doubts += layout.about_classes(meanings, settings)
-    if "group" not in settings.columns:
-        doubts += patients_in_file_names(names)
-    columns = {"domain": [one.domain for one in own]} if own[0].domain else {}
-    columns |= {
-        role: folders_at(level, names)
-        for role, level in levels.items()
-        if role not in ("label", "split")
+    values = {
+        role: _values(named, role, names) for role, named in settings.columns.items() if named
     }
+    labels = values.pop("label", None) or [one.label for one in own]
+    if "group" not in settings.columns:
+        doubts += in_file_names(names, len(set(labels)), settings)
+    columns = {"domain": [one.domain for one in own]} if own[0].domain else {}
     splits = [one.split for one in own]
-    if "split" in levels:
-        splits = [_split_named(name) for name in folders_at(levels["split"], names)]
-    labels = [one.label for one in own]
-    return Entries(files, labels, splits, columns, describe_skipped(skipped) + doubts)
+    if "split" in values:
+        splits = [_split_named(name) for name in values.pop("split")]
+    return Entries(files, labels, splits, columns | values, describe_skipped(skipped) + doubts)
+
+
+def _values(named: str, role: str, paths: list[str]) -> list[str]:
+    if fields := fields_of(named):
+        return filled_in(named, [values_of_files(field, paths) for field in fields])
+    return values_of_files(named, paths)
 
 
 def _place(file: ImageFile) -> Place:
@@ -63,7 +75,9 @@ def _levels(root: Path, settings: Settings) -> dict[str, int]:
     for role, name in settings.columns.items():
         if (level := folder_level(name)) and role != "path":
             levels[role] = level
-        elif not (role == "group" and wants_patient_ids(settings)):
+        elif role == "label" or (
+            name and not all(is_of_the_file(one, role) for one in fields_of(name) or [name])
+        ):
             raise InputError(
                 f"`columns` has {role}={name}, but {root} is not a table. Name the levels of its "
                 "folders, as in label=folder1,group=folder2, or give the table as `data`."

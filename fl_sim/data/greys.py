@@ -44,6 +44,8 @@ class Decoded:
     """Whether the run's own window was applied."""
     wants_window: bool = False
     patient: str = ""
+    is_truncated: bool = False
+    """Whether it has 16 bits of colour, of which only the high 8 can be read."""
 
     def pixels(self, height: int, width: int, interpolation: str) -> np.ndarray:
         return np.array(self.image.resize((width, height), Image.Resampling[interpolation.upper()]))

@@ -15,9 +15,10 @@ from typing import Any, Self
 import numpy as np
 
 from fl_sim.basics import limits
+from fl_sim.basics.diagnostics import Diagnostic
 from fl_sim.basics.errors import InputError
 from fl_sim.basics.names import natural_order, unify
-from fl_sim.data.checks.pixels import Traits, doubts_about_pixels
+from fl_sim.data.checks.pixels import Traits, about_pixels
 from fl_sim.data.decoding import decode
 from fl_sim.data.greys import (
     Decoded,
@@ -27,9 +28,11 @@ from fl_sim.data.greys import (
     UnreadableImageError,
 )
 from fl_sim.data.listing import Entries, ImageFile, Listing, Source
-from fl_sim.data.roles import wants_patient_ids
+from fl_sim.data.roles import AWAITS_PATIENT_ID, NO_ID, is_unknown
 from fl_sim.settings.fields import Settings
 
+_DECODER_VERSION = 2
+"""It is raised when a file decodes to other pixels than before, so that no cache keeps those."""
 _CHUNK = 32
 _THREADS = min(8, os.cpu_count() or 1)
 _MOST_SKIPPED = 0.02  # without a warning about the result
@@ -76,7 +79,7 @@ def read_image(file: ImageFile, greys: Greys) -> Decoded:
 
 def from_files(origin: Path, entries: Entries, decoding: Decoding, settings: Settings) -> Source:
     files = entries.files
-    said = (entries.labels, entries.splits, entries.columns, entries.notes)
+    said = (_DECODER_VERSION, entries.labels, entries.splits, entries.columns, entries.left_out)
     stamp = hashlib.sha256(repr(said).encode())
     for file in files:
         stamp.update(repr((file.name, file.stamp)).encode())
@@ -90,18 +93,20 @@ def from_files(origin: Path, entries: Entries, decoding: Decoding, settings: Set
             before = set(listing.classes)
             vars(listing).update(vars(_listing(entries, list(traits))))
             if lost := len(before) - len(listing.classes):
-                skipped.append(
-                    f"{lost} of the {len(before)} classes have no image that can be read."
-                )
-        if wants_patient_ids(settings) and "group" not in listing.columns:
-            listing.columns["group"] = _patients(listing.columns["path"], list(traits.values()))
-        listing.notes += skipped + doubts_about_pixels(listing, list(traits.values()), settings)
+                text = f"{lost} of the {len(before)} classes have no image that can be read."
+                skipped.append(Diagnostic.warning("lost-classes", text))
+        decoded = list(traits.values())
+        if "group" in listing.columns:
+            listing.columns["group"] = _groups(listing.columns, decoded)
+        listing.diagnostics = skipped + about_pixels(
+            listing, decoded, entries.diagnostics, settings
+        )
 
     def read() -> tuple[Listing, Iterator[np.ndarray]]:
         listing = _listing(entries, range(len(files)))
         return listing, chunks(listing)
 
-    return Source(stamp.hexdigest(), read)
+    return Source(stamp.hexdigest(), read, diagnostics=entries.diagnostics)
 
 
 def _listing(entries: Entries, rows: Sequence[int]) -> Listing:
@@ -127,7 +132,6 @@ def _listing(entries: Entries, rows: Sequence[int]) -> Listing:
         listing = Listing.of_findings(classes, findings, splits)
     listing.columns = {"path": [file.name for file in of(entries.files)]}
     listing.columns |= {key: unify(of(values)) for key, values in entries.columns.items()}
-    listing.notes = list(entries.notes)
     listing.left_out = entries.left_out + len(entries.files) - len(rows)
     return listing
 
@@ -173,7 +177,7 @@ def decode_all(
 
 def _skipped(
     origin: Path, files: list[ImageFile], outcomes: list[Outcome], may_skip: bool
-) -> list[str]:
+) -> list[Diagnostic]:
     """Notes on the files that gave no image, unless they must stop the run."""
     errors = [pair for pair in zip(files, outcomes, strict=True) if not isinstance(pair[1], Traits)]
     is_empty = len(errors) == len(files)
@@ -184,23 +188,32 @@ def _skipped(
     if damaged and not (skippable and may_skip):
         remedy = ". Repair or remove them, or set `skip-unreadable`" if skippable else ""
         raise InputError(f"{share} in {origin} cannot be read{remedy}:\n{lines}")
-    notes = []
+    found = []
     if len(errors) > len(damaged):
-        notes.append(f"skipped {len(errors) - len(damaged):,} DICOM files that hold no image.")
+        text = f"skipped {len(errors) - len(damaged):,} DICOM files that hold no image."
+        found.append(Diagnostic.note("no-pixels", text))
     if damaged:
-        notes.append(f"skipped {share}, which cannot be read:\n{lines}")
+        text = f"skipped {share}, which cannot be read:\n{lines}"
+        found.append(Diagnostic.note("unreadable", text))
     if len(damaged) > _MOST_SKIPPED * len(files):
-        notes.append(f"{share} cannot be read and are left out, so the rest may not be typical.")
-    return notes
+        text = f"{share} cannot be read and are left out, so the rest may not be typical."
+        found.append(Diagnostic.warning("many-unreadable", text))
+    return found
 
 
-def _patients(paths: list[str], traits: list[Traits]) -> list[str]:
-    patients = [one.patient for one in traits]
-    if "" in patients:
-        raise InputError(
-            f"`columns` takes the group from DICOM's PatientID, and {patients.count(''):,} images "
-            f"have none, such as {paths[patients.index('')]}."
-        )
-    if len(set(patients)) == 1:
-        raise InputError("every image has the same PatientID, so it cannot tell patients apart.")
-    return patients
+def _groups(columns: dict[str, list[str]], traits: list[Traits]) -> list[str]:
+    """Put in DICOM's PatientID where it is awaited, and give an image with no id its own group."""
+    groups = columns["group"]
+    if any(AWAITS_PATIENT_ID in group for group in groups):
+        ids = ["" if is_unknown(one.patient) else one.patient for one in traits]
+        if not any(ids):
+            raise InputError(
+                "`columns` takes the group from DICOM's PatientID, and no image has one."
+            )
+        if len(set(ids)) == 1:
+            raise InputError(
+                "every image has the same PatientID, so it cannot tell patients apart."
+            )
+        pairs = zip(groups, ids, strict=True)
+        groups = [group.replace(AWAITS_PATIENT_ID, own) if own else "" for group, own in pairs]
+    return [group or NO_ID + path for group, path in zip(groups, columns["path"], strict=True)]

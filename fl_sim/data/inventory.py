@@ -12,13 +12,13 @@ from pathlib import Path
 
 import numpy as np
 
+from fl_sim.basics.diagnostics import Diagnostic
 from fl_sim.basics.errors import InputError, listing
-from fl_sim.basics.names import name_key
+from fl_sim.basics.names import name_key, whole
 from fl_sim.basics.seeds import digest
 from fl_sim.data.cache import ImageCache, cached
 from fl_sim.data.greys import UnreadableImageError
 from fl_sim.data.image_files import Decoding, Outcome, decode_all
-from fl_sim.data.labels import whole
 from fl_sim.data.listing import ImageFile, Listing, Source
 from fl_sim.data.partitions.holdout import hash_split
 from fl_sim.data.partitions.samples import SPLIT_NAMES, UNDECIDED
@@ -138,7 +138,7 @@ def decoded(inventory: Inventory, settings: Settings, side: int) -> ImageCache:
         }
         kept = [one for at, one in enumerate(inventory.entries) if at not in failed]
         notes = _about_unreadable([f"{files[at].name} ({why})" for at, why in failed.items()])
-        vars(result).update(vars(replace(_listing(inventory, kept, settings), notes=notes)))
+        vars(result).update(vars(replace(_listing(inventory, kept, settings), diagnostics=notes)))
 
     def read() -> tuple[Listing, Iterator[np.ndarray]]:
         result = _listing(inventory, inventory.entries, settings)
@@ -175,7 +175,8 @@ def _listing(inventory: Inventory, entries: Sequence[Entry], settings: Settings)
     return result
 
 
-def _about_unreadable(files: list[str]) -> list[str]:
+def _about_unreadable(files: list[str]) -> list[Diagnostic]:
     if not files:
         return []
-    return [f"{len(files):,} images cannot be read, and contribute nothing: {listing(files)}."]
+    text = f"{len(files):,} images cannot be read, and contribute nothing: {listing(files)}."
+    return [Diagnostic.warning("unreadable", text)]

@@ -6,8 +6,9 @@ from collections.abc import Collection
 
 import numpy as np
 
+from fl_sim.basics.diagnostics import Diagnostic
 from fl_sim.basics.errors import listing
-from fl_sim.basics.names import name_key
+from fl_sim.basics.names import name_key, whole
 from fl_sim.basics.tables import Table
 from fl_sim.basics.workbooks import WORKBOOK_SUFFIXES
 from fl_sim.data.listing import Labels
@@ -22,26 +23,25 @@ _MARKS = {
 _NO_FINDING = ("no finding", "no findings", "none")
 _NO_VALUE = ("na", "n/a", "nan", "null", "?", "-", "<na>")
 _LOOSE = "+&/ "  # these join only names that also stand alone
+_WIDE_SEPARATORS = str.maketrans("\uff0c\u3001\u060c\uff1b\u061b\uff5c", ",,,;;|")
+"""Those of Chinese, Japanese and Arabic text."""
 _MULTI_LABEL = "For several findings in an image, give `--task multi-label`."
-
-
-def whole(cell: str) -> str:
-    """A spreadsheet may write 1 as 1.0, 1,00 or 1.0E+00. Three zeros could be a thousand."""
-    return re.sub(r"^(-?[0-9]+)[.,](00?|0+[Ee]\+00)$", r"\1", cell)
 
 
 def is_mark(cell: str) -> bool:
     return whole(cell).casefold() in _MARKS
 
 
-def read_labels(table: Table, names: list[str], multi_label: bool) -> tuple[Labels, list[str]]:
-    """From the columns `names`; and notes."""
+def read_labels(
+    table: Table, names: list[str], multi_label: bool
+) -> tuple[Labels, list[Diagnostic]]:
+    """Read each image's labels from the columns `names`."""
     if len(names) > 1:
         return (_findings if multi_label else _one_hot)(table, names)
     return (_joined if multi_label else _classes)(table, names[0])
 
 
-def _classes(table: Table, name: str) -> tuple[Labels, list[str]]:
+def _classes(table: Table, name: str) -> tuple[Labels, list[Diagnostic]]:
     spelt = {cell: whole(cell) for cell in set(table.cells(name))}
     if {"", "-1", "1"} <= set(spelt.values()) <= {"", "-1", "0", "1"}:  # CheXpert's marks
         marks, notes = _marks(table, [name])
@@ -57,12 +57,12 @@ def _classes(table: Table, name: str) -> tuple[Labels, list[str]]:
         if any(_joins(label, s, known) for s in _LOOSE) or (known.keys() & _cut(label, ";")) - {
             label
         }:
-            notes.append(f"the label '{label}' may join several, but is one class. {_MULTI_LABEL}")
+            text = f"the label '{label}' may join several, but is one class. {_MULTI_LABEL}"
+            notes.append(Diagnostic.warning("joined-labels", text, task="multi-label"))
             break
     if known.keys() == {"-1", "0", "1"}:
-        notes.append(
-            "-1 is a class of its own. If it marks uncertain images, replace or remove it."
-        )
+        text = "-1 is a class of its own. If it marks uncertain images, replace or remove it."
+        notes.append(Diagnostic.warning("uncertain-class", text))
     return labels, notes
 
 
@@ -71,10 +71,13 @@ def _joins(label: str, separator: str, known: Collection[str]) -> bool:
     return len(parts) > 1 and all(part in known for part in parts)
 
 
-def _about_missing(counts: Counter[str]) -> list[str]:
+def _about_missing(counts: Counter[str]) -> list[Diagnostic]:
     return [
-        f"'{label}' is taken for a class, with {count:,} images. If it means that they have no "
-        "label, remove their rows."
+        Diagnostic.warning(
+            "missing-label-class",
+            f"'{label}' is taken for a class, with {count:,} images. If it means that they have no "
+            "label, remove their rows.",
+        )
         for label, count in counts.items()
         if name_key(label) in _NO_VALUE
     ]
@@ -86,8 +89,8 @@ def _cut(cell: str, separator: str) -> list[str]:
     return [part for one in inner.split(separator) if (part := one.strip().strip("'\""))]
 
 
-def _joined(table: Table, name: str) -> tuple[Labels, list[str]]:
-    cells = [whole(cell) for cell in table.cells(name)]
+def _joined(table: Table, name: str) -> tuple[Labels, list[Diagnostic]]:
+    cells = [whole(cell).translate(_WIDE_SEPARATORS) for cell in table.cells(name)]
     known = set(cells)
     if all(map(is_mark, known)):
         raise table.error(
@@ -115,7 +118,8 @@ def _parts_of(cells: set[str]) -> dict[str, tuple[str, ...]]:
     )
 
     def further(name: str) -> list[str]:
-        separator = next((one for one in f",{_LOOSE}" if _joins(name, one, names)), None)
+        separators = [*f",{_LOOSE}", *re.findall(r"[^\w\s.'-]", name)]
+        separator = next((one for one in separators if _joins(name, one, names)), None)
         return _cut(name, separator) if separator else name.split() if by_spaces else [name]
 
     return {
@@ -124,16 +128,19 @@ def _parts_of(cells: set[str]) -> dict[str, tuple[str, ...]]:
     }
 
 
-def _about_blanks(table: Table, count: int, is_odd: bool = False) -> list[str]:
-    if count and (is_odd or table.path.suffix.lower() in WORKBOOK_SUFFIXES):
-        return [
+def _about_blanks(table: Table, count: int, is_odd: bool = False) -> list[Diagnostic]:
+    if not count:
+        return []
+    if is_odd or table.path.suffix.lower() in WORKBOOK_SUFFIXES:
+        text = (
             f"{count:,} blank cells count as no finding. That is wrong if they are unlabelled, or "
-            "merged with the cell above, or formulas that were never worked out."
-        ]
-    return [f"took {count:,} blank cells to mean no finding."] * bool(count)
+            "are formulas that were never worked out."
+        )
+        return [Diagnostic.warning("blank-labels", text)]
+    return [Diagnostic.note("blank-labels", f"took {count:,} blank cells to mean no finding.")]
 
 
-def _marks(table: Table, names: list[str]) -> tuple[np.ndarray, list[str]]:
+def _marks(table: Table, names: list[str]) -> tuple[np.ndarray, list[Diagnostic]]:
     marks = np.empty((len(table.lines), len(names)), np.uint8)
     for at, name in enumerate(names):
         cells = table.cells(name)
@@ -145,20 +152,20 @@ def _marks(table: Table, names: list[str]) -> tuple[np.ndarray, list[str]]:
     blank, uncertain = (int((marks == kind).sum()) for kind in (_BLANK, _UNCERTAIN))
     notes = _about_blanks(table, blank)
     if uncertain:
-        notes.append(
-            f"{uncertain:,} uncertain cells (-1) count as absent, in training and testing."
-        )
+        text = f"{uncertain:,} uncertain cells (-1) count as absent, in training and testing."
+        notes.append(Diagnostic.warning("uncertain-labels", text))
     if len(names) > 1 and (unused := np.flatnonzero(~(marks == _PRESENT).any(axis=0)).tolist()):
-        notes.append(f"ignored {listing(names[at] for at in unused)}, which no image has.")
+        text = f"ignored {listing(names[at] for at in unused)}, which no image has."
+        notes.append(Diagnostic.note("unused-labels", text))
     return marks, notes
 
 
-def _findings(table: Table, names: list[str]) -> tuple[Labels, list[str]]:
+def _findings(table: Table, names: list[str]) -> tuple[Labels, list[Diagnostic]]:
     marks, notes = _marks(table, names)
     return [tuple(names[at] for at in np.flatnonzero(row)) for row in marks == _PRESENT], notes
 
 
-def _one_hot(table: Table, names: list[str]) -> tuple[Labels, list[str]]:
+def _one_hot(table: Table, names: list[str]) -> tuple[Labels, list[Diagnostic]]:
     marks, notes = _marks(table, names)
     present = marks == _PRESENT
     for row in np.flatnonzero((present.sum(axis=1) != 1) | (marks == _UNCERTAIN).any(axis=1))[:1]:

@@ -1,12 +1,13 @@
 """What a source of images hands to the cache."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Self
 
 import numpy as np
 
+from fl_sim.basics.diagnostics import Diagnostic
 from fl_sim.basics.names import natural_order
 
 
@@ -19,7 +20,8 @@ class Listing:
     splits: np.ndarray
     columns: dict[str, list[str]] = field(default_factory=dict)
     """Any of path, domain, client and group."""
-    notes: list[str] = field(default_factory=list)
+    diagnostics: list[Diagnostic] = field(default_factory=list)
+    """What decoding the images has shown."""
     findings: np.ndarray | None = None
     """If multi-label: which classes each image has. Then `labels` numbers their combinations."""
     left_out: int = 0
@@ -37,7 +39,7 @@ class Listing:
 @dataclass(frozen=True)
 class Source:
     stamp: str
-    """Changes whenever a file of the source does."""
+    """It changes whenever an image does, or what is said of one."""
     read: Callable[[], tuple[Listing, Iterator[np.ndarray]]]
     """The listing, and its pixels as uint8 chunks shaped (images, height, width, channels).
 
@@ -45,6 +47,8 @@ class Source:
     """
     official_splits: bool = False
     """Whether its splits are a benchmark's, which are pooled unless `keep-splits` is set."""
+    diagnostics: Sequence[Diagnostic] = ()
+    """What listing its files has shown. A stray file changes these, and not the stamp."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,7 @@ class Entries:
     labels: Labels
     splits: list[int]
     columns: dict[str, list[str]]
-    notes: list[str]
+    diagnostics: list[Diagnostic]
     left_out: int = 0
 
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 
+from fl_sim.basics.diagnostics import Diagnostic
 from fl_sim.basics.errors import InputError, listing
 from fl_sim.basics.names import name_key, path_parts
 from fl_sim.basics.tables import Table
@@ -46,6 +47,14 @@ class _Root:
                     index.setdefault((*folders, last), []).append(file)
         return self._by_tail[depth].get(tuple(map(name_key, parts)), [])
 
+    def inside(self, text: str) -> list[ImageFile]:
+        """List the images in the folder that a row names, as of one study, by its longest tail."""
+        parts = path_parts(text)
+        tails = (self.path.joinpath(*parts[at:]) for at in range(len(parts)))
+        folder = next(filter(os.path.isdir, tails), None)
+        images = images_under(folder)[0] if folder else []
+        return [replace(file, name="/".join([*parts, file.name])) for file in images]
+
     @cached_property
     def _images(self) -> list[ImageFile]:
         return images_under(self.path)[0]
@@ -53,19 +62,29 @@ class _Root:
 
 def locate(
     table: Table, settings: Settings
-) -> tuple[dict[int, ImageFile], dict[int, int], list[str]]:
-    """By row, each file that is not excluded; each row that repeats one, with its first; notes."""
+) -> tuple[list[tuple[int, ImageFile]], dict[int, int], list[Diagnostic]]:
+    """Return each file that is not excluded with its row, and each repeating row with its first."""
     root = _Root(Path(settings.image_root or table.path.parent))
     if not root.path.exists():
         raise InputError(f"the image-root {root.path} does not exist.")
     written, is_excluded = table.filled("path"), matcher(settings.exclude)
     above = _folders_above(root, written)
-    files: dict[int, ImageFile] = {}
+    files: list[tuple[int, ImageFile]] = []
     rows: dict[str, int] = {}
     repeats: dict[int, int] = {}
-    missing, excluded, masks = [], [], 0
+    missing, excluded, masks, folders = [], [], 0, 0
     for row, text in enumerate(written):
         found = next(filter(None, _candidates(root, text, above)), [])
+        inside = [] if found else root.inside(text)
+        if inside:
+            folders += 1
+            excluded += [file.name for file in inside if is_excluded(file.name)]
+            first = rows.setdefault(os.path.dirname(inside[0].location[0]), row)
+            if first == row:
+                files += [(row, file) for file in inside if not is_excluded(file.name)]
+            else:
+                repeats[row] = first
+            continue
         names = [file.name for file in found] or [text.replace("\\", "/")]
         excluded += (gone := list(filter(is_excluded, names)))
         if len(gone) == len(names):
@@ -80,7 +99,7 @@ def locate(
         if (first := rows.setdefault(os.path.join(root.path, file.name), row)) != row:
             repeats[row] = first
             continue
-        files[row] = replace(file, name=text)
+        files.append((row, replace(file, name=text)))
         missing += [f"{text}: No such file"] * (not found)
         masks += any(map(MASK_FOLDER.fullmatch, file.name.split("/")[: -len(path_parts(text))]))
     if not files:
@@ -92,13 +111,18 @@ def locate(
             "spreadsheet has dropped an id's leading zeros:\n"
             + "\n".join(missing[:_MOST_NAMED] + ["..."] * (len(missing) > _MOST_NAMED))
         )
-    left_out = len(written) - len(files) - len(repeats)
-    notes = [f"skipped {left_out:,} rows: {EXCLUDED}."] * bool(left_out)
+    left_out, notes = len(written) - len({row for row, _ in files}) - len(repeats), []
+    if left_out:
+        notes.append(Diagnostic.note("excluded-rows", f"skipped {left_out:,} rows: {EXCLUDED}."))
+    if folders:
+        text = f"{folders:,} rows name a folder, so each image in it has that row's label."
+        notes.append(Diagnostic.note("rows-of-folders", text))
     if masks and not settings.image_root:
-        notes.append(
+        text = (
             f"{masks:,} of the files were found in a folder that is named for masks. Set "
             "`image-root` to the images' folder, and check the suffix in the manifest."
         )
+        notes.append(Diagnostic.warning("masks", text))
     return files, repeats, notes + idle_patterns(settings.exclude, excluded)
 
 

@@ -8,7 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fl_sim.basics.diagnostics import Diagnostic
 from fl_sim.basics.errors import InputError, listing
+from fl_sim.basics.names import name_key, whole
 from fl_sim.basics.tables import (
     Sheet,
     Table,
@@ -19,20 +21,32 @@ from fl_sim.basics.tables import (
     with_columns,
 )
 from fl_sim.basics.workbooks import Rows
-from fl_sim.data.checks.columns import flags_to_try, is_image_name, patient_columns, patients_folder
-from fl_sim.data.checks.names import patients_in_file_names
-from fl_sim.data.labels import read_labels, whole
+from fl_sim.data.checks.columns import (
+    flags_to_try,
+    is_image_name,
+    numbered_flag,
+    patient_columns,
+    patients_folder,
+)
+from fl_sim.data.checks.patients import in_file_names
+from fl_sim.data.labels import read_labels
 from fl_sim.data.listing import Entries
 from fl_sim.data.locating import locate
 from fl_sim.data.partitions.partition_file import read_splits
 from fl_sim.data.partitions.samples import split_code
-from fl_sim.data.roles import flag_for, folder_level, folders_at, wants_patient_ids
+from fl_sim.data.roles import (
+    as_columns,
+    fields_of,
+    filled_in,
+    flag_for,
+    is_of_the_file,
+    is_unknown,
+    values_of_files,
+)
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.values import ROLES
 
 _NAMED = ("client", "domain", "group")
-_FIELD = re.compile(r"\{([^{}:]+)(?::0?([0-9]{1,2})d?)?\}")
-"""In a template: {column}, or {column:03} to pad with zeros."""
 
 
 def manifest_entries(path: Path, settings: Settings) -> Entries:
@@ -44,28 +58,39 @@ def manifest_entries(path: Path, settings: Settings) -> Entries:
     cells = sheet.read([*used, *suspects])
     table, labelled = _by_role(cells, roles, sources, settings)
     labels, notes = read_labels(labelled, list(labelled.columns), settings.is_multi_label)
-    columns = {name: table.filled(name) for name in _NAMED if any(table.columns.get(name, ()))}
+    present = [name for name in _NAMED if any(table.columns.get(name, ()))]
+    columns = {
+        name: table.cells(name) if name == "group" else table.filled(name) for name in present
+    }
     if settings.columns and "split" not in settings.columns and _is_no_split(table):
         table.columns.pop("split")
-        notes.append("the column 'split' is not used, since it does not say train, val or test.")
+        text = "the column 'split' is not used, since it does not say train, val or test."
+        notes.append(Diagnostic.warning("unused-split", text))
     splits = read_splits(table)
     if "group" in columns:
         columns["group"] = _one_spelling_each(columns["group"])
-    files, repeats, on_files = locate(table, settings)
+    located, repeats, on_files = locate(table, settings)
     notes += _merge_repeats(table, repeats, labels, [splits, *columns.values()])
     if "group" not in columns and "group" not in settings.columns:
-        notes += _unused_patients(cells, suspects, table.columns["path"], settings)
+        unused = _unused_patients(cells, suspects, table.columns["path"], settings)
+        notes += unused or in_file_names(table.columns["path"], len(set(labels)), settings)
     if settings.is_multi_label and all(len(set(own)) < 2 for own in labels):
-        notes.append("no image has two findings. In one column, join them with |, ; or a comma.")
-    notes[:0] = [f"ignored the manifest's columns {listing(others)}."] * bool(others)
+        text = "no image has two findings. In one column, join them with |, ; or a comma."
+        notes.append(Diagnostic.warning("no-joined-labels", text))
+    if others:
+        text = f"ignored the manifest's columns {listing(others)}."
+        notes.insert(0, Diagnostic.note("unused-columns", text))
 
     def kept(values: list[Any]) -> list[Any]:
-        return [values[row] for row in files]
+        return [values[row] for row, _ in located]
 
-    columns = {name: kept(values) for name, values in columns.items()}
-    left_out = len(table.lines) - len(files)
     return Entries(
-        list(files.values()), kept(labels), kept(splits), columns, notes + on_files, left_out
+        files=[file for _, file in located],
+        labels=kept(labels),
+        splits=kept(splits),
+        columns={name: kept(values) for name, values in columns.items()},
+        diagnostics=notes + on_files,
+        left_out=len(table.lines) - len({row for row, _ in located}),
     )
 
 
@@ -77,13 +102,13 @@ def _open(path: Path, settings: Settings) -> tuple[Sheet, dict[str, str]]:
         if len(bare.header) > 2 and "label" not in given:
             raise InputError(
                 f"{path} has {len(bare.header)} columns and no header. Name them by number, as in "
-                f"{flag_for({'path': '1', 'label': '2'})}."
+                f"{numbered_flag(bare.top(), given)}."
             )
         return bare, {
             role: name for role, name in ({"path": "1", "label": "2"} | given).items() if name
         }
     roles = {"path": "path", "label": "label"} | given
-    required = _fields(roles["path"]) or [roles["path"]]
+    required = fields_of(roles["path"]) or [roles["path"]]
     required += ["label"] * ("label" not in given)
     if not (sheet := with_columns(sheets, required)):
         raise _lacking(likeliest(sheets), required, settings)
@@ -106,19 +131,15 @@ def _cut_at_spaces(paths_first: bool, text: str) -> Rows:
 def _without_header(sheet: Sheet, given: Mapping[str, str]) -> Sheet | None:
     """Such a list's columns are named 1, 2 and so on."""
     first = next(iter(sheet.top()), [])
-    by_number = all(map(str.isdecimal, _fields(path := given.get("path", "")) or [path]))
+    by_number = all(map(str.isdecimal, fields_of(path := given.get("path", "")) or [path]))
     if sum(map(bool, first)) < 2 or not (by_number or (not path and is_image_name(first[0]))):
         return None
     width = max(at for at, cell in enumerate(first, 1) if cell)
     return replace(sheet, header=[str(number + 1) for number in range(width)])
 
 
-def _fields(template: str) -> list[str]:
-    return [field[1].strip() for field in _FIELD.finditer(template)]
-
-
 def _columns_of(sheet: Sheet, role: str, named: str, settings: Settings) -> list[str]:
-    """As the header spells them. A folder's level and DICOM's PatientID are in no column."""
+    """List them as the header spells them. A part of a path, or DICOM's PatientID, is in none."""
 
     def spelt(name: str) -> str:
         if found := sheet.find(name.strip().strip("\"'")):
@@ -127,12 +148,10 @@ def _columns_of(sheet: Sheet, role: str, named: str, settings: Settings) -> list
 
     if sheet.find(named):
         return [spelt(named)]
-    if (folder_level(named) and role != "path") or (
-        role == "group" and wants_patient_ids(settings)
-    ):
+    if is_of_the_file(named, role):
         return []
-    if fields := _fields(named):
-        return list(map(spelt, fields))
+    if fields := fields_of(named):
+        return [spelt(one) for one in fields if sheet.find(one) or not is_of_the_file(one, role)]
     names: list[str] = []
     for item in named.split(",") if role == "label" else [named]:
         ends = item.split("..", 1) if role == "label" and not sheet.find(item) else [item]
@@ -146,43 +165,45 @@ def _by_role(
 ) -> tuple[Table, Table]:
     """A column for each role, and the columns of the labels."""
     values: dict[str, list[str]] = {}
+    spellings = {name_key(name): name for name in cells.columns}
+
+    def read(name: str, role: str) -> list[str]:
+        column = spellings.get(name_key(name.strip("\"'")))
+        if column is None:
+            return values_of_files(name, replace(cells, columns=values).filled("path"))
+        if role != "group":
+            return cells.filled(column)
+        ids = ["" if is_unknown(cell) else cell for cell in cells.cells(column)]
+        if role in settings.columns and not any(ids):
+            raise cells.error(0, f"the column '{column}' is empty in every row.")
+        return ids
+
     for role in (role for role in ROLES if role in roles):
         named, columns = roles[role], sources[role]
-        if columns and _fields(named):
-            values[role] = _filled_in(cells, named, columns)
-        elif columns and role != "label":
-            values[role] = (
-                cells.filled(columns[0]) if role in settings.columns else cells.columns[columns[0]]
-            )
-        elif not columns and (level := folder_level(named)):
-            values[role] = folders_at(level, replace(cells, columns=values).filled("path"))
+        if fields := fields_of(named):
+            values[role] = filled_in(named, [read(field, role) for field in fields])
+        elif not columns:
+            values[role] = read(named, role)
+        elif role == "group" or (role != "label" and role in settings.columns):
+            values[role] = read(columns[0], role)
+        elif role != "label":
+            values[role] = cells.columns[columns[0]]
     labelled = {name: cells.columns[name] for name in sources["label"]}
     if "label" in values or "label" not in settings.columns:
         labelled = {"label": values.get("label") or labelled[sources["label"][0]]}
     return replace(cells, columns=values), replace(cells, columns=labelled)
 
 
-def _filled_in(cells: Table, template: str, columns: list[str]) -> list[str]:
-    texts, widths = _FIELD.split(template)[::3], [f[2] for f in _FIELD.finditer(template)]
-    fields = [
-        [whole(cell).zfill(int(width or 0)) + text for cell in cells.filled(name)]
-        for name, width, text in zip(columns, widths, texts[1:], strict=True)
-    ]
-    return [texts[0] + "".join(row) for row in zip(*fields, strict=True)]
-
-
 def _one_spelling_each(ids: list[str]) -> list[str]:
     """A spreadsheet may have made 7 or 7.0 of some of a patient's 007s."""
-    keys = {
-        one: whole(one).lstrip("0") if whole(one).isdecimal() else one for one in sorted(set(ids))
-    }
+    keys = {one: re.sub(r"^0+(?=[0-9]+$)", "", whole(one)) for one in sorted(set(ids))}
     chosen = {key: one for one, key in reversed(keys.items())}
     return [chosen[keys[one]] for one in ids]
 
 
 def _merge_repeats(
     table: Table, repeats: Mapping[int, int], labels: list[Any], others: list[list[Any]]
-) -> list[str]:
+) -> list[Diagnostic]:
     """Some sets have a row for each box or each finding."""
     for row, first in repeats.items():
         are_findings = isinstance(labels[row], tuple)
@@ -194,9 +215,10 @@ def _merge_repeats(
             )
         if are_findings:
             labels[first] += labels[row]
-    return [f"took {len(repeats):,} further rows of an image together with its first."] * bool(
-        repeats
-    )
+    if not repeats:
+        return []
+    text = f"took {len(repeats):,} further rows of an image together with its first."
+    return [Diagnostic.note("repeated-rows", text)]
 
 
 def _is_no_split(table: Table) -> bool:
@@ -206,14 +228,16 @@ def _is_no_split(table: Table) -> bool:
 
 def _unused_patients(
     cells: Table, suspects: list[str], paths: list[str], settings: Settings
-) -> list[str]:
+) -> list[Diagnostic]:
     """Only an id that repeats can be on two sides."""
     named = {name: list(filter(None, cells.columns[name])) for name in suspects}
     repeated = [name for name, ids in named.items() if 1 < len(set(ids)) < len(ids)]
     if not (name := next(iter(repeated), None) or patients_folder(paths[0])):
-        return patients_in_file_names(paths)
-    return [
+        return []
+    roles = settings.columns | {"group": name}
+    text = (
         f"'{name}' looks like a patient's id, and is not used, so a patient can be in both train "
         "and test, which inflates the scores. If it is none, give group= with no column. To make "
-        f"it the `group`, give {flag_for(settings.columns | {'group': name})}."
-    ]
+        f"it the `group`, give {flag_for(roles)}."
+    )
+    return [Diagnostic.warning("unused-patients", text, columns=as_columns(roles))]

@@ -63,6 +63,12 @@ class Selection:
         numbers: np.ndarray = self.cache.group_numbers[self.indices]
         return numbers
 
+    def independent_units(self) -> np.ndarray:
+        """Number the images as intervals must count them: a patient's, and copies, as one."""
+        if self.is_isolated:  # a site's limit counts each patient by itself
+            return self.patients()
+        return np.asarray(self.cache.independent_units[self.indices])
+
     def fingerprint(self) -> str:
         """Of the images and their labels, in order, wherever they are stored."""
         content = np.stack([self.cache.digests[self.indices], self.cache.labels[self.indices]])

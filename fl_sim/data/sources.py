@@ -44,7 +44,8 @@ def open_images(data: str, decoding: Decoding, settings: Settings) -> ImageCache
         source, identity = npz_source(path, settings.is_multi_label), data
     else:
         raise InputError(
-            f"the data {path} is not a folder, a .zip, an .npz file, or a manifest as CSV or .xlsx."
+            f"the data {path} is not a folder, a .zip, an .npz file, or a CSV or .xlsx manifest. "
+            "If it is a table in plain text, rename it to end in .csv."
         )
     # Runs that read one source in two ways must not delete each other's cache.
     ways = settings.model_dump(
@@ -65,7 +66,8 @@ def listed_files(data: str, settings: Settings) -> Entries | None:
         return None
     if path.is_dir() or path.suffix.lower() == ".zip":
         return folder_entries(path, settings)
-    return manifest_entries(path, settings) if path.suffix.lower() in TABLE_SUFFIXES else None
+    is_table = path.suffix.lower() in ("", *TABLE_SUFFIXES)  # FLamby's tables have no suffix
+    return manifest_entries(path, settings) if is_table else None
 
 
 def _refuse_layout(data: str, settings: Settings) -> None:

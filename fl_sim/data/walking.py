@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import NoReturn
 
+from fl_sim.basics.diagnostics import Diagnostic
 from fl_sim.basics.errors import InputError
 from fl_sim.data.decoding import IMAGE_SUFFIXES
 from fl_sim.data.dicom_files import is_dicom
@@ -60,19 +61,24 @@ def matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
     return lambda name: bool(patterns and expression.match(f"/{name}/"))
 
 
-def idle_patterns(patterns: Sequence[str], excluded: Sequence[str]) -> list[str]:
-    """A warning for each pattern that left nothing out."""
+def idle_patterns(patterns: Sequence[str], excluded: Sequence[str]) -> list[Diagnostic]:
+    """Warn of each pattern that left nothing out."""
     return [
-        f"the pattern '{pattern}' in `exclude` matches no file. Letter case counts."
+        Diagnostic.warning(
+            "idle-pattern",
+            f"the pattern '{pattern}' in `exclude` matches no file. Letter case counts.",
+        )
         for pattern in patterns
         if not any(map(matcher([pattern]), excluded))
     ]
 
 
-def describe_skipped(skipped: Skipped) -> list[str]:
+def describe_skipped(skipped: Skipped) -> list[Diagnostic]:
+    if not skipped:
+        return []
     reasons = Counter(skipped.values())
     counts = ", ".join(f"{count} {reason}" for reason, count in sorted(reasons.items()))
-    return [f"skipped {len(skipped)} files: {counts}."] if skipped else []
+    return [Diagnostic.note("skipped-files", f"skipped {len(skipped)} files: {counts}.")]
 
 
 def without_image_suffix(name: str) -> str:

@@ -19,6 +19,8 @@ from fl_sim.client.site_split import (
 )
 from fl_sim.client.site_state import SiteState
 from fl_sim.client.spending import describe_spending
+from fl_sim.data.checks import classes
+from fl_sim.data.checks.patients import about_patients
 from fl_sim.data.partitions.dealing import refuse_straddling_groups
 from fl_sim.deployment.asking import Approver, Asker
 from fl_sim.deployment.desk import Desk
@@ -66,13 +68,20 @@ class Node:
         images = open_own_images(self._settings, self._policy)
         if not self._policy.epsilon:  # under which the data's own split is not used
             refuse_straddling_groups(images.samples(keep_official_splits=False))
-        for note in images.notes:
-            log.warning("%s", note)
+        found = images.diagnostics + classes.about_names(images.classes)
+        found += classes.about_counts(images)
+        found += about_patients(
+            images.samples(False), images.columns.get("path", ()), self._settings
+        )
+        for one in found:
+            log.warning("%s", one.message)
+        patients = set(images.columns.get("group", ()))
         log.info(
-            "site %s has %d images in %d classes",
+            "site %s has %d images in %d classes%s",
             self._kit.name,
             len(images.labels),
             len(images.classes),
+            f", of {len(patients):,} patients" if patients else ", and names no patients",
         )
 
     def serve(self, on_sent: OnSent, once: bool) -> str | None:

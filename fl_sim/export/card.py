@@ -22,8 +22,10 @@ def model_card(about: Description, onnx_error: float | None) -> str:
     privacy = facts.privacy if facts else ""
     tables = [_origin(about, facts)]
     if facts and facts.scores:
-        tables.append(headline_table("Scores on test images", {facts.scored_on: facts.scores}))
-        tables.append(class_table("By class", facts.scores))
+        rule = "at the threshold below" if facts.at_threshold else ""
+        title = f"Scores on test images, {rule}" if rule else "Scores on test images"
+        tables.append(headline_table(title, {facts.scored_on: facts.scores}))
+        tables.append(class_table("By class", facts.scores, rule=rule))
     tables += (
         [threshold_table("Operating point", [(about.client or "all the clients", point)])]
         if point
@@ -47,6 +49,7 @@ def model_card(about: Description, onnx_error: float | None) -> str:
 
 def _origin(about: Description, facts: Facts | None) -> Table:
     rows: dict[str, object] = {
+        "Exported": about.date and f"{about.date}, by fl-sim {about.release}",
         "Run": about.run,
         "Round": about.round and f"{about.round}{'' if about.finished else ', not the last'}",
         "Model of": "all the clients" if about.client == SERVER else about.client,

@@ -46,12 +46,17 @@ class Facts(Record):
     noised_sizes: bool = False
     scored_on: str
     scores: Assessment | None
+    at_threshold: bool = False
+    """Whether the scores go by the operating point. Those of release 0.2.0 never did."""
     privacy: str = ""
     """The guarantee that holds for this model, if one does."""
 
 
 class Description(Origin):
     format: int = EXPORT_FORMAT
+    date: str = ""
+    release: str = ""
+    """When, and by which version of this package, it was exported. Until 0.2.0, none said."""
     method_code: str = ""
     model_code: str = ""
     classes: Annotated[tuple[str, ...], AfterValidator(_distinct)]

@@ -1,30 +1,35 @@
 """From a run folder, or from a site's own state, to the model that was scored."""
 
+import datetime
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from fl_sim import __version__
+from fl_sim.basics.code_digests import may_be_same_code
 from fl_sim.basics.errors import InputError, suggestion
 from fl_sim.basics.files import read_json
 from fl_sim.basics.tensor_files import Tensors, load_tensors
-from fl_sim.client.history import SNAPSHOT, choose_run, describe_runs
+from fl_sim.basics.terminal import warn
+from fl_sim.client.history import RUN_WARNINGS, SNAPSHOT, choose_run, describe_runs
 from fl_sim.client.site_state import SiteState
 from fl_sim.client.site_storage import localized, require_same_method, site_data
 from fl_sim.client.state_store import StateStore
-from fl_sim.data.selections import ClientData, count, for_evaluation, load_selections
+from fl_sim.data.selections import ClientData, Selection, count, for_evaluation, load_selections
 from fl_sim.deployment.kits import site_state_in
 from fl_sim.export.description import LATER_KEYS, Description, Origin
-from fl_sim.export.results import Results, Wanted, doubts_about, in_run
+from fl_sim.export.results import Results, Wanted, doubts_about, images_in_run, in_run
+from fl_sim.export.scoring import own_results
 from fl_sim.export.standalone import ExportedModel
 from fl_sim.methods.registry import methods, workbench
 from fl_sim.models.devices import borrowed_process, choose_device
 from fl_sim.protocol.plan import SERVER, Job, Plan, Turn
 from fl_sim.runs.doubts import warnings_about
-from fl_sim.runs.findings import site_findings
+from fl_sim.runs.findings import is_tallied, site_findings
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.splitting import split_data
 from fl_sim.runs.summary import sound_summary
@@ -81,7 +86,7 @@ def bench_for(job: Job, weights: str) -> Iterator[Workbench]:
         raise InputError(
             f"{describe_weights(job.settings)} have changed since the run. Restore them."
         )
-    if job.method_code not in ("", methods.code(job.settings, job.method_root)):
+    if not may_be_same_code(job.method_code, methods.code(job.settings, job.method_root)):
         raise InputError(
             f"the method {job.settings.method} has changed since the run. Undo the edit."
         )
@@ -122,10 +127,26 @@ def run_model(folder: RunFolder, client: str | None, wanted: Wanted | None = Non
         was_scored = not bench.phases[turn.phase].personalize or plan.settings.scope == "pooled"
         is_tuned = bench.phases[turn.phase].personalize and (client != SERVER or was_scored)
         unit = "" if is_tuned else plan.privacy_unit
-        results = in_run(folder, state, client, was_scored).described(plan.job, wanted, unit)
-        return personalized(
-            bench, client, turn, {**received, **private}, data, plan.stored_size, origin, results
-        )
+        model = personalized(bench, client, turn, {**received, **private}, data, plan.stored_size)
+        stored = in_run(folder, state, client, was_scored)
+        results = _of_model(model, bench, stored, images_in_run(folder, state, client), wanted)
+        return with_card(model, origin, results, plan.job, wanted, unit)
+
+
+def _of_model(
+    model: ExportedModel,
+    bench: Workbench,
+    stored: Results,
+    images: dict[str, list[Selection]],
+    wanted: Wanted | None,
+) -> Results:
+    if not is_tallied(bench.job):  # its card has no scores
+        return stored
+    test = own_results(model, bench, images["test"], stored.test)
+    if not wanted:
+        return replace(stored, test=test)
+    validation = own_results(model, bench, images["val"], stored.validation)
+    return replace(stored, test=test, validation=validation)
 
 
 def _decode_again(plan: Plan, client: str) -> ClientData:
@@ -156,6 +177,10 @@ def site_model(
         )
     if run_id is None and (others := [one for one in runs if one.has_model and one is not run]):
         log.info("--run chooses another of this site's runs: %s.", describe_runs(others))
+    if not shortfall and (folder / RUN_WARNINGS).exists():
+        warnings += [
+            f"the server reported that {text}" for text in read_json(folder / RUN_WARNINGS)
+        ]
     origin = Origin(run=run.id, round=turn.round, finished=not shortfall, warnings=tuple(warnings))
     job = localized(Job.model_validate(note["job"]), state)
     require_same_method(job, folder)
@@ -170,14 +195,15 @@ def site_model(
             update={"settings": job.settings.model_copy(update={"federation": "sites"})}
         )
         unit = account.unit if account else ""
-        results = _on_site(folder, name, job, turn).described(on_sites, wanted, unit)
-        return personalized(bench, name, turn, tensors, data, note["stored_size"], origin, results)
-
-
-def _on_site(folder: Path, name: str, job: Job, turn: Turn) -> Results:
-    held = count(load_selections(folder / "split.safetensors")[name])
-    found = site_findings(folder, name, job) if turn.final else None
-    return Results(held, name, found.overall, found.validation) if found else Results(held, name)
+        model = personalized(bench, name, turn, tensors, data, note["stored_size"])
+        own = load_selections(folder / "split.safetensors")[name]
+        found = site_findings(folder, name, job) if turn.final else None
+        stored = Results(
+            count(own), name, found.overall if found else None, found.validation if found else None
+        )
+        images = {split: [one] for split, one in own.items()}
+        results = _of_model(model, bench, stored, images, wanted)
+        return with_card(model, origin, results, on_sites, wanted, unit)
 
 
 def personalized(
@@ -187,19 +213,14 @@ def personalized(
     tensors: Tensors,
     data: ClientData,
     stored_size: tuple[int, int],
-    origin: Origin,
-    results: dict[str, Any],
 ) -> ExportedModel:
     bench.load(tensors, tensors)
     bench.personalize(client, turn, data)
     job, settings = bench.job, bench.job.portable().settings
-    for warning in (warnings := (*origin.warnings, *doubts_about(results["operating_point"]))):
-        log.warning("%s", warning)
     about = Description(
-        **origin.model_dump(exclude={"warnings"}),
-        warnings=warnings,
+        date=datetime.date.today().isoformat(),
+        release=__version__,
         model_code=job.model_code,
-        **results,
         method_code=methods.code(job.settings, job.method_root),
         classes=job.classes,
         stored_size=stored_size,
@@ -215,3 +236,21 @@ def personalized(
     return ExportedModel(
         about, bench.read(bench.specs) | bench.method._merged(bench.model), job.method_root
     )
+
+
+def with_card(
+    model: ExportedModel,
+    origin: Origin,
+    results: Results,
+    job: Job,
+    wanted: Wanted | None = None,
+    unit: str = "",
+) -> ExportedModel:
+    """Give a model its origin, its scores, any threshold and its warnings."""
+    described = results.described(job, wanted, unit)
+    doubts = [*results.doubts(job), *doubts_about(described["operating_point"])]
+    warnings = (*origin.warnings, *doubts)
+    warn(warnings)
+    update = dict(origin) | described | {"warnings": warnings}
+    model._describe(model._about.model_copy(update=update))
+    return model

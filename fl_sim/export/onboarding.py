@@ -6,15 +6,18 @@ from typing import Any
 from fl_sim.basics.errors import InputError, RunError
 from fl_sim.basics.files import require_unused, write_json
 from fl_sim.basics.tensor_files import Tensors
+from fl_sim.basics.terminal import warn
 from fl_sim.client.site_storage import split_site
+from fl_sim.clinical.differences import difference
 from fl_sim.clinical.evidence import Predictions
 from fl_sim.data.selections import ClientData, count
 from fl_sim.export.description import Origin
-from fl_sim.export.exporting import bench_for, finished_state, personalized
+from fl_sim.export.exporting import bench_for, finished_state, personalized, with_card
 from fl_sim.export.results import Results
 from fl_sim.protocol.plan import SERVER, Turn
 from fl_sim.runs.folder import RunFolder
 from fl_sim.settings.fields import LOCAL_DEFAULTS, RawSettings, validate
+from fl_sim.settings.ignored import ignored_by_runs
 from fl_sim.training.inputs import require_known_classes
 from fl_sim.training.workbench import Workbench
 
@@ -36,6 +39,7 @@ def onboard(run: RunFolder, given: RawSettings) -> dict[str, Any]:
     job = plan.job.model_copy(
         update={"settings": validate(plan.settings.model_dump() | _DEFAULTS | kept | given)}
     )
+    warn(ignored_by_runs(given, [job.settings.model_copy(update={"federation": ""})]))
     data = split_site(job, _NEW_SITE)
     require_known_classes(data["train"].cache, job.classes, job.settings.data, job.settings)
     if not len(data["test"]):
@@ -49,12 +53,13 @@ def onboard(run: RunFolder, given: RawSettings) -> dict[str, Any]:
         # A method with a part for each client has none for a newcomer, who gets the server's model.
         client = SERVER if bench.phases[last.name].route else _NEW_SITE
         try:
-            before, _ = _scored(bench, SERVER, turns[0], shared, data)
+            before, tested_before = _scored(bench, SERVER, turns[0], shared, data)
             tensors = _train(bench, client, turns, shared, data)
             after, tested = _scored(bench, client, turns[-1], tensors, data)
         except FloatingPointError as error:
             raise RunError(f"onboarding failed: {error}.") from error
-        if after < before:  # the model is saved all the same: test images must choose nothing
+        gain = difference("accuracy", [tested], [tested_before])
+        if gain and gain.high < 0:  # it is saved all the same: test images must choose nothing
             warnings += (
                 f"onboarding made the model worse: {before:.1f}% before, and {after:.1f}% after, "
                 f"on the site's {len(data['test'])} test images. "
@@ -63,8 +68,9 @@ def onboard(run: RunFolder, given: RawSettings) -> dict[str, Any]:
         finished = state.checkpoint.final
         origin = Origin(run=job.run_id, round=state.round, finished=finished, warnings=warnings)
         size = data["train"].cache.size
-        results = Results(count(data), "The new site", tested).described(plan.job, None)
-        personalized(bench, client, turns[-1], tensors, data, size, origin, results).save(out)
+        model = personalized(bench, client, turns[-1], tensors, data, size)
+        results = Results(count(data), "The new site", tested)
+        with_card(model, origin, results, plan.job).save(out)
     counts = {"n_train": len(data["train"]), "n_test": len(data["test"])}
     summary = {
         "method": job.settings.method,
@@ -86,7 +92,7 @@ def _scored(
     assert evaluation.test is not None and evaluation.test["accuracy"] is not None
     test = data["test"]
     results = Predictions(
-        logits["test"], bench.feed(data, "test").targets, test.indices, test.patients()
+        logits["test"], bench.feed(data, "test").targets, test.indices, test.independent_units()
     )
     return evaluation.test["accuracy"], results
 

@@ -23,7 +23,7 @@ def _images_at(path: str) -> list[str]:
     if not images:
         raise InputError(f"the folder {path} has no images.")
     for note in describe_skipped(skipped):
-        logging.getLogger("fl_sim").warning("%s: %s", path, note)
+        logging.getLogger("fl_sim").warning("%s: %s", path, note.message)
     return [os.path.join(path, image.name) for image in images]
 
 

@@ -5,9 +5,11 @@ from typing import Any
 
 from fl_sim.basics.errors import InputError, suggestion
 from fl_sim.basics.names import name_key
-from fl_sim.clinical.evaluation import assess
+from fl_sim.clinical.evaluation import Assessment, assess
 from fl_sim.clinical.evidence import Evidence
-from fl_sim.clinical.thresholds import OperatingPoint, operating_point
+from fl_sim.clinical.noised import is_noised
+from fl_sim.clinical.thresholds import OperatingPoint, at_threshold, operating_point
+from fl_sim.data.selections import Selection, load_selections
 from fl_sim.export.description import Facts
 from fl_sim.privacy.statement import for_model_card
 from fl_sim.protocol.plan import SERVER, Holding, Job
@@ -41,16 +43,52 @@ class Results:
         """As fields of a Description. `unit` is empty if it was also trained without noise."""
         written = job.portable().settings.as_written()
         unused = _BY_GRADIENT if job.settings.method == "closed-form" else ()
+        point = self._point(job, wanted) if wanted else None
         facts = Facts(
             training={key: shown(written[key]) for key in _TRAINING if key not in unused},
             clients=len(job.clients),
             images=self.images.model_copy(update={"class_counts": {}}),
             scored_on=self.scored_on,
-            scores=assess(self.test, job.classes) if self.test and is_tallied(job) else None,
+            scores=self._scores(job, point),
+            at_threshold=bool(point),
             noised_sizes=self.noised_sizes,
             privacy=for_model_card(job, unit),
         )
-        return {"facts": facts, "operating_point": wanted and self._point(job, wanted)}
+        return {"facts": facts, "operating_point": point}
+
+    def doubts(self, job: Job) -> list[str]:
+        doubts = []
+        if name := self._only_class(job):
+            doubts.append(
+                f"all the test images are of the class '{name}', so they cannot show whether this "
+                "model tells classes apart. If it was trained on that class alone, it gives that "
+                "answer for every image: use a model that all the clients share."
+            )
+        if job.settings.method_args.get("mixing") == "random":
+            doubts.append("mixing=random draws anew, so no two predictions or scores will agree.")
+        return doubts
+
+    def _only_class(self, job: Job) -> str:
+        if not (self.test and is_tallied(job)) or self.test.is_multi_label or is_noised(self.test):
+            return ""
+        (labels,) = self.test.counts.nonzero()
+        return job.classes[labels[0]] if len(labels) == 1 else ""
+
+    def _scores(self, job: Job, point: OperatingPoint | None) -> Assessment | None:
+        if not (self.test and is_tallied(job)):
+            return None
+        test = self.test
+        if point:
+            test = at_threshold(test, job.classes.index(point.positive), point.threshold)
+        scores = assess(test, job.classes)
+        if self._only_class(job):  # these would be 100 for a model that always gives that answer
+            per_class = {
+                name: one.model_copy(update={"ppv": None, "npv": None})
+                for name, one in scores.per_class.items()
+            }
+            blank = {"accuracy": None, "calibration_error": None, "per_class": per_class}
+            return scores.model_copy(update=blank)
+        return scores
 
     def _point(self, job: Job, wanted: Wanted) -> OperatingPoint:
         if job.settings.is_multi_label:
@@ -107,11 +145,23 @@ def in_run(folder: RunFolder, state: State, client: str, was_scored: bool) -> Re
         for key in ("n_train", "n_val", "n_test")
     }
     results = Results(Holding.model_validate(counts), "", noised_sizes=bool(plan.job.sizes))
-    if not (found := findings_of(folder, state)):
-        return results
-    results = replace(results, validation=found.validation if was_scored else None)
-    was_scored &= not plan.phase_at(state.round)[0].on_server  # clients scored their own experts
-    if found.target:
+    found = findings_of(folder, state)
+    results = replace(results, validation=found.validation if found and was_scored else None)
+    if plan.server.n_test:
         name = f"{plan.settings.target}, an unseen domain"
-        return replace(results, scored_on=name, test=found.target)
-    return replace(results, scored_on="All the clients", test=found.overall if was_scored else None)
+        return replace(results, scored_on=name, test=scored_of(folder, state, SERVER, "test"))
+    was_scored &= not plan.phase_at(state.round)[0].on_server  # clients scored their own experts
+    overall = found.overall if found and was_scored else None
+    return replace(results, scored_on="All the clients", test=overall)
+
+
+def images_in_run(folder: RunFolder, state: State, client: str) -> dict[str, list[Selection]]:
+    """Give by split the images that a model is judged on, as far as this machine holds them."""
+    plan, everyone = state.plan, load_selections(folder.split_file)
+    if client != SERVER:
+        return {split: [everyone[client][split]] for split in ("val", "test")}
+    images = {}
+    for split in ("val", "test"):
+        parties = [SERVER] if len(everyone[SERVER].get(split, ())) else plan.holdings
+        images[split] = [everyone[name][split] for name in parties if name in everyone]
+    return images

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fl_sim.aggregation.closed_form import PART
+from fl_sim.basics.code_digests import may_be_same_code
 from fl_sim.basics.errors import InputError, MachineError
 from fl_sim.basics.files import read_record, replacing, require_unused, write_json, write_text
 from fl_sim.basics.tensor_files import Tensors, load_tensors, save_tensors
@@ -38,11 +39,7 @@ class ExportedModel(nn.Module):
     def __init__(self, about: Description, tensors: Tensors, method_root: str = "") -> None:
         super().__init__()
         self.classes: list[str] = list(about.classes)
-        self.run, self.round, self.warnings = about.run, about.round, list(about.warnings)
-        point = about.operating_point
-        self.positive: str | None = point.positive if point else None
-        self.threshold: float | None = point.threshold if point else None
-        self._about = about
+        self._code_warnings: list[str] = []
         self._settings = validate(about.settings | {"dicom_decoding": about.dicom_decoding})
         job = Job(
             run_id="",
@@ -61,11 +58,13 @@ class ExportedModel(nn.Module):
             if about.client not in (SERVER, *about.clients):
                 raise InputError(f"its client '{about.client}' is not one of its clients.")
             route(about.client)
-        if about.method_code not in ("", methods.code(job.settings, as_loaded=True)):
-            self.warnings.append(f"the method {job.settings.method} has changed since the export.")
+        if not may_be_same_code(about.method_code, methods.code(job.settings, as_loaded=True)):
+            self._code_warnings.append(
+                f"the method {job.settings.method} has changed since the export."
+            )
         model, arguments = job.settings.model, job.settings.model_args
         if about.model_code != own_network.code_of(model, arguments, len(about.classes)):
-            self.warnings.append(f"the network {model} has changed since the export.")
+            self._code_warnings.append(f"the network {model} has changed since the export.")
         method._trim(self.network)
         if own_names(self.network):
             delattr(self.network, PART)
@@ -76,7 +75,16 @@ class ExportedModel(nn.Module):
                     "Were its classes, side or settings edited, or was timm changed?"
                 )
             tensor.copy_(torch.from_numpy(tensors[name]))
+        self._describe(about)
         self.eval()
+
+    def _describe(self, about: Description) -> None:
+        """Take on a description of the same network, as one with its scores and threshold."""
+        self._about, point = about, about.operating_point
+        self.run, self.round = about.run, about.round
+        self.warnings = [*about.warnings, *self._code_warnings]
+        self.positive: str | None = point.positive if point else None
+        self.threshold: float | None = point.threshold if point else None
 
     def forward(self, images: Tensor) -> Tensor:
         with autocast(images.device, self._settings.precision):

@@ -5,6 +5,7 @@ import pickle
 import re
 import sys
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -53,12 +54,26 @@ _TRANSFORMERS_UNUSED = ("classifier.", "pooler.")
 
 
 def read_weights(path: Path) -> Stored:
+    _refuse_stand_in(path)
     if is_pickle(path.name):
-        return dict(_flattened(_unpickled(path), ""))
+        stored = dict(_flattened(_unpickled(path), ""))
+        if not stored:
+            raise InputError(f"{path} holds no named tensors. Save `model.state_dict()`.")
+        return stored
     try:
         return load_file(path)
     except (OSError, SafetensorError) as error:
         raise InputError(f"{path} is not a readable safetensors file: {error}.") from error
+
+
+def _refuse_stand_in(path: Path) -> None:
+    """Name the files that a download leaves in the place of the weights."""
+    with suppress(OSError), path.open("rb") as file:
+        start = file.read(64).lstrip().lower()
+        if start.startswith(b"version https://git-lfs"):
+            raise InputError(f"{path} is a Git LFS pointer, and no weights. Run `git lfs pull`.")
+        if start.startswith((b"<!doctype html", b"<html")):
+            raise InputError(f"{path} is a web page, and no weights. Download the file itself.")
 
 
 def _unpickled(path: Path) -> object:
@@ -67,11 +82,19 @@ def _unpickled(path: Path) -> object:
         with torch.serialization.safe_globals([argparse.Namespace]):
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
+        named = re.search(r"GLOBAL ([\w.]+)", str(error))
+        if not named:
+            raise InputError(f"{path} is damaged, or was not written by `torch.save`.") from error
         raise InputError(
-            f"{path} is no checkpoint of plain tensors, and anything else could run code.\n"
-            "Where it was made, save only `model.state_dict()`."
+            f"{path} is no checkpoint of plain tensors: it also holds a {named[1]}, and loading "
+            "that could run code.\nWhere it was made, save only `model.state_dict()`."
         ) from error
     except Exception as error:  # a damaged archive raises all kinds
+        if "TorchScript" in str(error):
+            raise InputError(
+                f"{path} is a TorchScript program, which could run code.\nIf you trust it, save "
+                "`torch.jit.load(PATH).state_dict()`."
+            ) from error
         raise InputError(f"{path} is not a readable checkpoint: {error}") from error
 
 
@@ -86,7 +109,10 @@ def load_weights(network: nn.Module, weights: str, model: str, antialias: bool =
     """Load all but the classifier, which belongs to another task, and return any warnings."""
     head = names_of(network, classifiers(network))
     own = {name: tensor for name, tensor in network.state_dict().items() if name not in head}
-    stored = _unwrapped(read_weights(weights_file(weights, model)), own, weights)
+    stored = read_weights(weights_file(weights, model))
+    if isinstance(network, VisionTransformer):  # DINOv2's training code saves blocks in chunks
+        stored = {re.sub(r"\bblocks\.\d+\.(?=\d+\.)", "blocks.", k): v for k, v in stored.items()}
+    stored = _unwrapped(stored, own, weights)
     if _TRANSFORMERS_MARK in stored:
         stored = _from_transformers(stored)
     as_stored, patches = stored, [one.get(_PATCHES) for one in (stored, own)]
@@ -173,6 +199,12 @@ def _remedy(stored: Stored, own: Stored) -> str:
     for mark, cure in _TELLTALES.items() if len(patches) == len(own[_PATCHES]) else ():
         if any(mark in name for name in stored) and not any(mark in name for name in own):
             return f"To load them, {cure}."
+    own_blocks = {match[1] for key in own if (match := re.match(r"blocks\.(\d+)\.", key))}
+    if blocks == own_blocks and patches.shape == own[_PATCHES].shape:
+        return (
+            "Their width, depth and patches are this model's, so they differ in the parts named "
+            "above. Give the `model-args` that they were trained with, or rename those tensors."
+        )
     return (
         f"{advice}: a ViT of width {len(patches)} and depth {len(blocks)}, with patches of "
         f"{patches.shape[-1]}. If they came with a config.json, leave `model` out."

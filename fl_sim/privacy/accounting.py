@@ -9,6 +9,7 @@ from functools import cache
 from scipy.optimize import brentq
 from scipy.special import log_ndtr
 
+from fl_sim.basics.imports import import_opacus
 from fl_sim.protocol.privacy import Mechanism
 
 _MOST_TIGHT_EPSILON = 100  # beyond it, the numerical accountant's grid takes gigabytes
@@ -32,6 +33,7 @@ def epsilon_of(mechanisms: Iterable[Mechanism], delta: float) -> float:
 def _epsilon(mechanisms: tuple[Mechanism, ...], delta: float) -> float:
     if all(one.rate == 1 for one in mechanisms):
         return gaussian_epsilon(math.sqrt(sum(m.steps / m.noise**2 for m in mechanisms)), delta)
+    import_opacus()
     from opacus.accountants import PRVAccountant, RDPAccountant
 
     loose, tight = RDPAccountant(), PRVAccountant()

@@ -157,12 +157,14 @@ class Ledger(BaseModel):
         earlier = sum(one.declared if one.reserved else one.epsilon for one in others)
         return earlier + account.declared <= limit + ROUNDING
 
-    def end(self, run: str) -> None:
-        """Close a run for good, and give back what it did not use."""
+    def end(self, run: str, keep: tuple[str, ...] = ()) -> None:
+        """Close a run for good, and give back what it did not use, but for the splits to `keep`."""
         if run not in self.runs:
             return
-        self.runs[run] = self.runs[run].model_copy(update={"reserved": {}, "ended": True})
-        if not self.runs[run].releases:  # the next run can pay for the sizes instead
+        account = self.runs[run]
+        kept = {split: own for split, own in account.reserved.items() if split in keep}
+        self.runs[run] = account.model_copy(update={"reserved": kept, "ended": True})
+        if not (account.releases or kept):  # the next run can pay for the sizes instead
             self.sizes = [
                 one.model_copy(update={"run": ""}) if one.run == run else one for one in self.sizes
             ]

@@ -22,12 +22,16 @@ def check_tensors(
 
 
 def check_shapes(
-    tensors: Tensors, expected: Collection[str], specs: Mapping[str, TensorSpec]
+    tensors: Tensors,
+    expected: Collection[str],
+    specs: Mapping[str, TensorSpec],
+    any_type: bool = False,
 ) -> None:
+    """Only float32 travels. With `any_type`, these stay on their client, as a counter may."""
     if odd := sorted(set(tensors) ^ set(expected)):
         raise ValueError(f"it sent the wrong set of tensors ({listing(odd, most=3)})")
     for name, tensor in tensors.items():
-        if tensor.shape != specs[name].shape or tensor.dtype != np.float32:
+        if tensor.shape != specs[name].shape or not (any_type or tensor.dtype == np.float32):
             raise ValueError(
                 f"its {name} is {tensor.dtype} {tensor.shape}, not float32 {specs[name].shape}"
             )

@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, Metadata, MetricRecord, RecordDict
 from pydantic import Field, TypeAdapter
@@ -43,6 +43,8 @@ class Task(Record):
     offers: dict[str, Offer] = Field(default_factory=dict)
     launch: str = ""
     """Names the operator's command, so that a real site can ask whether that is still running."""
+    warnings: tuple[Annotated[str, Field(max_length=4000)], ...] = Field(default=(), max_length=100)
+    """With `finish`, the run's warnings, for the card of a model that a site exports."""
 
 
 class Survey(Record):
@@ -56,6 +58,8 @@ class Survey(Record):
     weights: str = ""
     code: str = ""
     grey_span: int = 256
+    leaked: int = Field(default=0, ge=0)
+    """The number of its test images that have a copy among its other images."""
     limit: Limit | None = None
     sizes: NoisedSizes | None = None
     """What a site with a limit sends in the place of `holding`."""

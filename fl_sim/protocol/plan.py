@@ -143,6 +143,15 @@ class PhasePlan(Record):
     sends: dict[str, tuple[str, ...]] = Field(default_factory=dict)
 
 
+class Leaks(Record):
+    """The test images that have a copy among the training or validation images."""
+
+    indices: tuple[int, ...] = ()
+    """In a simulation, their places in the cache."""
+    count: int = 0
+    """On real sites, how many there are at most, as far as the sites tell."""
+
+
 class Plan(Record):
     format: int = RUN_FORMAT
     first_format: int = 1
@@ -175,6 +184,11 @@ class Plan(Record):
     budgets: dict[str, Budget] = Field(default_factory=dict)
     limits: dict[str, Limit] = Field(default_factory=dict)
     """The terms of each real site whose policy has `epsilon`."""
+    patients: int | None = None
+    """In a simulation whose data names them, their number."""
+    one_class_clients: tuple[str, ...] = ()
+    """Those whose training images are all of one class."""
+    leaks: Leaks = Leaks()
 
     @property
     def settings(self) -> Settings:
@@ -198,6 +212,13 @@ class Plan(Record):
     @property
     def has_personal_models(self) -> bool:
         return any(self.tensors[name].kind != "statistic" for name in self.names("private"))
+
+    @property
+    def uses_aggregator(self) -> bool:
+        """Whether some phase has a weight that every client sends."""
+        weights = {name for name in self.names("shared") if self.tensors[name].kind != "statistic"}
+        averaging = [phase for phase in self.phases if not (phase.solves or phase.on_server)]
+        return any(weights.intersection(*phase.sends.values()) for phase in averaging)
 
     @property
     def privacy_unit(self) -> str:

@@ -7,11 +7,12 @@ from PIL import Image
 
 from fl_sim.basics.errors import listing
 from fl_sim.basics.terminal import aligned, printable
-from fl_sim.data.checks.splits import find_duplicates, find_missing_classes
+from fl_sim.data.checks.splits import find_missing_classes
 from fl_sim.data.selections import count
 from fl_sim.protocol.shared_folder import DATA_PAGE
 from fl_sim.reports import page
 from fl_sim.reports.table_formats import Table
+from fl_sim.runs.progress import describe_patients
 from fl_sim.runs.splitting import Split
 
 _MOST_DUPLICATES_PRINTED = 20
@@ -25,7 +26,7 @@ def as_json(split: Split) -> dict[str, object]:
         name: count(data).model_dump(exclude={"class_counts", "n_patients"})
         for name, data in split.clients.items()
     }
-    return {"classes": list(split.classes), "clients": clients}
+    return {"classes": list(split.classes), "clients": clients, "patients": split.patients}
 
 
 def _clients_table(split: Split) -> Table:
@@ -50,8 +51,12 @@ def _overview(split: Split) -> str:
 
 
 def as_text(split: Split) -> str:
-    table, duplicates = _clients_table(split), find_duplicates(split.everyone())
-    lines = [_overview(split), aligned([table.header, *table.rows])]
+    table, duplicates = _clients_table(split), split.duplicates.lines()
+    lines = [
+        _overview(split),
+        aligned([table.header, *table.rows]),
+        describe_patients(split.patients),
+    ]
     lines += [f"duplicates: {copies}" for copies in duplicates[:_MOST_DUPLICATES_PRINTED]]
     if len(duplicates) > _MOST_DUPLICATES_PRINTED:
         lines.append(
@@ -91,7 +96,7 @@ def write_page(split: Split) -> Path:
         Table(
             "Duplicates",
             ["Copies of one image"],
-            [[copies] for copies in find_duplicates(split.everyone())],
+            [[copies] for copies in split.duplicates.lines()],
         ),
         _contact_sheet(split),
     ]
@@ -99,7 +104,11 @@ def write_page(split: Split) -> Path:
     page.write_page(
         path,
         "The data",
-        [_overview(split), *(f"Note: {note}" for note in split.warnings + split.notes)],
+        [
+            _overview(split),
+            describe_patients(split.patients),
+            *(f"Note: {note}" for note in split.warnings + split.notes),
+        ],
         parts,
     )
     return path

@@ -45,12 +45,16 @@ def curves(named: Mapping[str, Curve], x_label: str, y_label: str, log_x: bool =
 
 def learning_curves(accuracy: Mapping[str, Curve], loss: Curve) -> Picture:
     with drawing() as (figure, picture):
-        left, right = figure.subplots(1, 2)
-        figure.legend(
-            _lines(left, accuracy), list(accuracy), loc="outside upper left", ncols=3, frameon=False
-        )
-        _lines(right, {"loss": loss})
-        for axes, label in ((left, "accuracy, %"), (right, "training loss")):
+        panels = {"accuracy, %": accuracy, "training loss": {"loss": loss} if loss[0] else {}}
+        panels = {label: curves for label, curves in panels.items() if curves}
+        for axes, label in zip(
+            figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
+        ):
+            lines = _lines(axes, panels[label])
+            if panels[label] is accuracy:
+                figure.legend(
+                    lines, list(accuracy), loc="outside upper left", ncols=3, frameon=False
+                )
             axes.set(xlabel="round", ylabel=label)
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     return picture

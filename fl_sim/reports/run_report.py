@@ -29,13 +29,11 @@ def write_run_report(folder: RunFolder) -> None:
     parts: list[Part] = []
     links: list[str] = []
     scope = plan.settings.scope
-    if records:
-        accuracy = {
-            name: curve(records, key) for name, key in _CURVES.items() if curve(records, key)[0]
-        }
-        parts.append(
-            Plot("Learning curves", plots.learning_curves(accuracy, curve(records, "train_loss")))
-        )
+    accuracy = {name: curve(records, key) for name, key in _CURVES.items()}
+    accuracy = {name: one for name, one in accuracy.items() if one[0]}
+    loss = curve(records, "train_loss")
+    if accuracy or loss[0]:
+        parts.append(Plot("Learning curves", plots.learning_curves(accuracy, loss)))
     if complete:
         if findings := read_findings(folder):
             parts += (clinical := ClinicalReport(findings)).parts()

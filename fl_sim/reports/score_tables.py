@@ -60,7 +60,8 @@ def headline_table(title: str, assessed: Mapping[str, Assessment], explained: bo
     return Table(title, header, rows, notes if explained else [])
 
 
-def class_table(title: str, assessed: Assessment, explained: bool = True) -> Table:
+def class_table(title: str, assessed: Assessment, explained: bool = True, rule: str = "") -> Table:
+    """`rule` says how an image is called, if not as its likeliest class."""
     rows = [
         [
             name,
@@ -73,7 +74,7 @@ def class_table(title: str, assessed: Assessment, explained: bool = True) -> Tab
     how = (
         "A finding is called from a probability of a half up."
         if assessed.multi_label
-        else "Each class against the rest, with the likeliest class as the prediction."
+        else f"Each class against the rest, {rule or 'with the likeliest class as the prediction'}."
     )
     note = (
         f"{how} The positive and negative predictive values hold only where the classes are as "

@@ -1,20 +1,22 @@
 """Planning a run on real sites, which must first agree on class names and on the model."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
+from fl_sim.basics.diagnostics import Diagnostic, clients_of, messages
 from fl_sim.basics.errors import InputError, listing
 from fl_sim.basics.names import name_key, natural_order, unify
+from fl_sim.data.checks import classes as class_checks
 from fl_sim.data.checks.splits import about_grey_levels
 from fl_sim.data.partitions.dealing import take_target, thinned_domains
 from fl_sim.data.partitions.samples import ClientSplit
 from fl_sim.data.selections import ClientData, select
 from fl_sim.models.naming import MINI_MOST_SIDE, fixed_side
 from fl_sim.protocol.messages import Survey
-from fl_sim.protocol.plan import SERVER, Holding, Job
+from fl_sim.protocol.plan import SERVER, Holding, Job, Leaks, Plan
 from fl_sim.protocol.privacy import Limit
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.planning import Prepared, make_job, plan_job
@@ -36,8 +38,33 @@ def plan_on_sites(settings: Settings, sites: list[str], ask: Ask) -> Prepared:
     clients = earlier.job.clients if earlier else clients
     notes = _check_settings(settings, clients)
     settings = settings.model_copy(update={"clients": len(clients), "partition": "domain"})
+    if not earlier and (stopped := _stopped_in_first_round(folder, settings, clients)):
+        # It keeps its id, and with that its approvals, unless it has become another run.
+        prepared = _agree(settings, clients, notes, stopped, ask)
+        has_its_code = prepared.plan.job.method_code == stopped.job.method_code
+        if has_its_code and prepared.plan.fingerprints == stopped.fingerprints:
+            return prepared
+    return _agree(settings, clients, notes, earlier, ask)
+
+
+def _stopped_in_first_round(
+    folder: RunFolder, settings: Settings, clients: tuple[str, ...]
+) -> Plan | None:
+    if not folder.plan_file.exists():
+        return None
+    plan = folder.read_plan()
+    if plan.own_loop or plan.limits:  # under a limit, it was cancelled if it holds no reservation
+        return None
+    if plan.job.clients != clients or settings_changes(plan.settings, settings):
+        return None
+    return plan
+
+
+def _agree(
+    settings: Settings, clients: tuple[str, ...], notes: list[str], earlier: Plan | None, ask: Ask
+) -> Prepared:
     if earlier:
-        refuse_changes(settings_changes(earlier.settings, settings), folder)
+        refuse_changes(settings_changes(earlier.settings, settings), RunFolder(Path(settings.out)))
         job = make_job(settings, earlier.job.classes, clients, earlier.job.image_size)
         kept = ("run_id", "noise", "sizes", "whole_noise")
         job = job.model_copy(update={key: getattr(earlier.job, key) for key in kept})
@@ -56,15 +83,8 @@ def plan_on_sites(settings: Settings, sites: list[str], ask: Ask) -> Prepared:
     else:
         job = _within_limits(job, joined, limits)
         holdings |= {s: Holding.from_noised(one, limits[s].unit) for s, one in job.sizes.items()}
-    unlike = [site for site, one in joined.items() if one.code != job.method_code]
-    warnings = [f"the method's code differs from the server's on {listing(unlike)}."] * bool(unlike)
-    warnings += about_grey_levels({site: one.grey_span for site, one in joined.items()})
-    lacking = [site for site, one in joined.items() if len(one.classes) < len(job.classes)]
-    if settings.is_multi_label and lacking:
-        warnings.append(
-            f"the labels of {listing(lacking)} never name some of the findings, which so count as "
-            "absent there. If nobody looked for them, leave those findings out everywhere."
-        )
+    diagnostics = list(_about_sites(job, joined))
+    warnings = messages(diagnostics, "warning")
     holdings = dict(sorted(holdings.items()))
     plan, initial = plan_job(job, holdings, server, images, notes, warnings, limits=limits)
     for site, one in joined.items():
@@ -80,7 +100,37 @@ def plan_on_sites(settings: Settings, sites: list[str], ask: Ask) -> Prepared:
                 f"site '{site}' has other pretrained weights than the server. "
                 "Give it the same file."
             )
-    return Prepared(with_remarks_on_limits(plan), {SERVER: server}, initial)
+    doubts = {
+        "one_class_clients": clients_of(diagnostics, class_checks.ONE_CLASS),
+        "leaks": Leaks(count=sum(one.leaked for one in joined.values())),
+    }
+    plan = with_remarks_on_limits(plan.model_copy(update=doubts))
+    return Prepared(plan, {SERVER: server}, initial)
+
+
+def _about_sites(job: Job, joined: dict[str, Survey]) -> Iterator[Diagnostic]:
+    if unlike := [site for site, one in joined.items() if one.code != job.method_code]:
+        text = f"the method's code differs from the server's on {listing(unlike)}."
+        yield Diagnostic.warning("other-code", text)
+    yield from about_grey_levels({site: one.grey_span for site, one in joined.items()})
+    yield from class_checks.about_names(job.classes)
+    if leaked := [f"{site} ({one.leaked:,})" for site, one in joined.items() if one.leaked]:
+        text = (
+            "test images have copies among the training or validation images, which inflates the "
+            f"scores, on {listing(leaked)}. `fl-sim site` lists them there."
+        )
+        yield Diagnostic.warning("duplicates", text)
+    held = {site: one.classes for site, one in joined.items()}
+    if not job.settings.is_multi_label:
+        if held.keys() == set(job.clients):
+            yield from class_checks.about_sites(held)
+        yield from class_checks.about_single_classes([s for s in held if len(held[s]) == 1])
+    elif lacking := [site for site in held if len(held[site]) < len(job.classes)]:
+        text = (
+            f"the labels of {listing(lacking)} never name some of the findings, which so count as "
+            "absent there. If nobody looked for them, leave those findings out everywhere."
+        )
+        yield Diagnostic.warning("absent-findings", text)
 
 
 def _within_limits(job: Job, joined: dict[str, Survey], limits: dict[str, Limit]) -> Job:

@@ -35,6 +35,8 @@ def conduct(
     if not folder.plan_file.exists():
         check_resumable(prepared.plan, folder)  # before the lock file lands in somebody's folder
     with exclusive(folder.path), ExitStack() as stack:
+        for cache in {one.cache for data in prepared.data.values() for one in data.values()}:
+            stack.enter_context(cache.in_use())
         plan = open_run(prepared, folder)
         settings, said = plan.settings, plan.warnings
         watchers = [on_round] if on_round else []

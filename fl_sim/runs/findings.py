@@ -82,7 +82,7 @@ def findings_of(folder: SharedFolder, state: State) -> Findings | None:
     clients: dict[str, Evidence] = {
         name: Sums(unpacked(plan, one.sums["test"]))
         for name, one in state.checkpoint.evaluations.items()
-        if plan.settings.federation and name != SERVER and one.sums
+        if plan.settings.federation and name != SERVER and "test" in one.sums
     }
     clients |= noised_sums(state.checkpoint.evaluations, plan.job, "test")
     clients = {name: clients[name] for name in plan.holdings if name in clients}
@@ -94,6 +94,10 @@ def findings_of(folder: SharedFolder, state: State) -> Findings | None:
     own: dict[str, Evidence] = {
         name: one for name in images if (one := scored_of(folder, state, name, "val"))
     }
+    for name in clients.keys() - own.keys():
+        if packed := state.checkpoint.evaluations[name].sums.get("val"):
+            own[name] = Sums(unpacked(plan, packed))
+    own = {name: own[name] for name in clients if name in own}
     validation = _validation(folder, state)
     return Findings(classes, overall, clients, validation, target, own, plan.has_personal_models)
 

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from timm.models import VisionTransformer
 
@@ -49,6 +50,7 @@ def warnings_on(bench: Workbench, plan: Plan) -> list[str]:
         warnings.append(
             f"no normalization was found with {Path(settings.weights).name}, so it is the default "
             f"for {settings.model}. If the weights expect another, set `mean` and `std`."
+            + _about_heads(bench)
         )
     is_vit = any(isinstance(module, VisionTransformer) for module in bench.model.modules())
     safe = _SAFE_RATES[is_vit, settings.optimizer == "sgd"]
@@ -64,6 +66,10 @@ def warnings_on(bench: Workbench, plan: Plan) -> list[str]:
         )
     if settings.scope == "federated":
         warnings += aggregators.create(settings)._warnings(plan.clients_per_round)
+        if settings.aggregator != "mean" and not (plan.uses_aggregator or plan.heads):
+            warnings.append(
+                f"no weight is sent by every client, so {settings.aggregator} is not used."
+            )
         if plan.heads and settings.aggregator != "mean":
             warnings.append(
                 f"a closed-form head comes from plain sums, without {settings.aggregator}."
@@ -76,6 +82,17 @@ def warnings_on(bench: Workbench, plan: Plan) -> list[str]:
                 f"so those get the mean, and not {settings.aggregator}."
             )
     return warnings
+
+
+def _about_heads(bench: Workbench) -> str:
+    networks = [one for one in bench.model.modules() if isinstance(one, VisionTransformer)]
+    if not networks or "num_heads" in bench.job.settings.model_args:
+        return ""
+    attention: Any = networks[0].blocks[0].attn
+    return (
+        f" It is also taken to have {attention.num_heads} attention heads, which no tensor can "
+        "confirm. If it was trained with another number, set `num_heads` in `model-args`."
+    )
 
 
 def notes_on(bench: Workbench) -> list[str]:

@@ -11,16 +11,18 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from fl_sim.aggregation.mean import Mean
 from fl_sim.aggregation.registry import aggregators
+from fl_sim.basics.diagnostics import clients_of
 from fl_sim.basics.errors import InputError, listing
 from fl_sim.basics.seeds import digest
 from fl_sim.basics.tensor_files import Tensors
+from fl_sim.data.checks.classes import ONE_CLASS
 from fl_sim.data.selections import ClientData, count, count_for
 from fl_sim.engines.ray import cluster_address
 from fl_sim.methods.registry import methods, workbench
 from fl_sim.models import own_network
 from fl_sim.models.devices import choose_device
 from fl_sim.privacy.conditions import require_enough_sites
-from fl_sim.protocol.plan import POOL, RUN_FORMAT, Holding, Job, PhasePlan, Plan
+from fl_sim.protocol.plan import POOL, RUN_FORMAT, Holding, Job, Leaks, PhasePlan, Plan
 from fl_sim.protocol.privacy import Limit
 from fl_sim.runs.budgets import with_budgets
 from fl_sim.runs.forecasts import notes_on, warnings_on
@@ -77,7 +79,12 @@ def plan_simulation(settings: Settings) -> Prepared:
     plan, initial = plan_job(
         job, holdings, split.server, fingerprints, split.notes, split.warnings, stored_size, pool
     )
-    return Prepared(plan, parties, initial)
+    found = {
+        "patients": split.patients,
+        "one_class_clients": clients_of(split.diagnostics, ONE_CLASS),
+        "leaks": Leaks(indices=tuple(split.duplicates.leaked.tolist())),
+    }
+    return Prepared(plan.model_copy(update=found), parties, initial)
 
 
 def make_job(
@@ -151,10 +158,23 @@ def plan_job(
         raise InputError(
             "`patience` reads validation images, and there are none. Raise `val-fraction`."
         )
+    _require_aggregator_used(plan)
     if settings.is_masked:
         _require_maskable(plan, bench)
     plan = plan.model_copy(update={"warnings": (*warnings, *warnings_on(bench, plan))})
     return with_budgets(plan, bench, {POOL: pool} if pool else holdings), initial
+
+
+def _require_aggregator_used(plan: Plan) -> None:
+    """The aggregator gets only the weights that every client sends, and the rest get the mean."""
+    settings = plan.settings
+    if settings.scope != "federated" or aggregators.is_built_in(settings):
+        return
+    if not plan.uses_aggregator:
+        raise InputError(
+            f"the aggregator {settings.aggregator} would never be called, since {settings.method} "
+            "has no weight that every client trains and sends. Leave out `aggregator`."
+        )
 
 
 def _require_maskable(plan: Plan, bench: Workbench) -> None:

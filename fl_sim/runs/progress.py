@@ -38,6 +38,12 @@ def describe_images(classes: Sequence[str], holdings: Collection[Holding]) -> st
     )
 
 
+def describe_patients(count: int | None) -> str:
+    if count is None:
+        return "patients: not named, so each image counts as one"
+    return f"patients: {count:,}"
+
+
 class Progress:
     def __init__(self, plan: Plan, watchers: Sequence[OnRound] = ()) -> None:
         self._plan, self._watchers = plan, watchers
@@ -47,6 +53,8 @@ class Progress:
     def begin(self, committed: int) -> None:
         plan, settings = self._plan, self._plan.settings
         log.info("%s", describe_images(plan.job.classes, plan.holdings.values()))
+        if not settings.federation:  # each site shows its own
+            log.info("%s", describe_patients(plan.patients))
         log.info(
             "%s on %s: %d clients, %s, into %s",
             *(settings.method, plan.device, len(plan.holdings), settings.model, settings.out),

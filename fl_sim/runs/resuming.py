@@ -108,7 +108,7 @@ def is_complete(plan: Plan, summary: dict[str, Any]) -> bool:
 def open_run(prepared: Prepared, folder: RunFolder) -> Plan:
     """Make the folder ready for the round loop. The caller holds its lock."""
     earlier = check_resumable(plan := prepared.plan, folder)
-    run_id = earlier.job.run_id if earlier else uuid.uuid4().hex
+    run_id = (earlier or plan).job.run_id or uuid.uuid4().hex
     plan = plan.model_copy(update={"job": plan.job.model_copy(update={"run_id": run_id})})
     if earlier:
         mend(folder)

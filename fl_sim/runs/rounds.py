@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fl_sim.basics.errors import InputError, RunError
+from fl_sim.runs.doubts import warnings_about
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.summary import write_results
 from fl_sim.server.calls import Exchange
@@ -46,7 +47,8 @@ def play_out(folder: RunFolder, transport: Transport, on_commit: OnCommit | None
                 on_commit(state.checkpoint.record)
         if catches_up or not is_concluded(state):
             _replace_last_round(folder, state := _concluded(folder, state, exchange))
-        exchange(finishing_call(folder.reported_state(state)))
+        reported = folder.reported_state(state)
+        exchange(finishing_call(reported, warnings_about(reported, folder.read_metrics())))
         write_results(folder, state)
     except DivergedError as error:
         transport.cancel(state.plan)  # it cannot go on, so the rest of its budget is free again

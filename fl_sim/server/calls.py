@@ -23,6 +23,8 @@ class Call:
     """Those of its own images on which the server does the same."""
     then: "Call | None" = None
     """The call that follows if this one succeeds, from the same tensors. It may go along."""
+    warnings: tuple[str, ...] = ()
+    """Those about the result, once the run is over."""
 
 
 @dataclass

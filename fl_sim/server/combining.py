@@ -12,7 +12,7 @@ from fl_sim.aggregation.findings_head import head_rule
 from fl_sim.aggregation.mean import Mean
 from fl_sim.aggregation.registry import aggregators
 from fl_sim.aggregation.uploads import Uploads
-from fl_sim.basics.errors import MachineError, RunError, listing
+from fl_sim.basics.errors import MachineError, RunError, describe_exception, listing
 from fl_sim.basics.tensor_files import Tensors
 from fl_sim.privacy.masks import unmasked_sum
 from fl_sim.protocol.plan import Plan
@@ -138,7 +138,7 @@ def _apply(
         raise
     except Exception as error:  # a user's rule may raise anything
         raise RunError(
-            f"the aggregator {name} failed in round {server_round}: {type(error).__name__}: {error}"
+            f"the aggregator {name} failed in round {server_round}: {describe_exception(error)}"
         ) from error
     # A mean of finite numbers is finite, and this pass would cost every round.
     if not isinstance(rule, Mean) and not all(np.isfinite(one).all() for one in updated.values()):

@@ -73,6 +73,7 @@ class MessageExchange:
                     versions=versions,
                     kept=kept,
                     queue=seat.queue,
+                    warnings=call.warnings,
                 )
                 outgoing.messages.append(task_message(task, arrays, seat.node, config=config))
                 for client in seat.clients:

@@ -11,7 +11,9 @@ from fl_sim.models.devices import choose_device
 from fl_sim.protocol.checks import check_finite
 from fl_sim.protocol.messages import Report
 from fl_sim.protocol.plan import SERVER, Plan
+from fl_sim.protocol.shared_folder import SharedFolder
 from fl_sim.server.calls import Call
+from fl_sim.training.predictions import save_predictions
 
 
 class OwnWork:
@@ -20,6 +22,7 @@ class OwnWork:
         # The plan's device may be a cluster's.
         self._bench = workbench(plan.job, choose_device("cpu" if plan.device == "cpu" else "auto"))
         self._data = for_evaluation(load_selections(split_file), SERVER)
+        self._folder = SharedFolder(split_file.parent).client(SERVER)
 
     def answer(self, call: Call) -> tuple[Report, Tensors]:
         """As a client would: with a report, and the tensors that it trained."""
@@ -30,7 +33,9 @@ class OwnWork:
         bench.load(call.state.shared, {})
         try:
             if call.kind == "evaluate":
-                evaluation = bench.evaluate(SERVER, call.turn, data)[0]
+                evaluation, logits = bench.evaluate(SERVER, call.turn, data)
+                if call.turn.final:
+                    save_predictions(self._folder, bench, data, logits)
                 return Report(client=SERVER, evaluation=evaluation), {}
             loss = bench.train(SERVER, call.turn, data)._mean_loss()
             trained = bench.read(bench.sent_by(SERVER, bench.phases[call.turn.phase]))

@@ -15,6 +15,8 @@ def best_round(before: State, after: State) -> Pin | None:
     plan, best = after.plan, before.checkpoint.pins.get(CHOSEN)
     in_last = plan.phase_at(after.round)[0] is plan.phases[-1]
     starts_last = after.round == plan.rounds - plan.phases[-1].rounds
+    if plan.phases[-1].solves and after.round < plan.rounds:  # the head is not finished
+        return best
     counts = in_last or (starts_last and plan.phase_at(after.round)[0].solves)
     if not (plan.chooses_round and counts) or (score := validation_score(after)) is None:
         return best

@@ -1,6 +1,7 @@
 """A round, as plain functions from one state to the next. They know tensors, and no method."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fl_sim.protocol.messages import Report
@@ -121,11 +122,11 @@ def catch_up(state: State, exchange: Exchange) -> State:
     return _with_evaluations(state.noting(totals=state.checkpoint.totals and totals), answers)
 
 
-def finishing_call(state: State) -> Call:
-    """Tells the clients which version is final, so that they drop the others."""
-    return Call(
-        "finish", state, state.plan.turn(state.round), dict.fromkeys(state.plan.holdings, 1)
-    )
+def finishing_call(state: State, warnings: Sequence[str]) -> Call:
+    """Tell the clients which version is final, so that they drop the others."""
+    everyone = dict.fromkeys(state.plan.holdings, 1)
+    shortened = tuple(text[:4000] for text in warnings[:100])
+    return Call("finish", state, state.plan.turn(state.round), everyone, warnings=shortened)
 
 
 def _evaluation_of(state: State, clients: list[str]) -> Call:

@@ -41,6 +41,8 @@ def add_sums(plan: Plan, totals: Totals, answers: Answers) -> tuple[Totals, Answ
         test = report.evaluation.sums.get("test", {})
         keys = test if plan.settings.federation else _KEPT_IN_SIMULATION
         kept = {"test": {key: test[key] for key in keys}} if test else {}
+        if test and plan.settings.federation and plan.has_personal_models:
+            kept = report.evaluation.sums  # each site's threshold follows from its own
         evaluation = evaluation.model_copy(update={"sums": kept})
         reports[name] = report.model_copy(update={"evaluation": evaluation})
     packed = {split: pack_counts(added[split]) for split in sorted(added)}

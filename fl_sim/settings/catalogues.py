@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from fl_sim.basics.code_digests import code_digest, loaded_code_digest
-from fl_sim.basics.errors import InputError, suggestion
+from fl_sim.basics.errors import InputError, describe_exception, suggestion
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.spelling import dashed, describe_invalid
 
@@ -40,7 +40,7 @@ class Catalogue(Generic[Base]):
             found = getattr(import_module(module), attribute)
         except Exception as error:  # a user's module may raise anything
             raise InputError(
-                f"cannot import the {self.key} '{name}': {type(error).__name__}: {error}"
+                f"cannot import the {self.key} '{name}': {describe_exception(error)}"
             ) from error
         if not (isinstance(found, type) and issubclass(found, self.base)):
             raise InputError(

@@ -15,6 +15,7 @@ from fl_sim.basics.errors import InputError, RunError
 from fl_sim.basics.locks import exclusive
 from fl_sim.protocol.plan import SERVER, Evaluation
 from fl_sim.protocol.wires import Wire
+from fl_sim.runs.doubts import warnings_about
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.summary import unfinished, write_results
 from fl_sim.server import round as rounds
@@ -169,7 +170,8 @@ class Federated(Strategy):
         folder.repair_metrics(state.checkpoint)
         if state.checkpoint.final:
             if self._sites and self._exchange:
-                self._exchange(rounds.finishing_call(state))
+                warnings = warnings_about(state, folder.read_metrics())
+                self._exchange(rounds.finishing_call(state, warnings))
             write_results(folder, state)
         else:
             folder.write_summary(unfinished(state.plan, folder, "running"))

@@ -1,7 +1,13 @@
 """Each row of a sweep against its baseline, image by image."""
 
+from collections.abc import Collection
+
+import numpy as np
+from scipy.special import stdtrit
+
 from fl_sim.clinical.differences import difference
 from fl_sim.clinical.evidence import Evidence, Findings
+from fl_sim.clinical.intervals import Estimate
 from fl_sim.reports.score_tables import SCORE_NAMES, with_interval
 from fl_sim.reports.table_formats import Table
 from fl_sim.sweeps.results import Results, Row, Run
@@ -9,8 +15,10 @@ from fl_sim.sweeps.results import Results, Row, Run
 _MOST_ROWS = 40
 
 
-def on_the_same_images(ours: Findings, theirs: Findings) -> tuple[list[Evidence], list[Evidence]]:
-    both = [name for name in ours.clients if name in theirs.clients]
+def on_the_same_images(
+    ours: Findings, theirs: Findings, apart_from: Collection[str] = ()
+) -> tuple[list[Evidence], list[Evidence]]:
+    both = [name for name in ours.clients if name in theirs.clients and name not in apart_from]
     return [ours.clients[name] for name in both], [theirs.clients[name] for name in both]
 
 
@@ -25,19 +33,33 @@ def paired_tables(results: Results) -> list[Table]:
         "the data has no group column."
     )
     what = (
-        "Over all the test images of one seed, or those of the domain left out. The AUC compares "
-        "images within a client."
+        "Over all of a seed's test images, or those of the domain left out, so a large client "
+        "weighs more than in a mean over clients. The AUC compares images within a client. Each "
+        "figure is the mean over the seeds, and its interval also covers how far they differ."
     )
-    header = ["Method", "Seed", *SCORE_NAMES.values()]
+    header = ["Method", "Seeds", *SCORE_NAMES.values()]
     return [Table(f"Points over {results.baseline}", header, rows, [how, what])] * bool(rows)
 
 
 def _cells(results: Results, row: Row) -> list[str]:
-    for run, other in results.pairs(row, results.baseline)[:1]:
-        if sides := _sides(run, other):
-            gaps = [difference(key, *sides) for key in SCORE_NAMES]
-            return [row.label, str(run.cell.seed), *(with_interval(gap, "+") for gap in gaps)]
-    return []
+    pairs = results.pairs(row, results.baseline)
+    seeds = [sides for run, other in pairs if (sides := _sides(run, other))]
+    if not seeds:
+        return []
+    gaps = [_over_seeds([difference(key, *sides) for sides in seeds]) for key in SCORE_NAMES]
+    return [row.label, str(len(seeds)), *(with_interval(gap, "+") for gap in gaps)]
+
+
+def _over_seeds(gaps: list[Estimate | None]) -> Estimate | None:
+    """Seeds share their images, so their mean is taken to be no surer than one of them."""
+    if not all(gaps):
+        return None
+    value, low, high = np.mean(np.array(gaps), axis=0).tolist()
+    if len(gaps) > 1:
+        values = np.array(gaps)[:, 0]
+        reach = stdtrit(len(gaps) - 1, 0.975) * values.std(ddof=1) / np.sqrt(len(gaps))
+        low, high = min(low, value - reach), max(high, value + reach)
+    return Estimate(value, max(low, -100), min(high, 100))
 
 
 def _sides(run: Run, other: Run) -> tuple[list[Evidence], list[Evidence]] | None:

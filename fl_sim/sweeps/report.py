@@ -47,7 +47,8 @@ def write_sweep_report(out: Path) -> list[str]:
         *_splits(results),
         Table("Cells", ["Cell", "Status"], [[_linked(run), run.status] for run in runs]),
     ]
-    warnings = results.comparison_warnings() + _warnings_of(runs)
+    at_edges = [text for row in results.rows for text in row.edge_warnings()]
+    warnings = results.comparison_warnings() + at_edges + _warnings_of(runs)
     done = len(runs) - len(unfinished)
     lead = f"{done} of {len(runs)} cells completed. Each has its own report: see Cells."
     write_page(

@@ -148,6 +148,25 @@ class Row:
         missing = len(statuses) - statuses.count("completed")
         return f"unfinished ({missing} of {len(statuses)} cells)" if missing else "completed"
 
+    def edge_warnings(self) -> list[str]:
+        """Say where a search chose its least or greatest value, since a better may lie beyond."""
+        if not self.validation:
+            return []
+        points = [runs[0].cell.searched for runs in self.candidates.values()]
+        warnings = []
+        for key, chosen in self.candidates[self.chosen][0].cell.searched.items():
+            tried: list[Any] = [point.get(key) for point in points]
+            if not all(type(one) in (int, float) for one in tried) or not chosen:
+                continue  # nothing lies below 0
+            numbers = sorted(set(tried))
+            if len(numbers) > 1 and chosen in (numbers[0], numbers[-1]):
+                edge, way = ("least", "lower") if chosen == numbers[0] else ("greatest", "higher")
+                warnings.append(
+                    f"for {self.label}, the search chose {short(key)}={shown(chosen)}, the {edge} "
+                    f"value at the edge of its grid. A {way} one may be better."
+                )
+        return warnings
+
     def values(self, key: str) -> list[float]:
         return [run.summary[key] for run in self.runs.values() if run.summary[key] is not None]
 

@@ -71,9 +71,14 @@ def label_tensors(method: Method, model: nn.Module, job: Job) -> dict[str, Tenso
         )
 
     def role(key: str) -> Role:
-        if key in private:
+        is_integer = not tensors[key].is_floating_point()
+        if key in private and not (is_integer and job.settings.scope == "pooled"):
             return "private"
-        return "frozen" if key in frozen or not tensors[key].is_floating_point() else "shared"
+        return "frozen" if key in frozen or is_integer else "shared"
+
+    odd = [key for key in tensors if role(key) == "shared" and tensors[key].dtype != torch.float32]
+    if odd:
+        raise InputError(f"{name} shares tensors that are not float32: {listing(odd)}.")
 
     def kind(key: str) -> Literal["parameter", "buffer", "statistic"]:
         if key in statistics:

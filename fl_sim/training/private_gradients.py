@@ -11,6 +11,7 @@ import torch
 from timm.layers import LayerNorm, LayerScale
 from torch import Tensor, nn
 
+from fl_sim.basics.imports import import_opacus
 from fl_sim.models.layers import HOOKED
 from fl_sim.models.lora import LoraLinear
 from fl_sim.models.speedups.onednn import OneDnnLinear
@@ -44,9 +45,9 @@ def private_backward(
 @contextmanager
 def hooked(model: nn.Module) -> Iterator[None]:
     """Random layers and batch statistics are off, so that no image affects another's gradient."""
+    _teach_opacus()
     from opacus import GradSampleModule
 
-    _teach_opacus()
     layers = [
         layer
         for layer in model.modules()
@@ -143,6 +144,7 @@ def _by_image(
 @cache
 def _teach_opacus() -> None:
     """It goes by a layer's exact type."""
+    import_opacus()
     from opacus.grad_sample import (
         compute_layer_norm_grad_sample,
         compute_linear_grad_sample,

@@ -291,7 +291,7 @@ class Workbench:
             feed = self.feed(data, split)
             scores[split] = feed.objective.score(own, feed.targets)
             if feed.objective.sum_shapes(len(self.job.classes)) and self._sums_travel(split, turn):
-                tables = feed.objective.sums(own, feed.targets, data[split].patients())
+                tables = feed.objective.sums(own, feed.targets, data[split].independent_units())
                 sums[split] = pack_counts(tables)
         return Evaluation(val=scores.get("val"), test=scores.get("test"), sums=sums)
 

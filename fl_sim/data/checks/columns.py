@@ -4,10 +4,10 @@ import itertools
 import re
 from collections.abc import Mapping
 
-from fl_sim.basics.names import path_parts
+from fl_sim.basics.names import path_parts, whole
 from fl_sim.basics.tables import Sheet
 from fl_sim.data.checks.names import is_patient, is_patients_id
-from fl_sim.data.labels import is_mark, whole
+from fl_sim.data.labels import is_mark
 from fl_sim.data.partitions.samples import split_code
 from fl_sim.data.roles import flag_for
 from fl_sim.data.walking import without_image_suffix
@@ -37,9 +37,24 @@ def patients_folder(path: str) -> str | None:
     return f"folder{levels[0]}" if levels else None
 
 
+def numbered_flag(rows: list[list[str]], given: Mapping[str, str]) -> str:
+    """Guess the roles in a list with no header, from its first rows."""
+    columns = dict(enumerate(itertools.zip_longest(*rows, fillvalue=""), 1))
+    path = next((at for at, cells in columns.items() if is_image_name(cells[0])), 1)
+    splits = [at for at, cells in columns.items() if None not in map(split_code, cells)]
+    distinct = {at: len(set(one)) for at, one in columns.items() if at not in (path, *splits)}
+
+    def unlikeliness(at: int) -> tuple[bool, bool, int]:
+        """A label has few values and follows the path. A sorted list may start with only one."""
+        return 2 * distinct[at] > max(4, len(rows)), at < path, at
+
+    roles = {"path": str(path), "label": str(min(distinct, key=unlikeliness, default=2))}
+    return flag_for(roles | {role: name for role, name in given.items() if name.isdecimal()})
+
+
 def flags_to_try(sheet: Sheet, given: Mapping[str, str], multi_label: bool) -> str:
-    if paths := [at for at, cell in enumerate(sheet.header, 1) if is_image_name(cell)]:
-        by_number = flag_for({"path": str(paths[0]), "label": "2" if paths[0] == 1 else "1"})
+    if any(map(is_image_name, sheet.header)):
+        by_number = numbered_flag([sheet.header, *sheet.top()], given)
         return f"If it has no header, remove any rows above its images, and try {by_number}."
     rows = sheet.top()
     cells = {

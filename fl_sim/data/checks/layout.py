@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from fl_sim.basics.diagnostics import Diagnostic
 from fl_sim.basics.errors import InputError, listing
 from fl_sim.basics.names import name_key
 from fl_sim.basics.tables import TABLE_SUFFIXES
@@ -24,11 +25,12 @@ from fl_sim.data.checks.names import (
 )
 from fl_sim.data.listing import ImageFile
 from fl_sim.data.partitions.samples import TRAIN, UNDECIDED, split_code
-from fl_sim.data.roles import flag_for
+from fl_sim.data.roles import as_columns, flag_for
 from fl_sim.data.walking import Skipped, without_image_suffix
 from fl_sim.settings.fields import Settings
 
-CLASSES_LIKE_PATIENTS = "the class folders look like patients"
+CLASSES_LIKE_PATIENTS = "classes-like-patients"
+"""The code of a diagnostic for which a real site refuses its data."""
 
 _BYTES_COMPARED = 2**24
 _COPY = re.compile(r"(.+?)( - copy| copy| - kopie| - copie| \([0-9]\))+")
@@ -47,9 +49,13 @@ class Meaning(NamedTuple):
     """Of the class's folder, from 1."""
 
 
-def _excluding(patterns: Iterable[str], settings: Settings) -> str:
+def _exclude(patterns: Iterable[str], settings: Settings) -> str:
     safe = [pattern.replace(",", "?") for pattern in sorted(set(patterns))]
-    return f"`--exclude {shlex.quote(','.join([*settings.exclude, *safe]))}`"
+    return ",".join([*settings.exclude, *safe])
+
+
+def _excluding(patterns: Iterable[str], settings: Settings) -> str:
+    return f"`--exclude {shlex.quote(_exclude(patterns, settings))}`"
 
 
 def refuse_nested_copy(root: Path, images: list[ImageFile], settings: Settings) -> None:
@@ -99,7 +105,7 @@ def refuse_hidden_classes(
         )
 
 
-def label_files(skipped: Skipped) -> list[str]:
+def label_files(skipped: Skipped) -> list[Diagnostic]:
     tables = [
         name
         for name, reason in skipped.items()
@@ -108,10 +114,13 @@ def label_files(skipped: Skipped) -> list[str]:
         and (suffix := os.path.splitext(name)[1].lower()) in (*TABLE_SUFFIXES, ".xls", ".ods")
         and (suffix != ".txt" or _LIST_NAME.search(os.path.basename(name)))
     ]
-    return [
+    if not tables:
+        return []
+    text = (
         f"the classes are taken from the folders' names, and {listing(tables, most=3)} is not "
         "read. If it holds the labels, give it as `data`. If not, name it in `exclude`."
-    ] * bool(tables)
+    )
+    return [Diagnostic.warning("unread-label-file", text)]
 
 
 def refuse_wrong_classes(root: Path, meanings: Mapping[Place, Meaning], settings: Settings) -> None:
@@ -143,7 +152,7 @@ def refuse_wrong_classes(root: Path, meanings: Mapping[Place, Meaning], settings
         )
 
 
-def masks(names: list[str], confirmed: Collection[str], settings: Settings) -> list[str]:
+def masks(names: list[str], confirmed: Collection[str], settings: Settings) -> list[Diagnostic]:
     """Files that are named as masks, and after another image. `confirmed` folders are classes."""
     marked: dict[str, list[str]] = {}
     plain = set()
@@ -163,53 +172,65 @@ def masks(names: list[str], confirmed: Collection[str], settings: Settings) -> l
         for pattern, stems in marked.items()
         if 2 * sum(stem in plain for stem in stems) > len(stems)
     }
-    return [
+    if not paired:
+        return []
+    text = (
         f"{sum(paired.values()):,} of the {len(names):,} files look like masks, and would be "
         f"classified as images. Leave them out with {_excluding(paired, settings)}."
-    ] * bool(paired)
+    )
+    return [Diagnostic.warning("masks", text, exclude=_exclude(paired, settings))]
 
 
-def about_classes(meanings: Mapping[Place, Meaning], settings: Settings) -> list[str]:
+def about_classes(meanings: Mapping[Place, Meaning], settings: Settings) -> list[Diagnostic]:
     pairs = {(name_key(one.domain), name_key(one.label)) for one in meanings.values()}
     domains, spread = {domain for domain, _ in pairs}, Counter(label for _, label in pairs)
     place, first = min(meanings.items())
     above = f"folder{place.index(first.domain) + 1}" if first.domain else ""
     own = f"folder{first.level}"
-    doubts = []
+    found = []
+
+    def warn(code: str, text: str, **roles: str) -> None:
+        """End the text with the flag for those roles, beside any that were given."""
+        roles = settings.columns | roles
+        message = f"{text} {flag_for(roles)}."
+        found.append(Diagnostic.warning(code, message, columns=as_columns(roles)))
+
     alone = sum(count == 1 for count in spread.values())
     is_upside_down = like_diagnoses(domains) and not like_diagnoses(spread)
     are_splits = len(domains) > 1 and None not in map(split_meant, domains)
+    are_scattered = 4 * alone > 3 * len(spread) or like_patients(spread) or is_upside_down
     if are_splits and not like_patients(spread):
-        doubts.append(
+        text = (
             f"{listing(sorted(domains))} are taken for domains, and their images are split anew. "
-            f"To keep them as the splits, give {flag_for({'label': own, 'split': above})}."
+            "To keep them as the splits, give"
         )
-    elif (
-        len(domains) > 1
-        and not are_splits
-        and (4 * alone > 3 * len(spread) or like_patients(spread) or is_upside_down)
-    ):
-        doubts.append(
-            f"{CLASSES_LIKE_PATIENTS}. They were read as <domain>/<class>/. If they are "
-            f"<class>/<patient>/, give {flag_for({'label': above, 'group': own})}; if not, "
-            f"{flag_for({'label': own, 'domain': above})}."
+        warn("splits-as-domains", text, label=own, split=above)
+    elif len(domains) > 1 and not are_splits and are_scattered:
+        text = (
+            "the class folders look like patients. They were read as <domain>/<class>/. If they "
+            f"are <class>/<patient>/, give {flag_for({'label': above, 'group': own})}; if not,"
         )
+        warn(CLASSES_LIKE_PATIENTS, text, label=own, domain=above)
     elif like_patients(spread):
-        doubts.append(
-            f"{CLASSES_LIKE_PATIENTS}. If the labels are in a table, give that as `data`. If they "
-            f"are the classes, give {flag_for({'label': own})}."
+        text = (
+            "the class folders look like patients. If the labels are in a table, give that as "
+            "`data`. If they are the classes, give"
         )
+        warn(CLASSES_LIKE_PATIENTS, text, label=own)
     elif len(domains) > 1 and "group" not in settings.columns and like_patients(domains):
-        doubts.append(
+        text = (
             "the folders above the classes look like patients, who can be in both train and test. "
-            f"To keep each on one side, give {flag_for({'label': own, 'group': above})}."
+            "To keep each on one side, give"
         )
+        warn("unused-patients", text, label=own, group=above)
     if odd := sorted({one.label for one in meanings.values() if _is_no_class(one.label, spread)}):
-        doubts.append(
+        patterns = [glob.escape(name) for name in odd]
+        text = (
             f"{listing(f'{name}/' for name in odd)} would be taken for a class. If that is wrong, "
-            f"give {_excluding(map(glob.escape, odd), settings)}."
+            f"give {_excluding(patterns, settings)}."
         )
-    return doubts
+        found.append(Diagnostic.warning("odd-class", text, exclude=_exclude(patterns, settings)))
+    return found
 
 
 def _is_no_class(folder: str, classes: Collection[str]) -> bool:

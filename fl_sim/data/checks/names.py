@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from fl_sim.data.partitions.samples import split_code
 
@@ -76,12 +76,3 @@ def is_patients_id(column: str) -> bool:
 def is_part_of_a_patient(column: str) -> bool:
     """Say whether a column's name suggests something of which one patient may have several."""
     return bool(re.search(r"lesion|study|series|slide|accession|visit|exam|eye", column, re.I))
-
-
-def patients_in_file_names(paths: Sequence[str]) -> list[str]:
-    """A warning, if most start with a patient's id, and some repeat it."""
-    ids = [found[0] for path in paths if (found := _PATIENT.match(re.split(r"[/\\]", path)[-1]))]
-    return [
-        "the files' names start with what looks like a patient's id, so a patient can be in both "
-        "train and test, which inflates the scores. Give each image's `group` in a manifest."
-    ] * (2 * len(ids) > len(paths) and 1 < len(set(ids)) < len(ids))

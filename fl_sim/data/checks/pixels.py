@@ -1,14 +1,16 @@
 """What the decoded images show to be wrong with how they were read."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from fl_sim.basics.diagnostics import Diagnostic
 from fl_sim.data.checks.layout import CLASSES_LIKE_PATIENTS
 from fl_sim.data.greys import Decoded
 from fl_sim.data.listing import Listing
-from fl_sim.data.roles import PATIENT_ID, flag_for
+from fl_sim.data.roles import PATIENT_ID, as_columns, flag_for
 from fl_sim.settings.fields import Settings
 
 FEWEST_GREY_LEVELS = 32
@@ -23,67 +25,89 @@ class Traits(NamedTuple):
     wants_window: bool
     patient: str
     like_a_mask: bool
+    truncated_peak: int | None
 
     @classmethod
     def of(cls, one: Decoded) -> Self:
         colours = one.image.getcolors(_MOST_MASK_COLOURS)
         like_a_mask = bool(colours) and one.deep_peak is None and not one.wants_window
-        return cls(one.deep_peak, one.windowed, one.wants_window, one.patient, like_a_mask)
+        peak = int(np.asarray(one.image).max()) if one.is_truncated else None
+        return cls(one.deep_peak, one.windowed, one.wants_window, one.patient, like_a_mask, peak)
 
 
-def doubts_about_pixels(listing: Listing, traits: list[Traits], settings: Settings) -> list[str]:
-    doubts = []
+def about_pixels(
+    listing: Listing, traits: list[Traits], listed: Sequence[Diagnostic], settings: Settings
+) -> list[Diagnostic]:
+    """`listed` is what listing the files has found already."""
+    found = []
     peaks = [one.deep_peak for one in traits if one.deep_peak is not None]
     if peaks and (bits := max(8, max(peaks).bit_length())) < settings.bit_depth - 1:
-        doubts.append(
+        text = (
             f"the 16-bit images peak at {max(peaks)}, so they will be dark. "
             f"Set bit-depth = {bits} to use their whole range."
         )
+        found.append(Diagnostic.warning("dark-images", text, bit_depth=str(bits)))
+    peaks = [one.truncated_peak for one in traits if one.truncated_peak is not None]
+    if peaks and max(peaks) < 64:
+        text = (
+            "the 16-bit colour PNG files are dark, since only their high 8 bits can be read. "
+            "Convert them to TIFF and set `bit-depth`, or scale them to 8 bits."
+        )
+        found.append(Diagnostic.warning("dark-images", text))
     if count := sum(one.wants_window for one in traits):
-        doubts.append(
+        text = (
             f"{count:,} CT images have no window, so tissue gets few grey levels. "
             "Set one in Hounsfield units: `--window 40,400` shows soft tissue."
         )
+        found.append(Diagnostic.warning("no-window", text, window="40,400"))
     if settings.window and not any(one.windowed for one in traits):
-        doubts.append(WINDOW_UNUSED)
-    return doubts + _masks(listing, traits) + _unused_patients(listing, traits, settings)
+        found.append(WINDOW_UNUSED)
+    if not any(one.code == "masks" for one in listed):
+        found += _masks(listing, traits)
+    return found + _unused_patients(listing, traits, settings)
 
 
-WINDOW_UNUSED = "`window` has no effect: none of the images is grey DICOM or has 16 bits."
+WINDOW_UNUSED = Diagnostic.warning(
+    "unused-window", "`window` has no effect: none of the images is grey DICOM or has 16 bits."
+)
 
 
-def _masks(listing: Listing, traits: list[Traits]) -> list[str]:
+def _masks(listing: Listing, traits: list[Traits]) -> list[Diagnostic]:
     domains = listing.columns.get("domain") or [""] * len(traits)
     rows = [row for row, one in enumerate(traits) if one.like_a_mask]
     sizes, flat = Counter(domains), Counter(domains[row] for row in rows)
     least, most = _MASKS_SHARE
     mixed = {name for name, count in flat.items() if least < count / sizes[name] < most}
-    if not (rows := [row for row in rows if domains[row] in mixed]) or any(
-        "look like masks" in note for note in listing.notes
-    ):
+    if not (rows := [row for row in rows if domains[row] in mixed]):
         return []
-    return [
+    text = (
         f"{len(rows):,} of the {len(traits):,} images look like masks or are blank: they have at "
         f"most {_MOST_MASK_COLOURS} colours. If so, leave them out with `exclude`."
-    ]
+    )
+    return [Diagnostic.warning("masks", text)]
 
 
-def _unused_patients(listing: Listing, traits: list[Traits], settings: Settings) -> list[str]:
+def _unused_patients(
+    listing: Listing, traits: list[Traits], settings: Settings
+) -> list[Diagnostic]:
     patients = [one.patient for one in traits if one.patient]
     pairs = set(zip(listing.labels.tolist(), (one.patient for one in traits), strict=True))
     is_one_each = len(pairs) == len(set(patients)) == len(listing.classes) > 1
     if is_one_each and listing.findings is None and "label" not in settings.columns:
-        return [
-            f"{CLASSES_LIKE_PATIENTS}: each class has one PatientID. Say where the labels are with "
-            "`columns`, or give a table of them as `data`."
-        ]
+        text = (
+            "the class folders look like patients: each class has one PatientID. Say where the "
+            "labels are with `columns`, or give a table of them as `data`."
+        )
+        return [Diagnostic.warning(CLASSES_LIKE_PATIENTS, text)]
     if "group" in listing.columns or not 1 < len(set(patients)) < len(patients):
         return []
-    return [
+    roles = settings.columns | {"group": PATIENT_ID}
+    text = (
         f"{len(patients):,} DICOM images are of {len(set(patients)):,} patients, who can be in "
         "both train and test, which inflates the scores. To keep each on one side, give "
-        f"{flag_for(settings.columns | {'group': PATIENT_ID})}."
-    ]
+        f"{flag_for(roles)}."
+    )
+    return [Diagnostic.warning("unused-patients", text, columns=as_columns(roles))]
 
 
 def typical_span(pixels: np.ndarray, indices: np.ndarray) -> int:

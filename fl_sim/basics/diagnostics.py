@@ -1,0 +1,35 @@
+"""What a check has found, as data. Callers go by its `code` and `severity`, not its text."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+Severity = Literal["note", "warning"]
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    code: str
+    severity: Severity
+    """A note says what was done. A warning bears on the result, and goes wherever that goes."""
+    message: str
+    fix: dict[str, str] = field(default_factory=dict)
+    """The settings that would end it, if there are any. The message offers them too."""
+    clients: tuple[str, ...] = ()
+    """The clients that it is about, if it is about some."""
+
+    @classmethod
+    def note(cls, code: str, message: str, **fix: str) -> Self:
+        return cls(code, "note", message, fix)
+
+    @classmethod
+    def warning(cls, code: str, message: str, **fix: str) -> Self:
+        return cls(code, "warning", message, fix)
+
+
+def messages(diagnostics: Iterable[Diagnostic], severity: Severity) -> list[str]:
+    return [one.message for one in diagnostics if one.severity == severity]
+
+
+def clients_of(diagnostics: Iterable[Diagnostic], code: str) -> tuple[str, ...]:
+    return tuple(client for one in diagnostics if one.code == code for client in one.clients)

@@ -1,0 +1,137 @@
+"""Signs that the classes are not the ones that were meant."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from fl_sim.basics.diagnostics import Diagnostic
+from fl_sim.basics.errors import listing
+from fl_sim.basics.names import name_key
+from fl_sim.data.cache import ImageCache
+from fl_sim.data.selections import ClientData, Selection
+
+ONE_CLASS = "one-class"
+"""The code of a diagnostic whose clients have training images of only one class."""
+_SHORTEST_WORD, _SHORTEST_MISTYPED = 5, 8
+_FEWEST_CLASSES = 10
+_RUNNING_NUMBER = re.compile(r"(study|series|visit|exam|scan|patient|case)[ _-]?[0-9]+")
+
+
+def about_names(classes: Sequence[str]) -> list[Diagnostic]:
+    found = []
+    pairs = [f"'{one}' and '{other}'" for one, other in _near_spellings(classes)]
+    if pairs:
+        text = (
+            f"these are different classes, though they are spelt nearly alike: "
+            f"{'; '.join(pairs[:8])}. If a pair is one class, give it one name."
+        )
+        found.append(Diagnostic.warning("near-spellings", text))
+    known = set(map(name_key, classes))
+    for name in classes:
+        for separator in set(re.findall(r"\s*[^\w\s]+\s*|_| and | und | et ", name_key(name))):
+            parts = name_key(name).split(separator)
+            is_handled = separator.strip() in set("+&/;")  # the label reader warns of these
+            if not is_handled and len(set(parts)) > 1 and known.issuperset(parts):
+                text = (
+                    f"'{name}' is one class, though it joins other classes with '{separator}'. If "
+                    "it means several, join them with | and give `--task multi-label`."
+                )
+                return [*found, Diagnostic.warning("unknown-separator", text)]
+    return found
+
+
+def _near_spellings(classes: Sequence[str]) -> list[tuple[str, str]]:
+    """Pair the names that share a key. Comparing every pair would be slow for many classes."""
+    first: dict[str, str] = {}
+    pairs: dict[str, str] = {}
+    for name in classes:
+        for key in _keys(name):
+            if first.setdefault(key, name) != name:
+                pairs.setdefault(name, first[key])
+    return [(earlier, name) for name, earlier in pairs.items()]
+
+
+def _keys(name: str) -> Iterator[str]:
+    """Yield forms that two names share if they differ by punctuation, or by one slip in a word."""
+    plain = _RUNNING_NUMBER.sub(r"\1", name_key(name))
+    # A sign or a comparison can be all that tells two classes apart, and so can a decimal point.
+    words = re.findall(r"[^\W\d_]+|[0-9]+(?:[.,_ -][0-9]+)*|[+<>=±]|-$|^-", plain)
+    yield "".join(words) or plain
+    for at, word in enumerate(words):
+        if not word.isalpha() or len(word) < _SHORTEST_WORD:
+            continue
+        before, after = "".join(words[:at]), "".join(words[at + 1 :])
+        for cut in range(1, len(word)):  # a first letter can negate, as in atypical
+            start, end = before + word[:cut], word[cut + 1 :] + after
+            if len(word) > _SHORTEST_WORD:
+                yield start + end  # a letter too many
+            if len(word) >= _SHORTEST_MISTYPED:
+                yield f"{start}?{end}"  # a wrong letter
+                swapped = "".join(sorted(word[cut : cut + 2]))
+                yield f"{start}({swapped}){word[cut + 2 :]}{after}"
+
+
+def about_counts(images: ImageCache) -> list[Diagnostic]:
+    classes, count = len(images.classes), len(images.labels)
+    findings = images.findings
+    sizes = np.bincount(images.labels) if findings is None else findings.sum(axis=0)
+    if classes < _FEWEST_CLASSES or np.median(sizes) > 2:
+        return []
+    text = (
+        f"there are {classes:,} classes in {count:,} images, and most have one or two. The labels "
+        "may be ids or measurements: name the right column or folder in `columns`."
+    )
+    return [Diagnostic.warning("too-many-classes", text)]
+
+
+def about_sites(held: Mapping[str, Sequence[str]]) -> list[Diagnostic]:
+    """Warn of classes that only one site has. `held` has each site's, as the data names sites."""
+    holders = Counter(name_key(name) for own in held.values() for name in own)
+    lone = [
+        f"'{name}' ({site})"
+        for site, own in held.items()
+        for name in own
+        if holders[name_key(name)] == 1
+    ]
+    if len(held) < 2 or not lone:
+        return []
+    text = (
+        f"only one site has each of these classes: {listing(lone)}. A model can then tell the "
+        "class by the site, and not by the image. If one is misnamed, rename it."
+    )
+    return [Diagnostic.warning("class-of-one-site", text)]
+
+
+def about_splits(
+    clients: Mapping[str, ClientData], classes: Sequence[str], is_prescribed: bool
+) -> list[Diagnostic]:
+    """Warn of classes that are never trained on, or that the data's own split never tests."""
+    trained, tested = (
+        {name for data in clients.values() for name in classes_in(data[split], classes)}
+        for split in ("train", "test")
+    )
+    found = []
+    if untrained := [name for name in classes if name in tested - trained]:
+        text = f"the test images have classes that no training image has: {listing(untrained)}."
+        found.append(Diagnostic.warning("class-of-one-split", text))
+    if is_prescribed and (untested := [name for name in classes if name in trained - tested]):
+        text = f"no test image has these classes, so no score covers them: {listing(untested)}."
+        found.append(Diagnostic.warning("class-of-one-split", text))
+    return found
+
+
+def about_single_classes(clients: Sequence[str]) -> list[Diagnostic]:
+    if not clients:
+        return []
+    text = (
+        f"the training images of {listing(clients)} are all of one class. A model of such a "
+        "client's own gives that answer for every image, and its accuracy there says nothing. "
+        "Give it a model that all the clients share."
+    )
+    return [Diagnostic(ONE_CLASS, "warning", text, clients=tuple(clients))]
+
+
+def classes_in(images: Selection, classes: Sequence[str]) -> list[str]:
+    return [classes[label] for label in np.unique(images.of_each_class(classes)[1]).tolist()]

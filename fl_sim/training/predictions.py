@@ -1,0 +1,23 @@
+"""Storing each image's logits after the final evaluation, on the machine that has the images."""
+
+from pathlib import Path
+
+import numpy as np
+
+from fl_sim.basics.tensor_files import save_transient
+from fl_sim.data.selections import ClientData
+from fl_sim.protocol.shared_folder import PREDICTION_PREFIXES, PREDICTIONS
+from fl_sim.training.workbench import Workbench
+
+
+def save_predictions(
+    folder: Path, bench: Workbench, data: ClientData, logits: dict[str, np.ndarray]
+) -> None:
+    tensors = {}
+    for split, own in logits.items():
+        prefix = PREDICTION_PREFIXES[split]
+        tensors[f"{prefix}logits"] = own
+        tensors[f"{prefix}labels"] = bench.feed(data, split).targets
+        tensors[f"{prefix}indices"] = np.array(data[split].indices)
+        tensors[f"{prefix}patients"] = data[split].independent_units()
+    save_transient(folder / PREDICTIONS, tensors)
