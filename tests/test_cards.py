@@ -55,7 +55,8 @@ def assert_predict_gives_the_card(folder, rows):
             (own["npv"], ~is_true[~is_called]),
         ]
         area = 100 * metrics.roc_auc_score(is_true, chances[:, at])
-        assert own["auc"][0] == pytest.approx(area, abs=0.5)  # `predict` rounds, which makes ties
+        # `predict` rounds, which makes ties, and so do a real site's histograms.
+        assert own["auc"][0] == pytest.approx(area, abs=2 if scores["from_sums"] else 0.5)
     figures.append((scores["accuracy"], (true == called).ravel()))
     recalls = [hits.mean() for _, hits in figures[:-1][0::4] + figures[:-1][1::4]]
     figures.append((scores["balanced_accuracy"], np.array(recalls)))

@@ -171,8 +171,9 @@ def test_the_patients_id_is_offered_as_the_group():
     found = as_read(split_of(data="data", clients=1, **suggested(warning)), "group")
     assert (found["b/again.dcm"], found["a/0.dcm"]) == (("b", "data0"), ("a", "data0"))
     saved(scan(), "data/b/nameless.dcm")
-    with pytest.raises(fl_sim.InputError, match=r"have none, such as b/nameless\.dcm"):
-        split_of(data="data", clients=1, **suggested(warning))
+    split = split_of(data="data", clients=1, **suggested(warning))
+    assert "1 images have no patient's id" in split.notes[-1]
+    assert as_read(split, "group")["b/nameless.dcm"][1] not in {one[1] for one in found.values()}
 
 
 def test_classes_of_one_patient_each_are_pointed_out():

@@ -12,6 +12,7 @@ from scipy import stats
 from sklearn import metrics as sklearn
 
 from fl_sim.clinical import noised, scores
+from fl_sim.clinical.evaluation import assess
 from fl_sim.clinical.evidence import Sums
 from fl_sim.clinical.noised import NoisedSums
 from fl_sim.objectives import tallies
@@ -230,3 +231,20 @@ def test_exact_scores_leave_only_from_a_site_that_chooses_so_and_is_told_what_th
         assert "no ε covers the validation and test patients" in text
     assert "1 run sent exact scores" in command("status", "a")[1]
     assert "exact" not in command("status", "b")[1]
+
+
+def test_an_auc_that_could_be_anything_is_not_shown_and_the_recalls_can_still_show_learning():
+    layout = Layout(2, False)
+    ranks = np.zeros(layout.shape("ranks"))
+    ranks[0, :, 4] = 40  # every unit is in one bin
+    tables = {
+        "answers": np.array([72.0, 8]),
+        "confusion": np.array([[36.0, 4], [4, 36]]),
+        "ranks": ranks,
+    }
+    sums = NoisedSums(
+        layout, tables, {name: np.full(one.shape, 4.0) for name, one in tables.items()}
+    )
+    assert assess(sums, ("ill", "well")).auc is None and scores.beats_chance(sums)
+    tables["confusion"] = np.array([[72.0, 0], [8, 0]])
+    assert not scores.beats_chance(NoisedSums(layout, tables, sums.variances))

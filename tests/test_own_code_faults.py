@@ -110,7 +110,7 @@ class Counts(fl_sim.Method):
 def test_a_private_integer_buffer_is_kept_from_round_to_round(tiny):
     summary = fl_sim.run(**tiny, method=Counts)
     visits = private("run", next(iter(summary["clients"])))["visits"]
-    assert visits == 2 and visits.dtype == np.int64
+    assert visits == 2 and visits.dtype == torch.int64
     assert not fl_sim.run(**tiny | {"out": "pooled"}, method=Counts, scope="pooled")["left_out"]
 
 

@@ -252,6 +252,7 @@ def test_a_starting_site_shows_its_public_classes_and_what_its_limit_does_not_do
     for words in ("public classes: ill, well", "each value of 'lesion_id'", "marks of train, val"):
         assert words in said
     assert "does not know the state" not in said
+    assert "has had a privacy limit, and now has none" in start(kit, monkeypatch, policy="")
 
 
 def test_state_from_elsewhere_is_warned_of_everywhere_and_approves_nothing_until_it_is_accepted(
@@ -394,3 +395,15 @@ def test_with_many_classes_only_the_right_and_wrong_answers_leave(count, tables)
     report, _ = operator.ask("evaluate", job, weights_for(job), final=True)
     sent = report["evaluation"]["noised"]["test"]["tables"]
     assert len(sent) == tables and "answers" in sent
+
+
+def test_a_masked_run_that_a_site_has_ended_is_refused_before_the_others_spend(pinned):
+    given = {"method": "linear-probe", "secure_aggregation": True, "epsilon": 3, "min_samples": 1}
+    with pytest.raises(KeyboardInterrupt):
+        pinned.train(**given, on_round=mock.Mock(side_effect=KeyboardInterrupt))
+    (run,) = (before := SiteState(Path("b")).read_ledger()).runs
+    assert "give --run ID" in command("stop", "a")[2]
+    command("stop", "a", "--run", run[:8])
+    with pytest.raises(fl_sim.InputError, match=r"has ended here\. Choose another `out`"):
+        pinned.train(**given)
+    assert SiteState(Path("b")).read_ledger() == before

@@ -211,4 +211,4 @@ def test_a_stray_file_discards_no_decoded_image():
     Path("scans/notes.txt").write_text("")
     second = split_of(data="scans", **FEW)
     assert second.clients["c00"]["train"].cache.folder == first.folder and first.is_whole()
-    assert "notes.txt" in said(second)
+    assert "1 of type .txt" in said(second)

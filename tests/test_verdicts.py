@@ -139,7 +139,7 @@ def test_points_over_the_baseline_are_the_mean_of_all_the_seeds(tiny):
     ("rates", "is_flagged"), [([1e-7, 1e-6, 0.01], True), ([1e-7, 0.01, 9], False)]
 )
 def test_a_search_that_ends_at_the_edge_of_its_grid_says_so(tiny, rates, is_flagged):
-    Path("grid.toml").write_text(f"search.lr = {rates}")
+    Path("grid.toml").write_text(f"grid.seed = [0]\nsearch.lr = {rates}")
     given = {key: one for key, one in tiny.items() if key != "lr"} | {
         "partition": "iid",
         "rounds": 5,

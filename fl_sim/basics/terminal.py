@@ -152,5 +152,5 @@ def describe_overall(summary: dict[str, Any]) -> str:
     accuracy, balanced, auc = (
         percent(overall[key]) for key in ("accuracy", "balanced_accuracy", "auc")
     )
-    mark = ", from noised counts" if overall.get("noised") else ""
+    mark = ", from noised counts: the report has their intervals" if overall.get("noised") else ""
     return f"overall accuracy {accuracy}%, balanced accuracy {balanced}%, AUC {auc}{mark}"

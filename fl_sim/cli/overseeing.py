@@ -63,6 +63,10 @@ def stop(
     if run is not None:
         print(f"ended the run {_end_on_site(_state_in(kit), run.strip().lower())}")
         return
+    if site_state_in(kit):
+        raise InputError(
+            f"{kit} is a site's, and not a server kit. To end a run there, give --run ID."
+        )
     (server := ServerKit(kit)).require()
     if not (launches := running(server)):
         print("no run is in progress")
@@ -78,8 +82,8 @@ def _end_on_site(state: SiteState, wanted: str) -> str:
         matching = [run for run in held if wanted and run.startswith(wanted)]
         if len(matching) != 1:
             raise InputError(
-                f"{len(matching) or 'no'} runs whose id starts with '{wanted}' hold any of this "
-                f"site's budget. These do: {listing(held) or 'none'}."
+                f"'{wanted}' starts the id of {len(matching) or 'none'} of the runs that hold some "
+                f"of this site's budget. Those are: {listing(held) or 'none'}."
             )
         ledger.end(matching[0])
     return matching[0]

@@ -17,6 +17,7 @@ from fl_sim.protocol.plan import Job
 ANSWER_SECONDS = 5.0
 """For how long a task waits. Then the server is told to ask again."""
 _LASTING_SECONDS = 3 * 24 * 3600  # a weekend
+_SHORTEST_ID = 8
 
 Request = dict[str, Any]
 
@@ -64,9 +65,12 @@ class Approvals:
     def answer(self, name: str, approved: bool) -> None:
         """Declining also withdraws an approval that is unused."""
         for stage in ("asked", *["yes"] * (not approved)):
-            if name in (request["id"] for request in self._requests(stage)):
-                self._file(name, stage).touch()
-                self._file(name, stage).replace(self._file(name, "yes" if approved else "no"))
+            found = [one["id"] for one in self._requests(stage) if one["id"].startswith(name)]
+            if len(found) == 1 and len(name) >= _SHORTEST_ID:
+                self._file(found[0], stage).touch()
+                self._file(found[0], stage).replace(
+                    self._file(found[0], "yes" if approved else "no")
+                )
                 return
         names = listing(request["id"] for request in self.waiting())
         raise InputError(f"no request '{name}' is waiting. Waiting: {names or 'none'}.")

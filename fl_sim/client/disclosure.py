@@ -101,7 +101,8 @@ def _scores(settings: Settings, policy: Policy, split: SiteSplit | None, unit: s
     whose = f"on about {share:.0%} of its {unit}s"
     if split and not policy.exact_scores:
         when = "at the end, and for validation at each evaluation" if settings.patience else "once"
-        return f"Would leave with noise, {when}: counts of right and wrong answers {whose}."
+        what = "counts of right and wrong answers, a confusion matrix and histograms"
+        return f"Would leave with noise, {when}: {what} {whose}."
     tables = ", with confusion matrices and histograms of probabilities"
     text = f"Would leave exactly: scores {whose}{tables if policy.min_count == 1 else ''}."
     return f"{text}\nThe policy has {EXACT_SCORES}" if split else text

@@ -75,14 +75,16 @@ class LimitedStorage(SiteStorage):
         if not (self.job.run_id and self.job.run_id in ledger.runs):
             self._budget.require_room(ledger)
 
+    def _has_finished(self) -> bool:
+        return any(run.id == self.job.run_id and run.finished for run in past_runs(self._state))
+
     def _take_over(self) -> None:
         """End an inherited run that is over, or else bind it to the first settings that come.
 
         Its split may have to be made again, and each try with other settings would be a question.
         """
-        run_id, folder = self.job.run_id, self.folder(self._name)
-        has_finished = any(run.id == run_id and run.finished for run in past_runs(self._state))
-        if has_finished or not (folder / "split.json").exists():
+        folder = self.folder(self._name)
+        if self._has_finished() or not (folder / "split.json").exists():
             self.finished()
             return
         terms = digest(self._task.job.terms())
@@ -114,6 +116,11 @@ class LimitedStorage(SiteStorage):
         if bench is None:  # the size of its images would tell of the largest
             return Survey(classes=classes, image_size=self.job.image_size)
         self._require_classes(classes)
+        account = self._account()
+        if account and account.ended and self.job.settings.is_masked and not self._has_finished():
+            raise RefusalError(  # masks need every site, so the others must spend no more on it
+                "binds a run to its terms, and this run has ended here. Choose another `out`."
+            )
         survey, sizes = self._model_survey(bench), None
         if not self.job.run_id:  # a run that resumes has its sizes
             self._open_images()  # now, so that a site that cannot spends nothing

@@ -4,6 +4,7 @@ from fl_sim.basics.errors import plural
 from fl_sim.client.history import checked_ledger, past_runs, sent_entries
 from fl_sim.client.site_split import stored_split
 from fl_sim.client.site_state import SiteState
+from fl_sim.privacy.renyi import TOTAL_DELTA
 from fl_sim.privacy.statement import EXACT_SCORES
 
 
@@ -30,6 +31,11 @@ def describe_spending(state: SiteState) -> list[str]:
         lines.append(f"one more run may ask an epsilon of about {left:g}")
         if held:
             lines[-1] += f", beside what is reserved for {held} unfinished {plural('run', held)}"
+    if policy.epsilon and ledger.release_ids():
+        lines.append(
+            f"the limit holds at a total delta of {TOTAL_DELTA:g}; runs add up by a Rényi filter, "
+            "and not plainly, so these figures need not sum to it"
+        )
     if policy.epsilon and split:
         lines.append(
             f"split: {100 * split.test_fraction:g}% test and {100 * split.val_fraction:g}% "

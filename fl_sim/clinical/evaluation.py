@@ -7,7 +7,7 @@ import numpy as np
 from fl_sim.clinical import scores
 from fl_sim.clinical.evidence import Evidence, Predictions
 from fl_sim.clinical.intervals import Estimate
-from fl_sim.clinical.noised import is_noised
+from fl_sim.clinical.noised import informative, is_noised
 from fl_sim.protocol.record import Record
 
 
@@ -43,7 +43,7 @@ def assess(evidence: Evidence, classes: Sequence[str]) -> Assessment:
         classes[label]: ClassScores(
             images=evidence.counts[label],
             **rates[label],
-            auc=scores.auc(evidence, labels=[label]),
+            auc=informative(scores.auc(evidence, labels=[label])),
             called={} if multi_label else _called(confusion[label], classes),
         )
         for label in np.flatnonzero(outcomes[:, :3].any(axis=1)).tolist()
@@ -55,7 +55,7 @@ def assess(evidence: Evidence, classes: Sequence[str]) -> Assessment:
         from_sums=not isinstance(evidence, Predictions),
         accuracy=scores.accuracy(evidence),
         balanced_accuracy=scores.balanced_accuracy(evidence) if evidence.rankable() else None,
-        auc=scores.auc(evidence),
+        auc=informative(scores.auc(evidence)),
         calibration_error=None if is_noised(evidence) else scores.calibration_error(evidence),
         per_class=per_class,
     )

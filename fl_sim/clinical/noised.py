@@ -136,6 +136,17 @@ def auc(
     return None
 
 
+def informative(estimate: Estimate | None) -> Estimate | None:
+    """An interval that holds every value leaves no figure worth showing."""
+    return None if estimate and (estimate.low, estimate.high) == (0, 100) else estimate
+
+
+def beats_one_answer(sites: Sequence[NoisedSums]) -> bool:
+    """Say whether the sites' balanced accuracies are above what any fixed answer could reach."""
+    known = [one for site in sites if (one := balanced_accuracy(site))]
+    return bool(known) and _mean(known, overlap=1).low > 50
+
+
 def _area(sites: Sequence[NoisedSums], row: int, least: float) -> tuple[Estimate, float] | None:
     """Return one class's area, and the share of its pairs that tie."""
     others, own = np.stack([site.tables["ranks"][row] for site in sites], axis=1)

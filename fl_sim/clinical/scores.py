@@ -151,7 +151,7 @@ def beats_chance(*sites: Evidence) -> bool:
     """
     if noised.is_noised(*sites):  # if the bins alone rank the images, ties do not matter
         binned = noised.auc(noised.all_noised(sites), with_ties=False)
-        return bool(binned and binned.low > 50)
+        return bool(binned and binned.low > 50) or noised.beats_one_answer(noised.all_noised(sites))
     weights, variance = _pair_weights(sites), 0.0
     if not (area := auc(*sites)):
         return False

@@ -127,6 +127,11 @@ class Node:
         state.set_up(self._kit.name, self._kit.path, self._own, self._policy)
         log.info("policy: %s", shown(self._policy.as_written()) or "none, so it joins any run")
         if not self._policy.epsilon:
+            if state.split_file.exists():
+                log.warning(
+                    "this site has had a privacy limit, and now has none, so it will send exact "
+                    "scores and join runs without noise. To keep the limit, give `--policy`."
+                )
             return
         listed = listed_images(state)
         for warning in listed.warnings:

@@ -161,9 +161,16 @@ def _about_shared_noise(job: Job) -> str:
     alone = gaussian_epsilon(shift, delta)
     against_a_peer = gaussian_epsilon(shift * math.sqrt(sites / (sites - 1)), delta)
     at_two, at_three = (gaussian_epsilon(k * shift, k * delta) for k in (2, 3))
+    sharing = [site for site in job.clients if site not in job.whole_noise]
+    whose = (
+        f"{listing(sharing, 30)}, while the rest add all their own"
+        if job.whole_noise
+        else "the sites"
+    )
     return (
-        f"The closed-form head's noise is shared among the sites. Its ε of {alone:.1f} holds only "
-        "if every other site added its share, and keeps that share and its keys from the server. "
+        f"The closed-form head's noise is shared among {whose}. The head's own ε of {alone:.1f} "
+        "holds only if every other site added its share, and keeps that share and its keys from "
+        "the server. "
         f"Against an operator who also runs one of the {sites} sites, it is {against_a_peer:.1f}. "
         f"For a patient who is at two sites it is {at_two:.1f}, and at three {at_three:.1f}, "
         "with the sum of those sites' δ."

@@ -120,7 +120,7 @@ def _clients(plan: Plan, summary: dict[str, Any]) -> list[Part]:
         ],
         [
             "In percent, on each client's own test split. "
-            "AUC is undefined (n/a) where that has one class."
+            "A score is n/a where that has one class, a policy withholds it or noise drowns it."
         ],
     )
     bars = (
@@ -225,7 +225,8 @@ def _traffic(plan: Plan, records: Records) -> list[Part]:
 
 
 def _settings(plan: Plan) -> Table:
-    rows = [
-        [key, shown(value)] for key, value in plan.settings.as_written().items() if shown(value)
-    ]
+    settings = plan.settings
+    unused = ["engine", *["data"] * (not settings.target)] if settings.federation else []
+    written = {key: shown(value) for key, value in settings.as_written().items()}
+    rows = [[key, text] for key, text in written.items() if text and key not in unused]
     return Table("Settings", ["Key", "Value"], rows, [f"The run's id is {plan.job.run_id}."])

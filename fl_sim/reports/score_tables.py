@@ -26,7 +26,10 @@ _NOISED = (
     "Noised figures come from counts to which a site's privacy limit has added noise, and their "
     "intervals include it. A patient counts once, however many images they have. A class that is "
     "too rare to show through the noise has no figure, and is left out of the means. The AUC comes "
-    "from ten bins, and its interval also allows for the ties in them."
+    "from ten bins, and its interval also allows for the ties in them. The sizes, the accuracy, "
+    "the confusion matrix and the AUC each have noise of their own, so their figures and totals "
+    "can disagree: go by the intervals. In a total, a site with exact scores counts its images "
+    "divided by those of a typical patient."
 )
 
 

@@ -18,6 +18,7 @@ from fl_sim.settings.layers import shown
 
 SENT_PAGE = "sent.html"
 _EXACT, _NOISED, _PUBLIC = "exact", "noised", "tells nothing of the images"
+_TABLES = {"answers": "right and wrong", "confusion": "confusion matrix", "ranks": "histograms"}
 _NEVER_SENT = (
     "No image, file name, patient's id or single prediction is ever part of a message. Exact "
     "figures and weights without noise can reveal images all the same. The server also sees when "
@@ -61,7 +62,10 @@ def _runs(runs: dict[str, list[SentEntry]], accounts: dict[str, Account]) -> Tab
                 cost = "0"
             methods = listing(dict.fromkeys(one.method for one in entries if one.method))
             rows.append([run[:8], methods, _time(entries[0]), _time(entries[-1]), cost])
-    note = "A run's ε covers what the next table marks as noised, and nothing that it marks exact."
+    note = (
+        "A run's ε covers what the next table marks as noised, and nothing that it marks exact. A "
+        "round is charged before its work, so a run that was stopped may have an ε and no reply."
+    )
     return Table("Runs", ["Run", "Method", "First reply", "Last reply", "ε"], rows, [note])
 
 
@@ -107,8 +111,14 @@ def _items(entry: SentEntry) -> Iterator[tuple[str, str]]:
         if split in evaluation.get("sums", {}):
             yield f"a confusion matrix and histograms of the {name} images", _EXACT
         if split in evaluation.get("noised", {}):
-            yield f"counts of the {name} results", _NOISED
-    if "error" in entry.report:
+            tables = evaluation["noised"][split]["tables"]
+            yield (
+                f"counts of the {name} results: {listing(map(_TABLES.__getitem__, tables))}",
+                _NOISED,
+            )
+    if entry.report.get("undecided"):
+        yield "that the run awaits approval", _PUBLIC
+    elif "error" in entry.report:
         yield "a refusal or an error", "its words are below"
 
 

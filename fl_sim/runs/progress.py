@@ -23,7 +23,9 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
-def describe_images(classes: Sequence[str], holdings: Collection[Holding]) -> str:
+def describe_images(
+    classes: Sequence[str], holdings: Collection[Holding], counted: str = "images"
+) -> str:
     """Real sites keep their classes' counts to themselves."""
     counts = Counter[int]()
     for held in holdings:
@@ -33,7 +35,7 @@ def describe_images(classes: Sequence[str], holdings: Collection[Holding]) -> st
         sum(getattr(one, f"n_{split}") for one in holdings) for split in SPLIT_NAMES
     )
     return (
-        f"{train:,} training, {val:,} validation and {test:,} test images, "
+        f"{train:,} training, {val:,} validation and {test:,} test {counted}, "
         f"in {len(classes):,} classes: {listing(named, most=16)}"
     )
 
@@ -52,7 +54,8 @@ class Progress:
 
     def begin(self, committed: int) -> None:
         plan, settings = self._plan, self._plan.settings
-        log.info("%s", describe_images(plan.job.classes, plan.holdings.values()))
+        counted = f"{plan.privacy_unit}s by noised counts" if plan.job.sizes else "images"
+        log.info("%s", describe_images(plan.job.classes, plan.holdings.values(), counted))
         if not settings.federation:  # each site shows its own
             log.info("%s", describe_patients(plan.patients))
         log.info(

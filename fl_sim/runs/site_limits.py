@@ -8,6 +8,7 @@ from fl_sim.privacy import renyi
 from fl_sim.privacy.ledger import ROUNDING
 from fl_sim.privacy.statement import about_noised_figures
 from fl_sim.protocol.plan import Plan
+from fl_sim.settings.fields import Settings
 
 _USELESS_NOISE = 10  # points of accuracy
 _ROUGH_SIZES = 0.5  # of the training units
@@ -32,11 +33,12 @@ def _about_shares(plan: Plan) -> list[str]:
         if site in plan.job.sizes:  # a run that began without the limit keeps its split
             sites.setdefault((limit.test_fraction, limit.val_fraction), []).append(site)
     run = plan.settings.test_fraction, plan.settings.val_fraction
+    is_named = run != (Settings().test_fraction, Settings().val_fraction)
     return [
         f"under a privacy limit a site owns its split, so {listing(names)} will use test-fraction "
         f"{test:g} and val-fraction {val:g}, and not the run's {run[0]:g} and {run[1]:g}."
         for (test, val), names in sites.items()
-        if (test, val) != run
+        if (test, val) != run and is_named
     ]
 
 
@@ -57,7 +59,8 @@ def validation_noise(plan: Plan) -> str:
 def about_noisy_choice(plan: Plan) -> str:
     if _points_of_noise(plan) < _USELESS_NOISE:
         return ""
-    return f"{validation_noise(plan)}, so a choice that is made on them is largely chance."
+    further = " and an AUC by more," if plan.settings.select_by == "auc" else ""
+    return f"{validation_noise(plan)},{further} so a choice that is made on them is largely chance."
 
 
 def _points_of_noise(plan: Plan) -> float:

@@ -121,6 +121,7 @@ def completed(folder: RunFolder, state: State, reported: State) -> dict[str, Any
             f"{key}_mean": mean_of_defined(one[key] for one in clients.values())
             for key in MEDICAL_METRICS
         },
+        **({"macro_f1_mean": None} if plan.sites_with_noised_scores else {}),  # they send none
         "val_score": validation_score(reported),
         "target_accuracy": target["accuracy"] if target else None,
         "clients": clients,

@@ -5,7 +5,7 @@ from typing import Any
 
 from fl_sim.clinical import scores
 from fl_sim.clinical.intervals import Estimate
-from fl_sim.clinical.noised import NoisedSums
+from fl_sim.clinical.noised import NoisedSums, informative
 from fl_sim.objectives.bounded_tallies import Layout, table_names
 from fl_sim.objectives.registry import objective_for
 from fl_sim.protocol.plan import Evaluation, Job, Scores
@@ -17,7 +17,7 @@ def with_scores(evaluation: Evaluation, job: Job) -> Evaluation:
     for split, sent in evaluation.noised.items():
         if split not in ("val", "test") or set(sent.tables) != set(table_names(job, split)):
             raise ValueError("it sent the wrong set of noised tables")
-        known = headline_values(NoisedSums.received(sent, Layout.of(job)))
+        known = headline_values(NoisedSums.received(sent, Layout.of(job)), split == "test")
         if known["accuracy"] is not None:
             update[split] = dict.fromkeys(objective_for(job.settings).score_names) | known
     return evaluation.model_copy(update=update)
@@ -31,8 +31,12 @@ def noised_sums(evaluations: dict[str, Evaluation], job: Job, split: str) -> dic
     }
 
 
-def headline_values(sums: NoisedSums) -> Scores:
-    return {name: _value(score(sums)) for name, score in scores.HEADLINES.items()}
+def headline_values(sums: NoisedSums, is_reported: bool = True) -> Scores:
+    """A choice on validation scores needs an AUC, however rough. A report does without."""
+    estimates = {name: score(sums) for name, score in scores.HEADLINES.items()}
+    if is_reported:
+        estimates["auc"] = informative(estimates["auc"])
+    return {name: _value(one) for name, one in estimates.items()}
 
 
 def overall(sums: NoisedSums, classes: Sequence[str]) -> dict[str, Any]:
