@@ -193,7 +193,7 @@ def test_an_image_may_have_a_row_for_each_box_or_finding():
 def test_a_workbooks_blank_findings_are_warned_of():
     write("", "")
     file = save_workbook([["path", "label"], *([n, [None, "a|b"][n % 2]] for n in NUMBERS)])
-    assert "merged with the cell above" in read(file, task="multi-label").warnings[0]
+    assert "blank cells count as no finding" in read(file, task="multi-label").warnings[0]
 
 
 def test_a_workbook_gives_what_its_csv_does():

@@ -202,7 +202,7 @@ def test_numbered_folders_inside_diagnoses_are_pointed_out():
 
 def test_patients_in_the_files_names_are_pointed_out():
     write("{c}/patient{p:03}_slice{n}.png")
-    assert "names start with what looks like a patient's id" in complaint()
+    assert "names hold what looks like a patient's id" in complaint()
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,7 @@ def said(split):
         (("grade 1", "grade 2"), False),
         (("<5", ">5"), False),
         (("horse", "house"), False),
+        (("castle", "cattle"), False),
         (("hypoplasia", "hyperplasia"), False),
     ],
 )

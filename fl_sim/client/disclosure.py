@@ -71,7 +71,7 @@ def _leaves_once(settings: Settings, split: SiteSplit | None, unit: str) -> str:
         items = ["the names of this site's classes", "the size of its images"]
         items += ["their numbers by split", "a hash of them"]
         if not settings.epsilon:
-            items.append("their range of grey levels")
+            items += ["their range of grey levels", "how many test images are copies"]
         elif unit == "patient":
             items.append("its number of training patients")
     if settings.starts_in_closed_form and settings.scope == "federated":

@@ -216,7 +216,7 @@ class SiteStorage(Storage):
         self._require_terms(bench, received)
         scored = super().evaluate(bench, client, turn, received)
         evaluation = within_policy(scored.evaluation, self._policy, self.job.settings)
-        return scored._replace(evaluation=evaluation)
+        return Scored(evaluation, scored.logits, scored.data)
 
     def finished(self) -> None:
         self._releases.forget()

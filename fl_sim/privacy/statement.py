@@ -100,7 +100,7 @@ def outside(plan: Plan) -> list[str]:
     elif exact_sizes:
         lines.append(
             "Each site's image size, numbers of images, training loss, peak memory, range of grey "
-            "levels and split's hash."
+            "levels, number of copied test images and split's hash."
         )
     exact_scores = [site for site in everyone if site not in plan.sites_with_noised_scores]
     if exact_scores:

@@ -26,7 +26,8 @@ def as_json(split: Split) -> dict[str, object]:
         name: count(data).model_dump(exclude={"class_counts", "n_patients"})
         for name, data in split.clients.items()
     }
-    return {"classes": list(split.classes), "clients": clients, "patients": split.patients}
+    patients = {} if split.patients is None else {"patients": split.patients}
+    return {"classes": list(split.classes), "clients": clients, **patients}
 
 
 def _clients_table(split: Split) -> Table:

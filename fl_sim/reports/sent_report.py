@@ -89,6 +89,8 @@ def _items(entry: SentEntry) -> Iterator[tuple[str, str]]:
         yield "numbers of images by split, and a hash of the images", _EXACT
     if "grey_span" in survey:
         yield "the images' range of grey levels", _EXACT
+    if "leaked" in survey:
+        yield "the number of test images that are copies", _EXACT
     if "sizes" in survey:
         yield "numbers of units by split", _NOISED
     if survey.keys() & {"layout", "limit", "epsilon_left"}:

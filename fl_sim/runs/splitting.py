@@ -1,7 +1,7 @@
 """From settings to each simulated client's images."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -112,7 +112,8 @@ def _about_classes(
     if too_many:  # all the rest would follow from that
         return
     yield from class_checks.about_splits(clients, classes, is_prescribed=TEST in samples.splits)
-    if settings.partition in ("domain", "manifest"):  # the data names these sites
+    names_sites = settings.partition in ("domain", "manifest")
+    if names_sites:
         held = {
             name: {own: 0 for one in data.values() for own in class_checks.classes_in(one, classes)}
             for name, data in clients.items()
@@ -120,7 +121,10 @@ def _about_classes(
         yield from class_checks.about_sites({name: list(own) for name, own in held.items()})
     if not settings.is_multi_label:
         trained = {n: class_checks.classes_in(one["train"], classes) for n, one in clients.items()}
-        yield from class_checks.about_single_classes([n for n in trained if len(trained[n]) == 1])
+        for found in class_checks.about_single_classes(
+            [n for n in trained if len(trained[n]) == 1]
+        ):
+            yield found if names_sites else replace(found, severity="note")  # skew was asked for
 
 
 def _about_settings(images: ImageCache, settings: Settings, clients: int) -> Iterator[Diagnostic]:

@@ -44,33 +44,39 @@ def about_names(classes: Sequence[str]) -> list[Diagnostic]:
 
 def _near_spellings(classes: Sequence[str]) -> list[tuple[str, str]]:
     """Pair the names that share a key. Comparing every pair would be slow for many classes."""
-    first: dict[str, str] = {}
-    pairs: dict[str, str] = {}
+    first = {_key(_words(name)): name for name in reversed(classes)}
+    pairs = {name: first[key] for name in classes if first[key := _key(_words(name))] != name}
+    mistyped: dict[str, str] = {}
     for name in classes:
-        for key in _keys(name):
-            if first.setdefault(key, name) != name:
-                pairs.setdefault(name, first[key])
-    return [(earlier, name) for name, earlier in pairs.items()]
+        for shorter, masked in _slips(_words(name)):
+            others = [first.get(shorter, name), *(mistyped.setdefault(key, name) for key in masked)]
+            for other in others:
+                if other != name and pairs.get(other) != name:
+                    pairs.setdefault(name, other)
+    return sorted((min(pair), max(pair)) for pair in pairs.items())
 
 
-def _keys(name: str) -> Iterator[str]:
-    """Yield forms that two names share if they differ by punctuation, or by one slip in a word."""
+def _words(name: str) -> list[str]:
+    """Drop the punctuation, but for a sign, a comparison or a decimal point, which can matter."""
     plain = _RUNNING_NUMBER.sub(r"\1", name_key(name))
-    # A sign or a comparison can be all that tells two classes apart, and so can a decimal point.
-    words = re.findall(r"[^\W\d_]+|[0-9]+(?:[.,_ -][0-9]+)*|[+<>=±]|-$|^-", plain)
-    yield "".join(words) or plain
+    return re.findall(r"[^\W\d_]+|[0-9]+(?:[.,_ -][0-9]+)*|[+<>=±]|-$|^-", plain) or [plain]
+
+
+def _key(words: list[str]) -> str:
+    return "".join(words)
+
+
+def _slips(words: list[str]) -> Iterator[tuple[str, list[str]]]:
+    """For each letter, yield the key without it, and the keys that hide a wrong or swapped one."""
     for at, word in enumerate(words):
-        if not word.isalpha() or len(word) < _SHORTEST_WORD:
+        if not word.isalpha() or len(word) <= _SHORTEST_WORD:
             continue
-        before, after = "".join(words[:at]), "".join(words[at + 1 :])
+        before, after = _key(words[:at]), _key(words[at + 1 :])
         for cut in range(1, len(word)):  # a first letter can negate, as in atypical
             start, end = before + word[:cut], word[cut + 1 :] + after
-            if len(word) > _SHORTEST_WORD:
-                yield start + end  # a letter too many
-            if len(word) >= _SHORTEST_MISTYPED:
-                yield f"{start}?{end}"  # a wrong letter
-                swapped = "".join(sorted(word[cut : cut + 2]))
-                yield f"{start}({swapped}){word[cut + 2 :]}{after}"
+            swapped = "".join(sorted(word[cut : cut + 2]))
+            masked = [f"{start}?{end}", f"{start}({swapped}){word[cut + 2 :]}{after}"]
+            yield start + end, masked if len(word) >= _SHORTEST_MISTYPED else []
 
 
 def about_counts(images: ImageCache) -> list[Diagnostic]:
