@@ -7,8 +7,8 @@ The public interface is `__all__` here, `fl_sim.strategies.__all__`, and the two
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fl_sim.basics.errors import InputError, RunError
-from fl_sim.basics.imports import heavy_imports
+from fl_sim.utils.errors import InputError, RunError
+from fl_sim.utils.imports import heavy_imports
 
 if TYPE_CHECKING:
     from fl_sim import strategies
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from fl_sim.export.standalone import load
     from fl_sim.launcher import compare, run
     from fl_sim.models.layers import layer_names
-    from fl_sim.site import Site
+    from fl_sim.site_client import Site
     from fl_sim.training.method import Method
     from fl_sim.training.phases import Phase
     from fl_sim.training.trainer import Trainer
@@ -42,7 +42,7 @@ _MODULES = {
     "Aggregator": "fl_sim.aggregation.aggregator",
     "Phase": "fl_sim.training.phases",
     "Method": "fl_sim.training.method",
-    "Site": "fl_sim.site",
+    "Site": "fl_sim.site_client",
     "Trainer": "fl_sim.training.trainer",
     "compare": "fl_sim.launcher",
     "layer_names": "fl_sim.models.layers",

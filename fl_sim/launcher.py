@@ -7,18 +7,18 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fl_sim.basics.errors import InputError, RunError, StopRequest
-from fl_sim.basics.imports import collector_paused, heavy_imports
 from fl_sim.engines.base import EngineSlot
 from fl_sim.engines.ray import start_early
 from fl_sim.settings.fields import RawSettings, Settings, validate
 from fl_sim.settings.files import with_presets
+from fl_sim.utils.errors import InputError, RunError, StopRequest
+from fl_sim.utils.imports import collector_paused, heavy_imports
 
 if TYPE_CHECKING:
-    from fl_sim.runs.conducting import Reporter
+    from fl_sim.runs.execute.lifecycle import Reporter
+    from fl_sim.runs.execute.progress import OnRound
+    from fl_sim.runs.execute.runner import Runner
     from fl_sim.runs.folder import RunFolder
-    from fl_sim.runs.progress import OnRound
-    from fl_sim.runs.runner import Runner
 
 
 def run(*, on_round: "OnRound | None" = None, **settings: Any) -> dict[str, Any]:
@@ -62,7 +62,7 @@ def _from_python(settings: dict[str, Any], on_round: object) -> RawSettings:
         if (checked := validate(raw)).federation:
             raise InputError("real sites hold their own images. Give the Dataset to fl_sim.Site.")
         with heavy_imports():
-            from fl_sim.data.datasets import stored_for_simulation
+            from fl_sim.data.sources.torch_datasets import stored_for_simulation
         raw |= stored_for_simulation(objects["data"], checked)
     return raw
 
@@ -86,7 +86,7 @@ def launch_comparison(
     """The comparison, and its folder."""
     validate(given)
     with open_runner() as runner:
-        from fl_sim.comparison.running import run_comparison
+        from fl_sim.studies.compare.run import run_comparison
 
         return run_comparison(given, runner, on_round)
 
@@ -97,7 +97,7 @@ def open_runner(first: Settings | None = None) -> Iterator["Runner"]:
         if first:
             start_early(slot, first)
         with heavy_imports():
-            from fl_sim.runs.runner import Runner
+            from fl_sim.runs.execute.runner import Runner
         try:
             yield Runner(slot, _write_report)
         except StopRequest:

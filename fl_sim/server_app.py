@@ -9,13 +9,13 @@ from typing import Any
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fl_sim.basics.errors import EngineError, InputError, RunError
-from fl_sim.basics.terminal import describe_result, show_log
 from fl_sim.engines import link
-from fl_sim.runs.requests import answer
-from fl_sim.runs.rounds import play_out
+from fl_sim.runs.execute.requests import answer
+from fl_sim.runs.execute.round_loop import play_out
 from fl_sim.server.transports import Workers
 from fl_sim.settings.layers import normalize
+from fl_sim.utils.errors import EngineError, InputError, RunError
+from fl_sim.utils.terminal import describe_result, show_log
 
 __all__ = ["app"]
 
@@ -40,8 +40,8 @@ def _main(grid: Grid, context: Context) -> None:
 def _run_from_config(grid: Grid, given: dict[str, Any]) -> None:
     """Under plain `flwr run` there is no launcher, so the ServerApp plans and reports too."""
     from fl_sim.reports.run_report import write_run_report
-    from fl_sim.runs.conducting import conduct
-    from fl_sim.runs.on_grid import plan_on_grid
+    from fl_sim.runs.execute.lifecycle import conduct
+    from fl_sim.runs.plan.on_grid import plan_on_grid
 
     prepared, sites = plan_on_grid(grid, normalize(given, Path.cwd()))
     summary = conduct(

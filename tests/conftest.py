@@ -134,5 +134,5 @@ def sites(monkeypatch):
 def seeded_noise(monkeypatch):
     """Real sites draw their noise from a seed, so that a test of it repeats."""
     source = SimpleNamespace(urandom=random.Random(0).randbytes)
-    for module in ("budget", "releases"):
-        monkeypatch.setattr(f"fl_sim.client.{module}.os", source)
+    for module in ("privacy_budget", "stored_replies"):
+        monkeypatch.setattr(f"fl_sim.site.{module}.os", source)

@@ -10,13 +10,13 @@ from PIL import Image
 from samples import TINY_VIT, picture, resolved
 
 from fl_sim.client.app import answer
-from fl_sim.client.policy import read_policy
-from fl_sim.client.site_state import SiteState
 from fl_sim.methods.registry import workbench
 from fl_sim.models.devices import borrowed_process
 from fl_sim.protocol.messages import Task, read_upload, task_message
 from fl_sim.protocol.plan import Job, Turn
 from fl_sim.protocol.wires import FlatWire
+from fl_sim.site.policy import read_policy
+from fl_sim.site.state import SiteState
 
 CLASSES = ("ill", "well")
 RUN = {

@@ -5,16 +5,16 @@ from pathlib import Path
 
 from samples import TINY, resolved
 
-from fl_sim.client import provenance
-from fl_sim.client.policy import read_policy
-from fl_sim.client.site_state import SITE_STATE_VARIABLE, SiteState
 from fl_sim.engines.inline import InlineGrid
 from fl_sim.models.devices import borrowed_process
-from fl_sim.runs.agreement import plan_on_sites
-from fl_sim.runs.conducting import conduct
-from fl_sim.runs.rounds import play_out
-from fl_sim.server.surveys import survey_sites
+from fl_sim.runs.execute.lifecycle import conduct
+from fl_sim.runs.execute.round_loop import play_out
+from fl_sim.runs.plan.on_sites import plan_on_sites
+from fl_sim.server.site_queries import survey_sites
 from fl_sim.server.transports import Sites
+from fl_sim.site import provenance
+from fl_sim.site.policy import read_policy
+from fl_sim.site.state import SITE_STATE_VARIABLE, SiteState
 
 NODES = {"a": 11, "b": 12, "c": 13}
 

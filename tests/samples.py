@@ -103,19 +103,19 @@ def command(*words):
 
 
 def resolved(settings):
-    from fl_sim.runs.resolving import resolve
+    from fl_sim.runs.plan.defaults import resolve
 
     return resolve(validate(with_presets(settings, Path.cwd())))
 
 
 def prepare(settings):
-    from fl_sim.runs.planning import plan_simulation
+    from fl_sim.runs.plan.planning import plan_simulation
 
     return plan_simulation(resolved(settings))
 
 
 def split_of(**settings):
-    from fl_sim.runs.splitting import split_data
+    from fl_sim.runs.plan.splitting import split_data
 
     return split_data(resolved(settings))
 

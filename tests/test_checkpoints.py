@@ -18,13 +18,13 @@ from samples import TINY_VIT, command, flags, prepare, resolved
 from test_models import as_transformers
 
 import fl_sim
-from fl_sim.data.batches import Preprocessor
+from fl_sim.data.preprocessing import Preprocessor
 from fl_sim.methods.registry import methods, workbench
 from fl_sim.models import locations
 from fl_sim.models.factory import create_network, preprocessing
 from fl_sim.models.weights import load_weights
-from fl_sim.runs.planning import make_job
-from fl_sim.training.assembly import build_model
+from fl_sim.runs.plan.planning import make_job
+from fl_sim.training.model_building import build_model
 
 PIXELS = {"mean": [0.1, 0.2, 0.3], "std": [0.4, 0.5, 0.6]}
 
@@ -317,7 +317,7 @@ def test_a_site_never_loads_a_pickle_that_the_server_names(sites, monkeypatch):
     with pytest.raises(fl_sim.InputError, match="never loads a pickle"):
         sites.train(weights="w.pth")
     monkeypatch.setattr(
-        "fl_sim.runs.resolving.is_pickle", lambda _: False
+        "fl_sim.runs.plan.defaults.is_pickle", lambda _: False
     )  # a server that does not ask
     with pytest.raises(fl_sim.InputError, match="this site loads only safetensors"):
         sites.train(weights="w.pth")

@@ -9,9 +9,9 @@ from scipy.special import ndtr, ndtri, softmax
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
-from fl_sim.clinical import differences, scores
-from fl_sim.clinical.evidence import Predictions, Sums
-from fl_sim.clinical.thresholds import operating_point
+from fl_sim.metrics import differences, scores
+from fl_sim.metrics.predictions import Predictions, Sums
+from fl_sim.metrics.thresholds import operating_point
 from fl_sim.objectives.tallies import tally
 
 

@@ -18,11 +18,11 @@ from samples import (
 )
 
 import fl_sim
-from fl_sim.clinical.intervals import Estimate
-from fl_sim.comparison.answer import answer
-from fl_sim.comparison.candidates import candidates
-from fl_sim.comparison.report import read_outcome
+from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.settings.layers import normalize
+from fl_sim.studies.compare.answer import answer
+from fl_sim.studies.compare.candidates import candidates
+from fl_sim.studies.compare.report import read_outcome
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -98,7 +98,7 @@ def test_the_sentences_follow_the_intervals(compared, gap, alone, pooled):
 
 def test_a_tie_goes_to_training_alone_and_is_called_one(compared, monkeypatch):
     for module in ("choosing", "answer"):
-        monkeypatch.setattr(f"fl_sim.comparison.{module}.validation_score", lambda _: 90.0)
+        monkeypatch.setattr(f"fl_sim.studies.compare.{module}.validation_score", lambda _: 90.0)
     assert (
         "closed-form, trained by each site alone. It tied with 4 others"
         in (answer(read_outcome(compared[0]))[2])

@@ -27,9 +27,9 @@ from samples import (
 )
 
 import fl_sim
-from fl_sim.basics import limits
-from fl_sim.data.decoding import decode
-from fl_sim.data.greys import Greys
+from fl_sim.data.decoding.grey_levels import Greys
+from fl_sim.data.decoding.images import decode
+from fl_sim.utils import limits
 
 RAMP = np.arange(64, dtype=np.uint8).reshape(8, 8) * 4
 
@@ -152,7 +152,7 @@ def test_a_changed_file_invalidates_the_cache_and_an_unchanged_one_is_not_decode
     assert pixels().any()
     Image.new("RGB", (8, 8)).save("data/bar/0.png")
     assert not pixels().any()
-    monkeypatch.setattr("fl_sim.data.image_files.decode", None)
+    monkeypatch.setattr("fl_sim.data.sources.image_files.decode", None)
     assert not pixels().any()
 
 

@@ -31,14 +31,14 @@ from samples import (
 )
 
 import fl_sim
-from fl_sim.basics.files import read_json
 from fl_sim.deployment.proxy import KEY_HEADER, key_header
-from fl_sim.deployment.watchdog import Watchdog
 from fl_sim.engines.processes import free_port, is_listening
+from fl_sim.io.files import read_json
 from fl_sim.protocol.checks import check_tensors
 from fl_sim.protocol.plan import TensorSpec
 from fl_sim.protocol.wires import FlatWire
-from fl_sim.runs.agreement import agree_on_classes
+from fl_sim.runs.plan.on_sites import agree_on_classes
+from fl_sim.site.watchdog import Watchdog
 
 HIDDEN_ROUTES = [
     "/v1/control/list-nodes",

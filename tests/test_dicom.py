@@ -12,8 +12,13 @@ from PIL import Image
 from samples import ROOT, as_read, command, split_of, suggested
 
 import fl_sim
-from fl_sim.data.decoding import decode
-from fl_sim.data.greys import Greys, MissingDecoderError, NoPixelsError, UnreadableImageError
+from fl_sim.data.decoding.grey_levels import (
+    Greys,
+    MissingDecoderError,
+    NoPixelsError,
+    UnreadableImageError,
+)
+from fl_sim.data.decoding.images import decode
 from fl_sim.runs.folder import RunFolder
 
 pydicom = pytest.importorskip("pydicom")

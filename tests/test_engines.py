@@ -181,7 +181,7 @@ def test_a_sweep_killed_outright_leaves_no_process_and_repeats_no_finished_cell(
 
 
 def test_a_gpu_that_no_worker_got_is_pointed_out(tiny, monkeypatch):
-    monkeypatch.setattr("fl_sim.runs.planning.choose_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr("fl_sim.runs.plan.planning.choose_device", lambda _: torch.device("cuda"))
     assert "client-resources-num-gpus=" in command("run", *flags(tiny))[2]
 
 

@@ -11,10 +11,10 @@ import pytest
 from samples import PREFIX_ARGS, command, flags, metrics, outcome, prepare, private, write_npz
 
 import fl_sim
-from fl_sim.basics import tensor_files
-from fl_sim.basics.locks import exclusive
 from fl_sim.engines.base import EngineSlot
-from fl_sim.runs.runner import Runner
+from fl_sim.io import tensors as tensor_files
+from fl_sim.io.locks import exclusive
+from fl_sim.runs.execute.runner import Runner
 
 FAULTY = {"method": "faulty:Faulty", "rounds": 3}
 
@@ -169,7 +169,7 @@ def test_a_second_process_and_a_folder_of_other_things_are_refused(tiny):
 def test_disk_use_does_not_grow_with_rounds(tiny, monkeypatch):
     counts = []
     monkeypatch.setattr(
-        "fl_sim.runs.progress.Progress.show",
+        "fl_sim.runs.execute.progress.Progress.show",
         lambda *_: counts.append(len(list(Path("run").rglob("*.safetensors")))),
     )
     fl_sim.run(**tiny | {"rounds": 8})
@@ -238,7 +238,9 @@ def test_sigkill_at_seeded_instants_repeats_no_committed_round_and_changes_no_bi
     tiny, tiny_a2xp, tmp_path, method, aggregator
 ):
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["fl_sim.runs.runner", "fl_sim.client.runtime", "test_faults"])
+    processes.set_forkserver_preload(
+        ["fl_sim.runs.execute.runner", "fl_sim.client.runtime", "test_faults"]
+    )
     of_a2xp = {"a2xp": tiny_a2xp, "prefix experts": tiny_a2xp | {"method_args": PREFIX_ARGS}}
     settings = of_a2xp.get(method, tiny | {"rounds": 3, "method": method})
     settings["aggregator"] = aggregator

@@ -14,18 +14,18 @@ from hostile import Operator, phases, weights_for, write_site
 from PIL import Image
 from samples import picture
 
-from fl_sim.client import gate
-from fl_sim.client.policy import read_policy
-from fl_sim.data.batches import augment
 from fl_sim.data.partitions.holdout import hash_split
 from fl_sim.data.partitions.samples import SPLIT_NAMES
+from fl_sim.data.preprocessing import augment
 from fl_sim.privacy.gaussian import add_noise
 from fl_sim.privacy.keys import Keyring
-from fl_sim.privacy.streams import Stream
+from fl_sim.privacy.secure_random import Stream
 from fl_sim.protocol.messages import Report, Survey
 from fl_sim.protocol.plan import Evaluation, Holding
 from fl_sim.protocol.privacy import NoisedSizes
 from fl_sim.protocol.record import Record
+from fl_sim.site import outgoing_gate as gate
+from fl_sim.site.policy import read_policy
 
 POLICY = {"epsilon": 10**6}
 NOISE_IN = ("aggregation.private_ridge", "training.private_gradients", "objectives.bounded_tallies")
@@ -74,11 +74,13 @@ class Coupling:
         for module in NOISE_IN:
             monkeypatch.setattr(f"fl_sim.{module}.add_noise", self.add_noise)
         monkeypatch.setattr("fl_sim.training.trainer.sample_units", self.sample_units)
-        monkeypatch.setattr("fl_sim.client.budget.sizes_source", lambda *_: "as they were stored")
+        monkeypatch.setattr(
+            "fl_sim.site.privacy_budget.sizes_source", lambda *_: "as they were stored"
+        )
         for module in ("privacy.masks", "client.budget"):
             monkeypatch.setattr(f"fl_sim.{module}.os", SimpleNamespace(urandom=bytes))
         monkeypatch.setattr(
-            "fl_sim.training.feed.augment",
+            "fl_sim.training.data_loader.augment",
             lambda pixels, kind, _: augment(pixels, kind, np.random.default_rng(0)),
         )
 
@@ -242,7 +244,7 @@ def test_a_network_that_fails_on_any_image_fails_whether_or_not_a_patient_is_dra
     job = operator.join(method="fedavg")
     for file in Path("scans").glob("*.png"):
         file.write_bytes(b"no image")
-    monkeypatch.setattr("fl_sim.training.feed.Feed.images", fail)
+    monkeypatch.setattr("fl_sim.training.data_loader.Feed.images", fail)
     for kind in ("train", "evaluate"):
         assert operator.ask(kind, job, weights_for(job))[0]["error"] == gate.FIXED_ERROR
 

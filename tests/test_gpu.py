@@ -90,7 +90,8 @@ def test_ray_workers_that_share_a_gpu_give_the_inline_engines_bits(tiny, program
 def test_memory_stays_flat_over_rounds(tiny, method, monkeypatch):
     used = []
     monkeypatch.setattr(
-        "fl_sim.runs.progress.Progress.show", lambda *_: used.append(torch.cuda.memory_allocated())
+        "fl_sim.runs.execute.progress.Progress.show",
+        lambda *_: used.append(torch.cuda.memory_allocated()),
     )
     fl_sim.run(**tiny | {"method": method, "device": "cuda", "rounds": 10})
     assert max(used[5:]) <= max(used[:5])

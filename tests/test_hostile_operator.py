@@ -11,8 +11,8 @@ import pytest
 from hostile import CLASSES, Operator, weights_for, write_site
 from samples import command, write_picture
 
-from fl_sim.client.approvals import Approvals
 from fl_sim.data.selections import load_selections
+from fl_sim.site.approvals import Approvals
 
 
 @pytest.fixture
@@ -107,7 +107,7 @@ def test_a_ledger_with_a_negative_epsilon_is_refused(operator):
 
 @pytest.mark.parametrize("policy", [{}, {"epsilon": 8}, {"approve": True}])
 def test_nothing_is_imported_from_a_kit(data, kit, policy, monkeypatch):
-    monkeypatch.setattr("fl_sim.client.approvals.ANSWER_SECONDS", 0)
+    monkeypatch.setattr("fl_sim.site.approvals.ANSWER_SECONDS", 0)
     monkeypatch.setattr(sys, "path", list(sys.path))
     for module in ("kits", "kits.a", "kits.a.extra"):
         monkeypatch.delitem(sys.modules, module, raising=False)
@@ -120,7 +120,7 @@ def test_nothing_is_imported_from_a_kit(data, kit, policy, monkeypatch):
 
 
 def test_a_sites_own_method_is_imported_only_once_the_run_is_approved(data, monkeypatch):
-    monkeypatch.setattr("fl_sim.client.approvals.ANSWER_SECONDS", 0)
+    monkeypatch.setattr("fl_sim.site.approvals.ANSWER_SECONDS", 0)
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("patiently.py").write_text("import fl_sim\nopen('ran', 'w')\nclass M(fl_sim.Method): pass")
     operator = Operator(data, approve=True)
@@ -151,7 +151,7 @@ def test_a_noised_sum_lies_on_a_grid_so_that_its_low_bits_tell_nothing(data):
 
 
 def test_an_approval_for_one_round_serves_no_other(data, monkeypatch):
-    monkeypatch.setattr("fl_sim.client.approvals.ANSWER_SECONDS", 0)
+    monkeypatch.setattr("fl_sim.site.approvals.ANSWER_SECONDS", 0)
     operator = Operator(data, approve=True)
     job = operator.join(epsilon="off")
     command("approve", "a", Approvals(operator.state).waiting()[0]["id"])
@@ -216,7 +216,7 @@ def test_no_exception_carries_a_sites_path_to_the_server(data, policy, kind, mon
 
     operator = Operator(data, **policy)
     job = operator.join()
-    monkeypatch.setattr("fl_sim.training.feed.Feed.images", fail)
+    monkeypatch.setattr("fl_sim.training.data_loader.Feed.images", fail)
     report = operator.ask("train", job, weights_for(job))[0]
     assert report["error"] and "Nordmann" not in report["error"]
     assert "Nordmann" in operator.log()[-1]["not_sent"]

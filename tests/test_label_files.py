@@ -10,7 +10,7 @@ import pytest
 from samples import ROOT, as_read, command, split_of, suggested, write_picture
 
 from fl_sim import InputError
-from fl_sim.basics import limits
+from fl_sim.utils import limits
 
 NUMBERS = range(24)
 KINDS = {str(n): "ab"[n % 2] for n in NUMBERS}
@@ -109,7 +109,7 @@ def test_paths_from_above_the_file_find_their_own_images_and_no_namesake():
 
 
 def test_ids_are_found_by_one_walk_and_one_index(monkeypatch):
-    from fl_sim.data import locating
+    from fl_sim.data.sources import image_paths as locating
 
     write("path,label", "{n},{c}", "deep/{p}/{n}.png")
     calls, key = [], locating.name_key

@@ -17,7 +17,7 @@ from samples import (
 )
 
 import fl_sim
-from fl_sim.data.walking import matcher
+from fl_sim.data.sources.file_search import matcher
 
 
 def read(**settings):

@@ -11,9 +11,9 @@ from hostile import Operator, weights_for, write_site
 from samples import command, metrics
 
 import fl_sim
-from fl_sim.client.site_state import SiteState
 from fl_sim.runs.folder import RunFolder
-from fl_sim.sweeps.sweep import _announce_spending
+from fl_sim.site.state import SiteState
+from fl_sim.studies.sweep.run import _announce_spending
 
 pytestmark = pytest.mark.usefixtures("seeded_noise")
 HEAD = {"method": "closed-form", "epsilon": 3, "image_size": 8, "min_samples": 1}
@@ -196,7 +196,7 @@ def test_a_failure_of_the_machine_costs_nothing_more_and_any_other_uses_up_its_c
             raise error
 
         with monkeypatch.context() as patch:
-            patch.setattr("fl_sim.client.releases._store", store)
+            patch.setattr("fl_sim.site.stored_replies._store", store)
             assert operator.ask("train", job, weights_for(job))[0]["error"]
         return len(ledger()["runs"][job.run_id]["releases"])
 

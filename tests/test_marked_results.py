@@ -8,7 +8,7 @@ import pytest
 from samples import command, doubts, flags, metrics, private, write_classes
 
 import fl_sim
-from fl_sim.basics.tensor_files import load_tensors, save_tensors
+from fl_sim.io.tensors import load_tensors, save_tensors
 
 
 def table():

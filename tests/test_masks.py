@@ -12,11 +12,11 @@ from samples import TINY, TINY_A2XP, command, metrics, outcome, shared
 from scipy import stats
 
 import fl_sim
-from fl_sim.client.site_state import SiteState
-from fl_sim.client.site_storage import SiteStorage
 from fl_sim.privacy.keys import Keyring
-from fl_sim.privacy.masks import masked, unmasked_sum
+from fl_sim.privacy.secure_aggregation import masked, unmasked_sum
 from fl_sim.server.transports import Sites
+from fl_sim.site.state import SiteState
+from fl_sim.site.storage import SiteStorage
 
 MASKED = {"secure_aggregation": True}
 NOISY = {"epsilon": 3, "batch_size": 64}
@@ -33,7 +33,7 @@ def fingerprints(names="abc"):
 
 @pytest.fixture
 def pinned(sites, monkeypatch):
-    monkeypatch.setattr("fl_sim.server.waiting.PAUSE_SECONDS", 0)
+    monkeypatch.setattr("fl_sim.server.secure_aggregation.PAUSE_SECONDS", 0)
     assert [command("pin", name, *fingerprints())[0] for name in "abc"] == [0, 0, 0]
     return sites
 
@@ -273,9 +273,9 @@ def test_a_server_that_repeats_a_round_with_other_weights_pays_again(sites, monk
 @pytest.mark.parametrize(
     "killed_in",
     [
-        "fl_sim.client.site_storage.charge",
+        "fl_sim.site.storage.charge",
         "fl_sim.training.trainer.take_step",
-        "fl_sim.client.releases.sync",
+        "fl_sim.site.stored_replies.sync",
         "fl_sim.client.state_store.StateStore.save",
         "sending",
     ],

@@ -19,10 +19,10 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import fl_sim
 from fl_sim.aggregation.findings_head import FindingsRule
-from fl_sim.basics.files import write_json
-from fl_sim.clinical import differences, scores
-from fl_sim.clinical.evidence import Predictions, Sums
+from fl_sim.io.files import write_json
 from fl_sim.methods.registry import METHODS
+from fl_sim.metrics import differences, scores
+from fl_sim.metrics.predictions import Predictions, Sums
 from fl_sim.objectives.multi_label import MultiLabel
 
 FINDINGS = ("Edema", "Mass", "Nodule")

@@ -29,10 +29,10 @@ from scipy import stats
 import fl_sim
 from fl_sim.aggregation.private_ridge import clipped_sums
 from fl_sim.methods.registry import workbench
-from fl_sim.privacy.conditions import NOISED_METHODS
-from fl_sim.privacy.streams import Stream, simulated_secret
+from fl_sim.privacy.secure_random import Stream, simulated_secret
+from fl_sim.privacy.validation import NOISED_METHODS
 from fl_sim.protocol.plan import Turn
-from fl_sim.training import private_gradients, sampler, trainer
+from fl_sim.training import gradient_clipping, sampler, trainer
 
 NOISY = {"epsilon": 3, "partition": "iid"}
 
@@ -105,7 +105,7 @@ def test_clipped_gradients_are_a_plain_loops_with_every_speed_up(
     monkeypatch.setattr("fl_sim.models.speedups.onednn.onednn_is_faster", lambda: True)
     monkeypatch.setattr("fl_sim.models.speedups.onednn._LEAST_MULTIPLICATIONS", 0)
     if unit == "patient in parts":  # as when one patient's gradients do not fit in memory
-        monkeypatch.setattr(private_gradients, "_MOST_GRADIENT_NUMBERS", 1)
+        monkeypatch.setattr(gradient_clipping, "_MOST_GRADIENT_NUMBERS", 1)
     given = {"method": method, "model_args": TINY_VIT | {"init_values": 0.5}, "epsilon": 3}
     given |= (
         {"partition": "iid"} if unit == "image" else {"data": patients, "partition": "manifest"}
@@ -119,12 +119,12 @@ def test_clipped_gradients_are_a_plain_loops_with_every_speed_up(
     for bench in (fast, plain):
         bench.load(moved, moved)
 
-    def watched(parameters, loss_of, positions, noising, real=private_gradients.clipped_sum):
+    def watched(parameters, loss_of, positions, noising, real=gradient_clipping.clipped_sum):
         sums = real(parameters, loss_of, positions, noising)
         seen.append((torch.cat(sums).float(), positions, noising.units))
         return sums
 
-    monkeypatch.setattr(private_gradients, "clipped_sum", watched)
+    monkeypatch.setattr(gradient_clipping, "clipped_sum", watched)
     fast.train(client, Turn(round=1, phase=list(fast.phases)[-1]), data, bytes(32))
     (total, positions, units), feed = seen[0], plain.feed(data, "train")
     assert len(positions) == len(set(units)) * (1 if unit == "image" else 3)

@@ -11,13 +11,13 @@ from samples import command, metrics, page_text, write_domains
 from scipy import stats
 from sklearn import metrics as sklearn
 
-from fl_sim.clinical import noised, scores
-from fl_sim.clinical.evaluation import assess
-from fl_sim.clinical.evidence import Sums
-from fl_sim.clinical.noised import NoisedSums
+from fl_sim.metrics import noised, scores
+from fl_sim.metrics.assessment import assess
+from fl_sim.metrics.noised import NoisedSums
+from fl_sim.metrics.predictions import Sums
 from fl_sim.objectives import tallies
 from fl_sim.objectives.bounded_tallies import Layout
-from fl_sim.privacy.streams import Stream, simulated_secret
+from fl_sim.privacy.secure_random import Stream, simulated_secret
 
 NAMES = ("answers", "confusion", "ranks")
 LAYOUTS = [Layout(2, False), Layout(5, False), Layout(3, True)]

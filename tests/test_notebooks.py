@@ -171,7 +171,7 @@ def test_a_model_json_cannot_have_a_librarys_function_called(own, networks, name
 
 
 def test_a_site_builds_no_network_that_the_server_names(sites, networks, monkeypatch):
-    monkeypatch.setattr("fl_sim.runs.resolving._check_own_network", lambda _: None)
+    monkeypatch.setattr("fl_sim.runs.plan.defaults._check_own_network", lambda _: None)
     with pytest.raises((fl_sim.InputError, fl_sim.RunError), match="builds only timm's networks"):
         sites.train(method="fedavg", model="my_networks:build", model_args={}, image_size=8)
 

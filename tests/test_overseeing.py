@@ -15,9 +15,9 @@ from samples import command
 import fl_sim
 from fl_sim.deployment.kits import SiteKit
 from fl_sim.deployment.presence import Presence
-from fl_sim.deployment.reaching import Correspondent, UnreachableError
 from fl_sim.engines.processes import free_port
 from fl_sim.runs.folder import RunFolder
+from fl_sim.site.connectivity import Correspondent, UnreachableError
 
 
 def run_id(out):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fl_sim import InputError
-from fl_sim.data.partitions.dealing import partition, partition_site
+from fl_sim.data.partitions.partitioning import partition, partition_site
 from fl_sim.data.partitions.samples import TEST, TRAIN, Samples
 from fl_sim.settings.fields import Settings
 

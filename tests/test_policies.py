@@ -14,10 +14,10 @@ from processes import wait_for
 from samples import TINY, TINY_A2XP, command, outcome, write_classes, write_tiny_weights
 
 import fl_sim
-from fl_sim.client.approvals import Approvals
-from fl_sim.client.policy import read_policy
-from fl_sim.client.site_state import SiteState
-from fl_sim.deployment.asking import Asker, ask_at_terminal
+from fl_sim.site.approval_prompts import Asker, ask_at_terminal
+from fl_sim.site.approvals import Approvals
+from fl_sim.site.policy import read_policy
+from fl_sim.site.state import SiteState
 
 
 def sent(site):
@@ -32,7 +32,7 @@ def refusal(sites, **settings):
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
-    monkeypatch.setattr("fl_sim.client.approvals.ANSWER_SECONDS", 0.01)
+    monkeypatch.setattr("fl_sim.site.approvals.ANSWER_SECONDS", 0.01)
 
 
 def test_a_method_outside_the_policy_is_refused_with_nothing_sent(sites):
@@ -86,7 +86,9 @@ def test_weights_are_accepted_by_their_files_name(sites):
 
 
 def test_no_site_calls_a_function_that_an_argument_names(sites, monkeypatch):
-    monkeypatch.setattr("fl_sim.runs.agreement.plan_job", lambda *_: None)  # as a hostile server
+    monkeypatch.setattr(
+        "fl_sim.runs.plan.on_sites.plan_job", lambda *_: None
+    )  # as a hostile server
     given = TINY_A2XP | {"target": "", "method_args": {"embedder": "os:abort"}}
     assert "builds only timm's networks, not 'os:abort'" in refusal(sites, **given)
 

@@ -194,7 +194,7 @@ def test_an_images_own_expert_is_hidden_in_training_and_validation(prefix, mode,
         return classify(self, images, weights)
 
     monkeypatch.setattr(ExpertMixture, "classify_mixed", spy)
-    monkeypatch.setattr("fl_sim.training.feed.augment", lambda pixels, *_: pixels)
+    monkeypatch.setattr("fl_sim.training.data_loader.augment", lambda pixels, *_: pixels)
     _, data, _ = finished_model(prefix | mode)
     hidden = {}
     for party in data.values():
@@ -391,7 +391,7 @@ def test_validation_chooses_between_equal_weights_and_attention(
     def score(state):
         return float(state.shared["keys.weight"].any() == (better == "attention"))
 
-    monkeypatch.setattr("fl_sim.server.patience.validation_score", score)
+    monkeypatch.setattr("fl_sim.server.early_stopping.validation_score", score)
     given = prefix | {"rounds": 1, "server_data": server_data}
     summary = fl_sim.run(**with_arguments(given, mixing="chosen"))
     assert bool(shared("run")["keys.weight"].any()) == (better == "attention")

@@ -14,11 +14,11 @@ from safetensors.numpy import load_file
 from samples import ROOT, command, metrics, page_text, read_csv, write_domains
 
 import fl_sim
-from fl_sim.client.gate import FIXED_ERROR
-from fl_sim.client.policy import read_policy
-from fl_sim.client.site_state import SiteState
 from fl_sim.protocol.plan import Job
 from fl_sim.settings.files import read_settings
+from fl_sim.site.outgoing_gate import FIXED_ERROR
+from fl_sim.site.policy import read_policy
+from fl_sim.site.state import SiteState
 
 STORED = ROOT / "tests/fixtures/format-2"
 

@@ -15,15 +15,16 @@ from samples import command, page_text, shared, split_of, write_npz, write_pictu
 from scipy import stats
 
 import fl_sim
-from fl_sim.client import provenance, releases
-from fl_sim.client.approvals import Approvals
-from fl_sim.client.gate import FIXED_ERROR
-from fl_sim.client.limited_storage import LimitedStorage
-from fl_sim.client.policy import read_policy
-from fl_sim.client.site_split import listed_images
-from fl_sim.client.site_state import SiteState
 from fl_sim.data.selections import load_selections
-from fl_sim.privacy.streams import Stream
+from fl_sim.privacy.secure_random import Stream
+from fl_sim.site import provenance
+from fl_sim.site import stored_replies as releases
+from fl_sim.site.approvals import Approvals
+from fl_sim.site.limited_storage import LimitedStorage
+from fl_sim.site.outgoing_gate import FIXED_ERROR
+from fl_sim.site.policy import read_policy
+from fl_sim.site.split import listed_images
+from fl_sim.site.state import SiteState
 
 pytestmark = pytest.mark.usefixtures("seeded_noise")
 HEAD = {"method": "closed-form", "epsilon": 3, "image_size": 8, "min_samples": 1}
@@ -234,8 +235,8 @@ def test_a_limit_that_cannot_hold_stops_the_site_before_it_connects(kit, text, c
 
 def start(kit, monkeypatch, *flags, policy="epsilon = 8\napprove = true"):
     """Run `fl-sim site` up to where it would connect, and return what it said."""
-    monkeypatch.setattr("fl_sim.deployment.node.Worker", lambda _: open(kit / "kit.json"))  # noqa: SIM115
-    monkeypatch.setattr("fl_sim.deployment.node.Node._await_server", lambda _: False)
+    monkeypatch.setattr("fl_sim.site.node.Worker", lambda _: open(kit / "kit.json"))  # noqa: SIM115
+    monkeypatch.setattr("fl_sim.site.node.Node._await_server", lambda _: False)
     Path("policy.toml").write_text(policy)
     status, _, errors = command(
         "site", kit, "--data", "scans/scans.csv", "--policy", "policy.toml", *flags
@@ -258,7 +259,7 @@ def test_a_starting_site_shows_its_public_classes_and_what_its_limit_does_not_do
 def test_state_from_elsewhere_is_warned_of_everywhere_and_approves_nothing_until_it_is_accepted(
     kit, monkeypatch
 ):
-    monkeypatch.setattr("fl_sim.client.approvals.ANSWER_SECONDS", 0)
+    monkeypatch.setattr("fl_sim.site.approvals.ANSWER_SECONDS", 0)
     with monkeypatch.context() as elsewhere:
         elsewhere.setenv("XDG_STATE_HOME", str(Path("the operator's").absolute()))
         operator = Operator(write_site("scans"), kit / "state", epsilon=8, approve=True)

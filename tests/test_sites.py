@@ -12,9 +12,9 @@ from safetensors.numpy import load_file
 from samples import TINY, command, metrics, write_classes
 
 import fl_sim
-from fl_sim.client.approvals import Approvals
-from fl_sim.client.site_state import SiteState
 from fl_sim.runs.folder import RunFolder
+from fl_sim.site.approvals import Approvals
+from fl_sim.site.state import SiteState
 
 
 def sent(site):
@@ -56,7 +56,7 @@ def test_a_site_that_failed_the_last_evaluation_still_hears_that_the_run_is_over
     sites, monkeypatch
 ):
     monkeypatch.setattr(
-        "fl_sim.client.site_storage.SiteStorage.evaluated",
+        "fl_sim.site.storage.SiteStorage.evaluated",
         lambda storage, *_: 1 / (storage._name != "b"),
     )
     assert sites.train()["clients"]["b"]["accuracy"] is None
@@ -154,7 +154,7 @@ def test_a_site_refuses_to_go_on_with_an_edited_method(sites, monkeypatch):
 def test_a_run_that_is_stopped_in_its_first_round_keeps_its_id_and_approval(
     sites, monkeypatch, change
 ):
-    monkeypatch.setattr("fl_sim.client.approvals.ANSWER_SECONDS", 0)
+    monkeypatch.setattr("fl_sim.site.approvals.ANSWER_SECONDS", 0)
     sites.restrict("a", approve=True)
     approvals, asked = Approvals(SiteState(Path("a"))), []
 

@@ -9,11 +9,11 @@ import pytest
 from samples import ROOT, command, flags, outcome, prepare
 
 import fl_sim
-from fl_sim.basics import allotment
 from fl_sim.client import runtime
 from fl_sim.engines import sizing
 from fl_sim.engines.cluster import ClusterNode
 from fl_sim.engines.ray import Resources
+from fl_sim.utils import resource_limits as allotment
 
 GIB = 2**30
 HEAD, GPU_NODE = ClusterNode(8, 0, 64 * GIB), ClusterNode(4, 2, 64 * GIB)
@@ -103,7 +103,7 @@ def test_a_clusters_workers_follow_its_nodes_and_not_the_launcher(tiny, given, n
 
 
 def test_cuda_on_a_cluster_without_gpus_is_refused(tiny, monkeypatch):
-    monkeypatch.setattr("fl_sim.runs.runner.cluster_nodes", lambda _: [HEAD])
+    monkeypatch.setattr("fl_sim.runs.execute.runner.cluster_nodes", lambda _: [HEAD])
     monkeypatch.setattr("fl_sim.launcher.start_early", lambda *_: None)
     given = {"engine": "ray", "ray_address": "head:1", "device": "cuda"}
     status, _, errors = command("run", *flags(tiny | given))

@@ -12,8 +12,8 @@ from PIL import Image
 from samples import as_read, command, split_of, suggested, write_classes, write_picture
 
 import fl_sim
-from fl_sim.data.decoding import decode
-from fl_sim.data.greys import Greys
+from fl_sim.data.decoding.grey_levels import Greys
+from fl_sim.data.decoding.images import decode
 
 FEW = {"clients": 2, "partition": "iid", "min_samples": 1}
 

@@ -13,11 +13,11 @@ from scipy import stats
 from fl_sim.methods.registry import methods
 from fl_sim.models.naming import fixed_side
 from fl_sim.reports.costs import count_flops
-from fl_sim.runs import planning
-from fl_sim.runs.planning import make_job
+from fl_sim.runs.plan import planning
+from fl_sim.runs.plan.planning import make_job
 from fl_sim.settings.fields import Settings
-from fl_sim.sweeps.grid import read_sweep
-from fl_sim.training.assembly import build_model, label_tensors
+from fl_sim.studies.sweep.grid import read_sweep
+from fl_sim.training.model_building import build_model, label_tensors
 
 SWEEP_FILES = sorted(
     path for path in (ROOT / "experiments").rglob("*.toml") if "[grid]" in path.read_text()

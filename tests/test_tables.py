@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from samples import split_of, write_domains
 
 from fl_sim import InputError
-from fl_sim.basics.tables import read_table
-from fl_sim.basics.text_files import read_text
+from fl_sim.io.tables import read_table
+from fl_sim.io.text import read_text
 
 reusing_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 CELLS = st.text("ab é,;\t|\"'=1\n", min_size=1, max_size=6).map(str.strip).filter(bool)

@@ -137,7 +137,7 @@ def test_onnx_runtime_gives_the_exported_logits(tiny_a2xp, change):
     "words", [("export", "run", "--out", "m", "--onnx"), ("run", "--tensorboard")]
 )
 def test_a_missing_extra_is_named_with_its_install_command(words, monkeypatch):
-    monkeypatch.setattr("fl_sim.basics.imports.find_spec", lambda _: None)
+    monkeypatch.setattr("fl_sim.utils.imports.find_spec", lambda _: None)
     status, _, errors = command(*words, *["--engine", "inline"] * (words[0] == "run"))
     assert status == 2 and f"pip install '.[{words[-1][2:]}]'" in errors
 

@@ -10,11 +10,11 @@ import pytest
 from samples import command, flags
 
 import fl_sim
-from fl_sim.basics.terminal import aligned, show_log
 from fl_sim.cli import EXAMPLES
 from fl_sim.reports.table_formats import byte_size
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.spelling import dashed
+from fl_sim.utils.terminal import aligned, show_log
 
 
 @pytest.mark.parametrize("name", [action.__name__ for action in EXAMPLES])

@@ -27,7 +27,7 @@ def pretrained():
 @pytest.fixture
 def heads_only(monkeypatch):
     """The closed-form candidates are enough, and take the least time."""
-    monkeypatch.setattr("fl_sim.comparison.candidates._TRAINED", {(True, True): []})
+    monkeypatch.setattr("fl_sim.studies.compare.candidates._TRAINED", {(True, True): []})
 
 
 def write_noise(images, place):
@@ -89,7 +89,7 @@ def test_a_comparison_goes_by_the_test_images_that_have_no_copy(pretrained, head
 
 
 def test_real_sites_count_their_leaked_images_and_intervals_widen_by_them(sites):
-    from fl_sim.comparison import leakage
+    from fl_sim.studies.compare import leakage
 
     for file in list(Path("data/a").glob("*/*.png")):
         shutil.copy(file, file.with_stem(f"{file.stem}b"))

@@ -7,11 +7,11 @@ from unittest.mock import patch
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from fl_sim.basics.cores import usable_cores
 from fl_sim.data.selections import ClientData
 from fl_sim.methods.registry import workbench
 from fl_sim.models.speedups.onednn import linear
 from fl_sim.protocol.plan import Job, Turn
+from fl_sim.utils.cores import usable_cores
 
 FIRST_TURN = Turn(round=1, phase="train")
 

@@ -15,12 +15,12 @@ import tomli_w
 from measuring import Measurement, measure
 from workloads import IDLE
 
-from fl_sim.basics.cores import usable_cores
-from fl_sim.basics.seeds import derive_seed
 from fl_sim.engines import guardian
 from fl_sim.engines.processes import free_port, quiet_environment
 from fl_sim.protocol.plan import Plan
 from fl_sim.settings.fields import Settings
+from fl_sim.utils.cores import usable_cores
+from fl_sim.utils.seeds import derive_seed
 
 HERE = Path(__file__).resolve().parent
 RIVALS = HERE / "rivals"

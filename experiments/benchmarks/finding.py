@@ -4,7 +4,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from fl_sim.data.manifests import manifest_entries
+from fl_sim.data.sources.manifests import manifest_entries
 from fl_sim.settings.fields import validate
 
 _IN_A_FOLDER = 5000

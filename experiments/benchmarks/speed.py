@@ -20,7 +20,7 @@ from steps import compare_private_steps, compare_steps
 from turn_profile import profile_turn
 from workloads import RACES
 
-from fl_sim.basics.cores import usable_cores
+from fl_sim.utils.cores import usable_cores
 
 PFL = "pfl[pytorch]==0.6.0"
 STEPS = {"steps": "cpu", "gpu-steps": "cuda"}

@@ -12,7 +12,7 @@ from workloads import LORA, SMALL, VIT_S, Settings, generate, prepare
 
 from fl_sim.data.selections import ClientData
 from fl_sim.methods.registry import workbench
-from fl_sim.privacy.streams import simulated_secret
+from fl_sim.privacy.secure_random import simulated_secret
 from fl_sim.training.workbench import Workbench
 
 _CASES: dict[str, dict[str, tuple[Settings, int, int]]] = {

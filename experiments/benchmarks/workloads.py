@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from fl_sim.runs.planning import Prepared, plan_simulation
-from fl_sim.runs.resolving import resolve
+from fl_sim.runs.plan.defaults import resolve
+from fl_sim.runs.plan.planning import Prepared, plan_simulation
 from fl_sim.settings.fields import validate
 from fl_sim.settings.files import read_settings
 

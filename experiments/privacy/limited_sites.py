@@ -20,10 +20,10 @@ import numpy as np
 import torch
 
 import fl_sim
-from fl_sim.clinical import noised, scores
 from fl_sim.engines.processes import QUIET, free_port
+from fl_sim.metrics import noised, scores
 from fl_sim.objectives.bounded_tallies import Layout
-from fl_sim.privacy.streams import Stream, simulated_secret
+from fl_sim.privacy.secure_random import Stream, simulated_secret
 
 RESAMPLES = 400
 TABLES = ("answers", "confusion", "ranks")

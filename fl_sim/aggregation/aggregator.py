@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from fl_sim.aggregation.uploads import Uploads
-from fl_sim.basics.tensor_files import Tensors
+from fl_sim.io.tensors import Tensors
 
 Update = tuple[Tensors, Tensors]
 """A rule's next state, and the next shared tensors."""

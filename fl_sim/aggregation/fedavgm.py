@@ -4,7 +4,7 @@ import numpy as np
 
 from fl_sim.aggregation.aggregator import Aggregator, Update
 from fl_sim.aggregation.uploads import Uploads
-from fl_sim.basics.tensor_files import Tensors
+from fl_sim.io.tensors import Tensors
 from fl_sim.settings.values import Part, Positive
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from fl_sim.aggregation.closed_form import NEVER, HeadRule, is_learned
 from fl_sim.aggregation.private_ridge import PrivateRidge
-from fl_sim.basics.tensor_files import Tensors
+from fl_sim.io.tensors import Tensors
 from fl_sim.protocol.plan import Job
 
 

@@ -7,9 +7,9 @@ from typing import ClassVar, Self
 import numpy as np
 
 from fl_sim.aggregation.closed_form import HeadRule
-from fl_sim.basics.tensor_files import Tensors
+from fl_sim.io.tensors import Tensors
 from fl_sim.privacy.gaussian import add_noise, head_noise
-from fl_sim.privacy.streams import Stream
+from fl_sim.privacy.secure_random import Stream
 from fl_sim.protocol.plan import Job
 
 SENSITIVITY = math.sqrt(2)

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from fl_sim.basics.cores import on_all_cores
-from fl_sim.basics.tensor_files import Tensors
+from fl_sim.io.tensors import Tensors
+from fl_sim.utils.cores import on_all_cores
 
 _CLIENTS_AT_ONCE = 8  # each is an open file, and a model's worth of memory
 _STACK_BYTES = 2**28

@@ -17,14 +17,14 @@ import click
 import typer
 
 import fl_sim
-from fl_sim.basics.errors import InputError, RunError, suggestion
-from fl_sim.basics.forking import allow_forking
-from fl_sim.basics.terminal import show_log
-from fl_sim.cli.exporting import export, onboard, predict
-from fl_sim.cli.federating import provision, serve, site
-from fl_sim.cli.overseeing import approve, clean, pin, status, stop
+from fl_sim.cli.admin import approve, clean, pin, status, stop
+from fl_sim.cli.export import export, onboard, predict
+from fl_sim.cli.federation import provision, serve, site
 from fl_sim.cli.parsing import Action, Command
 from fl_sim.cli.training import compare, data, report, run, sweep
+from fl_sim.utils.errors import InputError, RunError, suggestion
+from fl_sim.utils.forking import allow_forking
+from fl_sim.utils.terminal import show_log
 
 log = logging.getLogger("fl_sim")
 

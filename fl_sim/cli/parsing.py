@@ -11,10 +11,10 @@ import typer
 from pydantic import TypeAdapter, ValidationError
 from typer.core import TyperCommand
 
-from fl_sim.basics.errors import InputError, suggestion
 from fl_sim.settings.fields import RawSettings, Settings, about
 from fl_sim.settings.layers import normalize
 from fl_sim.settings.spelling import dashed
+from fl_sim.utils.errors import InputError, suggestion
 
 Action = Callable[..., None]
 

@@ -7,9 +7,6 @@ from typing import Annotated
 
 import typer
 
-from fl_sim.basics.errors import InputError
-from fl_sim.basics.imports import heavy_imports
-from fl_sim.basics.terminal import describe_result, printable, warn
 from fl_sim.cli.parsing import path_argument, with_settings
 from fl_sim.settings.fields import RawSettings, Settings, about, validate
 from fl_sim.settings.files import presets, read_settings
@@ -17,6 +14,9 @@ from fl_sim.settings.identity import default_out
 from fl_sim.settings.ignored import ignored_by_runs, ignored_by_split
 from fl_sim.settings.layers import merge
 from fl_sim.settings.tags import DATA, SPLIT
+from fl_sim.utils.errors import InputError
+from fl_sim.utils.imports import heavy_imports
+from fl_sim.utils.terminal import describe_result, printable, warn
 
 log = logging.getLogger("fl_sim")
 
@@ -46,7 +46,7 @@ def _resolved_for_data(given: Settings) -> Settings:
     has_run = given.out and Path(given.out, "run.json").exists()
     if has_run or further - {"seed", "image_size", "out", "epsilon"}:
         with heavy_imports():
-            from fl_sim.runs.resolving import resolve
+            from fl_sim.runs.plan.defaults import resolve
         return resolve(given)
     out = given.out or str(default_out(given.model_copy(update={"method": "data"})))
     return given.model_copy(
@@ -71,7 +71,7 @@ def data(
         )
     warn(ignored_by_split(given, settings))
     from fl_sim.reports import data_report
-    from fl_sim.runs.splitting import split_data
+    from fl_sim.runs.plan.splitting import split_data
 
     split = split_data(_resolved_for_data(settings))
     # Before any printing, which a reader such as `head` may cut off.
@@ -92,13 +92,13 @@ def sweep(
 ) -> None:
     """Run a grid of settings and seeds, and write its tables and report."""
     from fl_sim.launcher import open_runner
-    from fl_sim.sweeps.grid import read_sweep
+    from fl_sim.studies.sweep.grid import read_sweep
 
     grid = read_sweep(file, given)
     warn(ignored_by_runs(given, [validate(raw) for _, raw in grid.cells]))
     out = Path(grid.cells[0][1].get("out") or Path.cwd() / "runs" / grid.name)
     with open_runner() as runner:
-        from fl_sim.sweeps.sweep import check_sweep, failure, run_cells
+        from fl_sim.studies.sweep.run import check_sweep, failure, run_cells
 
         unfinished = check_sweep(grid, out, runner)
         if check:
@@ -134,13 +134,13 @@ def report(
     ] = None,
 ) -> None:
     """Rebuild the tables and plots of a run, a sweep or a comparison, or make a site's own."""
-    from fl_sim.comparison.report import CANDIDATES, read_outcome, write_comparison
-    from fl_sim.deployment.kits import site_state_in
     from fl_sim.reports.run_report import write_run_report
     from fl_sim.reports.site_report import write_site_pages
     from fl_sim.runs.folder import RunFolder
-    from fl_sim.sweeps.report import write_sweep_report
-    from fl_sim.sweeps.results import SWEEP_FILE
+    from fl_sim.site.state import site_state_in
+    from fl_sim.studies.compare.report import CANDIDATES, read_outcome, write_comparison
+    from fl_sim.studies.sweep.report import write_sweep_report
+    from fl_sim.studies.sweep.results import SWEEP_FILE
 
     if state := site_state_in(folder):
         print(f"report: {write_site_pages(state, run)}")

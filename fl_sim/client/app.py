@@ -8,11 +8,11 @@ from pathlib import Path
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from fl_sim.basics.errors import InputError
-from fl_sim.basics.imports import heavy_imports
-from fl_sim.client.site_state import SITE_STATE_VARIABLE, SiteState
-from fl_sim.client.stock_node import stock_state
 from fl_sim.protocol.messages import Task, introduction, is_greeting, joined_replies, read_tasks
+from fl_sim.site.state import SITE_STATE_VARIABLE, SiteState
+from fl_sim.site.stock_node import stock_state
+from fl_sim.utils.errors import InputError
+from fl_sim.utils.imports import heavy_imports
 
 app = ClientApp()
 
@@ -46,7 +46,7 @@ def answer(message: Message, state: SiteState | None) -> RecordDict:
 
 def sendable(error: Exception) -> str:
     """Word a site's error for the server, and log it on the site if anything is kept back."""
-    from fl_sim.client.gate import error_text  # it loads PyTorch
+    from fl_sim.site.outgoing_gate import error_text  # it loads PyTorch
 
     text = error_text(error)
     if text != str(error):
@@ -61,10 +61,10 @@ def _answer(message: Message, state: SiteState | None) -> RecordDict:
         return introduction(state.read_about()["name"] if state else "")
     tasks = read_tasks(message)
     load_libraries()
-    from fl_sim.client.limited_storage import LimitedStorage
     from fl_sim.client.runtime import perform
-    from fl_sim.client.site_storage import SiteStorage
     from fl_sim.client.storage import SimulatedStorage, Storage
+    from fl_sim.site.limited_storage import LimitedStorage
+    from fl_sim.site.storage import SiteStorage
 
     def storage(task: Task) -> Storage:
         if state is None:
@@ -78,5 +78,5 @@ def _answer(message: Message, state: SiteState | None) -> RecordDict:
 def load_libraries() -> None:
     """Late, since Flower also loads this app in the server's process, which needs no PyTorch."""
     with heavy_imports():
-        for module in ("fl_sim.client.runtime", "fl_sim.client.limited_storage"):
+        for module in ("fl_sim.client.runtime", "fl_sim.site.limited_storage"):
             import_module(module)

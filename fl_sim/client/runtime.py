@@ -8,19 +8,18 @@ from functools import partial
 import torch
 from flwr.app import ArrayRecord, RecordDict
 
-from fl_sim.basics.errors import InputError, MachineError, describe_exception
-from fl_sim.basics.tensor_files import Tensors
-from fl_sim.client.approvals import UndecidedError
 from fl_sim.client.state_store import StateStore
 from fl_sim.client.storage import Storage, Trained
+from fl_sim.io.tensors import Tensors
 from fl_sim.methods.registry import workbench
 from fl_sim.models.devices import choose_device, device_name, is_out_of_memory, peak_memory
-from fl_sim.privacy.masks import masked, occasion
+from fl_sim.privacy.secure_aggregation import masked, occasion
 from fl_sim.protocol.checks import NotFiniteError, check_finite, check_shapes
 from fl_sim.protocol.messages import Report, Survey, Task, reply_content
 from fl_sim.protocol.plan import Job, Turn
 from fl_sim.training.predictions import save_predictions
 from fl_sim.training.workbench import Workbench
+from fl_sim.utils.errors import InputError, MachineError, UndecidedError, describe_exception
 
 log = logging.getLogger("fl_sim")
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from fl_sim.basics.errors import MachineError
-from fl_sim.basics.tensor_files import Tensors, load_tensors, save_tensors
+from fl_sim.io.tensors import Tensors, load_tensors, save_tensors
+from fl_sim.utils.errors import MachineError
 
 
 @dataclass(frozen=True)

@@ -10,19 +10,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fl_sim.basics.errors import MachineError
-from fl_sim.basics.files import writing
-from fl_sim.basics.names import file_name
-from fl_sim.basics.tensor_files import Tensors
-from fl_sim.data.listing import file_stamp
 from fl_sim.data.selections import ClientData, for_evaluation, load_selections
+from fl_sim.data.sources.listing import file_stamp
+from fl_sim.io.files import writing
+from fl_sim.io.tensors import Tensors
 from fl_sim.methods.registry import methods
-from fl_sim.privacy.streams import simulated_secret
+from fl_sim.privacy.secure_random import simulated_secret
 from fl_sim.protocol.messages import Report, Survey, Task
 from fl_sim.protocol.plan import Evaluation, Job, Turn
 from fl_sim.protocol.shared_folder import SharedFolder
 from fl_sim.protocol.wires import FileWire, Wire
 from fl_sim.training.workbench import Workbench
+from fl_sim.utils.errors import MachineError
+from fl_sim.utils.names import file_name
 
 
 @dataclass(frozen=True)

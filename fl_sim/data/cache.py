@@ -15,15 +15,15 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from fl_sim.basics.diagnostics import Diagnostic
-from fl_sim.basics.errors import InputError, MachineError
-from fl_sim.basics.files import make_private, read_json, sync, write_json, writing
-from fl_sim.basics.locks import exclusive, is_held
-from fl_sim.basics.seeds import digest
-from fl_sim.basics.tensor_files import load_tensors, save_tensors
-from fl_sim.data.copies import find_copies, join_units
-from fl_sim.data.listing import Source, file_stamp
+from fl_sim.data.near_duplicates import find_copies, join_units
 from fl_sim.data.partitions.samples import UNDECIDED, Samples
+from fl_sim.data.sources.listing import Source, file_stamp
+from fl_sim.io.files import make_private, read_json, sync, write_json, writing
+from fl_sim.io.locks import exclusive, is_held
+from fl_sim.io.tensors import load_tensors, save_tensors
+from fl_sim.utils.diagnostics import Diagnostic
+from fl_sim.utils.errors import InputError, MachineError
+from fl_sim.utils.seeds import digest
 
 log = logging.getLogger("fl_sim")
 

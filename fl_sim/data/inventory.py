@@ -12,22 +12,22 @@ from pathlib import Path
 
 import numpy as np
 
-from fl_sim.basics.diagnostics import Diagnostic
-from fl_sim.basics.errors import InputError, listing
-from fl_sim.basics.names import name_key, whole
-from fl_sim.basics.seeds import digest
 from fl_sim.data.cache import ImageCache, cached
-from fl_sim.data.greys import UnreadableImageError
-from fl_sim.data.image_files import Decoding, Outcome, decode_all
-from fl_sim.data.listing import ImageFile, Listing, Source
+from fl_sim.data.decoding.grey_levels import UnreadableImageError
 from fl_sim.data.partitions.holdout import hash_split
 from fl_sim.data.partitions.samples import SPLIT_NAMES, UNDECIDED
 from fl_sim.data.selections import label_codes
-from fl_sim.data.sources import listed_files, open_images
-from fl_sim.data.walking import files_at
+from fl_sim.data.sources.file_search import files_at
+from fl_sim.data.sources.image_files import Decoding, Outcome, decode_all
+from fl_sim.data.sources.listing import ImageFile, Listing, Source
+from fl_sim.data.sources.registry import listed_files, open_images
 from fl_sim.protocol.privacy import Unit
 from fl_sim.protocol.record import Record
 from fl_sim.settings.fields import Settings
+from fl_sim.utils.diagnostics import Diagnostic
+from fl_sim.utils.errors import InputError, listing
+from fl_sim.utils.names import name_key, whole
+from fl_sim.utils.seeds import digest
 
 _ARRAYS_AT_ONCE = 256
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from fl_sim.basics.names import name_key
-from fl_sim.basics.tensor_files import load_tensors, save_tensors
 from fl_sim.data.cache import ImageCache
 from fl_sim.data.partitions.samples import ClientSplit
+from fl_sim.io.tensors import load_tensors, save_tensors
 from fl_sim.protocol.plan import POOL, Holding
 from fl_sim.settings.fields import Settings
+from fl_sim.utils.names import name_key
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Internal: real sites: their kits, the server in front of Flower, and a site's own node."""
+"""Internal: the operator's side of real sites, which is the kits, the server and its proxy."""

@@ -5,11 +5,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from fl_sim.basics.errors import RunError
 from fl_sim.deployment.kits import ServerKit
 from fl_sim.deployment.launches import Launch
 from fl_sim.engines.base import Json, OnEvent
 from fl_sim.engines.flower import FlowerEngine, write_connection
+from fl_sim.utils.errors import RunError
 
 log = logging.getLogger("fl_sim")
 

@@ -8,10 +8,9 @@ from typing import Any, ClassVar
 
 import psutil
 
-from fl_sim.basics.errors import InputError
-from fl_sim.basics.files import read_json, read_versioned
-from fl_sim.client.site_state import SiteState
 from fl_sim.engines.processes import is_listening
+from fl_sim.io.files import read_json, read_versioned
+from fl_sim.utils.errors import InputError
 
 KIT_FORMAT = 1
 
@@ -120,9 +119,3 @@ class SiteKit(Kit):
 def is_server_kit(folder: Path) -> bool:
     file = ServerKit(folder).about_file
     return file.is_file() and read_versioned(file, KIT_FORMAT).get("role") == ServerKit.role
-
-
-def site_state_in(folder: Path) -> SiteState | None:
-    """If the folder is a site's state, or the kit that holds one."""
-    states = SiteState(folder), SiteState(SiteKit(folder).default_state)
-    return next((state for state in states if state.about_file.exists()), None)

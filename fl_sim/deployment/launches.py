@@ -10,9 +10,9 @@ from typing import Any, Self
 
 import psutil
 
-from fl_sim.basics.errors import InputError, RunError, StopRequest
-from fl_sim.basics.files import read_json, write_json, writing
 from fl_sim.deployment.kits import ServerKit
+from fl_sim.io.files import read_json, write_json, writing
+from fl_sim.utils.errors import InputError, RunError, StopRequest
 
 _REMEMBERED_SECONDS = 24 * 3600  # a site that was away must still learn of a stop
 _STOP_SECONDS = 120

@@ -6,11 +6,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from fl_sim.basics.errors import InputError, suggestion
-from fl_sim.basics.files import replacing, require_unused, write_json
-from fl_sim.basics.names import name_key
 from fl_sim.deployment import certificates
 from fl_sim.deployment.kits import KIT_FORMAT, Kit, ServerKit, SiteKit
+from fl_sim.io.files import replacing, require_unused, write_json
+from fl_sim.utils.errors import InputError, suggestion
+from fl_sim.utils.names import name_key
 
 
 def provision(

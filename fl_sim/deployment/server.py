@@ -11,14 +11,14 @@ from typing import NoReturn
 
 import uvicorn
 
-from fl_sim.basics.errors import InputError, RunError
-from fl_sim.basics.files import write_json
-from fl_sim.basics.locks import exclusive
 from fl_sim.deployment.kits import ServerKit
 from fl_sim.deployment.presence import Presence
 from fl_sim.deployment.proxy import fleet_proxy, key_header
 from fl_sim.engines.flower import CONNECTION, write_connection
 from fl_sim.engines.processes import Supervised, free_port, is_listening
+from fl_sim.io.files import write_json
+from fl_sim.io.locks import exclusive
+from fl_sim.utils.errors import InputError, RunError
 
 log = logging.getLogger("fl_sim")
 

@@ -5,8 +5,8 @@ import sys
 from contextlib import closing
 from dataclasses import dataclass
 
-from fl_sim.basics.errors import InputError, RunError
 from fl_sim.engines.processes import Supervised
+from fl_sim.utils.errors import InputError, RunError
 
 _ANSWER_SECONDS = 90
 _MARK = "nodes: "

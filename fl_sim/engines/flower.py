@@ -8,10 +8,10 @@ from typing import Any
 import tomli_w
 
 import fl_sim
-from fl_sim.basics.files import write_text
 from fl_sim.engines.base import Engine, Json, OnEvent
 from fl_sim.engines.link import Link
 from fl_sim.engines.processes import Supervised
+from fl_sim.io.files import write_text
 
 CONNECTION = "fl-sim"
 

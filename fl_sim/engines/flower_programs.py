@@ -14,8 +14,8 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from fl_sim.basics.imports import collector_paused
 from fl_sim.engines.processes import is_listening
+from fl_sim.utils.imports import collector_paused
 
 SUBMISSION = "submission.json"
 

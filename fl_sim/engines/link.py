@@ -19,8 +19,8 @@ from typing import Any
 
 import psutil
 
-from fl_sim.basics.errors import EngineError, InputError, MachineError, RunError
 from fl_sim.engines.base import Json, OnEvent
+from fl_sim.utils.errors import EngineError, InputError, MachineError, RunError
 
 log = logging.getLogger("fl_sim")
 

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from fl_sim.basics.errors import EngineError, RunError
 from fl_sim.engines import guardian
+from fl_sim.utils.errors import EngineError, RunError
 
 _LONGEST_TEMP_PATH = 20  # Ray's sockets lie deep inside, and a socket's path may have 107 bytes
 _START_SECONDS = 180

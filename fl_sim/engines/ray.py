@@ -6,14 +6,14 @@ import os
 import sys
 from dataclasses import dataclass, field, replace
 
-from fl_sim.basics.allotment import usable_memory
-from fl_sim.basics.cores import usable_cores
-from fl_sim.basics.files import write_text
 from fl_sim.engines import flower_programs
 from fl_sim.engines.base import EngineSlot
 from fl_sim.engines.flower import FlowerEngine, write_connection
 from fl_sim.engines.processes import free_port
+from fl_sim.io.files import write_text
 from fl_sim.settings.fields import Settings
+from fl_sim.utils.cores import usable_cores
+from fl_sim.utils.resource_limits import usable_memory
 
 # Or glibc hands a step's memory back to the system, and the next step faults it in page by page.
 _ALLOCATOR = ":".join(

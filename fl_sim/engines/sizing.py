@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import torch
 
-from fl_sim.basics.allotment import usable_memory
-from fl_sim.basics.cores import usable_cores
-from fl_sim.basics.errors import InputError
 from fl_sim.data.selections import ClientData
 from fl_sim.engines.cluster import ClusterNode
 from fl_sim.engines.ray import Resources, cluster_address
 from fl_sim.methods.registry import workbench
 from fl_sim.protocol.plan import Job, Plan, Turn
 from fl_sim.settings.fields import Settings
+from fl_sim.utils.cores import usable_cores
+from fl_sim.utils.errors import InputError
+from fl_sim.utils.resource_limits import usable_memory
 
 _CUDA_CONTEXT_BYTES = 2**30
 _MOST_WORKERS_PER_GPU = 8

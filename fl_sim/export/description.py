@@ -4,9 +4,9 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from fl_sim.clinical.evaluation import Assessment
-from fl_sim.clinical.thresholds import OperatingPoint
-from fl_sim.data.batches import Preprocessing
+from fl_sim.data.preprocessing import Preprocessing
+from fl_sim.metrics.assessment import Assessment
+from fl_sim.metrics.thresholds import OperatingPoint
 from fl_sim.protocol.plan import Holding
 from fl_sim.protocol.record import Record
 from fl_sim.settings.values import DicomDecoding

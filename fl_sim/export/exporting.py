@@ -10,33 +10,32 @@ from pathlib import Path
 import torch
 
 from fl_sim import __version__
-from fl_sim.basics.code_digests import may_be_same_code
-from fl_sim.basics.errors import InputError, suggestion
-from fl_sim.basics.files import read_json
-from fl_sim.basics.tensor_files import Tensors, load_tensors
-from fl_sim.basics.terminal import warn
-from fl_sim.client.history import RUN_WARNINGS, SNAPSHOT, choose_run, describe_runs
-from fl_sim.client.site_state import SiteState
-from fl_sim.client.site_storage import localized, require_same_method, site_data
 from fl_sim.client.state_store import StateStore
 from fl_sim.data.selections import ClientData, Selection, count, for_evaluation, load_selections
-from fl_sim.deployment.kits import site_state_in
 from fl_sim.export.description import LATER_KEYS, Description, Origin
 from fl_sim.export.results import Results, Wanted, doubts_about, images_in_run, in_run
 from fl_sim.export.scoring import own_results
 from fl_sim.export.standalone import ExportedModel
+from fl_sim.io.files import read_json
+from fl_sim.io.tensors import Tensors, load_tensors
 from fl_sim.methods.registry import methods, workbench
 from fl_sim.models.devices import borrowed_process, choose_device
 from fl_sim.protocol.plan import SERVER, Job, Plan, Turn
-from fl_sim.runs.doubts import warnings_about
-from fl_sim.runs.findings import is_tallied, site_findings
 from fl_sim.runs.folder import RunFolder
-from fl_sim.runs.splitting import split_data
-from fl_sim.runs.summary import sound_summary
+from fl_sim.runs.plan.splitting import split_data
+from fl_sim.runs.results.evaluation import is_tallied, site_findings
+from fl_sim.runs.results.summary import sound_summary
+from fl_sim.runs.results.warnings import warnings_about
 from fl_sim.server.state import State
 from fl_sim.settings.fields import keys_where
+from fl_sim.site.history import RUN_WARNINGS, SNAPSHOT, choose_run, describe_runs
+from fl_sim.site.state import SiteState, site_state_in
+from fl_sim.site.storage import localized, require_same_method, site_data
 from fl_sim.training.fingerprints import describe_weights, fingerprint, weights_fingerprint
 from fl_sim.training.workbench import Workbench
+from fl_sim.utils.code_hashes import may_be_same_code
+from fl_sim.utils.errors import InputError, suggestion
+from fl_sim.utils.terminal import warn
 
 log = logging.getLogger("fl_sim")
 

@@ -3,23 +3,23 @@
 from pathlib import Path
 from typing import Any
 
-from fl_sim.basics.errors import InputError, RunError
-from fl_sim.basics.files import require_unused, write_json
-from fl_sim.basics.tensor_files import Tensors
-from fl_sim.basics.terminal import warn
-from fl_sim.client.site_storage import split_site
-from fl_sim.clinical.differences import difference
-from fl_sim.clinical.evidence import Predictions
 from fl_sim.data.selections import ClientData, count
 from fl_sim.export.description import Origin
 from fl_sim.export.exporting import bench_for, finished_state, personalized, with_card
 from fl_sim.export.results import Results
+from fl_sim.io.files import require_unused, write_json
+from fl_sim.io.tensors import Tensors
+from fl_sim.metrics.differences import difference
+from fl_sim.metrics.predictions import Predictions
 from fl_sim.protocol.plan import SERVER, Turn
 from fl_sim.runs.folder import RunFolder
 from fl_sim.settings.fields import LOCAL_DEFAULTS, RawSettings, validate
 from fl_sim.settings.ignored import ignored_by_runs
+from fl_sim.site.storage import split_site
 from fl_sim.training.inputs import require_known_classes
 from fl_sim.training.workbench import Workbench
+from fl_sim.utils.errors import InputError, RunError
+from fl_sim.utils.terminal import warn
 
 _DEFAULTS = {"rounds": 5, "subset": 1.0, "val_fraction": 0.0, **LOCAL_DEFAULTS}
 _NEW_SITE = "new site"

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from fl_sim.basics.errors import InputError, RunError
-from fl_sim.basics.imports import require_extra
 from fl_sim.export.description import LATER_KEYS, Description
+from fl_sim.utils.errors import InputError, RunError
+from fl_sim.utils.imports import require_extra
 
 _TOLERANCE = 1e-3  # of the largest logit. Rounding is a hundredth of that.
 

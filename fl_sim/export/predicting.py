@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
-from fl_sim.basics.errors import InputError
-from fl_sim.data.greys import NoPixelsError
-from fl_sim.data.walking import describe_skipped, images_under
+from fl_sim.data.decoding.grey_levels import NoPixelsError
+from fl_sim.data.sources.file_search import describe_skipped, images_under
 from fl_sim.export.standalone import ExportedModel
 from fl_sim.models.devices import choose_device
 from fl_sim.objectives.answers import confidences, named
+from fl_sim.utils.errors import InputError
 
 _BATCH = 64
 

@@ -3,20 +3,20 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fl_sim.basics.errors import InputError, suggestion
-from fl_sim.basics.names import name_key
-from fl_sim.clinical.evaluation import Assessment, assess
-from fl_sim.clinical.evidence import Evidence
-from fl_sim.clinical.noised import is_noised
-from fl_sim.clinical.thresholds import OperatingPoint, at_threshold, operating_point
 from fl_sim.data.selections import Selection, load_selections
 from fl_sim.export.description import Facts
+from fl_sim.metrics.assessment import Assessment, assess
+from fl_sim.metrics.noised import is_noised
+from fl_sim.metrics.predictions import Evidence
+from fl_sim.metrics.thresholds import OperatingPoint, at_threshold, operating_point
 from fl_sim.privacy.statement import for_model_card
 from fl_sim.protocol.plan import SERVER, Holding, Job
-from fl_sim.runs.findings import findings_of, is_tallied, scored_of
 from fl_sim.runs.folder import RunFolder
+from fl_sim.runs.results.evaluation import findings_of, is_tallied, scored_of
 from fl_sim.server.state import State
 from fl_sim.settings.layers import shown
+from fl_sim.utils.errors import InputError, suggestion
+from fl_sim.utils.names import name_key
 
 _TRAINING = """method method-args aggregator scope model weights head-init rounds local-epochs
 batch-size lr class-weights seed""".split()  # noqa: SIM905

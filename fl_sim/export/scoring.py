@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from fl_sim.clinical.evidence import Evidence, Predictions
 from fl_sim.data.selections import ClientData, Selection
 from fl_sim.export.standalone import ExportedModel
+from fl_sim.metrics.predictions import Evidence, Predictions
 from fl_sim.training.workbench import Workbench
 
 _CHECKED_IMAGES = 16

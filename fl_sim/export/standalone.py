@@ -9,26 +9,26 @@ import torch
 from torch import Tensor, nn
 
 from fl_sim.aggregation.closed_form import PART
-from fl_sim.basics.code_digests import may_be_same_code
-from fl_sim.basics.errors import InputError, MachineError
-from fl_sim.basics.files import read_record, replacing, require_unused, write_json, write_text
-from fl_sim.basics.tensor_files import Tensors, load_tensors, save_tensors
-from fl_sim.data.batches import Preprocessor
-from fl_sim.data.decoding import from_memory
-from fl_sim.data.greys import Greys, UnreadableImageError
-from fl_sim.data.image_files import read_image
-from fl_sim.data.listing import on_disk
+from fl_sim.data.decoding.grey_levels import Greys, UnreadableImageError
+from fl_sim.data.decoding.images import from_memory
+from fl_sim.data.preprocessing import Preprocessor
+from fl_sim.data.sources.image_files import read_image
+from fl_sim.data.sources.listing import on_disk
 from fl_sim.export.card import model_card
 from fl_sim.export.description import EXPORT_FORMAT, Description
 from fl_sim.export.onnx_file import to_onnx
+from fl_sim.io.files import read_record, replacing, require_unused, write_json, write_text
+from fl_sim.io.tensors import Tensors, load_tensors, save_tensors
 from fl_sim.methods.registry import methods
 from fl_sim.models import own_network
 from fl_sim.models.devices import autocast
 from fl_sim.objectives.registry import objective_for
 from fl_sim.protocol.plan import SERVER, Job
 from fl_sim.settings.fields import validate
-from fl_sim.training.assembly import build_model, phases_of
 from fl_sim.training.closed_form import own_names
+from fl_sim.training.model_building import build_model, phases_of
+from fl_sim.utils.code_hashes import may_be_same_code
+from fl_sim.utils.errors import InputError, MachineError
 
 _ABOUT, _WEIGHTS, _CARD = "model.json", "model.safetensors", "model-card.md"
 

@@ -8,7 +8,6 @@ import torch
 from pydantic import Field
 from torch import nn
 
-from fl_sim.basics.errors import InputError
 from fl_sim.methods.expert_phases import mixer_phase, require_sources
 from fl_sim.methods.prompting import INITIAL_SPREAD, Prompting
 from fl_sim.models.factory import create_network
@@ -18,9 +17,10 @@ from fl_sim.models.prompts import Frame
 from fl_sim.models.weights import load_weights
 from fl_sim.protocol.plan import Job
 from fl_sim.settings.values import Count, Positive, Real
-from fl_sim.training.feed import Reuse, weights_key
+from fl_sim.training.data_loader import Reuse, weights_key
 from fl_sim.training.phases import Phase, WiredPhase
 from fl_sim.training.trainer import Trainer
+from fl_sim.utils.errors import InputError
 
 _GAIN_LR_FACTOR = 100  # at the projections' rate, the gain could move by only a few percent
 

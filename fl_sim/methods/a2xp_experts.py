@@ -10,8 +10,6 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from fl_sim.basics.errors import InputError
-from fl_sim.basics.names import name_key
 from fl_sim.methods.expert_phases import experts_phase, head_phase, mixer_phase, require_sources
 from fl_sim.methods.linear_probe import PROBE_LR, PROBE_ROUNDS
 from fl_sim.models.experts import ExpertMixture, Frames, Keys, Prefixes
@@ -19,10 +17,12 @@ from fl_sim.models.layers import classifier, layer_names, names_of
 from fl_sim.protocol.plan import POOL, SERVER, Job
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.values import Count, Positive, Real
-from fl_sim.training.feed import Feed, Reuse
+from fl_sim.training.data_loader import Feed, Reuse
 from fl_sim.training.method import SPEEDUPS, Method
 from fl_sim.training.phases import Phase, WiredPhase
 from fl_sim.training.trainer import Trainer
+from fl_sim.utils.errors import InputError
+from fl_sim.utils.names import name_key
 
 _DEFAULTS = {
     "partition": "domain",

@@ -5,11 +5,11 @@ from typing import Any, ClassVar
 from torch import nn
 
 from fl_sim.aggregation.closed_form import HeadRule
-from fl_sim.basics.errors import InputError
 from fl_sim.models.layers import body_names
 from fl_sim.settings.fields import Settings
 from fl_sim.training.method import SPEEDUPS, Method
 from fl_sim.training.phases import Outline, Phase
+from fl_sim.utils.errors import InputError
 
 
 @dataclass(frozen=True)

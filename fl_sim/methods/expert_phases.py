@@ -7,14 +7,14 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from fl_sim.basics.errors import InputError
 from fl_sim.models.attention_statistics import describe_attention
 from fl_sim.models.layers import body_names, layer_names, names_of
 from fl_sim.models.prompts import FrozenNetwork
 from fl_sim.protocol.plan import SERVER, Job
-from fl_sim.training.feed import Feed, Reuse, reuse_body, weights_key
+from fl_sim.training.data_loader import Feed, Reuse, reuse_body, weights_key
 from fl_sim.training.phases import WiredPhase, Work
 from fl_sim.training.trainer import Trainer
+from fl_sim.utils.errors import InputError
 
 _FEDERATED_NOTICE = (
     "the mixer is trained federated, so each client receives the other clients' prompts. "

@@ -10,7 +10,6 @@ import torch
 from pydantic import AfterValidator
 from torch import nn
 
-from fl_sim.basics.errors import InputError
 from fl_sim.methods.expert_phases import experts_phase, head_phase
 from fl_sim.methods.linear_probe import PROBE_LR, PROBE_ROUNDS
 from fl_sim.models.layers import layer_names, names_of
@@ -19,6 +18,7 @@ from fl_sim.models.weights import read_weights
 from fl_sim.settings.values import Count, Part, Positive
 from fl_sim.training.method import SPEEDUPS, Method
 from fl_sim.training.phases import WiredPhase
+from fl_sim.utils.errors import InputError
 
 INITIAL_SPREAD = 0.03
 

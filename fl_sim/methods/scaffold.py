@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from fl_sim.aggregation.aggregator import Aggregator, Update
 from fl_sim.aggregation.uploads import Uploads
-from fl_sim.basics.errors import InputError
-from fl_sim.basics.tensor_files import Tensors
+from fl_sim.io.tensors import Tensors
 from fl_sim.settings.fields import Settings
 from fl_sim.training.method import SPEEDUPS, Method
 from fl_sim.training.trainer import Trainer
+from fl_sim.utils.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from typing import Any
 import timm
 from PIL import Image
 
-from fl_sim.basics.errors import InputError
-from fl_sim.basics.files import read_json
+from fl_sim.io.files import read_json
 from fl_sim.models.factory import SET_ELSEWHERE, model_implied_by
 from fl_sim.models.locations import companion_file
 from fl_sim.models.naming import MINI, timm_config
 from fl_sim.settings.fields import RawSettings, Settings
 from fl_sim.settings.values import is_weights_path
+from fl_sim.utils.errors import InputError
 
 _DINOV2_SIZES = {384: "small", 768: "base", 1024: "large"}
 _USUAL_SIDE = 224

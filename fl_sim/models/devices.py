@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fl_sim.basics.errors import InputError
+from fl_sim.utils.errors import InputError
 
 
 def choose_device(wanted: str) -> torch.device:

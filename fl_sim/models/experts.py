@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fl_sim.basics.errors import InputError
 from fl_sim.models.prefix import add_prefixes, last_attention_layers
 from fl_sim.models.prompts import Frame, FrozenNetwork
 from fl_sim.models.speedups.class_token import pre_logits
+from fl_sim.utils.errors import InputError
 
 # timm's blocks pass nothing but tokens on. An attribute would be shared by a host's threads.
 _mixed: ContextVar[tuple[Tensor, list[tuple[Tensor, ...]]] | None] = ContextVar(

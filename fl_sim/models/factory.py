@@ -9,12 +9,12 @@ from timm.layers import LayerNorm, PatchEmbed
 from timm.models import VisionTransformer
 from torch import nn
 
-from fl_sim.basics.errors import InputError
-from fl_sim.data.batches import Preprocessing
+from fl_sim.data.preprocessing import Preprocessing
 from fl_sim.models import own_network
 from fl_sim.models.layers import BATCH_NORMS
 from fl_sim.models.naming import MINI, is_own, timm_config
 from fl_sim.settings.fields import Settings
+from fl_sim.utils.errors import InputError
 
 SET_ELSEWHERE = re.compile(
     r"pretrained.*|checkpoint_path|cache_dir|num_classes|img_size|in_chans|device|dtype"

@@ -17,7 +17,7 @@ from timm.layers import (
 )
 from torch import Tensor, nn
 
-from fl_sim.basics.errors import InputError, suggestion
+from fl_sim.utils.errors import InputError, suggestion
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 RUNNING_NORMS = (*BATCH_NORMS, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)

@@ -7,9 +7,9 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError
 
-from fl_sim.basics.errors import InputError, listing
 from fl_sim.models.naming import MINI, timm_config
 from fl_sim.settings.values import is_pickle, is_weights_file, is_weights_path
+from fl_sim.utils.errors import InputError, listing
 
 _FILE_NAMES = ("model.safetensors", "open_clip_model.safetensors")
 

@@ -3,8 +3,8 @@
 import re
 from typing import TYPE_CHECKING
 
-from fl_sim.basics.errors import InputError, suggestion
 from fl_sim.settings.fields import Settings
+from fl_sim.utils.errors import InputError, suggestion
 
 if TYPE_CHECKING:
     from timm.models import PretrainedCfg

@@ -13,12 +13,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from fl_sim.basics.code_digests import code_digest, is_users_own
-from fl_sim.basics.errors import InputError
-from fl_sim.basics.seeds import digest
-from fl_sim.basics.tensor_files import checksum
+from fl_sim.io.tensors import checksum
 from fl_sim.models.layers import CLASSIFIER_NAME
 from fl_sim.models.naming import is_own
+from fl_sim.utils.code_hashes import code_digest, is_users_own
+from fl_sim.utils.errors import InputError
+from fl_sim.utils.seeds import digest
 
 Builder = Callable[..., Any]
 

@@ -8,7 +8,7 @@ from timm.layers import Attention
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fl_sim.basics.errors import InputError
+from fl_sim.utils.errors import InputError
 
 PrefixMode = Literal["add", "concat"]
 

@@ -5,9 +5,9 @@ from typing import Literal, Self
 import torch
 from torch import Tensor, nn
 
-from fl_sim.basics.errors import InputError
 from fl_sim.models.layers import classifier
 from fl_sim.models.speedups.class_token import pre_logits
+from fl_sim.utils.errors import InputError
 
 _PAPER_WIDTH, _PAPER_SIDE = 30, 224
 

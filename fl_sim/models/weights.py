@@ -15,10 +15,10 @@ from timm.models import Beit, Eva, SwinTransformer, SwinTransformerV2, VisionTra
 from timm.models.vision_transformer import checkpoint_filter_fn
 from torch import Tensor, nn
 
-from fl_sim.basics.errors import InputError, listing
 from fl_sim.models.layers import classifiers, names_of
 from fl_sim.models.locations import weights_file
 from fl_sim.settings.values import is_pickle
+from fl_sim.utils.errors import InputError, listing
 
 Stored = dict[str, Tensor]
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from fl_sim.objectives import tallies
 from fl_sim.privacy.gaussian import add_noise
-from fl_sim.privacy.streams import Stream
+from fl_sim.privacy.secure_random import Stream
 from fl_sim.protocol.plan import Job
 from fl_sim.protocol.privacy import NoisedTables
 from fl_sim.protocol.sums import Counts

@@ -9,8 +9,8 @@ from functools import cache
 from scipy.optimize import brentq
 from scipy.special import log_ndtr
 
-from fl_sim.basics.imports import import_opacus
 from fl_sim.protocol.privacy import Mechanism
+from fl_sim.utils.imports import import_opacus
 
 _MOST_TIGHT_EPSILON = 100  # beyond it, the numerical accountant's grid takes gigabytes
 _ORDERS = [*range(2, 33), 64, 128, 256, 512]

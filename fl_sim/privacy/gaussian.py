@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from fl_sim.basics.errors import InputError
-from fl_sim.privacy.streams import Stream
+from fl_sim.privacy.secure_random import Stream
 from fl_sim.protocol.plan import Job
 from fl_sim.settings.fields import Settings
+from fl_sim.utils.errors import InputError
 
 _GRID = 2.0**-20
 _SIZES_SHARE = 0.05

@@ -13,11 +13,11 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
-from fl_sim.basics.errors import InputError, listing
-from fl_sim.basics.files import make_private, read_versioned, sync, write_json, writing
-from fl_sim.privacy.conditions import LEAST_MASKED_SITES
-from fl_sim.privacy.streams import KEY_BYTES
+from fl_sim.io.files import make_private, read_versioned, sync, write_json, writing
+from fl_sim.privacy.secure_random import KEY_BYTES
+from fl_sim.privacy.validation import LEAST_MASKED_SITES
 from fl_sim.protocol.plan import Job, Offer
+from fl_sim.utils.errors import InputError, listing
 
 PINS_FORMAT = 1
 _DIGITS = 32

@@ -2,11 +2,11 @@
 
 import math
 
-from fl_sim.basics.errors import listing
-from fl_sim.privacy.conditions import TUNED_WITHOUT_NOISE
 from fl_sim.privacy.gaussian import head_noise
+from fl_sim.privacy.validation import TUNED_WITHOUT_NOISE
 from fl_sim.protocol.plan import Job, Plan
 from fl_sim.settings.fields import Settings
+from fl_sim.utils.errors import listing
 
 NO_GUARANTEE = "This run adds no noise, so it has no differential privacy."
 EXACT_SCORES = (

@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from fl_sim.basics.errors import listing
-from fl_sim.basics.tensor_files import Tensors
+from fl_sim.io.tensors import Tensors
 from fl_sim.protocol.plan import TensorSpec
+from fl_sim.utils.errors import listing
 
 
 class NotFiniteError(ValueError, FloatingPointError):

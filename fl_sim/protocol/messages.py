@@ -9,12 +9,12 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, Metadata, MetricRecord,
 from pydantic import Field, TypeAdapter
 
 from fl_sim import __version__
-from fl_sim.basics import limits
-from fl_sim.basics.errors import InputError
 from fl_sim.protocol.plan import Evaluation, Holding, Job, Offer, Turn
 from fl_sim.protocol.privacy import Limit, NoisedSizes
 from fl_sim.protocol.record import Record
 from fl_sim.protocol.wires import WireKind
+from fl_sim.utils import limits
+from fl_sim.utils.errors import InputError
 
 _MOST_REPORT_CHARACTERS = 2**26
 _NEXT = "json of the next task"

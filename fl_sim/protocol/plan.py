@@ -5,12 +5,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field
 
-from fl_sim.basics.seeds import derive_rng
 from fl_sim.protocol.privacy import Budget, Limit, Noise, NoisedSizes, NoisedTables, Unit
 from fl_sim.protocol.record import Record
 from fl_sim.settings.fields import LOCAL_DEFAULTS, Settings
 from fl_sim.settings.identity import identity
 from fl_sim.settings.values import is_weights_file
+from fl_sim.utils.seeds import derive_rng
 
 RUN_FORMAT = 2
 SERVER = ""

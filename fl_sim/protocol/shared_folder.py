@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from fl_sim.basics.names import file_name
+from fl_sim.utils.names import file_name
 
 DATA_PAGE, PLOTS = "data.html", "plots"
 PREDICTIONS = "predictions.safetensors"

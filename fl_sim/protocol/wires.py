@@ -12,8 +12,8 @@ import numpy as np
 from flwr.app import Array, ArrayRecord
 from pydantic import TypeAdapter
 
-from fl_sim.basics.cores import on_all_cores
-from fl_sim.basics.tensor_files import Tensors, load_transient, save_transient
+from fl_sim.io.tensors import Tensors, load_transient, save_transient
+from fl_sim.utils.cores import on_all_cores
 
 WireKind = Literal["file", "named", "flat"]
 

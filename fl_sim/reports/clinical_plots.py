@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from fl_sim.clinical import scores
-from fl_sim.clinical.evidence import Evidence
-from fl_sim.clinical.intervals import Estimate
+from fl_sim.metrics import scores
+from fl_sim.metrics.confidence_intervals import Estimate
+from fl_sim.metrics.predictions import Evidence
 from fl_sim.reports.drawing import BLUE, clipped, drawing, name_ticks, print_counts
 from fl_sim.reports.page import Picture
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from fl_sim.basics.files import write_text
-from fl_sim.clinical.evaluation import Assessment, assess
-from fl_sim.clinical.evidence import Findings
-from fl_sim.clinical.noised import is_noised
-from fl_sim.clinical.thresholds import operating_point
+from fl_sim.io.files import write_text
+from fl_sim.metrics.assessment import Assessment, assess
+from fl_sim.metrics.noised import is_noised
+from fl_sim.metrics.predictions import Findings
+from fl_sim.metrics.thresholds import operating_point
 from fl_sim.reports import clinical_plots
 from fl_sim.reports.page import Folds, Part, Plot
 from fl_sim.reports.score_tables import class_table, headline_table, threshold_table

@@ -10,14 +10,14 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from fl_sim.basics.errors import InputError
 from fl_sim.methods.registry import methods
 from fl_sim.models.layers import tensors_of
 from fl_sim.objectives.registry import objective_for
 from fl_sim.protocol.plan import SERVER, Job, Plan, Role
-from fl_sim.training.assembly import build_model, phases_of
-from fl_sim.training.feed import Feed
+from fl_sim.training.data_loader import Feed
+from fl_sim.training.model_building import build_model, phases_of
 from fl_sim.training.trainer import Trainer
+from fl_sim.utils.errors import InputError
 
 _IMAGES, _BATCH = 4, 2  # two batches, since Per-FedAvg takes them in pairs
 

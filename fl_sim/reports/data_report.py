@@ -5,15 +5,15 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from fl_sim.basics.errors import listing
-from fl_sim.basics.terminal import aligned, printable
 from fl_sim.data.checks.splits import find_missing_classes
 from fl_sim.data.selections import count
 from fl_sim.protocol.shared_folder import DATA_PAGE
 from fl_sim.reports import page
 from fl_sim.reports.table_formats import Table
-from fl_sim.runs.progress import describe_patients
-from fl_sim.runs.splitting import Split
+from fl_sim.runs.execute.progress import describe_patients
+from fl_sim.runs.plan.splitting import Split
+from fl_sim.utils.errors import listing
+from fl_sim.utils.terminal import aligned, printable
 
 _MOST_DUPLICATES_PRINTED = 20
 _MOST_CLASSES_SHOWN = 200

@@ -13,9 +13,9 @@ from matplotlib.axes import Axes
 from matplotlib.backend_bases import get_registered_canvas_class
 from matplotlib.figure import Figure
 
-from fl_sim.basics.forking import in_background
-from fl_sim.basics.terminal import printable
 from fl_sim.reports.page import Picture
+from fl_sim.utils.forking import in_background
+from fl_sim.utils.terminal import printable
 
 MOST_LABELS = 64
 BLUE = "#2f6db5"

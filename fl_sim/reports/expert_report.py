@@ -8,8 +8,7 @@ import torch
 from PIL import Image
 
 from fl_sim.aggregation.closed_form import PART
-from fl_sim.basics.tensor_files import Tensors
-from fl_sim.basics.terminal import percent
+from fl_sim.io.tensors import Tensors
 from fl_sim.models.prompts import Frame
 from fl_sim.protocol.plan import SERVER, Evaluation, Plan
 from fl_sim.reports import plots
@@ -17,6 +16,7 @@ from fl_sim.reports.costs import count_flops, parameter_count
 from fl_sim.reports.page import Gallery, Part, Plot, picture_address
 from fl_sim.reports.table_formats import Table, byte_size
 from fl_sim.runs.folder import RunFolder
+from fl_sim.utils.terminal import percent
 
 _PICTURE_SIDE = 168
 _MOST_EXPERTS_DRAWN = 16

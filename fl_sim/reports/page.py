@@ -13,7 +13,7 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from fl_sim.basics.files import replacing, write_text
+from fl_sim.io.files import replacing, write_text
 from fl_sim.protocol.shared_folder import PLOTS
 from fl_sim.reports.table_formats import Table
 

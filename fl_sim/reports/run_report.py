@@ -3,22 +3,22 @@
 import math
 from typing import Any
 
-from fl_sim.basics.errors import plural
-from fl_sim.basics.terminal import coverage, percent
-from fl_sim.clinical.evidence import Findings, Predictions
+from fl_sim.metrics.predictions import Findings, Predictions
 from fl_sim.protocol.plan import SERVER, PhasePlan, Plan
 from fl_sim.reports import plots
-from fl_sim.reports.cases import MISTAKES, PREDICTIONS_CSV, write_cases
 from fl_sim.reports.clinical_report import NUMBERS, ClinicalReport
 from fl_sim.reports.costs import parameter_count
 from fl_sim.reports.expert_report import expert_parts
 from fl_sim.reports.page import Part, Plot, write_page
+from fl_sim.reports.predictions import MISTAKES, PREDICTIONS_CSV, write_cases
 from fl_sim.reports.privacy_report import privacy_parts
 from fl_sim.reports.table_formats import Table, byte_size
-from fl_sim.runs.findings import read_findings
 from fl_sim.runs.folder import RunFolder
-from fl_sim.runs.summary import sound_summary
+from fl_sim.runs.results.evaluation import read_findings
+from fl_sim.runs.results.summary import sound_summary
 from fl_sim.settings.layers import shown
+from fl_sim.utils.errors import plural
+from fl_sim.utils.terminal import coverage, percent
 
 Records = list[dict[str, Any]]
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from fl_sim.basics.errors import listing
-from fl_sim.basics.terminal import percent
-from fl_sim.clinical.evaluation import Assessment
-from fl_sim.clinical.intervals import Estimate
-from fl_sim.clinical.thresholds import OperatingPoint
+from fl_sim.metrics.assessment import Assessment
+from fl_sim.metrics.confidence_intervals import Estimate
+from fl_sim.metrics.thresholds import OperatingPoint
 from fl_sim.reports.table_formats import Table
+from fl_sim.utils.errors import listing
+from fl_sim.utils.terminal import percent
 
 SCORE_NAMES = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy", "auc": "AUC"}
 _INTERVALS = (

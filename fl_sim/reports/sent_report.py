@@ -5,16 +5,16 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from fl_sim.basics.errors import listing, plural
-from fl_sim.client import provenance
-from fl_sim.client.history import SentEntry, sent_entries
-from fl_sim.client.site_state import SiteState
-from fl_sim.client.spending import describe_spending
-from fl_sim.privacy.ledger import Account
-from fl_sim.privacy.masks import CHECK
+from fl_sim.privacy.secure_aggregation import CHECK
 from fl_sim.reports.page import Part, Prose, write_page
 from fl_sim.reports.table_formats import Table
 from fl_sim.settings.layers import shown
+from fl_sim.site import provenance
+from fl_sim.site.history import SentEntry, sent_entries
+from fl_sim.site.ledger import Account
+from fl_sim.site.privacy_spent import describe_spending
+from fl_sim.site.state import SiteState
+from fl_sim.utils.errors import listing, plural
 
 SENT_PAGE = "sent.html"
 _EXACT, _NOISED, _PUBLIC = "exact", "noised", "tells nothing of the images"

@@ -4,16 +4,16 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from fl_sim.basics.errors import InputError, MachineError
-from fl_sim.basics.tensor_files import load_tensors
-from fl_sim.client.history import SNAPSHOT, choose_run
-from fl_sim.client.site_state import SiteState
-from fl_sim.clinical.evidence import Findings, Predictions
+from fl_sim.io.tensors import load_tensors
+from fl_sim.metrics.predictions import Findings, Predictions
 from fl_sim.protocol.plan import Job, Turn
-from fl_sim.reports.cases import write_cases
 from fl_sim.reports.page import Link, write_page
+from fl_sim.reports.predictions import write_cases
 from fl_sim.reports.sent_report import SENT_PAGE, write_sent_report
-from fl_sim.runs.findings import site_findings
+from fl_sim.runs.results.evaluation import site_findings
+from fl_sim.site.history import SNAPSHOT, choose_run
+from fl_sim.site.state import SiteState
+from fl_sim.utils.errors import InputError, MachineError
 
 log = logging.getLogger("fl_sim")
 

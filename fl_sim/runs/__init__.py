@@ -1,1 +1,1 @@
-"""Internal: planning a run, and the folder that records it."""
+"""Internal: one run, from its plan through its execution to its results."""

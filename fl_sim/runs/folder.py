@@ -10,14 +10,14 @@ from typing import Any
 
 import tomli_w
 
-from fl_sim.basics.errors import InputError, MachineError
-from fl_sim.basics.files import read_json, read_record, replacing, write_json, write_text, writing
-from fl_sim.basics.tensor_files import load_tensors, save_tensors
+from fl_sim.compat import migrated
+from fl_sim.io.files import read_json, read_record, replacing, write_json, write_text, writing
+from fl_sim.io.tensors import load_tensors, save_tensors
 from fl_sim.protocol.plan import RUN_FORMAT, Plan
 from fl_sim.protocol.shared_folder import SharedFolder
-from fl_sim.runs.releases import migrated
 from fl_sim.server.state import CHOSEN, Checkpoint, State
 from fl_sim.server.stopping import reports_its_last_round
+from fl_sim.utils.errors import InputError, MachineError
 
 _RESULT_KEYS = {"rounds", "clients", "accuracy_mean", "val_accuracy", "target_accuracy", "seconds"}
 _RECORD_KEYS = {"phase", "seconds", "train_loss", "bytes_up", "bytes_down", "left_out"}

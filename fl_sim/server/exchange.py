@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from flwr.app import ArrayRecord, Message
 
-from fl_sim.basics.tensor_files import Tensors, byte_count
+from fl_sim.io.tensors import Tensors, byte_count
 from fl_sim.protocol.messages import (
     Report,
     add_task,
@@ -21,7 +21,7 @@ from fl_sim.server.calls import SILENT, Answers, Call
 from fl_sim.server.transports import Transport
 
 if TYPE_CHECKING:
-    from fl_sim.server.own_work import OwnWork
+    from fl_sim.server.local_training import OwnWork
 
 
 @dataclass
@@ -130,7 +130,7 @@ class MessageExchange:
         ]
 
     def _work_on_own_images(self, call: Call) -> tuple[Report, Tensors]:
-        from fl_sim.server.own_work import OwnWork  # most runs' servers never load PyTorch
+        from fl_sim.server.local_training import OwnWork  # most runs' servers never load PyTorch
 
         self._own_work = self._own_work or OwnWork(call.state.plan, self._split_file)
         return self._own_work.answer(call)

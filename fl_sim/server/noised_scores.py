@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fl_sim.clinical import scores
-from fl_sim.clinical.intervals import Estimate
-from fl_sim.clinical.noised import NoisedSums, informative
+from fl_sim.metrics import scores
+from fl_sim.metrics.confidence_intervals import Estimate
+from fl_sim.metrics.noised import NoisedSums, informative
 from fl_sim.objectives.bounded_tallies import Layout, table_names
 from fl_sim.objectives.registry import objective_for
 from fl_sim.protocol.plan import Evaluation, Job, Scores

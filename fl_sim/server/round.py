@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from fl_sim.protocol.messages import Report
 from fl_sim.protocol.plan import SERVER
+from fl_sim.server.aggregation import combine
 from fl_sim.server.calls import SILENT, Answers, Call, Exchange
-from fl_sim.server.combining import combine
-from fl_sim.server.headlines import headline_scores
 from fl_sim.server.screening import Screening, screen
 from fl_sim.server.state import State
 from fl_sim.server.stopping import is_over, proven, require_quorum, with_pins
+from fl_sim.server.summary_metrics import headline_scores
 from fl_sim.server.totals import add_sums, validation_score
 
 

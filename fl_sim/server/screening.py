@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fl_sim.basics.cores import on_all_cores
-from fl_sim.basics.tensor_files import Tensors, byte_count
-from fl_sim.privacy.masks import CHECK
+from fl_sim.io.tensors import Tensors, byte_count
+from fl_sim.privacy.secure_aggregation import CHECK
 from fl_sim.protocol.checks import check_finite, check_shapes
 from fl_sim.protocol.messages import Report
 from fl_sim.server.calls import Answers
 from fl_sim.server.state import State, UpdateSize
+from fl_sim.utils.cores import on_all_cores
 
 # As multiples of a typical update.
 _WARNING_LEVEL, _REFUSAL_LEVEL, _REFUSAL_LEVEL_WITHOUT_PEERS = 10, 100, 1000

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field
 
-from fl_sim.basics.tensor_files import Tensors
+from fl_sim.io.tensors import Tensors
 from fl_sim.protocol.plan import Evaluation, Plan
 from fl_sim.protocol.record import Record
 

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 
 from flwr.serverapp import Grid
 
-from fl_sim.basics.errors import InputError, RunError, listing
-from fl_sim.basics.names import name_key
 from fl_sim.protocol.messages import greeting, read_introduction
 from fl_sim.protocol.wires import Wire
 from fl_sim.server.transports import Sites, collect
+from fl_sim.utils.errors import InputError, RunError, listing
+from fl_sim.utils.names import name_key
 
 log = logging.getLogger("fl_sim")
 

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable
 
-from fl_sim.basics.errors import RunError
 from fl_sim.protocol.messages import Report
 from fl_sim.protocol.plan import SERVER, Plan
-from fl_sim.server import patience
+from fl_sim.server import early_stopping
 from fl_sim.server.state import CHOSEN, Pin, State
+from fl_sim.utils.errors import RunError
 
 LAST_GOOD = "last good"
 
@@ -30,10 +30,10 @@ def _last_good(before: State, after: State) -> Pin | None:
     return None if after.checkpoint.evaluations else before.pin()
 
 
-STOPPING_RULES: list[Callable[[State], bool]] = [_rounds_are_done, patience.has_run_out]
+STOPPING_RULES: list[Callable[[State], bool]] = [_rounds_are_done, early_stopping.has_run_out]
 PINNING_RULES: dict[str, Callable[[State, State], Pin | None]] = {
     LAST_GOOD: _last_good,
-    CHOSEN: patience.best_round,
+    CHOSEN: early_stopping.best_round,
 }
 """From the states before and after a round, to the round to keep: either, or one kept already."""
 

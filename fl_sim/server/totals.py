@@ -3,17 +3,17 @@
 from dataclasses import replace
 from typing import Any
 
-from fl_sim.clinical import noised
-from fl_sim.clinical.evidence import Sums
-from fl_sim.clinical.noised import NoisedSums
+from fl_sim.metrics import noised
+from fl_sim.metrics.noised import NoisedSums
+from fl_sim.metrics.predictions import Sums
 from fl_sim.objectives.registry import objective_for
 from fl_sim.protocol.messages import Report
 from fl_sim.protocol.plan import SERVER, Plan
 from fl_sim.protocol.sums import Counts, pack_counts, unpack_counts
 from fl_sim.server import noised_scores
 from fl_sim.server.calls import Answers
-from fl_sim.server.headlines import mean_of_defined, validation_scores
 from fl_sim.server.state import State
+from fl_sim.server.summary_metrics import mean_of_defined, validation_scores
 
 Totals = dict[str, dict[str, str]]
 # The others would make a checkpoint grow with the clients, and a simulation has the logits.

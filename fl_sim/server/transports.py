@@ -14,12 +14,12 @@ from typing import Any
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fl_sim.basics.errors import EngineError, MachineError, RunError, listing
 from fl_sim.protocol.messages import Report, Task, greeting, read_reports, task_message
 from fl_sim.protocol.plan import Job, Offer, Plan
 from fl_sim.protocol.shared_folder import SharedFolder
 from fl_sim.protocol.wires import FileWire, FlatWire, Wire
-from fl_sim.server.surveys import survey_sites
+from fl_sim.server.site_queries import survey_sites
+from fl_sim.utils.errors import EngineError, MachineError, RunError, listing
 
 log = logging.getLogger("fl_sim")
 

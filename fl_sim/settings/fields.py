@@ -11,8 +11,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from fl_sim.basics import limits
-from fl_sim.basics.errors import InputError
 from fl_sim.settings.spelling import dashed, describe_invalid
 from fl_sim.settings.tags import (
     DATA,
@@ -48,6 +46,8 @@ from fl_sim.settings.values import (
     is_named_data,
     is_weights_path,
 )
+from fl_sim.utils import limits
+from fl_sim.utils.errors import InputError
 
 RawSettings = dict[str, Any]
 """Settings as given, with underscores in their keys, before defaults and validation."""

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fl_sim.basics.errors import InputError, suggestion
-from fl_sim.basics.text_files import read_text
+from fl_sim.io.text import read_text
 from fl_sim.settings.fields import RawSettings
 from fl_sim.settings.layers import merge, normalize
 from fl_sim.settings.spelling import underscored
+from fl_sim.utils.errors import InputError, suggestion
 
 _PACKAGE = Path(__file__).parents[1]
 _MOST_NESTED_PRESETS = 8

@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from fl_sim.basics.seeds import digest
 from fl_sim.settings.fields import ARGUMENT_KEYS, Settings, keys_where
 from fl_sim.settings.spelling import dashed
 from fl_sim.settings.values import is_named_data
+from fl_sim.utils.seeds import digest
 
 # Release 0.1.0 hashed these, so this never changes. A later key counts only when it is not at its
 # default, or a released command would lose its folder.

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from fl_sim.basics.errors import listing
 from fl_sim.settings.fields import Settings, about
 from fl_sim.settings.spelling import dashed
 from fl_sim.settings.tags import DATA, SPLIT
 from fl_sim.settings.values import is_named_data
+from fl_sim.utils.errors import listing
 
 
 class _Rule(NamedTuple):

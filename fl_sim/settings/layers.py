@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fl_sim.basics.errors import InputError, suggestion
 from fl_sim.settings.fields import ARGUMENT_KEYS, PARTITIONS, RawSettings, Settings, about
 from fl_sim.settings.spelling import dashed, underscored
 from fl_sim.settings.values import is_weights_file
+from fl_sim.utils.errors import InputError, suggestion
 
 
 def normalize(given: Mapping[str, Any], base: Path) -> RawSettings:

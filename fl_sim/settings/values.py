@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from fl_sim.basics import limits
-from fl_sim.basics.errors import suggestion
-from fl_sim.basics.names import name_key
+from fl_sim.utils import limits
+from fl_sim.utils.errors import suggestion
+from fl_sim.utils.names import name_key
 
 ROLES = ("path", "label", "client", "domain", "group", "split")
 """What a column can say of an image."""

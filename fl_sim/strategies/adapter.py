@@ -11,21 +11,21 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from fl_sim.basics.errors import InputError, RunError
-from fl_sim.basics.locks import exclusive
+from fl_sim.io.locks import exclusive
 from fl_sim.protocol.plan import SERVER, Evaluation
 from fl_sim.protocol.wires import Wire
-from fl_sim.runs.doubts import warnings_about
 from fl_sim.runs.folder import RunFolder
-from fl_sim.runs.summary import unfinished, write_results
+from fl_sim.runs.results.summary import unfinished, write_results
+from fl_sim.runs.results.warnings import warnings_about
 from fl_sim.server import round as rounds
 from fl_sim.server.calls import Answers, Call
 from fl_sim.server.exchange import MessageExchange, Outgoing
-from fl_sim.server.headlines import headline_scores
 from fl_sim.server.state import State
+from fl_sim.server.summary_metrics import headline_scores
 from fl_sim.server.transports import WrappedWorkers
 from fl_sim.settings.fields import validate
 from fl_sim.settings.files import with_presets
+from fl_sim.utils.errors import InputError, RunError
 
 
 class Federated(Strategy):
@@ -38,10 +38,10 @@ class Federated(Strategy):
 
         With `grid`, SuperNodes that hold their own images are the clients.
         """
-        from fl_sim.runs.on_grid import plan_on_grid  # PyTorch loads only when it is needed
-        from fl_sim.runs.planning import plan_simulation
-        from fl_sim.runs.resolving import resolve
-        from fl_sim.runs.resuming import open_run
+        from fl_sim.runs.execute.resuming import open_run
+        from fl_sim.runs.plan.defaults import resolve
+        from fl_sim.runs.plan.on_grid import plan_on_grid  # PyTorch loads only when it is needed
+        from fl_sim.runs.plan.planning import plan_simulation
 
         given = with_presets(settings, Path.cwd())
         if (checked := validate(given)).epsilon or checked.secure_aggregation:

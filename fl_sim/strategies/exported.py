@@ -2,8 +2,8 @@
 
 from typing import Any, ClassVar
 
-from fl_sim.basics.errors import InputError
 from fl_sim.strategies.adapter import Federated
+from fl_sim.utils.errors import InputError
 
 
 class _Exported(Federated):

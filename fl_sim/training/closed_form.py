@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from fl_sim.aggregation.closed_form import PART, HeadRule, as_classifiers
 from fl_sim.aggregation.findings_head import head_rule
 from fl_sim.aggregation.private_ridge import PrivateRidge, clipped_sums
-from fl_sim.basics.errors import InputError
-from fl_sim.basics.tensor_files import Tensors
+from fl_sim.io.tensors import Tensors
 from fl_sim.models.layers import body_names, classifiers, names_of, overwrite, tensors_of
 from fl_sim.protocol.plan import SERVER, Job, Solving
-from fl_sim.training.feed import Reuse, weights_key
+from fl_sim.training.data_loader import Reuse, weights_key
 from fl_sim.training.phases import ByClient, WiredPhase
 from fl_sim.training.trainer import Trainer
+from fl_sim.utils.errors import InputError
 
 HEAD = f"{PART}.head"
 _PHASE_NAMES = {"statistics": "closed-form", "losses": "closed-form choice"}

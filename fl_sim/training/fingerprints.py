@@ -4,10 +4,8 @@ import hashlib
 from functools import cache
 from pathlib import Path
 
-from fl_sim.basics.errors import InputError
-from fl_sim.basics.seeds import digest
-from fl_sim.data.listing import file_stamp
 from fl_sim.data.selections import ClientData
+from fl_sim.data.sources.listing import file_stamp
 from fl_sim.models import own_network
 from fl_sim.models.locations import weights_file
 from fl_sim.models.naming import is_own
@@ -15,6 +13,8 @@ from fl_sim.protocol.plan import Job, TensorSpec
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.values import is_weights_file
 from fl_sim.training.method import Method
+from fl_sim.utils.errors import InputError
+from fl_sim.utils.seeds import digest
 
 
 def fingerprint(data: ClientData) -> str:

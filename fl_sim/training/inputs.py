@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from fl_sim.basics.errors import InputError, listing
-from fl_sim.basics.names import name_key
 from fl_sim.data.cache import ImageCache
-from fl_sim.data.image_files import Decoding, own_side
 from fl_sim.data.selections import are_numbers_for
-from fl_sim.data.sources import open_images
+from fl_sim.data.sources.image_files import Decoding, own_side
+from fl_sim.data.sources.registry import open_images
 from fl_sim.models.naming import fixed_side, most_side
 from fl_sim.settings.fields import Settings
+from fl_sim.utils.errors import InputError, listing
+from fl_sim.utils.names import name_key
 
 
 def open_for_model(settings: Settings) -> tuple[ImageCache, int]:

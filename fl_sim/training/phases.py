@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from torch import nn
 
 from fl_sim.protocol.plan import Solving
-from fl_sim.training.feed import Feed, Reuse
+from fl_sim.training.data_loader import Feed, Reuse
 from fl_sim.training.trainer import Trainer
 
 Work = Callable[[nn.Module, Trainer], None]

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fl_sim.basics.tensor_files import save_transient
 from fl_sim.data.selections import ClientData
+from fl_sim.io.tensors import save_transient
 from fl_sim.protocol.shared_folder import PREDICTION_PREFIXES, PREDICTIONS
 from fl_sim.training.workbench import Workbench
 

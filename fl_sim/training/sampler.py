@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fl_sim.training.noising import Noising
+from fl_sim.training.dp_sgd import Noising
 
 
 def sample_batches(

@@ -11,12 +11,12 @@ from timm.models import ResNet, VisionTransformer
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from fl_sim.data.batches import to_device
+from fl_sim.data.preprocessing import to_device
 from fl_sim.models.layers import classifier, classifiers, has_random_layers
 from fl_sim.models.speedups.replay import Replayer, can_replay
-from fl_sim.training.feed import Feed, Reuse, reuse_body
-from fl_sim.training.noising import Noising
-from fl_sim.training.private_gradients import private_backward
+from fl_sim.training.data_loader import Feed, Reuse, reuse_body
+from fl_sim.training.dp_sgd import Noising
+from fl_sim.training.gradient_clipping import private_backward
 from fl_sim.training.sampler import sample_batches, sample_units
 from fl_sim.training.schedules import Cosine
 from fl_sim.training.step import fixed_statistics, take_step, training_only

@@ -12,10 +12,9 @@ import torch
 from torch import nn
 
 from fl_sim.aggregation.closed_form import as_classifiers
-from fl_sim.basics.seeds import derive_rng, derive_seed
-from fl_sim.basics.tensor_files import Tensors
-from fl_sim.data.batches import Preprocessor
+from fl_sim.data.preprocessing import Preprocessor
 from fl_sim.data.selections import ClientData
+from fl_sim.io.tensors import Tensors
 from fl_sim.models.devices import is_unrepeatable, repeatable_kernels, seed_device
 from fl_sim.models.factory import preprocessing
 from fl_sim.models.layers import tensors_of
@@ -25,12 +24,16 @@ from fl_sim.models.speedups.lean_layers import use_lean_layers
 from fl_sim.models.speedups.onednn import use_onednn
 from fl_sim.models.speedups.replay import Replayer
 from fl_sim.privacy.gaussian import head_noise
-from fl_sim.privacy.streams import Stream
+from fl_sim.privacy.secure_random import Stream
 from fl_sim.protocol.plan import POOL, SERVER, Evaluation, Job, Role, Turn
 from fl_sim.protocol.privacy import Mechanism
 from fl_sim.protocol.sums import pack_counts
 from fl_sim.training import closed_form
-from fl_sim.training.assembly import (
+from fl_sim.training.data_loader import Feed, Reuse
+from fl_sim.training.dp_sgd import Noising, require_hookable
+from fl_sim.training.feature_cache import fixed_features
+from fl_sim.training.method import SPEEDUPS, Method
+from fl_sim.training.model_building import (
     build_model,
     in_scope,
     initialize,
@@ -39,14 +42,11 @@ from fl_sim.training.assembly import (
     phases_of,
     speedups_of,
 )
-from fl_sim.training.features import fixed_features
-from fl_sim.training.feed import Feed, Reuse
-from fl_sim.training.method import SPEEDUPS, Method
-from fl_sim.training.noising import Noising, require_hookable
 from fl_sim.training.phases import WiredPhase
 from fl_sim.training.schedules import Cosine
 from fl_sim.training.step import untrained_norms
 from fl_sim.training.trainer import Trainer
+from fl_sim.utils.seeds import derive_rng, derive_seed
 
 log = logging.getLogger("fl_sim")
 

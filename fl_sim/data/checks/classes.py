@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from fl_sim.basics.diagnostics import Diagnostic
-from fl_sim.basics.errors import listing
-from fl_sim.basics.names import name_key
 from fl_sim.data.cache import ImageCache
 from fl_sim.data.selections import ClientData, Selection
+from fl_sim.utils.diagnostics import Diagnostic
+from fl_sim.utils.errors import listing
+from fl_sim.utils.names import name_key
 
 ONE_CLASS = "one-class"
 """The code of a diagnostic whose clients have training images of only one class."""

@@ -4,13 +4,13 @@ import itertools
 import re
 from collections.abc import Mapping
 
-from fl_sim.basics.names import path_parts, whole
-from fl_sim.basics.tables import Sheet
 from fl_sim.data.checks.names import is_patient, is_patients_id
-from fl_sim.data.labels import is_mark
 from fl_sim.data.partitions.samples import split_code
-from fl_sim.data.roles import flag_for
-from fl_sim.data.walking import without_image_suffix
+from fl_sim.data.sources.columns import flag_for
+from fl_sim.data.sources.file_search import without_image_suffix
+from fl_sim.data.sources.labels import is_mark
+from fl_sim.io.tables import Sheet
+from fl_sim.utils.names import path_parts, whole
 
 _NAMES = {
     "path": r"(image|img|file|isic)(path|name|id|index|filename)?|path|id(code)?|name",

@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from fl_sim.basics.diagnostics import Diagnostic
-from fl_sim.basics.errors import listing
 from fl_sim.data.selections import ClientData
+from fl_sim.utils.diagnostics import Diagnostic
+from fl_sim.utils.errors import listing
 
 _SEE = "`fl-sim data` lists them."
 

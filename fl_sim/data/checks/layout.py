@@ -11,10 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from fl_sim.basics.diagnostics import Diagnostic
-from fl_sim.basics.errors import InputError, listing
-from fl_sim.basics.names import name_key
-from fl_sim.basics.tables import TABLE_SUFFIXES
 from fl_sim.data.checks.names import (
     MASK_AFFIX,
     MASK_FOLDER,
@@ -23,11 +19,15 @@ from fl_sim.data.checks.names import (
     means_images,
     split_meant,
 )
-from fl_sim.data.listing import ImageFile
 from fl_sim.data.partitions.samples import TRAIN, UNDECIDED, split_code
-from fl_sim.data.roles import as_columns, flag_for
-from fl_sim.data.walking import Skipped, without_image_suffix
+from fl_sim.data.sources.columns import as_columns, flag_for
+from fl_sim.data.sources.file_search import Skipped, without_image_suffix
+from fl_sim.data.sources.listing import ImageFile
+from fl_sim.io.tables import TABLE_SUFFIXES
 from fl_sim.settings.fields import Settings
+from fl_sim.utils.diagnostics import Diagnostic
+from fl_sim.utils.errors import InputError, listing
+from fl_sim.utils.names import name_key
 
 CLASSES_LIKE_PATIENTS = "classes-like-patients"
 """The code of a diagnostic for which a real site refuses its data."""

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fl_sim.basics.diagnostics import Diagnostic
-from fl_sim.basics.errors import InputError
-from fl_sim.basics.names import name_key, path_parts
 from fl_sim.data.checks.names import is_patient
 from fl_sim.data.partitions.samples import SPLIT_NAMES, UNDECIDED, Samples
-from fl_sim.data.roles import NO_ID, as_columns, fields_of, flag_for, name_parts
+from fl_sim.data.sources.columns import NO_ID, as_columns, fields_of, flag_for, name_parts
 from fl_sim.settings.fields import Settings
+from fl_sim.utils.diagnostics import Diagnostic
+from fl_sim.utils.errors import InputError
+from fl_sim.utils.names import name_key, path_parts
 
 _FEWEST_IDS = 5
 _LEAST_IMAGES_PER_ID = 1.2

@@ -6,12 +6,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from fl_sim.basics.diagnostics import Diagnostic
 from fl_sim.data.checks.layout import CLASSES_LIKE_PATIENTS
-from fl_sim.data.greys import Decoded
-from fl_sim.data.listing import Listing
-from fl_sim.data.roles import PATIENT_ID, as_columns, flag_for
+from fl_sim.data.decoding.grey_levels import Decoded
+from fl_sim.data.sources.columns import PATIENT_ID, as_columns, flag_for
+from fl_sim.data.sources.listing import Listing
 from fl_sim.settings.fields import Settings
+from fl_sim.utils.diagnostics import Diagnostic
 
 FEWEST_GREY_LEVELS = 32
 _MOST_MASK_COLOURS = 6

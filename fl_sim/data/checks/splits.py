@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fl_sim.basics.diagnostics import Diagnostic
-from fl_sim.basics.errors import listing
 from fl_sim.data.checks.pixels import FEWEST_GREY_LEVELS, typical_span
 from fl_sim.data.selections import ClientData
 from fl_sim.protocol.plan import SERVER
+from fl_sim.utils.diagnostics import Diagnostic
+from fl_sim.utils.errors import listing
 
 
 def find_missing_classes(

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fl_sim.basics.seeds import derive_rng, derive_seed
 from fl_sim.data.partitions.samples import TEST, TRAIN, UNDECIDED, VAL, ClientSplit, Samples
 from fl_sim.settings.fields import Settings
+from fl_sim.utils.seeds import derive_rng, derive_seed
 
 
 def stratified(labels: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fl_sim.basics.names import unify
-from fl_sim.basics.tables import Table, read_table
 from fl_sim.data.partitions.samples import UNDECIDED, Samples, split_code
+from fl_sim.io.tables import Table, read_table
+from fl_sim.utils.names import unify
 
 
 def apply_partition_file(samples: Samples, path: Path) -> Samples:

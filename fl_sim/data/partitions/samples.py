@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fl_sim.basics.names import name_key
+from fl_sim.utils.names import name_key
 
 TRAIN, VAL, TEST, UNDECIDED = 0, 1, 2, -1
 SPLIT_NAMES = ("train", "val", "test")

@@ -1,1 +1,0 @@
-"""Internal: errors, seeds, limits and file formats that every layer uses."""

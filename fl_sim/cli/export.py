@@ -1,0 +1,108 @@
+"""The commands that make and use standalone models."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fl_sim.cli.parsing import path_argument, path_option, with_settings
+from fl_sim.io.files import require_unused
+from fl_sim.io.text import csv_text
+from fl_sim.settings.fields import RawSettings, keys_where, validate
+from fl_sim.settings.values import as_number
+from fl_sim.utils.errors import InputError
+from fl_sim.utils.imports import heavy_imports
+from fl_sim.utils.terminal import printable
+
+log = logging.getLogger("fl_sim")
+
+
+def _percent(text: str) -> float:
+    """Nobody wants a sensitivity of 1% or less, so such a number is a share."""
+    number = as_number(text.strip().removesuffix("%").replace(",", ".")) or 0
+    if not 0 < number <= 100:
+        raise InputError(f"--sensitivity {text} should be a percentage, such as 90.")
+    return round(100 * number, 9) if number <= 1 and "%" not in text else number
+
+
+def export(
+    source: Annotated[Path, path_argument("RUN", "a run folder, or a site's kit or state")],
+    out: Annotated[Path, path_option("a new folder for the model")],
+    client: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="without it: the shared model, or A2XP's mixer"),
+    ] = None,
+    run: Annotated[
+        str | None, typer.Option(metavar="ID", help="one of a site's runs; by default its latest")
+    ] = None,
+    sensitivity: Annotated[
+        float | None,
+        typer.Option(
+            metavar="PERCENT",
+            parser=_percent,
+            help="of two classes: store the threshold that reaches it on validation images",
+        ),
+    ] = None,
+    positive: Annotated[
+        str | None, typer.Option(metavar="CLASS", help="the class that --sensitivity is for")
+    ] = None,
+    onnx: Annotated[bool, typer.Option("--onnx", help="also write model.onnx")] = False,
+) -> None:
+    """Write one client's standalone model, with its model card."""
+    require_unused(out)
+    if positive is not None and sensitivity is None:
+        raise InputError("--positive sets a threshold only with --sensitivity, such as 90.")
+    from fl_sim.export import exporting, onnx_file, results
+
+    if onnx:
+        onnx_file.require_onnx()
+    wanted = results.Wanted(sensitivity, positive) if sensitivity else None
+    (model := exporting.export_model(source, client, run, wanted)).save(out, onnx)
+    log.info("exported round %d of the run %s", model.round, model.run)
+    if model.positive:
+        log.info("it calls '%s' from a probability of %.4g up", model.positive, model.threshold)
+    print(f"model: {out}")
+
+
+@with_settings(["device", "skip_unreadable"])
+def predict(
+    given: RawSettings,
+    folder: Annotated[Path, path_argument("DIR", "an exported model")],
+    images: Annotated[
+        list[str], typer.Argument(metavar="IMAGE ...", help="an image file, or a folder of them")
+    ],
+    expert_weights: Annotated[
+        bool, typer.Option("--expert-weights", help="of an A2XP mixer: a column for each expert")
+    ] = False,
+    probabilities: Annotated[
+        bool, typer.Option("--probabilities", help="a column for each class")
+    ] = False,
+) -> None:
+    """Classify images with an exported model, and print CSV."""
+    settings = validate(given)
+    with heavy_imports():
+        from fl_sim.export import predicting, standalone
+
+    model = standalone.load(folder)
+    rows = predicting.predict(
+        model, images, settings.device, expert_weights, probabilities, settings.skip_unreadable
+    )
+    sys.stdout.write(printable(csv_text(rows)))
+
+
+@with_settings(keys_where(lambda tags: tags.onboard or tags.site), required=("data", "out"))
+def onboard(
+    given: RawSettings, source: Annotated[Path, path_argument("RUN", "a run folder")]
+) -> None:
+    """Personalize a finished run for a new site."""
+    from fl_sim.export import onboarding
+    from fl_sim.runs.folder import RunFolder
+
+    summary = onboarding.onboard(RunFolder(source), given)
+    print(
+        f"accuracy on the site's {summary['n_test']} test images: "
+        f"{summary['accuracy_before']:.1f}% "
+        f"before, {summary['accuracy_after']:.1f}% after\nmodel: {given['out']}"
+    )

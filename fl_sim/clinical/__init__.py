@@ -1,1 +1,0 @@
-"""Internal: scores with intervals, curves and thresholds, from images' results or from sums."""

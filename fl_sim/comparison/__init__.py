@@ -1,1 +1,0 @@
-"""Internal: `fl-sim compare`, a sweep that chooses its own cells and answers in sentences."""

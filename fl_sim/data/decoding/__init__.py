@@ -1,0 +1,1 @@
+"""Internal: reading one image file as 8-bit pixels."""

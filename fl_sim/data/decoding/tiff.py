@@ -1,0 +1,90 @@
+"""TIFF files of more than 8 bits, whose tags say which value is black and which is white."""
+
+from typing import IO
+
+import numpy as np
+import tifffile
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from fl_sim.data.decoding.grey_levels import (
+    Decoded,
+    Greys,
+    MissingDecoderError,
+    UnreadableImageError,
+    check_extent,
+    from_deep,
+    from_floats,
+    through_window,
+)
+
+_GREY = (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.MINISWHITE)
+
+
+def decode_deep_tiff(file: IO[bytes], greys: Greys) -> Decoded | None:
+    """Decode a deep grey or RGB TIFF. Any other kind is left to Pillow, at its start."""
+    with tifffile.TiffFile(file, name="image") as tiff:
+        page = tiff.pages.first
+        bits = int(np.max(page.bitspersample))
+        is_known = page.photometric in (*_GREY, tifffile.PHOTOMETRIC.RGB)
+        decoded = (
+            _decode(file, page, bits, len(tiff.pages), greys) if bits > 8 and is_known else None
+        )
+    file.seek(0)
+    return decoded
+
+
+def _decode(
+    file: IO[bytes], page: tifffile.TiffPage, bits: int, frames: int, greys: Greys
+) -> Decoded | None:
+    check_extent(page.imagewidth, page.imagelength, frames)
+    depth = min(bits, greys.bit_depth, _declared_depth(page))
+    is_grey = page.photometric in _GREY
+    is_plain = page.planarconfig == tifffile.PLANARCONFIG.CONTIG and bits == depth == 16
+    if not is_grey and is_plain and not greys.window:
+        return None  # Pillow takes the high byte, under any compression
+    values, is_upright = _values(file, page, is_grey)
+    if greys.window:
+        decoded = Decoded(through_window(values, *greys.window), windowed=True)
+    elif values.dtype.kind == "f":
+        decoded = from_floats(values)
+    else:
+        decoded = from_deep(values, depth)
+    image = decoded.image
+    if page.photometric == tifffile.PHOTOMETRIC.MINISWHITE:
+        image = ImageOps.invert(image)
+    if not is_upright:
+        image.getexif()[ExifTags.Base.Orientation] = int(page.tags.valueof("Orientation", 1))
+        image = ImageOps.exif_transpose(image)
+    # The advice to lower `bit-depth` is for files that do not say how many bits they use.
+    peak = decoded.deep_peak if depth == greys.bit_depth else None
+    return Decoded(image, peak, decoded.windowed)
+
+
+def _declared_depth(page: tifffile.TiffPage) -> int:
+    """Some programs give each image's own brightest value here, which is no depth."""
+    most = int(np.max(page.tags.valueof("MaxSampleValue", 0)))
+    return most.bit_length() if most in (1023, 4095, 16383) else 16
+
+
+def _values(file: IO[bytes], page: tifffile.TiffPage, is_grey: bool) -> tuple[np.ndarray, bool]:
+    """Return the stored values, and whether they have been turned upright."""
+    try:
+        values = page.asarray()
+    except (ValueError, NotImplementedError, ImportError) as error:
+        if "imagecodecs" not in str(error):
+            raise
+        file.seek(0)
+        try:  # Pillow has the usual compressions, for grey images
+            opened = Image.open(file, formats=["TIFF"]) if is_grey else None
+        except UnidentifiedImageError:
+            opened = None
+        if opened is None:
+            raise MissingDecoderError("this kind of TIFF needs: pip install imagecodecs") from error
+        return np.asarray(ImageOps.exif_transpose(opened)), True
+    if page.axes.startswith("S"):
+        values = np.moveaxis(values, 0, -1)
+    if values.ndim == 3:  # without any alpha channel
+        values = values[..., 0] if is_grey else values[..., :3]
+    if values.dtype.kind not in "uif":
+        raise UnreadableImageError(f"its values are {values.dtype}, and not real numbers")
+    return values, False

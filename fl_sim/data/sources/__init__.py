@@ -1,0 +1,1 @@
+"""Internal: listing the images of folders, manifests, arrays and named sets."""

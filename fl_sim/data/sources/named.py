@@ -1,0 +1,105 @@
+"""Data sets known by name, each read through the package that publishes it."""
+
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from http.client import HTTPException
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from fl_sim.data.partitions.samples import TEST, TRAIN, UNDECIDED
+from fl_sim.data.sources.listing import Listing, Source
+from fl_sim.data.sources.npz import npz_source
+from fl_sim.io.files import PARTIAL_SUFFIX
+from fl_sim.utils.errors import InputError, suggestion
+
+Parts = dict[int, tuple[np.ndarray, np.ndarray]]
+"""Images and labels, by split."""
+
+
+def named_source(name: str, root: Path, multi_label: bool) -> Source:
+    if "mnist" in name:
+        return _medmnist(name, root, multi_label)
+    _require_task(name, False, multi_label)
+    return _source(name, _digits if name == "digits" else lambda: _cifar(name, root))
+
+
+def _source(stamp: str, load: Callable[[], tuple[list[str], Parts]]) -> Source:
+    def read() -> tuple[Listing, Iterator[np.ndarray]]:
+        classes, parts = load()
+        labels = [np.ravel(labels) for _, labels in parts.values()]
+        splits = np.repeat(list(parts), [len(part) for part in labels])
+        chunks = (images.reshape(*images.shape[:3], -1) for images, _ in parts.values())
+        return Listing(classes, np.concatenate(labels), splits), chunks
+
+    return Source(stamp, read, official_splits=True)
+
+
+@contextmanager
+def _fetching(name: str, root: Path) -> Iterator[None]:
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        yield
+    except (OSError, RuntimeError, EOFError, HTTPException) as error:
+        cause = str(error.__context__ or error).strip().partition("\n")[0]
+        raise InputError(
+            f"{name} is not whole in {root}, and cannot be downloaded ({cause}).\n"
+            "Try again, put its official file there, or point `data-root` to it."
+        ) from error
+
+
+def _digits() -> tuple[list[str], Parts]:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    images = (digits.images * (255 / 16)).round().astype(np.uint8)
+    return [str(digit) for digit in digits.target_names], {UNDECIDED: (images, digits.target)}
+
+
+def _cifar(name: str, root: Path) -> tuple[list[str], Parts]:
+    from torchvision.datasets import CIFAR10, CIFAR100
+
+    loader = CIFAR100 if name == "cifar100" else CIFAR10
+    with _fetching(name, root):
+        sets = {side: loader(root, train=side == TRAIN, download=True) for side in (TRAIN, TEST)}
+    return sets[TRAIN].classes, {
+        side: (one.data, np.array(one.targets)) for side, one in sets.items()
+    }
+
+
+def _medmnist(name: str, root: Path, multi_label: bool) -> Source:
+    """As `bloodmnist`, or `bloodmnist_224` for a larger size. Its package names the files."""
+    from medmnist import INFO
+
+    family, _, size = name.partition("_")
+    if family not in INFO:
+        raise InputError(f"unknown MedMNIST set '{family}'. {suggestion(family, INFO)}")
+    info, sized = INFO[family], f"_{size}" if size not in ("", "28") else ""
+    if family.endswith("3d"):
+        raise InputError(f"{name} holds 3D volumes. Only the 2D MedMNIST sets are supported.")
+    if f"url{sized}" not in info:
+        sizes = [key.removeprefix("url_") for key in info if key.startswith("url_")]
+        raise InputError(f"{family} has no size {size}. {suggestion('', ['28', *sizes])}")
+    _require_task(name, "multi-label" in info["task"], multi_label)
+    file = root / f"{family}{sized}.npz"
+    if not zipfile.is_zipfile(file):  # absent, or the first part of a download
+        with _fetching(name, root), FileLock(file.with_suffix(".lock")):
+            _download(info[f"url{sized}"], file, info[f"MD5{sized}"])
+    return npz_source(file, multi_label, list(info["label"].values()))
+
+
+def _download(url: str, file: Path, md5: str) -> None:
+    """The file takes its name only when it is whole."""
+    from torchvision.datasets.utils import download_url
+
+    if not zipfile.is_zipfile(file):  # unless another run fetched it meanwhile
+        download_url(url, file.parent, partial := file.name + PARTIAL_SUFFIX, md5)
+        file.with_name(partial).replace(file)
+
+
+def _require_task(name: str, is_multi_label: bool, wanted: bool) -> None:
+    if is_multi_label != wanted:
+        task = "multi-label" if is_multi_label else "single-label"
+        raise InputError(f"{name} is {task}. Give `--task {task}`.")

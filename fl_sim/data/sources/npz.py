@@ -1,0 +1,201 @@
+"""Images in an `.npz` file, in MedMNIST's layout or as `images` and `labels`, read in chunks."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fl_sim.data.partitions.samples import SPLIT_NAMES, UNDECIDED
+from fl_sim.data.sources.listing import Listing, Source, file_stamp
+from fl_sim.utils import limits
+from fl_sim.utils.errors import InputError, listing
+from fl_sim.utils.names import name_key, natural_order, unify
+
+_CHUNK_BYTES = 2**24
+
+
+@dataclass(frozen=True)
+class _Header:
+    shape: tuple[int, ...]
+    fortran: bool
+    dtype: np.dtype
+    offset: int
+
+
+def npz_source(path: Path, multi_label: bool, classes: list[str] | None = None) -> Source:
+    return Source(file_stamp(path), lambda: _read(path, multi_label, classes), official_splits=True)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except InputError:
+        raise
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} is not a readable .npz file: {error}.") from error
+
+
+def _check_npz(path: Path) -> dict[str, _Header]:
+    """Refuse, from the headers alone, what cannot be labelled 2D images."""
+    with _opened(path) as archive:
+        entries = [entry for entry in archive.infolist() if entry.filename.endswith(".npy")]
+        headers = {entry.filename[:-4]: _header(archive, entry) for entry in entries}
+    declared = sum(math.prod(header.shape) * header.dtype.itemsize for header in headers.values())
+    if (size := max(declared, sum(entry.file_size for entry in entries))) > limits.NPZ_BYTES:
+        raise InputError(
+            f"{path} decompresses to {size / 2**30:,.1f} GiB, "
+            f"over the limit of {limits.NPZ_BYTES >> 30} GiB."
+        )
+    for name, header in headers.items():
+        if header.dtype.hasobject:
+            raise InputError(
+                f"{path}: '{name}' is a pickled array, which could run code and is never loaded. "
+                "Save it with a numeric or a string dtype."
+            )
+    if not (prefixes := _prefixes(headers)):
+        raise InputError(
+            f"{path} needs the arrays images and labels, or train_images, train_labels and so on. "
+            f"It has: {listing(headers) or 'none'}."
+        )
+    used = [f"{prefix}images" for prefix in prefixes]
+    if unused := [name for name in headers if name.endswith("images") and name not in used]:
+        raise InputError(
+            f"{path}: {unused[0]} would be left out. Name it train_, val_ or test_images."
+        )
+    for prefix in prefixes:
+        _check_pair(path, prefix, headers)
+    for kind in ("images", "labels"):
+        sizes = {headers[f"{prefix}{kind}"].shape[1:] for prefix in prefixes}
+        if len(sizes if kind == "images" else set(map(math.prod, sizes))) > 1:
+            raise InputError(f"{path}: the splits' {kind} differ in shape.")
+    return headers
+
+
+def _header(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> _Header:
+    with archive.open(entry) as file:
+        if np.lib.format.read_magic(file) == (1, 0):
+            return _Header(*np.lib.format.read_array_header_1_0(file), file.tell())
+        return _Header(*np.lib.format.read_array_header_2_0(file), file.tell())
+
+
+def _prefixes(headers: dict[str, _Header]) -> dict[str, int]:
+    official = {
+        f"{name}_": code for code, name in enumerate(SPLIT_NAMES) if f"{name}_images" in headers
+    }
+    return official or ({"": UNDECIDED} if "images" in headers else {})
+
+
+def _check_pair(path: Path, prefix: str, headers: dict[str, _Header]) -> None:
+    images, labels = headers[f"{prefix}images"], headers.get(f"{prefix}labels")
+    shape = images.shape
+    if labels is None:
+        problem = f"{prefix}labels is missing."
+    elif len(shape) == 4 and shape[1] in (1, 3) and shape[3] not in (1, 3):
+        problem = f"{prefix}images has its channels first {shape}. Move them last."
+    elif not (len(shape) == 3 or (len(shape) == 4 and shape[3] in (1, 3))) or 0 in shape[1:]:
+        kind = "3D volumes" if len(shape) > 3 else "no images"
+        problem = f"{prefix}images {shape} holds {kind}. Only 2D grey or RGB images are supported."
+    elif shape[1] * shape[2] > limits.IMAGE_PIXELS:
+        problem = f"its images {shape[1:3]} are over the limit of {limits.IMAGE_PIXELS:,} pixels."
+    elif images.dtype != np.uint8:
+        problem = f"{prefix}images is {images.dtype}. Scale it to uint8, from 0 to 255."
+    elif math.prod(labels.shape[2:]) != 1 or not 0 < math.prod(labels.shape[1:]) <= limits.CLASSES:
+        problem = f"{prefix}labels {labels.shape} needs a class, or a row of them, for each image."
+    elif math.prod(labels.shape) > limits.FINDING_CELLS:
+        problem = f"{prefix}labels has more entries than the limit of {limits.FINDING_CELLS:,}."
+    elif labels.shape[:1] != shape[:1]:
+        problem = (
+            f"it has {shape[0]:,} {prefix}images and {math.prod(labels.shape):,} {prefix}labels."
+        )
+    else:
+        return
+    raise InputError(f"{path}: {problem}")
+
+
+def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    with archive.open(f"{name}.npy") as file:
+        return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def _read(
+    path: Path, multi_label: bool, named: list[str] | None
+) -> tuple[Listing, Iterator[np.ndarray]]:
+    headers = _check_npz(path)
+    prefixes = _prefixes(headers)
+    width = math.prod(headers[f"{next(iter(prefixes))}labels"].shape[1:])
+    with _opened(path) as archive:
+        parts = [_array(archive, f"{prefix}labels").reshape(-1, width) for prefix in prefixes]
+        if "classes" in headers:
+            named = _array(archive, "classes").ravel().astype(str).tolist()
+        values = np.concatenate(parts)
+        splits = np.repeat(list(prefixes.values()), [len(part) for part in parts])
+        if multi_label or width > 1:
+            listed = _from_marks(path, values, splits, named, multi_label)
+        else:
+            listed = Listing(*_classes(path, values.ravel(), named), splits)
+    return listed, _chunks(path, [f"{prefix}images" for prefix in prefixes], headers)
+
+
+def _from_marks(
+    path: Path, marks: np.ndarray, splits: np.ndarray, named: list[str] | None, multi_label: bool
+) -> Listing:
+    if marks.shape[1] < 2 or not len(marks) or not np.isin(marks, (0, 1)).all():
+        raise InputError(
+            f"{path}: multi-label or one-hot labels need a column of 0 and 1 for each class."
+        )
+    classes = named or [str(label) for label in range(marks.shape[1])]
+    if not len(set(map(name_key, classes))) == len(classes) == marks.shape[1]:
+        raise InputError(f"{path}: `classes` needs a distinct name for each column of labels.")
+    if multi_label:
+        return Listing.of_findings(classes, marks == 1, splits)
+    if (marks.sum(axis=1) != 1).any():
+        raise InputError(
+            f"{path} has several labels for an image, or none. Give `--task multi-label`."
+        )
+    return Listing(classes, marks.argmax(axis=1), splits)
+
+
+def _classes(
+    path: Path, values: np.ndarray, named: list[str] | None
+) -> tuple[list[str], np.ndarray]:
+    if not len(values):
+        raise InputError(f"{path} holds no images.")
+    if values.dtype.kind not in "US":
+        if not (np.isfinite(values).all() and (values >= 0).all() and (values % 1 == 0).all()):
+            raise InputError(f"{path}: labels must be names, or whole numbers from 0.")
+        values = values.astype(np.int64)
+        if named is not None:
+            if values.max() >= len(named) or len(set(map(name_key, named))) < len(named):
+                raise InputError(
+                    f"{path}: `classes` needs a distinct name for each label up to {values.max()}."
+                )
+            return named, values
+    names = unify(values.astype(str).tolist())
+    classes = natural_order(set(names))
+    code = {name: label for label, name in enumerate(classes)}
+    return classes, np.array([code[name] for name in names])
+
+
+def _chunks(path: Path, names: list[str], headers: dict[str, _Header]) -> Iterator[np.ndarray]:
+    with _opened(path) as archive:
+        for name in names:
+            count, height, width, channels = (*headers[name].shape, 1)[:4]
+            if headers[name].fortran:  # its images are not stored one after another
+                yield _array(archive, name).reshape(count, height, width, channels)
+                continue
+            each = height * width * channels
+            step = max(1, _CHUNK_BYTES // each)
+            with archive.open(f"{name}.npy") as file:
+                file.seek(headers[name].offset)
+                for start in range(0, count, step):
+                    rows = min(step, count - start)
+                    yield np.frombuffer(file.read(rows * each), np.uint8).reshape(
+                        rows, height, width, channels
+                    )

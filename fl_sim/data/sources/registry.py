@@ -1,0 +1,75 @@
+"""From the `data` setting to a cache of its images."""
+
+from pathlib import Path
+
+from fl_sim.data.cache import ImageCache, cached
+from fl_sim.data.sources.folders import folder_entries
+from fl_sim.data.sources.image_files import Decoding, from_files
+from fl_sim.data.sources.listing import Entries
+from fl_sim.data.sources.manifests import manifest_entries
+from fl_sim.data.sources.named import named_source
+from fl_sim.data.sources.npz import npz_source
+from fl_sim.io.tables import TABLE_SUFFIXES
+from fl_sim.settings.fields import Settings
+from fl_sim.settings.spelling import dashed
+from fl_sim.settings.values import is_named_data
+from fl_sim.utils import limits
+from fl_sim.utils.errors import InputError, suggestion
+
+_COMMON_NAMES = ("digits", "cifar10", "cifar100", "breastmnist", "organamnist")
+LAYOUT_KEYS = ("columns", "image_root", "exclude")
+
+
+def open_images(data: str, decoding: Decoding, settings: Settings) -> ImageCache:
+    """Arrays are stored at their own size, and image files as `decoding` says."""
+    path, suffix = Path(data), Path(data).suffix.lower()
+    identity: tuple[object, ...] | str = (data, decoding.key)
+    if not data:
+        raise InputError("`data` is empty. Give the path of your images with --data.")
+    if is_named_data(data):
+        root = (
+            Path(settings.data_root) if settings.data_root else settings.cache_folder / "downloads"
+        )
+        _refuse_layout(data, settings)
+        source, identity = named_source(data, root, settings.is_multi_label), (data, str(root))
+    elif not path.exists():
+        hint = (
+            "" if suffix else f" If you meant a named set: {suggestion(path.name, _COMMON_NAMES)}"
+        )
+        raise InputError(f"the data {path} does not exist.{hint}")
+    elif entries := listed_files(data, settings):
+        source = from_files(path, entries, decoding, settings)
+    elif suffix == ".npz":
+        _refuse_layout(data, settings)
+        source, identity = npz_source(path, settings.is_multi_label), data
+    else:
+        raise InputError(
+            f"the data {path} is not a folder, a .zip, an .npz file, or a CSV or .xlsx manifest. "
+            "If it is a table in plain text, rename it to end in .csv."
+        )
+    # Runs that read one source in two ways must not delete each other's cache.
+    ways = settings.model_dump(
+        include={*LAYOUT_KEYS, "task", "skip_unreadable"}, exclude_defaults=True
+    )
+    images = cached(source, (identity, ways) if ways else identity, settings.cache_folder)
+    if len(images.classes) > limits.CLASSES:
+        raise InputError(
+            f"{data} has {len(images.classes):,} classes; the limit is {limits.CLASSES:,}."
+        )
+    return images
+
+
+def listed_files(data: str, settings: Settings) -> Entries | None:
+    """List the images of a folder, a zip file or a manifest. Other data holds arrays."""
+    path = Path(data)
+    if is_named_data(data):
+        return None
+    if path.is_dir() or path.suffix.lower() == ".zip":
+        return folder_entries(path, settings)
+    is_table = path.suffix.lower() in ("", *TABLE_SUFFIXES)  # FLamby's tables have no suffix
+    return manifest_entries(path, settings) if is_table else None
+
+
+def _refuse_layout(data: str, settings: Settings) -> None:
+    for key in filter(lambda key: getattr(settings, key), LAYOUT_KEYS):
+        raise InputError(f"`{dashed(key)}` is for image files, and {data} holds arrays.")

@@ -1,0 +1,1 @@
+"""Internal: reading and writing files, tensors and tables, and locking folders."""

@@ -1,0 +1,1 @@
+"""Internal: scores with intervals, curves and thresholds, from predictions or from counts."""

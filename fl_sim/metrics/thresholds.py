@@ -1,0 +1,83 @@
+"""For two classes: the threshold that gives a wanted sensitivity on validation images."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from fl_sim.metrics.confidence_intervals import Estimate
+from fl_sim.metrics.predictions import Evidence, Predictions, Sums
+from fl_sim.metrics.scores import by_class
+from fl_sim.objectives import tallies
+from fl_sim.protocol.record import Record
+
+_MARGIN = 1e-4  # in log odds
+
+Rates = dict[str, Estimate | None]
+
+
+class OperatingPoint(Record):
+    positive: str
+    threshold: Annotated[float, Field(ge=0, le=1)]
+    """An image is called positive from this probability up."""
+    wanted_sensitivity: float
+    validation_positives: int
+    validation: Rates
+    test: Rates
+    """Empty if this model has no test results."""
+
+
+def operating_point(
+    classes: tuple[str, ...], label: int, wanted: float, val: Evidence, test: Evidence | None
+) -> OperatingPoint:
+    """`wanted` is in percent, and `val` has images of the class."""
+    probabilities, _, own = val.ranking(label)
+    reached = own[::-1].cumsum()[::-1] >= round(wanted / 100 * own.sum(), 9)
+    threshold = float(probabilities[np.flatnonzero(reached)[-1]])
+    if isinstance(val, Predictions):  # or rounding on another machine could lose the last image
+        from scipy.special import expit, logit  # `predict` needs no SciPy
+
+        threshold = float(expit(logit(threshold) - _MARGIN))
+    return OperatingPoint(
+        positive=classes[label],
+        threshold=threshold,
+        wanted_sensitivity=wanted,
+        validation_positives=own.sum(),
+        validation=_rates_at(val, label, threshold),
+        test=_rates_at(test, label, threshold) if test else {},
+    )
+
+
+def at_threshold(evidence: Evidence, label: int, threshold: float) -> Evidence:
+    """Return the results of calling an image positive from that probability up."""
+    if isinstance(evidence, Predictions):
+        images = evidence.logits, evidence.labels, evidence.indices, evidence.patients
+        return _Thresholded(*images, label, threshold)
+    assert isinstance(evidence, Sums)
+    probabilities, others, own = evidence.ranking(label)
+    above = probabilities >= threshold
+    confusion = np.array([[side[~above].sum(), side[above].sum()] for side in (others, own)])
+    confusion = confusion if label == 1 else confusion[::-1, ::-1]
+    # Sums do not tell how a patient's images agree at another threshold, so take it that all do.
+    answers = [confusion.trace(), confusion.sum() - confusion.trace(), 0, 0]
+    counts = np.vstack([tallies.outcomes(confusion), answers])
+    moments = np.stack([np.diag(row) for row in counts]) * evidence.patient_size
+    return Sums(evidence.tables | {"confusion": confusion, "moments": moments})
+
+
+@dataclass(frozen=True)
+class _Thresholded(Predictions):
+    label: int
+    threshold: float
+
+    @cached_property
+    def predicted(self) -> np.ndarray:
+        is_positive = np.exp(self.logs[:, self.label]) >= self.threshold
+        return np.where(is_positive, self.label, 1 - self.label)
+
+
+def _rates_at(evidence: Evidence, label: int, threshold: float) -> Rates:
+    rates = by_class(at_threshold(evidence, label, threshold))[label]
+    return {name: rates[name] for name in ("sensitivity", "specificity")}

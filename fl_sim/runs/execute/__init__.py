@@ -1,0 +1,1 @@
+"""Internal: starting, resuming and driving a run, round by round."""

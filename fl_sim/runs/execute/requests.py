@@ -1,0 +1,34 @@
+"""What the launcher can ask of the server, on whichever engine that runs."""
+
+from pathlib import Path
+
+from flwr.serverapp import Grid
+
+from fl_sim.engines.base import Json, OnEvent
+from fl_sim.protocol.plan import Job
+from fl_sim.runs.execute.round_loop import play_out
+from fl_sim.runs.folder import RunFolder
+from fl_sim.server.site_queries import survey_sites
+from fl_sim.server.transports import Sites, Workers, warm_workers
+
+
+def answer(grid: Grid, request: Json, on_commit: OnEvent) -> object:
+    """The transport is chosen here, once: real sites if the request has their nodes."""
+    if "warm" in request:
+        warm_workers(grid)
+        return None
+    if "survey" in request:
+        job = Job.model_validate(request["job"])
+        surveys = survey_sites(_sites(grid, request), request["survey"], job)
+        return {site: survey.model_dump(mode="json") for site, survey in surveys.items()}
+    folder = RunFolder(Path(request["run"]))
+    transport = _sites(grid, request) if "nodes" in request else Workers(grid, folder)
+    play_out(folder, transport, on_commit)
+    return None
+
+
+def _sites(grid: Grid, request: Json) -> Sites:
+    from fl_sim.site.flower_runtime import hasten_pulls
+
+    hasten_pulls()
+    return Sites(grid, request["nodes"], launch=request["launch"], bell=Path(request["bell"]))

@@ -1,0 +1,77 @@
+"""TensorBoard's events, kept equal to metrics.jsonl, so that each round is there once."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from fl_sim.io.files import writing
+from fl_sim.runs.execute.progress import OnRound
+from fl_sim.runs.folder import RunFolder
+
+_TAGS = {
+    "train_loss": "train/loss",
+    "accuracy_mean": "test/accuracy_mean",
+    "accuracy_worst": "test/accuracy_worst",
+    "val_accuracy": "validation/accuracy",
+    "val_score": "validation/score",
+    "seconds": "cost/seconds",
+    "bytes_up": "cost/bytes_up",
+    "bytes_down": "cost/bytes_down",
+}
+_MOST_CLIENTS = 100
+
+
+@contextmanager
+def watched_by_tensorboard(folder: RunFolder) -> Iterator[OnRound]:
+    events = _Events(folder)
+    try:
+        events.catch_up()
+        yield events.add
+    finally:
+        events.catch_up()  # a run that ends early scores its last round again, or goes back
+        events.close()
+
+
+class _Events:
+    def __init__(self, run: RunFolder) -> None:
+        self._run, self._folder = run, run.path / "tensorboard"
+        self._writer: Any = None
+        self._written: list[dict[str, Any]] = []
+
+    def add(self, record: dict[str, Any]) -> None:
+        if record["round"] == len(self._written) + 1:
+            self._write([record])
+        elif record["round"] > len(self._written):  # an engine died before it told of a round
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        records = self._run.read_metrics()
+        if not self._writer or records[: len(self._written)] != self._written:
+            self._start_afresh()
+        self._write(records[len(self._written) :])
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+
+    def _start_afresh(self) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.close()
+        with writing(self._folder):
+            for file in self._folder.glob("events.out.tfevents.*"):
+                file.unlink()
+            # `purge_step` makes a TensorBoard that is open forget what it has read.
+            self._writer, self._written = SummaryWriter(str(self._folder), purge_step=0), []
+
+    def _write(self, records: list[dict[str, Any]]) -> None:
+        with writing(self._folder):
+            for record in records:
+                scalars = {tag: record.get(key) for key, tag in _TAGS.items()}
+                if len(by_client := record.get("accuracies", {})) <= _MOST_CLIENTS:
+                    scalars |= {f"clients/{name}": value for name, value in by_client.items()}
+                for tag, value in scalars.items():
+                    if value is not None:
+                        self._writer.add_scalar(tag, value, record["round"])
+            self._writer.flush()
+        self._written += records

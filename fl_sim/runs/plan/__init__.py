@@ -1,0 +1,1 @@
+"""Internal: all that is checked and decided before a run starts."""

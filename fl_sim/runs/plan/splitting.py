@@ -1,0 +1,173 @@
+"""From settings to each simulated client's images."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from fl_sim.data.cache import ImageCache
+from fl_sim.data.checks import classes as class_checks
+from fl_sim.data.checks.duplicates import Duplicates
+from fl_sim.data.checks.patients import about_patients, refuse_ids_in_two_splits
+from fl_sim.data.checks.pixels import WINDOW_UNUSED
+from fl_sim.data.checks.splits import about_clients
+from fl_sim.data.partitions.partitioning import partition, split_server
+from fl_sim.data.partitions.samples import TEST, Samples
+from fl_sim.data.selections import ClientData, Selection, pool_of, select
+from fl_sim.data.sources.image_files import Decoding
+from fl_sim.data.sources.registry import LAYOUT_KEYS, open_images
+from fl_sim.protocol.plan import POOL, SERVER
+from fl_sim.settings.fields import LOCAL_DEFAULTS, PARTITIONS, Settings
+from fl_sim.settings.values import is_named_data
+from fl_sim.training.inputs import open_for_model, require_known_classes
+from fl_sim.utils.diagnostics import Diagnostic, messages
+from fl_sim.utils.errors import InputError
+from fl_sim.utils.names import name_key
+
+
+@dataclass(frozen=True)
+class Split:
+    settings: Settings
+    classes: tuple[str, ...]
+    image_size: int
+    clients: dict[str, ClientData]
+    server: ClientData
+    diagnostics: list[Diagnostic]
+    duplicates: Duplicates
+
+    @property
+    def notes(self) -> list[str]:
+        return messages(self.diagnostics, "note")
+
+    @property
+    def warnings(self) -> list[str]:
+        return messages(self.diagnostics, "warning")
+
+    @cached_property
+    def patients(self) -> int | None:
+        """The number of patients among the clients and the target, if the data names them."""
+        held = [one for data in self.clients.values() for one in data.values()]
+        if "group" not in held[0].cache.columns:
+            return None
+        held.append(self.server["test"])
+        return len(np.unique(np.concatenate([one.patients() for one in held])))
+
+    def everyone(self) -> dict[str, ClientData]:
+        return {**self.clients, SERVER: self.server}
+
+    def parties(self) -> dict[str, ClientData]:
+        pooled = self.settings.scope == "pooled"
+        return self.everyone() | ({POOL: pool_of(self.clients)} if pooled else {})
+
+
+def split_data(settings: Settings) -> Split:
+    images, side = open_for_model(settings)
+    samples = images.samples(settings.keep_splits)
+    given = settings.model_fields_set
+    if samples.clients is not None and "partition" not in given:
+        settings = settings.model_copy(update={"partition": "manifest"})
+    classes = settings.classes or tuple(images.classes)
+    require_known_classes(images, classes, settings.data, settings)
+    if len(classes) < 2:
+        raise InputError(
+            f"{settings.data} has only the class '{classes[0]}'. Classifying needs two or more."
+        )
+    if images.left_out and settings.partition not in PARTITIONS:
+        raise InputError(
+            f"{images.left_out:,} of the images in {settings.data} are left out, which would shift "
+            "the partition file's indices. Give each image's client in a manifest instead."
+        )
+    paths = images.columns.get("path", ())
+    refuse_ids_in_two_splits(samples, paths, settings)
+    dealt = partition(samples, settings)
+    if POOL in dealt.clients:
+        raise InputError(f"'{POOL}' cannot name a client. Rename it.")
+    clients = {name: select(images, split) for name, split in dealt.clients.items()}
+    server = select(images, dealt.server) | servers_own_images(settings, side, classes)
+    duplicates = Duplicates({**clients, SERVER: server})
+    diagnostics = [
+        *images.diagnostics,
+        *about_patients(samples, paths, settings),
+        *_about_classes(images, samples, clients, classes, settings),
+        *duplicates.diagnostics(),
+        *about_clients(clients),
+        *_about_settings(images, settings, len(clients)),
+    ]
+    settings = settings.model_copy(update={"clients": len(clients)})
+    return Split(settings, classes, side, clients, server, diagnostics, duplicates)
+
+
+def _about_classes(
+    images: ImageCache,
+    samples: Samples,
+    clients: dict[str, ClientData],
+    classes: tuple[str, ...],
+    settings: Settings,
+) -> Iterator[Diagnostic]:
+    yield from class_checks.about_names(classes)
+    too_many = class_checks.about_counts(images)
+    yield from too_many
+    if too_many:  # all the rest would follow from that
+        return
+    yield from class_checks.about_splits(clients, classes, is_prescribed=TEST in samples.splits)
+    names_sites = settings.partition in ("domain", "manifest")
+    if names_sites:
+        held = {
+            name: {own: 0 for one in data.values() for own in class_checks.classes_in(one, classes)}
+            for name, data in clients.items()
+        }
+        yield from class_checks.about_sites({name: list(own) for name, own in held.items()})
+    if not settings.is_multi_label:
+        trained = {n: class_checks.classes_in(one["train"], classes) for n, one in clients.items()}
+        for found in class_checks.about_single_classes(
+            [n for n in trained if len(trained[n]) == 1]
+        ):
+            yield found if names_sites else replace(found, severity="note")  # skew was asked for
+
+
+def _about_settings(images: ImageCache, settings: Settings, clients: int) -> Iterator[Diagnostic]:
+    if settings.window and "path" not in images.columns:
+        yield WINDOW_UNUSED
+    if is_named_data(settings.data) and Path(settings.data).is_dir():
+        text = f"this is the named set {settings.data}. For the folder, write ./{settings.data}."
+        yield Diagnostic.note("named-set", text, data=f"./{settings.data}")
+    listed = images.columns.get("client")
+    if settings.partition.startswith("domain") and listed not in (
+        None,
+        images.columns.get("domain"),
+    ):
+        text = (
+            f"the partition is {settings.partition}, so the column `client` is not used. "
+            "To keep those clients, set `partition` to manifest."
+        )
+        yield Diagnostic.note("unused-clients", text, partition="manifest")
+    for key, used_by in (("alpha", ("dirichlet", "domain-dirichlet")), ("shards", ("shards",))):
+        is_changed = getattr(settings, key) != Settings.model_fields[key].default
+        if is_changed and settings.partition not in used_by:
+            text = f"`{key}` is ignored: it is for the partition {used_by[0]}."
+            yield Diagnostic.note("ignored-setting", text)
+    if "clients" in settings.model_fields_set and settings.clients != clients:
+        text = f"clients = {settings.clients} is ignored: this partition has {clients}."
+        yield Diagnostic.note("ignored-setting", text)
+
+
+def servers_own_images(settings: Settings, side: int, classes: tuple[str, ...]) -> ClientData:
+    """The train and val splits of `server-data`, if it is a path."""
+    if not settings.server_data or settings.server_fraction:
+        return {}
+    if Path(settings.server_data).suffix.lower() != Path(settings.data).suffix.lower():
+        settings = settings.model_copy(update={key: LOCAL_DEFAULTS[key] for key in LAYOUT_KEYS})
+    images = open_images(settings.server_data, Decoding.of(settings, side), settings)
+    require_known_classes(images, classes, settings.server_data, settings)
+    samples = images.samples(settings.keep_splits)
+    held = np.arange(len(samples.labels))
+    if settings.target and samples.domains is not None:
+        held = held[[name_key(domain) != name_key(settings.target) for domain in samples.domains]]
+    split = split_server(samples, held, settings)
+    if not len(split.train):
+        raise InputError(
+            f"server-data {settings.server_data} has no training images outside the target."
+        )
+    return {"train": Selection(images, split.train), "val": Selection(images, split.val)}

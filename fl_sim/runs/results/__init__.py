@@ -1,0 +1,1 @@
+"""Internal: a finished run's summary, evaluation results and warnings."""

@@ -1,0 +1,120 @@
+"""The checks that a job passes on a real site, before anything is imported, fetched or sent."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fl_sim.data.selections import ClientData
+from fl_sim.methods.registry import METHODS, methods
+from fl_sim.models.naming import MINI, is_own, timm_config
+from fl_sim.privacy.validation import require_sound_settings
+from fl_sim.protocol.messages import Task
+from fl_sim.protocol.plan import Evaluation, Job
+from fl_sim.settings.fields import Settings
+from fl_sim.settings.values import is_pickle, is_weights_file, is_weights_path
+from fl_sim.site.policy import Policy, RefusalError
+from fl_sim.training.fingerprints import argument_files
+from fl_sim.training.method import Method
+from fl_sim.training.workbench import Workbench
+from fl_sim.utils.errors import InputError, suggestion
+from fl_sim.utils.names import file_name
+
+
+def check_names(policy: Policy) -> None:
+    """A misspelt method would be refused in every run, and its owner would not see why."""
+    for name in policy.methods or ():
+        if name not in METHODS and not is_own(name):
+            hint = suggestion(name, METHODS)
+            raise InputError(f"the policy names the unknown method '{name}'. {hint}")
+
+
+def refuse_servers_code(settings: Settings) -> None:
+    """On any site, whatever its policy."""
+    for named in (settings.weights, *settings.method_args.values()):
+        if is_pickle(str(named)):
+            raise InputError(f"this site loads only safetensors files, and was told '{named}'.")
+    arguments = settings.method_args.values() if methods.is_built_in(settings) else ()
+    for named in (settings.model, *arguments):
+        if is_own(str(named)):
+            raise InputError(f"this site builds only timm's networks, not '{named}'.")
+
+
+def admit(job: Job, policy: Policy) -> None:
+    """Check all that can be checked without importing a method of the site's own."""
+    policy.require_method(job.settings.method)
+    require_sound_settings(job.settings)
+    if job.settings.clients != len(job.clients) or (job.settings.scope == "pooled"):
+        raise InputError("the run's settings contradict its sites.")  # they size shared noise
+    if job.run_id and file_name(job.run_id) != job.run_id:  # two runs could share a folder
+        raise InputError("a run's id must be of lower-case letters and digits.")
+    is_built_in = methods.is_built_in(job.settings)
+    require_weights(methods.create(job.settings) if is_built_in else Method(), job, policy)
+    policy.require_privacy(job.settings)
+
+
+def require_weights(method: Method, job: Job, policy: Policy) -> None:
+    for weights, model in method._weight_sources(job):
+        if is_weights_path(weights) and not is_weights_file(weights):
+            raise InputError(f"this site loads only safetensors files, and was told '{weights}'.")
+        hub = timm_config(model).hf_hub_id if weights == "pretrained" and model != MINI else None
+        policy.require_weights(weights, hub or weights)
+    for file in argument_files(job.settings).values():
+        policy.require_weights(file)
+
+
+def require_planned_round(task: Task, bench: Workbench) -> None:
+    """Refuse work that is no round of the run which was approved or reserved."""
+    assert task.turn is not None
+    first = 1
+    for phase in bench.phases.values():
+        if task.job.run_id and task.turn.phase == phase.name:
+            if first <= task.turn.round < first + phase.rounds:
+                return
+            break
+        first += phase.rounds
+    raise RefusalError(f"binds a run to its terms, and round {task.turn.round} is not in them.")
+
+
+def require_counts(data: ClientData, job: Job, policy: Policy) -> None:
+    """Those that the run cannot do without."""
+    least = f"reports no count below {policy.min_count}"
+    for split, images in data.items():
+        if not policy.allows_counts([len(np.unique(images.patients()))]):
+            raise RefusalError(
+                f"{least}, and its {split} split is smaller. Choose another `test-fraction`, "
+                "`val-fraction` or `subset`."
+            )
+    sends_classes = job.settings.starts_in_closed_form and job.settings.scope == "federated"
+    if (
+        sends_classes
+        and not job.settings.epsilon
+        and not policy.allows_counts(_class_counts(data, job.classes))
+    ):
+        raise RefusalError(
+            f"{least}, and a closed-form head sends each class's count and sum of features. "
+            "One of its classes has fewer training images."
+        )
+
+
+def _class_counts(data: ClientData, classes: Sequence[str]) -> list[int]:
+    counts: list[int] = np.bincount(data["train"].of_each_class(classes)[1]).tolist()
+    return counts
+
+
+def within_policy(evaluation: Evaluation, policy: Policy, settings: Settings) -> Evaluation:
+    """Nearly every count in a histogram is 1, and scores by class can be solved for theirs."""
+    if policy.min_count == 1:
+        return evaluation
+    by_class = {"balanced_accuracy", "macro_f1"}
+    hidden = {"test": by_class, "val": by_class - {settings.select_by.replace("-", "_")}}
+    scores = {
+        split: own | dict.fromkeys(names)
+        for split, names in hidden.items()
+        if (own := getattr(evaluation, split))
+    }
+    why = (
+        f"the site's policy (min-count = {policy.min_count}) withholds its results by class, so "
+        "the overall scores leave it out."
+    )
+    warning = f"{why} {evaluation.warning}".strip()
+    return evaluation.model_copy(update=scores | {"sums": {}, "warning": warning})

@@ -1,0 +1,288 @@
+"""A real site whose policy has `epsilon`. Its limit holds whatever the server sends."""
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+
+from fl_sim.client.storage import Scored, Trained, Work
+from fl_sim.data.inventory import decoded
+from fl_sim.data.partitions.samples import SPLIT_NAMES
+from fl_sim.data.selections import ClientData, Selection, count_for, label_codes, save_selections
+from fl_sim.io.files import write_text
+from fl_sim.io.tensors import Tensors
+from fl_sim.objectives.bounded_tallies import Layout, table_names
+from fl_sim.privacy.secure_random import KEY_BYTES
+from fl_sim.protocol.messages import Survey, Task
+from fl_sim.protocol.plan import Holding, Turn
+from fl_sim.protocol.privacy import Mechanism, NoisedSizes, NoisedTables, Unit
+from fl_sim.settings.fields import validate
+from fl_sim.site.admission import require_planned_round, within_policy
+from fl_sim.site.charging import OverspentError
+from fl_sim.site.history import checked_ledger, past_runs
+from fl_sim.site.ledger import Account
+from fl_sim.site.policy import RefusalError
+from fl_sim.site.privacy_budget import SiteBudget
+from fl_sim.site.split import listed_images
+from fl_sim.site.storage import SiteStorage, site_data
+from fl_sim.site.stored_replies import Charge, task_name
+from fl_sim.training.privacy_costs import score_costs
+from fl_sim.training.workbench import Workbench
+from fl_sim.utils.errors import InputError, listing
+from fl_sim.utils.seeds import digest
+
+
+class LimitedStorage(SiteStorage):
+    is_limited = True
+
+    @cached_property
+    def _budget(self) -> SiteBudget:
+        with self._errors_kept_here():
+            listed = listed_images(self._state)
+        self._not_sent += listed.warnings
+        return SiteBudget(self._state, self._policy, listed, self._task.job, self._name)
+
+    def _account(self) -> Account | None:
+        return self._state.read_ledger().runs.get(self.job.run_id)
+
+    @cached_property
+    def _is_inherited(self) -> bool:
+        """Whether the run began without this limit, or under release 0.2.0. It keeps its split."""
+        account = self._account()
+        return bool(self.job.run_id and account and not account.split)
+
+    def _unit(self) -> Unit:
+        return self._budget.listed.split.unit
+
+    # What is checked before any image is opened.
+
+    def _require_budget(self) -> None:
+        with self._errors_kept_here("ledger"):
+            ledger = checked_ledger(self._state)
+        settings = self.job.settings
+        own_task = validate(self._state.read_about()["settings"]).task
+        if settings.task != own_task:
+            raise InputError(f"this site's task is {own_task}, and the run's is {settings.task}.")
+        if self._is_inherited:
+            self._take_over()
+            return
+        if settings.subset != 1:
+            raise self._policy.over_limit(", on a split of its own. Leave out `subset`.")
+        if settings.select_by == "loss" and not self._policy.exact_scores:
+            raise self._policy.over_limit(", and sends no loss. Choose another `select-by`.")
+        if not (self.job.run_id and self.job.run_id in ledger.runs):
+            self._budget.require_room(ledger)
+
+    def _has_finished(self) -> bool:
+        return any(run.id == self.job.run_id and run.finished for run in past_runs(self._state))
+
+    def _take_over(self) -> None:
+        """End an inherited run that is over, or else bind it to the first settings that come.
+
+        Its split may have to be made again, and each try with other settings would be a question.
+        """
+        folder = self.folder(self._name)
+        if self._has_finished() or not (folder / "split.json").exists():
+            self.finished()
+            return
+        terms = digest(self._task.job.terms())
+        if not (folder / "terms").exists():
+            write_text(folder / "terms", terms)
+        if (folder / "terms").read_text() != terms:
+            raise RefusalError("binds a run to its terms, and this run's have changed.")
+
+    def _require_classes(self, own: tuple[str, ...]) -> None:
+        """Leaving a class out of a run would otherwise single out the patients who have it."""
+        if (label_codes(self.job.classes, own) < 0).any():
+            raise RefusalError(f"needs a run to have all of this site's classes: {listing(own)}.")
+
+    def _require_sizes(self, sizes: NoisedSizes) -> None:
+        counts, least = (sizes.train, sizes.val, sizes.test), self.job.settings.min_samples
+        if not self._policy.allows_counts(counts):
+            raise RefusalError(
+                f"reports no count below {self._policy.min_count}, and one of its splits is "
+                "smaller, by its noised size."
+            )
+        if sum(counts) < least:
+            raise RefusalError(
+                f"gives it a noised size of {sum(counts)}, which is below min-samples ({least}). "
+                "Lower `min-samples`."
+            )
+
+    def survey(self, bench: Workbench | None) -> Survey:
+        classes = self._budget.listed.split.classes
+        if bench is None:  # the size of its images would tell of the largest
+            return Survey(classes=classes, image_size=self.job.image_size)
+        self._require_classes(classes)
+        account = self._account()
+        if account and account.ended and self.job.settings.is_masked and not self._has_finished():
+            raise RefusalError(  # masks need every site, so the others must spend no more on it
+                "binds a run to its terms, and this run has ended here. Choose another `out`."
+            )
+        survey, sizes = self._model_survey(bench), None
+        if not self.job.run_id:  # a run that resumes has its sizes
+            self._open_images()  # now, so that a site that cannot spends nothing
+            release = self._budget.release_sizes()
+            self._charges.append(release.id)
+            self._require_sizes(sizes := release.sizes)
+        limit = self._budget.limit(self._state.read_ledger())
+        return survey.model_copy(update={"classes": classes, "sizes": sizes, "limit": limit})
+
+    def reserve(self, bench: Workbench) -> None:
+        if self._is_inherited:
+            account = self._account()
+            is_over = account is not None and account.ended
+            units = 1 if is_over else count_for(self._data, self.job.settings).training_units
+        else:
+            self._require_classes(self._budget.listed.split.classes)
+            if self._name not in self.job.sizes:
+                raise RefusalError("needs a run to go by the sizes that this site has released.")
+            self._require_sizes(self.job.sizes[self._name])
+            units = self.job.sizes[self._name].train
+        self._budget.reserve(bench, units)
+
+    def _require_terms(self, bench: Workbench, received: Tensors) -> None:
+        task = self._task
+        assert task.turn is not None
+        require_planned_round(task, bench)
+        # A crafted tensor of statistics could turn an overflow of the masks into a question.
+        if received.keys() - set(bench.received_by(self._name, bench.phases[task.turn.phase])):
+            raise RefusalError("binds a run to its terms, and this round has other tensors.")
+        self.reserve(bench)
+        account = self._account()
+        assert account is not None
+        if account.ended and not (account.terms and self._is_catching_up(task, received)):
+            raise RefusalError("binds a run to its terms, and this run has ended.")
+
+    def _is_catching_up(self, task: Task, received: Tensors) -> bool:
+        """After a run's end, its final evaluation may be made if it was missed, or be repeated."""
+        if task.kind != "evaluate" or not (task.turn and task.turn.final):
+            return False
+        file = self._final_task
+        return not file.exists() or file.read_text() == task_name(task, received)
+
+    @property
+    def _final_task(self) -> Path:
+        return self.folder(self._name) / "final-task"
+
+    def finished(self) -> None:
+        super().finished()
+        # A site that has missed the final evaluation is asked again when the run is resumed.
+        owes_scores = self._task.kind == "finish" and not self._final_task.exists()
+        with self._errors_kept_here("ledger"), self._state.editing_ledger() as ledger:
+            ledger.end(self._task.job.run_id, keep=("val", "test") if owes_scores else ())
+
+    # From here on, no failure may depend on a patient.
+
+    def _open_images(self) -> ClientData:
+        self._errors_may_tell = True
+        inventory = self._budget.listed.inventory
+        images = decoded(inventory, self.job.settings, self.job.image_size)
+        self._not_sent += [one.message for one in images.diagnostics]
+        splits = images.samples(keep_official_splits=True).splits
+        return {
+            name: Selection(images, np.flatnonzero(splits == code))
+            for code, name in enumerate(SPLIT_NAMES)
+        }
+
+    @cached_property
+    def _data(self) -> ClientData:
+        if self._is_inherited:
+            self._errors_may_tell = True
+            data = site_data(self.job, self._keys, self.folder(self._name))
+            self._require_classes(tuple(data["train"].cache.classes))
+            stated = count_for(data, self.job.settings)  # the server has had these already
+        else:
+            data = self._open_images()
+            stated = Holding.from_noised(self.job.sizes[self._name], self._unit())
+        return {name: replace(one, stated=stated) for name, one in data.items()}
+
+    @property
+    def _stand_in(self) -> ClientData:
+        """One image, on which the work is rehearsed.
+
+        A network that fails on any image must fail here, and not only if a patient is drawn.
+        """
+        cache = self._data["train"].cache
+        image = Selection(cache, np.array([len(cache.labels) - 1]), Holding(n_train=1))
+        return {"train": image, "test": image}
+
+    def release(self, bench: Workbench, client: str, received: Tensors, work: Work) -> Trained:
+        turn = self._task.turn
+        assert turn is not None
+        self._require_terms(bench, received)
+        bench.train(client, turn, self._stand_in, bytes(KEY_BYTES))
+        bench.reload()
+        cost = bench.noising(client, turn, self._data, bytes(KEY_BYTES)).cost
+        charge = Charge(cost, partial(self._charge, "train", cost))
+        return self._releases.once(self._task, received, work, charge)
+
+    def evaluate(self, bench: Workbench, client: str, turn: Turn, received: Tensors) -> Scored:
+        """Score exactly for the site's own report, and with noise for the server."""
+        self._require_terms(bench, received)
+        self._rehearse_scoring(bench, client, turn)
+        logits, data = self._finite(bench.predict(client, turn, self._data))
+        exact = bench.score(turn, data, logits)
+        if exact.test:
+            self._logged["own_accuracy"] = exact.test["accuracy"]
+        name, noised = task_name(self._task, received), {}
+        limit = self._budget.limit(self._state.read_ledger())
+        for split, (cost,) in score_costs(bench, limit).items():
+            if turn.final or (split == "val" and self.job.settings.patience):
+                with suppress(OverspentError):  # the site still gets its model
+                    once = cost.model_copy(update={"steps": 1})
+                    noised[split] = self._noised(bench, name, split, once, logits, data)
+        if turn.final:
+            write_text(self._final_task, name)
+            if (account := self._account()) and account.ended:  # it has caught up
+                self.finished()
+        evaluation = within_policy(exact, self._policy, self.job.settings)
+        return Scored(evaluation.model_copy(update={"noised": noised}), logits, data)
+
+    def _rehearse_scoring(self, bench: Workbench, client: str, turn: Turn) -> None:
+        """Fail now if scoring would fail on any image whose outputs are finite."""
+        data = self._stand_in
+        logits = np.zeros((1, len(self.job.classes)), np.float32)
+        if bench.predict(client, turn, data)["test"].shape != logits.shape:
+            raise InputError("the network does not give one output for each class.")
+        bench.score(turn, data, {"test": logits})
+        Layout.of(self.job).tally(logits, bench.feed(data, "test").targets, np.zeros(1))
+
+    def _finite(self, logits: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], ClientData]:
+        """Leave out the images whose outputs are not finite."""
+        kept, data = {}, dict(self._data)
+        for split, own in logits.items():
+            is_finite = np.isfinite(own).all(axis=1)
+            data[split] = replace(data[split], indices=data[split].indices[is_finite])
+            if is_finite.any():
+                kept[split] = own[is_finite]
+            if not is_finite.all():
+                self.tell_administrator(
+                    f"the outputs of {(~is_finite).sum():,} {split} images are not finite, and "
+                    "contribute nothing."
+                )
+        return kept, data
+
+    def _noised(
+        self,
+        bench: Workbench,
+        task: str,
+        split: str,
+        cost: Mechanism,
+        logits: dict[str, np.ndarray],
+        data: ClientData,
+    ) -> NoisedTables:
+        layout, tables = Layout.of(self.job), {}
+        if split in logits:
+            labels = bench.feed(data, split).targets
+            tables = layout.tally(logits[split], labels, data[split].patients())
+        noise = partial(layout.noised, tables, table_names(self.job, split), cost.noise)
+        charge = Charge(cost, partial(self._charge, split, cost))
+        return self._releases.scores_once(f"{split}-{task}", noise, charge)
+
+    def evaluated(self, task: Task, shared: Tensors, private: Tensors) -> None:
+        if not self._is_inherited:  # for the site's own report and export
+            save_selections(self.folder(self._name) / "split.safetensors", {self._name: self._data})
+        super().evaluated(task, shared, private)

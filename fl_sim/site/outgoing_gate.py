@@ -1,0 +1,106 @@
+"""The one function through which all that a real site sends must pass.
+
+Under a policy's `epsilon`, a field leaves only if RULES says that it is independent of the images,
+or that it is noised and the ledger has charged it. A field that has no rule is withheld.
+"""
+
+import re
+from collections.abc import Collection
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fl_sim.io.tensors import Tensors
+from fl_sim.models.devices import is_out_of_memory
+from fl_sim.protocol.messages import Report, Survey
+from fl_sim.protocol.plan import Evaluation, Offer
+from fl_sim.protocol.privacy import Limit, NoisedSizes, NoisedTables
+from fl_sim.protocol.record import Record
+from fl_sim.site.charging import OverspentError
+from fl_sim.site.policy import Policy, RefusalError
+from fl_sim.site.stored_replies import MaskReuseError
+from fl_sim.utils.errors import InputError, MachineError
+
+R = TypeVar("R", bound=Record)
+
+
+class Rule(Enum):
+    INDEPENDENT = auto()
+    """It does not depend on the images. A record inside it is checked in its turn."""
+    NOISED = auto()
+    EXACT_SCORE = auto()
+    """It is withheld unless the policy has `exact-scores`."""
+    WITHHELD = auto()
+
+
+def _rules(rule: Rule, fields: str) -> dict[str, Rule]:
+    return dict.fromkeys(fields.split(), rule)
+
+
+RULES: dict[type[Record], dict[str, Rule]] = {
+    Report: _rules(Rule.INDEPENDENT, "client error undecided evaluation survey")
+    | _rules(Rule.WITHHELD, "machine_fault diverged loss device place peak_memory repeatable"),
+    Survey: _rules(Rule.INDEPENDENT, "classes image_size layout weights code")
+    | _rules(Rule.INDEPENDENT, "limit offer")
+    | _rules(Rule.NOISED, "sizes")
+    | _rules(Rule.WITHHELD, "holding images grey_span leaked"),
+    Evaluation: _rules(Rule.NOISED, "noised")
+    | _rules(Rule.EXACT_SCORE, "test val sums warning")
+    | _rules(Rule.WITHHELD, "observed"),
+    Limit: _rules(Rule.INDEPENDENT, "epsilon order renyi_left unit test_fraction val_fraction")
+    | _rules(Rule.INDEPENDENT, "exact_scores allows_shared_noise"),
+    Offer: _rules(Rule.INDEPENDENT, "signer key signature"),
+    NoisedSizes: _rules(Rule.NOISED, "train val test") | _rules(Rule.INDEPENDENT, "noise unpaid"),
+    NoisedTables: _rules(Rule.NOISED, "tables") | _rules(Rule.INDEPENDENT, "noise"),
+}
+
+FIXED_ERROR = "it failed, for a reason that `fl-sim site` shows there"
+_INDEPENDENT_ERRORS = (RefusalError, OverspentError, MaskReuseError)
+_ABSOLUTE_PATH = re.compile(r"""(^|[\s'"(=:])(/|~/|[A-Za-z]:\\)[^\s/]""")
+
+
+def outgoing(
+    report: Report, tensors: Tensors, policy: Policy, charges: Collection[str]
+) -> tuple[Report, Tensors]:
+    """Return what may leave of a reply. `charges` are the ledger's releases that pay for it."""
+    if policy.epsilon:
+        allowed = {Rule.INDEPENDENT}
+        if charges:
+            allowed.add(Rule.NOISED)
+        if policy.exact_scores:
+            allowed.add(Rule.EXACT_SCORE)
+        return _filtered(report, allowed), tensors if charges else {}
+    return report, tensors
+
+
+def error_text(error: Exception, kit: Path | None = None, fixed: bool = False) -> str:
+    """Say what went wrong, with no path of the site and no text that the product did not write.
+
+    With `fixed`, the error may depend on a patient, so all but a refusal get the same words.
+    """
+    if fixed and not isinstance(error, _INDEPENDENT_ERRORS):
+        return FIXED_ERROR
+    if is_out_of_memory(error):
+        return "it ran out of memory. Lower `batch-size` or `image-size`; `precision` bf16 helps."
+    if isinstance(error, MachineError):
+        return "its disk or its files have a problem, which `fl-sim site` shows there"
+    if not isinstance(error, InputError | FloatingPointError):
+        return f"it failed with a {type(error).__name__}, which `fl-sim site` shows there"
+    text = str(error).replace(str(kit), "KIT") if kit else str(error)
+    return FIXED_ERROR if _ABSOLUTE_PATH.search(text) else text[:2000]
+
+
+def _filtered(record: R, allowed: set[Rule]) -> R:
+    rules = RULES.get(type(record), {})
+    kept = {name: _passed(one, allowed) for name, one in record if rules.get(name) in allowed}
+    return type(record)(**kept)
+
+
+def _passed(value: Any, allowed: set[Rule]) -> Any:
+    if isinstance(value, Record):
+        return _filtered(value, allowed)
+    if isinstance(value, dict):
+        return {key: _passed(one, allowed) for key, one in value.items()}
+    if isinstance(value, list | tuple):
+        return [_passed(one, allowed) for one in value]
+    return value

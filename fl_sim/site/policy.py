@@ -1,0 +1,137 @@
+"""What a site accepts, whatever the server asks. A key that is left out restricts nothing."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from fl_sim.privacy.renyi import TOTAL_DELTA
+from fl_sim.privacy.validation import TUNED_WITHOUT_NOISE
+from fl_sim.protocol.privacy import Unit
+from fl_sim.settings.fields import Settings
+from fl_sim.settings.files import read_toml
+from fl_sim.settings.spelling import dashed, describe_invalid, underscored
+from fl_sim.settings.values import Count, Names, Part, Real, is_weights_file
+from fl_sim.utils.errors import InputError, listing, suggestion
+
+
+class RefusalError(InputError):
+    """Its text goes to the server's operator."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"the site's policy {reason}")
+
+
+def _listed(value: object) -> object:
+    items = value.split(",") if isinstance(value, str) else value
+    if not isinstance(items, list | tuple) or not all(isinstance(one, str) for one in items):
+        raise ValueError('should be a list of names, as ["one", "another"]')
+    return [name.strip() for name in items if name.strip()]
+
+
+def _singular(value: object) -> object:
+    return value.strip().lower().removesuffix("s") if isinstance(value, str) else value
+
+
+Accepted = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+_OF_THE_LIMIT = ("test_fraction", "val_fraction", "classes", "unit", "shared_noise", "exact_scores")
+
+
+class Policy(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    methods: Accepted | None = None
+    weights: Accepted | None = None
+    approve: bool = False
+    min_count: Count = 1
+    epsilon: Annotated[Real, Field(ge=0.01)] | None = None
+    secure_aggregation: bool = False
+    test_fraction: Annotated[Part, Field(gt=0)] | None = None
+    val_fraction: Part | None = None
+    classes: Names | None = None
+    unit: Annotated[Unit, BeforeValidator(_singular)] = "image"
+    """The least that the limit must protect."""
+    shared_noise: bool = True
+    exact_scores: bool = False
+
+    def require_method(self, method: str) -> None:
+        if self.methods is not None and method not in self.methods:
+            raise RefusalError(f"does not accept the method {method}. {_choices(self.methods)}")
+
+    def require_weights(self, *spellings: str) -> None:
+        """Of one set of weights, under each name that it has."""
+        if self.weights is not None and not {*map(_short, spellings)} & {*self.weights}:
+            raise RefusalError(
+                f"does not accept the weights {_short(spellings[-1])}. {_choices(self.weights)}"
+            )
+
+    def require_privacy(self, settings: Settings) -> None:
+        if self.secure_aggregation and settings.scope != "alone" and not settings.is_masked:
+            raise RefusalError("insists on `secure-aggregation`.")
+        if self.epsilon is None:
+            return
+        if not settings.epsilon:
+            raise self.over_limit(", and this run has no `epsilon`.")
+        if settings.delta > TOTAL_DELTA:
+            raise self.over_limit(f", each with a `delta` of at most {TOTAL_DELTA:g}.")
+        if settings.method in TUNED_WITHOUT_NOISE:
+            raise self.over_limit(
+                f", and {settings.method} sends the scores of a model that is fine-tuned without "
+                "noise."
+            )
+
+    def over_limit(self, reason: str) -> RefusalError:
+        return RefusalError(f"allows an epsilon of {self.epsilon:g} over all runs{reason}")
+
+    def allows_counts(self, counts: Iterable[int]) -> bool:
+        return not any(0 < count < self.min_count for count in counts)
+
+    def as_written(self) -> dict[str, Any]:
+        given = self.model_dump(mode="json", exclude_defaults=True)
+        return {dashed(key): value for key, value in given.items()}
+
+
+def _choices(names: tuple[str, ...]) -> str:
+    return f"It accepts {listing(names, most=20) or 'none'}."
+
+
+def _short(weights: str) -> str:
+    """A site finds a file by its name alone, in its own folder."""
+    return Path(weights.replace("\\", "/")).name if is_weights_file(weights) else weights
+
+
+def read_policy(source: Path | Mapping[str, Any] | None) -> Policy:
+    if not isinstance(source, Path):
+        return _parsed(source or {})
+    if not (table := read_toml(source)):
+        raise InputError(f"{source} is empty, so it would restrict nothing. Leave out the policy.")
+    try:
+        return _parsed(table)
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from error
+
+
+def _parsed(table: Mapping[str, Any]) -> Policy:
+    given: dict[str, Any] = {}
+    for spelling, value in table.items():
+        if (key := underscored(spelling)) not in Policy.model_fields:
+            hint = suggestion(dashed(key), map(dashed, Policy.model_fields))
+            if isinstance(value, Mapping):
+                hint = f"Remove the line [{spelling}]."
+            raise InputError(f"a policy has no key '{spelling}'. {hint}")
+        if key in given:
+            raise InputError(f"the policy gives '{dashed(key)}' twice.")
+        given[key] = value
+    try:
+        policy = Policy(**given)
+    except ValidationError as error:
+        raise InputError(f"in the policy, {describe_invalid(error)}") from error
+    for key in _OF_THE_LIMIT:
+        if key in given and policy.epsilon is None:
+            raise InputError(f"the policy's `{dashed(key)}` does nothing without its `epsilon`.")
+    if policy.classes == ():
+        raise InputError("the policy's `classes` names none. List them, or leave the key out.")
+    if policy.weights is None:
+        return policy
+    return policy.model_copy(update={"weights": tuple(map(_short, policy.weights))})

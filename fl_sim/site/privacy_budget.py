@@ -1,0 +1,162 @@
+"""A site's privacy limit at work: it refuses a run, or releases its sizes and reserves its cost."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fl_sim.privacy.accounting import gaussian_epsilon
+from fl_sim.privacy.gaussian import add_noise, size_noise, whole_noise
+from fl_sim.privacy.renyi import TOTAL_DELTA
+from fl_sim.privacy.secure_random import KEY_BYTES, Stream
+from fl_sim.privacy.statement import shares_noise
+from fl_sim.protocol.plan import Job
+from fl_sim.protocol.privacy import Limit, NoisedSizes
+from fl_sim.site.charging import require_declared, with_reservation
+from fl_sim.site.ledger import ROUNDING, SPLITS, Account, Ledger, SizeRelease
+from fl_sim.site.policy import Policy, RefusalError
+from fl_sim.site.split import Listed, sizes_source
+from fl_sim.site.state import SiteState
+from fl_sim.site.stored_replies import new_release_id
+from fl_sim.training.privacy_costs import rounds_trained, score_costs, training_costs
+from fl_sim.training.workbench import Workbench
+from fl_sim.utils.seeds import digest
+
+_MUCH_NOISIER = 4
+"""Stored sizes are replaced if they have this many times the noise that a run would give them."""
+
+
+@dataclass(frozen=True)
+class SiteBudget:
+    state: SiteState
+    policy: Policy
+    listed: Listed
+    job: Job
+    """The job as the server sent it."""
+    name: str
+
+    @property
+    def epsilon(self) -> float:
+        assert self.policy.epsilon
+        return self.policy.epsilon
+
+    def limit(self, ledger: Ledger) -> Limit:
+        split = self.listed.split
+        return Limit(
+            epsilon=self.epsilon,
+            order=ledger.order_for(self.epsilon),
+            renyi_left=ledger.renyi_left(self.epsilon, split.id),
+            unit=split.unit,
+            test_fraction=split.test_fraction,
+            val_fraction=split.val_fraction,
+            exact_scores=self.policy.exact_scores,
+            allows_shared_noise=self.policy.shared_noise,
+        )
+
+    def epsilon_left(self, ledger: Ledger) -> float:
+        """Compute the most that this run may ask, with any sizes that it would pay for."""
+        if self._is_payable(self._usable_sizes(ledger)):
+            ledger = ledger.model_copy(update={"sizes": ledger.sizes[:-1]})
+        return ledger.epsilon_left(self.epsilon, self.listed.split.id)
+
+    def require_room(self, ledger: Ledger) -> None:
+        """Refuse a run that cannot fit, before anybody is asked and before any sizes are paid."""
+        settings = self.job.settings
+        asked = gaussian_epsilon(1 / whole_noise(settings), TOTAL_DELTA)
+        if (settings.epsilon or 0) > self.epsilon or asked > self.epsilon_left(ledger) + ROUNDING:
+            raise self._refusal(ledger, f"this run asks {settings.epsilon:g}")
+
+    def release_sizes(self) -> SizeRelease:
+        """Return the stored sizes, or else noise them and charge for that."""
+        with self.state.editing_ledger() as ledger:
+            release = self._usable_sizes(ledger)
+            if release is None:
+                release = self._new_sizes()
+                ledger.order = ledger.order_for(self.epsilon)
+                ledger.sizes.append(release)
+        sizes = release.sizes.model_copy(update={"unpaid": self._is_payable(release)})
+        return release.model_copy(update={"sizes": sizes})
+
+    def reserve(self, bench: Workbench, training_units: int) -> None:
+        """Bind the run to its terms and set its whole cost aside, or check that it still is."""
+        job, split = self.job, self.listed.split
+        if not job.run_id or self.name not in job.noise:
+            raise RefusalError("needs a run's id and its noise, to reserve its cost.")
+        if shares_noise(job, self.name) and not self.policy.shared_noise:
+            raise RefusalError("has shared-noise = false, and this run would share its noise.")
+        rounds = [phase.rounds for phase in bench.phases.values()]
+        terms = digest(job.terms(), rounds, job.noise[self.name])
+        with self.state.editing_ledger() as ledger:
+            before = ledger.model_copy(deep=True)
+            account = ledger.runs.get(job.run_id, Account(unit=split.unit, split=split.id))
+            if account.terms not in ("", terms) or account.split not in ("", split.id):
+                raise RefusalError("binds a run to its terms, and this run's have changed.")
+            if account.ended:
+                return
+            if not account.terms:
+                self._claim_sizes(ledger)
+                trained = rounds_trained(bench, [self.name])[self.name]
+                planned = score_costs(bench, self.limit(ledger))
+                noise = job.noise[self.name]
+                planned["train"] = training_costs(bench, trained, training_units, noise)
+                update = {"terms": terms, "declared": job.settings.epsilon}
+                update["shares_noise"] = account.shares_noise or shares_noise(job, self.name)
+                account = with_reservation(account, planned).model_copy(update=update)
+            ledger.order = ledger.order_for(self.epsilon)
+            ledger.runs[job.run_id] = account
+            require_declared(ledger, job, account.whole)
+            if not ledger.admits(job.run_id, self.epsilon, split.id):
+                raise self._refusal(before, f"this run, at {account.declared:g}, costs more")
+
+    def _claim_sizes(self, ledger: Ledger) -> None:
+        """Check that the run goes by sizes which this site released, and have it pay if it may."""
+        if self.job.run_id in ledger.runs:  # it began without a limit, on exact sizes
+            return
+        stated = self.job.sizes.get(self.name)
+        for at, release in enumerate(ledger.sizes):
+            if stated and release.sizes == stated.model_copy(update={"unpaid": False}):
+                if stated.unpaid and not release.run:
+                    ledger.sizes[at] = release.model_copy(update={"run": self.job.run_id})
+                return
+        raise RefusalError("needs a run to go by the sizes that this site has released.")
+
+    @cached_property
+    def _source(self) -> str:
+        return sizes_source(self.state, self.listed)
+
+    def _usable_sizes(self, ledger: Ledger) -> SizeRelease | None:
+        if not ledger.sizes or ledger.sizes[-1].source != self._source:
+            return None
+        is_useless = ledger.sizes[-1].sizes.noise > _MUCH_NOISIER * size_noise(self.job.settings)
+        return None if is_useless else ledger.sizes[-1]
+
+    def _is_payable(self, release: SizeRelease | None) -> bool:
+        """Sizes that were noised for a far larger epsilon would take too much of this run's."""
+        if release is None or release.run:
+            return False
+        return release.sizes.noise >= size_noise(self.job.settings) / 2
+
+    def _new_sizes(self) -> SizeRelease:
+        noise, exact = size_noise(self.job.settings), self.listed.inventory.sizes()
+        counts = np.array([exact[split] for split in SPLITS])
+        noised = add_noise(counts, noise, 1, Stream(os.urandom(KEY_BYTES)))
+        train, val, test = (max(1, round(one)) for one in noised.tolist())
+        if not self.listed.split.val_fraction:
+            val = 0
+        return SizeRelease(
+            id=new_release_id(),
+            sizes=NoisedSizes(train=train, val=val, test=test, noise=noise),
+            epsilon=gaussian_epsilon(1 / noise, TOTAL_DELTA),
+            source=self._source,
+        )
+
+    def _refusal(self, ledger: Ledger, cost: str) -> RefusalError:
+        reason = f". {self.epsilon_left(ledger):g} is left, and {cost}."
+        held = [run for run, one in ledger.runs.items() if one.reserved and run != self.job.run_id]
+        if held:
+            reason += (
+                f" The unfinished run {held[0]} has reserved some. Finish it, or have the site end "
+                f"it with `fl-sim stop KIT --run {held[0][:8]}`."
+            )
+        return self.policy.over_limit(reason)

@@ -1,0 +1,113 @@
+"""A run in a few sentences for a site's own people: what is asked, and what would leave."""
+
+import math
+
+from fl_sim.methods.registry import methods
+from fl_sim.privacy.statement import EXACT_SCORES, about_tuning, promise, shares_noise
+from fl_sim.protocol.plan import Job, TensorSpec
+from fl_sim.settings.fields import Settings
+from fl_sim.settings.layers import shown
+from fl_sim.site import provenance
+from fl_sim.site.policy import Policy
+from fl_sim.site.split import SiteSplit, stored_split
+from fl_sim.site.state import SiteState
+from fl_sim.training.model_building import build_model, in_scope, label_tensors
+from fl_sim.utils.errors import listing
+
+Specs = dict[str, TensorSpec]
+
+
+def outline_tensors(job: Job) -> Specs | None:
+    """List a built-in method's tensors, without fetching weights. No other is imported to tell."""
+    if not methods.is_built_in(job.settings):
+        return None
+    method = methods.create(job.settings)
+    model = build_model(method, job, pretrained=False)
+    return in_scope(label_tensors(method, model, job), job.settings.scope)
+
+
+def describe_run(job: Job, tensors: Specs | None, state: SiteState, unit: str) -> str:
+    settings, policy = job.settings, state.read_policy()
+    split = stored_split(state) if policy.epsilon else None
+    arguments = f" ({shown(settings.method_args)})" if settings.method_args else ""
+    weights = f"the weights {settings.weights}" if settings.weights else "random weights"
+    rounds = "" if settings.method == "closed-form" else f"rounds = {settings.rounds} and "
+    private = [one for one in (tensors or {}).values() if one.role == "private"]
+    kept = f", and private weights ({_size(private)})" if private else ""
+    lines = [
+        f"{settings.method}{arguments} on {settings.model}, from {weights}, with {rounds}the sites "
+        f"{listing(job.clients, most=30)}.",
+        _leaves_once(settings, split, unit),
+        _leaves_each_round(settings, tensors),
+        _scores(settings, policy, split, unit),
+        f"Stays here: images, file names, each image's prediction{kept}.",
+        promise(settings, unit),
+        about_tuning(settings),
+    ]
+    if settings.epsilon and not policy.epsilon:
+        lines.append("The policy has no `epsilon`, so that holds only against an honest server.")
+    if policy.shared_noise and shares_noise(job, state.read_about()["name"]):
+        lines.append("The closed-form head's noise is shared with the other sites.")
+    if split and policy.epsilon:
+        spent, _ = state.read_ledger().spent(policy.epsilon, split.id)
+        lines.append(f"Spent before this run: ε = {spent:.3g} of {policy.epsilon:g}.")
+    if settings.is_masked:
+        lines.append("The server sees only the sum of all the sites' updates.")
+    elif settings.scope == "federated":
+        lines.append("The server sees this site's update.")
+    if warning := provenance.warning(state):
+        lines.append(f"Warning: {warning}")
+    return "\n".join(filter(None, lines))
+
+
+def _leaves_once(settings: Settings, split: SiteSplit | None, unit: str) -> str:
+    if split:
+        items = [
+            f"the class names ({listing(split.classes)})",
+            f"noised numbers of {unit}s by split",
+            "the policy's terms, and what is left of its ε",
+        ]
+    else:
+        items = ["the names of this site's classes", "the size of its images"]
+        items += ["their numbers by split", "a hash of them"]
+        if not settings.epsilon:
+            items += ["their range of grey levels", "how many test images are copies"]
+        elif unit == "patient":
+            items.append("its number of training patients")
+    if settings.starts_in_closed_form and settings.scope == "federated":
+        sums = "noised sum" if settings.epsilon else "count and sum"
+        items += [f"each class's {sums} of features", "their second moments"]
+    return f"Would leave once: {', '.join(items)}."
+
+
+def _leaves_each_round(settings: Settings, tensors: Specs | None) -> str:
+    items = []
+    if tensors is None:
+        items.append("whichever weights the method shares (it is not imported until you approve)")
+    elif settings.method != "closed-form":
+        shared = [t for t in tensors.values() if t.role == "shared" and t.kind != "statistic"]
+        if shared:
+            items.append(f"trained weights ({_size(shared)})")
+    if not settings.epsilon:
+        items.append("the loss")
+    return f"Would leave in each round: {', '.join(items)}." if items else ""
+
+
+def _scores(settings: Settings, policy: Policy, split: SiteSplit | None, unit: str) -> str:
+    if split:
+        share = split.test_fraction + split.val_fraction
+    else:
+        share = settings.subset * (settings.test_fraction + settings.val_fraction)
+    whose = f"on about {share:.0%} of its {unit}s"
+    if split and not policy.exact_scores:
+        when = "at the end, and for validation at each evaluation" if settings.patience else "once"
+        what = "counts of right and wrong answers, a confusion matrix and histograms"
+        return f"Would leave with noise, {when}: {what} {whose}."
+    tables = ", with confusion matrices and histograms of probabilities"
+    text = f"Would leave exactly: scores {whose}{tables if policy.min_count == 1 else ''}."
+    return f"{text}\nThe policy has {EXACT_SCORES}" if split else text
+
+
+def _size(tensors: list[TensorSpec]) -> str:
+    numbers = sum(math.prod(one.shape) for one in tensors)
+    return f"about {float(f'{numbers:.2g}'):,.0f} numbers"

@@ -1,0 +1,63 @@
+"""Follows what a site sends, and puts it in words."""
+
+import json
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from fl_sim.site.history import CATCHING_UP, evaluated_round
+from fl_sim.site.state import SiteState
+
+log = logging.getLogger("fl_sim")
+
+
+class SentLog:
+    def __init__(self, state: SiteState) -> None:
+        self._state = state
+        state.sent_file.touch(0o600)
+        self._read_up_to = state.sent_file.stat().st_size
+        self._told: set[tuple[str, str]] = set()
+
+    def new_entries(self) -> Iterator[dict[str, Any]]:
+        with self._state.sent_file.open("rb") as file:
+            file.seek(self._read_up_to)
+            for line in file.read().split(b"\n")[:-1]:
+                self._read_up_to += len(line) + 1
+                if line:
+                    _describe(self._state, entry := json.loads(line))
+                    self._tell_what_stayed(entry)
+                    yield entry
+
+    def _tell_what_stayed(self, entry: dict[str, Any]) -> None:
+        """Each task of a run repeats a note on its images, which is shown once."""
+        note = entry["run"], entry["not_sent"]
+        if entry["not_sent"] and (entry["report"].get("error") or note not in self._told):
+            log.warning("%s", entry["not_sent"])
+        self._told.add(note)
+
+
+def _describe(state: SiteState, entry: dict[str, Any]) -> None:
+    report = entry["report"]
+    if report.get("undecided"):
+        return
+    if report.get("error"):
+        step = {"train": "training", "evaluate": "evaluation"}.get(entry["kind"])
+        what = f"round {entry['round']}: {step} failed" if step else "told the server"
+        log.warning("%s: %s", what, report["error"])
+    elif "announcement" in entry:
+        log.info("joining a run: %s", entry["announcement"])
+    elif entry["kind"] == "train":
+        loss = f"loss {report['loss']:.3f}, " if "loss" in report else ""
+        log.info("round %d: %ssent %d tensors", entry["round"], loss, len(entry["tensors"]))
+    elif test := report.get("evaluation", {}).get("test"):
+        log.info("round %d: accuracy %.1f%%", entry["round"], test["accuracy"])
+    elif "own_accuracy" in entry:
+        log.info(
+            "round %d: accuracy %.1f%%, which stays here", entry["round"], entry["own_accuracy"]
+        )
+    elif entry["kind"] == "cancel":
+        log.info("the run %s was cancelled, and holds no more of the budget.", entry["run"])
+    elif entry["kind"] == "finish" and evaluated_round(state, entry["run"]) == entry["round"]:
+        log.info("the run is finished. `fl-sim export` takes this site's model.")
+    elif entry["kind"] == "finish":
+        log.warning("the run is finished, but this site missed its last round. %s", CATCHING_UP)

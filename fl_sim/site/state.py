@@ -1,0 +1,107 @@
+"""The layout of a real site's state."""
+
+import datetime
+import json
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fl_sim import __version__
+from fl_sim.deployment.kits import SiteKit
+from fl_sim.io.files import make_private, read_versioned, write_json, writing
+from fl_sim.privacy.keys import Keyring
+from fl_sim.settings.fields import RawSettings, validate
+from fl_sim.site import provenance
+from fl_sim.site.ledger import Ledger
+from fl_sim.site.policy import Policy, read_policy
+from fl_sim.utils.errors import InputError
+from fl_sim.utils.names import file_name
+
+SITE_STATE_FORMAT = 1
+SITE_STATE_VARIABLE = "FL_SIM_SITE_STATE"
+
+
+@dataclass(frozen=True)
+class SiteState:
+    path: Path
+
+    @property
+    def about_file(self) -> Path:
+        """The site's name, its policy, and the settings that are its own."""
+        return self.path / "site.json"
+
+    @property
+    def sent_file(self) -> Path:
+        return self.path / "sent.jsonl"
+
+    @property
+    def ledger_file(self) -> Path:
+        return self.path / "ledger.json"
+
+    @property
+    def split_file(self) -> Path:
+        """The classes and the shares that a site with a privacy limit keeps to."""
+        return self.path / "split.json"
+
+    @property
+    def inventory_file(self) -> Path:
+        return self.path / "inventory.json"
+
+    def read_ledger(self) -> Ledger:
+        return Ledger.read(self.ledger_file)
+
+    def editing_ledger(self) -> AbstractContextManager[Ledger]:
+        return Ledger.editing(self.ledger_file)
+
+    def keyring(self, name: str) -> Keyring:
+        return Keyring(self.path / "keys", name)
+
+    def read_about(self) -> dict[str, Any]:
+        return read_versioned(self.about_file, SITE_STATE_FORMAT)
+
+    def read_policy(self) -> Policy:
+        return read_policy(self.read_about().get("policy"))
+
+    def require_name(self, name: str) -> None:
+        if self.about_file.exists() and (held := self.read_about()["name"]) != name:
+            raise InputError(f"{self.path} is the state of the site '{held}', not of '{name}'.")
+
+    def set_up(
+        self, name: str, kit: Path, own: RawSettings, policy: Policy, starts: bool = True
+    ) -> None:
+        """Store the site's settings. If the site `starts`, its images will be listed anew."""
+        self.require_name(name)
+        provenance.claim_if_new(self)
+        settings = validate(own)
+        about = {
+            "format": SITE_STATE_FORMAT,
+            "name": name,
+            "kit": str(kit),
+            "imports": str(Path.cwd()),
+            "settings": settings.model_dump(mode="json", include=set(own))
+            | {"cache_dir": str(settings.cache_folder)},
+            "policy": policy.as_written(),
+        }
+        make_private(self.path)
+        has_changed = not self.about_file.exists() or self.read_about() != about
+        if has_changed:
+            write_json(self.about_file, about)
+        if starts or has_changed:
+            self.inventory_file.unlink(missing_ok=True)
+
+    def log_sent(self, kind: str, run: str = "", **fields: Any) -> None:
+        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        entry = {"time": now, "run": run, "round": None, "kind": kind, "not_sent": ""}
+        entry["release"] = __version__
+        with writing(self.sent_file), self.sent_file.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(entry | {"report": {}, "tensors": {}} | fields) + "\n")
+
+    def run(self, run_id: str) -> Path:
+        return self.path / "runs" / file_name(run_id)
+
+
+def site_state_in(folder: Path) -> SiteState | None:
+    """Return the state that a folder is, or that it holds as a kit."""
+    states = SiteState(folder), SiteState(SiteKit(folder).default_state)
+    return next((state for state in states if state.about_file.exists()), None)

@@ -1,0 +1,41 @@
+"""A SuperNode that its own team started, and that names its images in `--node-config`."""
+
+import logging
+from collections.abc import Mapping
+from difflib import get_close_matches
+from pathlib import Path
+
+from fl_sim.settings.fields import SITE_KEYS
+from fl_sim.settings.layers import normalize
+from fl_sim.settings.spelling import dashed, underscored
+from fl_sim.site.policy import read_policy
+from fl_sim.site.provenance import user_folder
+from fl_sim.site.state import SiteState
+from fl_sim.utils.errors import InputError
+from fl_sim.utils.names import file_name
+from fl_sim.utils.seeds import digest
+
+_KEYS = (*SITE_KEYS, "name", "state", "policy")
+
+
+def stock_state(node_config: Mapping[str, object], starts: bool = False) -> SiteState | None:
+    """None for a worker, which has no images of its own. Other apps' keys are left alone."""
+    given = {underscored(key): value for key, value in node_config.items()}
+    if not given.get("data"):
+        return None
+    for key in given.keys() - _KEYS:
+        for close in get_close_matches(key, _KEYS, n=1, cutoff=0.85):
+            raise InputError(f"--node-config has '{dashed(key)}'. Did you mean '{dashed(close)}'?")
+    own = normalize({key: given[key] for key in SITE_KEYS if key in given}, Path.cwd())
+    name = str(given.get("name", "")).strip() or Path(str(own["data"])).stem
+    default = user_folder() / f"{file_name(name)}-{digest(own['data'])[:6]}"
+    state = SiteState(_path(given.get("state") or default))
+    if not state.about_file.exists():
+        logging.getLogger("flwr").info("fl-sim keeps the state of '%s' in %s", name, state.path)
+    policy = read_policy(_path(given["policy"]) if "policy" in given else None)
+    state.set_up(name, state.path, own, policy, starts)
+    return state
+
+
+def _path(value: object) -> Path:
+    return Path(str(value)).expanduser().absolute()

@@ -1,0 +1,317 @@
+"""A real site's images and state. Every path here is the site's own, never the server's."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+
+from fl_sim.client.storage import Scored, Storage, Trained, Work
+from fl_sim.data.checks.duplicates import Duplicates
+from fl_sim.data.checks.splits import grey_span
+from fl_sim.data.partitions.partitioning import partition_site
+from fl_sim.data.selections import (
+    ClientData,
+    count_for,
+    load_selections,
+    save_selections,
+    select,
+    training_patients,
+)
+from fl_sim.io.files import read_json, write_json
+from fl_sim.io.tensors import Tensors, checksum, save_tensors
+from fl_sim.methods.registry import methods
+from fl_sim.privacy.keys import Keyring
+from fl_sim.privacy.secure_random import KEY_BYTES
+from fl_sim.privacy.statement import shares_noise
+from fl_sim.protocol.messages import Report, Survey, Task
+from fl_sim.protocol.plan import Job, TensorSpec, Turn
+from fl_sim.protocol.privacy import Mechanism, Unit
+from fl_sim.protocol.wires import FlatWire, Wire
+from fl_sim.settings.fields import LOCAL_DEFAULTS, validate
+from fl_sim.site import outgoing_gate as gate
+from fl_sim.site.admission import (
+    admit,
+    refuse_servers_code,
+    require_counts,
+    require_planned_round,
+    require_weights,
+    within_policy,
+)
+from fl_sim.site.approvals import Approvals
+from fl_sim.site.charging import charge
+from fl_sim.site.history import RUN_WARNINGS, SNAPSHOT, checked_ledger
+from fl_sim.site.import_guard import refuse_imports_from_kits
+from fl_sim.site.ledger import Account
+from fl_sim.site.run_description import describe_run, outline_tensors
+from fl_sim.site.split import refuse_patients_as_classes
+from fl_sim.site.state import SiteState
+from fl_sim.site.stored_replies import Charge, Releases
+from fl_sim.training.fingerprints import fingerprint, specs_digest, weights_fingerprint
+from fl_sim.training.inputs import open_for_model
+from fl_sim.training.workbench import Workbench
+from fl_sim.utils.errors import InputError
+
+
+def localized(job: Job, state: SiteState) -> Job:
+    about = state.read_about()
+    refuse_imports_from_kits()
+    refuse_servers_code(job.settings)
+    job = job.with_files_in(Path(about["kit"]) / "weights")
+    own = validate(about["settings"])
+    if "task" in about["settings"] and own.task != job.settings.task:
+        raise InputError(f"this site's task is {own.task}, and the run's is {job.settings.task}.")
+    # Whatever the server sends, it chooses no column: any could hold the patients' names.
+    update = LOCAL_DEFAULTS | {key: getattr(own, key) for key in about["settings"]}
+    settings = job.settings.model_copy(update=update)
+    # Nor does it choose a folder to import from.
+    roots = {"method_root": about["imports"], "model_root": ""}
+    return job.model_copy(update={"settings": settings, **roots})
+
+
+def split_site(job: Job, name: str, keys: Keyring | None = None) -> ClientData:
+    settings = job.settings.model_copy(update={"image_size": job.image_size})
+    if keys and settings.epsilon:
+        settings = settings.model_copy(update={"seed": keys.split_seed()})
+    images, _ = open_for_model(settings)
+    return select(images, partition_site(images.samples(settings.keep_splits), name, settings))
+
+
+def site_data(job: Job, keys: Keyring, folder: Path) -> ClientData:
+    """The split that the run began with. Other images would mix its train and test."""
+    name = keys.name
+    split_file, print_file = folder / "split.safetensors", folder / "split.json"
+    if (
+        split_file.exists()
+        and (data := load_selections(split_file)[name])["train"].cache.is_whole()
+    ):
+        return data
+    data = split_site(job, name, keys)
+    if print_file.exists() and read_json(print_file) != fingerprint(data):
+        raise InputError(f"the images of site '{name}' have changed since this run began.")
+    write_json(print_file, fingerprint(data))
+    save_selections(split_file, {name: data})
+    return data
+
+
+def require_same_method(job: Job, folder: Path) -> None:
+    """A user's method must be the one that this site first ran."""
+    if not (job.run_id and (code := methods.code(job.settings, job.method_root))):
+        return
+    if not (file := folder / "method.json").exists():
+        write_json(file, code)
+    if read_json(file) != code:
+        raise InputError(
+            f"the method {job.settings.method} has changed on this site since the run began. "
+            "Undo the edit, or start another run."
+        )
+
+
+class SiteStorage(Storage):
+    """A site whose policy has no `epsilon`. It makes the split that the run's settings name."""
+
+    def __init__(self, task: Task, state: SiteState) -> None:
+        if task.folder:
+            raise InputError(
+                "this SuperNode has `data` of its own, and was sent a simulation's task. "
+                "In your own ServerApp, give the strategy `grid=grid`."
+            )
+        self._task, self._state, self._policy = task, state, state.read_policy()
+        self._name = state.read_about()["name"]
+        if list(task.versions) != [self._name]:
+            raise InputError(f"the site '{self._name}' was given a task for {list(task.versions)}.")
+        self.wire = Wire() if task.wire == "named" else FlatWire()
+        self._keys = state.keyring(self._name)
+        self._releases = Releases(self.folder(self._name), self._keys.keyed_hash)
+        self._announcement = ""
+        self._not_sent: list[str] = []
+        self._charges: list[str] = []
+        self._errors_may_tell = False
+        """Whether an error from here on could tell the server something of a patient."""
+        self._logged: dict[str, object] = {}
+        assert self.is_limited == bool(self._policy.epsilon)
+
+    @cached_property
+    def job(self) -> Job:
+        return localized(self._task.job, self._state)
+
+    @cached_property
+    def _data(self) -> ClientData:
+        with self._errors_kept_here():
+            data = site_data(self.job, self._keys, self.folder(self._name))
+        require_counts(data, self.job, self._policy)
+        return data
+
+    def data(self, client: str) -> ClientData:
+        return self._data
+
+    def folder(self, client: str) -> Path:
+        return self._state.run(self._task.job.run_id)
+
+    def admit(self) -> None:
+        job, policy = self.job, self._policy
+        admit(job, policy)
+        self._require_budget()
+        if job.settings.is_masked:
+            self._keys.require_pinned_set(job)
+        if policy.approve:
+            Approvals(self._state).require(
+                self._task.job, lambda: self._described(outline_tensors(job))
+            )
+        # Only now may a method of the site's own be imported.
+        require_weights(methods.create(job.settings, job.method_root), job, policy)
+        require_same_method(job, self.folder(self._name))
+
+    def _require_budget(self) -> None:
+        if self.job.settings.epsilon:
+            with self._errors_kept_here("ledger"):
+                checked_ledger(self._state)
+
+    def check(self) -> None:
+        raise InputError("that task is for a simulation's workers.")
+
+    def _unit(self) -> Unit:
+        with self._errors_kept_here():
+            is_grouped = "group" in open_for_model(self.job.settings)[0].columns
+        return "patient" if is_grouped else "image"
+
+    def _described(self, tensors: dict[str, TensorSpec] | None) -> str:
+        return describe_run(self._task.job, tensors, self._state, self._unit())
+
+    def offer(self) -> Survey:
+        return Survey(offer=self._keys.offer(self._task.job, self.folder(self._name)))
+
+    def pair_secrets(self, client: str) -> dict[str, bytes]:
+        return self._keys.secrets(self._task.job, self.folder(client), self._task.offers)
+
+    def release(self, bench: Workbench, client: str, received: Tensors, work: Work) -> Trained:
+        settings, turn = self.job.settings, self._task.turn
+        assert turn is not None
+        self._require_terms(bench, received)
+        if not (settings.epsilon or settings.is_masked):
+            return work(b"")
+        charge = None
+        if settings.epsilon:
+            cost = bench.noising(client, turn, self._data, bytes(KEY_BYTES)).cost
+            charge = Charge(cost, partial(self._charge, "train", cost))
+        return self._releases.once(self._task, received, work, charge)
+
+    def _require_terms(self, bench: Workbench, received: Tensors) -> None:
+        if self._policy.approve:
+            require_planned_round(self._task, bench)
+
+    def _charge(self, split: str, cost: Mechanism, release: str) -> None:
+        job = self.job
+        with self._state.editing_ledger() as ledger:
+            if not self.is_limited:
+                unit = "patient" if training_patients(self._data) else "image"
+                account = ledger.runs.get(job.run_id, Account(unit=unit))
+                # The settings made the split, and no limit has set anything aside.
+                update = {"split": "", "terms": "", "shares_noise": shares_noise(job, self._name)}
+                ledger.runs[job.run_id] = account.model_copy(update=update | {"reserved": {}})
+            charge(ledger, job, split, cost, release, self.is_limited)
+        if release not in self._charges:
+            self._charges.append(release)
+
+    def evaluate(self, bench: Workbench, client: str, turn: Turn, received: Tensors) -> Scored:
+        self._require_terms(bench, received)
+        scored = super().evaluate(bench, client, turn, received)
+        evaluation = within_policy(scored.evaluation, self._policy, self.job.settings)
+        return Scored(evaluation, scored.logits, scored.data)
+
+    def finished(self) -> None:
+        self._releases.forget()
+        if self._task.kind == "finish" and self.folder(self._name).is_dir():
+            write_json(self.folder(self._name) / RUN_WARNINGS, self._task.warnings)
+
+    def tell_administrator(self, text: str) -> None:
+        self._not_sent.append(text)
+
+    def survey(self, bench: Workbench | None) -> Survey:
+        with self._errors_kept_here():
+            if bench is None:
+                images, side = open_for_model(self.job.settings)
+                refuse_patients_as_classes(images, self.job.settings)
+                return Survey(classes=tuple(images.classes), image_size=side)
+            data = split_site(self.job, self._name, self._keys)
+        require_counts(data, self.job, self._policy)
+        is_noised, images_hash = self.job.settings.epsilon, fingerprint(data)
+        return self._model_survey(bench).model_copy(
+            update={
+                "classes": tuple(data["train"].cache.classes),
+                "holding": count_for(data, self.job.settings),
+                "grey_span": Survey().grey_span if is_noised else grey_span(data),
+                "leaked": 0 if is_noised else self._count_leaked(data),
+                "images": self._keys.keyed_hash(images_hash) if is_noised else images_hash,
+            }
+        )
+
+    def _count_leaked(self, data: ClientData) -> int:
+        duplicates = Duplicates({self._name: data})
+        count = len(duplicates.leaked)
+        if count:
+            self.tell_administrator("\n".join(["these are copies:", *duplicates.lines()[:100]]))
+        return max(count, self._policy.min_count) if count else 0
+
+    def _model_survey(self, bench: Workbench) -> Survey:
+        """Hash the model that the site has built, and announce the run to the administrator."""
+        self._announcement = self._described(bench.specs)
+        return Survey(
+            layout=specs_digest(bench.specs),
+            weights=weights_fingerprint(bench.method, self.job),
+            code=methods.code(self.job.settings, self.job.method_root),
+        )
+
+    @contextmanager
+    def _errors_kept_here(self, what: str = "data") -> Iterator[None]:
+        """An error about the data names files and groups, which can be patients."""
+        try:
+            yield
+        except InputError as error:
+            self.tell_administrator(str(error))
+            raise InputError(
+                f"its {what} has a problem, which `fl-sim site` shows there."
+            ) from error
+
+    def evaluated(self, task: Task, shared: Tensors, private: Tensors) -> None:
+        assert task.turn is not None
+        note = {
+            "job": task.job.model_dump(mode="json"),
+            "turn": task.turn.model_dump(mode="json"),
+            "weights": weights_fingerprint(
+                methods.create(self.job.settings, self.job.method_root), self.job
+            ),
+            "stored_size": self._data["train"].cache.size,
+        }
+        save_tensors(self.folder(self._name) / SNAPSHOT, {**shared, **private}, note)
+
+    def sending(
+        self, report: Report, tensors: Tensors, error: Exception | None = None
+    ) -> tuple[Report, Tensors]:
+        if error:
+            kit = Path(self._state.read_about()["kit"])
+            text = gate.error_text(error, kit, fixed=self._errors_may_tell)
+            if text != str(error):
+                self.tell_administrator(report.error)
+            report = report.model_copy(update={"error": text})
+        report, tensors = gate.outgoing(report, tensors, self._policy, self._charges)
+        task, logged = self._task, dict(self._logged)
+        if self._announcement:
+            logged["announcement"] = self._announcement
+        if self.is_limited:
+            logged["is_limited"] = True
+        if self._charges:
+            logged["charged"] = self._charges
+        self._state.log_sent(
+            task.kind,
+            task.job.run_id,
+            round=task.turn.round if task.turn else None,
+            method=task.job.settings.method,
+            not_sent="\n".join(self._not_sent),
+            report=report.model_dump(mode="json", exclude_defaults=True),
+            tensors={
+                name: {"shape": t.shape, "crc32": checksum({name: t})}
+                for name, t in tensors.items()
+            },
+            **logged,
+        )
+        return report, tensors

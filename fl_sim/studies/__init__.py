@@ -1,0 +1,1 @@
+"""Internal: commands that make several runs and report on them together."""

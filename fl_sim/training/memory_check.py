@@ -1,0 +1,55 @@
+"""Refusing a model that cannot fit in memory, before the system kills the process for it."""
+
+from contextlib import suppress
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from fl_sim.models.factory import create_network
+from fl_sim.protocol.plan import Job
+from fl_sim.training.method import Method
+from fl_sim.utils.errors import InputError
+from fl_sim.utils.resource_limits import usable_memory
+
+_COPIES = 3  # the model, its initial values, and its gradients or its upload
+
+
+class _TooLargeError(BaseException):
+    """Not an Exception, so that it passes whatever a model's own code catches."""
+
+
+def require_room(method: Method, job: Job) -> None:
+    """Builds the model with no values, and stops as soon as it has grown too large."""
+    settings, memory = job.settings, usable_memory()
+    sizes: dict[str, int] = {}
+
+    def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        is_head = len(job.classes) > 1000 and parameter.shape[:1] == (len(job.classes),)
+        part = "`classes`" if is_head else "`image-size`" if name == "pos_embed" else stage
+        sizes[part] = sizes.get(part, 0) + parameter.nbytes
+        if _COPIES * sum(sizes.values()) > memory:
+            raise _TooLargeError
+
+    stage = "`model-args`" if settings.model_args else "`model`"
+    try:
+        # Any other mistake is met again, and named, when the model is really built.
+        with (
+            suppress(Exception),
+            register_module_parameter_registration_hook(count),
+            torch.random.fork_rng(devices=[]),
+            torch.device("meta"),
+        ):
+            network = create_network(
+                settings.model, settings.model_args, len(job.classes), job.image_size
+            )
+            stage = "`method-args`"
+            method._assemble(network, job, pretrained=False)
+    except _TooLargeError:
+        largest = max(sizes, key=sizes.__getitem__)
+        raise InputError(
+            f"{settings.method} on {settings.model} is too large for this machine's "
+            f"{memory / 1e9:.0f} GB of memory: its weights take over "
+            f"{sum(sizes.values()) / 1e9:,.1f} GB, and training holds them {_COPIES} times.\n"
+            f"Most of that comes from {largest}: choose a smaller value."
+        ) from None

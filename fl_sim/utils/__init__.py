@@ -1,0 +1,1 @@
+"""Internal: errors, seeds, names, limits and the other helpers that every layer uses."""

@@ -1,0 +1,191 @@
+"""A hash of a user's class, and of all the user's code that it reaches.
+
+Comments, docstrings and layout do not count, and nor does the rest of its file: a script may hold
+both a method and the call that runs it for more rounds.
+"""
+
+import ast
+import inspect
+import site
+import symtable
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.util import find_spec, resolve_name
+from pathlib import Path
+
+from fl_sim.utils.errors import InputError
+from fl_sim.utils.notebook_code import instructions, reached_from
+from fl_sim.utils.seeds import digest
+
+_EVERYTHING = "*"
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+_Reference = tuple[str, str]
+"""A module, and a name in it."""
+
+_loaded: dict[tuple[type, str], tuple[str, list[str]]] = {}
+"""By class and name: its hash when it was first read, and its bytecode then."""
+
+
+def code_digest(kind: type, name: str) -> str:
+    """From the files as they are now, of the class that `name` (module:Class) stands for."""
+    current, bytecode = digest(sorted(_code_of(kind, name))), list(_bytecode_of(kind))
+    if _file_of(kind.__module__) is None and (further := _further_reach(kind)):
+        current, bytecode = f"{current}-{digest(further)}", bytecode + further
+    first, first_bytecode = _loaded.get((kind, name), (current, bytecode))
+    if current != first and bytecode == first_bytecode:  # a notebook may patch a class in place
+        raise InputError(
+            f"{name} has changed since this process imported it, so the old code would run.\n"
+            "Reload its module, or restart Python."
+        )
+    _loaded[kind, name] = current, bytecode
+    return current
+
+
+def may_be_same_code(stored: str, current: str) -> bool:
+    """Compare two hashes but for a notebook's further objects, which running may itself change.
+
+    Release 0.1.0 stored no hash.
+    """
+    return stored.partition("-")[0] in ("", current.partition("-")[0])
+
+
+def loaded_code_digest(kind: type, name: str) -> str:
+    """As this process first read it: later edits do not reach a class that is imported already."""
+    return _loaded[kind, name][0] if (kind, name) in _loaded else code_digest(kind, name)
+
+
+def _code_of(kind: type, given: str) -> Iterator[str]:
+    package = kind.__module__.partition(".")[0]
+    waiting = [(base.__module__, base.__qualname__.partition(".")[0]) for base in kind.__mro__]
+    waiting.append((given.partition(":")[0], given.partition(":")[2]))  # a function may make it
+    if _file_of(kind.__module__) is None:  # typed into a notebook
+        for base in (base for base in kind.__mro__ if base.__module__ == kind.__module__):
+            yield from _bytecode_of(base)
+    seen: set[_Reference] = set()
+    modules: dict[str, list[ast.stmt]] = {}
+    reached: set[ast.stmt] = set()
+    while waiting:
+        module, name = reference = waiting.pop()
+        if reference in seen:
+            continue
+        seen.add(reference)
+        if module not in modules:
+            modules[module] = _statements(module, package)
+        for statement in modules[module]:
+            bound = _bound_by(statement)
+            if name == _EVERYTHING or name in bound or _EVERYTHING in bound:
+                reached.add(statement)
+                waiting += _references(statement, module)
+    yield from map(ast.unparse, reached)
+
+
+def _file_of(module: str) -> Path | None:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if module not in sys.modules and ("." not in module or _file_of(module.rpartition(".")[0])):
+        with suppress(ImportError, ValueError, AttributeError):  # imported inside a function
+            file = getattr(find_spec(module), "origin", None)
+    return Path(file) if file and file.endswith(".py") and Path(file).is_file() else None
+
+
+def is_users_own(module: str) -> bool:
+    """Whether it is neither a library's nor this package's. Nothing is imported to tell."""
+    top = module.partition(".")[0]
+    return bool(top != "fl_sim" and (file := _file_of(top)) and not _is_installed(file))
+
+
+def _is_installed(file: Path) -> bool:
+    libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    return any(map(file.is_relative_to, libraries))
+
+
+def _statements(module: str, package: str) -> list[ast.stmt]:
+    """None for a library, which is anything installed apart from the class's own package."""
+    top = module.partition(".")[0]
+    if top == "fl_sim" or (file := _file_of(module)) is None:
+        return []
+    if top != package and _is_installed(file):
+        return []
+    try:
+        tree = ast.parse(file.read_bytes())
+    except SyntaxError:  # edited since it was imported, which is a change too
+        return []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | _Definition):
+            node.body = [one for one in node.body if not _is_docstring(one)] or [ast.Pass()]
+    return [part for one in tree.body if not _is_main_block(one) for part in _split_imports(one)]
+
+
+def _is_docstring(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+
+
+def _is_main_block(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test)
+
+
+def _split_imports(statement: ast.stmt) -> list[ast.stmt]:
+    if isinstance(statement, ast.ImportFrom):
+        return [ast.ImportFrom(statement.module, [one], statement.level) for one in statement.names]
+    return [statement]
+
+
+def _bound_by(node: ast.AST) -> set[str]:
+    """The module's names that a statement defines or changes."""
+    match node:
+        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+            return {node.name}
+        case ast.alias():
+            return {node.asname or node.name.partition(".")[0]}
+        case ast.Name(ctx=ast.Store()):
+            return {node.id}
+        case (
+            ast.Attribute(value=owner, ctx=ast.Store())
+            | ast.Subscript(value=owner, ctx=ast.Store())
+            | ast.Call(func=ast.Attribute(value=owner, attr="update" | "append" | "extend" | "add"))
+        ):
+            return {ast.unparse(owner).partition(".")[0].partition("[")[0]}
+    return {name for child in ast.iter_child_nodes(node) for name in _bound_by(child)}
+
+
+def _references(statement: ast.stmt, module: str) -> Iterator[_Reference]:
+    scopes = [symtable.symtable(ast.unparse(statement), module, "exec")]
+    for scope in scopes:
+        scopes += scope.get_children()
+        for symbol in scope.get_symbols():
+            if symbol.is_global() and symbol.is_referenced():
+                yield module, symbol.get_name()
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Import):
+            yield from ((one.name, _EVERYTHING) for one in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            is_package = (file := _file_of(module)) and file.stem == "__init__"
+            anchor = module if is_package else module.rpartition(".")[0]
+            with suppress(ImportError):
+                origin = resolve_name("." * node.level + (node.module or ""), anchor)
+                for one in node.names:
+                    yield origin, one.name
+                    yield f"{origin}.{one.name}", _EVERYTHING
+
+
+def _bytecode_of(kind: type) -> Iterator[str]:
+    """Of its functions and their module's that they call, with the plain values that they read."""
+    module = vars(sys.modules[kind.__module__]) if kind.__module__ in sys.modules else {}
+    named = [item for item in vars(kind).items() if not item[0].startswith("__")]
+    seen: set[str] = set()
+    for name, value in named:
+        if isinstance(value, int | float | str):
+            yield f"{name} = {value!r}"
+        elif inspect.isfunction(value) and value.__module__ == kind.__module__:
+            yield f"{name}: {instructions(value.__code__)}"
+            used = set(value.__code__.co_names) & module.keys() - seen
+            seen |= used
+            named += [(one, module[one]) for one in used]
+
+
+def _further_reach(kind: type) -> list[str]:
+    """Describe all else that a notebook's class reaches. With none, its hash is release 0.2.0's."""
+    bases = [base for base in kind.__mro__ if base.__module__ == kind.__module__]
+    known = {line for base in bases for line in _bytecode_of(base)}
+    return sorted(set(reached_from(bases)) - known)

@@ -1,0 +1,64 @@
+"""The errors that users see, and the pieces that their messages share."""
+
+import site
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from difflib import get_close_matches
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+class InputError(ValueError):
+    """The settings or the data are wrong. Raised before training starts; exit status 2."""
+
+
+class UndecidedError(InputError):
+    """A site waits for a person to approve the run."""
+
+
+class RunError(RuntimeError):
+    """A run stopped. Its committed rounds are intact; exit status 1."""
+
+
+class EngineError(RunError):
+    """A worker process died or hung, which is no client's fault: a restart may cure it."""
+
+
+class MachineError(RunError):
+    """The disk or the memory failed, so leaving one client out would only hide the cause."""
+
+
+class StopRequest(KeyboardInterrupt):
+    """From `fl-sim stop`. It ends a whole sweep, as Ctrl-C does, and leaves as a RunError."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """The sentence that follows "unknown ...": the nearest choice, or else all of them."""
+    options = list(choices)
+    if close := get_close_matches(word.lower(), options, n=1):
+        return f"Did you mean '{close[0]}'?"
+    return f"Choose from: {listing(options, most=20)}." if options else "It takes none."
+
+
+def plural(noun: str, count: int) -> str:
+    return noun if count == 1 else f"{noun}s"
+
+
+def listing(names: Iterable[str], most: int = 8) -> str:
+    items = list(names)
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + rest
+
+
+def describe_exception(error: BaseException) -> str:
+    """Give its type and text, and the last line of the user's own code that it came through."""
+    text = f"{type(error).__name__}: {error}"
+    libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    libraries += [site.getusersitepackages(), sysconfig.get_path("scripts"), str(_PACKAGE)]
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        file = Path(frame.filename)
+        if not (frame.filename.startswith("<") or any(map(file.is_relative_to, libraries))):
+            return f"{text} ({file.name}, line {frame.lineno}, in {frame.name})"
+    return text

@@ -1,0 +1,156 @@
+"""What a person sees in a terminal."""
+
+import io
+import logging
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Table
+from rich.text import Text
+
+from fl_sim.utils.errors import listing
+
+_MOST_CLIENTS_LISTED = 100
+
+
+def printable(text: str) -> str:
+    """Names and errors can come from other sites, and must not drive the terminal."""
+    return re.sub(
+        r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda odd: ascii(odd[0])[1:-1], text
+    )
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        return prefix + printable(super().format(record)).replace("\n", "\n" + " " * len(prefix))
+
+
+@dataclass(frozen=True)
+class Bar:
+    """A log record's `bar`: how far a run is. Only a terminal draws it."""
+
+    done: int
+    total: int
+    replaces_line: bool = True
+
+
+class _TerminalHandler(logging.Handler):
+    def __init__(self, stream: TextIO) -> None:
+        super().__init__()
+        self._console = Console(file=stream, markup=False, highlight=False, emoji=False)
+        self._progress: Progress | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        bar: Bar | None = getattr(record, "bar", None)
+        if record.levelno >= logging.ERROR or (bar and not bar.replaces_line):
+            self._end_bar()
+        if not (bar and bar.replaces_line):
+            self._console.print(self.format(record), soft_wrap=True)
+        if bar:
+            self._draw(bar, self.format(record) if bar.replaces_line else "starting")
+
+    def close(self) -> None:
+        self._end_bar()
+        super().close()
+
+    def _draw(self, bar: Bar, text: str) -> None:
+        if not self._progress:
+            self._progress = Progress(
+                BarColumn(20),
+                TextColumn("{task.description}", markup=False),
+                console=self._console,
+                auto_refresh=False,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._progress.add_task(text, total=bar.total)
+            self._progress.start()
+        (task,) = self._progress.task_ids
+        self._progress.update(task, completed=bar.done, description=text, refresh=True)
+        if bar.done >= bar.total:
+            self._end_bar()
+
+    def _end_bar(self) -> None:
+        if self._progress:
+            self._progress.stop()
+        self._progress = None
+
+
+def show_log(stream: TextIO, level: int = logging.INFO) -> None:
+    """For the programs that own their process. The library never configures logging."""
+    draws = stream.isatty() and Console(file=stream).is_interactive
+    handler = _TerminalHandler(stream) if draws else logging.StreamHandler(stream)
+    handler.setFormatter(_Formatter())
+    logger = logging.getLogger("fl_sim")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(level)
+
+
+def warn(texts: Iterable[str]) -> None:
+    for text in texts:
+        logging.getLogger("fl_sim").warning("%s", text)
+
+
+def percent(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:.1f}"
+
+
+def coverage(scored: int, clients: int) -> str:
+    """The mark on a mean that leaves clients out, or nothing."""
+    return f"{scored} of {clients} clients" if scored < clients else ""
+
+
+def aligned(rows: Sequence[Sequence[object]], numbers: bool = True) -> str:
+    """A plain table: the first column to the left, and if they are numbers, the rest right."""
+    table = Table(box=None, show_header=False, pad_edge=False)
+    for column in range(len(rows[0])):
+        table.add_column(justify="right" if column and numbers else "left", no_wrap=True)
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    # Never wrapped to the terminal's width, since programs read these lines too.
+    console = Console(
+        file=(text := io.StringIO()), width=10**6, color_system=None, force_jupyter=False
+    )
+    console.print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def describe_result(summary: dict[str, Any], folder: str) -> str:
+    clients = summary["clients"]
+    rows = [
+        [name, one["n_train"], one["n_test"], percent(one["accuracy"])]
+        for name, one in clients.items()
+    ]
+    lines = (
+        [aligned([["client", "train", "test", "accuracy"], *rows])]
+        if len(rows) <= _MOST_CLIENTS_LISTED
+        else []
+    )
+    among = coverage(summary["clients_scored"], len(clients))
+    lines.append(
+        f"mean client accuracy {percent(summary['accuracy_mean'])}% "
+        f"(spread {percent(summary['accuracy_std'])}, worst {percent(summary['accuracy_worst'])})"
+        + (among and f", over {among}")
+    )
+    for figures in ("sizes", "scores"):
+        if sites := (summary.get("privacy") or {}).get(f"noised_{figures}"):
+            lines.append(f"{figures} with privacy noise: {printable(listing(sites))}")
+    if summary["target_accuracy"] is not None:
+        lines.append(f"target accuracy {percent(summary['target_accuracy'])}%")
+    return "\n".join([*lines, f"report: {folder}/report.html"])
+
+
+def describe_overall(summary: dict[str, Any]) -> str:
+    """Of all the clients' test images together, or nothing."""
+    if not (overall := summary["overall"]):
+        return ""
+    accuracy, balanced, auc = (
+        percent(overall[key]) for key in ("accuracy", "balanced_accuracy", "auc")
+    )
+    mark = ", from noised counts: the report has their intervals" if overall.get("noised") else ""
+    return f"overall accuracy {accuracy}%, balanced accuracy {balanced}%, AUC {auc}{mark}"
