@@ -15,9 +15,9 @@ from fl_sim.utils.errors import InputError, RunError, StopRequest
 from fl_sim.utils.imports import collector_paused, heavy_imports
 
 if TYPE_CHECKING:
+    from fl_sim.runs.execute.executor import Executor
     from fl_sim.runs.execute.lifecycle import Reporter
     from fl_sim.runs.execute.progress import OnRound
-    from fl_sim.runs.execute.runner import Runner
     from fl_sim.runs.folder import RunFolder
 
 
@@ -75,9 +75,9 @@ def launch(settings: Settings, on_round: "OnRound | None" = None) -> tuple[dict[
         if on_round:
             on_round(record)
 
-    with open_runner(first=settings) as runner:
-        prepared = runner.prepare(settings)
-        return runner.run(prepared, watch), prepared.plan.settings.out
+    with open_executor(first=settings) as executor:
+        prepared = executor.prepare(settings)
+        return executor.run(prepared, watch), prepared.plan.settings.out
 
 
 def launch_comparison(
@@ -85,21 +85,21 @@ def launch_comparison(
 ) -> tuple[dict[str, Any], Path]:
     """The comparison, and its folder."""
     validate(given)
-    with open_runner() as runner:
+    with open_executor() as executor:
         from fl_sim.studies.compare.run import run_comparison
 
-        return run_comparison(given, runner, on_round)
+        return run_comparison(given, executor, on_round)
 
 
 @contextmanager
-def open_runner(first: Settings | None = None) -> Iterator["Runner"]:
+def open_executor(first: Settings | None = None) -> Iterator["Executor"]:
     with closing(EngineSlot()) as slot:
         if first:
             start_early(slot, first)
         with heavy_imports():
-            from fl_sim.runs.execute.runner import Runner
+            from fl_sim.runs.execute.executor import Executor
         try:
-            yield Runner(slot, _write_report)
+            yield Executor(slot, _write_report)
         except StopRequest:
             raise RunError("stopped by `fl-sim stop`. The same command resumes.") from None
 

@@ -11,7 +11,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from fl_sim.engines import link
 from fl_sim.runs.execute.requests import answer
-from fl_sim.runs.execute.round_loop import play_out
+from fl_sim.runs.execute.round_loop import run_rounds
 from fl_sim.server.transports import Workers
 from fl_sim.settings.layers import normalize
 from fl_sim.utils.errors import EngineError, InputError, RunError
@@ -40,13 +40,13 @@ def _main(grid: Grid, context: Context) -> None:
 def _run_from_config(grid: Grid, given: dict[str, Any]) -> None:
     """Under plain `flwr run` there is no launcher, so the ServerApp plans and reports too."""
     from fl_sim.reports.run_report import write_run_report
-    from fl_sim.runs.execute.lifecycle import conduct
+    from fl_sim.runs.execute.lifecycle import execute_run
     from fl_sim.runs.plan.on_grid import plan_on_grid
 
     prepared, sites = plan_on_grid(grid, normalize(given, Path.cwd()))
-    summary = conduct(
+    summary = execute_run(
         prepared,
-        lambda folder, progress: play_out(folder, sites or Workers(grid, folder), progress.show),
+        lambda folder, progress: run_rounds(folder, sites or Workers(grid, folder), progress.show),
         write_run_report,
     )
     print(describe_result(summary, prepared.plan.settings.out))

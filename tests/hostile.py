@@ -10,10 +10,10 @@ from PIL import Image
 from samples import TINY_VIT, picture, resolved
 
 from fl_sim.client.app import answer
-from fl_sim.methods.registry import workbench
+from fl_sim.methods.registry import create_runner
 from fl_sim.models.devices import borrowed_process
-from fl_sim.protocol.messages import Task, read_upload, task_message
-from fl_sim.protocol.plan import Job, Turn
+from fl_sim.protocol.messages import Instruction, instruction_message, read_upload
+from fl_sim.protocol.plan import Job, RoundInfo
 from fl_sim.protocol.wires import FlatWire
 from fl_sim.site.policy import read_policy
 from fl_sim.site.state import SiteState
@@ -88,12 +88,16 @@ class Operator:
 
     def ask(self, kind, job, weights=None, number=1, phase=None, final=False, **fields):
         """Return the report as it travels, and the tensors."""
-        turn = None
+        round_info = None
         if kind in ("train", "evaluate", "finish"):
-            turn = Turn(round=number, phase=phase or next(iter(phases(job))), final=final)
-        task = Task(kind=kind, job=job, turn=turn, **{"versions": {"a": 0}} | fields)
+            round_info = RoundInfo(
+                round=number, phase=phase or next(iter(phases(job))), final=final
+            )
+        task = Instruction(
+            kind=kind, job=job, round_info=round_info, **{"versions": {"a": 0}} | fields
+        )
         arrays = None if weights is None else FlatWire().pack(weights)
-        message = task_message(task, arrays, 1)
+        message = instruction_message(task, arrays, 1)
         with borrowed_process():
             message.content = answer(message, self.state)
         (report,) = json.loads(message.content["reports"]["json"])
@@ -107,22 +111,22 @@ class Operator:
 _benches = {}
 
 
-def _bench(job):
+def _runner(job):
     key = job.model_dump_json(include={"settings", "classes", "clients", "image_size"})
     if key not in _benches:
-        _benches[key] = workbench(job, torch.device("cpu"), speedups=False)
+        _benches[key] = create_runner(job, torch.device("cpu"), speedups=False)
     return _benches[key]
 
 
 def phases(job):
-    return _bench(job).phases
+    return _runner(job).phases
 
 
 def weights_for(job, phase=None, scale=0.1, seed=0):
     """Draw random values for the tensors that the site receives in a phase."""
-    bench, rng = _bench(job), np.random.default_rng(seed)
-    names = bench.received_by("a", bench.phases[phase or next(iter(bench.phases))])
+    runner, rng = _runner(job), np.random.default_rng(seed)
+    names = runner.received_by("a", runner.phases[phase or next(iter(runner.phases))])
     with np.errstate(over="ignore"):
         return {
-            name: (scale * rng.normal(size=bench.specs[name].shape)).astype("f4") for name in names
+            name: (scale * rng.normal(size=runner.specs[name].shape)).astype("f4") for name in names
         }

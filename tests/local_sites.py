@@ -7,10 +7,10 @@ from samples import TINY, resolved
 
 from fl_sim.engines.inline import InlineGrid
 from fl_sim.models.devices import borrowed_process
-from fl_sim.runs.execute.lifecycle import conduct
-from fl_sim.runs.execute.round_loop import play_out
+from fl_sim.runs.execute.lifecycle import execute_run
+from fl_sim.runs.execute.round_loop import run_rounds
 from fl_sim.runs.plan.on_sites import plan_on_sites
-from fl_sim.server.site_queries import survey_sites
+from fl_sim.server.site_queries import query_sites
 from fl_sim.server.transports import Sites
 from fl_sim.site import provenance
 from fl_sim.site.policy import read_policy
@@ -50,7 +50,7 @@ class LocalSites(InlineGrid):
 
     def prepare(self, provisioned=tuple(NODES), **settings):
         given = TINY | {"federation": "kit", "site_timeout": 0.01, "out": "run"} | settings
-        ask = partial(survey_sites, Sites(self, NODES))
+        ask = partial(query_sites, Sites(self, NODES))
         with borrowed_process():
             return plan_on_sites(resolved(given), list(provisioned), ask)
 
@@ -60,6 +60,6 @@ class LocalSites(InlineGrid):
     def play(self, prepared, on_round=None):
         transport = Sites(self, NODES)
         with borrowed_process():
-            return conduct(
-                prepared, lambda folder, _: play_out(folder, transport, on_round), lambda _: None
+            return execute_run(
+                prepared, lambda folder, _: run_rounds(folder, transport, on_round), lambda _: None
             )

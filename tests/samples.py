@@ -234,7 +234,7 @@ def as_read(split, *columns):
     rows = {}
     for one in (one for data in split.clients.values() for one in data.values()):
         multi = split.settings.is_multi_label
-        labels = one.findings(split.classes) if multi else one.labels(split.classes)
+        labels = one.label_matrix(split.classes) if multi else one.labels(split.classes)
         for index, label in zip(one.indices, labels, strict=True):
             name = "|".join(np.array(split.classes)[label > 0]) if multi else split.classes[label]
             further = [one.cache.columns[column][index] for column in columns]

@@ -25,7 +25,7 @@ from scipy import stats
 from torch.nn.functional import cross_entropy
 
 import fl_sim
-from fl_sim.methods.registry import workbench
+from fl_sim.methods.registry import create_runner
 from fl_sim.models.attention_statistics import repeated_measures_anova
 from fl_sim.models.factory import create_network
 from fl_sim.models.mixer import MixedNetwork, Mixing
@@ -109,7 +109,7 @@ def test_an_expert_is_sgd_with_momentum_on_its_own_domain_against_the_common_hea
     prepared = prepare(settings)
     fl_sim.run(**settings)
     final, train = shared(settings["out"]), prepared.data["photo"]["train"]
-    network = workbench(prepared.plan.job, torch.device("cpu"), speedups=False).model.network
+    network = create_runner(prepared.plan.job, torch.device("cpu"), speedups=False).model.network
     network.head.load_state_dict(
         {kind: final[f"network.head.{kind}"] for kind in ("weight", "bias")}
     )

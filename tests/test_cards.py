@@ -166,6 +166,6 @@ def test_onboarding_calls_no_model_worse_for_two_images_of_72(tiny, domains, mon
     def logits(*_):
         return np.eye(3, dtype="f4")[(labels + (np.arange(72) < next(mistakes))) % 3]
 
-    monkeypatch.setattr("fl_sim.training.workbench.Workbench._logits", logits)
+    monkeypatch.setattr("fl_sim.training.model_runner.ModelRunner._logits", logits)
     _, output, errors = command("onboard", "run", "--data", "new", "--out", "model", "--rounds", 1)
     assert "94.4% before, 91.7% after" in output and "worse" not in errors

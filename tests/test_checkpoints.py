@@ -19,7 +19,7 @@ from test_models import as_transformers
 
 import fl_sim
 from fl_sim.data.preprocessing import Preprocessor
-from fl_sim.methods.registry import methods, workbench
+from fl_sim.methods.registry import create_runner, methods
 from fl_sim.models import locations
 from fl_sim.models.factory import create_network, preprocessing
 from fl_sim.models.weights import load_weights
@@ -262,7 +262,7 @@ def test_images_are_resized_as_the_weights_say_in_training_and_in_an_export(
     fl_sim.run(**settings)
     command("export", "run", "--out", "model")
     prepared = prepare(settings)
-    bench, data = workbench(prepared.plan.job, torch.device("cpu")), prepared.data["c00"]
+    runner, data = create_runner(prepared.plan.job, torch.device("cpu")), prepared.data["c00"]
     index = data["test"].indices[0]
     if source == "shapes":
         image = Image.fromarray(np.load(settings["data"])["images"][index])
@@ -272,7 +272,7 @@ def test_images_are_resized_as_the_weights_say_in_training_and_in_an_export(
         torch.from_numpy(np.array(image.resize((16, 16), kind))).permute(2, 0, 1) / 255
         for kind in (Image.Resampling.BICUBIC, Image.Resampling.BILINEAR)
     )
-    seen = bench.feed(data, "test").images(np.array([0]))[0]
+    seen = runner.loader(data, "test").images(np.array([0]))[0]
     assert (seen - bicubic).abs().mean() < 0.002 < 0.02 < (seen - bilinear).abs().mean()
     assert torch.equal(fl_sim.load("model").preprocess(image), seen)
 

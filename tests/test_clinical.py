@@ -10,7 +10,7 @@ from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
 from fl_sim.metrics import differences, scores
-from fl_sim.metrics.predictions import Predictions, Sums
+from fl_sim.metrics.predictions import Predictions, SummedState
 from fl_sim.metrics.thresholds import operating_point
 from fl_sim.objectives.tallies import tally
 
@@ -21,7 +21,7 @@ def predictions(logits, labels, patients=None):
 
 
 def as_sums(one):
-    return Sums(tally(one.logits, one.labels, one.patients))
+    return SummedState(tally(one.logits, one.labels, one.patients))
 
 
 def random_case(seed, classes, images=80):
@@ -39,8 +39,8 @@ CASES = given(seed=st.integers(0, 999), classes=st.integers(2, 5))
 def test_rates_and_their_intervals_are_scikit_learns_and_scipys(seed, classes):
     case = random_case(seed, classes)
     tables = metrics.multilabel_confusion_matrix(case.labels, case.predicted)
-    for evidence in (case, as_sums(case)):
-        for ((tn, fp), (fn, tp)), ours in zip(tables, scores.by_class(evidence), strict=True):
+    for metric_state in (case, as_sums(case)):
+        for ((tn, fp), (fn, tp)), ours in zip(tables, scores.by_class(metric_state), strict=True):
             pairs = {
                 "sensitivity": (tp, fn),
                 "specificity": (tn, fp),
@@ -52,8 +52,8 @@ def test_rates_and_their_intervals_are_scikit_learns_and_scipys(seed, classes):
                 expected = [test.statistic, *test.proportion_ci(method="wilson")]
                 assert ours[name] == pytest.approx(100 * np.array(expected))
         assert [
-            scores.accuracy(evidence)[0],
-            scores.balanced_accuracy(evidence)[0],
+            scores.accuracy(metric_state)[0],
+            scores.balanced_accuracy(metric_state)[0],
         ] == pytest.approx(
             [
                 100 * score(case.labels, case.predicted)

@@ -9,7 +9,7 @@ from scipy.special import log_softmax
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import fl_sim
-from fl_sim.methods.registry import workbench
+from fl_sim.methods.registry import create_runner
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def closed(tiny):
 def features(settings):
     """By split and client: the features, through timm's own methods, and the labels."""
     prepared, source = prepare(settings), np.load(settings["data"])
-    network = workbench(prepared.plan.job, torch.device("cpu"), speedups=False).model.eval()
+    network = create_runner(prepared.plan.job, torch.device("cpu"), speedups=False).model.eval()
     with torch.no_grad():
         images = torch.from_numpy(source["images"]).permute(0, 3, 1, 2) / 127.5 - 1
         z = network.forward_head(network.forward_features(images), pre_logits=True).double().numpy()
@@ -28,7 +28,7 @@ def features(settings):
         split: {
             name: (z[one[split].indices], source["labels"][one[split].indices])
             for name, one in prepared.data.items()
-            if name in prepared.plan.holdings
+            if name in prepared.plan.split_sizes
         }
         for split in ("train", "val", "test")
     }

@@ -5,9 +5,9 @@ import torch
 from samples import assert_close_to_the_cpu_at_fp32, metrics, prepare, shared
 
 import fl_sim
-from fl_sim.methods.registry import workbench
-from fl_sim.protocol.plan import Turn
-from fl_sim.training.workbench import Workbench
+from fl_sim.methods.registry import create_runner
+from fl_sim.protocol.plan import RoundInfo
+from fl_sim.training.model_runner import ModelRunner
 
 
 def test_training_stays_on_its_device_and_never_waits_for_a_value(each_method):
@@ -15,10 +15,10 @@ def test_training_stays_on_its_device_and_never_waits_for_a_value(each_method):
     if each_method["method"] == "closed-form":
         pytest.skip("it trains nothing, and takes its sums in float64 on the CPU")
     prepared = prepare(each_method | {"augment": "crop", "image_size": 16})
-    bench = workbench(prepared.plan.job, torch.device("meta"))
-    bench._reuse = lambda *_: None  # its key is a checksum of values
-    for name in bench.phases:
-        trainer = bench.train("c00", Turn(round=1, phase=name), prepared.data["c00"])
+    runner = create_runner(prepared.plan.job, torch.device("meta"))
+    runner._feature_cache = lambda *_: None  # its key is a checksum of values
+    for name in runner.phases:
+        trainer = runner.train("c00", RoundInfo(round=1, phase=name), prepared.data["c00"])
         assert trainer._images_seen > 0
         assert trainer._loss_sum.is_meta
 
@@ -34,14 +34,14 @@ def test_a_compiled_model_is_close_to_the_plain_one(tiny):
 
 
 def test_a_method_with_no_repeatable_kernel_starts_again_without_them(tiny, monkeypatch, caplog):
-    def as_on_a_gpu(bench, *arguments, start=Workbench.__init__, **options):
-        start(bench, *arguments, **options)
-        bench._chooses_kernels = True
+    def as_on_a_gpu(runner, *arguments, start=ModelRunner.__init__, **options):
+        start(runner, *arguments, **options)
+        runner._chooses_kernels = True
 
     settings = tiny | {"method": "faulty:Unrepeatable"}
     fl_sim.run(**settings | {"out": "plain"})
     assert "will vary" not in caplog.text
-    monkeypatch.setattr(Workbench, "__init__", as_on_a_gpu)
+    monkeypatch.setattr(ModelRunner, "__init__", as_on_a_gpu)
     fl_sim.run(**settings)
     assert caplog.text.count("will vary") == 1
     assert "put_ does not have a deterministic" in caplog.text

@@ -48,7 +48,7 @@ def test_each_client_is_served_once_by_whichever_worker_claims_it(tiny, monkeypa
     served = []
 
     def counted(task, client, *rest, serve=runtime._serve):
-        served.append((task.kind, task.turn, client))
+        served.append((task.kind, task.round_info, client))
         return serve(task, client, *rest)
 
     # Inline, the first of three nodes to be asked finishes before the others begin.

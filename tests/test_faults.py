@@ -14,7 +14,7 @@ import fl_sim
 from fl_sim.engines.base import EngineSlot
 from fl_sim.io import tensors as tensor_files
 from fl_sim.io.locks import exclusive
-from fl_sim.runs.execute.runner import Runner
+from fl_sim.runs.execute.executor import Executor
 
 FAULTY = {"method": "faulty:Faulty", "rounds": 3}
 
@@ -217,9 +217,9 @@ def run_until_killed(settings, instant):
         chance("training")
         return loss(*arguments)
 
-    runner, prepared = Runner(EngineSlot(), report=lambda _: None), prepare(settings)
+    executor, prepared = Executor(EngineSlot(), report=lambda _: None), prepare(settings)
     tensor_files.save_file, Path.replace, Trainer._loss_of = saving, renaming, stepping
-    runner.run(prepared)
+    executor.run(prepared)
     Path(settings["out"]).with_suffix(".json").write_text(json.dumps(passed))
 
 
@@ -239,7 +239,7 @@ def test_sigkill_at_seeded_instants_repeats_no_committed_round_and_changes_no_bi
 ):
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(
-        ["fl_sim.runs.execute.runner", "fl_sim.client.runtime", "test_faults"]
+        ["fl_sim.runs.execute.executor", "fl_sim.client.runtime", "test_faults"]
     )
     of_a2xp = {"a2xp": tiny_a2xp, "prefix experts": tiny_a2xp | {"method_args": PREFIX_ARGS}}
     settings = of_a2xp.get(method, tiny | {"rounds": 3, "method": method})

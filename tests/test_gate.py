@@ -20,8 +20,8 @@ from fl_sim.data.preprocessing import augment
 from fl_sim.privacy.gaussian import add_noise
 from fl_sim.privacy.keys import Keyring
 from fl_sim.privacy.secure_random import Stream
-from fl_sim.protocol.messages import Report, Survey
-from fl_sim.protocol.plan import Evaluation, Holding
+from fl_sim.protocol.messages import ClientResult, SiteInfo
+from fl_sim.protocol.plan import Evaluation, SplitSizes
 from fl_sim.protocol.privacy import NoisedSizes
 from fl_sim.protocol.record import Record
 from fl_sim.site import outgoing_gate as gate
@@ -93,12 +93,12 @@ class Coupling:
         self.shifts.append((values - theirs, deviation))
         return noised
 
-    def sample_units(self, noising, steps):
+    def sample_units(self, dp_sgd, steps):
         """The added unit comes last, so every other is drawn as it is on the first site."""
         for _ in range(steps):
-            noising.count_step()
-            chances = np.random.default_rng(noising.steps_taken).random(100)
-            yield np.flatnonzero(chances[noising.units] < noising.cost.rate)
+            dp_sgd.count_step()
+            chances = np.random.default_rng(dp_sgd.steps_taken).random(100)
+            yield np.flatnonzero(chances[dp_sgd.units] < dp_sgd.cost.rate)
 
 
 def add_patient(operator, manifest, split, kind, grouped):
@@ -244,7 +244,7 @@ def test_a_network_that_fails_on_any_image_fails_whether_or_not_a_patient_is_dra
     job = operator.join(method="fedavg")
     for file in Path("scans").glob("*.png"):
         file.write_bytes(b"no image")
-    monkeypatch.setattr("fl_sim.training.data_loader.Feed.images", fail)
+    monkeypatch.setattr("fl_sim.training.data_loader.BatchLoader.images", fail)
     for kind in ("train", "evaluate"):
         assert operator.ask(kind, job, weights_for(job))[0]["error"] == gate.FIXED_ERROR
 
@@ -267,23 +267,25 @@ def fields_without_a_rule(record):
 
 
 def test_every_field_of_a_reply_has_a_rule_in_the_gate():
-    assert list(fields_without_a_rule(Report)) == []
+    assert list(fields_without_a_rule(ClientResult)) == []
     assert all(rules.keys() == kind.model_fields.keys() for kind, rules in gate.RULES.items())
 
 
 def test_a_field_without_a_rule_is_found_by_that_test_and_is_withheld(monkeypatch):
-    monkeypatch.delitem(gate.RULES[Survey], "layout")
-    assert list(fields_without_a_rule(Report)) == ["Survey.layout"]
-    report = Report(client="a", survey=Survey(layout="secret", code="public"))
+    monkeypatch.delitem(gate.RULES[SiteInfo], "layout")
+    assert list(fields_without_a_rule(ClientResult)) == ["SiteInfo.layout"]
+    report = ClientResult(client="a", site_info=SiteInfo(layout="secret", code="public"))
     sent, _ = gate.outgoing(report, {}, read_policy(POLICY), [])
-    assert (sent.survey.layout, sent.survey.code) == ("", "public")
+    assert (sent.site_info.layout, sent.site_info.code) == ("", "public")
 
 
 def test_the_gate_withholds_what_is_exact_and_what_is_noised_but_was_not_charged():
     sizes, tensors = NoisedSizes(train=9, val=2, test=3, noise=6), {"w": np.ones(1)}
-    survey = Survey(holding=Holding(n_train=7), images="hash", grey_span=3, sizes=sizes)
+    site_info = SiteInfo(split_sizes=SplitSizes(n_train=7), images="hash", grey_span=3, sizes=sizes)
     evaluation = Evaluation(test={"accuracy": 50, "loss": 1}, warning="odd", observed={"x": [1]})
-    report = Report(client="a", loss=1, peak_memory=9, survey=survey, evaluation=evaluation)
+    report = ClientResult(
+        client="a", loss=1, peak_memory=9, site_info=site_info, evaluation=evaluation
+    )
 
     def leaving(charges, **policy):
         sent, upload = gate.outgoing(report, tensors, read_policy(POLICY | policy), charges)

@@ -216,7 +216,7 @@ def test_no_exception_carries_a_sites_path_to_the_server(data, policy, kind, mon
 
     operator = Operator(data, **policy)
     job = operator.join()
-    monkeypatch.setattr("fl_sim.training.data_loader.Feed.images", fail)
+    monkeypatch.setattr("fl_sim.training.data_loader.BatchLoader.images", fail)
     report = operator.ask("train", job, weights_for(job))[0]
     assert report["error"] and "Nordmann" not in report["error"]
     assert "Nordmann" in operator.log()[-1]["not_sent"]

@@ -166,7 +166,7 @@ def test_a_run_that_one_site_cannot_reserve_spends_nothing_on_any(sites):
 def test_a_run_that_fails_in_its_first_round_resumes_without_paying_again(sites, monkeypatch):
     sites.restrict("a", epsilon=3)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("fl_sim.server.round.with_pins", lambda *_: interrupt(None))
+        patch.setattr("fl_sim.server.round.with_retained_rounds", lambda *_: interrupt(None))
         sites.train(**HEAD)
     assert sites.train(**HEAD)["clients_scored"] == 3
     assert (len(ledger()["runs"]), spent()) == (1, 3)

@@ -264,7 +264,9 @@ def test_a_site_checks_the_noise_that_the_server_names(sites, monkeypatch):
 
 
 def test_a_server_that_repeats_a_round_with_other_weights_pays_again(sites, monkeypatch):
-    altering_tasks(monkeypatch, lambda task: {"turn": task.turn.model_copy(update={"round": 1})})
+    altering_tasks(
+        monkeypatch, lambda task: {"round_info": task.round_info.model_copy(update={"round": 1})}
+    )
     sites.train(**NOISY, method="fedavg")
     (account,) = accounts("a")
     assert len(account.releases) == 2

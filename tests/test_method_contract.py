@@ -7,9 +7,9 @@ from samples import A2XP_ARGS, ROOT, TINY, TINY_RESNET, outcome, prepare, privat
 
 import fl_sim
 from fl_sim.client import runtime
-from fl_sim.methods.registry import METHODS, workbench
+from fl_sim.methods.registry import METHODS, create_runner
 from fl_sim.runs.folder import RunFolder
-from fl_sim.training.workbench import Workbench
+from fl_sim.training.model_runner import ModelRunner
 
 ARGUMENTS = {
     "a2xp": A2XP_ARGS,
@@ -70,18 +70,18 @@ def test_private_and_frozen_tensors_are_in_no_message_nor_in_a_file_that_one_ref
 
 def test_frozen_tensors_never_change_and_state_survives_between_rounds(settings, monkeypatch):
     plan, seen = prepare(settings).plan, []
-    fresh = workbench(plan.job, torch.device("cpu"))
-    train = Workbench.train
+    fresh = create_runner(plan.job, torch.device("cpu"))
+    train = ModelRunner.train
 
-    def watched(bench, client, turn, data, secret):
-        before = {name: t.clone() for name, t in bench.model.state_dict().items()}
-        trainer = train(bench, client, turn, data, secret)
+    def watched(runner, client, round_info, data, secret):
+        before = {name: t.clone() for name, t in runner.model.state_dict().items()}
+        trainer = train(runner, client, round_info, data, secret)
         seen.append(
-            (client, before, {name: t.clone() for name, t in bench.model.state_dict().items()})
+            (client, before, {name: t.clone() for name, t in runner.model.state_dict().items()})
         )
         return trainer
 
-    monkeypatch.setattr(Workbench, "train", watched)
+    monkeypatch.setattr(ModelRunner, "train", watched)
     fl_sim.run(**settings)
     initial, latest = fresh.model.state_dict(), {}
     for client, before, after in seen:
@@ -100,7 +100,7 @@ def test_neither_evaluation_nor_a_warm_model_alters_any_state(settings, tmp_path
 
     def on_a_new_model(task, *arguments):
         if task.kind == "train":
-            runtime.cool_down()
+            runtime.drop_cached_runner()
         return serve(task, *arguments)
 
     monkeypatch.setattr(runtime, "_serve", on_a_new_model)

@@ -10,7 +10,7 @@ from torch import nn
 
 from fl_sim import InputError
 from fl_sim.methods.fedperfix import FedPerfix
-from fl_sim.methods.registry import workbench
+from fl_sim.methods.registry import create_runner
 from fl_sim.models.factory import create_network
 from fl_sim.models.layers import layer_names
 from fl_sim.models.prefix import LeanAttention, adapters
@@ -18,7 +18,7 @@ from fl_sim.models.speedups import onednn
 from fl_sim.models.speedups.class_token import ClassTokenViT, use_class_token
 from fl_sim.models.speedups.lean_layers import LeanPatchEmbed, use_lean_layers
 from fl_sim.models.weights import load_weights
-from fl_sim.protocol.plan import Turn
+from fl_sim.protocol.plan import RoundInfo
 
 
 def size(*modules):
@@ -138,10 +138,12 @@ def test_a_network_that_caches_weights_in_evaluation_is_scored_with_the_newest(t
     }
     logits = []
     for history in ([prepared.initial], [prepared.initial, newer], [newer]):
-        bench = workbench(prepared.plan.job, torch.device("cpu"))
+        runner = create_runner(prepared.plan.job, torch.device("cpu"))
         for weights in history:
-            bench.load(weights, {})
-            scored = bench.evaluate("c00", Turn(round=1, phase="train"), prepared.data["c00"])[1]
+            runner.load(weights, {})
+            scored = runner.evaluate(
+                "c00", RoundInfo(round=1, phase="train"), prepared.data["c00"]
+            )[1]
         logits.append(scored["test"].tobytes())
     assert logits[0] != logits[1] == logits[2]
 

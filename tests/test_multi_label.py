@@ -22,7 +22,7 @@ from fl_sim.aggregation.findings_head import FindingsRule
 from fl_sim.io.files import write_json
 from fl_sim.methods.registry import METHODS
 from fl_sim.metrics import differences, scores
-from fl_sim.metrics.predictions import Predictions, Sums
+from fl_sim.metrics.predictions import Predictions, SummedState
 from fl_sim.objectives.multi_label import MultiLabel
 
 FINDINGS = ("Edema", "Mass", "Nodule")
@@ -270,9 +270,9 @@ def test_intervals_cover_the_truth_when_findings_and_a_patients_images_go_togeth
             Predictions((2 * labels - 1) * (0.75 + alike()), labels, patients, patients)
             for _ in "ab"
         )
-        sums = Sums(objective.sums(one.logits, labels, patients))
-        for covered, evidence in ((exact, one), (summed, sums)):
-            found = {key: scores.HEADLINES[key](evidence) for key in truths}
+        sums = SummedState(objective.sums(one.logits, labels, patients))
+        for covered, metric_state in ((exact, one), (summed, sums)):
+            found = {key: scores.HEADLINES[key](metric_state) for key in truths}
             covered.append([found[k].low <= 100 * truths[k] <= found[k].high for k in truths])
         gap = differences.difference("auc", [one], [other])
         gaps.append(gap.low <= 0 <= gap.high)

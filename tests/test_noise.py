@@ -28,10 +28,10 @@ from scipy import stats
 
 import fl_sim
 from fl_sim.aggregation.private_ridge import clipped_sums
-from fl_sim.methods.registry import workbench
+from fl_sim.methods.registry import create_runner
 from fl_sim.privacy.secure_random import Stream, simulated_secret
 from fl_sim.privacy.validation import NOISED_METHODS
-from fl_sim.protocol.plan import Turn
+from fl_sim.protocol.plan import RoundInfo
 from fl_sim.training import gradient_clipping, sampler, trainer
 
 NOISY = {"epsilon": 3, "partition": "iid"}
@@ -54,9 +54,9 @@ def by_googles_accountant(mechanisms, delta):
     ],
 )
 def test_the_reported_epsilon_is_another_accountants_for_the_steps_taken(tiny, given, monkeypatch):
-    def counted(noising, steps):
+    def counted(dp_sgd, steps):
         taken.append(steps)
-        return sampler.sample_units(noising, steps)
+        return sampler.sample_units(dp_sgd, steps)
 
     taken = []
     monkeypatch.setattr(trainer, "sample_units", counted)
@@ -82,13 +82,15 @@ def test_each_method_trains_and_sends_nothing_exact_about_its_training(tiny, tra
     assert is_outside == (method in ("fedbabu", "fedavg-ft"))
 
 
-def by_a_plain_loop(model, feed, names, units, positions, clip):
+def by_a_plain_loop(model, loader, names, units, positions, clip):
     parameters, total = [model.get_parameter(name) for name in names], 0
     for unit in np.unique(units[positions]):
         gradients = []
         for position in np.flatnonzero(units == unit):
-            logits = model.eval()(feed.images(np.array([position])))
-            loss = torch.nn.functional.cross_entropy(logits, torch.tensor([feed.targets[position]]))
+            logits = model.eval()(loader.images(np.array([position])))
+            loss = torch.nn.functional.cross_entropy(
+                logits, torch.tensor([loader.targets[position]])
+            )
             gradients.append(torch.cat([g.ravel() for g in torch.autograd.grad(loss, parameters)]))
         mean = torch.stack(gradients).mean(dim=0)
         total = total + mean * min(1, clip / mean.norm())
@@ -112,25 +114,25 @@ def test_clipped_gradients_are_a_plain_loops_with_every_speed_up(
     )
     prepared = prepare(tiny | given | {"clip": 0.7, "batch_size": 200})
     job, client = prepared.plan.job, prepared.plan.job.clients[0]
-    fast, plain = (workbench(job, torch.device("cpu"), speedups) for speedups in (True, False))
+    fast, plain = (create_runner(job, torch.device("cpu"), speedups) for speedups in (True, False))
     rng, data, seen = np.random.default_rng(0), prepared.data[client], []
     trained = [name for name, spec in fast.specs.items() if spec.role != "frozen"]
     moved = {n: t + rng.normal(0, 0.1, t.shape).astype("f4") for n, t in fast.read(trained).items()}
-    for bench in (fast, plain):
-        bench.load(moved, moved)
+    for runner in (fast, plain):
+        runner.load(moved, moved)
 
-    def watched(parameters, loss_of, positions, noising, real=gradient_clipping.clipped_sum):
-        sums = real(parameters, loss_of, positions, noising)
-        seen.append((torch.cat(sums).float(), positions, noising.units))
+    def watched(parameters, loss_of, positions, dp_sgd, real=gradient_clipping.clipped_sum):
+        sums = real(parameters, loss_of, positions, dp_sgd)
+        seen.append((torch.cat(sums).float(), positions, dp_sgd.units))
         return sums
 
     monkeypatch.setattr(gradient_clipping, "clipped_sum", watched)
-    fast.train(client, Turn(round=1, phase=list(fast.phases)[-1]), data, bytes(32))
-    (total, positions, units), feed = seen[0], plain.feed(data, "train")
+    fast.train(client, RoundInfo(round=1, phase=list(fast.phases)[-1]), data, bytes(32))
+    (total, positions, units), loader = seen[0], plain.loader(data, "train")
     assert len(positions) == len(set(units)) * (1 if unit == "image" else 3)
     names = [name for name, _ in plain.model.named_parameters() if name in trained]
     expected, unclipped = (
-        by_a_plain_loop(plain.model, feed, names, units, positions, clip) for clip in (0.7, 1e9)
+        by_a_plain_loop(plain.model, loader, names, units, positions, clip) for clip in (0.7, 1e9)
     )
     torch.testing.assert_close(total, expected, atol=2e-5, rtol=1e-4)
     assert (unclipped - expected).norm() > 0.01
@@ -140,11 +142,14 @@ def test_clipped_gradients_are_a_plain_loops_with_every_speed_up(
 def test_a_step_adds_noise_of_the_stated_size_even_to_an_empty_batch(tiny, monkeypatch):
     given = {"method": "fedavg", "optimizer": "sgd", "lr": 1, "clip": 0.5, "rounds": 1}
     prepared = prepare(tiny | NOISY | given)
-    bench, budget = workbench(prepared.plan.job, torch.device("cpu")), prepared.plan.budgets["c00"]
+    runner, budget = (
+        create_runner(prepared.plan.job, torch.device("cpu")),
+        prepared.plan.budgets["c00"],
+    )
     monkeypatch.setattr(trainer, "sample_units", lambda _, steps: [np.empty(0, int)] * steps)
-    bench.load(prepared.initial, {})
-    bench.train("c00", Turn(round=1, phase="train"), prepared.data["c00"], bytes(32))
-    after = bench.read(prepared.initial)
+    runner.load(prepared.initial, {})
+    runner.train("c00", RoundInfo(round=1, phase="train"), prepared.data["c00"], bytes(32))
+    after = runner.read(prepared.initial)
     change = np.concatenate([(after[name] - one).ravel() for name, one in prepared.initial.items()])
     (cost,) = budget.mechanisms
     expected = cost.noise * 0.5 * math.sqrt(cost.steps) / (cost.rate * budget.units)
@@ -153,17 +158,17 @@ def test_a_step_adds_noise_of_the_stated_size_even_to_an_empty_batch(tiny, monke
 
 def test_each_patient_is_drawn_whole_and_by_its_own_chance(tiny, patients):
     prepared = prepare(tiny | {"data": patients, "epsilon": 3, "local_epochs": 400, "rounds": 1})
-    bench = workbench(prepared.plan.job, torch.device("cpu"))
-    noising = bench.noising("a", Turn(round=1, phase="train"), prepared.data["a"], bytes(32))
-    count, rate = prepared.plan.budgets["a"].units, noising.cost.rate
-    batches = [noising.units[one] for one in sampler.sample_units(noising, noising.cost.steps)]
+    runner = create_runner(prepared.plan.job, torch.device("cpu"))
+    dp_sgd = runner.dp_sgd("a", RoundInfo(round=1, phase="train"), prepared.data["a"], bytes(32))
+    count, rate = prepared.plan.budgets["a"].units, dp_sgd.cost.rate
+    batches = [dp_sgd.units[one] for one in sampler.sample_units(dp_sgd, dp_sgd.cost.steps)]
     assert {n for batch in batches for n in np.unique(batch, return_counts=True)[1]} == {3}
     sizes = [len(batch) / 3 for batch in batches]
     assert (np.mean(sizes), np.var(sizes)) == pytest.approx(
         stats.binom(count, rate).stats(), rel=0.1
     )
     with pytest.raises(RuntimeError, match="more steps than its budget"):
-        next(sampler.sample_units(noising, 1))
+        next(sampler.sample_units(dp_sgd, 1))
 
 
 @pytest.mark.parametrize("labels", [np.arange(30) % 3, np.arange(90).reshape(30, 3) % 2])
@@ -180,8 +185,8 @@ def test_no_unit_moves_the_closed_form_sums_by_more_than_root_two(labels):
 
 
 @pytest.mark.parametrize(("is_masked", "sites_worth"), [(False, 3), (True, 1)])
-def test_closed_form_noise_is_shared_only_under_masks(tiny, monkeypatch, is_masked, sites_worth):
-    given = tiny | NOISY | {"method": "closed-form", "secure_aggregation": is_masked}
+def test_closed_form_noise_is_shared_only_under_masks(tiny, monkeypatch, uses_secagg, sites_worth):
+    given = tiny | NOISY | {"method": "closed-form", "secure_aggregation": uses_secagg}
     given["model_args"] = TINY_VIT | {"embed_dim": 64}
     (cost,) = fl_sim.run(**given)["privacy"]["clients"]["c00"]["mechanisms"]
     monkeypatch.setattr(Stream, "normal", lambda _, *shape: np.zeros(shape))
@@ -194,14 +199,17 @@ def audited_epsilon(method, patients, trials=300):
     """The canary is a patient of 30 odd images. Half the runs fix a threshold, and half test it."""
     given = {"method": method, "data": patients, "epsilon": 1, "rounds": 1, "batch_size": 64}
     prepared = prepare(TINY | given | {"optimizer": "sgd", "lr": 1, "clip": 0.01})
-    bench, train = workbench(prepared.plan.job, torch.device("cpu")), prepared.data["a"]["train"]
-    turn, stranger = prepared.plan.turn(1), prepared.data["b"]["train"].indices[:1]
+    runner, train = (
+        create_runner(prepared.plan.job, torch.device("cpu")),
+        prepared.data["a"]["train"],
+    )
+    round_info, stranger = prepared.plan.round_info(1), prepared.data["b"]["train"].indices[:1]
     worlds = [train.indices, np.concatenate([train.indices, stranger.repeat(30)])]
 
     def sent(indices, secret):
-        bench.load(prepared.initial, {})
-        bench.train("a", turn, {"train": replace(train, indices=indices)}, secret)
-        upload = bench.read(bench.sent_by("a", bench.phases[turn.phase]))
+        runner.load(prepared.initial, {})
+        runner.train("a", round_info, {"train": replace(train, indices=indices)}, secret)
+        upload = runner.read(runner.sent_by("a", runner.phases[round_info.phase]))
         return np.concatenate([one.ravel() for one in upload.values()]).astype(float)
 
     direction = sent(worlds[1], bytes(32)) - sent(worlds[0], bytes(32))

@@ -13,8 +13,8 @@ from sklearn import metrics as sklearn
 
 from fl_sim.metrics import noised, scores
 from fl_sim.metrics.assessment import assess
-from fl_sim.metrics.noised import NoisedSums
-from fl_sim.metrics.predictions import Sums
+from fl_sim.metrics.noised import NoisedState
+from fl_sim.metrics.predictions import SummedState
 from fl_sim.objectives import tallies
 from fl_sim.objectives.bounded_tallies import Layout
 from fl_sim.privacy.secure_random import Stream, simulated_secret
@@ -39,7 +39,7 @@ def draw(rng, layout, patients, most_images=1, skill=1.5):
 
 def released(layout, case, noise, seed=0):
     sent = layout.noised(layout.tally(*case), NAMES, noise, Stream(simulated_secret(seed)))
-    return NoisedSums.received(sent, layout)
+    return NoisedState.received(sent, layout)
 
 
 def truth(layout, logits, labels):
@@ -108,7 +108,7 @@ def test_intervals_cover_the_truth_with_the_noise_and_would_not_without_it(
         for hits, estimate, value in zip(covered, estimates(sums), expected, strict=True):
             if estimate:
                 hits.append(estimate.low <= value <= estimate.high)
-        quiet = NoisedSums(layout, sums.tables, {k: 0 * v for k, v in sums.variances.items()})
+        quiet = NoisedState(layout, sums.tables, {k: 0 * v for k, v in sums.variances.items()})
         plainly.append(estimates(quiet)[1])
         widths.append(np.diff(scores.accuracy(sums)[1:]))
     assert all(np.mean(hits) >= 0.92 for hits in covered if len(hits) > 50)
@@ -120,7 +120,7 @@ def test_intervals_cover_the_truth_with_the_noise_and_would_not_without_it(
 def test_a_site_with_exact_sums_is_added_to_the_noised_ones():
     layout, rng = LAYOUTS[0], np.random.default_rng(3)
     first, second = (draw(rng, layout, 300) for _ in range(2))
-    sums = noised.total([released(layout, first, 0.001), Sums(tallies.tally(*second))])
+    sums = noised.total([released(layout, first, 0.001), SummedState(tallies.tally(*second))])
     joined = (np.concatenate(pair) for pair in zip(first[:2], second[:2], strict=True))
     assert [one.value for one in estimates(sums)] == pytest.approx(truth(layout, *joined), abs=2)
     assert sums.images == 600
@@ -242,9 +242,9 @@ def test_an_auc_that_could_be_anything_is_not_shown_and_the_recalls_can_still_sh
         "confusion": np.array([[36.0, 4], [4, 36]]),
         "ranks": ranks,
     }
-    sums = NoisedSums(
+    sums = NoisedState(
         layout, tables, {name: np.full(one.shape, 4.0) for name, one in tables.items()}
     )
     assert assess(sums, ("ill", "well")).auc is None and scores.beats_chance(sums)
     tables["confusion"] = np.array([[72.0, 0], [8, 0]])
-    assert not scores.beats_chance(NoisedSums(layout, tables, sums.variances))
+    assert not scores.beats_chance(NoisedState(layout, tables, sums.variances))

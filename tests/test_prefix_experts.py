@@ -26,7 +26,7 @@ from samples import (
 from torch.nn.functional import cross_entropy
 
 import fl_sim
-from fl_sim.methods.registry import workbench
+from fl_sim.methods.registry import create_runner
 from fl_sim.models.experts import ExpertMixture, Frames, Keys, Prefixes
 from fl_sim.models.factory import create_network
 from fl_sim.models.speedups.class_token import use_class_token
@@ -92,7 +92,7 @@ def logits_by_hand(model, image, visible=(1, 1, 1)):
 def finished_model(settings):
     prepared = prepare(settings)
     summary = fl_sim.run(**settings)
-    model = workbench(prepared.plan.job, torch.device("cpu"), speedups=False).model
+    model = create_runner(prepared.plan.job, torch.device("cpu"), speedups=False).model
     model.load_state_dict(shared(settings["out"]), strict=False)
     return model, prepared.data, summary
 

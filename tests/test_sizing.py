@@ -103,7 +103,7 @@ def test_a_clusters_workers_follow_its_nodes_and_not_the_launcher(tiny, given, n
 
 
 def test_cuda_on_a_cluster_without_gpus_is_refused(tiny, monkeypatch):
-    monkeypatch.setattr("fl_sim.runs.execute.runner.cluster_nodes", lambda _: [HEAD])
+    monkeypatch.setattr("fl_sim.runs.execute.executor.cluster_nodes", lambda _: [HEAD])
     monkeypatch.setattr("fl_sim.launcher.start_early", lambda *_: None)
     given = {"engine": "ray", "ray_address": "head:1", "device": "cuda"}
     status, _, errors = command("run", *flags(tiny | given))

@@ -14,7 +14,7 @@ from torch.func import functional_call
 from torch.nn.functional import cross_entropy
 
 import fl_sim
-from fl_sim.methods.registry import workbench
+from fl_sim.methods.registry import create_runner
 
 with torch.random.fork_rng(devices=[]):
     torch.manual_seed(0)
@@ -25,14 +25,14 @@ FULL_BATCH = {"batch_size": 100, "optimizer": "sgd", "lr": 0.1}
 def batch(settings, split, clients=None):
     prepared, source = prepare(settings), np.load(settings["data"])
     indices = np.concatenate(
-        [prepared.data[c][split].indices for c in clients or prepared.plan.holdings]
+        [prepared.data[c][split].indices for c in clients or prepared.plan.split_sizes]
     )
     images = torch.from_numpy(source["images"][indices]).permute(0, 3, 1, 2) / 127.5 - 1
     return images, torch.from_numpy(source["labels"][indices])
 
 
 def first_weights(settings):
-    return workbench(prepare(settings).plan.job, torch.device("cpu")).model.state_dict()
+    return create_runner(prepare(settings).plan.job, torch.device("cpu")).model.state_dict()
 
 
 def descend(w, loss, names, rates):
@@ -88,7 +88,9 @@ def test_prefixes_that_start_at_zero_start_as_the_network_itself(tiny):
         for given in ({"method": "fedavg"}, {"method_args": "init=zero"})
     ]
     images = torch.randn(4, 3, 8, 8)
-    torch.testing.assert_close(*(workbench(job, torch.device("cpu")).model(images) for job in jobs))
+    torch.testing.assert_close(
+        *(create_runner(job, torch.device("cpu")).model(images) for job in jobs)
+    )
 
 
 def test_adapters_can_have_a_rate_of_their_own(tiny):

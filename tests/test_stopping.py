@@ -24,9 +24,11 @@ def test_a_rule_ends_a_run_and_pins_the_round_that_it_reports(tiny, monkeypatch)
         stopping, "STOPPING_RULES", [*stopping.STOPPING_RULES, lambda s: s.round == 4]
     )
     monkeypatch.setitem(
-        stopping.PINNING_RULES,
+        stopping.RETENTION_RULES,
         stopping.CHOSEN,
-        lambda before, after: after.pin() if after.round <= 2 else before.checkpoint.pins["chosen"],
+        lambda before, after: (
+            after.retain() if after.round <= 2 else before.checkpoint.retained["chosen"]
+        ),
     )
     for _ in range(2):
         summary = fl_sim.run(**tiny | {"rounds": 9})
@@ -83,5 +85,5 @@ def test_going_back_from_a_divergence_keeps_the_best_round(tiny):
     given = {"method": "faulty:Poisoned", "method_args": "round=3", "eval_every": 2, "patience": 9}
     with pytest.raises(fl_sim.RunError, match="Round 2 is the last good one"):
         fl_sim.run(**tiny | given | {"rounds": 6})
-    assert RunFolder(Path("run")).read_state().checkpoint.pins["chosen"].round == 2
+    assert RunFolder(Path("run")).read_state().checkpoint.retained["chosen"].round == 2
     assert fl_sim.run(**tiny | given)["reported_round"] == 2

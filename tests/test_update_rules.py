@@ -13,7 +13,7 @@ from torch.func import functional_call
 from torch.nn.functional import cross_entropy, linear
 
 import fl_sim
-from fl_sim.methods.registry import workbench
+from fl_sim.methods.registry import create_runner
 
 LR, EPOCHS, ROUNDS = 0.1, 2, 3
 VIT = VisionTransformer(img_size=8, patch_size=4, num_classes=3, **TINY_VIT)
@@ -191,7 +191,7 @@ def test_a_run_equals_the_plain_reference_loop(tiny, method, arguments, kept, tr
         images = torch.from_numpy(source["images"][indices]).permute(0, 3, 1, 2) / 127.5 - 1
         return images, torch.from_numpy(source["labels"][indices])
 
-    start = workbench(prepared.plan.job, torch.device("cpu")).model.state_dict()
+    start = create_runner(prepared.plan.job, torch.device("cpu")).model.state_dict()
     stays = [name for name in start if set(kept.split()) & set(name.split("."))]
     common = {name: tensor for name, tensor in start.items() if name not in stays}
     held = {client: {name: start[name] for name in stays} for client in summary["clients"]}
@@ -239,7 +239,7 @@ def test_scaffold_equals_the_plain_reference_loop(tiny):
     fl_sim.run(**settings)
     w = {name: torch.from_numpy(prepared.initial[name]) for name in NAMES}
     c = {name: torch.zeros_like(tensor) for name, tensor in w.items()}
-    controls = dict.fromkeys(prepared.plan.holdings, c)
+    controls = dict.fromkeys(prepared.plan.split_sizes, c)
     for record in metrics("run"):
         trained, sizes, next_c = {}, {}, c
         for client in record["trained"]:

@@ -8,12 +8,12 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from fl_sim.data.selections import ClientData
-from fl_sim.methods.registry import workbench
+from fl_sim.methods.registry import create_runner
 from fl_sim.models.speedups.onednn import linear
-from fl_sim.protocol.plan import Job, Turn
+from fl_sim.protocol.plan import Job, RoundInfo
 from fl_sim.utils.cores import usable_cores
 
-FIRST_TURN = Turn(round=1, phase="train")
+FIRST_TURN = RoundInfo(round=1, phase="train")
 
 
 @dataclass(frozen=True)
@@ -30,15 +30,15 @@ def first_images(data: ClientData, count: int) -> ClientData:
 
 def count_operations(job: Job, data: ClientData, shortcuts: bool) -> Operations:
     settings = job.settings.model_copy(update={"compile": False, "precision": "fp32"})
-    bench = workbench(
+    runner = create_runner(
         job.model_copy(update={"settings": settings}), torch.device("meta"), shortcuts
     )
     on_gpu = settings.device == "cuda"  # which takes another way through the last block
     with patch("fl_sim.models.speedups.class_token._pays_by_the_kernel", return_value=on_gpu):
         with FlopCounterMode(display=False) as training:
-            bench.train(job.clients[0], FIRST_TURN, first_images(data, 1))
+            runner.train(job.clients[0], FIRST_TURN, first_images(data, 1))
         with FlopCounterMode(display=False) as evaluation:
-            bench.model(torch.empty(1, 3, job.image_size, job.image_size, device="meta"))
+            runner.model(torch.empty(1, 3, job.image_size, job.image_size, device="meta"))
     return Operations(training.get_total_flops(), evaluation.get_total_flops())
 
 

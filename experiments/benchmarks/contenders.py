@@ -68,7 +68,7 @@ def _release(entry: Entry) -> Measurement:
 def _write_task(entry: Entry) -> None:
     plan, settings = entry.plan, entry.plan.settings
     task = settings.model_dump(mode="json") | {
-        "client_names": sorted(plan.holdings),
+        "client_names": sorted(plan.split_sizes),
         "class_count": len(plan.job.classes),
         "image_size": plan.job.image_size,
         "local_epochs": 0 if settings.method == IDLE else settings.local_epochs,
@@ -89,7 +89,7 @@ def _flower(entry: Entry) -> Measurement:
     _write_task(entry)
     config = entry.folder / "run-config.toml"
     config.write_text(tomli_w.dumps({"folder": str(entry.out)}))
-    resources = f"num-supernodes={len(entry.plan.holdings)} client-resources-num-cpus=1"
+    resources = f"num-supernodes={len(entry.plan.split_sizes)} client-resources-num-cpus=1"
     command = ["flwr", "run", RIVALS, "--stream", "-c", config, "--federation-config", resources]
     home = Path(tempfile.mkdtemp(dir="/tmp"))  # short, for Ray's sockets; the guardian removes it
     environment = quiet_environment(home) | {

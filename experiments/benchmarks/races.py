@@ -37,8 +37,8 @@ def run_entry(contender: str, entry: Entry, operations: Operations) -> Result:
     records = [json.loads(line) for line in lines]
     if len(records) != plan.rounds or any(record.get("left_out") for record in records):
         sys.exit(f"{contender} left work undone. Its log ends:\n{log.read_text()[-3000:]}")
-    trained = sum(plan.holdings[name].n_train for one in records[1:] for name in one["trained"])
-    tested = sum(holding.n_test for holding in plan.holdings.values())
+    trained = sum(plan.split_sizes[name].n_train for one in records[1:] for name in one["trained"])
+    tested = sum(split_sizes.n_test for split_sizes in plan.split_sizes.values())
     return Result(
         seconds=measured.seconds,
         round_seconds=(each := (ends[-1] - ends[0]) / (plan.rounds - 1)),

@@ -11,9 +11,9 @@ from medians import spread, table
 from workloads import LORA, SMALL, VIT_S, Settings, generate, prepare
 
 from fl_sim.data.selections import ClientData
-from fl_sim.methods.registry import workbench
+from fl_sim.methods.registry import create_runner
 from fl_sim.privacy.secure_random import simulated_secret
-from fl_sim.training.workbench import Workbench
+from fl_sim.training.model_runner import ModelRunner
 
 _CASES: dict[str, dict[str, tuple[Settings, int, int]]] = {
     # By device and label: the settings, FedPerfix's `hidden`, and the steps in one timing.
@@ -45,15 +45,15 @@ def _compare(settings: Settings, hidden: int, steps: int, timings: int) -> dict[
     jobs, device = [one.plan.job for one in prepared], settings["device"]
     client = jobs[0].clients[0]
     data = first_images(prepared[0].data[client], steps * settings["batch_size"])
-    benches = [workbench(job, torch.device(device)) for job in jobs]
+    benches = [create_runner(job, torch.device(device)) for job in jobs]
 
-    def milliseconds(bench: Workbench) -> float:
+    def milliseconds(runner: ModelRunner) -> float:
         started = time.perf_counter()
-        bench.train(client, FIRST_TURN, data)
+        runner.train(client, FIRST_TURN, data)
         wait_for(device)
         return 1e3 * (time.perf_counter() - started) / steps
 
-    _, *pairs = [[milliseconds(bench) for bench in benches] for _ in range(1 + timings)]
+    _, *pairs = [[milliseconds(runner) for runner in benches] for _ in range(1 + timings)]
     plain, prefixed = (count_operations(job, data, shortcuts=True).train for job in jobs)
     return {
         "FedAvg, ms": spread([pair[0] for pair in pairs], 1),
@@ -70,17 +70,17 @@ def compare_private_steps(timings: int, scratch: Path) -> str:
     settings |= {"local_epochs": 1, "cache_dir": str(scratch / "cache")}
     torch.set_num_threads(1)
     prepared = [prepare(settings), prepare(settings | {"epsilon": 3})]
-    benches = [workbench(one.plan.job, torch.device("cpu")) for one in prepared]
+    benches = [create_runner(one.plan.job, torch.device("cpu")) for one in prepared]
     client = prepared[0].plan.job.clients[0]
 
     data = [one.data[client] for one in prepared]
-    stated = prepared[1].plan.holdings[client]
+    stated = prepared[1].plan.split_sizes[client]
     data.append({split: replace(one, stated=stated) for split, one in data[1].items()})
     cases = list(zip([*benches, benches[1]], data, strict=True))
 
-    def milliseconds(bench: Workbench, images: ClientData, draw: int) -> float:
+    def milliseconds(runner: ModelRunner, images: ClientData, draw: int) -> float:
         started = time.perf_counter()
-        bench.train(client, FIRST_TURN, images, simulated_secret(draw))
+        runner.train(client, FIRST_TURN, images, simulated_secret(draw))
         return 1e3 * (time.perf_counter() - started) / 2
 
     _, *times = [[milliseconds(*case, draw) for case in cases] for draw in range(1 + timings)]

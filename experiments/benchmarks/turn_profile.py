@@ -10,7 +10,7 @@ from arithmetic import FIRST_TURN
 from medians import table
 from workloads import SMALL, generate, prepare
 
-from fl_sim.methods.registry import workbench
+from fl_sim.methods.registry import create_runner
 
 _KINDS = {
     "Matrix products": r"aten::(add)?mm|mkldnn::_linear",
@@ -29,9 +29,9 @@ def profile_turn(scratch: Path) -> str:
     prepared = prepare(settings | {"cache_dir": str(scratch / "cache")})
     job = prepared.plan.job
     torch.set_num_threads(1)
-    bench, client = workbench(job, torch.device("cpu")), job.clients[0]
+    runner, client = create_runner(job, torch.device("cpu")), job.clients[0]
     columns = {}
-    for label, work in (("Training", bench.train), ("Evaluation", bench.evaluate)):
+    for label, work in (("Training", runner.train), ("Evaluation", runner.evaluate)):
         work(client, FIRST_TURN, prepared.data[client])
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             started = time.perf_counter()

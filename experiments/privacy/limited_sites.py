@@ -118,7 +118,7 @@ def trial(seed: int, domains: dict[str, list[Path]], work: Path) -> dict[str, fl
             sent = layout.noised(
                 tables, TABLES, noise, Stream(simulated_secret(seed, site, number))
             )
-            sums.append(noised.NoisedSums.received(sent, layout))
+            sums.append(noised.NoisedState.received(sent, layout))
         _, low, high = scores.accuracy(noised.total(sums))
         covered += low <= true <= high
 

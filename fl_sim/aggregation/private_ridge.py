@@ -34,7 +34,7 @@ class PrivateRidge(HeadRule):
         settings = job.settings
         parties = settings.clients if settings.scope == "federated" else 1
         whole = SENSITIVITY * head_noise(job)
-        shared = whole / math.sqrt(parties) if settings.is_masked else whole
+        shared = whole / math.sqrt(parties) if settings.uses_secagg else whole
         apart = min(len(job.whole_noise), parties)
         given = settings.method_args if settings.method == "closed-form" else {}
         return cls(

@@ -12,7 +12,7 @@ from fl_sim.privacy.keys import Keyring
 from fl_sim.settings.layers import shown
 from fl_sim.site.approvals import Approvals
 from fl_sim.site.history import PastRun, past_runs
-from fl_sim.site.ipc import Desk, Work
+from fl_sim.site.ipc import IpcDirectory, Work
 from fl_sim.site.ledger import Account
 from fl_sim.site.privacy_spent import describe_spending
 from fl_sim.site.state import SiteState
@@ -51,13 +51,13 @@ def _about_run(file: Path, is_active: bool) -> list[str]:
 
 
 def site_status(state: SiteState) -> str:
-    desk, is_running = Desk(state), is_held(state.path)
-    how = "running, and connected" if desk.get("connected") else "running, but not connected"
+    ipc, is_running = IpcDirectory(state), is_held(state.path)
+    how = "running, and connected" if ipc.get("connected") else "running, but not connected"
     lines = [
         f"site {state.read_about()['name']}: {how if is_running else 'not running'}\n"
         f"policy: {shown(state.read_policy().as_written()) or 'none'}"
     ]
-    work, accounts = desk.work() if is_running else None, state.read_ledger().runs
+    work, accounts = ipc.work() if is_running else None, state.read_ledger().runs
     runs = past_runs(state, work.run if work else "")
     keys = describe_keys(state.keyring(state.read_about()["name"]))
     lines[0] = "\n".join([lines[0], *describe_spending(state), keys])

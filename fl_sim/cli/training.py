@@ -91,20 +91,20 @@ def sweep(
     ] = False,
 ) -> None:
     """Run a grid of settings and seeds, and write its tables and report."""
-    from fl_sim.launcher import open_runner
+    from fl_sim.launcher import open_executor
     from fl_sim.studies.sweep.grid import read_sweep
 
     grid = read_sweep(file, given)
     warn(ignored_by_runs(given, [validate(raw) for _, raw in grid.cells]))
     out = Path(grid.cells[0][1].get("out") or Path.cwd() / "runs" / grid.name)
-    with open_runner() as runner:
+    with open_executor() as executor:
         from fl_sim.studies.sweep.run import check_sweep, failure, run_cells
 
-        unfinished = check_sweep(grid, out, runner)
+        unfinished = check_sweep(grid, out, executor)
         if check:
             print(f"{len(grid.cells)} cells are valid; {len(unfinished)} are still to run")
             return
-        failed = run_cells(grid, unfinished, out, runner)
+        failed = run_cells(grid, unfinished, out, executor)
     print(f"{(out / 'table.md').read_text(encoding='utf-8')}\nreport: {out / 'report.html'}")
     if failed:
         raise failure(failed, grid)

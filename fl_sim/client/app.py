@@ -8,7 +8,13 @@ from pathlib import Path
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from fl_sim.protocol.messages import Task, introduction, is_greeting, joined_replies, read_tasks
+from fl_sim.protocol.messages import (
+    Instruction,
+    introduction,
+    is_greeting,
+    joined_replies,
+    read_instructions,
+)
 from fl_sim.site.state import SITE_STATE_VARIABLE, SiteState
 from fl_sim.site.stock_node import stock_state
 from fl_sim.utils.errors import InputError
@@ -59,20 +65,22 @@ def _answer(message: Message, state: SiteState | None) -> RecordDict:
         if message.content["greeting"].get("warm"):
             load_libraries()
         return introduction(state.read_about()["name"] if state else "")
-    tasks = read_tasks(message)
+    instructions = read_instructions(message)
     load_libraries()
     from fl_sim.client.runtime import perform
     from fl_sim.client.storage import SimulatedStorage, Storage
     from fl_sim.site.limited_storage import LimitedStorage
     from fl_sim.site.storage import SiteStorage
 
-    def storage(task: Task) -> Storage:
+    def storage(instruction: Instruction) -> Storage:
         if state is None:
-            return SimulatedStorage(task)
-        return (LimitedStorage if state.read_policy().epsilon else SiteStorage)(task, state)
+            return SimulatedStorage(instruction)
+        return (LimitedStorage if state.read_policy().epsilon else SiteStorage)(instruction, state)
 
     arrays = message.content.array_records.get("arrays")
-    return joined_replies(*(perform(task, arrays, storage(task)) for task in tasks))
+    return joined_replies(
+        *(perform(instruction, arrays, storage(instruction)) for instruction in instructions)
+    )
 
 
 def load_libraries() -> None:

@@ -11,70 +11,70 @@ from flwr.app import ArrayRecord, RecordDict
 from fl_sim.client.state_store import StateStore
 from fl_sim.client.storage import Storage, Trained
 from fl_sim.io.tensors import Tensors
-from fl_sim.methods.registry import workbench
+from fl_sim.methods.registry import create_runner
 from fl_sim.models.devices import choose_device, device_name, is_out_of_memory, peak_memory
 from fl_sim.privacy.secure_aggregation import masked, occasion
 from fl_sim.protocol.checks import NotFiniteError, check_finite, check_shapes
-from fl_sim.protocol.messages import Report, Survey, Task, reply_content
-from fl_sim.protocol.plan import Job, Turn
+from fl_sim.protocol.messages import ClientResult, Instruction, SiteInfo, reply_content
+from fl_sim.protocol.plan import Job, RoundInfo
+from fl_sim.training.model_runner import ModelRunner
 from fl_sim.training.predictions import save_predictions
-from fl_sim.training.workbench import Workbench
 from fl_sim.utils.errors import InputError, MachineError, UndecidedError, describe_exception
 
 log = logging.getLogger("fl_sim")
 
-_warm: list[Workbench] = []
+_warm: list[ModelRunner] = []
 
 
-def warm_bench(job: Job) -> Workbench:
+def cached_runner(job: Job) -> ModelRunner:
     """Building a model costs more than a small client's round, so each process keeps its last."""
     torch.set_num_threads(job.settings.threads)
     if not _warm or _warm[0].job != job:
-        cool_down()
-        _warm.append(workbench(job, choose_device(job.settings.device)))
+        drop_cached_runner()
+        _warm.append(create_runner(job, choose_device(job.settings.device)))
     return _warm[0]
 
 
-def cool_down() -> None:
+def drop_cached_runner() -> None:
     _warm.clear()
 
 
-def perform(task: Task, arrays: ArrayRecord | None, storage: Storage) -> RecordDict:
-    reports: list[Report] = []
+def perform(instruction: Instruction, arrays: ArrayRecord | None, storage: Storage) -> RecordDict:
+    reports: list[ClientResult] = []
     uploads: dict[str, ArrayRecord] = {}
     shared: Tensors | None = None
-    for client in task.versions:
+    for client in instruction.versions:
         try:
-            if not storage.claim(task, client):
+            if not storage.claim(instruction, client):
                 continue
             if shared is None:
                 shared = {} if arrays is None else storage.wire.unpack(arrays)
-            report, tensors = storage.sending(*_serve(task, client, shared, storage))
-            if task.kind == "train":
+            report, tensors = storage.sending(*_serve(instruction, client, shared, storage))
+            if instruction.kind == "train":
                 uploads[client] = storage.wire.pack(tensors)
         except Exception as error:  # one client's failure must not cost the others their round
             log.debug("client %s failed", client, exc_info=True)
             report = _failure(client, error)
             if not report.machine_fault:
-                cool_down()  # the method may have left the model in any state
+                drop_cached_runner()  # the method may have left the model in any state
             report, _ = storage.sending(report, {}, error)
         reports.append(report)
-    for bench in _warm:
-        bench.let_go()
-    return reply_content(task, reports, uploads)
+    for runner in _warm:
+        runner.release_tensors()
+    return reply_content(instruction, reports, uploads)
 
 
-def _failure(client: str, error: Exception) -> Report:
+def _failure(client: str, error: Exception) -> ClientResult:
     if is_out_of_memory(error):
         advice = (
             "Lower `workers`, or else `batch-size` or `image-size`; `precision` bf16 also helps."
         )
-        return Report(
+        return ClientResult(
             client=client, error=f"client {client} ran out of memory. {advice}", machine_fault=True
         )
     ours = isinstance(error, MachineError | InputError | NotFiniteError)
     text = str(error) if ours else describe_exception(error)
-    return Report(
+    return ClientResult(
         client=client,
         error=text[:2000],
         machine_fault=isinstance(error, MachineError),
@@ -83,71 +83,81 @@ def _failure(client: str, error: Exception) -> Report:
     )
 
 
-def _serve(task: Task, client: str, shared: Tensors, storage: Storage) -> tuple[Report, Tensors]:
-    store = StateStore(storage.folder(client), task.job.run_id)
-    versions = task.versions[client], *task.kept.get(client, ())
-    if task.kind in ("finish", "cancel"):
-        if task.kind == "finish":
+def _serve(
+    instruction: Instruction, client: str, shared: Tensors, storage: Storage
+) -> tuple[ClientResult, Tensors]:
+    store = StateStore(storage.folder(client), instruction.job.run_id)
+    versions = instruction.versions[client], *instruction.kept.get(client, ())
+    if instruction.kind in ("finish", "cancel"):
+        if instruction.kind == "finish":
             store.keep_only(*versions)
         storage.finished()
-        return Report(client=client), {}
+        return ClientResult(client=client), {}
     storage.admit()
-    if task.kind == "offer":
-        return Report(client=client, survey=storage.offer()), {}
-    if task.kind == "reserve":
-        storage.reserve(warm_bench(storage.job))
-        return Report(client=client, survey=Survey()), {}
-    if task.kind in ("describe", "join"):
-        survey = storage.survey(warm_bench(storage.job) if task.kind == "join" else None)
-        return Report(client=client, survey=survey), {}
-    if task.kind == "check":
+    if instruction.kind == "offer":
+        return ClientResult(client=client, site_info=storage.offer()), {}
+    if instruction.kind == "reserve":
+        storage.reserve(cached_runner(storage.job))
+        return ClientResult(client=client, site_info=SiteInfo()), {}
+    if instruction.kind in ("describe", "join"):
+        site_info = storage.site_info(
+            cached_runner(storage.job) if instruction.kind == "join" else None
+        )
+        return ClientResult(client=client, site_info=site_info), {}
+    if instruction.kind == "check":
         storage.check()
-        device = warm_bench(storage.job).device
+        device = cached_runner(storage.job).device
         place = f"{device_name(device)} of {socket.gethostname()}"
-        return Report(client=client, device=device.type, place=place), {}
-    assert task.turn is not None
-    bench = warm_bench(storage.job)
-    private = store.load(task.versions[client] if bench.names("private") else 0)
-    bench.load(shared, private)
-    if task.kind == "train":
+        return ClientResult(client=client, device=device.type, place=place), {}
+    assert instruction.round_info is not None
+    runner = cached_runner(storage.job)
+    private = store.load(instruction.versions[client] if runner.names("private") else 0)
+    runner.load(shared, private)
+    if instruction.kind == "train":
         store.keep_only(*versions)
-        secrets = storage.pair_secrets(client) if bench.job.settings.is_masked else None
-        work = partial(_train, bench, client, task, storage, shared, secrets)
-        trained = storage.release(bench, client, shared, work)
-        if trained.private and bench.job.stores_state(bench.phases[task.turn.phase].solves):
-            store.save(task.turn.round, trained.private)
+        secrets = storage.pair_secrets(client) if runner.job.settings.uses_secagg else None
+        work = partial(_train, runner, client, instruction, storage, shared, secrets)
+        trained = storage.release(runner, client, shared, work)
+        if trained.private and runner.job.stores_state(
+            runner.phases[instruction.round_info.phase].solves
+        ):
+            store.save(instruction.round_info.round, trained.private)
         return trained.report, trained.upload
-    report = _evaluate(bench, client, task.turn, storage, shared)
-    storage.evaluated(task, shared, private)
+    report = _evaluate(runner, client, instruction.round_info, storage, shared)
+    storage.evaluated(instruction, shared, private)
     return report, {}
 
 
 def _train(
-    bench: Workbench,
+    runner: ModelRunner,
     client: str,
-    task: Task,
+    instruction: Instruction,
     storage: Storage,
     received: Tensors,
     pair_secrets: dict[str, bytes] | None,
     secret: bytes,
 ) -> Trained:
-    turn = task.turn
-    assert turn is not None
-    settings, data, phase = bench.job.settings, storage.data(client), bench.phases[turn.phase]
-    trainer = bench.train(client, turn, data, secret)
-    if trainer._noising and trainer._noising.non_finite:
+    round_info = instruction.round_info
+    assert round_info is not None
+    settings, data, phase = (
+        runner.job.settings,
+        storage.data(client),
+        runner.phases[round_info.phase],
+    )
+    trainer = runner.train(client, round_info, data, secret)
+    if trainer._dp_sgd and trainer._dp_sgd.non_finite:
         storage.tell_administrator(
-            f"in training, {trainer._noising.non_finite:,} outputs were not finite, and "
+            f"in training, {trainer._dp_sgd.non_finite:,} outputs were not finite, and "
             "contributed nothing."
         )
     loss = trainer._mean_loss()
     if loss is not None and not math.isfinite(loss):
         raise FloatingPointError("its loss is NaN or infinite; a lower `lr` may help")
-    private = bench.read(bench.names("private"))
-    upload = bench.read(bench.sent_by(client, phase))
+    private = runner.read(runner.names("private"))
+    upload = runner.read(runner.sent_by(client, phase))
     may_fail = not storage.is_limited
-    check_shapes(private, private, bench.specs, any_type=True)
-    check_shapes(upload, upload, bench.specs)  # a reshaped tensor would spoil the next client
+    check_shapes(private, private, runner.specs, any_type=True)
+    check_shapes(upload, upload, runner.specs)  # a reshaped tensor would spoil the next client
     if may_fail:
         check_finite(private)
     if pair_secrets is not None:
@@ -155,17 +165,19 @@ def _train(
             check_finite(upload)  # the server no longer can
         images = data["train"].stated.n_train if data["train"].stated else len(data["train"])
         weight = 1 if phase.solves else images
-        on = occasion(task.job, turn, received)
+        on = occasion(instruction.job, round_info, received)
         upload = masked(upload, received, weight, client, pair_secrets, on, may_fail)
-    memory = 0 if settings.epsilon else peak_memory(bench.device)  # it follows the batches drawn
-    report = Report(client=client, loss=loss, peak_memory=memory, repeatable=bench.repeatable)
+    memory = 0 if settings.epsilon else peak_memory(runner.device)  # it follows the batches drawn
+    report = ClientResult(
+        client=client, loss=loss, peak_memory=memory, repeatable=runner.repeatable
+    )
     return Trained(report, upload, private)
 
 
 def _evaluate(
-    bench: Workbench, client: str, turn: Turn, storage: Storage, received: Tensors
-) -> Report:
-    evaluation, logits, data = storage.evaluate(bench, client, turn, received)
-    if turn.final and logits:
-        save_predictions(storage.folder(client), bench, data, logits)
-    return Report(client=client, evaluation=evaluation, repeatable=bench.repeatable)
+    runner: ModelRunner, client: str, round_info: RoundInfo, storage: Storage, received: Tensors
+) -> ClientResult:
+    evaluation, logits, data = storage.evaluate(runner, client, round_info, received)
+    if round_info.final and logits:
+        save_predictions(storage.folder(client), runner, data, logits)
+    return ClientResult(client=client, evaluation=evaluation, repeatable=runner.repeatable)

@@ -16,18 +16,18 @@ from fl_sim.io.files import writing
 from fl_sim.io.tensors import Tensors
 from fl_sim.methods.registry import methods
 from fl_sim.privacy.secure_random import simulated_secret
-from fl_sim.protocol.messages import Report, Survey, Task
-from fl_sim.protocol.plan import Evaluation, Job, Turn
+from fl_sim.protocol.messages import ClientResult, Instruction, SiteInfo
+from fl_sim.protocol.plan import Evaluation, Job, RoundInfo
 from fl_sim.protocol.shared_folder import SharedFolder
 from fl_sim.protocol.wires import FileWire, Wire
-from fl_sim.training.workbench import Workbench
+from fl_sim.training.model_runner import ModelRunner
 from fl_sim.utils.errors import MachineError
 from fl_sim.utils.names import file_name
 
 
 @dataclass(frozen=True)
 class Trained:
-    report: Report
+    report: ClientResult
     upload: Tensors
     private: Tensors
 
@@ -66,18 +66,20 @@ class Storage(ABC):
         """Raise if the job may not be done here, or not with the code that it began with."""
 
     @abstractmethod
-    def release(self, bench: Workbench, client: str, received: Tensors, work: Work) -> Trained:
+    def release(self, runner: ModelRunner, client: str, received: Tensors, work: Work) -> Trained:
         """Have the work done, unless its result is known or may not leave."""
 
     @abstractmethod
     def pair_secrets(self, client: str) -> dict[str, bytes]:
         """What the client shares with each other one, for its masks."""
 
-    def evaluate(self, bench: Workbench, client: str, turn: Turn, received: Tensors) -> Scored:
+    def evaluate(
+        self, runner: ModelRunner, client: str, round_info: RoundInfo, received: Tensors
+    ) -> Scored:
         data = self.evaluation_data(client)
-        return Scored(*bench.evaluate(client, turn, data), data)
+        return Scored(*runner.evaluate(client, round_info, data), data)
 
-    def reserve(self, bench: Workbench) -> None:  # noqa: B027
+    def reserve(self, runner: ModelRunner) -> None:  # noqa: B027
         """Set aside the run's whole cost, on a site with a privacy limit."""
 
     def finished(self) -> None:  # noqa: B027
@@ -86,27 +88,27 @@ class Storage(ABC):
     def tell_administrator(self, text: str) -> None:  # noqa: B027
         """Pass on something that the server must not hear."""
 
-    def claim(self, task: Task, client: str) -> bool:
+    def claim(self, instruction: Instruction, client: str) -> bool:
         """Whether this process is the one to serve the client."""
         return True
 
-    def offer(self) -> Survey | None:
+    def offer(self) -> SiteInfo | None:
         """A real site's key for this run's masks."""
         return None
 
     def check(self) -> None:  # noqa: B027
         """Raise now if the client's work would fail later."""
 
-    def survey(self, bench: Workbench | None) -> Survey | None:
+    def site_info(self, runner: ModelRunner | None) -> SiteInfo | None:
         """What a real site says of its data; given a model, of its split and of that model."""
         return None
 
-    def evaluated(self, task: Task, shared: Tensors, private: Tensors) -> None:  # noqa: B027
+    def evaluated(self, instruction: Instruction, shared: Tensors, private: Tensors) -> None:  # noqa: B027
         """Told of the tensors that an evaluation used."""
 
     def sending(
-        self, report: Report, tensors: Tensors, error: Exception | None = None
-    ) -> tuple[Report, Tensors]:
+        self, report: ClientResult, tensors: Tensors, error: Exception | None = None
+    ) -> tuple[ClientResult, Tensors]:
         """Return what may leave of a reply. Every reply comes here first, a failure's too."""
         return report, tensors
 
@@ -114,10 +116,13 @@ class Storage(ABC):
 class SimulatedStorage(Storage):
     """Any worker serves any client, from the run folder and the cache."""
 
-    def __init__(self, task: Task) -> None:
-        self._run = SharedFolder(Path(task.folder))
-        self._job, self._round = task.job, task.turn.round if task.turn else 0
-        self.wire = FileWire(self._run.exchange) if task.wire == "file" else Wire()
+    def __init__(self, instruction: Instruction) -> None:
+        self._run = SharedFolder(Path(instruction.folder))
+        self._job, self._round = (
+            instruction.job,
+            instruction.round_info.round if instruction.round_info else 0,
+        )
+        self.wire = FileWire(self._run.exchange) if instruction.wire == "file" else Wire()
 
     @property
     def job(self) -> Job:
@@ -140,16 +145,16 @@ class SimulatedStorage(Storage):
                 "Undo the edit to resume it, or choose another `out`."
             )
 
-    def claim(self, task: Task, client: str) -> bool:
-        if not task.queue:
+    def claim(self, instruction: Instruction, client: str) -> bool:
+        if not instruction.queue:
             return True
-        mark = self._run.exchange / f"{task.queue}-{file_name(client)}"
+        mark = self._run.exchange / f"{instruction.queue}-{file_name(client)}"
         with writing(mark), suppress(FileExistsError):
             mark.touch(exist_ok=False)
             return True
         return False
 
-    def release(self, bench: Workbench, client: str, received: Tensors, work: Work) -> Trained:
+    def release(self, runner: ModelRunner, client: str, received: Tensors, work: Work) -> Trained:
         return work(simulated_secret(self.job.settings.seed, "noise", client, self._round))
 
     def pair_secrets(self, client: str) -> dict[str, bytes]:

@@ -100,7 +100,7 @@ class ImageCache:
         return self._index[0]["labels"]
 
     @property
-    def findings(self) -> np.ndarray | None:
+    def label_matrix(self) -> np.ndarray | None:
         """If it is multi-label: ones and zeros, shaped (images, classes)."""
         return self._index[0].get("findings")
 
@@ -213,8 +213,8 @@ def _build(source: Source, folder: Path) -> None:
         "splits": listing.splits.astype(np.int64),
         "digests": np.frombuffer(digests, "<i8"),
     }
-    if listing.findings is not None:
-        index["findings"] = listing.findings
+    if listing.label_matrix is not None:
+        index["findings"] = listing.label_matrix
     about = {
         "left_out": listing.left_out,
         "shape": [len(listing.labels), *chunk.shape[1:]],

@@ -96,7 +96,9 @@ def _labels(images: ImageCache, classes: tuple[str, ...]) -> list[tuple[int, ...
     """Give each image those of its labels that are among the classes."""
     codes = label_codes(classes, tuple(images.classes))
     own = (
-        images.labels[:, None] if images.findings is None else map(np.flatnonzero, images.findings)
+        images.labels[:, None]
+        if images.label_matrix is None
+        else map(np.flatnonzero, images.label_matrix)
     )
     return [tuple(code for code in codes[one].tolist() if code >= 0) for one in own]
 
@@ -163,10 +165,10 @@ def _listing(inventory: Inventory, entries: Sequence[Entry], settings: Settings)
     rows, classes = [*entries, blank], list(inventory.classes)
     splits = np.array([one.split for one in rows])
     if settings.is_multi_label:
-        findings = np.zeros((len(rows), len(classes)), bool)
+        label_matrix = np.zeros((len(rows), len(classes)), bool)
         for at, one in enumerate(rows):
-            findings[at, list(one.labels)] = True
-        result = Listing.of_findings(classes, findings, splits)
+            label_matrix[at, list(one.labels)] = True
+        result = Listing.from_label_matrix(classes, label_matrix, splits)
     else:
         result = Listing(classes, np.array([one.labels[0] for one in rows]), splits)
     result.columns["path"] = [one.name for one in rows]

@@ -11,7 +11,7 @@ import numpy as np
 from fl_sim.data.cache import ImageCache
 from fl_sim.data.partitions.samples import ClientSplit
 from fl_sim.io.tensors import load_tensors, save_tensors
-from fl_sim.protocol.plan import POOL, Holding
+from fl_sim.protocol.plan import POOL, SplitSizes
 from fl_sim.settings.fields import Settings
 from fl_sim.utils.names import name_key
 
@@ -20,7 +20,7 @@ from fl_sim.utils.names import name_key
 class Selection:
     cache: ImageCache
     indices: np.ndarray
-    stated: Holding | None = None
+    stated: SplitSizes | None = None
     """Under a site's privacy limit, the sizes that the server knows. Training goes by those."""
 
     def __len__(self) -> int:
@@ -41,19 +41,19 @@ class Selection:
         labels: np.ndarray = codes[self.cache.labels[self.indices]]
         return labels
 
-    def findings(self, classes: Sequence[str]) -> np.ndarray:
+    def label_matrix(self, classes: Sequence[str]) -> np.ndarray:
         """Of multi-label images: ones and zeros, shaped (images, classes)."""
-        assert self.cache.findings is not None
-        findings = np.zeros((len(self), len(classes)), np.uint8)
+        assert self.cache.label_matrix is not None
+        label_matrix = np.zeros((len(self), len(classes)), np.uint8)
         codes = label_codes(tuple(classes), tuple(self.cache.classes))
-        findings[:, codes] = self.cache.findings[self.indices]
-        return findings
+        label_matrix[:, codes] = self.cache.label_matrix[self.indices]
+        return label_matrix
 
     def of_each_class(self, classes: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """Every pair of an image's index and a class that it has."""
-        if self.cache.findings is None:
+        if self.cache.label_matrix is None:
             return self.indices, self.labels(classes)
-        rows, labels = self.findings(classes).nonzero()
+        rows, labels = self.label_matrix(classes).nonzero()
         return self.indices[rows], labels
 
     def patients(self) -> np.ndarray:
@@ -72,8 +72,8 @@ class Selection:
     def fingerprint(self) -> str:
         """Of the images and their labels, in order, wherever they are stored."""
         content = np.stack([self.cache.digests[self.indices], self.cache.labels[self.indices]])
-        if self.cache.findings is not None:
-            content = np.vstack([content, self.cache.findings[self.indices].T])
+        if self.cache.label_matrix is not None:
+            content = np.vstack([content, self.cache.label_matrix[self.indices].T])
         return hashlib.sha256(content.tobytes()).hexdigest()[:16]
 
 
@@ -101,12 +101,12 @@ def select(cache: ImageCache, split: ClientSplit) -> ClientData:
     return {name: Selection(cache, indices) for name, indices in split.parts().items()}
 
 
-def count(data: ClientData, classes: Sequence[str] = ()) -> Holding:
+def count(data: ClientData, classes: Sequence[str] = ()) -> SplitSizes:
     """With `classes`, it also counts each class."""
     sizes = {f"n_{split}": len(selection) for split, selection in data.items()}
     labels = [one.of_each_class(classes)[1] for one in data.values() if classes and len(one)]
     values, counts = np.unique(np.concatenate([np.empty(0, np.int64), *labels]), return_counts=True)
-    return Holding.model_validate(
+    return SplitSizes.model_validate(
         {**sizes, "class_counts": dict(zip(values.tolist(), counts.tolist(), strict=True))}
     )
 
@@ -116,7 +116,7 @@ def training_patients(data: ClientData) -> int:
     return len(np.unique(data["train"].patients())) * ("group" in data["train"].cache.columns)
 
 
-def count_for(data: ClientData, settings: Settings, classes: Sequence[str] = ()) -> Holding:
+def count_for(data: ClientData, settings: Settings, classes: Sequence[str] = ()) -> SplitSizes:
     patients = training_patients(data) if settings.epsilon else 0
     return count(data, classes).model_copy(update={"n_patients": patients})
 

@@ -7,7 +7,7 @@ from flwr.app import Context, Message, RecordDict
 from flwr.serverapp import Grid
 
 from fl_sim.client.app import app
-from fl_sim.client.runtime import cool_down
+from fl_sim.client.runtime import drop_cached_runner
 from fl_sim.engines.base import Engine, Handler, Json, OnEvent
 from fl_sim.models.devices import borrowed_process
 from fl_sim.protocol.messages import detached_message, make_message
@@ -74,4 +74,4 @@ class InlineEngine(Engine):
             return self._handle(InlineGrid(), request, on_event)
 
     def close(self) -> None:
-        cool_down()
+        drop_cached_runner()

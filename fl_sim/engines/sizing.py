@@ -8,8 +8,8 @@ import torch
 from fl_sim.data.selections import ClientData
 from fl_sim.engines.cluster import ClusterNode
 from fl_sim.engines.ray import Resources, cluster_address
-from fl_sim.methods.registry import workbench
-from fl_sim.protocol.plan import Job, Plan, Turn
+from fl_sim.methods.registry import create_runner
+from fl_sim.protocol.plan import Job, Plan, RoundInfo
 from fl_sim.settings.fields import Settings
 from fl_sim.utils.cores import usable_cores
 from fl_sim.utils.errors import InputError
@@ -34,7 +34,7 @@ def choose_resources(plan: Plan, data: dict[str, ClientData]) -> Resources:
         (usable_memory() - _SERVER_BYTES) // worker_bytes(plan),
     ]
     if gpus:
-        largest = max(plan.holdings, key=lambda name: plan.holdings[name].n_train)
+        largest = max(plan.split_sizes, key=lambda name: plan.split_sizes[name].n_train)
         free = min(torch.cuda.mem_get_info(gpu)[0] for gpu in range(gpus))
         most.append(
             gpus * workers_per_gpu(free, _measure_peak_bytes(plan.job, largest, data[largest]))
@@ -42,7 +42,7 @@ def choose_resources(plan: Plan, data: dict[str, ClientData]) -> Resources:
     elif plan.device == "mps":
         most.append(1)
     room = max(1, min(most))
-    return Resources(min(room, len(plan.holdings)), settings.threads, gpus, room=room)
+    return Resources(min(room, len(plan.split_sizes)), settings.threads, gpus, room=room)
 
 
 def cluster_device(settings: Settings, nodes: list[ClusterNode]) -> str:
@@ -71,7 +71,7 @@ def cluster_resources(plan: Plan, nodes: list[ClusterNode]) -> Resources:
     if not on_gpus:
         each = max(each, *(math.ceil(n.cpus / fit) for n, fit in zip(nodes, fitting, strict=True)))
     room = sum(min(node.cpus // each, node.gpus if on_gpus else node.cpus) for node in nodes)
-    workers = min(room, len(plan.holdings))
+    workers = min(room, len(plan.split_sizes))
     return Resources(workers, settings.threads, gpus, cluster_address(settings), each)
 
 
@@ -80,7 +80,7 @@ def worker_bytes(plan: Plan) -> int:
     sizes = [(4 * math.prod(one.shape), one.role) for one in plan.tensors.values()]
     held = _HELD_COPIES * sum(size for size, _ in sizes)
     trained = _TRAINING_COPIES * sum(size for size, role in sizes if role != "frozen")
-    batch = min(plan.settings.batch_size, max(map(plan.training_images, plan.holdings)))
+    batch = min(plan.settings.batch_size, max(map(plan.training_images, plan.split_sizes)))
     if plan.device == "cuda":
         return _CUDA_CONTEXT_BYTES + _LIBRARY_BYTES + held
     if plan.settings.epsilon:  # a drawn batch can be larger, and each image has its own gradient
@@ -104,11 +104,11 @@ def _measure_peak_bytes(job: Job, client: str, data: ClientData) -> int:
     brief = job.settings.model_copy(update={"local_epochs": 1, "compile": False})
     torch.cuda.reset_peak_memory_stats()
     try:
-        bench = workbench(
+        runner = create_runner(
             job.model_copy(update={"settings": brief, "noise": {client: 1}}), torch.device("cuda")
         )
-        bench.train(client, Turn(round=1, phase=list(bench.phases)[-1]), few, bytes(32))
-        del bench
+        runner.train(client, RoundInfo(round=1, phase=list(runner.phases)[-1]), few, bytes(32))
+        del runner
         return torch.cuda.max_memory_reserved()
     except torch.OutOfMemoryError as error:
         raise InputError(

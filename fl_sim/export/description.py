@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, model_validator
 from fl_sim.data.preprocessing import Preprocessing
 from fl_sim.metrics.assessment import Assessment
 from fl_sim.metrics.thresholds import OperatingPoint
-from fl_sim.protocol.plan import Holding
+from fl_sim.protocol.plan import SplitSizes
 from fl_sim.protocol.record import Record
 from fl_sim.settings.values import DicomDecoding
 
@@ -41,7 +41,7 @@ class Facts(Record):
     training: dict[str, str]
     """Settings, as they would be typed."""
     clients: int
-    images: Holding
+    images: SplitSizes
     """Of whoever it was scored on."""
     noised_sizes: bool = False
     scored_on: str

@@ -18,12 +18,12 @@ from fl_sim.export.scoring import own_results
 from fl_sim.export.standalone import ExportedModel
 from fl_sim.io.files import read_json
 from fl_sim.io.tensors import Tensors, load_tensors
-from fl_sim.methods.registry import methods, workbench
+from fl_sim.methods.registry import create_runner, methods
 from fl_sim.models.devices import borrowed_process, choose_device
-from fl_sim.protocol.plan import SERVER, Job, Plan, Turn
+from fl_sim.protocol.plan import SERVER, Job, Plan, RoundInfo
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.plan.splitting import split_data
-from fl_sim.runs.results.evaluation import is_tallied, site_findings
+from fl_sim.runs.results.evaluation import is_tallied, site_results
 from fl_sim.runs.results.summary import sound_summary
 from fl_sim.runs.results.warnings import warnings_about
 from fl_sim.server.state import State
@@ -32,7 +32,7 @@ from fl_sim.site.history import RUN_WARNINGS, SNAPSHOT, choose_run, describe_run
 from fl_sim.site.state import SiteState, site_state_in
 from fl_sim.site.storage import localized, require_same_method, site_data
 from fl_sim.training.fingerprints import describe_weights, fingerprint, weights_fingerprint
-from fl_sim.training.workbench import Workbench
+from fl_sim.training.model_runner import ModelRunner
 from fl_sim.utils.code_hashes import may_be_same_code
 from fl_sim.utils.errors import InputError, suggestion
 from fl_sim.utils.terminal import warn
@@ -79,7 +79,7 @@ def finished_state(folder: RunFolder) -> tuple[State, tuple[str, ...]]:
 
 
 @contextmanager
-def bench_for(job: Job, weights: str) -> Iterator[Workbench]:
+def runner_for(job: Job, weights: str) -> Iterator[ModelRunner]:
     """With the run's threads, so that fine-tuning repeats to the bit. `weights` is their hash."""
     if weights_fingerprint(methods.create(job.settings, job.method_root), job) != weights:
         raise InputError(
@@ -91,66 +91,72 @@ def bench_for(job: Job, weights: str) -> Iterator[Workbench]:
         )
     with borrowed_process():
         torch.set_num_threads(job.settings.threads)
-        yield workbench(job, choose_device("cpu" if job.settings.device == "cpu" else "auto"))
+        yield create_runner(job, choose_device("cpu" if job.settings.device == "cpu" else "auto"))
 
 
 def run_model(folder: RunFolder, client: str | None, wanted: Wanted | None = None) -> ExportedModel:
     state, warnings = finished_state(folder)
     plan, checkpoint, shared = state.plan, state.checkpoint, state.shared
-    if client is None or (client == plan.settings.target and client not in plan.holdings):
+    if client is None or (client == plan.settings.target and client not in plan.split_sizes):
         if plan.has_personal_models:
             raise InputError(
                 f"each client of {plan.settings.method} has its own model: give --client. "
-                f"{suggestion('', plan.holdings)}"
+                f"{suggestion('', plan.split_sizes)}"
             )
         client = SERVER
-    elif client not in plan.holdings:
+    elif client not in plan.split_sizes:
         raise InputError(
-            f"{folder.path} has no client '{client}'. {suggestion(client, plan.holdings)}"
+            f"{folder.path} has no client '{client}'. {suggestion(client, plan.split_sizes)}"
         )
     elif plan.settings.federation:
         raise InputError(f"the model of '{client}' is on that site. Run `fl-sim export KIT` there.")
     version = checkpoint.versions.get(client, 0) if plan.names("private") else 0
     private = StateStore(folder.client(client), plan.job.run_id).load(version)
-    turn, phase = plan.turn(state.round), plan.phase_at(state.round)[0]
+    round_info, phase = plan.round_info(state.round), plan.phase_at(state.round)[0]
     received = {name: shared[name] for name in phase.receives.get(client, shared)}
-    origin = Origin(run=plan.job.run_id, round=turn.round, finished=turn.final, warnings=warnings)
-    with bench_for(plan.job, plan.fingerprints["weights"]) as bench:
+    origin = Origin(
+        run=plan.job.run_id, round=round_info.round, finished=round_info.final, warnings=warnings
+    )
+    with runner_for(plan.job, plan.fingerprints["weights"]) as runner:
         data = for_evaluation(load_selections(folder.split_file), client)
         if (
-            bench.phases[turn.phase].personalize
+            runner.phases[round_info.phase].personalize
             and (client != SERVER or plan.settings.scope == "pooled")
             and not data["train"].cache.is_whole()
         ):
             data = _decode_again(plan, client)
-        was_scored = not bench.phases[turn.phase].personalize or plan.settings.scope == "pooled"
-        is_tuned = bench.phases[turn.phase].personalize and (client != SERVER or was_scored)
+        was_scored = (
+            not runner.phases[round_info.phase].personalize or plan.settings.scope == "pooled"
+        )
+        is_tuned = runner.phases[round_info.phase].personalize and (client != SERVER or was_scored)
         unit = "" if is_tuned else plan.privacy_unit
-        model = personalized(bench, client, turn, {**received, **private}, data, plan.stored_size)
+        model = personalized(
+            runner, client, round_info, {**received, **private}, data, plan.stored_size
+        )
         stored = in_run(folder, state, client, was_scored)
-        results = _of_model(model, bench, stored, images_in_run(folder, state, client), wanted)
+        results = _of_model(model, runner, stored, images_in_run(folder, state, client), wanted)
         return with_card(model, origin, results, plan.job, wanted, unit)
 
 
 def _of_model(
     model: ExportedModel,
-    bench: Workbench,
+    runner: ModelRunner,
     stored: Results,
     images: dict[str, list[Selection]],
     wanted: Wanted | None,
 ) -> Results:
-    if not is_tallied(bench.job):  # its card has no scores
+    if not is_tallied(runner.job):  # its card has no scores
         return stored
-    test = own_results(model, bench, images["test"], stored.test)
+    test = own_results(model, runner, images["test"], stored.test)
     if not wanted:
         return replace(stored, test=test)
-    validation = own_results(model, bench, images["val"], stored.validation)
+    validation = own_results(model, runner, images["val"], stored.validation)
     return replace(stored, test=test, validation=validation)
 
 
 def _decode_again(plan: Plan, client: str) -> ClientData:
     split = split_data(plan.settings)
-    used = plan.holdings if plan.settings.scope == "pooled" else [client]
+    used = plan.split_sizes if plan.settings.scope == "pooled" else [client]
     if any(
         fingerprint(split.clients.get(c, {})) != plan.fingerprints[f"images of {c}"] for c in used
     ):
@@ -167,8 +173,8 @@ def site_model(
     run, runs = choose_run(state, run_id)
     folder = state.path / "runs" / run.id
     tensors, note = load_tensors(folder / SNAPSHOT)
-    name, turn = state.read_about()["name"], Turn.model_validate(note["turn"])
-    warnings = [shortfall] if (shortfall := run.shortfall(turn)) else []
+    name, round_info = state.read_about()["name"], RoundInfo.model_validate(note["turn"])
+    warnings = [shortfall] if (shortfall := run.shortfall(round_info)) else []
     if run_id is None and run is not runs[-1]:
         warnings.append(
             f"the run {run.id} is not the latest: {runs[-1].id} came after it, and has left no "
@@ -180,13 +186,15 @@ def site_model(
         warnings += [
             f"the server reported that {text}" for text in read_json(folder / RUN_WARNINGS)
         ]
-    origin = Origin(run=run.id, round=turn.round, finished=not shortfall, warnings=tuple(warnings))
+    origin = Origin(
+        run=run.id, round=round_info.round, finished=not shortfall, warnings=tuple(warnings)
+    )
     job = localized(Job.model_validate(note["job"]), state)
     require_same_method(job, folder)
-    with bench_for(job, note["weights"]) as bench:
+    with runner_for(job, note["weights"]) as runner:
         data = (
             site_data(job, state.keyring(name), folder)
-            if bench.phases[turn.phase].personalize
+            if runner.phases[round_info.phase].personalize
             else {}
         )
         account = None if data else state.read_ledger().runs.get(run.id)
@@ -194,28 +202,28 @@ def site_model(
             update={"settings": job.settings.model_copy(update={"federation": "sites"})}
         )
         unit = account.unit if account else ""
-        model = personalized(bench, name, turn, tensors, data, note["stored_size"])
+        model = personalized(runner, name, round_info, tensors, data, note["stored_size"])
         own = load_selections(folder / "split.safetensors")[name]
-        found = site_findings(folder, name, job) if turn.final else None
+        found = site_results(folder, name, job) if round_info.final else None
         stored = Results(
             count(own), name, found.overall if found else None, found.validation if found else None
         )
         images = {split: [one] for split, one in own.items()}
-        results = _of_model(model, bench, stored, images, wanted)
+        results = _of_model(model, runner, stored, images, wanted)
         return with_card(model, origin, results, on_sites, wanted, unit)
 
 
 def personalized(
-    bench: Workbench,
+    runner: ModelRunner,
     client: str,
-    turn: Turn,
+    round_info: RoundInfo,
     tensors: Tensors,
     data: ClientData,
     stored_size: tuple[int, int],
 ) -> ExportedModel:
-    bench.load(tensors, tensors)
-    bench.personalize(client, turn, data)
-    job, settings = bench.job, bench.job.portable().settings
+    runner.load(tensors, tensors)
+    runner.personalize(client, round_info, data)
+    job, settings = runner.job, runner.job.portable().settings
     about = Description(
         date=datetime.date.today().isoformat(),
         release=__version__,
@@ -223,17 +231,19 @@ def personalized(
         method_code=methods.code(job.settings, job.method_root),
         classes=job.classes,
         stored_size=stored_size,
-        preprocessing=bench.preprocessor.preprocessing,
+        preprocessing=runner.preprocessor.preprocessing,
         settings=settings.model_dump(mode="json", include=_EXPORTED_KEYS - LATER_KEYS)
         | settings.model_dump(mode="json", include=LATER_KEYS, exclude_defaults=True),
         dicom_decoding=settings.dicom_decoding or "linear",
         client=client,
-        clients=job.clients if bench.phases[turn.phase].route else (),
+        clients=job.clients if runner.phases[round_info.phase].route else (),
         # An export needs no `head-init`, and so lacks the phases that it adds.
-        phase=list(bench.phases)[-1] if bench.phases[turn.phase].solves else turn.phase,
+        phase=list(runner.phases)[-1]
+        if runner.phases[round_info.phase].solves
+        else round_info.phase,
     )
     return ExportedModel(
-        about, bench.read(bench.specs) | bench.method._merged(bench.model), job.method_root
+        about, runner.read(runner.specs) | runner.method._merged(runner.model), job.method_root
     )
 
 

@@ -5,19 +5,19 @@ from typing import Any
 
 from fl_sim.data.selections import ClientData, count
 from fl_sim.export.description import Origin
-from fl_sim.export.exporting import bench_for, finished_state, personalized, with_card
+from fl_sim.export.exporting import finished_state, personalized, runner_for, with_card
 from fl_sim.export.results import Results
 from fl_sim.io.files import require_unused, write_json
 from fl_sim.io.tensors import Tensors
 from fl_sim.metrics.differences import difference
 from fl_sim.metrics.predictions import Predictions
-from fl_sim.protocol.plan import SERVER, Turn
+from fl_sim.protocol.plan import SERVER, RoundInfo
 from fl_sim.runs.folder import RunFolder
 from fl_sim.settings.fields import LOCAL_DEFAULTS, RawSettings, validate
 from fl_sim.settings.ignored import ignored_by_runs
 from fl_sim.site.storage import split_site
 from fl_sim.training.inputs import require_known_classes
-from fl_sim.training.workbench import Workbench
+from fl_sim.training.model_runner import ModelRunner
 from fl_sim.utils.errors import InputError, RunError
 from fl_sim.utils.terminal import warn
 
@@ -47,15 +47,15 @@ def onboard(run: RunFolder, given: RawSettings) -> dict[str, Any]:
     last, shared = run.read_plan().phases[-1], state.shared
     before_last = run.read_plan().rounds - last.rounds
     turns = [
-        Turn(round=before_last + n, phase=last.name) for n in range(1, job.settings.rounds + 1)
+        RoundInfo(round=before_last + n, phase=last.name) for n in range(1, job.settings.rounds + 1)
     ]
-    with bench_for(job, plan.fingerprints["weights"]) as bench:
+    with runner_for(job, plan.fingerprints["weights"]) as runner:
         # A method with a part for each client has none for a newcomer, who gets the server's model.
-        client = SERVER if bench.phases[last.name].route else _NEW_SITE
+        client = SERVER if runner.phases[last.name].route else _NEW_SITE
         try:
-            before, tested_before = _scored(bench, SERVER, turns[0], shared, data)
-            tensors = _train(bench, client, turns, shared, data)
-            after, tested = _scored(bench, client, turns[-1], tensors, data)
+            before, tested_before = _scored(runner, SERVER, turns[0], shared, data)
+            tensors = _train(runner, client, turns, shared, data)
+            after, tested = _scored(runner, client, turns[-1], tensors, data)
         except FloatingPointError as error:
             raise RunError(f"onboarding failed: {error}.") from error
         gain = difference("accuracy", [tested], [tested_before])
@@ -68,7 +68,7 @@ def onboard(run: RunFolder, given: RawSettings) -> dict[str, Any]:
         finished = state.checkpoint.final
         origin = Origin(run=job.run_id, round=state.round, finished=finished, warnings=warnings)
         size = data["train"].cache.size
-        model = personalized(bench, client, turns[-1], tensors, data, size)
+        model = personalized(runner, client, turns[-1], tensors, data, size)
         results = Results(count(data), "The new site", tested)
         with_card(model, origin, results, plan.job).save(out)
     counts = {"n_train": len(data["train"]), "n_test": len(data["test"])}
@@ -84,31 +84,31 @@ def onboard(run: RunFolder, given: RawSettings) -> dict[str, Any]:
 
 
 def _scored(
-    bench: Workbench, client: str, turn: Turn, tensors: Tensors, data: ClientData
+    runner: ModelRunner, client: str, round_info: RoundInfo, tensors: Tensors, data: ClientData
 ) -> tuple[float, Predictions]:
     """The accuracy on the test images, and each one's result."""
-    bench.load(tensors, tensors)
-    evaluation, logits = bench.evaluate(client, turn, data)
+    runner.load(tensors, tensors)
+    evaluation, logits = runner.evaluate(client, round_info, data)
     assert evaluation.test is not None and evaluation.test["accuracy"] is not None
     test = data["test"]
     results = Predictions(
-        logits["test"], bench.feed(data, "test").targets, test.indices, test.independent_units()
+        logits["test"], runner.loader(data, "test").targets, test.indices, test.independent_units()
     )
     return evaluation.test["accuracy"], results
 
 
 def _train(
-    bench: Workbench, client: str, turns: list[Turn], shared: Tensors, data: ClientData
+    runner: ModelRunner, client: str, turns: list[RoundInfo], shared: Tensors, data: ClientData
 ) -> Tensors:
     """As a client whose uploads are ignored. With nothing private, the site fine-tunes."""
-    tensors, kept = dict(shared), bench.weight_names("private")
-    phase = bench.phases[turns[0].phase]
+    tensors, kept = dict(shared), runner.weight_names("private")
+    phase = runner.phases[turns[0].phase]
     if phase.solves or (not kept and phase.personalize):
         return tensors  # the method has its own way, which evaluation applies
-    for turn in turns:
-        bench.load(tensors, tensors)
-        bench.train(client, turn, data)
+    for round_info in turns:
+        runner.load(tensors, tensors)
+        runner.train(client, round_info, data)
         tensors = tensors | {
-            name: t.copy() for name, t in bench.read(kept or bench.weight_names("shared")).items()
+            name: t.copy() for name, t in runner.read(kept or runner.weight_names("shared")).items()
         }
     return tensors

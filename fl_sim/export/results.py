@@ -7,12 +7,12 @@ from fl_sim.data.selections import Selection, load_selections
 from fl_sim.export.description import Facts
 from fl_sim.metrics.assessment import Assessment, assess
 from fl_sim.metrics.noised import is_noised
-from fl_sim.metrics.predictions import Evidence
+from fl_sim.metrics.predictions import MetricState
 from fl_sim.metrics.thresholds import OperatingPoint, at_threshold, operating_point
 from fl_sim.privacy.statement import for_model_card
-from fl_sim.protocol.plan import SERVER, Holding, Job
+from fl_sim.protocol.plan import SERVER, Job, SplitSizes
 from fl_sim.runs.folder import RunFolder
-from fl_sim.runs.results.evaluation import findings_of, is_tallied, scored_of
+from fl_sim.runs.results.evaluation import is_tallied, results_of, scored_of
 from fl_sim.server.state import State
 from fl_sim.settings.layers import shown
 from fl_sim.utils.errors import InputError, suggestion
@@ -33,10 +33,10 @@ class Wanted:
 
 @dataclass(frozen=True)
 class Results:
-    images: Holding
+    images: SplitSizes
     scored_on: str
-    test: Evidence | None = None
-    validation: Evidence | None = None
+    test: MetricState | None = None
+    validation: MetricState | None = None
     noised_sizes: bool = False
 
     def described(self, job: Job, wanted: Wanted | None, unit: str = "") -> dict[str, Any]:
@@ -139,13 +139,13 @@ def in_run(folder: RunFolder, state: State, client: str, was_scored: bool) -> Re
     plan = state.plan
     if client != SERVER:
         test, val = (scored_of(folder, state, client, split) for split in ("test", "val"))
-        return Results(plan.holdings[client], client, test, val)
+        return Results(plan.split_sizes[client], client, test, val)
     counts = {
-        key: sum(getattr(held, key) for held in plan.holdings.values())
+        key: sum(getattr(held, key) for held in plan.split_sizes.values())
         for key in ("n_train", "n_val", "n_test")
     }
-    results = Results(Holding.model_validate(counts), "", noised_sizes=bool(plan.job.sizes))
-    found = findings_of(folder, state)
+    results = Results(SplitSizes.model_validate(counts), "", noised_sizes=bool(plan.job.sizes))
+    found = results_of(folder, state)
     results = replace(results, validation=found.validation if found and was_scored else None)
     if plan.server.n_test:
         name = f"{plan.settings.target}, an unseen domain"
@@ -162,6 +162,6 @@ def images_in_run(folder: RunFolder, state: State, client: str) -> dict[str, lis
         return {split: [everyone[client][split]] for split in ("val", "test")}
     images = {}
     for split in ("val", "test"):
-        parties = [SERVER] if len(everyone[SERVER].get(split, ())) else plan.holdings
+        parties = [SERVER] if len(everyone[SERVER].get(split, ())) else plan.split_sizes
         images[split] = [everyone[name][split] for name in parties if name in everyone]
     return images

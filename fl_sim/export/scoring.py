@@ -8,8 +8,8 @@ import torch
 
 from fl_sim.data.selections import ClientData, Selection
 from fl_sim.export.standalone import ExportedModel
-from fl_sim.metrics.predictions import Evidence, Predictions
-from fl_sim.training.workbench import Workbench
+from fl_sim.metrics.predictions import MetricState, Predictions
+from fl_sim.training.model_runner import ModelRunner
 
 _CHECKED_IMAGES = 16
 _TOLERANCE = 1e-4
@@ -17,10 +17,10 @@ _TOLERANCE = 1e-4
 
 def own_results(
     model: ExportedModel,
-    bench: Workbench,
+    runner: ModelRunner,
     images: Sequence[Selection],
-    stored: Evidence | None,
-) -> Evidence | None:
+    stored: MetricState | None,
+) -> MetricState | None:
     """Return the run's `stored` results if the model gives them too, and else score it anew.
 
     Without the decoded images, the stored results stand. They must be of this very model.
@@ -31,21 +31,21 @@ def own_results(
     whole = Selection(images[0].cache, np.concatenate([one.indices for one in images]))
     if isinstance(stored, Predictions) and np.array_equal(stored.indices, whole.indices):
         sample = np.unique(np.linspace(0, len(whole) - 1, _CHECKED_IMAGES).astype(int))
-        logits = _predict(model, bench, Selection(whole.cache, whole.indices[sample])).logits
+        logits = _predict(model, runner, Selection(whole.cache, whole.indices[sample])).logits
         if np.allclose(logits, stored.logits[sample], rtol=_TOLERANCE, atol=_TOLERANCE):
             return stored
     logging.getLogger("fl_sim").info("scoring this model on %d images, for its card", len(whole))
-    return _predict(model, bench, whole)
+    return _predict(model, runner, whole)
 
 
 @torch.no_grad()
-def _predict(model: ExportedModel, bench: Workbench, images: Selection) -> Predictions:
+def _predict(model: ExportedModel, runner: ModelRunner, images: Selection) -> Predictions:
     data: ClientData = {"test": images}
-    feed = bench.feed(data, "test")
-    model.to(bench.device)
+    loader = runner.loader(data, "test")
+    model.to(runner.device)
     try:
-        logits = torch.cat([model(feed.images(positions)).cpu() for positions in feed.passes()])
+        logits = torch.cat([model(loader.images(positions)).cpu() for positions in loader.passes()])
     finally:
         model.cpu()
     indices = np.array(images.indices)
-    return Predictions(logits.numpy(), feed.targets, indices, images.independent_units())
+    return Predictions(logits.numpy(), loader.targets, indices, images.independent_units())

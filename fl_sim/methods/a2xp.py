@@ -17,8 +17,8 @@ from fl_sim.models.prompts import Frame
 from fl_sim.models.weights import load_weights
 from fl_sim.protocol.plan import Job
 from fl_sim.settings.values import Count, Positive, Real
-from fl_sim.training.data_loader import Reuse, weights_key
-from fl_sim.training.phases import Phase, WiredPhase
+from fl_sim.training.data_loader import FeatureCache, weights_key
+from fl_sim.training.phases import InternalPhase, Phase
 from fl_sim.training.trainer import Trainer
 from fl_sim.utils.errors import InputError
 
@@ -89,12 +89,12 @@ class A2XP(Prompting):
             self._mixer_phase(model, job),
         ]
 
-    def _mixer_phase(self, model: MixedNetwork, job: Job) -> WiredPhase:
+    def _mixer_phase(self, model: MixedNetwork, job: Job) -> InternalPhase:
         rounds, trained = job.settings.rounds, names_of(model, model.trained_in_mixing())
 
         @cache
-        def embeddings() -> Reuse:
-            return Reuse(
+        def embeddings() -> FeatureCache:
+            return FeatureCache(
                 model.embedder,
                 lambda images, z: model.classify_mixed(images(), z),
                 f"{self.embedder} {weights_key(model.embedder)}",

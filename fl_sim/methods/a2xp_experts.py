@@ -17,9 +17,9 @@ from fl_sim.models.layers import classifier, layer_names, names_of
 from fl_sim.protocol.plan import POOL, SERVER, Job
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.values import Count, Positive, Real
-from fl_sim.training.data_loader import Feed, Reuse
+from fl_sim.training.data_loader import BatchLoader, FeatureCache
 from fl_sim.training.method import SPEEDUPS, Method
-from fl_sim.training.phases import Phase, WiredPhase
+from fl_sim.training.phases import InternalPhase, Phase
 from fl_sim.training.trainer import Trainer
 from fl_sim.utils.errors import InputError
 from fl_sim.utils.names import name_key
@@ -124,7 +124,7 @@ class FrameExperts(Experts):
         return Frames(job.image_size, self.width)
 
 
-def _blinded_mixer(model: ExpertMixture, job: Job, head: WiredPhase, idle: int) -> WiredPhase:
+def _blinded_mixer(model: ExpertMixture, job: Job, head: InternalPhase, idle: int) -> InternalPhase:
     """An unseen domain has no expert of its own, so in training and validation no image has.
 
     In its first `idle` rounds it trains nothing, so that equal weights are scored.
@@ -135,10 +135,10 @@ def _blinded_mixer(model: ExpertMixture, job: Job, head: WiredPhase, idle: int) 
         weights = model.expert_weights(rows[:, :-count], visible=rows[:, -count:])
         return model.classify_mixed(images(), weights)
 
-    def reuse(client: str) -> Reuse:
+    def feature_cache(client: str) -> FeatureCache:
         # The query is the feature that the head was solved from, so it is on disk already.
-        plain = head.reuse(client) if head.reuse and trained else None
-        queries = plain or Reuse(model.embed, finish)
+        plain = head.feature_cache(client) if head.feature_cache and trained else None
+        queries = plain or FeatureCache(model.embed, finish)
         return replace(queries, finish=finish, beside=partial(_visible, client))
 
     def train(_: nn.Module, trainer: Trainer) -> None:
@@ -146,7 +146,7 @@ def _blinded_mixer(model: ExpertMixture, job: Job, head: WiredPhase, idle: int) 
             trainer.fit(model, only=trained)
 
     rounds, mixed = idle + job.settings.rounds if trained else 1, names_of(model, [model.experts])
-    return mixer_phase(model, job, rounds, mixed, trained, train, reuse, scheduled=False)
+    return mixer_phase(model, job, rounds, mixed, trained, train, feature_cache, scheduled=False)
 
 
 def _domains_of_experts(job: Job) -> list[str]:
@@ -155,15 +155,15 @@ def _domains_of_experts(job: Job) -> list[str]:
     return list(job.clients)
 
 
-def _visible(party: str, feed: Feed) -> np.ndarray:
+def _visible(party: str, loader: BatchLoader) -> np.ndarray:
     """Shaped (images, experts): 0 where the expert is of the image's own domain, but in a test."""
-    job, domains = feed.job, _domains_of_experts(feed.job)
-    if feed.split == "test":
-        return np.ones((len(feed), len(domains)), np.float32)
+    job, domains = loader.job, _domains_of_experts(loader.job)
+    if loader.split == "test":
+        return np.ones((len(loader), len(domains)), np.float32)
     if party in (SERVER, POOL):
-        own = feed.column("client" if job.settings.partition == "manifest" else "domain")
+        own = loader.column("client" if job.settings.partition == "manifest" else "domain")
     else:
-        own = [domains[job.clients.index(party)]] * len(feed)
+        own = [domains[job.clients.index(party)]] * len(loader)
     keys = [np.array([name_key(name) for name in names]) for names in (own, domains)]
     visible: np.ndarray = keys[0][:, None] != keys[1]
     return visible.astype(np.float32)

@@ -11,8 +11,8 @@ from fl_sim.models.attention_statistics import describe_attention
 from fl_sim.models.layers import body_names, layer_names, names_of
 from fl_sim.models.prompts import FrozenNetwork
 from fl_sim.protocol.plan import SERVER, Job
-from fl_sim.training.data_loader import Feed, Reuse, reuse_body, weights_key
-from fl_sim.training.phases import WiredPhase, Work
+from fl_sim.training.data_loader import BatchLoader, FeatureCache, cache_backbone, weights_key
+from fl_sim.training.phases import InternalPhase, Work
 from fl_sim.training.trainer import Trainer
 from fl_sim.utils.errors import InputError
 
@@ -27,21 +27,21 @@ def require_sources(domains: list[str]) -> None:
         raise InputError(f"a2xp mixes several source domains, and '{domains[0]}' is the only one.")
 
 
-def head_phase(model: FrozenNetwork, rounds: int, lr: float) -> WiredPhase:
+def head_phase(model: FrozenNetwork, rounds: int, lr: float) -> InternalPhase:
     head, network = layer_names(model, "head"), model.network
-    features = cache(lambda: reuse_body(network, weights_key(network, body_names(network))))
+    features = cache(lambda: cache_backbone(network, weights_key(network, body_names(network))))
 
     def train(_: nn.Module, trainer: Trainer) -> None:
         trainer.fit(model, only=head, epochs=1, optimizer=partial(trainer.optimizer, lr=lr))
 
-    return WiredPhase(
+    return InternalPhase(
         "head",
         rounds,
         train=train,
         route=lambda _: setattr(model, "route", "plain"),
         receives=lambda _: head,
         sends=lambda _: head,
-        reuse=lambda _: features(),
+        feature_cache=lambda _: features(),
         fits_head=True,
     )
 
@@ -53,7 +53,7 @@ def experts_phase(
     slot: Callable[[str], int],
     steps: int,
     optimizer: Callable[[list[nn.Parameter]], Optimizer],
-) -> WiredPhase:
+) -> InternalPhase:
     """A client trains its slot's expert against the fixed head, and uploads only it."""
     head = layer_names(model, "head")
 
@@ -63,7 +63,7 @@ def experts_phase(
     def train(_: nn.Module, trainer: Trainer) -> None:
         trainer.fit(model, only=own(trainer.client), steps=steps, optimizer=optimizer)
 
-    return WiredPhase(
+    return InternalPhase(
         name,
         rounds,
         train=train,
@@ -81,9 +81,9 @@ def mixer_phase(
     mixed: set[str],
     trained: set[str],
     train: Work,
-    reuse: Callable[[str], Reuse],
+    feature_cache: Callable[[str], FeatureCache],
     scheduled: bool,
-) -> WiredPhase:
+) -> InternalPhase:
     """`mixed` names the experts' tensors. On the server, a client sees no expert but its own."""
     head, on_server = layer_names(model, "head"), bool(job.settings.server_data)
 
@@ -98,20 +98,20 @@ def mixer_phase(
             return head | mixed | trained
         return head | names_of(model, [model.experts[job.clients.index(client)]])
 
-    def observe(client: str, feed: Feed) -> dict[str, list[float]]:
+    def observe(client: str, loader: BatchLoader) -> dict[str, list[float]]:
         if not mixes(client):
             return {}
-        weights = model.expert_weights(feed.embeddings(model, reuse(client)))
+        weights = model.expert_weights(loader.embeddings(model, feature_cache(client)))
         return describe_attention(weights.cpu().double().numpy())
 
-    return WiredPhase(
+    return InternalPhase(
         "mixer",
         rounds,
         train=train,
         route=route,
         receives=receives,
         sends=lambda client: trained if mixes(client) else set(),
-        reuse=lambda client: reuse(client) if mixes(client) else None,
+        feature_cache=lambda client: feature_cache(client) if mixes(client) else None,
         observe=observe,
         on_server=on_server,
         scheduled=scheduled,

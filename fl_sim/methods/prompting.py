@@ -17,7 +17,7 @@ from fl_sim.models.prompts import PromptedNetwork
 from fl_sim.models.weights import read_weights
 from fl_sim.settings.values import Count, Part, Positive
 from fl_sim.training.method import SPEEDUPS, Method
-from fl_sim.training.phases import WiredPhase
+from fl_sim.training.phases import InternalPhase
 from fl_sim.utils.errors import InputError
 
 INITIAL_SPREAD = 0.03
@@ -56,12 +56,12 @@ class Prompting(Method):
             elif self.init != "zero":
                 expert.copy_(_read_meta_prompt(Path(self.init), len(expert)))
 
-    def _head_phase(self, model: PromptedNetwork) -> WiredPhase:
+    def _head_phase(self, model: PromptedNetwork) -> InternalPhase:
         return head_phase(model, self.head_rounds, self.head_lr)
 
     def _prompt_phase(
         self, model: PromptedNetwork, name: str, rounds: int, slot: Callable[[str], int]
-    ) -> WiredPhase:
+    ) -> InternalPhase:
         sgd = partial(torch.optim.SGD, lr=self.expert_lr, momentum=self.expert_momentum)
         return experts_phase(model, name, rounds, slot, self.expert_steps, sgd)
 

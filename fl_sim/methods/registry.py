@@ -29,7 +29,7 @@ from fl_sim.methods.vanilla_attention import VanillaAttention
 from fl_sim.protocol.plan import Job
 from fl_sim.settings.registries import Catalogue
 from fl_sim.training.method import Method
-from fl_sim.training.workbench import Workbench
+from fl_sim.training.model_runner import ModelRunner
 
 METHODS: dict[str, type[Method]] = {
     "fedperfix": FedPerfix,
@@ -65,5 +65,5 @@ FORMS: dict[tuple[str, str], type[Method]] = {
 methods = Catalogue("method", Method, METHODS, FORMS)
 
 
-def workbench(job: Job, device: torch.device, speedups: bool = True) -> Workbench:
-    return Workbench(methods.create(job.settings, job.method_root), job, device, speedups)
+def create_runner(job: Job, device: torch.device, speedups: bool = True) -> ModelRunner:
+    return ModelRunner(methods.create(job.settings, job.method_root), job, device, speedups)

@@ -7,7 +7,7 @@ import numpy as np
 from fl_sim.metrics import scores
 from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.noised import informative, is_noised
-from fl_sim.metrics.predictions import Evidence, Predictions
+from fl_sim.metrics.predictions import MetricState, Predictions
 from fl_sim.protocol.record import Record
 
 
@@ -36,27 +36,31 @@ class Assessment(Record):
     """The classes that the images have, or that were predicted."""
 
 
-def assess(evidence: Evidence, classes: Sequence[str]) -> Assessment:
-    confusion, rates = evidence.table("confusion"), scores.by_class(evidence)
-    outcomes, multi_label = evidence.outcomes, evidence.is_multi_label
+def assess(metric_state: MetricState, classes: Sequence[str]) -> Assessment:
+    confusion, rates = metric_state.table("confusion"), scores.by_class(metric_state)
+    outcomes, multi_label = metric_state.outcomes, metric_state.is_multi_label
     per_class = {
         classes[label]: ClassScores(
-            images=evidence.counts[label],
+            images=metric_state.counts[label],
             **rates[label],
-            auc=informative(scores.auc(evidence, labels=[label])),
+            auc=informative(scores.auc(metric_state, labels=[label])),
             called={} if multi_label else _called(confusion[label], classes),
         )
         for label in np.flatnonzero(outcomes[:, :3].any(axis=1)).tolist()
     }
     return Assessment(
-        images=evidence.images,
+        images=metric_state.images,
         multi_label=multi_label,
-        noised=is_noised(evidence),
-        from_sums=not isinstance(evidence, Predictions),
-        accuracy=scores.accuracy(evidence),
-        balanced_accuracy=scores.balanced_accuracy(evidence) if evidence.rankable() else None,
-        auc=informative(scores.auc(evidence)),
-        calibration_error=None if is_noised(evidence) else scores.calibration_error(evidence),
+        noised=is_noised(metric_state),
+        from_sums=not isinstance(metric_state, Predictions),
+        accuracy=scores.accuracy(metric_state),
+        balanced_accuracy=scores.balanced_accuracy(metric_state)
+        if metric_state.rankable()
+        else None,
+        auc=informative(scores.auc(metric_state)),
+        calibration_error=None
+        if is_noised(metric_state)
+        else scores.calibration_error(metric_state),
         per_class=per_class,
     )
 

@@ -7,13 +7,13 @@ from scipy.special import ndtr, stdtrit
 
 from fl_sim.metrics import noised, scores
 from fl_sim.metrics.confidence_intervals import Estimate
-from fl_sim.metrics.predictions import Evidence, Predictions, Sums
+from fl_sim.metrics.predictions import MetricState, Predictions, SummedState
 
 _RESAMPLES = 2000
 _MOST_DRAWS = 2**22  # held at once
 _FEWEST_PATIENTS = 10
 
-Sites = Sequence[Evidence]
+Sites = Sequence[MetricState]
 
 
 def estimate(name: str, sites: Sites) -> Estimate | None:
@@ -26,7 +26,7 @@ def estimate(name: str, sites: Sites) -> Estimate | None:
     if paired and paired[0].is_multi_label:
         return scores.HEADLINES[name](Predictions.joined(paired))
     tables = {key: np.sum([one.table(key) for one in sites], 0) for key in ("confusion", "moments")}
-    return scores.HEADLINES[name](Sums(tables))
+    return scores.HEADLINES[name](SummedState(tables))
 
 
 def difference(name: str, ours: Sites, theirs: Sites) -> Estimate | None:

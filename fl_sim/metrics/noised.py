@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from fl_sim.metrics.confidence_intervals import Estimate, Z
-from fl_sim.metrics.predictions import Evidence, Ranking, Sums
+from fl_sim.metrics.predictions import MetricState, Ranking, SummedState
 from fl_sim.objectives import tallies
 from fl_sim.objectives.bounded_tallies import Layout
 from fl_sim.protocol.privacy import NoisedTables
@@ -23,7 +23,7 @@ _CLEAR = 2
 
 
 @dataclass(frozen=True)
-class NoisedSums(Evidence):
+class NoisedState(MetricState):
     """The tables of objectives/bounded_tallies.py, which count units and not images."""
 
     layout: Layout
@@ -59,38 +59,38 @@ class NoisedSums(Evidence):
         return 1.0
 
 
-def is_noised(*sites: Evidence | None) -> bool:
-    return any(isinstance(site, NoisedSums) for site in sites)
+def is_noised(*sites: MetricState | None) -> bool:
+    return any(isinstance(site, NoisedState) for site in sites)
 
 
-def all_noised(sites: Sequence[Evidence]) -> list[NoisedSums]:
+def all_noised(sites: Sequence[MetricState]) -> list[NoisedState]:
     """Put the exact sums among them, of which there may be some, into the same form."""
-    layout = next(site.layout for site in sites if isinstance(site, NoisedSums))
+    layout = next(site.layout for site in sites if isinstance(site, NoisedState))
 
-    def converted(site: Evidence) -> NoisedSums:
-        if isinstance(site, NoisedSums):
+    def converted(site: MetricState) -> NoisedState:
+        if isinstance(site, NoisedState):
             return site
-        assert isinstance(site, Sums)
+        assert isinstance(site, SummedState)
         tables = {k: one / site.patient_size for k, one in layout.coarsened(site.tables).items()}
-        return NoisedSums(layout, tables, {k: np.zeros(one.shape) for k, one in tables.items()})
+        return NoisedState(layout, tables, {k: np.zeros(one.shape) for k, one in tables.items()})
 
     return [converted(site) for site in sites]
 
 
-def total(sites: Sequence[Evidence]) -> NoisedSums:
+def total(sites: Sequence[MetricState]) -> NoisedState:
     parts = all_noised(sites)
     names = [name for name in parts[0].tables if all(name in one.tables for one in parts)]
     tables = {name: np.sum([one.tables[name] for one in parts], axis=0) for name in names}
     variances = {name: np.sum([one.variances[name] for one in parts], axis=0) for name in names}
-    return NoisedSums(parts[0].layout, tables, variances)
+    return NoisedState(parts[0].layout, tables, variances)
 
 
-def accuracy(sums: NoisedSums) -> Estimate | None:
+def accuracy(sums: NoisedState) -> Estimate | None:
     return _share(sums.tables["answers"], sums.variances["answers"], least=0)
 
 
 def rate(
-    sums: NoisedSums, label: int, pair: Sequence[str], least: float = _CLEAR
+    sums: NoisedState, label: int, pair: Sequence[str], least: float = _CLEAR
 ) -> Estimate | None:
     """Estimate the share of one of two OUTCOMES in a class, unless noise drowns them."""
     cells = [tallies.OUTCOMES.index(name) for name in pair]
@@ -100,7 +100,7 @@ def rate(
     return _share(counts[label, cells], variances[label, cells], least)
 
 
-def balanced_accuracy(sums: NoisedSums) -> Estimate | None:
+def balanced_accuracy(sums: NoisedState) -> Estimate | None:
     """Average the recalls that stand clear of the noise, or all of them if fewer than two do."""
     if "confusion" not in sums.tables:
         return None
@@ -115,7 +115,7 @@ def balanced_accuracy(sums: NoisedSums) -> Estimate | None:
 
 
 def auc(
-    sites: Sequence[NoisedSums], labels: Sequence[int] | None = None, with_ties: bool = True
+    sites: Sequence[NoisedState], labels: Sequence[int] | None = None, with_ties: bool = True
 ) -> Estimate | None:
     """Average the one-against-rest areas, comparing units within each site.
 
@@ -141,13 +141,13 @@ def informative(estimate: Estimate | None) -> Estimate | None:
     return None if estimate and (estimate.low, estimate.high) == (0, 100) else estimate
 
 
-def beats_one_answer(sites: Sequence[NoisedSums]) -> bool:
+def beats_one_answer(sites: Sequence[NoisedState]) -> bool:
     """Say whether the sites' balanced accuracies are above what any fixed answer could reach."""
     known = [one for site in sites if (one := balanced_accuracy(site))]
     return bool(known) and _mean(known, overlap=1).low > 50
 
 
-def _area(sites: Sequence[NoisedSums], row: int, least: float) -> tuple[Estimate, float] | None:
+def _area(sites: Sequence[NoisedState], row: int, least: float) -> tuple[Estimate, float] | None:
     """Return one class's area, and the share of its pairs that tie."""
     others, own = np.stack([site.tables["ranks"][row] for site in sites], axis=1)
     noise_of_others, noise_of_own = np.stack([site.variances["ranks"][row] for site in sites], 1)

@@ -20,7 +20,7 @@ class Ranking(NamedTuple):
     own: np.ndarray
 
 
-class Evidence(ABC):
+class MetricState(ABC):
     """Its tables are those of objectives/tallies.py."""
 
     @abstractmethod
@@ -61,7 +61,7 @@ class Evidence(ABC):
 
 
 @dataclass(frozen=True)
-class Sums(Evidence):
+class SummedState(MetricState):
     tables: Counts
 
     def table(self, name: str) -> np.ndarray:
@@ -74,7 +74,7 @@ class Sums(Evidence):
 
 
 @dataclass(frozen=True)
-class Predictions(Evidence):
+class Predictions(MetricState):
     logits: np.ndarray
     labels: np.ndarray
     indices: np.ndarray
@@ -120,16 +120,16 @@ class Predictions(Evidence):
 
 
 @dataclass(frozen=True)
-class Findings:
+class EvaluationResults:
     """One run's, on its clients' test images."""
 
     classes: tuple[str, ...]
-    overall: Evidence
-    clients: dict[str, Evidence]
-    validation: Evidence | None = None
+    overall: MetricState
+    clients: dict[str, MetricState]
+    validation: MetricState | None = None
     """Of all the validation images together."""
-    target: Evidence | None = None
-    own_validation: dict[str, Evidence] = field(default_factory=dict)
+    target: MetricState | None = None
+    own_validation: dict[str, MetricState] = field(default_factory=dict)
     """By client."""
     personal: bool = False
     """Whether each client has a model of its own."""

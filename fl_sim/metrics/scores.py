@@ -7,8 +7,8 @@ import numpy as np
 
 from fl_sim.metrics import noised
 from fl_sim.metrics.confidence_intervals import Estimate, Z, share_and_size, wilson
-from fl_sim.metrics.noised import NoisedSums
-from fl_sim.metrics.predictions import Evidence, Predictions
+from fl_sim.metrics.noised import NoisedState
+from fl_sim.metrics.predictions import MetricState, Predictions
 from fl_sim.objectives.tallies import CONFIDENCE_UNITS, OUTCOMES, has
 
 # The outcome that each counts, and the one that it is counted against.
@@ -29,32 +29,32 @@ def rates(counts: np.ndarray, moments: np.ndarray) -> dict[str, Estimate | None]
     return {name: wilson(*share) if share else None for name, share in shares.items()}
 
 
-def by_class(evidence: Evidence) -> list[dict[str, Estimate | None]]:
-    if isinstance(evidence, NoisedSums):
+def by_class(metric_state: MetricState) -> list[dict[str, Estimate | None]]:
+    if isinstance(metric_state, NoisedState):
         return [
-            {name: noised.rate(evidence, label, pair) for name, pair in RATES.items()}
-            for label in range(len(evidence.counts))
+            {name: noised.rate(metric_state, label, pair) for name, pair in RATES.items()}
+            for label in range(len(metric_state.counts))
         ]
-    counts, moments = evidence.outcomes, evidence.table("moments")
+    counts, moments = metric_state.outcomes, metric_state.table("moments")
     return [rates(own, moments[label]) for label, own in enumerate(counts)]
 
 
-def accuracy(evidence: Evidence) -> Estimate | None:
-    if isinstance(evidence, NoisedSums):
-        return noised.accuracy(evidence)
-    confusion = evidence.table("confusion")
+def accuracy(metric_state: MetricState) -> Estimate | None:
+    if isinstance(metric_state, NoisedState):
+        return noised.accuracy(metric_state)
+    confusion = metric_state.table("confusion")
     hits = confusion.trace(axis1=-2, axis2=-1).sum()
     counts = np.array([hits, confusion.sum() - hits])
-    share = share_and_size(counts, evidence.table("moments")[-1], 0, 1)
+    share = share_and_size(counts, metric_state.table("moments")[-1], 0, 1)
     return wilson(*share) if share else None
 
 
-def balanced_accuracy(evidence: Evidence) -> Estimate | None:
-    if isinstance(evidence, NoisedSums):
-        return noised.balanced_accuracy(evidence)
-    counts, moments = evidence.outcomes, evidence.table("moments")
-    labels = evidence.rankable() if evidence.is_multi_label else range(len(counts))
-    sides = ((0, 1), (3, 2))[: 1 + evidence.is_multi_label]
+def balanced_accuracy(metric_state: MetricState) -> Estimate | None:
+    if isinstance(metric_state, NoisedState):
+        return noised.balanced_accuracy(metric_state)
+    counts, moments = metric_state.outcomes, metric_state.table("moments")
+    labels = metric_state.rankable() if metric_state.is_multi_label else range(len(counts))
+    sides = ((0, 1), (3, 2))[: 1 + metric_state.is_multi_label]
     recalls = [share_and_size(counts[at], moments[at], *side) for at in labels for side in sides]
     if not any(recalls):
         return None
@@ -62,10 +62,12 @@ def balanced_accuracy(evidence: Evidence) -> Estimate | None:
     # Half an image of each kind, or a class that is all right or all wrong would seem certain.
     softened = (shares * sizes + 0.5) / (sizes + 1)
     variance = np.sum(softened * (1 - softened) / sizes) / len(shares) ** 2
-    if evidence.is_multi_label and isinstance(evidence, Predictions):  # findings go together
-        sums = by_patient(evidence.patients, balanced_influences([evidence]))
+    if metric_state.is_multi_label and isinstance(
+        metric_state, Predictions
+    ):  # findings go together
+        sums = by_patient(metric_state.patients, balanced_influences([metric_state]))
         variance = max(variance, sums @ sums)
-    elif evidence.is_multi_label:  # sums do not tell how far, so take it that they do wholly
+    elif metric_state.is_multi_label:  # sums do not tell how far, so take it that they do wholly
         variance *= len(labels)
     return wilson(shares.mean(), softened.mean() * (1 - softened.mean()) / variance)
 
@@ -83,7 +85,7 @@ def balanced_influences(sites: Sequence[Predictions]) -> np.ndarray:
     return np.asarray(own.reshape(len(hits), -1).sum(axis=1) / len(counts))
 
 
-def auc(*sites: Evidence, labels: Sequence[int] | None = None) -> Estimate | None:
+def auc(*sites: MetricState, labels: Sequence[int] | None = None) -> Estimate | None:
     """The mean one-against-rest area. Given several sites, it compares images within each alone."""
     if noised.is_noised(*sites):
         return noised.auc(noised.all_noised(sites), labels)
@@ -124,7 +126,7 @@ def deviations(values: np.ndarray, count: np.ndarray, own: Any, overall: float) 
 
 
 def _area_and_effects(
-    sites: Sequence[Evidence], weights: np.ndarray
+    sites: Sequence[MetricState], weights: np.ndarray
 ) -> tuple[float, list[dict[int, np.ndarray]]]:
     """By site and class: what one other and one own image at each level does to the area."""
     strata = [(at, label, *_placements(sites[at], label)) for at, label in np.argwhere(weights)]
@@ -144,7 +146,7 @@ def _by_image(sites: Sequence[Predictions], effects: list[dict[int, np.ndarray]]
     return np.concatenate(influences)
 
 
-def beats_chance(*sites: Evidence) -> bool:
+def beats_chance(*sites: MetricState) -> bool:
     """Whether images are ranked better than by luck, within sites: van Elteren's test, at 97.5%.
 
     Knowing which classes a site usually sees is not knowing anything about an image.
@@ -164,7 +166,7 @@ def beats_chance(*sites: Evidence) -> bool:
     return bool(area.value / 100 - 0.5 > Z * np.sqrt(variance * _overlap(weights, sites)))
 
 
-def _pair_weights(sites: Sequence[Evidence], labels: Sequence[int] | None = None) -> np.ndarray:
+def _pair_weights(sites: Sequence[MetricState], labels: Sequence[int] | None = None) -> np.ndarray:
     """Shaped (sites, classes). They sum to 1, and each class that can be ranked counts alike."""
     counts = np.array([site.counts for site in sites], float)
     totals = np.array([[site.images] for site in sites], float)
@@ -175,7 +177,7 @@ def _pair_weights(sites: Sequence[Evidence], labels: Sequence[int] | None = None
     return weights
 
 
-def _overlap(weights: np.ndarray, sites: Sequence[Evidence]) -> float:
+def _overlap(weights: np.ndarray, sites: Sequence[MetricState]) -> float:
     """The classes' areas come from the same images. Of two classes, they are one and the same.
 
     Findings may all go together, and sums cannot tell.
@@ -184,7 +186,7 @@ def _overlap(weights: np.ndarray, sites: Sequence[Evidence]) -> float:
     return classes if sites[0].is_multi_label else classes / max(1, classes - 1)
 
 
-def _placements(site: Evidence, label: int) -> tuple[float, np.ndarray, np.ndarray]:
+def _placements(site: MetricState, label: int) -> tuple[float, np.ndarray, np.ndarray]:
     """DeLong's: the area; each level's share of pairs won, by side; and each side's images."""
     _, others, own = site.ranking(label)
     beaten = (others.cumsum() - others / 2) / others.sum()
@@ -193,26 +195,26 @@ def _placements(site: Evidence, label: int) -> tuple[float, np.ndarray, np.ndarr
     return own @ beaten / own.sum(), np.stack([beating, beaten]), sizes
 
 
-def reliability_curve(evidence: Evidence) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def reliability_curve(metric_state: MetricState) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each tenth that has images: their mean confidence, how often it held, and how many."""
-    images, held, confidence = (table := evidence.table("reliability"))[:, table[0] > 0]
+    images, held, confidence = (table := metric_state.table("reliability"))[:, table[0] > 0]
     return confidence / CONFIDENCE_UNITS / images, held / images, images
 
 
-def calibration_error(evidence: Evidence) -> float:
-    confidence, held, images = reliability_curve(evidence)
+def calibration_error(metric_state: MetricState) -> float:
+    confidence, held, images = reliability_curve(metric_state)
     return float(100 * images @ np.abs(confidence - held) / images.sum())
 
 
-def curves(evidence: Evidence, label: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def curves(metric_state: MetricState, label: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The false-positive rate, the sensitivity and the precision, as the threshold falls."""
-    _, others, own = evidence.ranking(label)
+    _, others, own = metric_state.ranking(label)
     false, true = (np.concatenate([[0], side[::-1].cumsum()]) for side in (others, own))
     precision = np.concatenate([[1], true[1:] / (true + false)[1:]])
     return false / false[-1], true / true[-1], precision
 
 
-HEADLINES: dict[str, Callable[[Evidence], Estimate | None]] = {
+HEADLINES: dict[str, Callable[[MetricState], Estimate | None]] = {
     "accuracy": accuracy,
     "balanced_accuracy": balanced_accuracy,
     "auc": auc,

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from fl_sim.metrics.confidence_intervals import Estimate
-from fl_sim.metrics.predictions import Evidence, Predictions, Sums
+from fl_sim.metrics.predictions import MetricState, Predictions, SummedState
 from fl_sim.metrics.scores import by_class
 from fl_sim.objectives import tallies
 from fl_sim.protocol.record import Record
@@ -30,7 +30,7 @@ class OperatingPoint(Record):
 
 
 def operating_point(
-    classes: tuple[str, ...], label: int, wanted: float, val: Evidence, test: Evidence | None
+    classes: tuple[str, ...], label: int, wanted: float, val: MetricState, test: MetricState | None
 ) -> OperatingPoint:
     """`wanted` is in percent, and `val` has images of the class."""
     probabilities, _, own = val.ranking(label)
@@ -50,21 +50,26 @@ def operating_point(
     )
 
 
-def at_threshold(evidence: Evidence, label: int, threshold: float) -> Evidence:
+def at_threshold(metric_state: MetricState, label: int, threshold: float) -> MetricState:
     """Return the results of calling an image positive from that probability up."""
-    if isinstance(evidence, Predictions):
-        images = evidence.logits, evidence.labels, evidence.indices, evidence.patients
+    if isinstance(metric_state, Predictions):
+        images = (
+            metric_state.logits,
+            metric_state.labels,
+            metric_state.indices,
+            metric_state.patients,
+        )
         return _Thresholded(*images, label, threshold)
-    assert isinstance(evidence, Sums)
-    probabilities, others, own = evidence.ranking(label)
+    assert isinstance(metric_state, SummedState)
+    probabilities, others, own = metric_state.ranking(label)
     above = probabilities >= threshold
     confusion = np.array([[side[~above].sum(), side[above].sum()] for side in (others, own)])
     confusion = confusion if label == 1 else confusion[::-1, ::-1]
     # Sums do not tell how a patient's images agree at another threshold, so take it that all do.
     answers = [confusion.trace(), confusion.sum() - confusion.trace(), 0, 0]
     counts = np.vstack([tallies.outcomes(confusion), answers])
-    moments = np.stack([np.diag(row) for row in counts]) * evidence.patient_size
-    return Sums(evidence.tables | {"confusion": confusion, "moments": moments})
+    moments = np.stack([np.diag(row) for row in counts]) * metric_state.patient_size
+    return SummedState(metric_state.tables | {"confusion": confusion, "moments": moments})
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,6 @@ class _Thresholded(Predictions):
         return np.where(is_positive, self.label, 1 - self.label)
 
 
-def _rates_at(evidence: Evidence, label: int, threshold: float) -> Rates:
-    rates = by_class(at_threshold(evidence, label, threshold))[label]
+def _rates_at(metric_state: MetricState, label: int, threshold: float) -> Rates:
+    rates = by_class(at_threshold(metric_state, label, threshold))[label]
     return {name: rates[name] for name in ("sensitivity", "specificity")}

@@ -21,7 +21,7 @@ class MultiLabel(Objective):
         return math.log(2)
 
     def targets(self, images: Selection, classes: Sequence[str]) -> np.ndarray:
-        return images.findings(classes).astype(np.float32)
+        return images.label_matrix(classes).astype(np.float32)
 
     def balancing_weights(self, targets: np.ndarray, classes: int) -> np.ndarray:
         """Two rows: for the images without each finding, and for those with it."""

@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from fl_sim.io.tensors import Tensors
 from fl_sim.privacy.secure_random import KEY_BYTES, Stream
-from fl_sim.protocol.plan import Job, Turn
+from fl_sim.protocol.plan import Job, RoundInfo
 from fl_sim.utils import limits
 from fl_sim.utils.errors import RunError
 
@@ -21,13 +21,20 @@ _UNIT = 2.0**-28
 _OVERFLOW = "has changed too much to be masked without overflow; a lower `lr` may help"
 
 
-def occasion(job: Job, turn: Turn, received: Tensors) -> str:
+def occasion(job: Job, round_info: RoundInfo, received: Tensors) -> str:
     """No two messages may be masked on one. `job` is as the server sent it.
 
     Sites that got other weights or settings have another, or the server could have all but one
     learn nothing, and read that one's update in the sum.
     """
-    about = job.run_id, job.terms(), job.settings.rounds, turn.round, turn.phase, "train"
+    about = (
+        job.run_id,
+        job.terms(),
+        job.settings.rounds,
+        round_info.round,
+        round_info.phase,
+        "train",
+    )
     content = hashlib.sha256(json.dumps(about, sort_keys=True).encode())
     for name in sorted(received):
         content.update(json.dumps([name, received[name].shape]).encode())

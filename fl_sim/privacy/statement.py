@@ -18,7 +18,7 @@ EXACT_SCORES = (
 def shares_noise(job: Job, site: str | None = None) -> bool:
     """Say whether the site's guarantee, or without one any site's, counts on the others' noise."""
     settings = job.settings
-    if not (settings.epsilon and settings.is_masked and settings.starts_in_closed_form):
+    if not (settings.epsilon and settings.uses_secagg and settings.starts_in_closed_form):
         return False
     return any(name not in job.whole_noise for name in ([site] if site else job.clients))
 
@@ -74,7 +74,7 @@ def covered(plan: Plan) -> list[str]:
             f"On {listing(plan.sites_with_noised_scores, 30)}, whose policies have `epsilon`, the "
             "same holds for validation and test units, and for the sizes and scores that are sent."
         )
-    if settings.is_masked:
+    if settings.uses_secagg:
         lines.append(
             "Each site masks its update, so the server learns only the sum over all the sites. "
             "That hides who sent what, but not what the sum reveals."
@@ -84,7 +84,7 @@ def covered(plan: Plan) -> list[str]:
 
 def outside(plan: Plan) -> list[str]:
     """List what leaves a site, or is in its model, with no guarantee."""
-    settings, everyone = plan.settings, list(plan.holdings)
+    settings, everyone = plan.settings, list(plan.split_sizes)
 
     def whose(sites: list[str]) -> str:
         return "each site" if sites == everyone else listing(sites, 30)
@@ -126,7 +126,7 @@ def about_tuning(settings: Settings) -> str:
 
 def trusted(plan: Plan) -> list[str]:
     settings, lines = plan.settings, []
-    unlimited = [site for site in plan.holdings if site not in plan.limits]
+    unlimited = [site for site in plan.split_sizes if site not in plan.limits]
     if not settings.federation:
         lines.append(
             "This is a simulation. Its noise and masks follow from the seed, to be repeatable, and "
@@ -145,7 +145,7 @@ def trusted(plan: Plan) -> list[str]:
         )
     if shares_noise(plan.job):
         lines.append(_about_shared_noise(plan.job))
-    if settings.is_masked:
+    if settings.uses_secagg:
         lines.append(
             "Masks rest on each site having confirmed the others' keys without the server, and on "
             "at least two sites not working with it."

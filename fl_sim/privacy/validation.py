@@ -26,7 +26,7 @@ def require_sound_settings(settings: Settings) -> None:
         )
     if settings.epsilon and (reason := _against_noise(settings)):
         raise InputError(f"`epsilon` cannot be guaranteed: {reason}")
-    if settings.is_masked and (reason := _against_masks(settings)):
+    if settings.uses_secagg and (reason := _against_masks(settings)):
         raise InputError(f"`secure-aggregation` cannot be used: {reason}")
 
 
@@ -69,7 +69,7 @@ def _against_masks(settings: Settings) -> str:
 
 
 def require_enough_sites(settings: Settings, sites: int) -> None:
-    if settings.is_masked and sites < LEAST_MASKED_SITES:
+    if settings.uses_secagg and sites < LEAST_MASKED_SITES:
         raise InputError(
             f"`secure-aggregation` needs {LEAST_MASKED_SITES} or more sites, and this run has "
             f"{sites}. With two, either could take its own update from the sum."

@@ -9,9 +9,9 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, Metadata, MetricRecord,
 from pydantic import Field, TypeAdapter
 
 from fl_sim import __version__
-from fl_sim.protocol.plan import Evaluation, Holding, Job, Offer, Turn
+from fl_sim.protocol.plan import Evaluation, Job, Offer, RoundInfo, SplitSizes
 from fl_sim.protocol.privacy import Limit, NoisedSizes
-from fl_sim.protocol.record import Record
+from fl_sim.protocol.record import Record, stored_as
 from fl_sim.protocol.wires import WireKind
 from fl_sim.utils import limits
 from fl_sim.utils.errors import InputError
@@ -20,7 +20,7 @@ _MOST_REPORT_CHARACTERS = 2**26
 _NEXT = "json of the next task"
 
 
-class Task(Record):
+class Instruction(Record):
     kind: Literal[
         "describe", "join", "offer", "reserve", "check", "train", "evaluate", "finish", "cancel"
     ]
@@ -30,7 +30,7 @@ class Task(Record):
     is asked to check its folders instead.
     """
     job: Job
-    turn: Turn | None = None
+    round_info: RoundInfo | None = stored_as("turn", default=None)
     versions: dict[str, int]
     """The clients to serve, each with the round whose private state it starts from; 0 is none."""
     kept: dict[str, list[int]] = Field(default_factory=dict)
@@ -47,12 +47,12 @@ class Task(Record):
     """With `finish`, the run's warnings, for the card of a model that a site exports."""
 
 
-class Survey(Record):
+class SiteInfo(Record):
     """A real site's answer to `describe` (the first two fields) or to `join` (all but the size)."""
 
     classes: tuple[str, ...] = Field(default=(), max_length=limits.CLASSES)
     image_size: int = Field(default=4, ge=4)
-    holding: Holding | None = None
+    split_sizes: SplitSizes | None = stored_as("holding", default=None)
     images: str = ""
     layout: str = ""
     weights: str = ""
@@ -67,7 +67,7 @@ class Survey(Record):
     """The whole answer to `offer`."""
 
 
-class Report(Record):
+class ClientResult(Record):
     client: str
     error: str = Field(default="", max_length=4000)
     machine_fault: bool = False
@@ -77,7 +77,7 @@ class Report(Record):
     """Whether the error is only that a person has yet to approve the run."""
     loss: float | None = None
     evaluation: Evaluation | None = None
-    survey: Survey | None = None
+    site_info: SiteInfo | None = stored_as("survey", default=None)
     device: str = ""
     place: str = ""
     """A worker's device and machine, in words."""
@@ -85,7 +85,7 @@ class Report(Record):
     repeatable: bool = True
 
 
-_REPORTS = TypeAdapter(list[Report])
+_REPORTS = TypeAdapter(list[ClientResult])
 
 
 def make_message(content: RecordDict, node: int, message_type: str, ttl: float) -> Message:
@@ -103,15 +103,15 @@ def detached_message(
     return Message(content=content, metadata=metadata)  # type: ignore[call-overload, no-any-return]
 
 
-def task_message(
-    task: Task,
+def instruction_message(
+    instruction: Instruction,
     arrays: ArrayRecord | None,
     node: int,
     ttl: float = 0,
     config: Mapping[str, Any] | None = None,
 ) -> Message:
     """`config` shares the task's record, since Flower's mods refuse a message with two."""
-    fields = {**(config or {}), "json": task.model_dump_json(), "release": __version__}
+    fields = {**(config or {}), "json": instruction.model_dump_json(), "release": __version__}
     content = RecordDict({"task": ConfigRecord(fields)})
     if arrays is not None:
         content["arrays"] = arrays
@@ -119,12 +119,12 @@ def task_message(
     return make_message(
         content,
         node,
-        task.kind if task.kind in ("train", "evaluate") else "query",
-        (ttl or task.job.settings.round_timeout) + 1,
+        instruction.kind if instruction.kind in ("train", "evaluate") else "query",
+        (ttl or instruction.job.settings.round_timeout) + 1,
     )
 
 
-def add_task(message: Message, other: Message) -> None:
+def add_instruction(message: Message, other: Message) -> None:
     """Have a message carry another's task too, which is done next, from the same tensors."""
     message.content.config_records["task"][_NEXT] = str(other.content["task"]["json"])
 
@@ -141,12 +141,16 @@ def require_release(release: str) -> None:
         )
 
 
-def read_tasks(message: Message) -> list[Task]:
+def read_instructions(message: Message) -> list[Instruction]:
     fields = message.content.config_records.get("task", ConfigRecord())
     if "release" not in fields or "json" not in fields:
         raise InputError("this site runs only fl-sim's tasks, and the message is another app's.")
     require_release(str(fields["release"]))
-    return [Task.model_validate_json(str(fields[key])) for key in ("json", _NEXT) if key in fields]
+    return [
+        Instruction.model_validate_json(str(fields[key]))
+        for key in ("json", _NEXT)
+        if key in fields
+    ]
 
 
 def greeting(node: int, ttl: float, warm: bool = False) -> Message:
@@ -174,12 +178,14 @@ def read_introduction(reply: Message) -> str:
 
 
 def reply_content(
-    task: Task, reports: list[Report], uploads: Mapping[str, ArrayRecord]
+    instruction: Instruction, reports: list[ClientResult], uploads: Mapping[str, ArrayRecord]
 ) -> RecordDict:
     content = RecordDict({"reports": ConfigRecord({"json": _REPORTS.dump_json(reports).decode()})})
     for client, arrays in uploads.items():
         content[f"arrays.{client}"] = arrays
-    if task.wire == "named":  # Flower's adaptive clipping writes in a record that it expects there
+    if (
+        instruction.wire == "named"
+    ):  # Flower's adaptive clipping writes in a record that it expects there
         content["metrics"] = MetricRecord()
     return content
 
@@ -202,8 +208,8 @@ def reason_of(reply: Message) -> str:
     return re.sub(r"^<class 'fl_sim[\w.]+'>:<'(.*)'>$", r"\1", reason, flags=re.DOTALL)
 
 
-def read_reports(reply: Message, of_next_task: bool = False) -> list[Report]:
-    text = reply.content.config_records["reports"][_NEXT if of_next_task else "json"]
+def read_results(reply: Message, of_next_instruction: bool = False) -> list[ClientResult]:
+    text = reply.content.config_records["reports"][_NEXT if of_next_instruction else "json"]
     if not isinstance(text, str) or len(text) > _MOST_REPORT_CHARACTERS:
         raise ValueError("its report is not short text")
     return _REPORTS.validate_json(text)

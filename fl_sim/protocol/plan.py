@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field
 
 from fl_sim.protocol.privacy import Budget, Limit, Noise, NoisedSizes, NoisedTables, Unit
-from fl_sim.protocol.record import Record
+from fl_sim.protocol.record import Record, stored_as
 from fl_sim.settings.fields import LOCAL_DEFAULTS, Settings
 from fl_sim.settings.identity import identity
 from fl_sim.settings.values import is_weights_file
@@ -90,7 +90,7 @@ class Job(Record):
         return self.model_copy(update={"settings": self.settings.model_copy(update=update)})
 
 
-class Holding(Record):
+class SplitSizes(Record):
     """How many images a client has."""
 
     n_train: int = Field(default=0, ge=0)
@@ -160,8 +160,8 @@ class Plan(Record):
     aggregator_root: str = ""
     aggregator_code: str = ""
     """As a job has them for a user's method. Only the server needs a user's aggregator."""
-    holdings: dict[str, Holding]
-    server: Holding
+    split_sizes: dict[str, SplitSizes] = stored_as("holdings")
+    server: SplitSizes
     tensors: dict[str, TensorSpec]
     heads: tuple[tuple[str, str], ...] = ()
     """The names of each classifier's weight and bias, if they start in closed form."""
@@ -207,7 +207,7 @@ class Plan(Record):
 
     @property
     def has_validation(self) -> bool:
-        return any(held.n_val for held in (self.server, *self.holdings.values()))
+        return any(held.n_val for held in (self.server, *self.split_sizes.values()))
 
     @property
     def has_personal_models(self) -> bool:
@@ -241,20 +241,20 @@ class Plan(Record):
         phase = self.phase_at(server_round)[0]
         if phase.on_server or phase.pooled:
             return [POOL] if phase.pooled else []
-        return sorted(self.holdings) if phase.everyone else self.job.sample(server_round)
+        return sorted(self.split_sizes) if phase.everyone else self.job.sample(server_round)
 
     def weight(self, client: str) -> int:
         """What a client counts for in a mean."""
         return 1 if self.equal_weights else self.training_images(client)
 
     def training_images(self, client: str) -> int:
-        held = self.holdings.values() if client == POOL else [self.holdings[client]]
+        held = self.split_sizes.values() if client == POOL else [self.split_sizes[client]]
         return sum(one.n_train for one in held)
 
-    def turn(self, server_round: int) -> "Turn":
+    def round_info(self, server_round: int) -> "RoundInfo":
         phase = self.phase_at(server_round)[0]
         final = server_round == self.rounds and not self.chooses_round
-        return Turn(round=server_round, phase=phase.name, final=final)
+        return RoundInfo(round=server_round, phase=phase.name, final=final)
 
     def ending_at(self, server_round: int) -> Self | None:
         """The plan whose last round that is, if another `rounds` gives one."""
@@ -285,7 +285,7 @@ class Plan(Record):
         return number == phase.rounds or server_round % self.settings.eval_every == 0
 
 
-class Turn(Record):
+class RoundInfo(Record):
     """When a piece of work happens."""
 
     round: int

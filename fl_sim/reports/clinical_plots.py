@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from fl_sim.metrics import scores
 from fl_sim.metrics.confidence_intervals import Estimate
-from fl_sim.metrics.predictions import Evidence
+from fl_sim.metrics.predictions import MetricState
 from fl_sim.reports.drawing import BLUE, clipped, drawing, name_ticks, print_counts
 from fl_sim.reports.page import Picture
 
@@ -35,35 +35,35 @@ def confusion(counts: np.ndarray, classes: Sequence[str]) -> Picture:
     return picture
 
 
-def curves_by_class(evidence: Evidence, classes: Sequence[str]) -> Picture:
-    lines = {classes[label]: _lines(evidence, label) for label in evidence.rankable()}
-    return _three_panels(lines, {"": evidence}, classes)
+def curves_by_class(metric_state: MetricState, classes: Sequence[str]) -> Picture:
+    lines = {classes[label]: _lines(metric_state, label) for label in metric_state.rankable()}
+    return _three_panels(lines, {"": metric_state}, classes)
 
 
-def curves_by_client(clients: Mapping[str, Evidence], classes: Sequence[str]) -> Picture:
+def curves_by_client(clients: Mapping[str, MetricState], classes: Sequence[str]) -> Picture:
     lines = {name: _mean_lines(one) for name, one in clients.items()}
     return _three_panels(lines, clients, classes)
 
 
-def _lines(evidence: Evidence, label: int) -> list[Line]:
-    false, true, precision = scores.curves(evidence, label)
+def _lines(metric_state: MetricState, label: int) -> list[Line]:
+    false, true, precision = scores.curves(metric_state, label)
     kept = np.unique(np.linspace(0, len(true) - 1, _MOST_POINTS).round().astype(int))
     return [(false[kept], true[kept]), (true[kept], precision[kept])]
 
 
-def _mean_lines(evidence: Evidence) -> list[Line]:
+def _mean_lines(metric_state: MetricState) -> list[Line]:
     """Over the classes that it has. Of two, one class's curves say it all: the second's."""
-    labels = evidence.rankable()
-    if not labels or evidence.is_binary:
-        return _lines(evidence, 1) if labels else []
-    by_class = [scores.curves(evidence, label) for label in labels]
+    labels = metric_state.rankable()
+    if not labels or metric_state.is_binary:
+        return _lines(metric_state, 1) if labels else []
+    by_class = [scores.curves(metric_state, label) for label in labels]
     roc = [np.interp(_GRID, false, true) for false, true, _ in by_class]
     precisions = [precision[np.searchsorted(true, _GRID)] for _, true, precision in by_class]
     return [(_GRID, np.mean(roc, axis=0)), (_GRID, np.mean(precisions, axis=0))]
 
 
 def _three_panels(
-    lines: Mapping[str, list[Line]], calibrated: Mapping[str, Evidence], classes: Sequence[str]
+    lines: Mapping[str, list[Line]], calibrated: Mapping[str, MetricState], classes: Sequence[str]
 ) -> Picture:
     named, handles = len(lines) <= _MOST_NAMED, {}
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from fl_sim.io.files import write_text
 from fl_sim.metrics.assessment import Assessment, assess
 from fl_sim.metrics.noised import is_noised
-from fl_sim.metrics.predictions import Findings
+from fl_sim.metrics.predictions import EvaluationResults
 from fl_sim.metrics.thresholds import operating_point
 from fl_sim.reports import clinical_plots
 from fl_sim.reports.page import Folds, Part, Plot
@@ -23,21 +23,21 @@ _USUAL_SENSITIVITIES: tuple[int, ...] = (80, 90, 95)
 
 @dataclass(frozen=True)
 class ClinicalReport:
-    findings: Findings
+    results: EvaluationResults
     everyone: str = "All the clients"
 
     @cached_property
     def _overall(self) -> Assessment:
-        return assess(self.findings.overall, self.findings.classes)
+        return assess(self.results.overall, self.results.classes)
 
     @cached_property
     def _clients(self) -> dict[str, Assessment]:
-        clients = self.findings.clients if len(self.findings.clients) <= _MOST_CLIENTS else {}
-        return {name: assess(one, self.findings.classes) for name, one in clients.items()}
+        clients = self.results.clients if len(self.results.clients) <= _MOST_CLIENTS else {}
+        return {name: assess(one, self.results.classes) for name, one in clients.items()}
 
     @cached_property
     def _target(self) -> Assessment | None:
-        return assess(self.findings.target, self.findings.classes) if self.findings.target else None
+        return assess(self.results.target, self.results.classes) if self.results.target else None
 
     def write_numbers(self, folder: Path) -> None:
         numbers = {
@@ -60,9 +60,9 @@ class ClinicalReport:
         ]
 
     def _curves(self) -> list[Part]:
-        if is_noised(self.findings.overall):
+        if is_noised(self.results.overall):
             return []
-        picture = clinical_plots.curves_by_class(self.findings.overall, self.findings.classes)
+        picture = clinical_plots.curves_by_class(self.results.overall, self.results.classes)
         note = (
             "A line for each class. A well calibrated model's dots lie on the diagonal; "
             "their areas show how many images they stand for."
@@ -70,7 +70,7 @@ class ClinicalReport:
         return [Plot("ROC, precision and reliability", picture, note)]
 
     def _confusion(self) -> Part:
-        overall, classes = self.findings.overall, self.findings.classes
+        overall, classes = self.results.overall, self.results.classes
         counted = "Noised counts" if is_noised(overall) else "Test images"
         if not overall.is_multi_label:
             picture = clinical_plots.confusion(overall.table("confusion"), classes)
@@ -83,7 +83,7 @@ class ClinicalReport:
 
     def _thresholds(self) -> Table:
         """Those that an export can store: a client's own model has its own threshold."""
-        found = self.findings
+        found = self.results
         sets = [(self.everyone, found.validation, found.overall, _USUAL_SENSITIVITIES)]
         sets = [] if found.personal else sets
         if len(found.clients) <= _MOST_CLIENTS and found.personal:
@@ -103,10 +103,10 @@ class ClinicalReport:
     def _by_client(self) -> list[Part]:
         if len(self._clients) < 2:
             return []
-        classes = self.findings.classes
+        classes = self.results.classes
         of = (
             f"for the class {classes[1]}"
-            if self.findings.overall.is_binary
+            if self.results.overall.is_binary
             else "averaged over its classes"
         )
         details = {
@@ -114,7 +114,7 @@ class ClinicalReport:
             for name, one in self._clients.items()
         }
         parts: list[Part] = [headline_table("Each client's scores", self._clients, explained=False)]
-        exact = {name: one for name, one in self.findings.clients.items() if not is_noised(one)}
+        exact = {name: one for name, one in self.results.clients.items() if not is_noised(one)}
         if exact:
             picture = clinical_plots.curves_by_client(exact, classes)
             parts.append(Plot("Each client's curves", picture, f"A line for each client, {of}."))

@@ -14,7 +14,7 @@ from fl_sim.methods.registry import methods
 from fl_sim.models.layers import tensors_of
 from fl_sim.objectives.registry import objective_for
 from fl_sim.protocol.plan import SERVER, Job, Plan, Role
-from fl_sim.training.data_loader import Feed
+from fl_sim.training.data_loader import BatchLoader
 from fl_sim.training.model_building import build_model, phases_of
 from fl_sim.training.trainer import Trainer
 from fl_sim.utils.errors import InputError
@@ -35,7 +35,7 @@ def parameter_count(plan: Plan, role: Role) -> int:
     return sum(math.prod(plan.tensors[name].shape) for name in plan.names(role))
 
 
-class _BlankFeed(Feed):
+class _BlankFeed(BatchLoader):
     """Images that have a shape and no values, so that counting computes nothing."""
 
     def __init__(self, job: Job) -> None:
@@ -83,7 +83,7 @@ def count_flops(plan: Plan) -> Flops | None:
 def _count(job_json: str, frozen: tuple[str, ...]) -> Flops:
     job = Job.model_validate_json(job_json)
     method = methods.create(job.settings, job.method_root)
-    model, feed = build_model(method, job, pretrained=False).to("meta"), _BlankFeed(job)
+    model, loader = build_model(method, job, pretrained=False).to("meta"), _BlankFeed(job)
     locked = [tensors_of(model)[name].requires_grad_(False) for name in frozen]
     phase = phases_of(method, model, job)[-1]
     client = SERVER if phase.on_server else job.clients[0]
@@ -92,12 +92,12 @@ def _count(job_json: str, frozen: tuple[str, ...]) -> Flops:
     with sdpa_kernel(SDPBackend.MATH):
         with FlopCounterMode(display=False) as training:
             if phase.solves:  # one pass, with no gradient
-                model(feed.images(np.arange(_IMAGES)))
+                model(loader.images(np.arange(_IMAGES)))
             else:
                 rng = np.random.default_rng(0)  # in the last round, since the first may be idle
                 phase.train(
-                    model, _ByEpoch(feed, client, 1, rng, locked, round_in_phase=phase.rounds)
+                    model, _ByEpoch(loader, client, 1, rng, locked, round_in_phase=phase.rounds)
                 )
         with FlopCounterMode(display=False) as inference, torch.no_grad():
-            model.eval()(feed.images(np.arange(1)))
+            model.eval()(loader.images(np.arange(1)))
     return Flops(training.get_total_flops() / _IMAGES, inference.get_total_flops())

@@ -86,11 +86,11 @@ def _contact_sheet(split: Split) -> page.Gallery:
 def write_page(split: Split) -> Path:
     from fl_sim.reports import plots  # --json draws nothing
 
-    holdings = {name: count(data, split.classes) for name, data in split.clients.items()}
+    split_sizes = {name: count(data, split.classes) for name, data in split.clients.items()}
     parts: list[page.Part] = [
         page.Plot(
             "The split",
-            plots.split(holdings, split.classes),
+            plots.split(split_sizes, split.classes),
             "Images of each class on each client; white is none.",
         ),
         _clients_table(split),

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from fl_sim.protocol.plan import Holding
+from fl_sim.protocol.plan import SplitSizes
 from fl_sim.reports.drawing import BLUE, MOST_LABELS, clipped, drawing, name_ticks, print_counts
 from fl_sim.reports.page import Picture
 
@@ -75,12 +75,14 @@ def client_bars(accuracies: Mapping[str, float]) -> Picture:
     return picture
 
 
-def split(holdings: Mapping[str, Holding], classes: Sequence[str]) -> Picture:
-    names = list(holdings)[:: -(-len(holdings) // 1000)]  # more columns than pixels would not show
+def split(split_sizes: Mapping[str, SplitSizes], classes: Sequence[str]) -> Picture:
+    names = list(split_sizes)[
+        :: -(-len(split_sizes) // 1000)
+    ]  # more columns than pixels would not show
     counts = np.full((len(classes), len(names)), np.nan, np.float32)
     for column, name in enumerate(names):
-        counts[list(holdings[name].class_counts), column] = list(
-            holdings[name].class_counts.values()
+        counts[list(split_sizes[name].class_counts), column] = list(
+            split_sizes[name].class_counts.values()
         )
     with drawing(min(5.5, 2.0 + 0.2 * len(classes))) as (figure, picture):
         axes = figure.subplots()

@@ -9,7 +9,7 @@ from fl_sim.reports.table_formats import Table
 
 def privacy_parts(plan: Plan) -> list[Part]:
     settings, promise = plan.settings, statement.promise(plan.settings, plan.privacy_unit)
-    if not (settings.epsilon or settings.is_masked):
+    if not (settings.epsilon or settings.uses_secagg):
         seen = "The server sees each site's update, and updates can reveal training images."
         return [
             Prose(

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from fl_sim.metrics.predictions import Findings, Predictions
+from fl_sim.metrics.predictions import EvaluationResults, Predictions
 from fl_sim.protocol.plan import SERVER, PhasePlan, Plan
 from fl_sim.reports import plots
 from fl_sim.reports.clinical_report import NUMBERS, ClinicalReport
@@ -14,7 +14,7 @@ from fl_sim.reports.predictions import MISTAKES, PREDICTIONS_CSV, write_cases
 from fl_sim.reports.privacy_report import privacy_parts
 from fl_sim.reports.table_formats import Table, byte_size
 from fl_sim.runs.folder import RunFolder
-from fl_sim.runs.results.evaluation import read_findings
+from fl_sim.runs.results.evaluation import read_evaluation_results
 from fl_sim.runs.results.summary import sound_summary
 from fl_sim.settings.layers import shown
 from fl_sim.utils.errors import plural
@@ -35,10 +35,10 @@ def write_run_report(folder: RunFolder) -> None:
     if accuracy or loss[0]:
         parts.append(Plot("Learning curves", plots.learning_curves(accuracy, loss)))
     if complete:
-        if findings := read_findings(folder):
-            parts += (clinical := ClinicalReport(findings)).parts()
+        if results := read_evaluation_results(folder):
+            parts += (clinical := ClinicalReport(results)).parts()
             clinical.write_numbers(folder.path)
-            links = _write_cases(folder, plan, findings)
+            links = _write_cases(folder, plan, results)
         parts += [*_clients(plan, summary), *expert_parts(plan, folder, records)]
     else:  # they would be of the shorter run that this one extends
         for name in (NUMBERS, PREDICTIONS_CSV, MISTAKES):
@@ -48,7 +48,7 @@ def write_run_report(folder: RunFolder) -> None:
     lead = [_outcome(plan, summary, len(records)), *(f"Note: {note}" for note in plan.notes)]
     write_page(
         folder.report_file,
-        f"{plan.settings.method} on {len(plan.holdings)} clients"
+        f"{plan.settings.method} on {len(plan.split_sizes)} clients"
         + ("" if scope == "federated" else f", {scope}"),
         lead + links,
         parts,
@@ -78,7 +78,7 @@ def _outcome(plan: Plan, summary: dict[str, Any], committed: int) -> str:
     )
     rounds = summary["rounds"]
     chose = bool(summary["reported_round"] != rounds)
-    among = coverage(summary["clients_scored"], len(plan.holdings))
+    among = coverage(summary["clients_scored"], len(plan.split_sizes))
     noised = ", by noised counts," if plan.sites_with_noised_scores else ""
     return (
         f"After {rounds} {plural('round', rounds)} and {summary['seconds']:.0f} s, "
@@ -90,8 +90,8 @@ def _outcome(plan: Plan, summary: dict[str, Any], committed: int) -> str:
     )
 
 
-def _write_cases(folder: RunFolder, plan: Plan, findings: Findings) -> list[str]:
-    held = {**findings.clients, SERVER: findings.target}
+def _write_cases(folder: RunFolder, plan: Plan, results: EvaluationResults) -> list[str]:
+    held = {**results.clients, SERVER: results.target}
     images = {name: one for name, one in held.items() if isinstance(one, Predictions)}
     if not images:
         return []
@@ -153,12 +153,12 @@ def _left_out(records: Records) -> Table:
 
 
 def split_plot(plan: Plan, title: str = "The split") -> list[Part]:
-    if not any(held.class_counts for held in plan.holdings.values()):
+    if not any(held.class_counts for held in plan.split_sizes.values()):
         return []
     return [
         Plot(
             title,
-            plots.split(plan.holdings, plan.job.classes),
+            plots.split(plan.split_sizes, plan.job.classes),
             "Images of each class on each client; white is none.",
         )
     ]

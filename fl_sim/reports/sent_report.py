@@ -80,22 +80,22 @@ def _contents(runs: dict[str, list[SentEntry]]) -> Table:
 
 def _items(entry: SentEntry) -> Iterator[tuple[str, str]]:
     """List what one reply held, each with how it was protected."""
-    survey, evaluation = (entry.report.get(key) or {} for key in ("survey", "evaluation"))
-    if "classes" in survey:
-        yield f"class names: {listing(survey['classes'], most=30)}", "treated as public"
-    if "image_size" in survey:
+    site_info, evaluation = (entry.report.get(key) or {} for key in ("survey", "evaluation"))
+    if "classes" in site_info:
+        yield f"class names: {listing(site_info['classes'], most=30)}", "treated as public"
+    if "image_size" in site_info:
         yield "an image size", _PUBLIC if entry.is_limited else _EXACT
-    if "holding" in survey:
+    if "holding" in site_info:
         yield "numbers of images by split, and a hash of the images", _EXACT
-    if "grey_span" in survey:
+    if "grey_span" in site_info:
         yield "the images' range of grey levels", _EXACT
-    if "leaked" in survey:
+    if "leaked" in site_info:
         yield "the number of test images that are copies", _EXACT
-    if "sizes" in survey:
+    if "sizes" in site_info:
         yield "numbers of units by split", _NOISED
-    if survey.keys() & {"layout", "limit", "epsilon_left"}:
+    if site_info.keys() & {"layout", "limit", "epsilon_left"}:
         yield "hashes of the model, and any terms of the site's limit", _PUBLIC
-    if "offer" in survey:
+    if "offer" in site_info:
         yield "a public key for secure aggregation", _PUBLIC
     if entry.tensors:
         shapes = [one["shape"] for name, one in entry.tensors.items() if name != CHECK]
@@ -127,13 +127,15 @@ def _items(entry: SentEntry) -> Iterator[tuple[str, str]]:
 def _sizes(entries: list[SentEntry]) -> Table:
     rows: dict[tuple[str, ...], list[str]] = {}
     for entry in entries:
-        survey = entry.report.get("survey") or {}
-        if "sizes" in survey:
-            sizes = survey["sizes"]
+        site_info = entry.report.get("survey") or {}
+        if "sizes" in site_info:
+            sizes = site_info["sizes"]
             counts = [sizes[split] for split in ("train", "val", "test")]
             how = f"noised by about {sizes['noise']:.0f}"
-        elif "holding" in survey:
-            counts = [survey["holding"].get(f"n_{split}", 0) for split in ("train", "val", "test")]
+        elif "holding" in site_info:
+            counts = [
+                site_info["holding"].get(f"n_{split}", 0) for split in ("train", "val", "test")
+            ]
             how = _EXACT
         else:
             continue

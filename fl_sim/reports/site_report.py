@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from fl_sim.io.tensors import load_tensors
-from fl_sim.metrics.predictions import Findings, Predictions
-from fl_sim.protocol.plan import Job, Turn
+from fl_sim.metrics.predictions import EvaluationResults, Predictions
+from fl_sim.protocol.plan import Job, RoundInfo
 from fl_sim.reports.page import Link, write_page
 from fl_sim.reports.predictions import write_cases
 from fl_sim.reports.sent_report import SENT_PAGE, write_sent_report
-from fl_sim.runs.results.evaluation import site_findings
+from fl_sim.runs.results.evaluation import site_results
 from fl_sim.site.history import SNAPSHOT, choose_run
 from fl_sim.site.state import SiteState
 from fl_sim.utils.errors import InputError, MachineError
@@ -23,22 +23,22 @@ def write_site_pages(state: SiteState, wanted: str | None) -> Path:
     sent = write_sent_report(state)
     log.info("what has left this site, for its privacy officer: %s", sent)
     try:
-        job, findings = _results(state, wanted)
+        job, results = _results(state, wanted)
     except InputError as error:
         if wanted is not None:
             raise
         log.warning("there is no report of a run: %s", error)
         return sent
-    return _write_run_page(state, job, findings)
+    return _write_run_page(state, job, results)
 
 
-def _write_run_page(state: SiteState, job: Job, findings: Findings) -> Path:
+def _write_run_page(state: SiteState, job: Job, results: EvaluationResults) -> Path:
     from fl_sim.reports.clinical_report import ClinicalReport
 
     folder, name = state.run(job.run_id), state.read_about()["name"]
-    (clinical := ClinicalReport(findings, name)).write_numbers(folder)
+    (clinical := ClinicalReport(results, name)).write_numbers(folder)
     lead = [f"This site's own test images, under its model of the run {job.run_id}."]
-    lead += _write_cases(folder, findings)
+    lead += _write_cases(folder, results)
     lead.append(Link(f"{SENT_PAGE}: what has left this site", f"../../{SENT_PAGE}"))
     write_page(folder / "report.html", f"{job.settings.method} on {name}", lead, clinical.parts())
     return folder / "report.html"
@@ -55,17 +55,17 @@ def write_cases_on_finishing(state: SiteState, entry: dict[str, Any]) -> None:
             log.info("this site's predictions and mistakes are in %s", state.run(entry["run"]))
 
 
-def _results(state: SiteState, wanted: str | None) -> tuple[Job, Findings]:
+def _results(state: SiteState, wanted: str | None) -> tuple[Job, EvaluationResults]:
     run = choose_run(state, wanted)[0]
     note = load_tensors(state.run(run.id) / SNAPSHOT)[1]
-    if shortfall := run.shortfall(Turn.model_validate(note["turn"])):
+    if shortfall := run.shortfall(RoundInfo.model_validate(note["turn"])):
         raise InputError(shortfall)
     job = Job.model_validate(note["job"])
-    if not (findings := site_findings(state.run(run.id), state.read_about()["name"], job)):
+    if not (results := site_results(state.run(run.id), state.read_about()["name"], job)):
         raise InputError(f"{state.run(run.id)} holds no results on test images.")
-    return job, findings
+    return job, results
 
 
-def _write_cases(folder: Path, findings: Findings) -> list[str]:
-    own = {name: one for name, one in findings.clients.items() if isinstance(one, Predictions)}
-    return write_cases(folder / "split.safetensors", findings.classes, own)
+def _write_cases(folder: Path, results: EvaluationResults) -> list[str]:
+    own = {name: one for name, one in results.clients.items() if isinstance(one, Predictions)}
+    return write_cases(folder / "split.safetensors", results.classes, own)

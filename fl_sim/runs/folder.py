@@ -71,7 +71,7 @@ class RunFolder(SharedFolder):
     def commit(self, state: State) -> None:
         """The rename inside `save_tensors` is the instant at which a round has happened."""
         checkpoint = state.checkpoint
-        pinned = {self._pinned_file(pin.round) for pin in checkpoint.pins.values()}
+        pinned = {self._pinned_file(retain.round) for retain in checkpoint.retained.values()}
         if (
             previous := self._pinned_file(checkpoint.round - 1)
         ) in pinned and not previous.exists():
@@ -96,11 +96,11 @@ class RunFolder(SharedFolder):
         """Of a run that is over: the state whose models it reports, as a last round's."""
         if reports_its_last_round(state):
             return state
-        number = getattr(state.checkpoint.pins.get(CHOSEN), "round", state.round)
+        number = getattr(state.checkpoint.retained.get(CHOSEN), "round", state.round)
         chosen = state if number == state.round else self.read_state(number)
         # The clients keep the newest round's tensors too, from which more rounds would go on.
-        kept = state.checkpoint.pins | {"newest": state.pin()}
-        chosen = replace(chosen, plan=state.plan.cut_at(number)).noting(pins=kept)
+        kept = state.checkpoint.retained | {"newest": state.retain()}
+        chosen = replace(chosen, plan=state.plan.cut_at(number)).noting(retained=kept)
         if not (result := state.checkpoint.result):
             return chosen
         return chosen.noting(evaluations=result.evaluations, totals=result.totals, final=True)

@@ -24,19 +24,21 @@ _WEIGHTS, _STATISTICS, _OTHERS = "weights", "statistics", "others"
 
 def combine(state: State, clients: list[str], load: Callable[[str], Tensors]) -> State:
     """With the shared tensors, and the rules' states, that follow from these clients' uploads."""
-    plan, turn = state.plan, state.plan.turn(state.round + 1)
+    plan, round_info = state.plan, state.plan.round_info(state.round + 1)
     weights = {client: plan.weight(client) for client in clients}
-    if plan.settings.is_masked:
+    if plan.settings.uses_secagg:
         load, weights = _as_one_client(state, clients, load), {clients[0]: 1}
         clients = clients[:1]
-    if step := plan.phase_at(turn.round)[0].solves:
+    if step := plan.phase_at(round_info.round)[0].solves:
         return _solve(state, step, clients, load)
-    begins = plan.phase_at(turn.round)[1] == 1
+    begins = plan.phase_at(round_info.round)[1] == 1
     shared, rule_states = dict(state.shared), {} if begins else dict(state.rule_states)
-    for (group, senders), (rule, names) in _groups(plan, turn.round, clients).items():
+    for (group, senders), (rule, names) in _groups(plan, round_info.round, clients).items():
         own = {name: state.shared[name] for name in names}
-        uploads = Uploads(own, {one: weights[one] for one in senders}, load, len(plan.holdings))
-        rule_states[group], updated = _apply(rule, rule_states.get(group), own, uploads, turn.round)
+        uploads = Uploads(own, {one: weights[one] for one in senders}, load, len(plan.split_sizes))
+        rule_states[group], updated = _apply(
+            rule, rule_states.get(group), own, uploads, round_info.round
+        )
         shared.update(updated)
     return replace(state, shared=shared, rule_states=rule_states)
 

@@ -1,18 +1,18 @@
 """Stopping when the validation score has ceased to gain, and reporting the round that was best."""
 
-from fl_sim.server.state import CHOSEN, Pin, State
+from fl_sim.server.state import CHOSEN, RetainedRound, State
 from fl_sim.server.summary_metrics import validation_scores
 from fl_sim.server.totals import validation_score
 
 
 def has_run_out(state: State) -> bool:
-    best, patience = state.checkpoint.pins.get(CHOSEN), state.plan.settings.patience
+    best, patience = state.checkpoint.retained.get(CHOSEN), state.plan.settings.patience
     return bool(best and patience and best.notes["misses"] >= patience)
 
 
-def best_round(before: State, after: State) -> Pin | None:
+def best_round(before: State, after: State) -> RetainedRound | None:
     """Of the last phase, or the closed-form head that it starts from."""
-    plan, best = after.plan, before.checkpoint.pins.get(CHOSEN)
+    plan, best = after.plan, before.checkpoint.retained.get(CHOSEN)
     in_last = plan.phase_at(after.round)[0] is plan.phases[-1]
     starts_last = after.round == plan.rounds - plan.phases[-1].rounds
     if plan.phases[-1].solves and after.round < plan.rounds:  # the head is not finished
@@ -24,6 +24,6 @@ def best_round(before: State, after: State) -> Pin | None:
     # Losing a client can raise a score, so a round must not have lost more to be better.
     clients = len(validation_scores(after.checkpoint.evaluations))
     if best is None or (clients, merit) > (best.notes["clients"], best.notes["merit"]):
-        return after.pin(merit=merit, clients=clients, misses=0)
+        return after.retain(merit=merit, clients=clients, misses=0)
     misses = best.notes["misses"] + 1
     return best.model_copy(update={"notes": best.notes | {"misses": misses}})

@@ -9,24 +9,24 @@ from flwr.app import ArrayRecord, Message
 
 from fl_sim.io.tensors import Tensors, byte_count
 from fl_sim.protocol.messages import (
-    Report,
-    add_task,
-    read_reports,
+    ClientResult,
+    add_instruction,
+    instruction_message,
+    read_results,
     read_upload,
     reason_of,
-    task_message,
 )
 from fl_sim.protocol.plan import SERVER
-from fl_sim.server.calls import SILENT, Answers, Call
+from fl_sim.server.requests import SILENT, Request, Responses
 from fl_sim.server.transports import Transport
 
 if TYPE_CHECKING:
-    from fl_sim.server.local_training import OwnWork
+    from fl_sim.server.local_training import ServerWork
 
 
 @dataclass
 class Outgoing:
-    call: Call
+    request: Request
     nodes: dict[str, set[int]]
     """Those that may answer for each client."""
     messages: list[Message] = field(default_factory=list)
@@ -40,51 +40,55 @@ class MessageExchange:
         self.transport = transport
         self._split_file = split_file
         self._packed: tuple[Tensors, ArrayRecord] | None = None
-        self._own_work: OwnWork | None = None
+        self._own_work: ServerWork | None = None
         self._early: tuple[Outgoing, list[Message]] | None = None
 
-    def __call__(self, call: Call) -> Answers:
+    def __call__(self, request: Request) -> Responses:
         early, self._early = self._early, None
-        if early and _is_same(early[0].call, call):
+        if early and _is_same(early[0].request, request):
             return self.read(*early)
-        outgoing = self.address(call)
-        ahead = self.address(call.then) if call.then and self.transport.joins_calls else None
+        outgoing = self.address(request)
+        ahead = (
+            self.address(request.then) if request.then and self.transport.joins_requests else None
+        )
         messages = _joined(outgoing, ahead) if ahead else outgoing.messages
-        replies = self.transport.deliver(messages, call.state.plan.settings.round_timeout)
+        replies = self.transport.deliver(messages, request.state.plan.settings.round_timeout)
         if ahead:
             self._early = replace(ahead, messages=[]), replies
         return self.read(outgoing, replies)
 
-    def address(self, call: Call, config: Mapping[str, Any] | None = None) -> Outgoing:
-        plan, checkpoint = call.state.plan, call.state.checkpoint
-        outgoing = Outgoing(call, {client: set() for client in call.costs})
-        for tensors, arrays, costs in self._audiences(call):
+    def address(self, request: Request, config: Mapping[str, Any] | None = None) -> Outgoing:
+        plan, checkpoint = request.state.plan, request.state.checkpoint
+        outgoing = Outgoing(request, {client: set() for client in request.costs})
+        for tensors, arrays, costs in self._audiences(request):
             for seat in self.transport.seat(costs, first=len(outgoing.messages)):
                 kept = {
-                    name: [pin.versions.get(name, 0) for pin in checkpoint.pins.values()]
+                    name: [retain.versions.get(name, 0) for retain in checkpoint.retained.values()]
                     for name in seat.clients
-                    if checkpoint.pins and call.kind != "evaluate"
+                    if checkpoint.retained and request.kind != "evaluate"
                 }
                 versions = {name: checkpoint.versions.get(name, 0) for name in seat.clients}
-                task = self.transport.task(
+                instruction = self.transport.instruction(
                     plan.job,
-                    kind=call.kind,
-                    turn=call.turn,
+                    kind=request.kind,
+                    round_info=request.round_info,
                     versions=versions,
                     kept=kept,
                     queue=seat.queue,
-                    warnings=call.warnings,
+                    warnings=request.warnings,
                 )
-                outgoing.messages.append(task_message(task, arrays, seat.node, config=config))
+                outgoing.messages.append(
+                    instruction_message(instruction, arrays, seat.node, config=config)
+                )
                 for client in seat.clients:
                     outgoing.nodes[client].add(seat.node)
             outgoing.bytes_down += byte_count(tensors) * sum(bool(outgoing.nodes[c]) for c in costs)
         return outgoing
 
-    def read(self, outgoing: Outgoing, replies: Iterable[Message]) -> Answers:
+    def read(self, outgoing: Outgoing, replies: Iterable[Message]) -> Responses:
         asked = outgoing.nodes
         reports = {
-            client: Report(client=client, error=SILENT if nodes else "it is offline")
+            client: ClientResult(client=client, error=SILENT if nodes else "it is offline")
             for client, nodes in sorted(asked.items())
         }
         carriers: dict[str, Message] = {}
@@ -101,26 +105,28 @@ class MessageExchange:
                     if not report.error:
                         carriers[report.client] = reply
         own: Tensors = {}
-        if outgoing.call.own_splits:
-            reports[SERVER], own = self._work_on_own_images(outgoing.call)
+        if outgoing.request.own_splits:
+            reports[SERVER], own = self._work_on_own_images(outgoing.request)
 
         def upload(name: str) -> Tensors:
             wire = self.transport.wire
             return own if name == SERVER else wire.unpack(read_upload(carriers[name], name))
 
-        return Answers(upload, reports, outgoing.bytes_down, tuple(sorted(asked.keys() - heard)))
+        return Responses(upload, reports, outgoing.bytes_down, tuple(sorted(asked.keys() - heard)))
 
-    def _audiences(self, call: Call) -> list[tuple[Tensors, ArrayRecord | None, dict[str, int]]]:
+    def _audiences(
+        self, request: Request
+    ) -> list[tuple[Tensors, ArrayRecord | None, dict[str, int]]]:
         """The clients that receive the same tensors, with those tensors."""
-        if call.kind == "finish":
-            return [({}, None, call.costs)]
-        shared, wire = call.state.shared, self.transport.wire
+        if request.kind == "finish":
+            return [({}, None, request.costs)]
+        shared, wire = request.state.shared, self.transport.wire
         if not self._packed or self._packed[0] is not shared:  # evaluated, then trained from
             self._packed = shared, wire.pack(shared)
         wire.keep_only(self._packed[1])
-        receives = call.state.plan.phase_at(call.turn.round)[0].receives
+        receives = request.state.plan.phase_at(request.round_info.round)[0].receives
         audiences: dict[tuple[str, ...] | None, dict[str, int]] = {}
-        for client, cost in call.costs.items():
+        for client, cost in request.costs.items():
             audiences.setdefault(receives.get(client), {})[client] = cost
         return [
             (*self._packed, costs)
@@ -129,15 +135,15 @@ class MessageExchange:
             for names, costs in audiences.items()
         ]
 
-    def _work_on_own_images(self, call: Call) -> tuple[Report, Tensors]:
-        from fl_sim.server.local_training import OwnWork  # most runs' servers never load PyTorch
+    def _work_on_own_images(self, request: Request) -> tuple[ClientResult, Tensors]:
+        from fl_sim.server.local_training import ServerWork  # most runs' servers never load PyTorch
 
-        self._own_work = self._own_work or OwnWork(call.state.plan, self._split_file)
-        return self._own_work.answer(call)
+        self._own_work = self._own_work or ServerWork(request.state.plan, self._split_file)
+        return self._own_work.answer(request)
 
 
-def _is_same(one: Call, other: Call) -> bool:
-    alike = (one.kind, one.turn, one.costs) == (other.kind, other.turn, other.costs)
+def _is_same(one: Request, other: Request) -> bool:
+    alike = (one.kind, one.round_info, one.costs) == (other.kind, other.round_info, other.costs)
     return alike and one.state.shared is other.state.shared
 
 
@@ -147,15 +153,17 @@ def _joined(first: Outgoing, then: Outgoing) -> list[Message]:
     for message in then.messages:
         node = message.metadata.dst_node_id
         if (carrier := messages.setdefault(node, message)) is not message:
-            add_task(carrier, message)
+            add_instruction(carrier, message)
             then.passengers.add(node)
     return list(messages.values())
 
 
-def _reports_in(reply: Message, asked: dict[str, set[int]], of_next_task: bool) -> list[Report]:
+def _reports_in(
+    reply: Message, asked: dict[str, set[int]], of_next_instruction: bool
+) -> list[ClientResult]:
     try:
         if reply.has_error():
             raise ValueError(reason_of(reply))
-        return read_reports(reply, of_next_task)
+        return read_results(reply, of_next_instruction)
     except (KeyError, ValueError) as error:
-        return [Report(client=name, error=f"it failed: {str(error)[:500]}") for name in asked]
+        return [ClientResult(client=name, error=f"it failed: {str(error)[:500]}") for name in asked]

@@ -13,8 +13,8 @@ import numpy as np
 from fl_sim.io.tensors import Tensors, byte_count
 from fl_sim.privacy.secure_aggregation import CHECK
 from fl_sim.protocol.checks import check_finite, check_shapes
-from fl_sim.protocol.messages import Report
-from fl_sim.server.calls import Answers
+from fl_sim.protocol.messages import ClientResult
+from fl_sim.server.requests import Responses
 from fl_sim.server.state import State, UpdateSize
 from fl_sim.utils.cores import on_all_cores
 
@@ -25,18 +25,18 @@ _HARMLESS_SHARE = 0.01  # of the weights' length: a peer whose loss is near 0 ha
 
 @dataclass
 class Screening:
-    refused: dict[str, Report] = field(default_factory=dict)
+    refused: dict[str, ClientResult] = field(default_factory=dict)
     suspects: dict[str, str] = field(default_factory=dict)
     """Far out of line, but counted."""
     bytes_up: int = 0
     usual_update: UpdateSize | None = None
 
 
-def screen(state: State, answers: Answers) -> Screening:
+def screen(state: State, responses: Responses) -> Screening:
     """`state` is the one that the clients trained from."""
     plan, result = state.plan, Screening()
-    if plan.settings.is_masked:
-        return _screen_masked(state, answers)
+    if plan.settings.uses_secagg:
+        return _screen_masked(state, responses)
     phase, number = plan.phase_at(state.round + 1)
     usual = state.checkpoint.usual_update if number > 1 else None
     everything = plan.names("shared")
@@ -47,7 +47,7 @@ def screen(state: State, answers: Answers) -> Screening:
 
     def measure(client: str) -> tuple[UpdateSize, int] | None:
         try:
-            upload = answers.upload(client)
+            upload = responses.upload(client)
             check_shapes(upload, phase.sends.get(client, everything), plan.tensors)
             batches = math.ceil(plan.training_images(client) / plan.settings.batch_size)
             check_finite({name: upload[name] for name in upload.keys() - weights(client)})
@@ -56,12 +56,12 @@ def screen(state: State, answers: Answers) -> Screening:
             return size, byte_count(upload)
         except (KeyError, ValueError) as error:
             diverged = isinstance(error, FloatingPointError)
-            result.refused[client] = Report(
+            result.refused[client] = ClientResult(
                 client=client, error=str(error)[:500], diverged=diverged
             )
             return None
 
-    clients = list(answers.succeeded())
+    clients = list(responses.succeeded())
     measured = {c: m for c, m in zip(clients, on_all_cores(measure, clients), strict=True) if m}
     sizes = {client: size for client, (size, _) in measured.items()}
     moved = sorted((c for c in sizes if sizes[c].length), key=lambda c: sizes[c].length)
@@ -85,7 +85,7 @@ def screen(state: State, answers: Answers) -> Screening:
             if excess > _WARNING_LEVEL:
                 result.suspects[client] = _describe(excess)
             continue
-        result.refused[client] = Report(client=client, error=reason, diverged=True)
+        result.refused[client] = ClientResult(client=client, error=reason, diverged=True)
 
     result.bytes_up = sum(sent for c, (_, sent) in measured.items() if c not in result.refused)
     sound = [sizes[c] for c in moved if c not in result.refused and c not in result.suspects]
@@ -94,20 +94,20 @@ def screen(state: State, answers: Answers) -> Screening:
     return result
 
 
-def _screen_masked(state: State, answers: Answers) -> Screening:
+def _screen_masked(state: State, responses: Responses) -> Screening:
     """Only their form can be seen. The sites have checked that their numbers are finite."""
     plan, result = state.plan, Screening()
-    for client in answers.succeeded():
+    for client in responses.succeeded():
         sent = plan.phase_at(state.round + 1)[0].sends.get(client, plan.names("shared"))
         expected = {name: (plan.tensors[name].shape, "uint64") for name in sent}
         try:
-            upload = answers.upload(client)
+            upload = responses.upload(client)
             found = {name: (one.shape, one.dtype.name) for name, one in upload.items()}
             if found != expected | {CHECK: ((1,), "uint64")}:
                 raise ValueError("it did not send the masked tensors that the round needs")
             result.bytes_up += byte_count(upload)
         except (KeyError, ValueError) as error:
-            result.refused[client] = Report(client=client, error=str(error)[:500])
+            result.refused[client] = ClientResult(client=client, error=str(error)[:500])
     return result
 
 

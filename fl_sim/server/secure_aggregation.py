@@ -3,7 +3,7 @@
 import logging
 import time
 
-from fl_sim.server.calls import Answers, Call, Exchange
+from fl_sim.server.requests import Exchange, Request, Responses
 from fl_sim.server.transports import Transport
 from fl_sim.utils.errors import listing
 
@@ -16,20 +16,20 @@ PAUSE_SECONDS = 1.0
 def waiting_for_all(exchange: Exchange, transport: Transport) -> Exchange:
     """It repeats a call when the absent are back. The others answer with their stored replies."""
 
-    def call_all(call: Call) -> Answers:
-        answers = exchange(call)
-        for _ in range(_MOST_REPEATS if call.kind != "finish" else 0):
-            if not answers.absent:
+    def ask_all(request: Request) -> Responses:
+        responses = exchange(request)
+        for _ in range(_MOST_REPEATS if request.kind != "finish" else 0):
+            if not responses.absent:
                 break
             log.warning(
                 "round %d needs every site, and waits for %s.",
-                call.turn.round,
-                listing(answers.absent),
+                request.round_info.round,
+                listing(responses.absent),
             )
             time.sleep(PAUSE_SECONDS)
-            if not transport.await_return(call.state.plan.settings.site_timeout):
+            if not transport.await_return(request.state.plan.settings.site_timeout):
                 break
-            answers = exchange(call)
-        return answers
+            responses = exchange(request)
+        return responses
 
-    return call_all
+    return ask_all

@@ -6,7 +6,13 @@ from typing import TYPE_CHECKING
 
 from flwr.app import Message
 
-from fl_sim.protocol.messages import Report, Survey, read_reports, reason_of, task_message
+from fl_sim.protocol.messages import (
+    ClientResult,
+    SiteInfo,
+    instruction_message,
+    read_results,
+    reason_of,
+)
 from fl_sim.protocol.plan import Job
 from fl_sim.utils.errors import InputError, RunError, listing
 
@@ -18,19 +24,21 @@ log = logging.getLogger("fl_sim")
 _LEAST_SECONDS = 600  # a site may have to decode its images and fetch weights
 
 
-def survey_sites(
+def query_sites(
     transport: "Sites", kind: str, job: Job, only: list[str] | None = None
-) -> dict[str, Survey]:
+) -> dict[str, SiteInfo]:
     sites = only or list(job.clients)
-    needs_all = not job.run_id or job.settings.is_masked or kind == "reserve"
+    needs_all = not job.run_id or job.settings.uses_secagg or kind == "reserve"
     patience = job.settings.site_timeout
     transport.wait(patience, required=needs_all)
     timeout = max(_LEAST_SECONDS, job.settings.round_timeout)
-    surveys: dict[str, Survey] = {}
+    site_infos: dict[str, SiteInfo] = {}
     asked, deadline = sites, None
     while asked:
         reports = _ask(transport, kind, job, transport.online(asked), timeout)
-        surveys |= {site: report.survey for site, report in reports.items() if report.survey}
+        site_infos |= {
+            site: report.site_info for site, report in reports.items() if report.site_info
+        }
         asked = [site for site, report in reports.items() if report.undecided]
         if asked and deadline is None:
             log.info("waiting for a person to approve the run on %s", listing(asked))
@@ -40,17 +48,19 @@ def survey_sites(
                 f"the policy of {listing(asked)} asks a person to approve each run, and nobody has "
                 f"within site-timeout ({patience:g} s). Repeat this command when they have."
             )
-    if (silent := sorted(set(sites) - set(surveys))) and needs_all:
+    if (silent := sorted(set(sites) - set(site_infos))) and needs_all:
         raise RunError(f"these sites left, or gave no answer in {timeout:g} s: {listing(silent)}.")
-    return surveys
+    return site_infos
 
 
 def _ask(
     transport: "Sites", kind: str, job: Job, sites: list[str], timeout: float
-) -> dict[str, Report]:
+) -> dict[str, ClientResult]:
     names = {transport.nodes[site]: site for site in sites}
     messages = [
-        task_message(transport.task(job, kind=kind, versions={site: 0}), None, node, timeout)
+        instruction_message(
+            transport.instruction(job, kind=kind, versions={site: 0}), None, node, timeout
+        )
         for node, site in names.items()
     ]
     replies = {one.metadata.src_node_id: one for one in transport.deliver(messages, timeout)}
@@ -60,17 +70,17 @@ def _ask(
     if refusals := [
         f"site '{site}' cannot take part: {report.error}"
         for site, report in reports.items()
-        if not (report.survey or report.undecided)
+        if not (report.site_info or report.undecided)
     ]:
         raise InputError("\n".join(refusals))
     return reports
 
 
-def _report(site: str, reply: Message) -> Report:
+def _report(site: str, reply: Message) -> ClientResult:
     if reply.has_error():
         raise RunError(f"site '{site}' failed: {reason_of(reply)}")
     try:
-        (report,) = read_reports(reply)
+        (report,) = read_results(reply)
     except (KeyError, ValueError) as error:
         raise RunError(f"site '{site}' gave an unreadable answer: {str(error)[:200]}") from error
     return report

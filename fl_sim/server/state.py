@@ -10,7 +10,7 @@ from pydantic import Field
 
 from fl_sim.io.tensors import Tensors
 from fl_sim.protocol.plan import Evaluation, Plan
-from fl_sim.protocol.record import Record
+from fl_sim.protocol.record import Record, stored_as
 
 _MOST_RECORD_CHARACTERS = 2**16
 _RULE_PREFIX = ".rule/"  # no tensor of a model starts with a dot
@@ -25,7 +25,7 @@ class UpdateSize(Record):
     batches: int
 
 
-class Pin(Record):
+class RetainedRound(Record):
     """An earlier round that the server and the clients keep, so that the run can go back to it."""
 
     round: int
@@ -62,7 +62,7 @@ class Checkpoint(Record):
     """Of any process that trained a client, in bytes."""
     usual_update: UpdateSize | None = None
     """The largest that a typical client's has been in this phase."""
-    pins: dict[str, Pin] = Field(default_factory=dict)
+    retained: dict[str, RetainedRound] = stored_as("pins", default_factory=dict)
     """By the name of the rule that wants each."""
     result: Result | None = None
     reserved: bool = False
@@ -108,8 +108,8 @@ class State:
     def round(self) -> int:
         return self.checkpoint.round
 
-    def pin(self, **notes: float) -> Pin:
-        return Pin(round=self.round, versions=self.checkpoint.versions, notes=notes)
+    def retain(self, **notes: float) -> RetainedRound:
+        return RetainedRound(round=self.round, versions=self.checkpoint.versions, notes=notes)
 
     def noting(self, **changes: Any) -> Self:
         return replace(self, checkpoint=self.checkpoint.model_copy(update=changes))

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable
 
-from fl_sim.protocol.messages import Report
+from fl_sim.protocol.messages import ClientResult
 from fl_sim.protocol.plan import SERVER, Plan
 from fl_sim.server import early_stopping
-from fl_sim.server.state import CHOSEN, Pin, State
+from fl_sim.server.state import CHOSEN, RetainedRound, State
 from fl_sim.utils.errors import RunError
 
 LAST_GOOD = "last good"
@@ -25,13 +25,13 @@ def _rounds_are_done(state: State) -> bool:
     return state.round >= state.plan.rounds
 
 
-def _last_good(before: State, after: State) -> Pin | None:
+def _last_good(before: State, after: State) -> RetainedRound | None:
     """Weights are known to work once they are evaluated, or trained from as `before`'s were."""
-    return None if after.checkpoint.evaluations else before.pin()
+    return None if after.checkpoint.evaluations else before.retain()
 
 
 STOPPING_RULES: list[Callable[[State], bool]] = [_rounds_are_done, early_stopping.has_run_out]
-PINNING_RULES: dict[str, Callable[[State, State], Pin | None]] = {
+RETENTION_RULES: dict[str, Callable[[State, State], RetainedRound | None]] = {
     LAST_GOOD: _last_good,
     CHOSEN: early_stopping.best_round,
 }
@@ -43,7 +43,7 @@ def is_over(state: State) -> bool:
 
 
 def reports_its_last_round(state: State) -> bool:
-    return state.plan.turn(state.round).final and CHOSEN not in state.checkpoint.pins
+    return state.plan.round_info(state.round).final and CHOSEN not in state.checkpoint.retained
 
 
 def is_concluded(state: State) -> bool:
@@ -55,16 +55,18 @@ def is_concluded(state: State) -> bool:
 
 def proven(state: State) -> State:
     """Its weights are known to work, so it needs no earlier round to go back to."""
-    return state.noting(pins={k: v for k, v in state.checkpoint.pins.items() if k != LAST_GOOD})
+    return state.noting(
+        retained={k: v for k, v in state.checkpoint.retained.items() if k != LAST_GOOD}
+    )
 
 
-def with_pins(before: State, after: State) -> State:
-    pins = {name: rule(before, after) for name, rule in PINNING_RULES.items()}
-    return after.noting(pins={name: one for name, one in pins.items() if one})
+def with_retained_rounds(before: State, after: State) -> State:
+    retained = {name: rule(before, after) for name, rule in RETENTION_RULES.items()}
+    return after.noting(retained={name: one for name, one in retained.items() if one})
 
 
 def require_quorum(
-    plan: Plan, server_round: int, reports: dict[str, Report], trained: bool
+    plan: Plan, server_round: int, reports: dict[str, ClientResult], trained: bool
 ) -> None:
     """The server's own work must succeed, and that of `quorum` of the clients."""
     weights_of = server_round - trained
@@ -74,7 +76,7 @@ def require_quorum(
         )
     asked = [report for name, report in reports.items() if name != SERVER]
     failed = [report for report in asked if report.error]
-    quorum = 1 if plan.settings.is_masked else plan.settings.quorum
+    quorum = 1 if plan.settings.uses_secagg else plan.settings.quorum
     needed = max(1, math.ceil(round(quorum * len(asked), 9)))
     if (own and not asked) or (successes := len(asked) - len(failed)) >= needed:
         return

@@ -20,7 +20,7 @@ def validation_scores(evaluations: dict[str, Evaluation]) -> list[Scores]:
     return [one.val for _, one in sorted(evaluations.items()) if one.val]
 
 
-def headline_scores(evaluations: dict[str, Evaluation]) -> dict[str, Any]:
+def summary_metrics(evaluations: dict[str, Evaluation]) -> dict[str, Any]:
     """Each client counts once, however many images it has."""
     clients = {name: one for name, one in sorted(evaluations.items()) if name != SERVER}
     tested = [one.test["accuracy"] or 0.0 for one in clients.values() if one.test]

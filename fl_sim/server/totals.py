@@ -4,14 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from fl_sim.metrics import noised
-from fl_sim.metrics.noised import NoisedSums
-from fl_sim.metrics.predictions import Sums
+from fl_sim.metrics.noised import NoisedState
+from fl_sim.metrics.predictions import SummedState
 from fl_sim.objectives.registry import objective_for
-from fl_sim.protocol.messages import Report
+from fl_sim.protocol.messages import ClientResult
 from fl_sim.protocol.plan import SERVER, Plan
 from fl_sim.protocol.sums import Counts, pack_counts, unpack_counts
 from fl_sim.server import noised_scores
-from fl_sim.server.calls import Answers
+from fl_sim.server.requests import Responses
 from fl_sim.server.state import State
 from fl_sim.server.summary_metrics import mean_of_defined, validation_scores
 
@@ -20,18 +20,21 @@ Totals = dict[str, dict[str, str]]
 _KEPT_IN_SIMULATION = ("confusion",)
 
 
-def add_sums(plan: Plan, totals: Totals, answers: Answers) -> tuple[Totals, Answers]:
+def add_sums(plan: Plan, totals: Totals, responses: Responses) -> tuple[Totals, Responses]:
     """The new totals, and the answers without their large sums. Bad sums fail their client."""
     added = {split: unpacked(plan, packed) for split, packed in totals.items()}
-    reports, own = dict(answers.reports), answers.reports.get(SERVER, Report(client=SERVER))
-    for name, report in answers.succeeded().items():
+    reports, own = (
+        dict(responses.reports),
+        responses.reports.get(SERVER, ClientResult(client=SERVER)),
+    )
+    for name, report in responses.succeeded().items():
         if not report.evaluation:
             continue
         try:
             sums = {split: unpacked(plan, one) for split, one in report.evaluation.sums.items()}
             evaluation = noised_scores.with_scores(report.evaluation, plan.job)
         except ValueError as error:
-            reports[name] = Report(client=name, error=str(error)[:500])
+            reports[name] = ClientResult(client=name, error=str(error)[:500])
             continue
         # The target is no client, and validation is the server's alone if it has images for it.
         validates = (name == SERVER) == bool(own.evaluation and own.evaluation.val)
@@ -46,7 +49,7 @@ def add_sums(plan: Plan, totals: Totals, answers: Answers) -> tuple[Totals, Answ
         evaluation = evaluation.model_copy(update={"sums": kept})
         reports[name] = report.model_copy(update={"evaluation": evaluation})
     packed = {split: pack_counts(added[split]) for split in sorted(added)}
-    return packed, replace(answers, reports=reports)
+    return packed, replace(responses, reports=reports)
 
 
 def unpacked(plan: Plan, packed: dict[str, str], whole: bool = True) -> Counts:
@@ -56,10 +59,10 @@ def unpacked(plan: Plan, packed: dict[str, str], whole: bool = True) -> Counts:
     return unpack_counts(packed, shapes)
 
 
-def summed(state: State, split: str) -> Sums | NoisedSums | None:
+def summed(state: State, split: str) -> SummedState | NoisedState | None:
     """Add up all the clients' tables of a split. If any has noise, so has the result."""
     packed = state.checkpoint.totals.get(split)
-    exact = [Sums(unpacked(state.plan, packed))] if packed else []
+    exact = [SummedState(unpacked(state.plan, packed))] if packed else []
     with_noise = noised_scores.noised_sums(state.checkpoint.evaluations, state.plan.job, split)
     if with_noise:
         return noised.total([*with_noise.values(), *exact])
@@ -68,7 +71,7 @@ def summed(state: State, split: str) -> Sums | NoisedSums | None:
 
 def overall_scores(state: State, split: str) -> dict[str, Any] | None:
     sums, plan = summed(state, split), state.plan
-    if isinstance(sums, NoisedSums):
+    if isinstance(sums, NoisedState):
         return noised_scores.overall(sums, plan.job.classes)
     return objective_for(plan.settings).overall(sums.tables, plan.job.classes) if sums else None
 

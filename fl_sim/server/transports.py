@@ -14,11 +14,17 @@ from typing import Any
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fl_sim.protocol.messages import Report, Task, greeting, read_reports, task_message
+from fl_sim.protocol.messages import (
+    ClientResult,
+    Instruction,
+    greeting,
+    instruction_message,
+    read_results,
+)
 from fl_sim.protocol.plan import Job, Offer, Plan
 from fl_sim.protocol.shared_folder import SharedFolder
 from fl_sim.protocol.wires import FileWire, FlatWire, Wire
-from fl_sim.server.site_queries import survey_sites
+from fl_sim.server.site_queries import query_sites
 from fl_sim.utils.errors import EngineError, MachineError, RunError, listing
 
 log = logging.getLogger("fl_sim")
@@ -47,11 +53,11 @@ class Seat:
 class Transport(ABC):
     grid: Grid
     wire: Wire
-    joins_calls = False
+    joins_requests = False
     """Whether a message costs enough for one to carry an evaluation and the next training."""
 
     @abstractmethod
-    def task(self, job: Job, **fields: Any) -> Task: ...
+    def instruction(self, job: Job, **fields: Any) -> Instruction: ...
 
     @abstractmethod
     def seat(self, costs: dict[str, int], first: int = 0) -> list[Seat]:
@@ -73,7 +79,7 @@ class Transport(ABC):
     def cancel(self, plan: Plan) -> None:  # noqa: B027
         """Have those sites end the run, and give back what it has not used."""
 
-    def vet(self, report: Report) -> None:  # noqa: B027
+    def vet(self, report: ClientResult) -> None:  # noqa: B027
         """Raise if one client's failure is a reason to stop."""
 
 
@@ -87,8 +93,8 @@ class Workers(Transport):
     def __init__(self, grid: Grid, folder: SharedFolder) -> None:
         self.grid, self.wire, self._folder = grid, FileWire(folder.exchange), folder
 
-    def task(self, job: Job, **fields: Any) -> Task:
-        return Task(job=job, wire=self.wire.kind, folder=str(self._folder.path), **fields)
+    def instruction(self, job: Job, **fields: Any) -> Instruction:
+        return Instruction(job=job, wire=self.wire.kind, folder=str(self._folder.path), **fields)
 
     def seat(self, costs: dict[str, int], first: int = 0) -> list[Seat]:
         nodes, clients = self._nodes(first)[: len(costs)], _largest_first(costs)
@@ -107,10 +113,12 @@ class Workers(Transport):
 
     def await_clients(self, plan: Plan, resuming: bool) -> None:
         """Each worker shows that it sees the run's folders."""
-        task = self.task(plan.job, kind="check", versions={plan.job.clients[0]: 0})
-        messages = [task_message(task, None, node, _START_SECONDS) for node in self._nodes()]
+        instruction = self.instruction(plan.job, kind="check", versions={plan.job.clients[0]: 0})
+        messages = [
+            instruction_message(instruction, None, node, _START_SECONDS) for node in self._nodes()
+        ]
         replies = self.deliver(messages, _START_SECONDS)
-        reports = [report for reply in replies for report in read_reports(reply)]
+        reports = [report for reply in replies for report in read_results(reply)]
         for report in reports:
             if report.error:
                 raise RunError(report.error)
@@ -119,7 +127,7 @@ class Workers(Transport):
         if plan.device == "cuda" and all(report.device == "cpu" for report in reports):
             log.warning("%s", _GPU_NOT_FOUND if plan.settings.ray_address else _GPU_NOT_GIVEN)
 
-    def vet(self, report: Report) -> None:
+    def vet(self, report: ClientResult) -> None:
         if report.machine_fault:  # every client is on that machine
             raise MachineError(report.error)
 
@@ -142,7 +150,7 @@ class WrappedWorkers(Workers):
 class Sites(Transport):
     """Each node is one site, known by the key that it was provisioned with."""
 
-    joins_calls = True
+    joins_requests = True
 
     def __init__(
         self,
@@ -156,9 +164,9 @@ class Sites(Transport):
         self._launch, self._bell = launch, bell
         self._offers: dict[str, Offer] = {}
 
-    def task(self, job: Job, **fields: Any) -> Task:
+    def instruction(self, job: Job, **fields: Any) -> Instruction:
         fields |= {"launch": self._launch, "offers": self._offers}
-        return Task(job=job.portable(), wire=self.wire.kind, **fields)
+        return Instruction(job=job.portable(), wire=self.wire.kind, **fields)
 
     def seat(self, costs: dict[str, int], first: int = 0) -> list[Seat]:
         return [Seat(self.nodes[site], [site]) for site in self.online(costs)]
@@ -167,18 +175,20 @@ class Sites(Transport):
         return collect(self.grid, messages, timeout, 0.05, until_error=False, bell=self._bell)[0]
 
     def await_clients(self, plan: Plan, resuming: bool) -> None:
-        if not plan.settings.is_masked:
+        if not plan.settings.uses_secagg:
             self.wait(plan.settings.site_timeout, required=not resuming)
             return
-        surveys = survey_sites(self, "offer", plan.job)
-        self._offers = {site: one.offer for site, one in surveys.items() if one.offer}
+        site_infos = query_sites(self, "offer", plan.job)
+        self._offers = {site: one.offer for site, one in site_infos.items() if one.offer}
 
     def reserve(self, plan: Plan) -> None:
-        survey_sites(self, "reserve", plan.job, list(plan.limits))
+        query_sites(self, "reserve", plan.job, list(plan.limits))
 
     def cancel(self, plan: Plan) -> None:
         messages = [
-            task_message(self.task(plan.job, kind="cancel", versions={site: 0}), None, node)
+            instruction_message(
+                self.instruction(plan.job, kind="cancel", versions={site: 0}), None, node
+            )
             for site in self.online(plan.limits)
             for node in [self.nodes[site]]
         ]

@@ -333,7 +333,7 @@ class Settings(BaseModel):
         return "closed-form" in (self.head_init, self.method)
 
     @property
-    def is_masked(self) -> bool:
+    def uses_secagg(self) -> bool:
         """In another scope, nothing is summed."""
         return self.secure_aggregation and self.scope == "federated"
 

@@ -8,14 +8,14 @@ from fl_sim.data.selections import ClientData
 from fl_sim.methods.registry import METHODS, methods
 from fl_sim.models.naming import MINI, is_own, timm_config
 from fl_sim.privacy.validation import require_sound_settings
-from fl_sim.protocol.messages import Task
+from fl_sim.protocol.messages import Instruction
 from fl_sim.protocol.plan import Evaluation, Job
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.values import is_pickle, is_weights_file, is_weights_path
 from fl_sim.site.policy import Policy, RefusalError
 from fl_sim.training.fingerprints import argument_files
 from fl_sim.training.method import Method
-from fl_sim.training.workbench import Workbench
+from fl_sim.training.model_runner import ModelRunner
 from fl_sim.utils.errors import InputError, suggestion
 from fl_sim.utils.names import file_name
 
@@ -62,17 +62,19 @@ def require_weights(method: Method, job: Job, policy: Policy) -> None:
         policy.require_weights(file)
 
 
-def require_planned_round(task: Task, bench: Workbench) -> None:
+def require_planned_round(instruction: Instruction, runner: ModelRunner) -> None:
     """Refuse work that is no round of the run which was approved or reserved."""
-    assert task.turn is not None
+    assert instruction.round_info is not None
     first = 1
-    for phase in bench.phases.values():
-        if task.job.run_id and task.turn.phase == phase.name:
-            if first <= task.turn.round < first + phase.rounds:
+    for phase in runner.phases.values():
+        if instruction.job.run_id and instruction.round_info.phase == phase.name:
+            if first <= instruction.round_info.round < first + phase.rounds:
                 return
             break
         first += phase.rounds
-    raise RefusalError(f"binds a run to its terms, and round {task.turn.round} is not in them.")
+    raise RefusalError(
+        f"binds a run to its terms, and round {instruction.round_info.round} is not in them."
+    )
 
 
 def require_counts(data: ClientData, job: Job, policy: Policy) -> None:

@@ -9,7 +9,7 @@ from fl_sim.data.cache import ImageCache
 from fl_sim.io.files import writing
 from fl_sim.io.locks import is_held
 from fl_sim.site.history import past_runs
-from fl_sim.site.ipc import Desk
+from fl_sim.site.ipc import IpcDirectory
 from fl_sim.site.state import SiteState
 from fl_sim.utils.errors import InputError, MachineError
 
@@ -45,7 +45,7 @@ def cached_images(cache: Path) -> list[Leftover]:
 
 def old_runs(state: SiteState) -> list[Leftover]:
     """All but the latest, which may yet resume, and the latest that finished."""
-    work = Desk(state).work() if is_held(state.path) else None
+    work = IpcDirectory(state).work() if is_held(state.path) else None
     if work and not work.ends_run:
         raise InputError("this site is taking part in a run. Clean it when that has ended.")
     runs = [run for run in past_runs(state) if state.run(run.id).is_dir()]

@@ -64,7 +64,9 @@ class SuperNodeRuntime:
         )
         self._token, address = _Token(), f"127.0.0.1:{port}"
         self._queue = RuntimeHttpClient.from_server_address(address, False, authority, [signing])
-        self._task = RuntimeHttpClient.from_server_address(address, False, authority, [self._token])
+        self._instruction = RuntimeHttpClient.from_server_address(
+            address, False, authority, [self._token]
+        )
 
     def claim(self) -> Claim | None:
         request = runtime_pb2.AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP])
@@ -72,10 +74,10 @@ class SuperNodeRuntime:
             return None
         self._token.value = token
         # This starts the task. Its answer holds the server's app, which is dropped unopened.
-        self._task.PullTaskInput(runtime_pb2.PullTaskInputRequest())
+        self._instruction.PullTaskInput(runtime_pb2.PullTaskInputRequest())
         deadline = time.monotonic() + _ARRIVAL_SECONDS  # a task is listed before its message is
         while time.monotonic() < deadline:
-            pulled = self._task.PullMessages(runtime_pb2.PullAppMessagesRequest())
+            pulled = self._instruction.PullMessages(runtime_pb2.PullAppMessagesRequest())
             if pulled.messages_list:
                 self._tree = pulled.message_object_trees[0]
                 envelope = message_to_proto(message_from_proto(pulled.messages_list[0]))
@@ -89,9 +91,9 @@ class SuperNodeRuntime:
         place = node_pb2.Node(node_id=message.metadata.dst_node_id), message.metadata.run_id
         message.content = pull_and_inflate_object_from_tree(
             self._tree,
-            calls.make_pull_object_fn_protobuf(self._task.PullObject, *place),
+            calls.make_pull_object_fn_protobuf(self._instruction.PullObject, *place),
             calls.make_confirm_message_received_fn_protobuf(
-                self._task.ConfirmMessageReceived, *place
+                self._instruction.ConfirmMessageReceived, *place
             ),
             return_type=Message,
             max_tries_per_object=None,
@@ -103,9 +105,11 @@ class SuperNodeRuntime:
     def reply(self, claim: Claim, reply: Message) -> None:
         self._token.value, about = claim.token, reply.metadata
         push_message(
-            self._task, reply, Context(about.run_id, about.src_node_id, {}, RecordDict(), {})
+            self._instruction, reply, Context(about.run_id, about.src_node_id, {}, RecordDict(), {})
         )
-        self._task.PushTaskOutput(runtime_pb2.PushTaskOutputRequest(sub_status=SubStatus.COMPLETED))
+        self._instruction.PushTaskOutput(
+            runtime_pb2.PushTaskOutputRequest(sub_status=SubStatus.COMPLETED)
+        )
 
     @contextmanager
     def beating(self) -> Iterator[None]:
@@ -115,7 +119,7 @@ class SuperNodeRuntime:
         def beat() -> None:
             while not done.wait(_HEARTBEAT_SECONDS):
                 with suppress(httpx.HTTPError):
-                    self._task.SendTaskHeartbeat(runtime_pb2.SendTaskHeartbeatRequest())
+                    self._instruction.SendTaskHeartbeat(runtime_pb2.SendTaskHeartbeatRequest())
 
         threading.Thread(target=beat, daemon=True).start()
         try:
@@ -125,4 +129,4 @@ class SuperNodeRuntime:
 
     def close(self) -> None:
         self._queue.close()
-        self._task.close()
+        self._instruction.close()

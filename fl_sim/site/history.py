@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import Field
 
 from fl_sim.io.tensors import load_tensors
-from fl_sim.protocol.plan import Turn
+from fl_sim.protocol.plan import RoundInfo
 from fl_sim.protocol.record import Record
 from fl_sim.site.ledger import Ledger
 from fl_sim.site.state import SiteState
@@ -52,7 +52,7 @@ class PastRun:
     last_round: int = 0
     """The highest that the site has heard of; once finished, the run's last."""
 
-    def shortfall(self, model: Turn) -> str:
+    def shortfall(self, model: RoundInfo) -> str:
         """Why the model of that turn is not the finished run's last, if it is not."""
         if not self.finished:
             return (

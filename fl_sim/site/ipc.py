@@ -27,7 +27,7 @@ class Work(BaseModel):
 
 
 @dataclass(frozen=True)
-class Desk:
+class IpcDirectory:
     state: SiteState
 
     def file(self, name: str) -> Path:

@@ -15,8 +15,8 @@ from fl_sim.io.files import write_text
 from fl_sim.io.tensors import Tensors
 from fl_sim.objectives.bounded_tallies import Layout, table_names
 from fl_sim.privacy.secure_random import KEY_BYTES
-from fl_sim.protocol.messages import Survey, Task
-from fl_sim.protocol.plan import Holding, Turn
+from fl_sim.protocol.messages import Instruction, SiteInfo
+from fl_sim.protocol.plan import RoundInfo, SplitSizes
 from fl_sim.protocol.privacy import Mechanism, NoisedSizes, NoisedTables, Unit
 from fl_sim.settings.fields import validate
 from fl_sim.site.admission import require_planned_round, within_policy
@@ -27,9 +27,9 @@ from fl_sim.site.policy import RefusalError
 from fl_sim.site.privacy_budget import SiteBudget
 from fl_sim.site.split import listed_images
 from fl_sim.site.storage import SiteStorage, site_data
-from fl_sim.site.stored_replies import Charge, task_name
+from fl_sim.site.stored_replies import Charge, instruction_name
+from fl_sim.training.model_runner import ModelRunner
 from fl_sim.training.privacy_costs import score_costs
-from fl_sim.training.workbench import Workbench
 from fl_sim.utils.errors import InputError, listing
 from fl_sim.utils.seeds import digest
 
@@ -42,7 +42,7 @@ class LimitedStorage(SiteStorage):
         with self._errors_kept_here():
             listed = listed_images(self._state)
         self._not_sent += listed.warnings
-        return SiteBudget(self._state, self._policy, listed, self._task.job, self._name)
+        return SiteBudget(self._state, self._policy, listed, self._instruction.job, self._name)
 
     def _account(self) -> Account | None:
         return self._state.read_ledger().runs.get(self.job.run_id)
@@ -87,7 +87,7 @@ class LimitedStorage(SiteStorage):
         if self._has_finished() or not (folder / "split.json").exists():
             self.finished()
             return
-        terms = digest(self._task.job.terms())
+        terms = digest(self._instruction.job.terms())
         if not (folder / "terms").exists():
             write_text(folder / "terms", terms)
         if (folder / "terms").read_text() != terms:
@@ -111,26 +111,26 @@ class LimitedStorage(SiteStorage):
                 "Lower `min-samples`."
             )
 
-    def survey(self, bench: Workbench | None) -> Survey:
+    def site_info(self, runner: ModelRunner | None) -> SiteInfo:
         classes = self._budget.listed.split.classes
-        if bench is None:  # the size of its images would tell of the largest
-            return Survey(classes=classes, image_size=self.job.image_size)
+        if runner is None:  # the size of its images would tell of the largest
+            return SiteInfo(classes=classes, image_size=self.job.image_size)
         self._require_classes(classes)
         account = self._account()
-        if account and account.ended and self.job.settings.is_masked and not self._has_finished():
+        if account and account.ended and self.job.settings.uses_secagg and not self._has_finished():
             raise RefusalError(  # masks need every site, so the others must spend no more on it
                 "binds a run to its terms, and this run has ended here. Choose another `out`."
             )
-        survey, sizes = self._model_survey(bench), None
+        site_info, sizes = self._model_survey(runner), None
         if not self.job.run_id:  # a run that resumes has its sizes
             self._open_images()  # now, so that a site that cannot spends nothing
             release = self._budget.release_sizes()
             self._charges.append(release.id)
             self._require_sizes(sizes := release.sizes)
         limit = self._budget.limit(self._state.read_ledger())
-        return survey.model_copy(update={"classes": classes, "sizes": sizes, "limit": limit})
+        return site_info.model_copy(update={"classes": classes, "sizes": sizes, "limit": limit})
 
-    def reserve(self, bench: Workbench) -> None:
+    def reserve(self, runner: ModelRunner) -> None:
         if self._is_inherited:
             account = self._account()
             is_over = account is not None and account.ended
@@ -141,27 +141,31 @@ class LimitedStorage(SiteStorage):
                 raise RefusalError("needs a run to go by the sizes that this site has released.")
             self._require_sizes(self.job.sizes[self._name])
             units = self.job.sizes[self._name].train
-        self._budget.reserve(bench, units)
+        self._budget.reserve(runner, units)
 
-    def _require_terms(self, bench: Workbench, received: Tensors) -> None:
-        task = self._task
-        assert task.turn is not None
-        require_planned_round(task, bench)
+    def _require_terms(self, runner: ModelRunner, received: Tensors) -> None:
+        instruction = self._instruction
+        assert instruction.round_info is not None
+        require_planned_round(instruction, runner)
         # A crafted tensor of statistics could turn an overflow of the masks into a question.
-        if received.keys() - set(bench.received_by(self._name, bench.phases[task.turn.phase])):
+        if received.keys() - set(
+            runner.received_by(self._name, runner.phases[instruction.round_info.phase])
+        ):
             raise RefusalError("binds a run to its terms, and this round has other tensors.")
-        self.reserve(bench)
+        self.reserve(runner)
         account = self._account()
         assert account is not None
-        if account.ended and not (account.terms and self._is_catching_up(task, received)):
+        if account.ended and not (account.terms and self._is_catching_up(instruction, received)):
             raise RefusalError("binds a run to its terms, and this run has ended.")
 
-    def _is_catching_up(self, task: Task, received: Tensors) -> bool:
+    def _is_catching_up(self, instruction: Instruction, received: Tensors) -> bool:
         """After a run's end, its final evaluation may be made if it was missed, or be repeated."""
-        if task.kind != "evaluate" or not (task.turn and task.turn.final):
+        if instruction.kind != "evaluate" or not (
+            instruction.round_info and instruction.round_info.final
+        ):
             return False
         file = self._final_task
-        return not file.exists() or file.read_text() == task_name(task, received)
+        return not file.exists() or file.read_text() == instruction_name(instruction, received)
 
     @property
     def _final_task(self) -> Path:
@@ -170,9 +174,9 @@ class LimitedStorage(SiteStorage):
     def finished(self) -> None:
         super().finished()
         # A site that has missed the final evaluation is asked again when the run is resumed.
-        owes_scores = self._task.kind == "finish" and not self._final_task.exists()
+        owes_scores = self._instruction.kind == "finish" and not self._final_task.exists()
         with self._errors_kept_here("ledger"), self._state.editing_ledger() as ledger:
-            ledger.end(self._task.job.run_id, keep=("val", "test") if owes_scores else ())
+            ledger.end(self._instruction.job.run_id, keep=("val", "test") if owes_scores else ())
 
     # From here on, no failure may depend on a patient.
 
@@ -196,7 +200,7 @@ class LimitedStorage(SiteStorage):
             stated = count_for(data, self.job.settings)  # the server has had these already
         else:
             data = self._open_images()
-            stated = Holding.from_noised(self.job.sizes[self._name], self._unit())
+            stated = SplitSizes.from_noised(self.job.sizes[self._name], self._unit())
         return {name: replace(one, stated=stated) for name, one in data.items()}
 
     @property
@@ -206,49 +210,51 @@ class LimitedStorage(SiteStorage):
         A network that fails on any image must fail here, and not only if a patient is drawn.
         """
         cache = self._data["train"].cache
-        image = Selection(cache, np.array([len(cache.labels) - 1]), Holding(n_train=1))
+        image = Selection(cache, np.array([len(cache.labels) - 1]), SplitSizes(n_train=1))
         return {"train": image, "test": image}
 
-    def release(self, bench: Workbench, client: str, received: Tensors, work: Work) -> Trained:
-        turn = self._task.turn
-        assert turn is not None
-        self._require_terms(bench, received)
-        bench.train(client, turn, self._stand_in, bytes(KEY_BYTES))
-        bench.reload()
-        cost = bench.noising(client, turn, self._data, bytes(KEY_BYTES)).cost
+    def release(self, runner: ModelRunner, client: str, received: Tensors, work: Work) -> Trained:
+        round_info = self._instruction.round_info
+        assert round_info is not None
+        self._require_terms(runner, received)
+        runner.train(client, round_info, self._stand_in, bytes(KEY_BYTES))
+        runner.reload()
+        cost = runner.dp_sgd(client, round_info, self._data, bytes(KEY_BYTES)).cost
         charge = Charge(cost, partial(self._charge, "train", cost))
-        return self._releases.once(self._task, received, work, charge)
+        return self._releases.once(self._instruction, received, work, charge)
 
-    def evaluate(self, bench: Workbench, client: str, turn: Turn, received: Tensors) -> Scored:
+    def evaluate(
+        self, runner: ModelRunner, client: str, round_info: RoundInfo, received: Tensors
+    ) -> Scored:
         """Score exactly for the site's own report, and with noise for the server."""
-        self._require_terms(bench, received)
-        self._rehearse_scoring(bench, client, turn)
-        logits, data = self._finite(bench.predict(client, turn, self._data))
-        exact = bench.score(turn, data, logits)
+        self._require_terms(runner, received)
+        self._rehearse_scoring(runner, client, round_info)
+        logits, data = self._finite(runner.predict(client, round_info, self._data))
+        exact = runner.score(round_info, data, logits)
         if exact.test:
             self._logged["own_accuracy"] = exact.test["accuracy"]
-        name, noised = task_name(self._task, received), {}
+        name, noised = instruction_name(self._instruction, received), {}
         limit = self._budget.limit(self._state.read_ledger())
-        for split, (cost,) in score_costs(bench, limit).items():
-            if turn.final or (split == "val" and self.job.settings.patience):
+        for split, (cost,) in score_costs(runner, limit).items():
+            if round_info.final or (split == "val" and self.job.settings.patience):
                 with suppress(OverspentError):  # the site still gets its model
                     once = cost.model_copy(update={"steps": 1})
-                    noised[split] = self._noised(bench, name, split, once, logits, data)
-        if turn.final:
+                    noised[split] = self._noised(runner, name, split, once, logits, data)
+        if round_info.final:
             write_text(self._final_task, name)
             if (account := self._account()) and account.ended:  # it has caught up
                 self.finished()
         evaluation = within_policy(exact, self._policy, self.job.settings)
         return Scored(evaluation.model_copy(update={"noised": noised}), logits, data)
 
-    def _rehearse_scoring(self, bench: Workbench, client: str, turn: Turn) -> None:
+    def _rehearse_scoring(self, runner: ModelRunner, client: str, round_info: RoundInfo) -> None:
         """Fail now if scoring would fail on any image whose outputs are finite."""
         data = self._stand_in
         logits = np.zeros((1, len(self.job.classes)), np.float32)
-        if bench.predict(client, turn, data)["test"].shape != logits.shape:
+        if runner.predict(client, round_info, data)["test"].shape != logits.shape:
             raise InputError("the network does not give one output for each class.")
-        bench.score(turn, data, {"test": logits})
-        Layout.of(self.job).tally(logits, bench.feed(data, "test").targets, np.zeros(1))
+        runner.score(round_info, data, {"test": logits})
+        Layout.of(self.job).tally(logits, runner.loader(data, "test").targets, np.zeros(1))
 
     def _finite(self, logits: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], ClientData]:
         """Leave out the images whose outputs are not finite."""
@@ -267,8 +273,8 @@ class LimitedStorage(SiteStorage):
 
     def _noised(
         self,
-        bench: Workbench,
-        task: str,
+        runner: ModelRunner,
+        instruction: str,
         split: str,
         cost: Mechanism,
         logits: dict[str, np.ndarray],
@@ -276,13 +282,13 @@ class LimitedStorage(SiteStorage):
     ) -> NoisedTables:
         layout, tables = Layout.of(self.job), {}
         if split in logits:
-            labels = bench.feed(data, split).targets
+            labels = runner.loader(data, split).targets
             tables = layout.tally(logits[split], labels, data[split].patients())
         noise = partial(layout.noised, tables, table_names(self.job, split), cost.noise)
         charge = Charge(cost, partial(self._charge, split, cost))
-        return self._releases.scores_once(f"{split}-{task}", noise, charge)
+        return self._releases.scores_once(f"{split}-{instruction}", noise, charge)
 
-    def evaluated(self, task: Task, shared: Tensors, private: Tensors) -> None:
+    def evaluated(self, instruction: Instruction, shared: Tensors, private: Tensors) -> None:
         if not self._is_inherited:  # for the site's own report and export
             save_selections(self.folder(self._name) / "split.safetensors", {self._name: self._data})
-        super().evaluated(task, shared, private)
+        super().evaluated(instruction, shared, private)

@@ -20,7 +20,7 @@ from fl_sim.site.admission import check_names
 from fl_sim.site.approval_prompts import Approver, Asker
 from fl_sim.site.connectivity import BlockedError, Correspondent, UnreachableError
 from fl_sim.site.history import checked_ledger
-from fl_sim.site.ipc import Desk
+from fl_sim.site.ipc import IpcDirectory
 from fl_sim.site.policy import Policy
 from fl_sim.site.privacy_spent import describe_spending
 from fl_sim.site.sent_log import SentLog
@@ -57,7 +57,7 @@ class Node:
         state.require_name(kit.name)
         self._kit, self._state, self._own, self._policy = kit, state, own, policy
         self._settings, self._approver = validate(own), approver
-        self._server, self._desk = Correspondent(kit), Desk(state)
+        self._server, self._desk = Correspondent(kit), IpcDirectory(state)
         self._flower_log = state.path / "flower.log"
         self._has_connected = False
         self._ended_launches: set[str] = set()
@@ -189,10 +189,10 @@ class Node:
             log.warning("%s", said)
 
     def _start_supernode(self, worker: Worker) -> Supervised:
-        desk, supernode, port = self._desk, Supervised(), str(free_port())
-        was_busy = desk.get("claim")
-        desk.drop("claim")  # it belonged to the last SuperNode
-        desk.put("port", port)
+        ipc, supernode, port = self._desk, Supervised(), str(free_port())
+        was_busy = ipc.get("claim")
+        ipc.drop("claim")  # it belonged to the last SuperNode
+        ipc.put("port", port)
         if was_busy:
             worker.replace()
         supernode.start(
@@ -201,10 +201,10 @@ class Node:
                 *("--root-certificates", str(self._kit.authority_file)),
                 *("--auth-supernode-private-key", str(self._kit.key_file)),
                 *("--isolation", "process", "--host", "127.0.0.1", "--port", port),
-                *("--superexec-auth-secret-file", str(desk.file("secret"))),
-                *("--ssl-ca-certfile", str(desk.file("authority.crt"))),
-                *("--ssl-certfile", str(desk.file("node.crt"))),
-                *("--ssl-keyfile", str(desk.file("node.key"))),
+                *("--superexec-auth-secret-file", str(ipc.file("secret"))),
+                *("--ssl-ca-certfile", str(ipc.file("authority.crt"))),
+                *("--ssl-certfile", str(ipc.file("node.crt"))),
+                *("--ssl-keyfile", str(ipc.file("node.key"))),
             ],
             log=self._flower_log,
             grace=4,  # to sign off, so that it can come back at once

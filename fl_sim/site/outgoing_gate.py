@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from fl_sim.io.tensors import Tensors
 from fl_sim.models.devices import is_out_of_memory
-from fl_sim.protocol.messages import Report, Survey
+from fl_sim.protocol.messages import ClientResult, SiteInfo
 from fl_sim.protocol.plan import Evaluation, Offer
 from fl_sim.protocol.privacy import Limit, NoisedSizes, NoisedTables
 from fl_sim.protocol.record import Record
@@ -38,12 +38,12 @@ def _rules(rule: Rule, fields: str) -> dict[str, Rule]:
 
 
 RULES: dict[type[Record], dict[str, Rule]] = {
-    Report: _rules(Rule.INDEPENDENT, "client error undecided evaluation survey")
+    ClientResult: _rules(Rule.INDEPENDENT, "client error undecided evaluation site_info")
     | _rules(Rule.WITHHELD, "machine_fault diverged loss device place peak_memory repeatable"),
-    Survey: _rules(Rule.INDEPENDENT, "classes image_size layout weights code")
+    SiteInfo: _rules(Rule.INDEPENDENT, "classes image_size layout weights code")
     | _rules(Rule.INDEPENDENT, "limit offer")
     | _rules(Rule.NOISED, "sizes")
-    | _rules(Rule.WITHHELD, "holding images grey_span leaked"),
+    | _rules(Rule.WITHHELD, "split_sizes images grey_span leaked"),
     Evaluation: _rules(Rule.NOISED, "noised")
     | _rules(Rule.EXACT_SCORE, "test val sums warning")
     | _rules(Rule.WITHHELD, "observed"),
@@ -60,8 +60,8 @@ _ABSOLUTE_PATH = re.compile(r"""(^|[\s'"(=:])(/|~/|[A-Za-z]:\\)[^\s/]""")
 
 
 def outgoing(
-    report: Report, tensors: Tensors, policy: Policy, charges: Collection[str]
-) -> tuple[Report, Tensors]:
+    report: ClientResult, tensors: Tensors, policy: Policy, charges: Collection[str]
+) -> tuple[ClientResult, Tensors]:
     """Return what may leave of a reply. `charges` are the ledger's releases that pay for it."""
     if policy.epsilon:
         allowed = {Rule.INDEPENDENT}

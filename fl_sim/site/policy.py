@@ -67,7 +67,7 @@ class Policy(BaseModel):
             )
 
     def require_privacy(self, settings: Settings) -> None:
-        if self.secure_aggregation and settings.scope != "alone" and not settings.is_masked:
+        if self.secure_aggregation and settings.scope != "alone" and not settings.uses_secagg:
             raise RefusalError("insists on `secure-aggregation`.")
         if self.epsilon is None:
             return

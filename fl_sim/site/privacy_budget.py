@@ -19,8 +19,8 @@ from fl_sim.site.policy import Policy, RefusalError
 from fl_sim.site.split import Listed, sizes_source
 from fl_sim.site.state import SiteState
 from fl_sim.site.stored_replies import new_release_id
+from fl_sim.training.model_runner import ModelRunner
 from fl_sim.training.privacy_costs import rounds_trained, score_costs, training_costs
-from fl_sim.training.workbench import Workbench
 from fl_sim.utils.seeds import digest
 
 _MUCH_NOISIER = 4
@@ -78,14 +78,14 @@ class SiteBudget:
         sizes = release.sizes.model_copy(update={"unpaid": self._is_payable(release)})
         return release.model_copy(update={"sizes": sizes})
 
-    def reserve(self, bench: Workbench, training_units: int) -> None:
+    def reserve(self, runner: ModelRunner, training_units: int) -> None:
         """Bind the run to its terms and set its whole cost aside, or check that it still is."""
         job, split = self.job, self.listed.split
         if not job.run_id or self.name not in job.noise:
             raise RefusalError("needs a run's id and its noise, to reserve its cost.")
         if shares_noise(job, self.name) and not self.policy.shared_noise:
             raise RefusalError("has shared-noise = false, and this run would share its noise.")
-        rounds = [phase.rounds for phase in bench.phases.values()]
+        rounds = [phase.rounds for phase in runner.phases.values()]
         terms = digest(job.terms(), rounds, job.noise[self.name])
         with self.state.editing_ledger() as ledger:
             before = ledger.model_copy(deep=True)
@@ -96,10 +96,10 @@ class SiteBudget:
                 return
             if not account.terms:
                 self._claim_sizes(ledger)
-                trained = rounds_trained(bench, [self.name])[self.name]
-                planned = score_costs(bench, self.limit(ledger))
+                trained = rounds_trained(runner, [self.name])[self.name]
+                planned = score_costs(runner, self.limit(ledger))
                 noise = job.noise[self.name]
-                planned["train"] = training_costs(bench, trained, training_units, noise)
+                planned["train"] = training_costs(runner, trained, training_units, noise)
                 update = {"terms": terms, "declared": job.settings.epsilon}
                 update["shares_noise"] = account.shares_noise or shares_noise(job, self.name)
                 account = with_reservation(account, planned).model_copy(update=update)

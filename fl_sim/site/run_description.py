@@ -51,7 +51,7 @@ def describe_run(job: Job, tensors: Specs | None, state: SiteState, unit: str) -
     if split and policy.epsilon:
         spent, _ = state.read_ledger().spent(policy.epsilon, split.id)
         lines.append(f"Spent before this run: ε = {spent:.3g} of {policy.epsilon:g}.")
-    if settings.is_masked:
+    if settings.uses_secagg:
         lines.append("The server sees only the sum of all the sites' updates.")
     elif settings.scope == "federated":
         lines.append("The server sees this site's update.")

@@ -23,8 +23,8 @@ from fl_sim.methods.registry import methods
 from fl_sim.privacy.keys import Keyring
 from fl_sim.privacy.secure_random import KEY_BYTES
 from fl_sim.privacy.statement import shares_noise
-from fl_sim.protocol.messages import Report, Survey, Task
-from fl_sim.protocol.plan import Job, TensorSpec, Turn
+from fl_sim.protocol.messages import ClientResult, Instruction, SiteInfo
+from fl_sim.protocol.plan import Job, RoundInfo, TensorSpec
 from fl_sim.protocol.privacy import Mechanism, Unit
 from fl_sim.protocol.wires import FlatWire, Wire
 from fl_sim.settings.fields import LOCAL_DEFAULTS, validate
@@ -48,7 +48,7 @@ from fl_sim.site.state import SiteState
 from fl_sim.site.stored_replies import Charge, Releases
 from fl_sim.training.fingerprints import fingerprint, specs_digest, weights_fingerprint
 from fl_sim.training.inputs import open_for_model
-from fl_sim.training.workbench import Workbench
+from fl_sim.training.model_runner import ModelRunner
 from fl_sim.utils.errors import InputError
 
 
@@ -109,17 +109,19 @@ def require_same_method(job: Job, folder: Path) -> None:
 class SiteStorage(Storage):
     """A site whose policy has no `epsilon`. It makes the split that the run's settings name."""
 
-    def __init__(self, task: Task, state: SiteState) -> None:
-        if task.folder:
+    def __init__(self, instruction: Instruction, state: SiteState) -> None:
+        if instruction.folder:
             raise InputError(
                 "this SuperNode has `data` of its own, and was sent a simulation's task. "
                 "In your own ServerApp, give the strategy `grid=grid`."
             )
-        self._task, self._state, self._policy = task, state, state.read_policy()
+        self._instruction, self._state, self._policy = instruction, state, state.read_policy()
         self._name = state.read_about()["name"]
-        if list(task.versions) != [self._name]:
-            raise InputError(f"the site '{self._name}' was given a task for {list(task.versions)}.")
-        self.wire = Wire() if task.wire == "named" else FlatWire()
+        if list(instruction.versions) != [self._name]:
+            raise InputError(
+                f"the site '{self._name}' was given a task for {list(instruction.versions)}."
+            )
+        self.wire = Wire() if instruction.wire == "named" else FlatWire()
         self._keys = state.keyring(self._name)
         self._releases = Releases(self.folder(self._name), self._keys.keyed_hash)
         self._announcement = ""
@@ -132,7 +134,7 @@ class SiteStorage(Storage):
 
     @cached_property
     def job(self) -> Job:
-        return localized(self._task.job, self._state)
+        return localized(self._instruction.job, self._state)
 
     @cached_property
     def _data(self) -> ClientData:
@@ -145,17 +147,17 @@ class SiteStorage(Storage):
         return self._data
 
     def folder(self, client: str) -> Path:
-        return self._state.run(self._task.job.run_id)
+        return self._state.run(self._instruction.job.run_id)
 
     def admit(self) -> None:
         job, policy = self.job, self._policy
         admit(job, policy)
         self._require_budget()
-        if job.settings.is_masked:
+        if job.settings.uses_secagg:
             self._keys.require_pinned_set(job)
         if policy.approve:
             Approvals(self._state).require(
-                self._task.job, lambda: self._described(outline_tensors(job))
+                self._instruction.job, lambda: self._described(outline_tensors(job))
             )
         # Only now may a method of the site's own be imported.
         require_weights(methods.create(job.settings, job.method_root), job, policy)
@@ -175,29 +177,31 @@ class SiteStorage(Storage):
         return "patient" if is_grouped else "image"
 
     def _described(self, tensors: dict[str, TensorSpec] | None) -> str:
-        return describe_run(self._task.job, tensors, self._state, self._unit())
+        return describe_run(self._instruction.job, tensors, self._state, self._unit())
 
-    def offer(self) -> Survey:
-        return Survey(offer=self._keys.offer(self._task.job, self.folder(self._name)))
+    def offer(self) -> SiteInfo:
+        return SiteInfo(offer=self._keys.offer(self._instruction.job, self.folder(self._name)))
 
     def pair_secrets(self, client: str) -> dict[str, bytes]:
-        return self._keys.secrets(self._task.job, self.folder(client), self._task.offers)
+        return self._keys.secrets(
+            self._instruction.job, self.folder(client), self._instruction.offers
+        )
 
-    def release(self, bench: Workbench, client: str, received: Tensors, work: Work) -> Trained:
-        settings, turn = self.job.settings, self._task.turn
-        assert turn is not None
-        self._require_terms(bench, received)
-        if not (settings.epsilon or settings.is_masked):
+    def release(self, runner: ModelRunner, client: str, received: Tensors, work: Work) -> Trained:
+        settings, round_info = self.job.settings, self._instruction.round_info
+        assert round_info is not None
+        self._require_terms(runner, received)
+        if not (settings.epsilon or settings.uses_secagg):
             return work(b"")
         charge = None
         if settings.epsilon:
-            cost = bench.noising(client, turn, self._data, bytes(KEY_BYTES)).cost
+            cost = runner.dp_sgd(client, round_info, self._data, bytes(KEY_BYTES)).cost
             charge = Charge(cost, partial(self._charge, "train", cost))
-        return self._releases.once(self._task, received, work, charge)
+        return self._releases.once(self._instruction, received, work, charge)
 
-    def _require_terms(self, bench: Workbench, received: Tensors) -> None:
+    def _require_terms(self, runner: ModelRunner, received: Tensors) -> None:
         if self._policy.approve:
-            require_planned_round(self._task, bench)
+            require_planned_round(self._instruction, runner)
 
     def _charge(self, split: str, cost: Mechanism, release: str) -> None:
         job = self.job
@@ -212,34 +216,36 @@ class SiteStorage(Storage):
         if release not in self._charges:
             self._charges.append(release)
 
-    def evaluate(self, bench: Workbench, client: str, turn: Turn, received: Tensors) -> Scored:
-        self._require_terms(bench, received)
-        scored = super().evaluate(bench, client, turn, received)
+    def evaluate(
+        self, runner: ModelRunner, client: str, round_info: RoundInfo, received: Tensors
+    ) -> Scored:
+        self._require_terms(runner, received)
+        scored = super().evaluate(runner, client, round_info, received)
         evaluation = within_policy(scored.evaluation, self._policy, self.job.settings)
         return Scored(evaluation, scored.logits, scored.data)
 
     def finished(self) -> None:
         self._releases.forget()
-        if self._task.kind == "finish" and self.folder(self._name).is_dir():
-            write_json(self.folder(self._name) / RUN_WARNINGS, self._task.warnings)
+        if self._instruction.kind == "finish" and self.folder(self._name).is_dir():
+            write_json(self.folder(self._name) / RUN_WARNINGS, self._instruction.warnings)
 
     def tell_administrator(self, text: str) -> None:
         self._not_sent.append(text)
 
-    def survey(self, bench: Workbench | None) -> Survey:
+    def site_info(self, runner: ModelRunner | None) -> SiteInfo:
         with self._errors_kept_here():
-            if bench is None:
+            if runner is None:
                 images, side = open_for_model(self.job.settings)
                 refuse_patients_as_classes(images, self.job.settings)
-                return Survey(classes=tuple(images.classes), image_size=side)
+                return SiteInfo(classes=tuple(images.classes), image_size=side)
             data = split_site(self.job, self._name, self._keys)
         require_counts(data, self.job, self._policy)
         is_noised, images_hash = self.job.settings.epsilon, fingerprint(data)
-        return self._model_survey(bench).model_copy(
+        return self._model_survey(runner).model_copy(
             update={
                 "classes": tuple(data["train"].cache.classes),
-                "holding": count_for(data, self.job.settings),
-                "grey_span": Survey().grey_span if is_noised else grey_span(data),
+                "split_sizes": count_for(data, self.job.settings),
+                "grey_span": SiteInfo().grey_span if is_noised else grey_span(data),
                 "leaked": 0 if is_noised else self._count_leaked(data),
                 "images": self._keys.keyed_hash(images_hash) if is_noised else images_hash,
             }
@@ -252,12 +258,12 @@ class SiteStorage(Storage):
             self.tell_administrator("\n".join(["these are copies:", *duplicates.lines()[:100]]))
         return max(count, self._policy.min_count) if count else 0
 
-    def _model_survey(self, bench: Workbench) -> Survey:
+    def _model_survey(self, runner: ModelRunner) -> SiteInfo:
         """Hash the model that the site has built, and announce the run to the administrator."""
-        self._announcement = self._described(bench.specs)
-        return Survey(
-            layout=specs_digest(bench.specs),
-            weights=weights_fingerprint(bench.method, self.job),
+        self._announcement = self._described(runner.specs)
+        return SiteInfo(
+            layout=specs_digest(runner.specs),
+            weights=weights_fingerprint(runner.method, self.job),
             code=methods.code(self.job.settings, self.job.method_root),
         )
 
@@ -272,11 +278,11 @@ class SiteStorage(Storage):
                 f"its {what} has a problem, which `fl-sim site` shows there."
             ) from error
 
-    def evaluated(self, task: Task, shared: Tensors, private: Tensors) -> None:
-        assert task.turn is not None
+    def evaluated(self, instruction: Instruction, shared: Tensors, private: Tensors) -> None:
+        assert instruction.round_info is not None
         note = {
-            "job": task.job.model_dump(mode="json"),
-            "turn": task.turn.model_dump(mode="json"),
+            "job": instruction.job.model_dump(mode="json"),
+            "turn": instruction.round_info.model_dump(mode="json"),
             "weights": weights_fingerprint(
                 methods.create(self.job.settings, self.job.method_root), self.job
             ),
@@ -285,8 +291,8 @@ class SiteStorage(Storage):
         save_tensors(self.folder(self._name) / SNAPSHOT, {**shared, **private}, note)
 
     def sending(
-        self, report: Report, tensors: Tensors, error: Exception | None = None
-    ) -> tuple[Report, Tensors]:
+        self, report: ClientResult, tensors: Tensors, error: Exception | None = None
+    ) -> tuple[ClientResult, Tensors]:
         if error:
             kit = Path(self._state.read_about()["kit"])
             text = gate.error_text(error, kit, fixed=self._errors_may_tell)
@@ -294,7 +300,7 @@ class SiteStorage(Storage):
                 self.tell_administrator(report.error)
             report = report.model_copy(update={"error": text})
         report, tensors = gate.outgoing(report, tensors, self._policy, self._charges)
-        task, logged = self._task, dict(self._logged)
+        instruction, logged = self._instruction, dict(self._logged)
         if self._announcement:
             logged["announcement"] = self._announcement
         if self.is_limited:
@@ -302,10 +308,10 @@ class SiteStorage(Storage):
         if self._charges:
             logged["charged"] = self._charges
         self._state.log_sent(
-            task.kind,
-            task.job.run_id,
-            round=task.turn.round if task.turn else None,
-            method=task.job.settings.method,
+            instruction.kind,
+            instruction.job.run_id,
+            round=instruction.round_info.round if instruction.round_info else None,
+            method=instruction.job.settings.method,
             not_sent="\n".join(self._not_sent),
             report=report.model_dump(mode="json", exclude_defaults=True),
             tensors={

@@ -11,7 +11,7 @@ from fl_sim.io.tensors import Tensors, load_tensors, save_tensors
 from fl_sim.models.devices import is_out_of_memory
 from fl_sim.privacy.secure_aggregation import occasion
 from fl_sim.privacy.secure_random import KEY_BYTES, Stream
-from fl_sim.protocol.messages import Report, Task
+from fl_sim.protocol.messages import ClientResult, Instruction
 from fl_sim.protocol.privacy import Mechanism, NoisedTables
 from fl_sim.site.charging import OverspentError
 from fl_sim.utils.errors import InputError, MachineError
@@ -31,10 +31,10 @@ class Charge:
     """It charges the release with that id, unless it is charged already, or else raises."""
 
 
-def task_name(task: Task, received: Tensors) -> str:
+def instruction_name(instruction: Instruction, received: Tensors) -> str:
     """Name a task by all that its result depends on, apart from the site's own images and noise."""
-    assert task.turn is not None
-    return digest(occasion(task.job, task.turn, received), task.versions)
+    assert instruction.round_info is not None
+    return digest(occasion(instruction.job, instruction.round_info, received), instruction.versions)
 
 
 def new_release_id() -> str:
@@ -47,13 +47,21 @@ class Releases:
     keyed_hash: Callable[[str], str]
     """It names a charge that awaits its work, so that no file from a kit can pass for one."""
 
-    def once(self, task: Task, received: Tensors, work: Work, charge: Charge | None) -> Trained:
+    def once(
+        self, instruction: Instruction, received: Tensors, work: Work, charge: Charge | None
+    ) -> Trained:
         """Have a round's training done and stored. A repeated task gets the stored reply."""
-        assert task.turn is not None
-        name, is_masked = task_name(task, received), task.job.settings.is_masked
+        assert instruction.round_info is not None
+        name, uses_secagg = (
+            instruction_name(instruction, received),
+            instruction.job.settings.uses_secagg,
+        )
         file = self.folder / f"reply-{name}.safetensors"
-        mark = self.folder / f"masked-{occasion(task.job, task.turn, received)[:32]}"
-        if is_masked and mark.exists() and not (mark.read_text() == name and file.exists()):
+        mark = (
+            self.folder
+            / f"masked-{occasion(instruction.job, instruction.round_info, received)[:32]}"
+        )
+        if uses_secagg and mark.exists() and not (mark.read_text() == name and file.exists()):
             raise MaskReuseError(
                 "it has masked another reply for this round, and uses no mask twice"
             )
@@ -62,7 +70,7 @@ class Releases:
         trained, release = _load(file)
         if charge:
             charge.enter(release)  # release 0.2.0 stored a reply before it charged it
-        if is_masked:
+        if uses_secagg:
             write_text(mark, name)
         self.forget(keep=_KEPT_REPLIES, apart_from=file)
         return trained
@@ -127,4 +135,4 @@ def _load(file: Path) -> tuple[Trained, str]:
         {name.removeprefix(part): one for name, one in tensors.items() if name.startswith(part)}
         for part in ("upload/", "private/")
     )
-    return Trained(Report.model_validate(note["report"]), upload, private), note["release"]
+    return Trained(ClientResult.model_validate(note["report"]), upload, private), note["release"]

@@ -16,9 +16,9 @@ import httpx
 from flwr.app import Error, Message
 
 from fl_sim.client.app import answer, load_libraries, sendable
-from fl_sim.protocol.messages import is_greeting, read_tasks
+from fl_sim.protocol.messages import is_greeting, read_instructions
 from fl_sim.site.flower_runtime import Claim, SuperNodeRuntime
-from fl_sim.site.ipc import Desk, Work
+from fl_sim.site.ipc import IpcDirectory, Work
 from fl_sim.site.state import SiteState
 from fl_sim.utils.errors import RunError
 from fl_sim.utils.terminal import show_log
@@ -27,62 +27,67 @@ _APP_FAILED = 2  # among Flower's error codes
 _DIED = "the site's worker died, perhaps for lack of memory, and is being restarted"
 
 
-def reside(desk: Desk) -> None:
+def run_worker(ipc: IpcDirectory) -> None:
     """Until it is told to retire."""
-    _answer_for_the_dead(desk)
+    _answer_for_the_dead(ipc)
     load_libraries()
     gc.freeze()
-    desk.put("ready", "yes")
-    while not desk.get("retire"):
-        if port := desk.get("port"):
-            with suppress(httpx.HTTPError), closing(_connect(desk, port)) as runtime:
-                _serve(runtime, desk)
+    ipc.put("ready", "yes")
+    while not ipc.get("retire"):
+        if port := ipc.get("port"):
+            with suppress(httpx.HTTPError), closing(_connect(ipc, port)) as runtime:
+                _serve(runtime, ipc)
         time.sleep(0.1)  # the SuperNode is starting
 
 
-def _connect(desk: Desk, port: str) -> SuperNodeRuntime:
-    authority, secret = (desk.file(name).read_bytes() for name in ("authority.crt", "secret"))
+def _connect(ipc: IpcDirectory, port: str) -> SuperNodeRuntime:
+    authority, secret = (ipc.file(name).read_bytes() for name in ("authority.crt", "secret"))
     return SuperNodeRuntime(int(port), authority, secret)
 
 
-def _answer_for_the_dead(desk: Desk) -> None:
+def _answer_for_the_dead(ipc: IpcDirectory) -> None:
     """Or the server, and the SuperNode, would wait a minute for the last worker's reply."""
-    if (text := desk.get("claim")) and (port := desk.get("port")):
+    if (text := ipc.get("claim")) and (port := ipc.get("port")):
         claim = Claim(**json.loads(text))
-        with suppress(httpx.HTTPError), closing(_connect(desk, port)) as runtime:
-            runtime.reply(claim, _failure(claim.message, desk.get("why") or _DIED, desk.state))
-    desk.drop("claim", "why")
+        with suppress(httpx.HTTPError), closing(_connect(ipc, port)) as runtime:
+            runtime.reply(claim, _failure(claim.message, ipc.get("why") or _DIED, ipc.state))
+    ipc.drop("claim", "why")
 
 
-def _serve(runtime: SuperNodeRuntime, desk: Desk) -> None:
+def _serve(runtime: SuperNodeRuntime, ipc: IpcDirectory) -> None:
     idle_since = time.monotonic()
-    while not desk.get("retire"):
+    while not ipc.get("retire"):
         if not (claim := runtime.claim()):
             time.sleep(min(0.02 + (time.monotonic() - idle_since) / 50, 0.5))
             continue
-        desk.put("claim", json.dumps(asdict(claim)))
+        ipc.put("claim", json.dumps(asdict(claim)))
         try:
             with runtime.beating():
-                runtime.reply(claim, _reply_to(runtime, claim, desk))
+                runtime.reply(claim, _reply_to(runtime, claim, ipc))
         finally:
-            desk.drop("claim")
+            ipc.drop("claim")
         gc.collect()  # Flower's records refer to one another, and hold the weights
         idle_since = time.monotonic()
 
 
-def _reply_to(runtime: SuperNodeRuntime, claim: Claim, desk: Desk) -> Message:
+def _reply_to(runtime: SuperNodeRuntime, claim: Claim, ipc: IpcDirectory) -> Message:
     try:
         message = runtime.read(claim)
         if not is_greeting(message):
-            task = read_tasks(message)[-1]
-            number = task.turn.round if task.turn else None
-            work = Work(launch=task.launch, run=task.job.run_id, kind=task.kind, round=number)
-            desk.put("work", work.model_dump_json())
-        return Message(answer(message, desk.state), reply_to=message)
+            instruction = read_instructions(message)[-1]
+            number = instruction.round_info.round if instruction.round_info else None
+            work = Work(
+                launch=instruction.launch,
+                run=instruction.job.run_id,
+                kind=instruction.kind,
+                round=number,
+            )
+            ipc.put("work", work.model_dump_json())
+        return Message(answer(message, ipc.state), reply_to=message)
     except httpx.HTTPError:
         raise
     except Exception as error:  # whatever is sent, the site must go on serving
-        return _failure(claim.message, sendable(error), desk.state)
+        return _failure(claim.message, sendable(error), ipc.state)
 
 
 def _failure(message: Message, reason: str, state: SiteState) -> Message:
@@ -94,4 +99,4 @@ def _failure(message: Message, reason: str, state: SiteState) -> Message:
 if __name__ == "__main__":
     os.umask(0o077)
     show_log(sys.stdout)
-    reside(Desk(SiteState(Path(sys.argv[1]))))
+    run_worker(IpcDirectory(SiteState(Path(sys.argv[1]))))

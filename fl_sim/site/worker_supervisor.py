@@ -4,7 +4,7 @@ import logging
 import sys
 
 from fl_sim.engines.processes import Supervised
-from fl_sim.site.ipc import Desk
+from fl_sim.site.ipc import IpcDirectory
 from fl_sim.utils.errors import RunError
 
 log = logging.getLogger("fl_sim")
@@ -13,9 +13,9 @@ _MOST_FALSE_STARTS = 3
 
 
 class Worker:
-    def __init__(self, desk: Desk) -> None:
-        self._desk, self._false_starts = desk, 0
-        self._log = desk.state.path / "worker.log"
+    def __init__(self, ipc: IpcDirectory) -> None:
+        self._desk, self._false_starts = ipc, 0
+        self._log = ipc.state.path / "worker.log"
         self._start()
 
     def keep_alive(self) -> None:

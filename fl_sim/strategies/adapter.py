@@ -18,10 +18,10 @@ from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.results.summary import unfinished, write_results
 from fl_sim.runs.results.warnings import warnings_about
 from fl_sim.server import round as rounds
-from fl_sim.server.calls import Answers, Call
 from fl_sim.server.exchange import MessageExchange, Outgoing
+from fl_sim.server.requests import Request, Responses
 from fl_sim.server.state import State
-from fl_sim.server.summary_metrics import headline_scores
+from fl_sim.server.summary_metrics import summary_metrics
 from fl_sim.server.transports import WrappedWorkers
 from fl_sim.settings.fields import validate
 from fl_sim.settings.files import with_presets
@@ -90,7 +90,7 @@ class Federated(Strategy):
             "\t└──> %s: %d of %d clients a round, %d shared tensors",
             plan.settings.method,
             plan.clients_per_round,
-            len(plan.holdings),
+            len(plan.split_sizes),
             len(plan.names("shared")),
         )
 
@@ -101,7 +101,7 @@ class Federated(Strategy):
             self._end_at(server_round)
         self._started = time.monotonic()
         self._take_up(server_round - 1, arrays)
-        return self._send(rounds.training_call(self._state), config, grid)
+        return self._send(rounds.training_request(self._state), config, grid)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -118,7 +118,7 @@ class Federated(Strategy):
             self._state = self._state.noting(
                 record=rounds.next_round(self._state).checkpoint.record
             )
-        return self._send(rounds.evaluation_call(self._state), config, grid)
+        return self._send(rounds.evaluation_request(self._state), config, grid)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
         state = self._advanced(rounds.after_evaluation, replies)
@@ -127,7 +127,7 @@ class Federated(Strategy):
         evaluations = state.checkpoint.evaluations
         target = evaluations.get(SERVER, Evaluation()).test
         return _metrics(
-            **headline_scores(evaluations), target_accuracy=target["accuracy"] if target else None
+            **summary_metrics(evaluations), target_accuracy=target["accuracy"] if target else None
         )
 
     def _take_up(self, server_round: int, arrays: ArrayRecord) -> None:
@@ -145,15 +145,15 @@ class Federated(Strategy):
             self._state = replace(self._state, plan=ending)
             self._folder.write_plan(ending)
 
-    def _send(self, call: Call, config: ConfigRecord, grid: Grid) -> list[Message]:
+    def _send(self, request: Request, config: ConfigRecord, grid: Grid) -> list[Message]:
         if not self._exchange or self._exchange.transport.grid is not grid:
             transport = self._sites or WrappedWorkers(grid, self._folder)
             self._exchange = MessageExchange(transport, self._folder.split_file)
-        self._outgoing = self._exchange.address(call, config)
+        self._outgoing = self._exchange.address(request, config)
         return self._outgoing.messages
 
     def _advanced(
-        self, step: Callable[[State, Answers], State], replies: Iterable[Message]
+        self, step: Callable[[State, Responses], State], replies: Iterable[Message]
     ) -> State:
         assert self._exchange and self._outgoing, "Flower configures a round before it aggregates"
         try:
@@ -171,7 +171,7 @@ class Federated(Strategy):
         if state.checkpoint.final:
             if self._sites and self._exchange:
                 warnings = warnings_about(state, folder.read_metrics())
-                self._exchange(rounds.finishing_call(state, warnings))
+                self._exchange(rounds.finishing_request(state, warnings))
             write_results(folder, state)
         else:
             folder.write_summary(unfinished(state.plan, folder, "running"))

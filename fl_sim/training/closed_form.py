@@ -15,8 +15,8 @@ from fl_sim.aggregation.private_ridge import PrivateRidge, clipped_sums
 from fl_sim.io.tensors import Tensors
 from fl_sim.models.layers import body_names, classifiers, names_of, overwrite, tensors_of
 from fl_sim.protocol.plan import SERVER, Job, Solving
-from fl_sim.training.data_loader import Reuse, weights_key
-from fl_sim.training.phases import ByClient, WiredPhase
+from fl_sim.training.data_loader import FeatureCache, weights_key
+from fl_sim.training.phases import ByClient, InternalPhase
 from fl_sim.training.trainer import Trainer
 from fl_sim.utils.errors import InputError
 
@@ -51,12 +51,12 @@ def head_names(model: nn.Module) -> tuple[tuple[str, str], ...]:
 
 
 def with_solving(
-    phases: list[WiredPhase],
+    phases: list[InternalPhase],
     model: nn.Module,
     job: Job,
     key: Callable[[], str] | None,
     heads_shared: bool,
-) -> list[WiredPhase]:
+) -> list[InternalPhase]:
     """The rounds that solve for the head, and then a method's own.
 
     `key` adds to the name under which features are cached. Without it they are not, and a client
@@ -68,23 +68,23 @@ def with_solving(
     replaced = next((one for one in phases if one.fits_head), None)
 
     @cache
-    def reuse() -> Reuse:
-        if replaced and replaced.reuse and (plain := replaced.reuse(SERVER)):
+    def feature_cache() -> FeatureCache:
+        if replaced and replaced.feature_cache and (plain := replaced.feature_cache(SERVER)):
             return plain
         name = weights_key(model, body_names(model) - own) + key() if key else ""
-        return Reuse(embed, lambda _, features: classifiers(model)[0](features), name)
+        return FeatureCache(embed, lambda _, features: classifiers(model)[0](features), name)
 
-    def solving(step: Solving) -> WiredPhase:
+    def solving(step: Solving) -> InternalPhase:
         needed = ["head", "log_prior", "choice", *["candidates"] * (step == "losses")]
-        return WiredPhase(
+        return InternalPhase(
             _PHASE_NAMES[step],
             1,
-            train=partial(_contribute, rule, step, reuse, job.settings.scope == "alone"),
+            train=partial(_contribute, rule, step, feature_cache, job.settings.scope == "alone"),
             personalize=partial(_add_own_prior, rule) if rule.prior == "own" else None,
             sends=lambda _: {f"{PART}.{name}" for name in rule.sent[step]},
             receives=lambda _: {f"{PART}.{name}" for name in needed},
             route=phases[0].route if phases else None,
-            reuse=lambda _: reuse() if key else None,
+            feature_cache=lambda _: feature_cache() if key else None,
             everyone=True,
             scheduled=True,
             solves=step,
@@ -134,29 +134,29 @@ def _store(module: nn.Module, tensors: Tensors) -> None:
 def _contribute(
     rule: HeadRule,
     step: Solving,
-    reuse: Callable[[], Reuse],
+    feature_cache: Callable[[], FeatureCache],
     alone: bool,
     model: nn.Module,
     trainer: Trainer,
 ) -> None:
     part, held = model.get_submodule(PART), _held(model)
-    feed = trainer._feed if step == "statistics" else trainer._validation
+    loader = trainer._loader if step == "statistics" else trainer._validation
     classes = len(held["log_prior"])
-    if feed is None:
+    if loader is None:
         return
-    features = feed.embeddings(model, reuse()).cpu().numpy()
+    features = loader.embeddings(model, feature_cache()).cpu().numpy()
     with threadpool_limits(1, "blas"):  # or the last bits would follow the number of cores
         if isinstance(rule, PrivateRidge):
-            noising = trainer._noising
-            assert noising
-            noising.non_finite += int((~np.isfinite(features).all(axis=1)).sum())
-            sums = clipped_sums(features, feed.targets, classes, noising.units)
-            _store(part, rule.released(sums, trainer.client, noising.stream))
+            dp_sgd = trainer._dp_sgd
+            assert dp_sgd
+            dp_sgd.non_finite += int((~np.isfinite(features).all(axis=1)).sum())
+            sums = clipped_sums(features, loader.targets, classes, dp_sgd.units)
+            _store(part, rule.released(sums, trainer.client, dp_sgd.stream))
         elif step == "statistics":
-            _store(part, rule.statistics(features, feed.targets, classes))
+            _store(part, rule.statistics(features, loader.targets, classes))
         else:
-            counts = rule.counts(trainer._feed.targets, classes)
-            _store(part, rule.losses(held, features, feed.targets, counts))
+            counts = rule.counts(trainer._loader.targets, classes)
+            _store(part, rule.losses(held, features, loader.targets, counts))
         if alone:
             _store(part, solved := rule.solved(_held(model), step))
             _store(model, as_classifiers(solved["head"], head_names(model)))
@@ -164,7 +164,7 @@ def _contribute(
 
 def _add_own_prior(rule: HeadRule, model: nn.Module, trainer: Trainer) -> None:
     held = _held(model)
-    counts = rule.counts(trainer._feed.targets, len(held["log_prior"]))
+    counts = rule.counts(trainer._loader.targets, len(held["log_prior"]))
     head = held["head"].copy()
     head[:, -1] += rule.own_log_prior(held, counts, held["choice"][2]) - held["log_prior"]
     _store(model, as_classifiers(head, head_names(model)))

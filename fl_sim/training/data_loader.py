@@ -27,7 +27,7 @@ _MOST_IMAGES_PER_GPU_PASS = 256
 
 
 @dataclass(frozen=True)
-class Reuse:
+class FeatureCache:
     """A model as a fixed function of the image, computed once, and the rest."""
 
     embed: Callable[[Tensor], Tensor]
@@ -35,7 +35,7 @@ class Reuse:
     """From a way to get the images, and their embeddings, to logits."""
     key: str = ""
     """Identifies `embed`. With one, embeddings are kept on disk for later rounds and runs."""
-    beside: Callable[["Feed"], np.ndarray] | None = None
+    beside: Callable[["BatchLoader"], np.ndarray] | None = None
     """More columns for each image's embedding, which its pixels do not tell."""
 
 
@@ -46,16 +46,16 @@ def weights_key(network: nn.Module, names: set[str] | None = None) -> str:
     return digest(checksum(state), repr(network))
 
 
-def reuse_body(network: nn.Module, key: str = "") -> Reuse:
+def cache_backbone(network: nn.Module, key: str = "") -> FeatureCache:
     """For training or evaluating the classifier of a timm network alone."""
-    return Reuse(
+    return FeatureCache(
         embed=lambda images: pre_logits(network, images),
         finish=lambda _, features: classifier(network)(features),
         key=key,
     )
 
 
-class Feed:
+class BatchLoader:
     def __init__(
         self, selection: Selection, split: str, job: Job, preprocessor: Preprocessor
     ) -> None:
@@ -102,44 +102,49 @@ class Feed:
             yield np.arange(start, min(start + self._pass_size, len(self)))
 
     def predictor(
-        self, model: nn.Module, reuse: Reuse | None, rng: np.random.Generator | None = None
+        self,
+        model: nn.Module,
+        feature_cache: FeatureCache | None,
+        rng: np.random.Generator | None = None,
     ) -> Callable[[np.ndarray], Tensor]:
         """A function from positions in this split to the model's logits."""
-        if reuse is None:
+        if feature_cache is None:
             return lambda positions: model(self.images(positions, rng))
-        embeddings = self.embeddings(model, reuse)
-        if reuse.beside:
-            embeddings = torch.cat([embeddings, to_device(reuse.beside(self), self.device)], dim=1)
-        return lambda positions: reuse.finish(
+        embeddings = self.embeddings(model, feature_cache)
+        if feature_cache.beside:
+            embeddings = torch.cat(
+                [embeddings, to_device(feature_cache.beside(self), self.device)], dim=1
+            )
+        return lambda positions: feature_cache.finish(
             lambda: self.images(positions, rng), embeddings[to_device(positions, self.device)]
         )
 
-    def embeddings(self, model: nn.Module, reuse: Reuse) -> Tensor:
-        if not (reuse.key and len(self)):
-            return self._embed(model, reuse)
+    def embeddings(self, model: nn.Module, feature_cache: FeatureCache) -> Tensor:
+        if not (feature_cache.key and len(self)):
+            return self._embed(model, feature_cache)
         settings = self.job.settings
         where = (self.device.type, settings.threads, torch.__version__)
         how = (*where, settings.precision, self._pass_size)
         # Arguments such as num_heads change what a network computes, and none of its tensors.
         kind = settings.model + self.job.model_code
-        network = (reuse.key, kind, repr(settings.model_args), timm.__version__)
+        network = (feature_cache.key, kind, repr(settings.model_args), timm.__version__)
         images = (self._selection.fingerprint(), repr(self._preprocessor.preprocessing))
         name = digest(network, images, how)
         path = self._selection.cache.folder / "embeddings" / f"{name}.safetensors"
         with suppress(MachineError):  # missing or damaged: compute them again
             return torch.from_numpy(load_tensors(path)[0]["embeddings"]).to(self.device, copy=True)
-        embeddings = self._embed(model, reuse)
+        embeddings = self._embed(model, feature_cache)
         with suppress(MachineError):  # another run may be writing the same file
             save_tensors(path, {"embeddings": embeddings.cpu().numpy()})
         return embeddings
 
     @torch.no_grad()
-    def _embed(self, model: nn.Module, reuse: Reuse) -> Tensor:
+    def _embed(self, model: nn.Module, feature_cache: FeatureCache) -> Tensor:
         model.eval()
         with self.autocast():
             if not len(self):  # a blank image gives the width
                 blank = np.zeros((1, *self._selection.cache.shape[1:]), np.uint8)
-                return reuse.embed(self._preprocessor(blank)).float()[:0]
+                return feature_cache.embed(self._preprocessor(blank)).float()[:0]
             return torch.cat(
-                [reuse.embed(self.images(positions)).float() for positions in self.passes()]
+                [feature_cache.embed(self.images(positions)).float() for positions in self.passes()]
             )

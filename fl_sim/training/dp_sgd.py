@@ -19,7 +19,7 @@ _LAYERS = (nn.Linear, LoraLinear, nn.Conv2d, nn.LayerNorm, LayerNorm, LayerScale
 
 
 @dataclass
-class Noising:
+class DpSgd:
     """One client's, for one round."""
 
     stream: Stream

@@ -4,15 +4,15 @@ from torch import nn
 
 from fl_sim.models.layers import body_names, classifiers
 from fl_sim.protocol.plan import Job, TensorSpec
-from fl_sim.training.data_loader import Reuse, reuse_body, weights_key
+from fl_sim.training.data_loader import FeatureCache, cache_backbone, weights_key
 from fl_sim.training.method import Method
 from fl_sim.training.model_building import code_key
-from fl_sim.training.phases import WiredPhase
+from fl_sim.training.phases import InternalPhase
 
 
 def fixed_features(
-    method: Method, model: nn.Module, job: Job, specs: dict[str, TensorSpec], phase: WiredPhase
-) -> Reuse | None:
+    method: Method, model: nn.Module, job: Job, specs: dict[str, TensorSpec], phase: InternalPhase
+) -> FeatureCache | None:
     """If all the clients have one and the same body throughout the phase."""
     if phase.personalize or not hasattr(model, "forward_features") or len(classifiers(model)) > 1:
         return None
@@ -23,4 +23,4 @@ def fixed_features(
             return None
         if any(unfrozen.intersection(phase.sends(client)) for client in job.clients):
             return None
-    return reuse_body(model, weights_key(model, body) + code_key(method, job))
+    return cache_backbone(model, weights_key(model, body) + code_key(method, job))

@@ -15,7 +15,7 @@ from fl_sim.models.layers import HOOKED
 from fl_sim.models.lora import LoraLinear
 from fl_sim.models.speedups.onednn import OneDnnLinear
 from fl_sim.privacy.gaussian import add_noise
-from fl_sim.training.dp_sgd import Noising
+from fl_sim.training.dp_sgd import DpSgd
 from fl_sim.utils.imports import import_opacus
 
 _MOST_GRADIENT_NUMBERS = 2**27  # of all the images in one pass
@@ -26,14 +26,14 @@ MeanLoss = Callable[[np.ndarray], Tensor]
 
 @contextmanager
 def private_backward(
-    model: nn.Module, parameters: list[nn.Parameter], noising: Noising, loss_of: MeanLoss
+    model: nn.Module, parameters: list[nn.Parameter], dp_sgd: DpSgd, loss_of: MeanLoss
 ) -> Iterator[Callable[[np.ndarray], None]]:
     """A function that gives the parameters a batch's noisy gradient."""
 
     def backward(positions: np.ndarray) -> None:
-        sums = torch.cat(clipped_sum(parameters, loss_of, positions, noising)).cpu().numpy()
-        noised = add_noise(sums, noising.multiplier * noising.clip, noising.clip, noising.stream)
-        mean = torch.from_numpy(noised / noising.expected_units).float().to(parameters[0].device)
+        sums = torch.cat(clipped_sum(parameters, loss_of, positions, dp_sgd)).cpu().numpy()
+        noised = add_noise(sums, dp_sgd.multiplier * dp_sgd.clip, dp_sgd.clip, dp_sgd.stream)
+        mean = torch.from_numpy(noised / dp_sgd.expected_units).float().to(parameters[0].device)
         sizes = [one.numel() for one in parameters]
         for parameter, gradient in zip(parameters, mean.split(sizes), strict=True):
             parameter.grad = gradient.view_as(parameter)
@@ -68,27 +68,27 @@ def hooked(model: nn.Module) -> Iterator[None]:
 
 
 def clipped_sum(
-    parameters: list[nn.Parameter], loss_of: MeanLoss, positions: np.ndarray, noising: Noising
+    parameters: list[nn.Parameter], loss_of: MeanLoss, positions: np.ndarray, dp_sgd: DpSgd
 ) -> list[Tensor]:
     """Sum the units' clipped gradients, flat for each parameter. A unit's is its images' mean.
 
     It works in float64, where no norm of float32 numbers can underflow to zero or overflow.
     """
     size = sum(one.numel() for one in parameters)
-    most = max(1, min(noising.images_per_pass, _MOST_GRADIENT_NUMBERS // size))
+    most = max(1, min(dp_sgd.images_per_pass, _MOST_GRADIENT_NUMBERS // size))
     device = parameters[0].device
     if device.type == "mps":  # it has no float64
         device = torch.device("cpu")
     sums = [torch.zeros(one.numel(), dtype=torch.float64, device=device) for one in parameters]
-    for pack in _whole_units(positions, noising.units, most):
-        gradients = _by_unit(parameters, loss_of, pack, noising.units[pack], most)
+    for pack in _whole_units(positions, dp_sgd.units, most):
+        gradients = _by_unit(parameters, loss_of, pack, dp_sgd.units[pack], most)
         gradients = [one.to(device) for one in gradients]
         norms = torch.stack([one.double().norm(dim=1) for one in gradients]).norm(dim=0)
         finite = norms.isfinite()
         if not finite.all():  # an error would tell the server of that unit
-            noising.non_finite += int((~finite).sum())
+            dp_sgd.non_finite += int((~finite).sum())
             gradients = [one.where(finite[:, None], 0) for one in gradients]
-        scales = (noising.clip / norms).clamp(max=1).nan_to_num(0)
+        scales = (dp_sgd.clip / norms).clamp(max=1).nan_to_num(0)
         for total, one in zip(sums, gradients, strict=True):
             total.addmv_(one.double().T, scales)
     return sums

@@ -15,7 +15,7 @@ from fl_sim.protocol.plan import Job, Role, TensorSpec
 from fl_sim.training import closed_form
 from fl_sim.training.dp_sgd import token_names
 from fl_sim.training.method import SPEEDUPS, Method
-from fl_sim.training.phases import ByClient, WiredPhase
+from fl_sim.training.phases import ByClient, InternalPhase
 from fl_sim.utils.code_hashes import loaded_code_digest
 from fl_sim.utils.errors import InputError, listing, suggestion
 from fl_sim.utils.seeds import derive_seed
@@ -91,7 +91,7 @@ def label_tensors(method: Method, model: nn.Module, job: Job) -> dict[str, Tenso
     }
 
 
-def phases_of(method: Method, model: nn.Module, job: Job) -> list[WiredPhase]:
+def phases_of(method: Method, model: nn.Module, job: Job) -> list[InternalPhase]:
     phases, name = list(method._phases(model, job) or ()), job.settings.method
     if (not phases and name != "closed-form") or len({phase.name for phase in phases}) < len(
         phases
@@ -107,7 +107,7 @@ def phases_of(method: Method, model: nn.Module, job: Job) -> list[WiredPhase]:
     fields: list[dict[str, Any]] = [
         vars(phase) | own | {"train": phase.train or method.train} for phase in phases
     ]
-    wired = [WiredPhase(**one) for one in fields]
+    wired = [InternalPhase(**one) for one in fields]
     wired = [
         replace(one, sends=_as_sets(one.sends), receives=_as_sets(one.receives)) for one in wired
     ]

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from torch import nn
 
 from fl_sim.protocol.plan import Solving
-from fl_sim.training.data_loader import Feed, Reuse
+from fl_sim.training.data_loader import BatchLoader, FeatureCache
 from fl_sim.training.trainer import Trainer
 
 Work = Callable[[nn.Module, Trainer], None]
@@ -38,15 +38,15 @@ class Phase:
 
 
 @dataclass(frozen=True, kw_only=True)
-class WiredPhase(Phase):
+class InternalPhase(Phase):
     """Internal: a phase as the workbench runs it. Each `str` argument is a client's name."""
 
     train: Work
     personalize: Work | None = None
     route: Callable[[str], None] | None = None
     """Sets what the model computes for a client, without changing a tensor."""
-    reuse: Callable[[str], Reuse | None] | None = None
-    observe: Callable[[str, Feed], dict[str, list[float]]] | None = None
+    feature_cache: Callable[[str], FeatureCache | None] | None = None
+    observe: Callable[[str, BatchLoader], dict[str, list[float]]] | None = None
     on_server: bool = False
     scheduled: bool = False
     """What a round does depends on how many there are, so a run cannot be extended."""

@@ -7,14 +7,14 @@ from itertools import accumulate
 from fl_sim.privacy.accounting import merged
 from fl_sim.privacy.gaussian import release_noise
 from fl_sim.protocol.privacy import Costs, Limit, Mechanism
-from fl_sim.training.workbench import Workbench
+from fl_sim.training.model_runner import ModelRunner
 
 
-def rounds_trained(bench: Workbench, parties: list[str]) -> dict[str, tuple[int, ...]]:
+def rounds_trained(runner: ModelRunner, parties: list[str]) -> dict[str, tuple[int, ...]]:
     """Count, for each party and phase, the rounds in which the seed has it train."""
-    job, first, by_phase = bench.job, 1, []
+    job, first, by_phase = runner.job, 1, []
     is_sampled = job.settings.scope == "federated" and job.clients_per_round < len(job.clients)
-    for phase in bench.phases.values():
+    for phase in runner.phases.values():
         if is_sampled and not phase.everyone:
             rounds = range(first, first + phase.rounds)
             by_phase.append(Counter(name for number in rounds for name in job.sample(number)))
@@ -25,31 +25,31 @@ def rounds_trained(bench: Workbench, parties: list[str]) -> dict[str, tuple[int,
 
 
 def training_costs(
-    bench: Workbench, rounds: tuple[int, ...], units: int, noise: float
+    runner: ModelRunner, rounds: tuple[int, ...], units: int, noise: float
 ) -> tuple[Mechanism, ...]:
     """`rounds` has the party's number for each phase, and `noise` is that of its gradients."""
     mechanisms = []
-    for phase, count in zip(bench.phases.values(), rounds, strict=True):
+    for phase, count in zip(runner.phases.values(), rounds, strict=True):
         if count:
-            one = bench.cost(phase, units, noise)
+            one = runner.cost(phase, units, noise)
             mechanisms.append(one.model_copy(update={"steps": one.steps * count}))
     return merged(mechanisms)
 
 
-def score_costs(bench: Workbench, limit: Limit) -> Costs:
+def score_costs(runner: ModelRunner, limit: Limit) -> Costs:
     """The test scores spend the run's epsilon once, and the validation scores share it."""
     if limit.exact_scores:
         return {}
-    noise = release_noise(bench.job)
+    noise = release_noise(runner.job)
     costs: Costs = {"test": (Mechanism(noise=noise, rate=1, steps=1),)}
     if limit.val_fraction:
-        steps = _evaluations(bench) if bench.job.settings.patience else 1
+        steps = _evaluations(runner) if runner.job.settings.patience else 1
         costs["val"] = (Mechanism(noise=noise * math.sqrt(steps), rate=1, steps=steps),)
     return costs
 
 
-def _evaluations(bench: Workbench) -> int:
+def _evaluations(runner: ModelRunner) -> int:
     """Count every `eval-every`th round, and each phase's last."""
-    every = bench.job.settings.eval_every
-    ends = list(accumulate(phase.rounds for phase in bench.phases.values()))
+    every = runner.job.settings.eval_every
+    ends = list(accumulate(phase.rounds for phase in runner.phases.values()))
     return ends[-1] // every + sum(end % every != 0 for end in ends)

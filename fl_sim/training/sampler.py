@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fl_sim.training.dp_sgd import Noising
+from fl_sim.training.dp_sgd import DpSgd
 
 
 def sample_batches(
@@ -19,9 +19,9 @@ def sample_batches(
     return itertools.islice(batches, steps)
 
 
-def sample_units(noising: Noising, steps: int) -> Iterator[np.ndarray]:
+def sample_units(dp_sgd: DpSgd, steps: int) -> Iterator[np.ndarray]:
     """Each unit is in each batch by its own chance, with all its images. A batch may be empty."""
     for _ in range(steps):
-        noising.count_step()
-        drawn = noising.stream.uniform(noising.units.max(initial=-1) + 1) < noising.cost.rate
-        yield np.flatnonzero(drawn[noising.units])
+        dp_sgd.count_step()
+        drawn = dp_sgd.stream.uniform(dp_sgd.units.max(initial=-1) + 1) < dp_sgd.cost.rate
+        yield np.flatnonzero(drawn[dp_sgd.units])

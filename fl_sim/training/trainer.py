@@ -14,8 +14,8 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from fl_sim.data.preprocessing import to_device
 from fl_sim.models.layers import classifier, classifiers, has_random_layers
 from fl_sim.models.speedups.replay import Replayer, can_replay
-from fl_sim.training.data_loader import Feed, Reuse, reuse_body
-from fl_sim.training.dp_sgd import Noising
+from fl_sim.training.data_loader import BatchLoader, FeatureCache, cache_backbone
+from fl_sim.training.dp_sgd import DpSgd
 from fl_sim.training.gradient_clipping import private_backward
 from fl_sim.training.sampler import sample_batches, sample_units
 from fl_sim.training.schedules import Cosine
@@ -27,36 +27,36 @@ class Trainer:
 
     def __init__(
         self,
-        feed: Feed,
+        loader: BatchLoader,
         client: str,
         server_round: int,
         rng: np.random.Generator,
         locked: Collection[Tensor] = (),
-        reuse: Reuse | None = None,
+        feature_cache: FeatureCache | None = None,
         replayer: Replayer | None = None,
         may_skip_forward: bool = False,
         schedule: Cosine | None = None,
-        validation: Feed | None = None,
+        validation: BatchLoader | None = None,
         round_in_phase: int = 1,
-        noising: Noising | None = None,
+        dp_sgd: DpSgd | None = None,
     ) -> None:
         self.client = client
         self.round = server_round
-        self.lr = feed.job.settings.lr
-        self._feed = feed
-        self._settings = feed.job.settings
+        self.lr = loader.job.settings.lr
+        self._loader = loader
+        self._settings = loader.job.settings
         self._rng = rng
         self._locked = set(map(id, locked))
-        self._reuse = reuse
+        self._feature_cache = feature_cache
         self._replayer = replayer
         self._may_skip_forward = may_skip_forward
         self._schedule = schedule
         self._validation = validation
         self._round_in_phase = round_in_phase
-        self._noising = noising
+        self._dp_sgd = dp_sgd
         self._groups: dict[int, tuple[dict[str, Any], float]] = {}  # with their full rates
         self._rate_sum = 0.0  # of the steps taken, as multiples of the full rate
-        self._loss_sum = torch.zeros((), device=feed.device)  # read once: reading waits for a GPU
+        self._loss_sum = torch.zeros((), device=loader.device)  # read once: reading waits for a GPU
         self._images_seen = 0
 
     def fit(
@@ -82,13 +82,13 @@ class Trainer:
         ]
         if not parameters:
             raise ValueError("nothing to train: no parameter that `only` names may change")
-        reuse = self._reuse_for(model, parameters, epochs, steps)
-        predict = self._feed.predictor(model, reuse, self._rng)
+        feature_cache = self._feature_cache_for(model, parameters, epochs, steps)
+        predict = self._loader.predictor(model, feature_cache, self._rng)
         mover = self._scheduled((optimizer or self.optimizer)(parameters))
-        if self._noising:
+        if self._dp_sgd:
             return self._fit_privately(model, parameters, predict, mover, penalty, epochs, steps)
         # A recording would keep the first client's class weights.
-        plain = reuse or penalty or self._class_weights is not None
+        plain = feature_cache or penalty or self._class_weights is not None
         replayer = self._replayer if not plain and can_replay(model) else None
 
         def loss_of(images: Tensor, labels: Tensor) -> Tensor:
@@ -97,7 +97,7 @@ class Trainer:
         def backward(positions: np.ndarray) -> Tensor:
             labels = self._labels(positions)
             if replayer and len(positions) == self._settings.batch_size:
-                images = self._feed.images(positions, self._rng)
+                images = self._loader.images(positions, self._rng)
                 return replayer.backward(loss_of, (images, labels), parameters)
             loss = self._loss_of(model, lambda: predict(positions), labels)
             (loss if penalty is None else loss + penalty()).backward()
@@ -124,7 +124,7 @@ class Trainer:
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Shuffled (images, labels) on the model's device, for a method's own loop."""
         for positions in self._positions(epochs, steps):
-            yield self._feed.images(positions, self._rng), self._labels(positions)
+            yield self._loader.images(positions, self._rng), self._labels(positions)
 
     def loss(
         self,
@@ -150,7 +150,7 @@ class Trainer:
         options: dict[str, Any] = {
             "lr": self.lr if lr is None else lr,
             "weight_decay": self._settings.weight_decay,
-            "fused": self._feed.device.type in ("cpu", "cuda") or None,
+            "fused": self._loader.device.type in ("cpu", "cuda") or None,
         }
         if self._settings.optimizer == "sgd":
             return self._scheduled(SGD(parameters, momentum=self._settings.momentum, **options))
@@ -168,7 +168,7 @@ class Trainer:
         steps: int | None,
     ) -> int:
         """It records no loss, which would leave without noise."""
-        assert self._noising
+        assert self._dp_sgd
 
         def loss_of(positions: np.ndarray) -> Tensor:
             return self._loss_of(model, lambda: predict(positions), self._labels(positions))
@@ -179,14 +179,14 @@ class Trainer:
                 penalty().backward()
             return self._loss_sum
 
-        before = self._noising.steps_taken
+        before = self._dp_sgd.steps_taken
         with (
             training_only(model, parameters),
-            private_backward(model, parameters, self._noising, loss_of) as noisy_backward,
+            private_backward(model, parameters, self._dp_sgd, loss_of) as noisy_backward,
         ):
             for positions in self._positions(epochs, steps):
                 take_step(mover, partial(backward, positions))
-        return self._noising.steps_taken - before
+        return self._dp_sgd.steps_taken - before
 
     def _scheduled(self, optimizer: Optimizer) -> Optimizer:
         for group in optimizer.param_groups if self._schedule else ():
@@ -197,19 +197,19 @@ class Trainer:
     def _class_weights(self) -> Tensor | None:
         if self._settings.class_weights == "none":
             return None
-        feed = self._feed
-        weights = feed.objective.balancing_weights(feed.targets, len(feed.job.classes))
-        return to_device(weights, feed.device)
+        loader = self._loader
+        weights = loader.objective.balancing_weights(loader.targets, len(loader.job.classes))
+        return to_device(weights, loader.device)
 
     def _epochs(self, epochs: int | None) -> int:
         return self._settings.local_epochs if epochs is None else epochs
 
     def _positions(self, epochs: int | None, steps: int | None) -> Iterator[np.ndarray]:
         """Drawing a batch moves the schedule on, so it reaches a method's own loop too."""
-        images, size, epochs = len(self._feed), self._settings.batch_size, self._epochs(epochs)
-        if self._noising:
-            total = steps or epochs * self._noising.steps_per_epoch
-            batches = sample_units(self._noising, total)
+        images, size, epochs = len(self._loader), self._settings.batch_size, self._epochs(epochs)
+        if self._dp_sgd:
+            total = steps or epochs * self._dp_sgd.steps_per_epoch
+            batches = sample_units(self._dp_sgd, total)
         else:
             total = steps or epochs * math.ceil(images / size)
             batches = sample_batches(images, size, epochs, steps, self._rng)
@@ -221,29 +221,31 @@ class Trainer:
             yield positions
 
     def _labels(self, positions: np.ndarray) -> Tensor:
-        return to_device(self._feed.targets[positions], self._feed.device)
+        return to_device(self._loader.targets[positions], self._loader.device)
 
     def _loss_of(self, model: nn.Module, predict: Callable[[], Tensor], labels: Tensor) -> Tensor:
         # One image has no batch statistics, so BatchNorm uses its running ones.
-        with fixed_statistics(model.modules() if len(labels) == 1 else ()), self._feed.autocast():
-            return self._feed.objective.loss(predict().float(), labels, self._class_weights)
+        with fixed_statistics(model.modules() if len(labels) == 1 else ()), self._loader.autocast():
+            return self._loader.objective.loss(predict().float(), labels, self._class_weights)
 
     def _mean_loss(self) -> float | None:
         return float(self._loss_sum) / self._images_seen if self._images_seen else None
 
-    def _reuse_for(
+    def _feature_cache_for(
         self,
         model: nn.Module,
         parameters: list[nn.Parameter],
         epochs: int | None,
         steps: int | None,
-    ) -> Reuse | None:
+    ) -> FeatureCache | None:
         if self._settings.augment != "none":  # only what pixels do not tell is still needed
-            return self._reuse if self._reuse and self._reuse.beside else None
+            return (
+                self._feature_cache if self._feature_cache and self._feature_cache.beside else None
+            )
         repeats = self._may_skip_forward and steps is None and self._epochs(epochs) > 1
-        if self._reuse is None and repeats and _is_fixed_below_head(model, parameters):
-            return reuse_body(model)
-        return self._reuse
+        if self._feature_cache is None and repeats and _is_fixed_below_head(model, parameters):
+            return cache_backbone(model)
+        return self._feature_cache
 
 
 def _is_fixed_below_head(model: nn.Module, trained: list[nn.Parameter]) -> bool:

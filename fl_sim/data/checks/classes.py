@@ -81,8 +81,8 @@ def _slips(words: list[str]) -> Iterator[tuple[str, list[str]]]:
 
 def about_counts(images: ImageCache) -> list[Diagnostic]:
     classes, count = len(images.classes), len(images.labels)
-    findings = images.findings
-    sizes = np.bincount(images.labels) if findings is None else findings.sum(axis=0)
+    label_matrix = images.label_matrix
+    sizes = np.bincount(images.labels) if label_matrix is None else label_matrix.sum(axis=0)
     if classes < _FEWEST_CLASSES or np.median(sizes) > 2:
         return []
     text = (

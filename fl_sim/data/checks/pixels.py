@@ -93,7 +93,7 @@ def _unused_patients(
     patients = [one.patient for one in traits if one.patient]
     pairs = set(zip(listing.labels.tolist(), (one.patient for one in traits), strict=True))
     is_one_each = len(pairs) == len(set(patients)) == len(listing.classes) > 1
-    if is_one_each and listing.findings is None and "label" not in settings.columns:
+    if is_one_each and listing.label_matrix is None and "label" not in settings.columns:
         text = (
             "the class folders look like patients: each class has one PatientID. Say where the "
             "labels are with `columns`, or give a table of them as `data`."

@@ -127,9 +127,9 @@ def _listing(entries: Entries, rows: Sequence[int]) -> Listing:
             f"one or more, and at most {limits.FINDING_CELLS:,} pairs of a finding and an image."
         )
     else:
-        findings = np.zeros((len(labels), len(classes)), bool)
-        findings[np.repeat(np.arange(len(labels)), list(map(len, labels))), codes] = True
-        listing = Listing.of_findings(classes, findings, splits)
+        label_matrix = np.zeros((len(labels), len(classes)), bool)
+        label_matrix[np.repeat(np.arange(len(labels)), list(map(len, labels))), codes] = True
+        listing = Listing.from_label_matrix(classes, label_matrix, splits)
     listing.columns = {"path": [file.name for file in of(entries.files)]}
     listing.columns |= {key: unify(of(values)) for key, values in entries.columns.items()}
     listing.left_out = entries.left_out + len(entries.files) - len(rows)

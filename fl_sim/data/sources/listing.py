@@ -22,18 +22,22 @@ class Listing:
     """Any of path, domain, client and group."""
     diagnostics: list[Diagnostic] = field(default_factory=list)
     """What decoding the images has shown."""
-    findings: np.ndarray | None = None
+    label_matrix: np.ndarray | None = None
     """If multi-label: which classes each image has. Then `labels` numbers their combinations."""
     left_out: int = 0
     """Images that were listed, and are not here."""
 
     @classmethod
-    def of_findings(cls, classes: list[str], findings: np.ndarray, splits: np.ndarray) -> Self:
+    def from_label_matrix(
+        cls, classes: list[str], label_matrix: np.ndarray, splits: np.ndarray
+    ) -> Self:
         # In the names' order, so that a site that lacks a class ranks its images as the others do.
         position = {name: at for at, name in enumerate(classes)}
-        packed = np.packbits(findings[:, [position[name] for name in natural_order(classes)]], 1)
+        packed = np.packbits(
+            label_matrix[:, [position[name] for name in natural_order(classes)]], 1
+        )
         combinations = np.unique(packed, axis=0, return_inverse=True)[1].ravel()
-        return cls(classes, combinations, splits, findings=findings.astype(np.uint8))
+        return cls(classes, combinations, splits, label_matrix=label_matrix.astype(np.uint8))
 
 
 @dataclass(frozen=True)

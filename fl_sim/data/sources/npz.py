@@ -154,7 +154,7 @@ def _from_marks(
     if not len(set(map(name_key, classes))) == len(classes) == marks.shape[1]:
         raise InputError(f"{path}: `classes` needs a distinct name for each column of labels.")
     if multi_label:
-        return Listing.of_findings(classes, marks == 1, splits)
+        return Listing.from_label_matrix(classes, marks == 1, splits)
     if (marks.sum(axis=1) != 1).any():
         raise InputError(
             f"{path} has several labels for an image, or none. Give `--task multi-label`."

@@ -24,7 +24,7 @@ log = logging.getLogger("fl_sim")
 Reporter = Callable[[RunFolder], None]
 
 
-def conduct(
+def execute_run(
     prepared: Prepared,
     play: Callable[[RunFolder, Progress], object],
     report: Reporter,

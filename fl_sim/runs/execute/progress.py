@@ -7,7 +7,7 @@ from copy import deepcopy
 from typing import Any
 
 from fl_sim.data.partitions.samples import SPLIT_NAMES
-from fl_sim.protocol.plan import Holding, Plan
+from fl_sim.protocol.plan import Plan, SplitSizes
 from fl_sim.utils.errors import listing
 from fl_sim.utils.terminal import Bar, coverage
 
@@ -24,15 +24,15 @@ def duration(seconds: float) -> str:
 
 
 def describe_images(
-    classes: Sequence[str], holdings: Collection[Holding], counted: str = "images"
+    classes: Sequence[str], split_sizes: Collection[SplitSizes], counted: str = "images"
 ) -> str:
     """Real sites keep their classes' counts to themselves."""
     counts = Counter[int]()
-    for held in holdings:
+    for held in split_sizes:
         counts.update(held.class_counts)
     named = [f"{name} ({counts[at]:,})" if counts else name for at, name in enumerate(classes)]
     train, val, test = (
-        sum(getattr(one, f"n_{split}") for one in holdings) for split in SPLIT_NAMES
+        sum(getattr(one, f"n_{split}") for one in split_sizes) for split in SPLIT_NAMES
     )
     return (
         f"{train:,} training, {val:,} validation and {test:,} test {counted}, "
@@ -55,12 +55,12 @@ class Progress:
     def begin(self, committed: int) -> None:
         plan, settings = self._plan, self._plan.settings
         counted = f"{plan.privacy_unit}s by noised counts" if plan.job.sizes else "images"
-        log.info("%s", describe_images(plan.job.classes, plan.holdings.values(), counted))
+        log.info("%s", describe_images(plan.job.classes, plan.split_sizes.values(), counted))
         if not settings.federation:  # each site shows its own
             log.info("%s", describe_patients(plan.patients))
         log.info(
             "%s on %s: %d clients, %s, into %s",
-            *(settings.method, plan.device, len(plan.holdings), settings.model, settings.out),
+            *(settings.method, plan.device, len(plan.split_sizes), settings.model, settings.out),
             extra={"bar": Bar(committed, plan.rounds, replaces_line=False)},
         )
 
@@ -75,7 +75,7 @@ class Progress:
         if record["train_loss"] is not None:
             parts.append(f"loss {record['train_loss']:.3f}")
         if record.get("accuracy_mean") is not None:
-            among = coverage(len(record["accuracies"]), len(plan.holdings))
+            among = coverage(len(record["accuracies"]), len(plan.split_sizes))
             parts.append(f"accuracy {record['accuracy_mean']:.1f}%{among and f' ({among})'}")
             if record["accuracies"].keys() & plan.sites_with_noised_scores:
                 parts[-1] += ", noised"

@@ -6,9 +6,9 @@ from flwr.serverapp import Grid
 
 from fl_sim.engines.base import Json, OnEvent
 from fl_sim.protocol.plan import Job
-from fl_sim.runs.execute.round_loop import play_out
+from fl_sim.runs.execute.round_loop import run_rounds
 from fl_sim.runs.folder import RunFolder
-from fl_sim.server.site_queries import survey_sites
+from fl_sim.server.site_queries import query_sites
 from fl_sim.server.transports import Sites, Workers, warm_workers
 
 
@@ -19,11 +19,11 @@ def answer(grid: Grid, request: Json, on_commit: OnEvent) -> object:
         return None
     if "survey" in request:
         job = Job.model_validate(request["job"])
-        surveys = survey_sites(_sites(grid, request), request["survey"], job)
-        return {site: survey.model_dump(mode="json") for site, survey in surveys.items()}
+        site_infos = query_sites(_sites(grid, request), request["survey"], job)
+        return {site: site_info.model_dump(mode="json") for site, site_info in site_infos.items()}
     folder = RunFolder(Path(request["run"]))
     transport = _sites(grid, request) if "nodes" in request else Workers(grid, folder)
-    play_out(folder, transport, on_commit)
+    run_rounds(folder, transport, on_commit)
     return None
 
 

@@ -83,7 +83,9 @@ def _check_rounds(earlier: Plan, plan: Plan, folder: RunFolder) -> None:
     change = f"rounds was {earlier.settings.rounds}, and is now {plan.settings.rounds}"
     checkpoint = folder.read_state().checkpoint
     committed = checkpoint.round
-    if any(earlier.turn(n).phase != plan.turn(n).phase for n in range(1, committed + 1)):
+    if any(
+        earlier.round_info(n).phase != plan.round_info(n).phase for n in range(1, committed + 1)
+    ):
         raise InputError(f"{change}, which moves the method's phases. Choose another `out`.")
     if plan.rounds == committed and checkpoint.final:
         return  # an extension was given up before it committed anything

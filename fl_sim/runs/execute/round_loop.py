@@ -8,9 +8,9 @@ from typing import Any
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.results.summary import write_results
 from fl_sim.runs.results.warnings import warnings_about
-from fl_sim.server.calls import Exchange
 from fl_sim.server.exchange import MessageExchange
-from fl_sim.server.round import catch_up, end_here, finishing_call, play
+from fl_sim.server.requests import Exchange
+from fl_sim.server.round import catch_up, end_here, finishing_request, run_round
 from fl_sim.server.secure_aggregation import waiting_for_all
 from fl_sim.server.state import Result, State
 from fl_sim.server.stopping import (
@@ -27,11 +27,11 @@ from fl_sim.utils.errors import InputError, RunError
 OnCommit = Callable[[dict[str, Any]], None]
 
 
-def play_out(folder: RunFolder, transport: Transport, on_commit: OnCommit | None = None) -> None:
+def run_rounds(folder: RunFolder, transport: Transport, on_commit: OnCommit | None = None) -> None:
     """Take a run folder from its last committed round to its summary."""
     state = folder.read_state()
     exchange: Exchange = MessageExchange(transport, folder.split_file)
-    if state.plan.settings.is_masked:
+    if state.plan.settings.uses_secagg:
         exchange = waiting_for_all(exchange, transport)
     folder.repair_metrics(state.checkpoint)
     try:
@@ -41,14 +41,14 @@ def play_out(folder: RunFolder, transport: Transport, on_commit: OnCommit | None
             state = _reserved(folder, state, transport)
         catches_up = is_concluded(state) and bool(state.plan.settings.federation)
         while not is_over(state):
-            folder.commit(state := play(state, exchange))
+            folder.commit(state := run_round(state, exchange))
             folder.append_metrics(state.checkpoint)
             if on_commit:
                 on_commit(state.checkpoint.record)
         if catches_up or not is_concluded(state):
             _replace_last_round(folder, state := _concluded(folder, state, exchange))
         reported = folder.reported_state(state)
-        exchange(finishing_call(reported, warnings_about(reported, folder.read_metrics())))
+        exchange(finishing_request(reported, warnings_about(reported, folder.read_metrics())))
         write_results(folder, state)
     except DivergedError as error:
         transport.cancel(state.plan)  # it cannot go on, so the rest of its budget is free again
@@ -97,7 +97,7 @@ def _go_back(folder: RunFolder, state: State, error: DivergedError) -> str:
     lines, checkpoint = [str(error)], state.checkpoint
     for client, why in checkpoint.record.get("out_of_line", {}).items():
         lines.append(f"In round {state.round}, {client} was counted although {why}.")
-    if error.weights_of == state.round and (good := checkpoint.pins.get(LAST_GOOD)):
+    if error.weights_of == state.round and (good := checkpoint.retained.get(LAST_GOOD)):
         state = folder.read_state(good.round)
         _replace_last_round(folder, state := proven(state))
     lines.append("Start again in another `out`, with a lower `lr` or without the cause.")

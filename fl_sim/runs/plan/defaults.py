@@ -72,7 +72,7 @@ def _with_privacy(settings: Settings) -> Settings:
         settings = settings.model_copy(
             update={"method_args": settings.method_args | {"rule": "ridge"}}
         )
-    return settings.model_copy(update={"quorum": 1.0}) if settings.is_masked else settings
+    return settings.model_copy(update={"quorum": 1.0}) if settings.uses_secagg else settings
 
 
 def _require_multi_label(method: Method, settings: Settings) -> None:

@@ -4,14 +4,14 @@ from pathlib import Path
 
 from flwr.serverapp import Grid
 
-from fl_sim.protocol.messages import Survey
+from fl_sim.protocol.messages import SiteInfo
 from fl_sim.protocol.plan import Job
 from fl_sim.protocol.wires import Wire
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.plan.defaults import resolve
 from fl_sim.runs.plan.on_sites import plan_on_sites
 from fl_sim.runs.plan.planning import Prepared, plan_simulation
-from fl_sim.server.site_queries import survey_sites
+from fl_sim.server.site_queries import query_sites
 from fl_sim.server.stock_nodes import StockNodes
 from fl_sim.settings.fields import RawSettings, validate
 
@@ -30,8 +30,8 @@ def plan_on_grid(
     rest = {key: value for key, value in given.items() if key != "clients"}
     settings = resolve(validate(rest | {"federation": _FEDERATION}))
 
-    def ask(kind: str, job: Job) -> dict[str, Survey]:
+    def ask(kind: str, job: Job) -> dict[str, SiteInfo]:
         nodes.expect(job.clients)
-        return survey_sites(nodes, kind, job)
+        return query_sites(nodes, kind, job)
 
     return plan_on_sites(settings, sites, ask), nodes

@@ -12,8 +12,8 @@ from fl_sim.data.partitions.partitioning import take_target, thinned_domains
 from fl_sim.data.partitions.samples import ClientSplit
 from fl_sim.data.selections import ClientData, select
 from fl_sim.models.naming import MINI_MOST_SIDE, fixed_side
-from fl_sim.protocol.messages import Survey
-from fl_sim.protocol.plan import SERVER, Holding, Job, Leaks, Plan
+from fl_sim.protocol.messages import SiteInfo
+from fl_sim.protocol.plan import SERVER, Job, Leaks, Plan, SplitSizes
 from fl_sim.protocol.privacy import Limit
 from fl_sim.runs.execute.resuming import refuse_changes, settings_changes
 from fl_sim.runs.folder import RunFolder
@@ -27,7 +27,7 @@ from fl_sim.utils.diagnostics import Diagnostic, clients_of, messages
 from fl_sim.utils.errors import InputError, listing
 from fl_sim.utils.names import name_key, natural_order, unify
 
-Ask = Callable[[str, Job], dict[str, Survey]]
+Ask = Callable[[str, Job], dict[str, SiteInfo]]
 
 
 def plan_on_sites(settings: Settings, sites: list[str], ask: Ask) -> Prepared:
@@ -72,23 +72,25 @@ def _agree(
         job = _new_job(settings, clients, ask)
     server = _target_images(job) | servers_own_images(settings, job.image_size, job.classes)
     joined = ask("join", job)
-    holdings = {
-        site: held for site, one in joined.items() if (held := one.holding) and held.n_train
+    split_sizes = {
+        site: held for site, one in joined.items() if (held := one.split_sizes) and held.n_train
     }
     images = {f"images of {site}": one.images for site, one in joined.items()}
     limits = {site: one.limit for site, one in sorted(joined.items()) if one.limit}
     if earlier:
-        holdings, limits = earlier.holdings | holdings, earlier.limits | limits
+        split_sizes, limits = earlier.split_sizes | split_sizes, earlier.limits | limits
         images = earlier.fingerprints | {key: one for key, one in images.items() if one}
     else:
         job = _within_limits(job, joined, limits)
-        holdings |= {s: Holding.from_noised(one, limits[s].unit) for s, one in job.sizes.items()}
+        split_sizes |= {
+            s: SplitSizes.from_noised(one, limits[s].unit) for s, one in job.sizes.items()
+        }
     diagnostics = list(_about_sites(job, joined))
     warnings = messages(diagnostics, "warning")
-    holdings = dict(sorted(holdings.items()))
-    plan, initial = plan_job(job, holdings, server, images, notes, warnings, limits=limits)
+    split_sizes = dict(sorted(split_sizes.items()))
+    plan, initial = plan_job(job, split_sizes, server, images, notes, warnings, limits=limits)
     for site, one in joined.items():
-        if site not in holdings:
+        if site not in split_sizes:
             raise InputError(f"site '{site}' has no training images.")
         if one.layout != specs_digest(plan.tensors):
             raise InputError(
@@ -108,7 +110,7 @@ def _agree(
     return Prepared(plan, {SERVER: server}, initial)
 
 
-def _about_sites(job: Job, joined: dict[str, Survey]) -> Iterator[Diagnostic]:
+def _about_sites(job: Job, joined: dict[str, SiteInfo]) -> Iterator[Diagnostic]:
     if unlike := [site for site, one in joined.items() if one.code != job.method_code]:
         text = f"the method's code differs from the server's on {listing(unlike)}."
         yield Diagnostic.warning("other-code", text)
@@ -133,7 +135,7 @@ def _about_sites(job: Job, joined: dict[str, Survey]) -> Iterator[Diagnostic]:
         yield Diagnostic.warning("absent-findings", text)
 
 
-def _within_limits(job: Job, joined: dict[str, Survey], limits: dict[str, Limit]) -> Job:
+def _within_limits(job: Job, joined: dict[str, SiteInfo], limits: dict[str, Limit]) -> Job:
     sizes = {site: own for site in limits if (own := joined[site].sizes)}
     whole_noise = tuple(site for site, one in limits.items() if not one.allows_shared_noise)
     return job.model_copy(update={"sizes": sizes, "whole_noise": whole_noise})

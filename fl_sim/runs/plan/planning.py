@@ -15,11 +15,11 @@ from fl_sim.data.checks.classes import ONE_CLASS
 from fl_sim.data.selections import ClientData, count, count_for
 from fl_sim.engines.ray import cluster_address
 from fl_sim.io.tensors import Tensors
-from fl_sim.methods.registry import methods, workbench
+from fl_sim.methods.registry import create_runner, methods
 from fl_sim.models import own_network
 from fl_sim.models.devices import choose_device
 from fl_sim.privacy.validation import require_enough_sites
-from fl_sim.protocol.plan import POOL, RUN_FORMAT, Holding, Job, Leaks, PhasePlan, Plan
+from fl_sim.protocol.plan import POOL, RUN_FORMAT, Job, Leaks, PhasePlan, Plan, SplitSizes
 from fl_sim.protocol.privacy import Limit
 from fl_sim.runs.plan.preflight import notes_on, warnings_on
 from fl_sim.runs.plan.privacy_budgets import with_budgets
@@ -35,8 +35,8 @@ from fl_sim.training.fingerprints import (
 )
 from fl_sim.training.memory_check import require_room
 from fl_sim.training.model_building import initialize
-from fl_sim.training.phases import WiredPhase
-from fl_sim.training.workbench import Workbench
+from fl_sim.training.model_runner import ModelRunner
+from fl_sim.training.phases import InternalPhase
 from fl_sim.utils.diagnostics import clients_of
 from fl_sim.utils.errors import InputError, listing
 from fl_sim.utils.seeds import digest
@@ -54,10 +54,10 @@ class Prepared:
         """The shared tensors' first values."""
         if self.held_initial is not None:
             return self.held_initial
-        bench = _first_bench(job := self.plan.job)
-        if weights_fingerprint(bench.method, job) != self.plan.fingerprints["weights"]:
+        runner = _first_bench(job := self.plan.job)
+        if weights_fingerprint(runner.method, job) != self.plan.fingerprints["weights"]:
             raise InputError(f"{describe_weights(job.settings)} have changed since the check.")
-        return bench.read(bench.names("shared"))
+        return runner.read(runner.names("shared"))
 
     def lightened(self) -> Self:
         """For a sweep, which cannot hold a model for each of its cells."""
@@ -69,7 +69,7 @@ def plan_simulation(settings: Settings) -> Prepared:
     _own_device(settings)
     split = split_data(settings)
     job = make_job(split.settings, split.classes, tuple(split.clients), split.image_size)
-    holdings = {
+    split_sizes = {
         name: count_for(data, settings, job.classes) for name, data in split.clients.items()
     }
     fingerprints = {f"images of {name}": fingerprint(data) for name, data in split.clients.items()}
@@ -77,7 +77,7 @@ def plan_simulation(settings: Settings) -> Prepared:
     parties = split.parties()
     pool = count_for(parties[POOL], settings) if POOL in parties else None
     plan, initial = plan_job(
-        job, holdings, split.server, fingerprints, split.notes, split.warnings, stored_size, pool
+        job, split_sizes, split.server, fingerprints, split.notes, split.warnings, stored_size, pool
     )
     found = {
         "patients": split.patients,
@@ -105,13 +105,13 @@ def make_job(
 
 def plan_job(
     job: Job,
-    holdings: dict[str, Holding],
+    split_sizes: dict[str, SplitSizes],
     server: ClientData,
     fingerprints: dict[str, str],
     notes: list[str],
     warnings: Sequence[str] = (),
     stored_size: tuple[int, int] | None = None,
-    pool: Holding | None = None,
+    pool: SplitSizes | None = None,
     limits: dict[str, Limit] | None = None,
 ) -> tuple[Plan, Tensors]:
     """The plan, and the shared tensors' first values."""
@@ -119,10 +119,10 @@ def plan_job(
     refuse_target_images(job, server)
     require_enough_sites(settings, len(job.clients))
     require_room(methods.create(settings, job.method_root), job)
-    bench = _first_bench(job)
-    initial = {name: t.copy() for name, t in bench.read(bench.names("shared")).items()}
-    activation_bytes = _try_a_batch(bench)
-    phases = list(bench.phases.values())
+    runner = _first_bench(job)
+    initial = {name: t.copy() for name, t in runner.read(runner.names("shared")).items()}
+    activation_bytes = _try_a_batch(runner)
+    phases = list(runner.phases.values())
     if settings.server_data and not any(phase.on_server for phase in phases):
         raise InputError(
             f"server-data is for a2xp. The method {settings.method} trains nothing on the server."
@@ -130,7 +130,7 @@ def plan_job(
     fingerprints = fingerprints | {
         "classes": digest(job.classes),
         "images of the server": fingerprint(server),
-        "weights": weights_fingerprint(bench.method, job),
+        "weights": weights_fingerprint(runner.method, job),
         "files in method-args": digest(
             [file_digest(Path(path)) for path in argument_files(settings).values()]
         ),
@@ -140,29 +140,29 @@ def plan_job(
         job=job,
         aggregator_root=aggregators.root(settings),
         aggregator_code=aggregators.code(settings),
-        holdings=holdings,
+        split_sizes=split_sizes,
         server=count(server),
-        tensors=bench.specs,
-        heads=bench.heads,
+        tensors=runner.specs,
+        heads=runner.heads,
         chooses_round=settings.patience is not None,
-        phases=tuple(_plan_phase(bench, phase) for phase in phases),
+        phases=tuple(_plan_phase(runner, phase) for phase in phases),
         fingerprints=fingerprints,
         stored_size=stored_size or (job.image_size, job.image_size),
         device=_own_device(settings),
         activation_bytes=activation_bytes,
-        notes=(*notes, *notes_on(bench), *notes_on_server_images(job, server)),
+        notes=(*notes, *notes_on(runner), *notes_on_server_images(job, server)),
         warnings=tuple(warnings),
         limits=limits or {},
     )
-    if plan.chooses_round and holdings and not plan.has_validation:
+    if plan.chooses_round and split_sizes and not plan.has_validation:
         raise InputError(
             "`patience` reads validation images, and there are none. Raise `val-fraction`."
         )
     _require_aggregator_used(plan)
-    if settings.is_masked:
-        _require_maskable(plan, bench)
-    plan = plan.model_copy(update={"warnings": (*warnings, *warnings_on(bench, plan))})
-    return with_budgets(plan, bench, {POOL: pool} if pool else holdings), initial
+    if settings.uses_secagg:
+        _require_maskable(plan, runner)
+    plan = plan.model_copy(update={"warnings": (*warnings, *warnings_on(runner, plan))})
+    return with_budgets(plan, runner, {POOL: pool} if pool else split_sizes), initial
 
 
 def _require_aggregator_used(plan: Plan) -> None:
@@ -177,12 +177,12 @@ def _require_aggregator_used(plan: Plan) -> None:
         )
 
 
-def _require_maskable(plan: Plan, bench: Workbench) -> None:
+def _require_maskable(plan: Plan, runner: ModelRunner) -> None:
     start = f"`secure-aggregation` cannot be used: {plan.settings.method}"
     for phase in plan.phases:
         if any(len(set(names.values())) > 1 for names in (phase.sends, phase.receives)):
             raise InputError(f"{start} exchanges other tensors with each site in '{phase.name}'.")
-    if type(bench.method.statistics_rule()) is not Mean:
+    if type(runner.method.statistics_rule()) is not Mean:
         raise InputError(f"{start} has a rule of its own, which may read each site's statistics.")
 
 
@@ -192,15 +192,15 @@ def _own_device(settings: Settings) -> str:
     return choose_device("auto" if is_for_others else settings.device).type
 
 
-def _first_bench(job: Job) -> Workbench:
-    bench = workbench(job, torch.device("cpu"), speedups=False)
-    initialize(bench.method, bench.model, job)
-    return bench
+def _first_bench(job: Job) -> ModelRunner:
+    runner = create_runner(job, torch.device("cpu"), speedups=False)
+    initialize(runner.method, runner.model, job)
+    return runner
 
 
-def _try_a_batch(bench: Workbench) -> int:
+def _try_a_batch(runner: ModelRunner) -> int:
     """Returns the bytes of one image's activations."""
-    job, sizes = bench.job, []
+    job, sizes = runner.job, []
 
     def count(layer: nn.Module, inputs: tuple[object, ...], output: object) -> None:
         is_leaf = next(layer.children(), None) is None
@@ -213,7 +213,7 @@ def _try_a_batch(bench: Workbench) -> int:
             torch.random.fork_rng(devices=[]),
             register_module_forward_hook(count),
         ):
-            output = bench.model.eval()(torch.zeros(1, 3, job.image_size, job.image_size))
+            output = runner.model.eval()(torch.zeros(1, 3, job.image_size, job.image_size))
     except (RuntimeError, AssertionError, ValueError) as error:
         raise InputError(
             f"{job.settings.model} cannot take images of image-size {job.image_size}: {error}"
@@ -227,15 +227,15 @@ def _try_a_batch(bench: Workbench) -> int:
     return sum(sizes)
 
 
-def _plan_phase(bench: Workbench, phase: WiredPhase) -> PhasePlan:
-    parties, settings = bench.job.clients, bench.job.settings
+def _plan_phase(runner: ModelRunner, phase: InternalPhase) -> PhasePlan:
+    parties, settings = runner.job.clients, runner.job.settings
     # A2XP's experts are each a domain's own, however the rest is trained.
     pooled = (
-        settings.scope == "pooled" and len({tuple(bench.sent_by(c, phase)) for c in parties}) == 1
+        settings.scope == "pooled" and len({tuple(runner.sent_by(c, phase)) for c in parties}) == 1
     )
     senders = (POOL,) if pooled else parties
     for select in filter(None, (phase.sends, phase.receives)):
-        if unknown := sorted({name for one in parties for name in select(one)} - set(bench.specs)):
+        if unknown := sorted({name for one in parties for name in select(one)} - set(runner.specs)):
             raise InputError(
                 f"the phase '{phase.name}' names tensors that the model lacks: {listing(unknown)}."
             )
@@ -248,9 +248,9 @@ def _plan_phase(bench: Workbench, phase: WiredPhase) -> PhasePlan:
         pooled=pooled,
         solves=phase.solves,
         receives={
-            name: tuple(bench.received_by(name, phase))
+            name: tuple(runner.received_by(name, phase))
             for name in dict.fromkeys(parties + senders)
             if phase.receives
         },
-        sends={name: tuple(bench.sent_by(name, phase)) for name in senders if phase.sends},
+        sends={name: tuple(runner.sent_by(name, phase)) for name in senders if phase.sends},
     )

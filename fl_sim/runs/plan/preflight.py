@@ -16,7 +16,7 @@ from fl_sim.models.naming import MINI
 from fl_sim.protocol.plan import Plan
 from fl_sim.settings.fields import Settings
 from fl_sim.training.model_building import LOADING_WARNINGS
-from fl_sim.training.workbench import Workbench
+from fl_sim.training.model_runner import ModelRunner
 from fl_sim.utils.errors import listing
 
 # The highest rates at which all of a pretrained network is usually fine-tuned, by whether it is a
@@ -24,7 +24,7 @@ from fl_sim.utils.errors import listing
 _SAFE_RATES = {(True, False): 1e-4, (True, True): 5e-3, (False, False): 2e-3, (False, True): 0.1}
 
 
-def warnings_on(bench: Workbench, plan: Plan) -> list[str]:
+def warnings_on(runner: ModelRunner, plan: Plan) -> list[str]:
     settings, warnings = plan.settings, []
     sizes = {n: math.prod(s.shape) for n, s in plan.tensors.items() if s.kind == "parameter"}
 
@@ -39,7 +39,7 @@ def warnings_on(bench: Workbench, plan: Plan) -> list[str]:
             f"{settings.method} freezes a network whose weights are random. "
             "Set `weights` for a real result."
         )
-    for module in bench.model.modules():
+    for module in runner.model.modules():
         warnings += getattr(module, LOADING_WARNINGS, ())
     if (
         settings.weights
@@ -50,9 +50,9 @@ def warnings_on(bench: Workbench, plan: Plan) -> list[str]:
         warnings.append(
             f"no normalization was found with {Path(settings.weights).name}, so it is the default "
             f"for {settings.model}. If the weights expect another, set `mean` and `std`."
-            + _about_heads(bench)
+            + _about_heads(runner)
         )
-    is_vit = any(isinstance(module, VisionTransformer) for module in bench.model.modules())
+    is_vit = any(isinstance(module, VisionTransformer) for module in runner.model.modules())
     safe = _SAFE_RATES[is_vit, settings.optimizer == "sgd"]
     if settings.weights and not mostly_frozen and settings.lr > safe:
         warnings.append(
@@ -84,9 +84,9 @@ def warnings_on(bench: Workbench, plan: Plan) -> list[str]:
     return warnings
 
 
-def _about_heads(bench: Workbench) -> str:
-    networks = [one for one in bench.model.modules() if isinstance(one, VisionTransformer)]
-    if not networks or "num_heads" in bench.job.settings.model_args:
+def _about_heads(runner: ModelRunner) -> str:
+    networks = [one for one in runner.model.modules() if isinstance(one, VisionTransformer)]
+    if not networks or "num_heads" in runner.job.settings.model_args:
         return ""
     attention: Any = networks[0].blocks[0].attn
     return (
@@ -95,23 +95,23 @@ def _about_heads(bench: Workbench) -> str:
     )
 
 
-def notes_on(bench: Workbench) -> list[str]:
-    settings = bench.job.settings
+def notes_on(runner: ModelRunner) -> list[str]:
+    settings = runner.job.settings
     federated = settings.scope == "federated"
-    notes = [phase.notice for phase in bench.phases.values() if phase.notice and federated]
-    if settings.target and bench.weight_names("private"):
+    notes = [phase.notice for phase in runner.phases.values() if phase.notice and federated]
+    if settings.target and runner.weight_names("private"):
         notes.append(
             f"{settings.method} has no model for an unseen domain, "
             "so the target is left out but not scored."
         )
-    if (settings.epsilon or settings.is_masked) and not settings.federation:
+    if (settings.epsilon or settings.uses_secagg) and not settings.federation:
         notes.append("in a simulation, noise and masks follow from `seed`, and so are no secret.")
     if not settings.epsilon and (settings.delta, settings.clip) != (
         Settings.model_fields["delta"].default,
         Settings.model_fields["clip"].default,
     ):
         notes.append("`delta` and `clip` do nothing without `epsilon`: this run adds no noise.")
-    if settings.epsilon and has_random_layers(bench.model):
+    if settings.epsilon and has_random_layers(runner.model):
         notes.append("under `epsilon`, dropout and stochastic depth are off.")
     if settings.aggregator != "mean" and not federated:
         notes.append(f"scope = {settings.scope} combines no uploads, so `aggregator` is ignored.")

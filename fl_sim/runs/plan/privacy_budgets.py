@@ -1,13 +1,13 @@
 """The noise that keeps each client's whole run within `epsilon`."""
 
 from fl_sim.privacy.statement import about_tuning
-from fl_sim.protocol.plan import Holding, Plan
+from fl_sim.protocol.plan import Plan, SplitSizes
 from fl_sim.protocol.privacy import Budget, Mechanism
-from fl_sim.training.workbench import Workbench
+from fl_sim.training.model_runner import ModelRunner
 from fl_sim.utils.errors import InputError, listing
 
 
-def with_budgets(plan: Plan, bench: Workbench, trainers: dict[str, Holding]) -> Plan:
+def with_budgets(plan: Plan, runner: ModelRunner, trainers: dict[str, SplitSizes]) -> Plan:
     """Size each client's noise for the rounds in which it trains, unless the job has it already."""
     settings = plan.settings
     if not settings.epsilon:
@@ -16,7 +16,7 @@ def with_budgets(plan: Plan, bench: Workbench, trainers: dict[str, Holding]) -> 
     from fl_sim.privacy.accounting import epsilon_of, least_noise
     from fl_sim.training.privacy_costs import rounds_trained, score_costs, training_costs
 
-    rounds = rounds_trained(bench, list(trainers))
+    rounds = rounds_trained(runner, list(trainers))
 
     def spent(name: str, mechanisms: tuple[Mechanism, ...]) -> float:
         sizes = plan.job.sizes.get(name)
@@ -25,7 +25,7 @@ def with_budgets(plan: Plan, bench: Workbench, trainers: dict[str, Holding]) -> 
         return epsilon_of(mechanisms, settings.delta)
 
     def costs(name: str, noise: float) -> tuple[Mechanism, ...]:
-        return training_costs(bench, rounds[name], trainers[name].training_units, noise)
+        return training_costs(runner, rounds[name], trainers[name].training_units, noise)
 
     def gradient_noise(name: str) -> float:
         counts = zip(plan.phases, rounds[name], strict=True)
@@ -42,7 +42,7 @@ def with_budgets(plan: Plan, bench: Workbench, trainers: dict[str, Holding]) -> 
     for name, held in trainers.items():
         noises[name] = plan.job.noise.get(name) or gradient_noise(name)
         mechanisms = costs(name, noises[name])
-        scores = score_costs(bench, plan.limits[name]) if name in plan.limits else {}
+        scores = score_costs(runner, plan.limits[name]) if name in plan.limits else {}
         budgets[name] = Budget(
             unit="patient" if held.n_patients else "image",
             units=held.training_units,

@@ -67,11 +67,11 @@ def _points_of_noise(plan: Plan) -> float:
     """Estimate the standard deviation that noise gives to the clients' mean accuracy, at most."""
     tables = len(table_names(plan.job, "val"))
     variances = [
-        tables * (budget.scores["val"][0].noise / max(1, plan.holdings[name].n_val)) ** 2
+        tables * (budget.scores["val"][0].noise / max(1, plan.split_sizes[name].n_val)) ** 2
         for name, budget in plan.budgets.items()
         if "val" in budget.scores
     ]
-    clients = sum(held.n_val > 0 for held in plan.holdings.values())
+    clients = sum(held.n_val > 0 for held in plan.split_sizes.values())
     return 100 * math.sqrt(sum(variances)) / max(1, clients)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fl_sim.io.tensors import load_transient
 from fl_sim.metrics.noised import is_noised
-from fl_sim.metrics.predictions import Evidence, Findings, Predictions, Sums
+from fl_sim.metrics.predictions import EvaluationResults, MetricState, Predictions, SummedState
 from fl_sim.objectives import bounded_tallies
 from fl_sim.objectives.registry import objective_for
 from fl_sim.protocol.plan import SERVER, Job, Scores
@@ -32,10 +32,10 @@ def read_predictions(file: Path, split: str) -> Predictions | None:
 def scored_predictions(folder: SharedFolder, state: State) -> dict[str, Predictions]:
     """Those behind every client's test scores, or none at all."""
     plan, scored = state.plan, state.checkpoint.evaluations
-    size = sum(held.n_test for held in plan.holdings.values()) * len(plan.job.classes)
+    size = sum(held.n_test for held in plan.split_sizes.values()) * len(plan.job.classes)
     if plan.settings.federation or size > _MOST_LOGITS:
         return {}
-    names = [name for name in plan.holdings if name in scored and scored[name].test]
+    names = [name for name in plan.split_sizes if name in scored and scored[name].test]
     found = {name: one for name in names if (one := scored_of(folder, state, name, "test"))}
     return found if len(found) == len(names) else {}
 
@@ -54,7 +54,7 @@ def _agree(one: Scores, other: Scores) -> bool:
     return all(math.isclose(one[key] or 0, other.get(key) or 0, abs_tol=1e-9) for key in one)
 
 
-def _validation(folder: SharedFolder, state: State) -> Evidence | None:
+def _validation(folder: SharedFolder, state: State) -> MetricState | None:
     """The server's if it has validation images, and otherwise all the clients'."""
     parties = [name for name, one in state.checkpoint.evaluations.items() if one.val]
     stored = [
@@ -71,45 +71,51 @@ def is_tallied(job: Job) -> bool:
     return bool(objective_for(job.settings).sum_shapes(len(job.classes)))
 
 
-def findings_of(folder: SharedFolder, state: State) -> Findings | None:
+def results_of(folder: SharedFolder, state: State) -> EvaluationResults | None:
     """`state` is the reported round's."""
     plan, classes = state.plan, state.plan.job.classes
     if not is_tallied(plan.job):
         return None
-    overall: Evidence | None = summed(state, "test")
+    overall: MetricState | None = summed(state, "test")
     if is_noised(overall) and len(classes) > bounded_tallies.MOST_CLASSES:
         return None
-    clients: dict[str, Evidence] = {
-        name: Sums(unpacked(plan, one.sums["test"]))
+    clients: dict[str, MetricState] = {
+        name: SummedState(unpacked(plan, one.sums["test"]))
         for name, one in state.checkpoint.evaluations.items()
         if plan.settings.federation and name != SERVER and "test" in one.sums
     }
     clients |= noised_sums(state.checkpoint.evaluations, plan.job, "test")
-    clients = {name: clients[name] for name in plan.holdings if name in clients}
+    clients = {name: clients[name] for name in plan.split_sizes if name in clients}
     if images := scored_predictions(folder, state):
         overall, clients = Predictions.joined(list(images.values())), dict(images)
     if not overall:
         return None
     target = scored_of(folder, state, SERVER, "test")
-    own: dict[str, Evidence] = {
+    own: dict[str, MetricState] = {
         name: one for name in images if (one := scored_of(folder, state, name, "val"))
     }
     for name in clients.keys() - own.keys():
         if packed := state.checkpoint.evaluations[name].sums.get("val"):
-            own[name] = Sums(unpacked(plan, packed))
+            own[name] = SummedState(unpacked(plan, packed))
     own = {name: own[name] for name in clients if name in own}
     validation = _validation(folder, state)
-    return Findings(classes, overall, clients, validation, target, own, plan.has_personal_models)
+    return EvaluationResults(
+        classes, overall, clients, validation, target, own, plan.has_personal_models
+    )
 
 
-def read_findings(folder: RunFolder) -> Findings | None:
+def read_evaluation_results(folder: RunFolder) -> EvaluationResults | None:
     """Of a run that is complete."""
     if not folder.checkpoint_file.exists():
         return None
-    return findings_of(folder, folder.reported_state(folder.read_state()))
+    return results_of(folder, folder.reported_state(folder.read_state()))
 
 
-def site_findings(folder: Path, name: str, job: Job) -> Findings | None:
+def site_results(folder: Path, name: str, job: Job) -> EvaluationResults | None:
     """From the folder that a site keeps for a run."""
     test, val = (read_predictions(folder / PREDICTIONS, split) for split in ("test", "val"))
-    return Findings(job.classes, test, {name: test}, val) if test and is_tallied(job) else None
+    return (
+        EvaluationResults(job.classes, test, {name: test}, val)
+        if test and is_tallied(job)
+        else None
+    )

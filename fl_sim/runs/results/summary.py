@@ -15,7 +15,7 @@ from fl_sim.runs.results.evaluation import scored_predictions
 from fl_sim.runs.results.warnings import warnings_about
 from fl_sim.server.state import State
 from fl_sim.server.stopping import is_concluded
-from fl_sim.server.summary_metrics import headline_scores, mean_of_defined
+from fl_sim.server.summary_metrics import mean_of_defined, summary_metrics
 from fl_sim.server.totals import overall_scores, validation_score
 from fl_sim.utils.errors import InputError, MachineError
 
@@ -104,7 +104,7 @@ def completed(folder: RunFolder, state: State, reported: State) -> dict[str, Any
     clients = {
         name: _client_scores(checkpoint.evaluations.get(name, Evaluation()), objective)
         | held.model_dump(exclude={"class_counts", "n_patients"})
-        for name, held in plan.holdings.items()
+        for name, held in plan.split_sizes.items()
     }
     return {
         "status": "completed",
@@ -115,7 +115,7 @@ def completed(folder: RunFolder, state: State, reported: State) -> dict[str, Any
         "warnings": warnings_about(reported, records),
         "overall": scores,
         "privacy": _privacy(plan),
-        **headline_scores(checkpoint.evaluations),
+        **summary_metrics(checkpoint.evaluations),
         "clients_scored": sum(one["accuracy"] is not None for one in clients.values()),
         **{
             f"{key}_mean": mean_of_defined(one[key] for one in clients.values())

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fl_sim.metrics import scores
-from fl_sim.metrics.noised import NoisedSums
+from fl_sim.metrics.noised import NoisedState
 from fl_sim.objectives.registry import objective_for
 from fl_sim.objectives.tallies import never_predicted, outcomes
 from fl_sim.protocol.plan import SERVER
@@ -37,7 +37,7 @@ def warnings_about(state: State, records: Records) -> list[str]:
 
 
 def _survivors(state: State, records: Records) -> list[str]:
-    held, scored = state.plan.holdings, state.checkpoint.evaluations
+    held, scored = state.plan.split_sizes, state.checkpoint.evaluations
     tested = [name for name in held if held[name].n_test]
     drowned = {name for name in state.plan.limits if name in scored and not scored[name].test}
     if not (lost := [name for name in tested if name not in scored or name in drowned]):
@@ -109,7 +109,7 @@ def _of_the_method(state: State, records: Records) -> list[str]:
     for name, evaluation in state.checkpoint.evaluations.items():
         if evaluation.warning:
             clients.setdefault(evaluation.warning, []).append(name)
-    total = len(state.plan.holdings)
+    total = len(state.plan.split_sizes)
     return [
         f"on {len(names)} of {total} clients ({listing(names)}), {text}"
         for text, names in clients.items()
@@ -134,7 +134,7 @@ def _useless(state: State, records: Records) -> list[str]:
     warnings = []
     if stuck:
         warnings.append(
-            f"on {len(stuck)} of {len(plan.holdings)} clients ({listing(stuck)}), the model "
+            f"on {len(stuck)} of {len(plan.split_sizes)} clients ({listing(stuck)}), the model "
             "predicts one class for every test image."
         )
     if never := classes[never_predicted(confusion)].tolist():
@@ -174,7 +174,7 @@ def _useless_findings(state: State, records: Records) -> list[str]:
 def _drowned_in_noise(state: State, records: Records) -> list[str]:
     """Noised counts cannot show which classes are never predicted, so this asks for less."""
     sums = summed(state, "test")
-    if not isinstance(sums, NoisedSums):
+    if not isinstance(sums, NoisedState):
         return []
     guessing = 50 if state.plan.settings.is_multi_label else 100 / len(state.plan.job.classes)
     score = scores.balanced_accuracy(sums) if "confusion" in sums.tables else scores.accuracy(sums)

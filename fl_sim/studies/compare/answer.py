@@ -5,7 +5,7 @@ import math
 from fl_sim.metrics import scores
 from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.noised import is_noised
-from fl_sim.metrics.predictions import Findings
+from fl_sim.metrics.predictions import EvaluationResults
 from fl_sim.objectives.tallies import never_predicted
 from fl_sim.reports.score_tables import with_interval
 from fl_sim.studies.compare.leakage import about_leaks
@@ -27,7 +27,7 @@ _NEGLIGIBLE = 1  # point
 
 def answer(outcome: Outcome) -> list[str]:
     leaks = about_leaks(outcome.leaks)
-    if outcome.winner.findings and outcome.leaks.indices and not outcome.findings(outcome.winner):
+    if outcome.winner.results and outcome.leaks.indices and not outcome.results(outcome.winner):
         return [f"These data cannot tell whether anything was learned. All {leaks}"]
     if not outcome.learned:
         return list(filter(None, [*_nothing_learned(outcome), leaks]))
@@ -52,13 +52,13 @@ def _described(run: Run) -> str:
 
 def _nothing_learned(outcome: Outcome) -> list[str]:
     refusal = "Do not deploy any of these models."
-    if not outcome.winner.findings:
+    if not outcome.winner.results:
         return [
             "No intervals can be given, since the sites sent no tables of counts: their policies "
             "withhold them, or the classes are too many. The candidates' own reports have scores.",
             "Do not deploy any of these models on this evidence alone.",
         ]
-    if is_noised(outcome.winner.findings.overall):
+    if is_noised(outcome.winner.results.overall):
         area = outcome.score(outcome.winner, "auc")
         return [
             "The noised scores cannot show that anything was learned. The candidate that did best "
@@ -138,7 +138,7 @@ def _what_to_deploy(outcome: Outcome) -> str:
     text = (
         f"The method to deploy is {_described(winner)}. {why}. Its "
         f"{SCORE_WORDS[outcome.score_name]} on the test images is "
-        f"{with_interval(outcome.score(winner))}, and {_found(outcome.findings(winner))}."
+        f"{with_interval(outcome.score(winner))}, and {_found(outcome.results(winner))}."
     )
     if not (gap := outcome.over_runner_up):
         return text + _reservation(winner)
@@ -163,7 +163,7 @@ def _for_one_class(outcome: Outcome) -> str:
     return f"{text} So it cannot train alone."
 
 
-def _found(found: Findings | None) -> str:
+def _found(found: EvaluationResults | None) -> str:
     assert found
     overall, classes = found.overall, found.classes
     if is_noised(overall):
@@ -177,9 +177,9 @@ def _found(found: Findings | None) -> str:
 
 
 def _reservation(winner: Run) -> str:
-    assert winner.findings
-    never = never_predicted(winner.findings.overall.table("confusion"))
-    count = 0 if is_noised(winner.findings.overall) else never.sum()
+    assert winner.results
+    never = never_predicted(winner.results.overall.table("confusion"))
+    count = 0 if is_noised(winner.results.overall) else never.sum()
     if count:
         return f" It is not ready, though: it never predicts {count} of the {len(never)} classes."
     return " Read the warnings first." if winner.summary["warnings"] else ""
@@ -208,7 +208,7 @@ def _gain(gap: Estimate | None) -> str:
 
 
 def _how_sure(outcome: Outcome) -> str:
-    found = outcome.findings(outcome.winner)
+    found = outcome.results(outcome.winner)
     assert found
     if is_noised(found.overall):
         return (

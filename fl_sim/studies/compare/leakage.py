@@ -9,11 +9,11 @@ from dataclasses import fields, replace
 import numpy as np
 
 from fl_sim.metrics.confidence_intervals import Estimate
-from fl_sim.metrics.predictions import Evidence, Findings, Predictions
+from fl_sim.metrics.predictions import EvaluationResults, MetricState, Predictions
 from fl_sim.protocol.plan import Leaks
 
 
-def without_leaked(found: Findings, leaks: Leaks) -> Findings | None:
+def without_leaked(found: EvaluationResults, leaks: Leaks) -> EvaluationResults | None:
     """Leave out the leaked test images. If that leaves none, there are no findings."""
     if not leaks.indices:
         return found
@@ -30,7 +30,7 @@ def without_leaked(found: Findings, leaks: Leaks) -> Findings | None:
     return replace(found, overall=overall, clients=dict(kept), own_validation=validation)
 
 
-def reach(leaks: Leaks, images: Evidence, score: str) -> float:
+def reach(leaks: Leaks, images: MetricState, score: str) -> float:
     """Bound the points of a score that the leaked images of real sites could account for."""
     sides = np.minimum(images.counts, images.images - images.counts)
     is_by_class = score != "accuracy" and sides.any()

@@ -7,7 +7,7 @@ from typing import Any
 from fl_sim.metrics import scores
 from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.differences import difference, estimate
-from fl_sim.metrics.predictions import Findings
+from fl_sim.metrics.predictions import EvaluationResults
 from fl_sim.protocol.plan import Leaks, Plan
 from fl_sim.studies.compare import leakage
 from fl_sim.studies.compare.selection import name_of, ranked, validation_score
@@ -60,41 +60,41 @@ class Outcome:
 
     @property
     def sites(self) -> list[str]:
-        return list(self.winner.plan.holdings)
+        return list(self.winner.plan.split_sizes)
 
     @cached_property
     def learned(self) -> bool:
         return self.beats_chance(self.winner)
 
     def beats_chance(self, run: Run | None) -> bool:
-        if not (found := self.findings(run)) or not scores.beats_chance(*found.clients.values()):
+        if not (found := self.results(run)) or not scores.beats_chance(*found.clients.values()):
             return False
         area = self.score(run, "auc")
         doubt = leakage.reach(self.leaks, found.overall, "auc")
         return not doubt or bool(area and area.low - doubt > 50)
 
-    def findings(self, run: Run | None, site: str = "") -> Findings | None:
+    def results(self, run: Run | None, site: str = "") -> EvaluationResults | None:
         """Give a run's results on the test images that count, or on one site's."""
         found = self._clean_findings.get(name_of(run)) if run else None
         if not (found and site):
             return found
         own = found.clients.get(site)
-        return Findings(found.classes, own, {site: own}) if own else None
+        return EvaluationResults(found.classes, own, {site: own}) if own else None
 
     @cached_property
-    def _clean_findings(self) -> dict[str, Findings | None]:
+    def _clean_findings(self) -> dict[str, EvaluationResults | None]:
         return {
-            name_of(run): leakage.without_leaked(run.findings, self.leaks)
+            name_of(run): leakage.without_leaked(run.results, self.leaks)
             for run in self.runs
-            if run.findings and run.findings.clients
+            if run.results and run.results.clients
         }
 
     def score(self, run: Run | None, name: str = "", site: str = "") -> Estimate | None:
-        found = self.findings(run, site)
+        found = self.results(run, site)
         return estimate(name or self.score_name, list(found.clients.values())) if found else None
 
     def gap(self, run: Run | None, other: Run | None, site: str = "") -> Estimate | None:
-        ours, theirs = self.findings(run, site), self.findings(other, site)
+        ours, theirs = self.results(run, site), self.results(other, site)
         if not (ours and theirs):
             return None
         # On a site with one class, a model that has learnt nothing is always right.

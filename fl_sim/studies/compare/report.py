@@ -50,8 +50,8 @@ def write_comparison(out: Path, outcome: Outcome) -> dict[str, Any]:
     numbers = {"format": _FORMAT, "answer": sentences, "warnings": warnings, **outcome.as_json()}
     write_json(out / NUMBERS, numbers)
     parts = [*_candidates(outcome), *_sites(outcome)]
-    if findings := outcome.findings(winner) or winner.findings:
-        parts += ClinicalReport(findings, f"All the clients: {name_of(winner)}").parts()
+    if results := outcome.results(winner) or winner.results:
+        parts += ClinicalReport(results, f"All the clients: {name_of(winner)}").parts()
     whose = "the winner's" if outcome.learned else "that candidate's"
     lead = [
         "Federated means that sites train together and no image leaves them. Alone, each trains "
@@ -91,7 +91,7 @@ def _warnings(outcome: Outcome) -> list[str]:
 
 
 def _candidates(outcome: Outcome) -> list[Part]:
-    settings, done = outcome.winner.plan.settings, [r for r in outcome.runs if r.findings]
+    settings, done = outcome.winner.plan.settings, [r for r in outcome.runs if r.results]
     words, chosen_by = SCORE_WORDS[outcome.score_name], settings.select_by.replace("-", "_")
     header = [f"Validation {SCORE_WORDS.get(chosen_by, chosen_by)}", *SCORE_NAMES.values()]
     used = {run.cell.method: _METHODS.get(run.cell.method) for run in outcome.runs}
@@ -139,7 +139,7 @@ def _sites(outcome: Outcome) -> list[Part]:
     federated, alone, words = outcome.best("federated"), outcome.best("alone"), outcome.score_name
     if not (federated and alone):
         return []
-    gaps, held = outcome.over_alone_by_site, outcome.winner.plan.holdings
+    gaps, held = outcome.over_alone_by_site, outcome.winner.plan.split_sizes
     rows = [
         [
             site,

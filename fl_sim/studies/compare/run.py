@@ -11,8 +11,8 @@ from fl_sim.io.locks import LOCK_NAME, exclusive
 from fl_sim.models.naming import is_own
 from fl_sim.models.own_network import is_importable
 from fl_sim.protocol.plan import Plan
+from fl_sim.runs.execute.executor import Executor
 from fl_sim.runs.execute.progress import OnRound, duration
-from fl_sim.runs.execute.runner import Runner
 from fl_sim.settings.fields import RawSettings, validate
 from fl_sim.settings.identity import default_out
 from fl_sim.settings.spelling import underscored
@@ -33,13 +33,13 @@ log = logging.getLogger("fl_sim")
 
 
 def run_comparison(
-    given: RawSettings, runner: Runner, on_round: OnRound | None
+    given: RawSettings, executor: Executor, on_round: OnRound | None
 ) -> tuple[dict[str, Any], Path]:
     out = Path(given.get("out") or _default_out(given))
     if not (out / CANDIDATES).is_dir() and holds_other_things(out, [LOCK_NAME]):
         raise InputError(f"{out} exists and is not a comparison's folder. Choose another `out`.")
     sweep = candidates(given)
-    unfinished = check_sweep(sweep, out / CANDIDATES, runner, _require_validation)
+    unfinished = check_sweep(sweep, out / CANDIDATES, executor, _require_validation)
     left = seconds_for([one.plan for _, one in unfinished]) if unfinished else []
     if left:
         how_many = f"{len(left)} {plural('candidate', len(left))}"
@@ -55,7 +55,7 @@ def run_comparison(
     with exclusive(out):
         for name in (WINNER, NUMBERS, "report.html") if unfinished else ():
             (out / name).unlink(missing_ok=True)  # they would answer for other candidates
-        failed = run_cells(sweep, unfinished, out / CANDIDATES, runner, begin)
+        failed = run_cells(sweep, unfinished, out / CANDIDATES, executor, begin)
         outcome = read_outcome(out)
         _write_winner(out, next(raw for cell, raw in sweep.cells if cell == outcome.winner.cell))
         numbers = write_comparison(out, outcome)

@@ -14,7 +14,7 @@ def name_of(run: Run) -> str:
 def validation_score(run: Run) -> float | None:
     """The AUC is within clients: across them, it rewards knowing which classes each one sees."""
     areas = [
-        (run.plan.holdings[name].n_val, area)
+        (run.plan.split_sizes[name].n_val, area)
         for name, one in run.state.checkpoint.evaluations.items()
         if name != SERVER and one.val and (area := one.val.get("auc")) is not None
     ]

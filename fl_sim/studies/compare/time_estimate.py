@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from fl_sim.methods.registry import workbench
+from fl_sim.methods.registry import create_runner
 from fl_sim.models.devices import autocast, borrowed_process, choose_device
 from fl_sim.protocol.plan import Plan
 from fl_sim.reports.costs import count_flops
@@ -23,7 +23,7 @@ def seconds_for(plans: list[Plan]) -> list[float]:
     for plan in plans:
         passes = _trained_passes(plan)
         if plan.heads and not (has_features and plan.settings.scope != "pooled"):
-            passes += sum(one.n_train + one.n_val + one.n_test for one in plan.holdings.values())
+            passes += sum(one.n_train + one.n_val + one.n_test for one in plan.split_sizes.values())
             has_features = True
         where = "sites" if plan.settings.federation else plan.settings.engine
         start, by_round = _OVERHEAD_SECONDS[where]
@@ -35,7 +35,7 @@ def _trained_passes(plan: Plan) -> float:
     """In forward passes of one image."""
     if not (rounds := sum(phase.rounds for phase in plan.phases if not phase.solves)):
         return 0
-    settings, held, flops = plan.settings, plan.holdings.values(), count_flops(plan)
+    settings, held, flops = plan.settings, plan.split_sizes.values(), count_flops(plan)
     cost = flops.training / flops.inference if flops and flops.inference else _USUAL_TRAINING_COST
     share = settings.fraction if settings.scope == "federated" else 1
     training = rounds * settings.local_epochs * share * cost * sum(one.n_train for one in held)
@@ -44,7 +44,7 @@ def _trained_passes(plan: Plan) -> float:
 
 
 def _speed_up(plan: Plan, timed: Plan) -> float:
-    settings, sizes = plan.settings, [one.n_train for one in plan.holdings.values()]
+    settings, sizes = plan.settings, [one.n_train for one in plan.split_sizes.values()]
     if settings.federation:
         return sum(sizes) / max(sizes)
     if plan.device != "cpu":
@@ -61,7 +61,7 @@ def _seconds_per_image(plan: Plan) -> float:
     with borrowed_process():
         torch.set_num_threads(job.settings.threads)
         plain = job.settings.model_copy(update={"compile": False})
-        model = workbench(job.model_copy(update={"settings": plain}), device).model.eval()
+        model = create_runner(job.model_copy(update={"settings": plain}), device).model.eval()
         images = torch.zeros(_IMAGES, 3, job.image_size, job.image_size, device=device)
         times = []
         for _ in range(3):

@@ -7,7 +7,7 @@ from scipy.special import stdtrit
 
 from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.differences import difference
-from fl_sim.metrics.predictions import Evidence, Findings
+from fl_sim.metrics.predictions import EvaluationResults, MetricState
 from fl_sim.reports.score_tables import SCORE_NAMES, with_interval
 from fl_sim.reports.table_formats import Table
 from fl_sim.studies.sweep.results import Results, Row, Run
@@ -16,8 +16,8 @@ _MOST_ROWS = 40
 
 
 def on_the_same_images(
-    ours: Findings, theirs: Findings, apart_from: Collection[str] = ()
-) -> tuple[list[Evidence], list[Evidence]]:
+    ours: EvaluationResults, theirs: EvaluationResults, apart_from: Collection[str] = ()
+) -> tuple[list[MetricState], list[MetricState]]:
     both = [name for name in ours.clients if name in theirs.clients and name not in apart_from]
     return [ours.clients[name] for name in both], [theirs.clients[name] for name in both]
 
@@ -62,8 +62,8 @@ def _over_seeds(gaps: list[Estimate | None]) -> Estimate | None:
     return Estimate(value, max(low, -100), min(high, 100))
 
 
-def _sides(run: Run, other: Run) -> tuple[list[Evidence], list[Evidence]] | None:
-    ours, theirs = run.findings, other.findings
+def _sides(run: Run, other: Run) -> tuple[list[MetricState], list[MetricState]] | None:
+    ours, theirs = run.results, other.results
     if not (ours and theirs and run.has_split_of(other) and ours.classes == theirs.classes):
         return None
     if ours.target and theirs.target:

@@ -193,7 +193,7 @@ def _splits(results: Results) -> Iterator[Part]:
     distinct: dict[str, Run] = {}
     for row in results.rows:
         if run := next(iter(row.runs.values()), None):
-            distinct.setdefault(repr(run.plan.holdings), run)
+            distinct.setdefault(repr(run.plan.split_sizes), run)
     for run in list(distinct.values())[:_MOST_SPLITS]:
         yield from split_plot(
             run.plan,

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from fl_sim.io.files import read_record
-from fl_sim.metrics.predictions import Findings
+from fl_sim.metrics.predictions import EvaluationResults
 from fl_sim.protocol.plan import Plan
 from fl_sim.protocol.record import Record
 from fl_sim.runs.folder import RunFolder
-from fl_sim.runs.results.evaluation import findings_of
+from fl_sim.runs.results.evaluation import results_of
 from fl_sim.runs.results.summary import sound_summary
 from fl_sim.server.state import State
 from fl_sim.settings.layers import shown
@@ -50,9 +50,9 @@ class Run:
         return State(reported.plan, {}, reported.checkpoint)
 
     @cached_property
-    def findings(self) -> Findings | None:
+    def results(self) -> EvaluationResults | None:
         kept = self.status == "completed" and self.folder.checkpoint_file.exists()
-        return findings_of(self.folder, self.state) if kept else None
+        return results_of(self.folder, self.state) if kept else None
 
     @property
     def status(self) -> str:
@@ -86,7 +86,7 @@ class Run:
     def has_split_of(self, other: "Run") -> bool:
         """Clients of one name hold the same images only if the settings dealt them alike."""
         own, others = (
-            {name: run.plan.fingerprints[f"images of {name}"] for name in run.plan.holdings}
+            {name: run.plan.fingerprints[f"images of {name}"] for name in run.plan.split_sizes}
             for run in (self, other)
         )
         return own == others

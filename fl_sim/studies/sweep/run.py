@@ -8,9 +8,9 @@ from fl_sim.io.files import PARTIAL_SUFFIX, holds_other_things, write_text
 from fl_sim.io.locks import LOCK_NAME, exclusive
 from fl_sim.privacy.statement import of_several
 from fl_sim.protocol.plan import Plan
+from fl_sim.runs.execute.executor import Executor
 from fl_sim.runs.execute.progress import OnRound
 from fl_sim.runs.execute.resuming import check_resumable, is_complete
-from fl_sim.runs.execute.runner import Runner
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.plan.defaults import defaults_kept_in
 from fl_sim.runs.plan.planning import Prepared
@@ -30,7 +30,7 @@ _SPLIT_DEFAULTS = frozenset(("partition", "val_fraction"))
 
 
 def check_sweep(
-    sweep: Sweep, out: Path, runner: Runner, check: Callable[[Plan], None] = lambda _: None
+    sweep: Sweep, out: Path, executor: Executor, check: Callable[[Plan], None] = lambda _: None
 ) -> list[tuple[Cell, Prepared]]:
     """Plan every cell, and return those that are still to be run."""
     ours = (LOCK_NAME, SWEEP_FILE + PARTIAL_SUFFIX)
@@ -46,7 +46,7 @@ def check_sweep(
         if not folder.has_progress() or folder.read_plan().first_format > 1:
             raw["method_args"] = kept[cell.method] | raw.get("method_args", {})
         try:
-            prepared = runner.prepare(validate(raw))
+            prepared = executor.prepare(validate(raw))
             check(plan := prepared.plan)
             if cell.searched and not plan.has_validation:
                 raise InputError(
@@ -94,7 +94,7 @@ def run_cells(
     sweep: Sweep,
     unfinished: list[tuple[Cell, Prepared]],
     out: Path,
-    runner: Runner,
+    executor: Executor,
     begin: Callable[[Cell], OnRound | None] = lambda _: None,
 ) -> list[str]:
     """Run what `check_sweep` returned, write the tables, and return the cells that failed."""
@@ -110,7 +110,7 @@ def run_cells(
         for number, (cell, prepared) in enumerate(unfinished, done + 1):
             log.info("cell %d/%d: %s", number, len(sweep.cells), cell.label)
             try:
-                runner.run(prepared, begin(cell))
+                executor.run(prepared, begin(cell))
             except (RunError, InputError) as error:
                 log.error("the cell %s failed: %s", cell.label, error)
                 failed.append(cell.label)

@@ -17,9 +17,9 @@ from fl_sim.engines.sizing import choose_resources, cluster_device, cluster_reso
 from fl_sim.io.files import write_text
 from fl_sim.models import own_network
 from fl_sim.models.naming import is_own
-from fl_sim.protocol.messages import Survey
+from fl_sim.protocol.messages import SiteInfo
 from fl_sim.protocol.plan import Job
-from fl_sim.runs.execute.lifecycle import Reporter, conduct
+from fl_sim.runs.execute.lifecycle import Reporter, execute_run
 from fl_sim.runs.execute.progress import OnRound, Progress
 from fl_sim.runs.execute.requests import answer
 from fl_sim.runs.folder import RunFolder
@@ -32,7 +32,7 @@ from fl_sim.utils.errors import EngineError, InputError, MachineError, RunError,
 log = logging.getLogger("fl_sim")
 
 
-class Runner:
+class Executor:
     def __init__(self, slot: EngineSlot, report: Reporter) -> None:
         self._slot, self._report = slot, report
         self._cluster_nodes = cache(cluster_nodes)
@@ -57,7 +57,7 @@ class Runner:
         return plan_on_sites(settings, kit.sites(), self._survey)
 
     def run(self, prepared: Prepared, on_round: OnRound | None = None) -> dict[str, Any]:
-        return conduct(prepared, partial(self._play, prepared), self._report, on_round)
+        return execute_run(prepared, partial(self._play, prepared), self._report, on_round)
 
     def _plan_on_cluster(self, settings: Settings, address: str) -> Prepared:
         device = cluster_device(settings, nodes := self._cluster_nodes(address))
@@ -65,10 +65,10 @@ class Runner:
         cluster_resources(plan := prepared.plan.model_copy(update={"device": device}), nodes)
         return replace(prepared, plan=plan)
 
-    def _survey(self, kind: str, job: Job) -> dict[str, Survey]:
+    def _survey(self, kind: str, job: Job) -> dict[str, SiteInfo]:
         request = {"survey": kind, "job": job.model_dump(mode="json"), "sites": job.clients}
         answers = self._sites(job.settings).ask(request, lambda _: None)
-        return {site: Survey.model_validate(one) for site, one in answers.items()}
+        return {site: SiteInfo.model_validate(one) for site, one in answers.items()}
 
     def _play(self, prepared: Prepared, folder: RunFolder, progress: Progress) -> None:
         restarts = prepared.plan.settings.restarts

@@ -25,12 +25,12 @@ from fl_sim.models.speedups.onednn import use_onednn
 from fl_sim.models.speedups.replay import Replayer
 from fl_sim.privacy.gaussian import head_noise
 from fl_sim.privacy.secure_random import Stream
-from fl_sim.protocol.plan import POOL, SERVER, Evaluation, Job, Role, Turn
+from fl_sim.protocol.plan import POOL, SERVER, Evaluation, Job, Role, RoundInfo
 from fl_sim.protocol.privacy import Mechanism
 from fl_sim.protocol.sums import pack_counts
 from fl_sim.training import closed_form
-from fl_sim.training.data_loader import Feed, Reuse
-from fl_sim.training.dp_sgd import Noising, require_hookable
+from fl_sim.training.data_loader import BatchLoader, FeatureCache
+from fl_sim.training.dp_sgd import DpSgd, require_hookable
 from fl_sim.training.feature_cache import fixed_features
 from fl_sim.training.method import SPEEDUPS, Method
 from fl_sim.training.model_building import (
@@ -42,7 +42,7 @@ from fl_sim.training.model_building import (
     phases_of,
     speedups_of,
 )
-from fl_sim.training.phases import WiredPhase
+from fl_sim.training.phases import InternalPhase
 from fl_sim.training.schedules import Cosine
 from fl_sim.training.step import untrained_norms
 from fl_sim.training.trainer import Trainer
@@ -54,7 +54,7 @@ T = TypeVar("T")
 _OVER_ALL_IMAGES = ("balanced-accuracy", "auc")
 
 
-class Workbench:
+class ModelRunner:
     def __init__(self, method: Method, job: Job, device: torch.device, speedups: bool) -> None:
         self.method, self.job, self.device = method, job, device
         self.model = build_model(method, job)
@@ -89,7 +89,7 @@ class Workbench:
         self._shared_in_place: Tensors | None = None
         self._frozen_in_place = True
         self._ready_to_score = False
-        self._features: dict[str, Reuse | None] = {}
+        self._features: dict[str, FeatureCache | None] = {}
 
     @cached_property
     def preprocessor(self) -> Preprocessor:
@@ -101,11 +101,11 @@ class Workbench:
     def weight_names(self, role: Role) -> list[str]:
         return [name for name in self.names(role) if self.specs[name].kind != "statistic"]
 
-    def sent_by(self, client: str, phase: WiredPhase) -> list[str]:
+    def sent_by(self, client: str, phase: InternalPhase) -> list[str]:
         narrowed = phase.sends(client) if phase.sends else self.specs
         return [name for name in self.names("shared") if name in narrowed]
 
-    def received_by(self, client: str, phase: WiredPhase) -> list[str]:
+    def received_by(self, client: str, phase: InternalPhase) -> list[str]:
         narrowed = phase.receives(client) if phase.receives else self.specs
         return [name for name in self.names("shared") if name in narrowed]
 
@@ -133,7 +133,7 @@ class Workbench:
         """Undo any training since the last `load`."""
         self.load(*self._loaded)
 
-    def let_go(self) -> None:
+    def release_tensors(self) -> None:
         """Of the tensors that were loaded. They map files, which NFS cannot remove meanwhile."""
         self._loaded, self._shared_in_place = ({}, {}), None
 
@@ -150,10 +150,10 @@ class Workbench:
         tensors = tensors_of(self.model) if self._snapshot else self._tensors  # it may rebind them
         return {name: tensors[name].detach().cpu().numpy() for name in names}
 
-    def feed(self, data: ClientData, split: str) -> Feed:
-        return Feed(data[split], split, self.job, self.preprocessor)
+    def loader(self, data: ClientData, split: str) -> BatchLoader:
+        return BatchLoader(data[split], split, self.job, self.preprocessor)
 
-    def cost(self, phase: WiredPhase, units: int, noise: float) -> Mechanism:
+    def cost(self, phase: InternalPhase, units: int, noise: float) -> Mechanism:
         """Of one round under `epsilon`."""
         settings = self.job.settings
         if phase.solves:
@@ -161,49 +161,51 @@ class Workbench:
         steps = math.ceil(units / settings.batch_size)
         return Mechanism(noise=noise, rate=1 / steps, steps=steps * self.method._passes(settings))
 
-    def noising(self, client: str, turn: Turn, data: ClientData, secret: bytes) -> Noising:
+    def dp_sgd(self, client: str, round_info: RoundInfo, data: ClientData, secret: bytes) -> DpSgd:
         settings, images = self.job.settings, data["train"]
         patients, units = np.unique(images.patients(), return_inverse=True)
         stated = images.stated.training_units if images.stated else len(patients)
-        return Noising(
+        return DpSgd(
             stream=Stream(secret),
             units=units,
-            cost=self.cost(self.phases[turn.phase], stated, self.job.noise[client]),
+            cost=self.cost(self.phases[round_info.phase], stated, self.job.noise[client]),
             clip=settings.clip,
             stated_units=stated,
             # A drawn batch is as often over its expected size as under.
             images_per_pass=1 if images.is_isolated else 2 * settings.batch_size,
         )
 
-    def train(self, client: str, turn: Turn, data: ClientData, secret: bytes = b"") -> Trainer:
+    def train(
+        self, client: str, round_info: RoundInfo, data: ClientData, secret: bytes = b""
+    ) -> Trainer:
         """Under `epsilon`, the noise comes from `secret`. Without one, there is none."""
         is_noised = bool(secret and self.job.settings.epsilon)
-        phase = self.phases[turn.phase]
+        phase = self.phases[round_info.phase]
         sent = phase.sends(client) if phase.sends else self._roles
         locked = [
             self._tensors[name]
             for name, spec in self._roles.items()
             if spec.role == "frozen" or (spec.role == "shared" and name not in sent)
         ]
-        validation = self.feed(data, "val") if len(data.get("val", ())) else None
+        validation = self.loader(data, "val") if len(data.get("val", ())) else None
 
         def attempt() -> Trainer:
-            rng, feed = self._begin(client, turn, "train"), self.feed(data, "train")
-            reuse = self._reuse(client, phase)
-            noising = self.noising(client, turn, data, secret) if is_noised else None
+            rng, loader = self._begin(client, round_info, "train"), self.loader(data, "train")
+            feature_cache = self._feature_cache(client, phase)
+            dp_sgd = self.dp_sgd(client, round_info, data, secret) if is_noised else None
             trainer = Trainer(
-                feed,
+                loader,
                 client,
-                turn.round,
-                noising.stream.generator() if noising else rng,
+                round_info.round,
+                dp_sgd.stream.generator() if dp_sgd else rng,
                 locked,
-                reuse,
+                feature_cache,
                 self._replayer,
                 "features" in self._speedups,
-                self._schedule(turn),
+                self._schedule(round_info),
                 validation,
-                self._round_in_phase(turn),
-                noising,
+                self._round_in_phase(round_info),
+                dp_sgd,
             )
             self._shared_in_place = None
             self._frozen_in_place &= not self._snapshot
@@ -212,22 +214,25 @@ class Workbench:
 
         return self._repeatably(attempt)
 
-    def personalize(self, client: str, turn: Turn, data: ClientData) -> None:
+    def personalize(self, client: str, round_info: RoundInfo, data: ClientData) -> None:
         """Make the model in place the one that is evaluated."""
-        phase = self.phases[turn.phase]
+        phase = self.phases[round_info.phase]
         party = (
             POOL if self.job.settings.scope == "pooled" else client
         )  # whose images `data` trains on
 
         def attempt(change: Callable[[nn.Module, Trainer], None]) -> None:
-            rng, feed = self._begin(client, turn, "evaluate", party), self.feed(data, "train")
+            rng, loader = (
+                self._begin(client, round_info, "evaluate", party),
+                self.loader(data, "train"),
+            )
             self._shared_in_place, self._frozen_in_place = None, False
             change(
                 self.model,
                 Trainer(
-                    feed,
+                    loader,
                     party,
-                    turn.round,
+                    round_info.round,
                     rng,
                     (),
                     None,
@@ -239,10 +244,10 @@ class Workbench:
         if phase.personalize and party != SERVER:
             self._repeatably(partial(attempt, phase.personalize))
         elif self._ready_to_score:  # visiting every layer takes as long as scoring a small client
-            self._turn_to(client, turn, "evaluate")
+            self._turn_to(client, round_info, "evaluate")
             return
         else:
-            self._begin(client, turn, "evaluate")
+            self._begin(client, round_info, "evaluate")
         self.model.eval()
         # Layers such as TinyViT's keep what they derive from weights until `train` is called.
         self._ready_to_score = all(
@@ -264,80 +269,98 @@ class Workbench:
         return attempt()
 
     def evaluate(
-        self, client: str, turn: Turn, data: ClientData
+        self, client: str, round_info: RoundInfo, data: ClientData
     ) -> tuple[Evaluation, dict[str, np.ndarray]]:
         """Return the scores, and by split the logits."""
-        phase = self.phases[turn.phase]
+        phase = self.phases[round_info.phase]
         warning = self.method._doubt(self.model)
-        logits = self.predict(client, turn, data)
+        logits = self.predict(client, round_info, data)
         observed = {}
-        if phase.observe and turn.final and "test" in logits:
+        if phase.observe and round_info.final and "test" in logits:
             with torch.no_grad():
-                observed = phase.observe(client, self.feed(data, "test"))
-        fields = dict(self.score(turn, data, logits)) | {"observed": observed, "warning": warning}
+                observed = phase.observe(client, self.loader(data, "test"))
+        fields = dict(self.score(round_info, data, logits)) | {
+            "observed": observed,
+            "warning": warning,
+        }
         return Evaluation.model_validate(fields), logits
 
-    def predict(self, client: str, turn: Turn, data: ClientData) -> dict[str, np.ndarray]:
+    def predict(
+        self, client: str, round_info: RoundInfo, data: ClientData
+    ) -> dict[str, np.ndarray]:
         """Compute the logits of the validation and the test images, where there are any."""
-        self.personalize(client, turn, data)
-        reuse = partial(self._reuse, client, self.phases[turn.phase])
+        self.personalize(client, round_info, data)
+        feature_cache = partial(self._feature_cache, client, self.phases[round_info.phase])
         splits = [split for split in ("val", "test") if len(data.get(split, ()))]
         with torch.no_grad():
-            return {split: self._logits(self.feed(data, split), reuse()) for split in splits}
+            return {
+                split: self._logits(self.loader(data, split), feature_cache()) for split in splits
+            }
 
-    def score(self, turn: Turn, data: ClientData, logits: dict[str, np.ndarray]) -> Evaluation:
+    def score(
+        self, round_info: RoundInfo, data: ClientData, logits: dict[str, np.ndarray]
+    ) -> Evaluation:
         scores, sums = {}, {}
         for split, own in logits.items():
-            feed = self.feed(data, split)
-            scores[split] = feed.objective.score(own, feed.targets)
-            if feed.objective.sum_shapes(len(self.job.classes)) and self._sums_travel(split, turn):
-                tables = feed.objective.sums(own, feed.targets, data[split].independent_units())
+            loader = self.loader(data, split)
+            scores[split] = loader.objective.score(own, loader.targets)
+            if loader.objective.sum_shapes(len(self.job.classes)) and self._sums_travel(
+                split, round_info
+            ):
+                tables = loader.objective.sums(own, loader.targets, data[split].independent_units())
                 sums[split] = pack_counts(tables)
         return Evaluation(val=scores.get("val"), test=scores.get("test"), sums=sums)
 
-    def _sums_travel(self, split: str, turn: Turn) -> bool:
+    def _sums_travel(self, split: str, round_info: RoundInfo) -> bool:
         if split == "test":
-            return turn.final
+            return round_info.final
         sets_threshold = (
-            turn.final and len(self.job.classes) == 2 and not self.job.settings.is_multi_label
+            round_info.final and len(self.job.classes) == 2 and not self.job.settings.is_multi_label
         )
         return sets_threshold or self.job.settings.select_by in _OVER_ALL_IMAGES
 
-    def _logits(self, feed: Feed, reuse: Reuse | None) -> np.ndarray:
-        predict = feed.predictor(self.model, reuse)
-        with feed.autocast():
+    def _logits(self, loader: BatchLoader, feature_cache: FeatureCache | None) -> np.ndarray:
+        predict = loader.predictor(self.model, feature_cache)
+        with loader.autocast():
             return (
-                torch.cat([predict(positions) for positions in feed.passes()]).float().cpu().numpy()
+                torch.cat([predict(positions) for positions in loader.passes()])
+                .float()
+                .cpu()
+                .numpy()
             )
 
-    def _turn_to(self, client: str, turn: Turn, purpose: str, party: str = "") -> None:
+    def _turn_to(self, client: str, round_info: RoundInfo, purpose: str, party: str = "") -> None:
         seed = self.job.settings.seed
-        seed_device(self.device, derive_seed(seed, purpose, turn.round, party or client, "layers"))
-        if route := self.phases[turn.phase].route:
+        seed_device(
+            self.device, derive_seed(seed, purpose, round_info.round, party or client, "layers")
+        )
+        if route := self.phases[round_info.phase].route:
             route(client)
 
-    def _begin(self, client: str, turn: Turn, purpose: str, party: str = "") -> np.random.Generator:
+    def _begin(
+        self, client: str, round_info: RoundInfo, purpose: str, party: str = ""
+    ) -> np.random.Generator:
         """Make the model ready to be trained."""
-        self._turn_to(client, turn, purpose, party)
+        self._turn_to(client, round_info, purpose, party)
         self.model.train()
         self._ready_to_score = False
         for norm in untrained_norms(self.model):
             norm.eval()
-        return derive_rng(self.job.settings.seed, purpose, turn.round, party or client)
+        return derive_rng(self.job.settings.seed, purpose, round_info.round, party or client)
 
-    def _round_in_phase(self, turn: Turn) -> int:
-        earlier = takewhile(lambda phase: phase.name != turn.phase, self.phases.values())
-        return turn.round - sum(phase.rounds for phase in earlier)
+    def _round_in_phase(self, round_info: RoundInfo) -> int:
+        earlier = takewhile(lambda phase: phase.name != round_info.phase, self.phases.values())
+        return round_info.round - sum(phase.rounds for phase in earlier)
 
-    def _schedule(self, turn: Turn) -> Cosine | None:
-        phase = self.phases[turn.phase]
+    def _schedule(self, round_info: RoundInfo) -> Cosine | None:
+        phase = self.phases[round_info.phase]
         if self.job.settings.schedule == "constant" or phase.scheduled:
             return None
-        return Cosine(self._round_in_phase(turn), phase.rounds)
+        return Cosine(self._round_in_phase(round_info), phase.rounds)
 
-    def _reuse(self, client: str, phase: WiredPhase) -> Reuse | None:
-        if phase.reuse:
-            return phase.reuse(client)
+    def _feature_cache(self, client: str, phase: InternalPhase) -> FeatureCache | None:
+        if phase.feature_cache:
+            return phase.feature_cache(client)
         if "features" in self._speedups and phase.name not in self._features:
             self._features[phase.name] = fixed_features(
                 self.method, self.model, self.job, self._roles, phase

@@ -5,43 +5,43 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from fl_sim.io.tensors import Tensors
-from fl_sim.protocol.messages import Report
-from fl_sim.protocol.plan import Turn
+from fl_sim.protocol.messages import ClientResult
+from fl_sim.protocol.plan import RoundInfo
 from fl_sim.server.state import State
 
 SILENT = "it did not answer in time"
 
 
 @dataclass(frozen=True)
-class Call:
+class Request:
     kind: Literal["train", "evaluate", "finish"]
     state: State
-    turn: Turn
+    round_info: RoundInfo
     costs: dict[str, int]
     """The clients to ask, each with the number of images that it will go through."""
     own_splits: tuple[str, ...] = ()
     """Those of its own images on which the server does the same."""
-    then: "Call | None" = None
+    then: "Request | None" = None
     """The call that follows if this one succeeds, from the same tensors. It may go along."""
     warnings: tuple[str, ...] = ()
     """Those about the result, once the run is over."""
 
 
 @dataclass
-class Answers:
+class Responses:
     upload: Callable[[str], Tensors]
     """Opens a client's tensors anew each time, so that only a few need be held at once."""
-    reports: dict[str, Report] = field(default_factory=dict)
+    reports: dict[str, ClientResult] = field(default_factory=dict)
     """One for each party that was asked, in name order. One that failed has an `error`."""
     bytes_down: int = 0
     absent: tuple[str, ...] = ()
     """Those that failed by giving no report at all."""
 
-    def succeeded(self) -> dict[str, Report]:
+    def succeeded(self) -> dict[str, ClientResult]:
         return {name: report for name, report in self.reports.items() if not report.error}
 
     def failures(self) -> dict[str, str]:
         return {name: report.error for name, report in self.reports.items() if report.error}
 
 
-Exchange = Callable[[Call], Answers]
+Exchange = Callable[[Request], Responses]
