@@ -67,8 +67,10 @@ def _from_python(settings: dict[str, Any], on_round: object) -> RawSettings:
     return raw
 
 
-def launch(settings: Settings, on_round: "OnRound | None" = None) -> tuple[dict[str, Any], str]:
-    """The summary, and the run folder."""
+def launch(
+    settings: Settings, on_round: "OnRound | None" = None
+) -> tuple[dict[str, Any], Settings]:
+    """Do one run, and return its summary and its resolved settings."""
 
     def watch(record: dict[str, Any]) -> None:
         _report_writer()  # its libraries load while the workers go on
@@ -77,7 +79,7 @@ def launch(settings: Settings, on_round: "OnRound | None" = None) -> tuple[dict[
 
     with open_executor(first=settings) as executor:
         prepared = executor.prepare(settings)
-        return executor.run(prepared, watch), prepared.plan.settings.out
+        return executor.run(prepared, watch), prepared.plan.settings
 
 
 def launch_comparison(

@@ -15,7 +15,7 @@ from fl_sim.runs.execute.round_loop import run_rounds
 from fl_sim.server.transports import Workers
 from fl_sim.settings.layers import normalize
 from fl_sim.utils.errors import EngineError, InputError, RunError
-from fl_sim.utils.terminal import describe_result, show_log
+from fl_sim.utils.terminal import show_log
 
 __all__ = ["app"]
 
@@ -42,6 +42,7 @@ def _run_from_config(grid: Grid, given: dict[str, Any]) -> None:
     from fl_sim.reports.run_report import write_run_report
     from fl_sim.runs.execute.lifecycle import execute_run
     from fl_sim.runs.plan.on_grid import plan_on_grid
+    from fl_sim.runs.results.printing import describe_result
 
     prepared, sites = plan_on_grid(grid, normalize(given, Path.cwd()))
     summary = execute_run(
@@ -49,4 +50,4 @@ def _run_from_config(grid: Grid, given: dict[str, Any]) -> None:
         lambda folder, progress: run_rounds(folder, sites or Workers(grid, folder), progress.show),
         write_run_report,
     )
-    print(describe_result(summary, prepared.plan.settings.out))
+    print(describe_result(summary, prepared.plan.settings))

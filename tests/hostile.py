@@ -125,8 +125,9 @@ def phases(job):
 def weights_for(job, phase=None, scale=0.1, seed=0):
     """Draw random values for the tensors that the site receives in a phase."""
     runner, rng = _runner(job), np.random.default_rng(seed)
-    names = runner.received_by("a", runner.phases[phase or next(iter(runner.phases))])
+    names = runner.weights.received_by("a", runner.phases[phase or next(iter(runner.phases))])
     with np.errstate(over="ignore"):
         return {
-            name: (scale * rng.normal(size=runner.specs[name].shape)).astype("f4") for name in names
+            name: (scale * rng.normal(size=runner.weights.specs[name].shape)).astype("f4")
+            for name in names
         }

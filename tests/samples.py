@@ -233,7 +233,7 @@ def as_read(split, *columns):
     """By each image's path: its class or findings, and its values in the columns."""
     rows = {}
     for one in (one for data in split.clients.values() for one in data.values()):
-        multi = split.settings.is_multi_label
+        multi = split.settings.task == "multi-label"
         labels = one.label_matrix(split.classes) if multi else one.labels(split.classes)
         for index, label in zip(one.indices, labels, strict=True):
             name = "|".join(np.array(split.classes)[label > 0]) if multi else split.classes[label]

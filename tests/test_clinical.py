@@ -9,19 +9,27 @@ from scipy.special import ndtr, ndtri, softmax
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
-from fl_sim.metrics import differences, scores
-from fl_sim.metrics.predictions import Predictions, SummedState
+from fl_sim.metrics import differences
+from fl_sim.metrics.accuracy import ACCURACY, BALANCED_ACCURACY
+from fl_sim.metrics.auc import AUC, beats_chance, curves
+from fl_sim.metrics.calibration import CALIBRATION_ERROR, reliability_curve
+from fl_sim.metrics.rates import rates_by_class
+from fl_sim.metrics.state import Predictions, SummedState
 from fl_sim.metrics.thresholds import operating_point
-from fl_sim.objectives.tallies import tally
+from fl_sim.tasks.single_label import SingleLabel
+
+METRICS = {metric.name: metric for metric in (ACCURACY, BALANCED_ACCURACY, AUC)}
 
 
 def predictions(logits, labels, patients=None):
     indices = np.arange(len(labels))
-    return Predictions(logits, labels, indices, indices if patients is None else patients)
+    return Predictions(
+        SingleLabel(), logits, labels, indices, indices if patients is None else patients
+    )
 
 
 def as_sums(one):
-    return SummedState(tally(one.logits, one.labels, one.patients))
+    return SummedState(one.task, one.task.tables(one))
 
 
 def random_case(seed, classes, images=80):
@@ -40,7 +48,7 @@ def test_rates_and_their_intervals_are_scikit_learns_and_scipys(seed, classes):
     case = random_case(seed, classes)
     tables = metrics.multilabel_confusion_matrix(case.labels, case.predicted)
     for metric_state in (case, as_sums(case)):
-        for ((tn, fp), (fn, tp)), ours in zip(tables, scores.by_class(metric_state), strict=True):
+        for ((tn, fp), (fn, tp)), ours in zip(tables, rates_by_class(metric_state), strict=True):
             pairs = {
                 "sensitivity": (tp, fn),
                 "specificity": (tn, fp),
@@ -52,8 +60,8 @@ def test_rates_and_their_intervals_are_scikit_learns_and_scipys(seed, classes):
                 expected = [test.statistic, *test.proportion_ci(method="wilson")]
                 assert ours[name] == pytest.approx(100 * np.array(expected))
         assert [
-            scores.accuracy(metric_state)[0],
-            scores.balanced_accuracy(metric_state)[0],
+            ACCURACY.estimate(metric_state)[0],
+            BALANCED_ACCURACY.estimate(metric_state)[0],
         ] == pytest.approx(
             [
                 100 * score(case.labels, case.predicted)
@@ -68,33 +76,31 @@ def test_curves_areas_and_calibration_are_scikit_learns(seed, classes):
     tied = rng.integers(20, size=80)  # whole rows, which tie however a softmax is rounded
     case = predictions((case.logits + rng.normal(size=case.logits.shape))[tied], case.labels)
     chances, own = softmax(case.logits, axis=1), case.labels == 1
-    false, true, precision = scores.curves(case, 1)
+    false, true, precision = curves(case, 1)
     roc = metrics.roc_curve(own, chances[:, 1], drop_intermediate=False)
     np.testing.assert_allclose([false, true], roc[:2])
     np.testing.assert_allclose(
         precision[::-1], metrics.precision_recall_curve(own, chances[:, 1])[0]
     )
     area = 100 * metrics.roc_auc_score(np.eye(classes)[case.labels], chances)
-    assert scores.auc(case).value == pytest.approx(area)
-    assert scores.auc(as_sums(case)).value == pytest.approx(area, abs=0.5)
+    assert AUC.estimate(case).value == pytest.approx(area)
+    assert AUC.estimate(as_sums(case)).value == pytest.approx(area, abs=0.5)
     held, claimed = (
         (own, chances[:, 1]) if classes == 2 else (case.predicted == case.labels, chances.max(1))
     )
     frequency, confidence = calibration_curve(held, claimed, n_bins=10)
-    np.testing.assert_allclose(
-        scores.reliability_curve(case)[:2], [confidence, frequency], atol=1e-8
-    )
+    np.testing.assert_allclose(reliability_curve(case)[:2], [confidence, frequency], atol=1e-8)
     sizes = np.histogram(claimed, 10, (0, 1))[0]
     error = sizes[sizes > 0] @ np.abs(frequency - confidence) / 80
-    assert scores.calibration_error(as_sums(case)) == pytest.approx(100 * error, abs=1e-5)
+    assert CALIBRATION_ERROR.value(as_sums(case)) == pytest.approx(100 * error, abs=1e-5)
 
 
 def test_a_rate_with_nothing_to_count_is_undefined_and_a_perfect_one_is_not_certain():
     case = predictions(np.eye(3)[[0, 0, 1, 1]], np.array([0, 0, 1, 1]))
-    assert scores.by_class(case)[2]["sensitivity"] is None
-    assert scores.auc(case, labels=[2]) is None
+    assert rates_by_class(case)[2]["sensitivity"] is None
+    assert AUC.estimate(case, labels=[2]) is None
     assert all(
-        score(case).value == 100 > 70 > score(case).low for score in scores.HEADLINES.values()
+        one.estimate(case).value == 100 > 70 > one.estimate(case).low for one in METRICS.values()
     )
 
 
@@ -125,10 +131,12 @@ def test_intervals_cover_the_truth_95_times_in_100(most_images):
     covered, naive = {name: [] for name in truths}, []
     for _ in range(1000):
         (case,) = cohort(rng, 100, most_images)
-        found = scores.by_class(case)[1] | {k: score(case) for k, score in scores.HEADLINES.items()}
+        found = rates_by_class(case)[1] | {
+            k: metric.estimate(case) for k, metric in METRICS.items()
+        }
         for name, truth in truths.items():
             covered[name].append(covers(found[name], truth))
-        naive.append(covers(scores.accuracy(predictions(case.logits, case.labels)), recall))
+        naive.append(covers(ACCURACY.estimate(predictions(case.logits, case.labels)), recall))
     shares = {name: np.mean(one) for name, one in covered.items()}
     assert all(0.92 <= share <= 0.98 for share in shares.values()), shares
     assert (np.mean(naive) < 0.85) == (most_images > 1)  # as if a patient's images were independent
@@ -145,7 +153,7 @@ def test_paired_intervals_cover_the_true_difference_95_times_in_100(most_images,
         sites = [cohort(rng, 50, most_images, (1.8, 1.2), first=first) for first in (0, 50)]
         for name, truth in truths.items():
             covered[name].append(
-                covers(differences.difference(name, *zip(*sites, strict=True)), truth)
+                covers(differences.difference(METRICS[name], *zip(*sites, strict=True)), truth)
             )
     shares = {name: np.mean(one) for name, one in covered.items()}
     assert all(0.92 <= share <= 0.98 for share in shares.values()), shares
@@ -163,18 +171,18 @@ def test_the_paired_interval_is_close_to_scipys_bootstrap():
         data, gap, paired=True, method="percentile", n_resamples=2000, rng=0
     )
     expected = [gap(*data), *reference.confidence_interval]
-    assert differences.difference("auc", [ours], [theirs]) == pytest.approx(expected, abs=0.5)
+    assert differences.difference(AUC, [ours], [theirs]) == pytest.approx(expected, abs=0.5)
 
 
 def test_from_sums_intervals_are_no_narrower_and_few_patients_give_none():
     ours, theirs = cohort(np.random.default_rng(0), 200, 4, (1.8, 1.2))
-    for name in scores.HEADLINES:
-        paired = differences.difference(name, [ours], [theirs])
-        summed = differences.difference(name, [as_sums(ours)], [as_sums(theirs)])
+    for name in METRICS:
+        paired = differences.difference(METRICS[name], [ours], [theirs])
+        summed = differences.difference(METRICS[name], [as_sums(ours)], [as_sums(theirs)])
         assert summed.value == pytest.approx(paired.value, abs=0.1)
         assert summed.low < paired.low < paired.high < summed.high
     few = cohort(np.random.default_rng(0), 9, 20, (1.8, 1.2))
-    assert differences.difference("accuracy", few[:1], few[1:]) is None
+    assert differences.difference(ACCURACY, few[:1], few[1:]) is None
 
 
 @pytest.mark.parametrize("most_images", [1, 8])
@@ -187,10 +195,10 @@ def test_knowing_a_sites_usual_class_does_not_beat_chance(most_images):
             sites.append(
                 predictions(np.add(one.logits, [0, 10 * prevalence]), one.labels, one.patients)
             )
-        verdicts.append(scores.beats_chance(*sites))
-    assert scores.auc(Predictions.joined(sites)).value > 80
+        verdicts.append(beats_chance(*sites))
+    assert AUC.estimate(Predictions.joined(sites)).value > 80
     assert np.mean(verdicts) < 0.045
-    assert scores.beats_chance(*cohort(rng, 100, most_images))
+    assert beats_chance(*cohort(rng, 100, most_images))
 
 
 @pytest.mark.parametrize("wanted", [50, 90, 100])
@@ -220,7 +228,7 @@ def test_areas_and_their_differences_are_covered_when_most_classes_have_one_imag
         one, other = (
             predictions(rng.normal(size=(30, classes)), labels, np.arange(30)) for _ in "ab"
         )
-        area, gap = scores.auc(one), differences.difference("auc", [one], [other])
+        area, gap = AUC.estimate(one), differences.difference(AUC, [one], [other])
         covered.append([area.low <= 50 <= area.high, gap.low <= 0 <= gap.high])
     assert all(0.92 <= share <= 0.98 for share in np.mean(covered, axis=0))
 
@@ -235,6 +243,6 @@ def test_differences_are_covered_for_good_models_and_rare_classes(images, positi
         noise = rng.multivariate_normal([0, 0], [[1, 0.7], [0.7, 1]], images).T
         odds = noise + np.sqrt(2) * ndtri(areas)[:, None] * labels
         one, other = ([predictions(np.outer(o, [0, 1]), labels, np.arange(images))] for o in odds)
-        gap = differences.difference("auc", one, other)
+        gap = differences.difference(AUC, one, other)
         covered.append(gap.low < 100 * (areas[0] - areas[1]) < gap.high)
     assert np.mean(covered) >= 0.92

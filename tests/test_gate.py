@@ -28,7 +28,7 @@ from fl_sim.site import outgoing_gate as gate
 from fl_sim.site.policy import read_policy
 
 POLICY = {"epsilon": 10**6}
-NOISE_IN = ("aggregation.private_ridge", "training.private_gradients", "objectives.bounded_tallies")
+NOISE_IN = ("aggregation.private_ridge", "training.gradient_clipping", "metrics.noised_tables")
 METHODS = [
     {"method": "closed-form"},
     {"method": "closed-form", "scope": "alone"},

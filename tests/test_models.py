@@ -140,7 +140,7 @@ def test_a_network_that_caches_weights_in_evaluation_is_scored_with_the_newest(t
     for history in ([prepared.initial], [prepared.initial, newer], [newer]):
         runner = create_runner(prepared.plan.job, torch.device("cpu"))
         for weights in history:
-            runner.load(weights, {})
+            runner.weights.load(weights, {})
             scored = runner.evaluate(
                 "c00", RoundInfo(round=1, phase="train"), prepared.data["c00"]
             )[1]

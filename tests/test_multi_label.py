@@ -18,12 +18,13 @@ from sklearn import metrics
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import fl_sim
-from fl_sim.aggregation.findings_head import FindingsRule
+from fl_sim.aggregation.multi_label_head import MultiLabelHead
 from fl_sim.io.files import write_json
 from fl_sim.methods.registry import METHODS
-from fl_sim.metrics import differences, scores
-from fl_sim.metrics.predictions import Predictions, SummedState
-from fl_sim.objectives.multi_label import MultiLabel
+from fl_sim.metrics import differences
+from fl_sim.metrics.auc import AUC
+from fl_sim.metrics.state import Predictions, SummedState
+from fl_sim.tasks.multi_label import MultiLabel
 
 FINDINGS = ("Edema", "Mass", "Nodule")
 
@@ -137,7 +138,7 @@ def test_a_run_learns_is_scored_as_by_scikit_learn_and_exports_several_labels(mu
     assert overall["confusion"] == metrics.multilabel_confusion_matrix(labels, logits >= 0).tolist()
     ppv = metrics.precision_score(labels[:, 1], logits[:, 1] >= 0)
     assert reported["per_class"]["Mass"]["ppv"][0] == pytest.approx(100 * ppv)
-    assert "Called in error" in Path("run/report.html").read_text()
+    assert "False positives" in Path("run/report.html").read_text()
 
     assert command("export", "run", "--out", "model")[0] == 0
     assert "sigmoid" in Path("model/model-card.md").read_text()
@@ -193,7 +194,7 @@ def test_what_cannot_take_it_refuses_it(multi, domains):
 
 def test_balanced_weights_make_each_side_of_each_finding_count_alike():
     targets = np.array([[1, 0], [0, 0], [0, 0], [0, 0]], np.float32)
-    weights = torch.from_numpy(MultiLabel().balancing_weights(targets, 2))
+    weights = torch.from_numpy(MultiLabel().class_weights(targets, 2))
     loss = MultiLabel().loss(torch.ones(4, 2), torch.from_numpy(targets), weights)
     hit, miss = np.log1p(np.exp([-1, 1]))
     assert loss.item() == pytest.approx(((hit + miss) / 2 + miss) / 2)
@@ -203,7 +204,7 @@ def test_the_closed_form_head_is_scikit_learns_discriminant_for_each_finding():
     rng, marks = np.random.default_rng(0), drawn(200, 0)[1]
     features = rng.normal(size=(200, 6)) + marks @ rng.normal(size=(3, 6)) + 3
     labels = np.column_stack([marks, np.zeros(200), np.ones(200)])
-    rule = FindingsRule(shrinkage=0.3, temperature=1, prior="federation")
+    rule = MultiLabelHead(shrinkage=0.3, temperature=1, prior="federation")
     parts = [rule.statistics(features[at::2], labels[at::2], 5) for at in (0, 1)]
     sums = {key: parts[0][key] + parts[1][key] for key in parts[0]}
     head = rule.solved(sums | {"losses": np.zeros((1, 1, 1))}, "statistics")["head"]
@@ -228,7 +229,7 @@ def test_real_sites_give_the_simulations_bits(multi, scans, sites):
     about = json.loads(Path("c/site.json").read_text())
     about["settings"] = {"data": str(Path("c.csv").absolute()), "image_root": str(scans)}
     write_json(Path("c/site.json"), about)
-    assert "the labels of c never name" in sites.train(**given, out="other")["warnings"][0]
+    assert "the data of c never names" in sites.train(**given, out="other")["warnings"][0]
 
 
 def test_a_changed_finding_is_not_resumed(multi, scans):
@@ -254,7 +255,7 @@ def test_a_comparison_answers_and_sees_through_shuffled_findings(multi, scans):
 
 
 def test_intervals_cover_the_truth_when_findings_and_a_patients_images_go_together():
-    rng, objective = np.random.default_rng(0), MultiLabel()
+    rng, task = np.random.default_rng(0), MultiLabel()
     truths = {"accuracy": ndtr(0.75), "balanced_accuracy": ndtr(0.75), "auc": ndtr(1.5 / 2**0.5)}
     exact, summed, gaps = [], [], []
     for _ in range(300):
@@ -267,14 +268,18 @@ def test_intervals_cover_the_truth_when_findings_and_a_patients_images_go_togeth
 
         labels = (alike() > 0.4).astype(np.float32)
         one, other = (
-            Predictions((2 * labels - 1) * (0.75 + alike()), labels, patients, patients)
+            Predictions(task, (2 * labels - 1) * (0.75 + alike()), labels, patients, patients)
             for _ in "ab"
         )
-        sums = SummedState(objective.sums(one.logits, labels, patients))
+        sums = SummedState(task, task.tables(one))
         for covered, metric_state in ((exact, one), (summed, sums)):
-            found = {key: scores.HEADLINES[key](metric_state) for key in truths}
+            found = {
+                metric.name: metric.estimate(metric_state)
+                for metric in task.reported_metrics
+                if metric.name in truths
+            }
             covered.append([found[k].low <= 100 * truths[k] <= found[k].high for k in truths])
-        gap = differences.difference("auc", [one], [other])
+        gap = differences.difference(AUC, [one], [other])
         gaps.append(gap.low <= 0 <= gap.high)
     shares = [*np.mean(exact, axis=0), np.mean(gaps)]
     assert all(0.92 <= share <= 0.98 for share in shares), shares

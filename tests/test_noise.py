@@ -28,11 +28,13 @@ from scipy import stats
 
 import fl_sim
 from fl_sim.aggregation.private_ridge import clipped_sums
-from fl_sim.methods.registry import create_runner
+from fl_sim.methods.registry import METHODS, create_runner
 from fl_sim.privacy.secure_random import Stream, simulated_secret
-from fl_sim.privacy.validation import NOISED_METHODS
 from fl_sim.protocol.plan import RoundInfo
+from fl_sim.tasks.multi_label import MultiLabel
+from fl_sim.tasks.single_label import SingleLabel
 from fl_sim.training import gradient_clipping, sampler, trainer
+from fl_sim.training.privacy_costs import dp_sgd_for
 
 NOISY = {"epsilon": 3, "partition": "iid"}
 
@@ -70,7 +72,7 @@ def test_the_reported_epsilon_is_another_accountants_for_the_steps_taken(tiny, g
     assert sum(taken) == sum(one["steps"] for one in sampled)
 
 
-@pytest.mark.parametrize("method", NOISED_METHODS)
+@pytest.mark.parametrize("method", [name for name in METHODS if METHODS[name].supports_dp])
 def test_each_method_trains_and_sends_nothing_exact_about_its_training(tiny, traffic, method):
     fl_sim.run(**tiny | NOISY | {"method": method, "rounds": 1, "batch_size": 64})
     assert not any(record["left_out"] or record["train_loss"] for record in metrics("run"))
@@ -119,7 +121,7 @@ def test_clipped_gradients_are_a_plain_loops_with_every_speed_up(
     trained = [name for name, spec in fast.specs.items() if spec.role != "frozen"]
     moved = {n: t + rng.normal(0, 0.1, t.shape).astype("f4") for n, t in fast.read(trained).items()}
     for runner in (fast, plain):
-        runner.load(moved, moved)
+        runner.weights.load(moved, moved)
 
     def watched(parameters, loss_of, positions, dp_sgd, real=gradient_clipping.clipped_sum):
         sums = real(parameters, loss_of, positions, dp_sgd)
@@ -147,9 +149,9 @@ def test_a_step_adds_noise_of_the_stated_size_even_to_an_empty_batch(tiny, monke
         prepared.plan.budgets["c00"],
     )
     monkeypatch.setattr(trainer, "sample_units", lambda _, steps: [np.empty(0, int)] * steps)
-    runner.load(prepared.initial, {})
+    runner.weights.load(prepared.initial, {})
     runner.train("c00", RoundInfo(round=1, phase="train"), prepared.data["c00"], bytes(32))
-    after = runner.read(prepared.initial)
+    after = runner.weights.read(prepared.initial)
     change = np.concatenate([(after[name] - one).ravel() for name, one in prepared.initial.items()])
     (cost,) = budget.mechanisms
     expected = cost.noise * 0.5 * math.sqrt(cost.steps) / (cost.rate * budget.units)
@@ -159,7 +161,7 @@ def test_a_step_adds_noise_of_the_stated_size_even_to_an_empty_batch(tiny, monke
 def test_each_patient_is_drawn_whole_and_by_its_own_chance(tiny, patients):
     prepared = prepare(tiny | {"data": patients, "epsilon": 3, "local_epochs": 400, "rounds": 1})
     runner = create_runner(prepared.plan.job, torch.device("cpu"))
-    dp_sgd = runner.dp_sgd("a", RoundInfo(round=1, phase="train"), prepared.data["a"], bytes(32))
+    dp_sgd = dp_sgd_for(runner, "a", runner.phases["train"], prepared.data["a"]["train"], bytes(32))
     count, rate = prepared.plan.budgets["a"].units, dp_sgd.cost.rate
     batches = [dp_sgd.units[one] for one in sampler.sample_units(dp_sgd, dp_sgd.cost.steps)]
     assert {n for batch in batches for n in np.unique(batch, return_counts=True)[1]} == {3}
@@ -175,16 +177,17 @@ def test_each_patient_is_drawn_whole_and_by_its_own_chance(tiny, patients):
 def test_no_unit_moves_the_closed_form_sums_by_more_than_root_two(labels):
     features = np.random.default_rng(0).normal(1, 1, (30, 5)) * 100
     units = np.repeat([0, 1, 2, 3], [1, 2, 7, 20])
-    whole, moves = clipped_sums(features, labels, 3, units), []
+    targets = (SingleLabel() if labels.ndim == 1 else MultiLabel()).ridge_targets(labels, 3)
+    whole, moves = clipped_sums(features, targets, units), []
     for unit in range(4):
         rest = clipped_sums(
-            *(one[units != unit] for one in (features, labels)), 3, units[units != unit]
+            *(one[units != unit] for one in (features, targets)), units[units != unit]
         )
         moves.append(math.sqrt(sum(np.square(whole[name] - rest[name]).sum() for name in whole)))
     assert moves == pytest.approx([math.sqrt(2)] * 4)
 
 
-@pytest.mark.parametrize(("is_masked", "sites_worth"), [(False, 3), (True, 1)])
+@pytest.mark.parametrize(("uses_secagg", "sites_worth"), [(False, 3), (True, 1)])
 def test_closed_form_noise_is_shared_only_under_masks(tiny, monkeypatch, uses_secagg, sites_worth):
     given = tiny | NOISY | {"method": "closed-form", "secure_aggregation": uses_secagg}
     given["model_args"] = TINY_VIT | {"embed_dim": 64}
@@ -207,9 +210,9 @@ def audited_epsilon(method, patients, trials=300):
     worlds = [train.indices, np.concatenate([train.indices, stranger.repeat(30)])]
 
     def sent(indices, secret):
-        runner.load(prepared.initial, {})
+        runner.weights.load(prepared.initial, {})
         runner.train("a", round_info, {"train": replace(train, indices=indices)}, secret)
-        upload = runner.read(runner.sent_by("a", runner.phases[round_info.phase]))
+        upload = runner.weights.read(runner.weights.sent_by("a", runner.phases[round_info.phase]))
         return np.concatenate([one.ravel() for one in upload.values()]).astype(float)
 
     direction = sent(worlds[1], bytes(32)) - sent(worlds[0], bytes(32))
@@ -234,7 +237,7 @@ def audited_epsilon(method, patients, trials=300):
 def test_an_audit_stays_under_the_claim_and_goes_over_it_without_noise(
     method, patients, monkeypatch
 ):
-    monkeypatch.setattr("fl_sim.methods.linear_probe.LinearProbe._defaults", {})
+    monkeypatch.setattr("fl_sim.methods.linear_probe.LinearProbe.default_settings", {})
     assert audited_epsilon(method, patients) < 1
     monkeypatch.setattr(Stream, "normal", lambda _, *shape: np.zeros(shape))
     assert audited_epsilon(method, patients, trials=100) > 2

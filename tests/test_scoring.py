@@ -7,7 +7,12 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 from sklearn import metrics
 
-from fl_sim.objectives.single_label import SingleLabel, score
+from fl_sim.metrics.state import Predictions, SummedState
+from fl_sim.tasks.single_label import SingleLabel
+
+
+def predictions(logits, labels):
+    return Predictions(SingleLabel(), logits, labels, *[np.arange(len(labels))] * 2)
 
 
 @given(seed=st.integers(0, 999), images=st.integers(1, 60), classes=st.integers(2, 6))
@@ -15,7 +20,11 @@ def test_scores_agree_with_scikit_learn(seed, images, classes):
     rng = np.random.default_rng(seed)
     logits = rng.normal(size=(8, classes))[rng.integers(8, size=images)]  # with ties
     labels = rng.integers(rng.integers(1, classes + 1), size=images)
-    ours, predicted, chances = score(logits, labels), logits.argmax(1), softmax(logits, axis=1)
+    ours, predicted, chances = (
+        SingleLabel().score(predictions(logits, labels)),
+        logits.argmax(1),
+        softmax(logits, axis=1),
+    )
     with warnings.catch_warnings(action="ignore"):
         assert ours["accuracy"] == pytest.approx(100 * metrics.accuracy_score(labels, predicted))
         assert ours["balanced_accuracy"] == pytest.approx(
@@ -36,12 +45,14 @@ def test_scores_agree_with_scikit_learn(seed, images, classes):
 
 @pytest.mark.parametrize(("classes", "spread"), [(2, 0.3), (7, 3), (7, 100), (100, 3)])
 def test_the_area_from_summed_histograms_is_close_to_the_exact_one(classes, spread):
-    rng, objective = np.random.default_rng(0), SingleLabel()
+    rng, task = np.random.default_rng(0), SingleLabel()
     labels = np.arange(600) % classes
     logits = spread * (rng.normal(size=(600, classes)) + np.eye(classes)[labels])
     one, two = (
-        objective.sums(logits[at], labels[at], at) for at in np.split(np.arange(600), [250])
+        task.tables(predictions(logits[at], labels[at])) for at in np.split(np.arange(600), [250])
     )
-    overall = objective.overall({key: one[key] + two[key] for key in one}, range(classes))
+    overall = task.overall(
+        SummedState(task, {key: one[key] + two[key] for key in one}), range(classes)
+    )
     areas = metrics.roc_auc_score(np.eye(classes)[labels], softmax(logits, axis=1))
     assert overall["auc"] == pytest.approx(100 * areas, abs=0.1)

@@ -11,6 +11,7 @@ from PIL import Image
 from samples import TINY, command, flags, page_text, write_patients, write_tiny_weights
 
 import fl_sim
+from fl_sim.tasks.single_label import SingleLabel
 
 
 @pytest.fixture(autouse=True)
@@ -98,7 +99,9 @@ def test_real_sites_count_their_leaked_images_and_intervals_widen_by_them(sites)
     assert any(f"on a ({count})" in one for one in prepared.plan.warnings)
     sent = json.loads(Path("a/sent.jsonl").read_text().splitlines()[-1])
     assert "b.png" in sent["not_sent"] and "png" not in str(sent["report"])
-    images = leakage.Predictions(np.zeros((100, 2)), np.arange(100) // 80, *[np.arange(100)] * 2)
+    images = leakage.Predictions(
+        SingleLabel(), np.zeros((100, 2)), np.arange(100) // 80, *[np.arange(100)] * 2
+    )
     assert leakage.reach(prepared.plan.leaks, images, "accuracy") == count
     assert leakage.reach(prepared.plan.leaks, images, "auc") == 100 * count / 20
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fl_sim.data.sources.manifests import manifest_entries
 from fl_sim.settings.fields import validate
+from fl_sim.tasks.single_label import SingleLabel
 
 _IN_A_FOLDER = 5000
 
@@ -20,7 +21,7 @@ def seconds_to_find(count: int) -> float:
         rows = "".join(f"{number:08},{number % 2}\n" for number in range(count))
         (root / "labels.csv").write_text(f"path,label\n{rows}")
         start = time.process_time()
-        manifest_entries(root / "labels.csv", validate({}))
+        manifest_entries(root / "labels.csv", validate({}), SingleLabel())
         return time.process_time() - start
 
 

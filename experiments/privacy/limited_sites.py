@@ -21,9 +21,12 @@ import torch
 
 import fl_sim
 from fl_sim.engines.processes import QUIET, free_port
-from fl_sim.metrics import noised, scores
-from fl_sim.objectives.bounded_tallies import Layout
+from fl_sim.metrics import noised
+from fl_sim.metrics.accuracy import ACCURACY
+from fl_sim.metrics.noised_tables import Layout
+from fl_sim.metrics.state import Predictions
 from fl_sim.privacy.secure_random import Stream, simulated_secret
+from fl_sim.tasks.single_label import SingleLabel
 
 RESAMPLES = 400
 TABLES = ("answers", "confusion", "ranks")
@@ -108,18 +111,20 @@ def trial(seed: int, domains: dict[str, list[Path]], work: Path) -> dict[str, fl
 
     # Other test sets of the same sizes, with other noise, through the sites' and the server's code.
     summary = json.loads((folder / "run/summary.json").read_text())
-    layout, covered = Layout(len(model.classes), multi_label=False), 0
+    layout, covered = Layout(SingleLabel(), len(model.classes)), 0
     for number in range(RESAMPLES):
         sums = []
         for site, (logits, labels) in populations.items():
             drawn = rng.integers(len(labels), size=tested[site])
-            tables = layout.tally(logits[drawn], labels[drawn], np.arange(len(drawn)))
+            units = np.arange(len(drawn))
+            predictions = Predictions(layout.task, logits[drawn], labels[drawn], units, units)
+            tables = layout.tally(predictions)
             noise = summary["privacy"]["clients"][site]["scores"]["test"][0]["noise"]
             sent = layout.noised(
                 tables, TABLES, noise, Stream(simulated_secret(seed, site, number))
             )
             sums.append(noised.NoisedState.received(sent, layout))
-        _, low, high = scores.accuracy(noised.total(sums))
+        _, low, high = ACCURACY.estimate(noised.total(sums))
         covered += low <= true <= high
 
     reported = json.loads((folder / "run/evaluation.json").read_text())["overall"]["accuracy"]

@@ -21,6 +21,9 @@ class Aggregator:
     parameters_only: ClassVar[bool] = False
     """If so, buffers get the mean instead: an optimizer could make a variance negative."""
 
+    supports_secure_aggregation: ClassVar[bool] = False
+    """Internal: whether a built-in aggregator reads nothing but the mean of the uploads."""
+
     def init(self, shared: Tensors) -> Tensors:
         """The state before a phase's first round."""
         return {}
@@ -29,6 +32,6 @@ class Aggregator:
         """`shared` is what the clients trained from."""
         return state, uploads.mean()
 
-    def _warnings(self, clients: int) -> list[str]:
-        """Internal: why it would not do its job with so few clients in a round."""
+    def client_count_warnings(self, clients: int) -> list[str]:
+        """Say why this aggregator would not do its job with so many clients in a round."""
         return []

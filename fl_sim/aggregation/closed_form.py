@@ -8,7 +8,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field
+from threadpoolctl import threadpool_limits
 
+from fl_sim.aggregation.aggregator import Aggregator, Update
+from fl_sim.aggregation.uploads import Uploads
 from fl_sim.io.tensors import Tensors
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.values import Positive, Real
@@ -24,7 +27,7 @@ NEVER = -30.0
 
 
 @dataclass(frozen=True)
-class HeadRule:
+class ClosedFormHead:
     rule: Literal["discriminant", "ridge"] = "discriminant"
     shrinkage: Annotated[Real, Field(gt=0, le=1)] | None = None
     temperature: Positive | None = None
@@ -154,6 +157,28 @@ class HeadRule:
             # What all the classes have in common moves no probability, and would cost precision.
             heads.append((head - head[counts > 0].mean(axis=0)) * (counts > 0)[:, None])
         return np.stack(heads)
+
+
+@dataclass(frozen=True)
+class ClosedFormAggregator(Aggregator):
+    """It adds up the clients' statistics, and solves for the head that they determine."""
+
+    head: ClosedFormHead
+    step: str
+    classifiers: tuple[tuple[str, str], ...]
+    """The names of each classifier's weight and bias, which take the solution."""
+
+    def update(self, state: Tensors, shared: Tensors, uploads: Uploads) -> Update:
+        held = dict(within_part(shared))
+        sums = {name: np.zeros(held[name].shape) for name in self.head.sent[self.step]}
+        for upload in uploads:
+            for name, tensor in within_part(upload.tensors).items():
+                sums[name] += tensor
+        with threadpool_limits(1):  # or the last bits would follow the number of cores
+            solved = self.head.solved(held | sums, self.step)
+        named = {f"{PART}.{name}": tensor for name, tensor in solved.items()}
+        named |= as_classifiers(solved["head"], self.classifiers)
+        return state, {name: named.get(name, old) for name, old in shared.items()}
 
 
 def is_learned(log_prior: np.ndarray) -> np.ndarray:

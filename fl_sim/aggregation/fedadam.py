@@ -18,6 +18,7 @@ class FedAdam(Aggregator):
     tau: Positive = 1e-3
 
     parameters_only = True
+    supports_secure_aggregation = True
 
     def init(self, shared: Tensors) -> Tensors:
         return {f"{part}.{name}": np.zeros_like(w) for name, w in shared.items() for part in "mu"}

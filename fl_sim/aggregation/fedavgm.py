@@ -16,6 +16,7 @@ class FedAvgM(Aggregator):
     momentum: Part = 0.9
 
     parameters_only = True
+    supports_secure_aggregation = True
 
     def init(self, shared: Tensors) -> Tensors:
         return {name: np.zeros_like(w) for name, w in shared.items()}

@@ -6,3 +6,5 @@ from fl_sim.aggregation.aggregator import Aggregator
 @dataclass(frozen=True)
 class Mean(Aggregator):
     """Weighted by the clients' numbers of training images (McMahan et al., 2017)."""
+
+    supports_secure_aggregation = True

@@ -16,5 +16,5 @@ class Median(Aggregator):
             name: np.median(stack, axis=0, overwrite_input=True) for name, stack in uploads.stacks()
         }
 
-    def _warnings(self, clients: int) -> list[str]:
+    def client_count_warnings(self, clients: int) -> list[str]:
         return [f"a median of {clients} clients is their plain mean, and no safer."] * (clients < 3)

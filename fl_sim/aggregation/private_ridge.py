@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from fl_sim.aggregation.closed_form import HeadRule
+from fl_sim.aggregation.closed_form import ClosedFormHead
 from fl_sim.io.tensors import Tensors
 from fl_sim.privacy.gaussian import add_noise, head_noise
 from fl_sim.privacy.secure_random import Stream
@@ -16,7 +16,7 @@ SENSITIVITY = math.sqrt(2)
 
 
 @dataclass(frozen=True)
-class PrivateRidge(HeadRule):
+class PrivateRidge(ClosedFormHead):
     """It has no bias, so scaling an image's features, as its sums do, changes no answer."""
 
     whole_deviation: float = 0
@@ -62,15 +62,11 @@ class PrivateRidge(HeadRule):
         return {name: tensor.astype(np.float32) for name, tensor in solved.items()}
 
 
-def clipped_sums(
-    features: np.ndarray, labels: np.ndarray, classes: int, units: np.ndarray
-) -> Tensors:
+def clipped_sums(features: np.ndarray, y: np.ndarray, units: np.ndarray) -> Tensors:
     """Of z zᵀ and y zᵀ. No unit moves the two together by more than SENSITIVITY."""
     z = features.astype(np.float64)
     z[~np.isfinite(z).all(axis=1)] = 0
     z /= np.linalg.norm(z, axis=1, keepdims=True).clip(1e-30)
-    # A finding is +1 or -1, so that a logit's sign calls it.
-    y = np.eye(classes)[labels] if labels.ndim == 1 else (2.0 * labels - 1) / math.sqrt(classes)
     scales, sizes = np.ones(len(z)), np.bincount(units)
     for rows in np.split(np.argsort(units, kind="stable"), sizes.cumsum()[:-1]):
         if len(rows) > 1:

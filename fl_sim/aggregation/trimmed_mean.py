@@ -26,6 +26,6 @@ class TrimmedMean(Aggregator):
     def _cut(self, clients: int) -> int:
         return int(round(self.trim * clients, 9))
 
-    def _warnings(self, clients: int) -> list[str]:
+    def client_count_warnings(self, clients: int) -> list[str]:
         idle = self.trim > 0 and not self._cut(clients)
         return [f"trim = {self.trim} drops none of {clients} clients, so it guards nothing."] * idle

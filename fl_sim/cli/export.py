@@ -99,10 +99,12 @@ def onboard(
     """Personalize a finished run for a new site."""
     from fl_sim.export import onboarding
     from fl_sim.runs.folder import RunFolder
+    from fl_sim.tasks.registry import task_for
 
-    summary = onboarding.onboard(RunFolder(source), given)
-    print(
-        f"accuracy on the site's {summary['n_test']} test images: "
-        f"{summary['accuracy_before']:.1f}% "
-        f"before, {summary['accuracy_after']:.1f}% after\nmodel: {given['out']}"
-    )
+    run = RunFolder(source)
+    summary = onboarding.onboard(run, given)
+    metric = task_for(run.read_plan().settings).headline
+    before, after = (metric.text(summary[f"{metric.name}_{when}"]) for when in ("before", "after"))
+    images = summary["n_test"]
+    print(f"{metric.words} on the site's {images} test images: {before} before, {after} after")
+    print(f"model: {given['out']}")

@@ -16,7 +16,7 @@ from fl_sim.settings.layers import merge
 from fl_sim.settings.tags import DATA, SPLIT
 from fl_sim.utils.errors import InputError
 from fl_sim.utils.imports import heavy_imports
-from fl_sim.utils.terminal import describe_result, printable, warn
+from fl_sim.utils.terminal import printable, warn
 
 log = logging.getLogger("fl_sim")
 
@@ -37,7 +37,10 @@ def run(given: RawSettings, files: Files = None) -> None:
     warn(ignored_by_runs(given, [settings]))
     from fl_sim.launcher import launch
 
-    print(describe_result(*launch(settings)))
+    summary, resolved = launch(settings)
+    from fl_sim.runs.results.printing import describe_result
+
+    print(describe_result(summary, resolved))
 
 
 def _resolved_for_data(given: Settings) -> Settings:

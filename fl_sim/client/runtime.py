@@ -8,17 +8,17 @@ from functools import partial
 import torch
 from flwr.app import ArrayRecord, RecordDict
 
+from fl_sim.client.sending import UploadTransform, upload_transform
 from fl_sim.client.state_store import StateStore
 from fl_sim.client.storage import Storage, Trained
 from fl_sim.io.tensors import Tensors
 from fl_sim.methods.registry import create_runner
 from fl_sim.models.devices import choose_device, device_name, is_out_of_memory, peak_memory
-from fl_sim.privacy.secure_aggregation import masked, occasion
 from fl_sim.protocol.checks import NotFiniteError, check_finite, check_shapes
 from fl_sim.protocol.messages import ClientResult, Instruction, SiteInfo, reply_content
 from fl_sim.protocol.plan import Job, RoundInfo
 from fl_sim.training.model_runner import ModelRunner
-from fl_sim.training.predictions import save_predictions
+from fl_sim.training.scoring import save_predictions
 from fl_sim.utils.errors import InputError, MachineError, UndecidedError, describe_exception
 
 log = logging.getLogger("fl_sim")
@@ -60,7 +60,7 @@ def perform(instruction: Instruction, arrays: ArrayRecord | None, storage: Stora
             report, _ = storage.sending(report, {}, error)
         reports.append(report)
     for runner in _warm:
-        runner.release_tensors()
+        runner.weights.release_tensors()
     return reply_content(instruction, reports, uploads)
 
 
@@ -111,16 +111,15 @@ def _serve(
         return ClientResult(client=client, device=device.type, place=place), {}
     assert instruction.round_info is not None
     runner = cached_runner(storage.job)
-    private = store.load(instruction.versions[client] if runner.names("private") else 0)
-    runner.load(shared, private)
+    private = store.load(instruction.versions[client] if runner.weights.names("private") else 0)
+    runner.weights.load(shared, private)
     if instruction.kind == "train":
         store.keep_only(*versions)
-        secrets = storage.pair_secrets(client) if runner.job.settings.uses_secagg else None
-        work = partial(_train, runner, client, instruction, storage, shared, secrets)
+        phase = runner.phases[instruction.round_info.phase]
+        transform = upload_transform(instruction, client, phase, storage, shared)
+        work = partial(_train, runner, client, instruction.round_info, storage, transform)
         trained = storage.release(runner, client, shared, work)
-        if trained.private and runner.job.stores_state(
-            runner.phases[instruction.round_info.phase].solves
-        ):
+        if trained.private and runner.job.stores_state(phase.trains):
             store.save(instruction.round_info.round, trained.private)
         return trained.report, trained.upload
     report = _evaluate(runner, client, instruction.round_info, storage, shared)
@@ -131,47 +130,33 @@ def _serve(
 def _train(
     runner: ModelRunner,
     client: str,
-    instruction: Instruction,
+    round_info: RoundInfo,
     storage: Storage,
-    received: Tensors,
-    pair_secrets: dict[str, bytes] | None,
+    transform: UploadTransform,
     secret: bytes,
 ) -> Trained:
-    round_info = instruction.round_info
-    assert round_info is not None
-    settings, data, phase = (
-        runner.job.settings,
-        storage.data(client),
-        runner.phases[round_info.phase],
-    )
-    trainer = runner.train(client, round_info, data, secret)
-    if trainer._dp_sgd and trainer._dp_sgd.non_finite:
+    trainer, non_finite = runner.train(client, round_info, storage.data(client), secret)
+    loss = trainer.mean_loss
+    if non_finite:
         storage.tell_administrator(
-            f"in training, {trainer._dp_sgd.non_finite:,} outputs were not finite, and "
-            "contributed nothing."
+            f"in training, {non_finite:,} outputs were not finite, and contributed nothing."
         )
-    loss = trainer._mean_loss()
     if loss is not None and not math.isfinite(loss):
         raise FloatingPointError("its loss is NaN or infinite; a lower `lr` may help")
-    private = runner.read(runner.names("private"))
-    upload = runner.read(runner.sent_by(client, phase))
-    may_fail = not storage.is_limited
-    check_shapes(private, private, runner.specs, any_type=True)
-    check_shapes(upload, upload, runner.specs)  # a reshaped tensor would spoil the next client
-    if may_fail:
+    private = runner.weights.read(runner.weights.names("private"))
+    upload = runner.weights.read(runner.weights.sent_by(client, runner.phases[round_info.phase]))
+    check_shapes(private, private, runner.weights.specs, any_type=True)
+    check_shapes(
+        upload, upload, runner.weights.specs
+    )  # a reshaped tensor would spoil the next client
+    if not storage.is_limited:
         check_finite(private)
-    if pair_secrets is not None:
-        if may_fail:
-            check_finite(upload)  # the server no longer can
-        images = data["train"].stated.n_train if data["train"].stated else len(data["train"])
-        weight = 1 if phase.solves else images
-        on = occasion(instruction.job, round_info, received)
-        upload = masked(upload, received, weight, client, pair_secrets, on, may_fail)
-    memory = 0 if settings.epsilon else peak_memory(runner.device)  # it follows the batches drawn
+    # Under DP-SGD, peak memory would tell of the batches that were drawn.
+    memory = 0 if runner.job.settings.epsilon else peak_memory(runner.device)
     report = ClientResult(
         client=client, loss=loss, peak_memory=memory, repeatable=runner.repeatable
     )
-    return Trained(report, upload, private)
+    return Trained(report, transform(upload), private)
 
 
 def _evaluate(
@@ -179,5 +164,5 @@ def _evaluate(
 ) -> ClientResult:
     evaluation, logits, data = storage.evaluate(runner, client, round_info, received)
     if round_info.final and logits:
-        save_predictions(storage.folder(client), runner, data, logits)
+        save_predictions(storage.folder(client), runner.job, data, logits)
     return ClientResult(client=client, evaluation=evaluation, repeatable=runner.repeatable)

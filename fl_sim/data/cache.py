@@ -104,6 +104,13 @@ class ImageCache:
         """If it is multi-label: ones and zeros, shaped (images, classes)."""
         return self._index[0].get("findings")
 
+    def label_pairs(self) -> tuple[np.ndarray, np.ndarray]:
+        """List every pair of an image's index and a class that it has, in the images' order."""
+        if self.label_matrix is None:
+            return np.arange(len(self.labels)), self.labels
+        rows, labels = self.label_matrix.nonzero()
+        return rows, labels
+
     @property
     def left_out(self) -> int:
         return int(self._index[1].get("left_out", 0))

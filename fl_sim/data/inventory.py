@@ -19,6 +19,7 @@ from fl_sim.data.partitions.samples import SPLIT_NAMES, UNDECIDED
 from fl_sim.data.selections import label_codes
 from fl_sim.data.sources.file_search import files_at
 from fl_sim.data.sources.image_files import Decoding, Outcome, decode_all
+from fl_sim.data.sources.label_reader import LabelReader
 from fl_sim.data.sources.listing import ImageFile, Listing, Source
 from fl_sim.data.sources.registry import listed_files, open_images
 from fl_sim.protocol.privacy import Unit
@@ -58,14 +59,15 @@ class Inventory(Record):
 def take_inventory(
     images: ImageCache,
     settings: Settings,
+    reader: LabelReader,
     classes: tuple[str, ...],
     seed: int,
     shares: tuple[float, float],
 ) -> Inventory:
     """List the images that have one of `classes`. `shares` are those of test and validation."""
     labels = _labels(images, classes)
-    rows = [row for row, own in enumerate(labels) if own or settings.is_multi_label]
-    entries = listed_files(settings.data, settings)
+    rows = [row for row, own in enumerate(labels) if own or reader.labels_may_be_empty]
+    entries = listed_files(settings.data, settings, reader)
     files = {file.name: file for file in entries.files} if entries else {}
     groups = images.columns.get("group")
 
@@ -95,12 +97,12 @@ def take_inventory(
 def _labels(images: ImageCache, classes: tuple[str, ...]) -> list[tuple[int, ...]]:
     """Give each image those of its labels that are among the classes."""
     codes = label_codes(classes, tuple(images.classes))
-    own = (
-        images.labels[:, None]
-        if images.label_matrix is None
-        else map(np.flatnonzero, images.label_matrix)
-    )
-    return [tuple(code for code in codes[one].tolist() if code >= 0) for one in own]
+    rows, own = images.label_pairs()
+    labels: list[tuple[int, ...]] = [()] * len(images.labels)
+    for row, code in zip(rows.tolist(), codes[own].tolist(), strict=True):
+        if code >= 0:
+            labels[row] += (code,)
+    return labels
 
 
 def _canonical(group: str) -> str:
@@ -117,7 +119,7 @@ def _file_hash(file: ImageFile) -> str:
         raise InputError(f"cannot read {file.name}: {error}.") from error
 
 
-def decoded(inventory: Inventory, settings: Settings, side: int) -> ImageCache:
+def decoded(inventory: Inventory, settings: Settings, reader: LabelReader, side: int) -> ImageCache:
     """Cache the images that can be read, and after them a blank one that is in no split."""
     if not (inventory.arrays or Path(settings.data).exists()):
         raise InputError(f"the data {settings.data} does not exist.")
@@ -129,7 +131,7 @@ def decoded(inventory: Inventory, settings: Settings, side: int) -> ImageCache:
     def chunks(result: Listing) -> Iterator[np.ndarray]:
         outcomes: list[Outcome] = []
         if inventory.arrays:
-            pixels = _arrays(inventory, decoding, settings)
+            pixels = _arrays(inventory, decoding, settings, reader)
         else:
             pixels = decode_all(files, decoding, outcomes)
         for chunk in pixels:
@@ -140,10 +142,10 @@ def decoded(inventory: Inventory, settings: Settings, side: int) -> ImageCache:
         }
         kept = [one for at, one in enumerate(inventory.entries) if at not in failed]
         notes = _about_unreadable([f"{files[at].name} ({why})" for at, why in failed.items()])
-        vars(result).update(vars(replace(_listing(inventory, kept, settings), diagnostics=notes)))
+        vars(result).update(vars(replace(_listing(inventory, kept, reader), diagnostics=notes)))
 
     def read() -> tuple[Listing, Iterator[np.ndarray]]:
-        result = _listing(inventory, inventory.entries, settings)
+        result = _listing(inventory, inventory.entries, reader)
         return result, chunks(result)
 
     stamp = digest(inventory.model_dump_json(), [file.stamp for file in files])
@@ -151,8 +153,10 @@ def decoded(inventory: Inventory, settings: Settings, side: int) -> ImageCache:
     return cached(Source(stamp, read), identity, settings.cache_folder)
 
 
-def _arrays(inventory: Inventory, decoding: Decoding, settings: Settings) -> Iterator[np.ndarray]:
-    images = open_images(settings.data, decoding, settings)
+def _arrays(
+    inventory: Inventory, decoding: Decoding, settings: Settings, reader: LabelReader
+) -> Iterator[np.ndarray]:
+    images = open_images(settings.data, decoding, settings, reader)
     if images.folder.name != inventory.arrays:
         raise InputError(f"{settings.data} has changed since the site started. Start it again.")
     rows = np.array([one.location for one in inventory.entries])
@@ -160,17 +164,11 @@ def _arrays(inventory: Inventory, decoding: Decoding, settings: Settings) -> Ite
         yield images.pixels[rows[start : start + _ARRAYS_AT_ONCE]]
 
 
-def _listing(inventory: Inventory, entries: Sequence[Entry], settings: Settings) -> Listing:
+def _listing(inventory: Inventory, entries: Sequence[Entry], reader: LabelReader) -> Listing:
     blank = Entry(name="", location=0, labels=(0,), group="", split=UNDECIDED)
     rows, classes = [*entries, blank], list(inventory.classes)
     splits = np.array([one.split for one in rows])
-    if settings.is_multi_label:
-        label_matrix = np.zeros((len(rows), len(classes)), bool)
-        for at, one in enumerate(rows):
-            label_matrix[at, list(one.labels)] = True
-        result = Listing.from_label_matrix(classes, label_matrix, splits)
-    else:
-        result = Listing(classes, np.array([one.labels[0] for one in rows]), splits)
+    result = reader.listing(classes, [one.labels for one in rows], splits)
     result.columns["path"] = [one.name for one in rows]
     if inventory.unit == "patient":
         result.columns["group"] = [one.group for one in rows]

@@ -13,6 +13,7 @@ from fl_sim.data.partitions.samples import ClientSplit
 from fl_sim.io.tensors import load_tensors, save_tensors
 from fl_sim.protocol.plan import POOL, SplitSizes
 from fl_sim.settings.fields import Settings
+from fl_sim.utils.errors import InputError, listing
 from fl_sim.utils.names import name_key
 
 
@@ -50,9 +51,10 @@ class Selection:
         return label_matrix
 
     def of_each_class(self, classes: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        """Every pair of an image's index and a class that it has."""
+        """List every pair of an image's index and one of `classes` that it has."""
         if self.cache.label_matrix is None:
-            return self.indices, self.labels(classes)
+            labels = self.labels(classes)
+            return self.indices[labels >= 0], labels[labels >= 0]
         rows, labels = self.label_matrix(classes).nonzero()
         return self.indices[rows], labels
 
@@ -91,6 +93,26 @@ def label_codes(classes: tuple[str, ...], own: tuple[str, ...]) -> np.ndarray:
         return np.array([int(name) if int(name) < len(classes) else -1 for name in own])
     code = {name_key(name): label for label, name in enumerate(classes)}
     return np.array([code.get(name_key(name), -1) for name in own])
+
+
+def unknown_classes(own: Sequence[str], classes: Sequence[str], declared: bool) -> list[str]:
+    """Only `classes` that a user listed can name numbers: the order of those found is chance."""
+    if declared and are_numbers_for(classes, own):
+        return [name for name in own if int(name) >= len(classes)]
+    known = set(map(name_key, classes))
+    return [name for name in own if name_key(name) not in known]
+
+
+def require_known_classes(
+    images: ImageCache, classes: Sequence[str], origin: str, settings: Settings
+) -> None:
+    if unknown := unknown_classes(images.classes, classes, bool(settings.classes)):
+        by_number = are_numbers_for(classes, images.classes)
+        raise InputError(
+            f"{origin} has the class '{unknown[0]}', which the run lacks ({listing(classes)}).\n"
+            + "`classes` names numbers in order from 0. " * by_number
+            + "Rename it, or add it to `classes`."
+        )
 
 
 ClientData = dict[str, Selection]

@@ -2,30 +2,27 @@
 
 from fl_sim.export.description import Description, Facts
 from fl_sim.protocol.plan import SERVER
-from fl_sim.reports.score_tables import class_table, headline_table, threshold_table
+from fl_sim.reports.score_tables import threshold_table
 from fl_sim.reports.table_formats import Table, markdown, markdown_text
+from fl_sim.tasks.task import Task
 
 _LIMITS = (
     "This is a research model, and no medical device. Its scores come from images set aside at "
     "the sites that trained it, unless they are said to be of an unseen domain. Test it on your "
     "own images before you rely on it.",
     "It answers for every image, and cannot tell that an image is of another kind.",
-    "Its probabilities follow how common the classes were in training.",
 )
 _NO_PRIVACY = (
     "Weights can reveal something of the training images. No privacy guarantee is claimed."
 )
 
 
-def model_card(about: Description, onnx_error: float | None) -> str:
+def model_card(about: Description, task: Task, onnx_error: float | None) -> str:
     facts, point = about.facts, about.operating_point
     privacy = facts.privacy if facts else ""
     tables = [_origin(about, facts)]
     if facts and facts.scores:
-        rule = "at the threshold below" if facts.at_threshold else ""
-        title = f"Scores on test images, {rule}" if rule else "Scores on test images"
-        tables.append(headline_table(title, {facts.scored_on: facts.scores}))
-        tables.append(class_table("By class", facts.scores, rule=rule))
+        tables += task.card_tables(facts.scores, facts.scored_on, facts.at_threshold)
     tables += (
         [threshold_table("Operating point", [(about.client or "all the clients", point)])]
         if point
@@ -33,7 +30,8 @@ def model_card(about: Description, onnx_error: float | None) -> str:
     )
     unscored = [] if facts and facts.scores else ["This very model has not been scored."]
     warnings = [f"Warning: {text}" for text in (*about.warnings, *unscored)]
-    steps = [f"{at}. {markdown_text(step)}" for at, step in enumerate(_steps(about), 1)]
+    steps = [f"{at}. {markdown_text(step)}" for at, step in enumerate(_steps(about, task), 1)]
+    limits = *_LIMITS, *task.card_limits(), markdown_text(privacy) or _NO_PRIVACY
     blocks = [
         f"# Model card: {markdown_text(str(about.settings['method']))}",
         *map(markdown_text, warnings),
@@ -42,7 +40,7 @@ def model_card(about: Description, onnx_error: float | None) -> str:
         "\n".join(steps),
         *([] if onnx_error is None else [_onnx(about, onnx_error)]),
         "## Limits",
-        "\n".join(f"- {limit}" for limit in (*_LIMITS, markdown_text(privacy) or _NO_PRIVACY)),
+        "\n".join(f"- {limit}" for limit in limits),
     ]
     return "\n\n".join(blocks) + "\n"
 
@@ -72,12 +70,10 @@ def _origin(about: Description, facts: Facts | None) -> Table:
     return Table("Origin", ["", "Value"], [[key, str(one)] for key, one in rows.items() if one])
 
 
-def _steps(about: Description) -> list[str]:
+def _steps(about: Description, task: Task) -> list[str]:
     pixels, (height, width) = about.preprocessing, about.stored_size
     sizes = dict.fromkeys([f"{width} × {height}", f"{pixels.side} × {pixels.side}"])
-    point, squash, choice = about.operating_point, "softmax", "Take the likeliest class."
-    if about.settings.get("task") == "multi-label":
-        squash, choice = "sigmoid", "Call each finding whose probability is a half or more."
+    outputs, decision = task.describe_prediction(about.operating_point)
     return [
         "Decode it to 8-bit RGB, upright, with a grey image repeated in the three channels. "
         + _grey_levels(about),
@@ -85,10 +81,8 @@ def _steps(about: Description) -> list[str]:
         f"{pixels.interpolation} with antialiasing, as Pillow does.",
         f"Divide by 255, subtract the mean {pixels.mean} and divide by the deviation {pixels.std}.",
         f"Give the network float32 values shaped (images, 3, {pixels.side}, {pixels.side}). "
-        f"It returns a logit for each class, and their {squash} gives the probabilities.",
-        f"Call it {point.positive} if that class's probability is at least {point.threshold!r}."
-        if point
-        else choice,
+        + outputs,
+        decision,
     ]
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from fl_sim.data.preprocessing import Preprocessing
-from fl_sim.metrics.assessment import Assessment
+from fl_sim.metrics.assessment import Assessment, MetricScores
 from fl_sim.metrics.thresholds import OperatingPoint
 from fl_sim.protocol.plan import SplitSizes
 from fl_sim.protocol.record import Record
@@ -17,8 +17,8 @@ LATER_KEYS = {"task", "window"}
 
 
 def _distinct(classes: tuple[str, ...]) -> tuple[str, ...]:
-    if len(set(classes)) < max(2, len(classes)):
-        raise ValueError("it should have two or more names, each once")
+    if len(set(classes)) < max(1, len(classes)):
+        raise ValueError("it should have one or more names, each once")
     return classes
 
 
@@ -45,7 +45,7 @@ class Facts(Record):
     """Of whoever it was scored on."""
     noised_sizes: bool = False
     scored_on: str
-    scores: Assessment | None
+    scores: Assessment | MetricScores | None
     at_threshold: bool = False
     """Whether the scores go by the operating point. Those of release 0.2.0 never did."""
     privacy: str = ""

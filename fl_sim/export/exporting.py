@@ -221,7 +221,7 @@ def personalized(
     data: ClientData,
     stored_size: tuple[int, int],
 ) -> ExportedModel:
-    runner.load(tensors, tensors)
+    runner.weights.load(tensors, tensors)
     runner.personalize(client, round_info, data)
     job, settings = runner.job, runner.job.portable().settings
     about = Description(
@@ -243,7 +243,9 @@ def personalized(
         else round_info.phase,
     )
     return ExportedModel(
-        about, runner.read(runner.specs) | runner.method._merged(runner.model), job.method_root
+        about,
+        runner.weights.read(runner.weights.specs) | runner.method.merged_tensors(runner.model),
+        job.method_root,
     )
 
 
@@ -261,5 +263,5 @@ def with_card(
     warnings = (*origin.warnings, *doubts)
     warn(warnings)
     update = dict(origin) | described | {"warnings": warnings}
-    model._describe(model._about.model_copy(update=update))
+    model.description = model.description.model_copy(update=update)
     return model

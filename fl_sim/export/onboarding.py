@@ -10,14 +10,15 @@ from fl_sim.export.results import Results
 from fl_sim.io.files import require_unused, write_json
 from fl_sim.io.tensors import Tensors
 from fl_sim.metrics.differences import difference
-from fl_sim.metrics.predictions import Predictions
+from fl_sim.metrics.state import Predictions
 from fl_sim.protocol.plan import SERVER, RoundInfo
 from fl_sim.runs.folder import RunFolder
 from fl_sim.settings.fields import LOCAL_DEFAULTS, RawSettings, validate
 from fl_sim.settings.ignored import ignored_by_runs
 from fl_sim.site.storage import split_site
-from fl_sim.training.inputs import require_known_classes
+from fl_sim.tasks.registry import task_for
 from fl_sim.training.model_runner import ModelRunner
+from fl_sim.training.scoring import predictions_of
 from fl_sim.utils.errors import InputError, RunError
 from fl_sim.utils.terminal import warn
 
@@ -41,7 +42,9 @@ def onboard(run: RunFolder, given: RawSettings) -> dict[str, Any]:
     )
     warn(ignored_by_runs(given, [job.settings.model_copy(update={"federation": ""})]))
     data = split_site(job, _NEW_SITE)
-    require_known_classes(data["train"].cache, job.classes, job.settings.data, job.settings)
+    task = task_for(job.settings)
+    metric = task.headline
+    task.check_labels(data["train"].cache, job.classes, job.settings.data, job.settings)
     if not len(data["test"]):
         raise InputError(f"{job.settings.data} leaves no test images to measure the result on.")
     last, shared = run.read_plan().phases[-1], state.shared
@@ -58,11 +61,12 @@ def onboard(run: RunFolder, given: RawSettings) -> dict[str, Any]:
             after, tested = _scored(runner, client, turns[-1], tensors, data)
         except FloatingPointError as error:
             raise RunError(f"onboarding failed: {error}.") from error
-        gain = difference("accuracy", [tested], [tested_before])
-        if gain and gain.high < 0:  # it is saved all the same: test images must choose nothing
+        gain = difference(metric, [tested], [tested_before])
+        if gain and (gain.high < 0 if metric.higher_is_better else gain.low > 0):
+            # It is saved all the same, since test images must choose nothing.
             warnings += (
-                f"onboarding made the model worse: {before:.1f}% before, and {after:.1f}% after, "
-                f"on the site's {len(data['test'])} test images. "
+                f"onboarding made the model worse: {metric.text(before)} before, and "
+                f"{metric.text(after)} after, on the site's {len(data['test'])} test images. "
                 "Try a lower --lr, or fewer --rounds.",
             )
         finished = state.checkpoint.final
@@ -74,8 +78,8 @@ def onboard(run: RunFolder, given: RawSettings) -> dict[str, Any]:
     counts = {"n_train": len(data["train"]), "n_test": len(data["test"])}
     summary = {
         "method": job.settings.method,
-        "accuracy_before": before,
-        "accuracy_after": after,
+        f"{metric.name}_before": before,
+        f"{metric.name}_after": after,
         **counts,
         "warnings": list(warnings),
     }
@@ -86,29 +90,29 @@ def onboard(run: RunFolder, given: RawSettings) -> dict[str, Any]:
 def _scored(
     runner: ModelRunner, client: str, round_info: RoundInfo, tensors: Tensors, data: ClientData
 ) -> tuple[float, Predictions]:
-    """The accuracy on the test images, and each one's result."""
-    runner.load(tensors, tensors)
-    evaluation, logits = runner.evaluate(client, round_info, data)
-    assert evaluation.test is not None and evaluation.test["accuracy"] is not None
-    test = data["test"]
-    results = Predictions(
-        logits["test"], runner.loader(data, "test").targets, test.indices, test.independent_units()
-    )
-    return evaluation.test["accuracy"], results
+    """Give the headline score on the test images, and each image's result."""
+    runner.weights.load(tensors, tensors)
+    logits = runner.predict(client, round_info, data)
+    predictions = predictions_of(runner.job, data["test"], logits["test"])
+    task = predictions.task
+    return task.score(predictions)[task.headline.name] or 0.0, predictions
 
 
 def _train(
     runner: ModelRunner, client: str, turns: list[RoundInfo], shared: Tensors, data: ClientData
 ) -> Tensors:
     """As a client whose uploads are ignored. With nothing private, the site fine-tunes."""
-    tensors, kept = dict(shared), runner.weight_names("private")
+    tensors, kept = dict(shared), runner.weights.weight_names("private")
     phase = runner.phases[turns[0].phase]
-    if phase.solves or (not kept and phase.personalize):
+    if not phase.trains or (not kept and phase.personalize):
         return tensors  # the method has its own way, which evaluation applies
     for round_info in turns:
-        runner.load(tensors, tensors)
+        runner.weights.load(tensors, tensors)
         runner.train(client, round_info, data)
         tensors = tensors | {
-            name: t.copy() for name, t in runner.read(kept or runner.weight_names("shared")).items()
+            name: t.copy()
+            for name, t in runner.weights.read(
+                kept or runner.weights.weight_names("shared")
+            ).items()
         }
     return tensors

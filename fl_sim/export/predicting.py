@@ -3,14 +3,16 @@
 import logging
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from fl_sim.data.decoding.grey_levels import NoPixelsError
 from fl_sim.data.sources.file_search import describe_skipped, images_under
 from fl_sim.export.standalone import ExportedModel
-from fl_sim.models.devices import choose_device
-from fl_sim.objectives.answers import confidences, named
+from fl_sim.models.devices import autocast, choose_device
+from fl_sim.settings.fields import Settings, validate
+from fl_sim.tasks.registry import task_for
 from fl_sim.utils.errors import InputError
 
 _BATCH = 64
@@ -37,10 +39,11 @@ def predict(
     skip_unreadable: bool = False,
 ) -> list[tuple[object, ...]]:
     """A header, and a row for each image. Unreadable images are named together, at the end."""
-    experts = model._mixed_experts() if expert_weights else []
-    classes = model.classes if probabilities else []
-    columns = [*(f"probability of {c}" for c in classes), *(f"weight of {e}" for e in experts)]
-    rows: list[tuple[object, ...]] = [("path", "label", "confidence", *columns)]
+    about = model.description
+    settings = validate(about.settings)
+    task = task_for(settings)
+    experts = _mixed_experts(model, settings) if expert_weights else []
+    rows: list[tuple[object, ...]] = []
     model.to(place := choose_device(device))
     files, problems = [file for path in paths for file in _images_at(path)], []
     for start in range(0, len(files), _BATCH):
@@ -57,19 +60,46 @@ def predict(
                     problems.append(str(error))
         if images and not problems:
             stacked = torch.stack(images).to(place)
-            shares = model._probabilities(stacked)
-            if not shares.isfinite().all():
+            logits = model(stacked).cpu()
+            if not logits.isfinite().all():
                 raise InputError("the model's outputs are not finite. Was its model.json edited?")
-            labels = model._labels(shares).numpy()
-            sureness = torch.from_numpy(confidences(shares.numpy(), labels))[:, None]
-            weights = [model._expert_weights(stacked).cpu()] if experts else []
-            numbers = torch.cat([sureness, shares[:, : len(classes)], *weights], 1).tolist()
-            for file, label, own in zip(batch, labels, numbers, strict=True):
-                rows.append((file, named(label, model.classes), *(round(one, 6) for one in own)))
+            columns: dict[str, Any] = {"path": batch}
+            columns |= task.prediction_columns(
+                logits, about.classes, about.operating_point, probabilities
+            )
+            if experts:
+                columns |= _weight_columns(model, settings, experts, stacked)
+            if not rows:
+                rows.append(tuple(columns))
+            rows += zip(*columns.values(), strict=True)
     if problems:
         raise InputError(
             f"{len(problems)} of the {len(files)} images cannot be read:\n" + "\n".join(problems)
         )
-    if len(rows) == 1:
+    if not rows:
         raise InputError("none of the files holds an image.")
     return rows
+
+
+def _mixed_experts(model: ExportedModel, settings: Settings) -> list[str]:
+    """Name the clients whose experts an A2XP mixer weighs."""
+    if getattr(model.network, "route", None) != "mixed" or settings.method != "a2xp":
+        raise InputError(
+            "only an A2XP mixer has weights to show, and this model "
+            + ("has one expert." if settings.method == "a2xp" else "is not one.")
+        )
+    if settings.method_args.get("mixing") == "random":
+        raise InputError("mixing=random draws its weights anew, so it has none to show.")
+    return list(model.description.clients[: settings.method_args.get("experts")])
+
+
+def _weight_columns(
+    model: ExportedModel, settings: Settings, experts: list[str], images: torch.Tensor
+) -> dict[str, list[float]]:
+    mixer: Any = model.network
+    with autocast(images.device, settings.precision):
+        weights = mixer.expert_weights(mixer.embed(images))
+    return {
+        f"weight of {expert}": [round(weight, 6) for weight in column]
+        for expert, column in zip(experts, weights.float().T.tolist(), strict=True)
+    }

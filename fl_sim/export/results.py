@@ -5,9 +5,8 @@ from typing import Any
 
 from fl_sim.data.selections import Selection, load_selections
 from fl_sim.export.description import Facts
-from fl_sim.metrics.assessment import Assessment, assess
-from fl_sim.metrics.noised import is_noised
-from fl_sim.metrics.predictions import MetricState
+from fl_sim.metrics.assessment import Assessment, MetricScores
+from fl_sim.metrics.state import MetricState
 from fl_sim.metrics.thresholds import OperatingPoint, at_threshold, operating_point
 from fl_sim.privacy.statement import for_model_card
 from fl_sim.protocol.plan import SERVER, Job, SplitSizes
@@ -15,6 +14,7 @@ from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.results.evaluation import is_tallied, results_of, scored_of
 from fl_sim.server.state import State
 from fl_sim.settings.layers import shown
+from fl_sim.tasks.registry import task_for
 from fl_sim.utils.errors import InputError, suggestion
 from fl_sim.utils.names import name_key
 
@@ -58,46 +58,23 @@ class Results:
 
     def doubts(self, job: Job) -> list[str]:
         doubts = []
-        if name := self._only_class(job):
-            doubts.append(
-                f"all the test images are of the class '{name}', so they cannot show whether this "
-                "model tells classes apart. If it was trained on that class alone, it gives that "
-                "answer for every image: use a model that all the clients share."
-            )
+        if self.test and is_tallied(job):
+            doubts += self.test.task.card_warnings(self.test, job.classes)
         if job.settings.method_args.get("mixing") == "random":
             doubts.append("mixing=random draws anew, so no two predictions or scores will agree.")
         return doubts
 
-    def _only_class(self, job: Job) -> str:
-        if not (self.test and is_tallied(job)) or self.test.is_multi_label or is_noised(self.test):
-            return ""
-        (labels,) = self.test.counts.nonzero()
-        return job.classes[labels[0]] if len(labels) == 1 else ""
-
-    def _scores(self, job: Job, point: OperatingPoint | None) -> Assessment | None:
+    def _scores(self, job: Job, point: OperatingPoint | None) -> Assessment | MetricScores | None:
         if not (self.test and is_tallied(job)):
             return None
         test = self.test
         if point:
             test = at_threshold(test, job.classes.index(point.positive), point.threshold)
-        scores = assess(test, job.classes)
-        if self._only_class(job):  # these would be 100 for a model that always gives that answer
-            per_class = {
-                name: one.model_copy(update={"ppv": None, "npv": None})
-                for name, one in scores.per_class.items()
-            }
-            blank = {"accuracy": None, "calibration_error": None, "per_class": per_class}
-            return scores.model_copy(update=blank)
-        return scores
+        return test.task.card_scores(test, job.classes)
 
     def _point(self, job: Job, wanted: Wanted) -> OperatingPoint:
-        if job.settings.is_multi_label:
-            raise InputError(
-                "a threshold is for two classes, and this model is multi-label. For thresholds of "
-                "your own, `fl-sim predict --probabilities` gives each finding's probability."
-            )
-        if len(classes := job.classes) != 2:
-            raise InputError(f"a threshold is for two classes, and this model has {len(classes)}.")
+        classes = job.classes
+        task_for(job.settings).require_binary(len(classes))
         keys = list(map(name_key, classes))
         if name_key(positive := wanted.positive or "") not in keys:
             raise InputError(

@@ -8,8 +8,9 @@ import torch
 
 from fl_sim.data.selections import ClientData, Selection
 from fl_sim.export.standalone import ExportedModel
-from fl_sim.metrics.predictions import MetricState, Predictions
+from fl_sim.metrics.state import MetricState, Predictions
 from fl_sim.training.model_runner import ModelRunner
+from fl_sim.training.scoring import predictions_of
 
 _CHECKED_IMAGES = 16
 _TOLERANCE = 1e-4
@@ -47,5 +48,4 @@ def _predict(model: ExportedModel, runner: ModelRunner, images: Selection) -> Pr
         logits = torch.cat([model(loader.images(positions)).cpu() for positions in loader.passes()])
     finally:
         model.cpu()
-    indices = np.array(images.indices)
-    return Predictions(logits.numpy(), loader.targets, indices, images.independent_units())
+    return predictions_of(runner.job, images, logits.numpy())

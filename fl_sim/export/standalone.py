@@ -3,7 +3,6 @@
 import logging
 import os
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,9 +21,9 @@ from fl_sim.io.tensors import Tensors, load_tensors, save_tensors
 from fl_sim.methods.registry import methods
 from fl_sim.models import own_network
 from fl_sim.models.devices import autocast
-from fl_sim.objectives.registry import objective_for
 from fl_sim.protocol.plan import SERVER, Job
 from fl_sim.settings.fields import validate
+from fl_sim.tasks.registry import task_for
 from fl_sim.training.closed_form import own_names
 from fl_sim.training.model_building import build_model, phases_of
 from fl_sim.utils.code_hashes import may_be_same_code
@@ -49,6 +48,7 @@ class ExportedModel(nn.Module):
             image_size=about.preprocessing.side,
             model_root=str(Path.cwd()) if about.model_code else "",
         )
+        task_for(job.settings).check_output_names(about.classes)
         method = methods.create(job.settings, method_root or str(Path.cwd()))
         self.network = build_model(method, job, pretrained=False)
         phases = {phase.name: phase for phase in phases_of(method, self.network, job)}
@@ -65,7 +65,7 @@ class ExportedModel(nn.Module):
         model, arguments = job.settings.model, job.settings.model_args
         if about.model_code != own_network.code_of(model, arguments, len(about.classes)):
             self._code_warnings.append(f"the network {model} has changed since the export.")
-        method._trim(self.network)
+        method.prepare_export(self.network)
         if own_names(self.network):
             delattr(self.network, PART)
         for name, tensor in self.network.state_dict().items():
@@ -75,11 +75,16 @@ class ExportedModel(nn.Module):
                     "Were its classes, side or settings edited, or was timm changed?"
                 )
             tensor.copy_(torch.from_numpy(tensors[name]))
-        self._describe(about)
+        self.description = about
         self.eval()
 
-    def _describe(self, about: Description) -> None:
-        """Take on a description of the same network, as one with its scores and threshold."""
+    @property
+    def description(self) -> Description:
+        """Internal: the contents of model.json. Setting it gives the model scores and an origin."""
+        return self._about
+
+    @description.setter
+    def description(self, about: Description) -> None:
         self._about, point = about, about.operating_point
         self.run, self.round = about.run, about.round
         self.warnings = [*about.warnings, *self._code_warnings]
@@ -90,36 +95,6 @@ class ExportedModel(nn.Module):
         with autocast(images.device, self._settings.precision):
             logits: Tensor = self.network(images)
         return logits.float()
-
-    def _probabilities(self, images: Tensor) -> Tensor:
-        # In double precision, since a sure model's threshold can lie within 1e-7 of 1.
-        return objective_for(self._settings).probabilities(self(images).cpu().double())
-
-    def _labels(self, probabilities: Tensor) -> Tensor:
-        if self._settings.is_multi_label:
-            return probabilities >= 0.5
-        if self.positive is None or self.threshold is None:
-            return probabilities.argmax(dim=1)
-        label = self.classes.index(self.positive)
-        return torch.where(probabilities[:, label] >= self.threshold, label, 1 - label)
-
-    def _mixed_experts(self) -> list[str]:
-        """The clients whose experts it weighs."""
-        arguments = self._settings.method_args
-        if getattr(self.network, "route", None) != "mixed" or self._settings.method != "a2xp":
-            raise InputError(
-                "only an A2XP mixer has weights to show, and this model "
-                + ("has one expert." if self._settings.method == "a2xp" else "is not one.")
-            )
-        if arguments.get("mixing") == "random":
-            raise InputError("mixing=random draws its weights anew, so it has none to show.")
-        return list(self._about.clients[: arguments.get("experts")])
-
-    def _expert_weights(self, images: Tensor) -> Tensor:
-        mixer: Any = self.network
-        with autocast(images.device, self._settings.precision):
-            weights: Tensor = mixer.expert_weights(mixer.embed(images))
-        return weights.float()
 
     def preprocess(self, image: object) -> Tensor:
         """A path, a PIL image or uint8 pixels, as training saw it: (3, side, side) on the CPU."""
@@ -146,7 +121,7 @@ class ExportedModel(nn.Module):
             folder / _WEIGHTS,
             {name: t.cpu().numpy() for name, t in self.network.state_dict().items()},
         )
-        write_text(folder / _CARD, model_card(about, onnx_error))
+        write_text(folder / _CARD, model_card(about, task_for(self._settings), onnx_error))
         write_json(folder / _ABOUT, about.stored())
 
 

@@ -69,7 +69,7 @@ def _merges(path: Path, sheet: Any) -> dict[int, list[tuple[int, int]]]:
 
     merges: dict[int, list[tuple[int, int]]] = {}
     with _reading(path), zipfile.ZipFile(path) as archive:
-        for reference in _MERGE.findall(archive.read(sheet._worksheet_path)):
+        for reference in _MERGE.findall(archive.read(sheet._worksheet_path)):  # noqa: SLF001
             column, first, _, last = range_boundaries(reference.decode())
             merges.setdefault(first, []).append((column - 1, last))
     return merges

@@ -15,10 +15,9 @@ from fl_sim.models.layers import names_of
 from fl_sim.models.mixer import MixedNetwork, Mixing
 from fl_sim.models.prompts import Frame
 from fl_sim.models.weights import load_weights
-from fl_sim.protocol.plan import Job
 from fl_sim.settings.values import Count, Positive, Real
 from fl_sim.training.data_loader import FeatureCache, weights_key
-from fl_sim.training.phases import InternalPhase, Phase
+from fl_sim.training.phases import InternalPhase, Outline, Phase
 from fl_sim.training.trainer import Trainer
 from fl_sim.utils.errors import InputError
 
@@ -42,7 +41,7 @@ class A2XP(Prompting):
     embedder_weights: str | None = None
     """By default pretrained, if the objective network is."""
 
-    _defaults: ClassVar[Mapping[str, Any]] = {
+    default_settings: ClassVar[Mapping[str, Any]] = {
         "partition": "domain",
         "val_fraction": 0.1,
         "rounds": 2,
@@ -53,44 +52,44 @@ class A2XP(Prompting):
     def frozen(self, model: nn.Module) -> set[str]:
         return super().frozen(model) | names_of(model, [model.embedder])
 
-    def _assemble(self, network: nn.Module, job: Job, pretrained: bool) -> nn.Module:
-        sources = len(job.clients)
-        require_sources(list(job.clients))
+    def build_for_run(self, network: nn.Module, run: Outline, pretrained: bool) -> nn.Module:
+        sources = len(run.clients)
+        require_sources(list(run.clients))
         if (self.experts or 0) > sources:
             raise InputError(f"experts = {self.experts}, but there are {sources} source domains.")
-        embedder = create_network(self.embedder, {}, 0, job.image_size)
-        if pretrained and (weights := self._embedder_weights(job)):
+        embedder = create_network(self.embedder, {}, 0, run.image_size)
+        if pretrained and (weights := self._embedder_weights(run)):
             load_weights(embedder, weights, self.embedder)
         mixing = Mixing(
             self.mixing, self.activation, self.temperature, self.normalize, self.gain, self.experts
         )
-        return MixedNetwork(network, Frame(job.image_size, self.width), sources, embedder, mixing)
+        return MixedNetwork(network, Frame(run.image_size, self.width), sources, embedder, mixing)
 
-    def _embedder_weights(self, job: Job) -> str:
-        default = "pretrained" if job.settings.weights else ""
+    def _embedder_weights(self, run: Outline) -> str:
+        default = "pretrained" if run.settings.weights else ""
         return default if self.embedder_weights is None else self.embedder_weights
 
-    def _weight_sources(self, job: Job) -> list[tuple[str, str]]:
-        weights = self._embedder_weights(job)
-        return super()._weight_sources(job) + ([(weights, self.embedder)] if weights else [])
+    def pretrained_weights(self, run: Outline) -> list[tuple[str, str]]:
+        weights = self._embedder_weights(run)
+        return super().pretrained_weights(run) + ([(weights, self.embedder)] if weights else [])
 
-    def _initialize(self, model: nn.Module) -> None:
+    def initialize_shared(self, model: nn.Module) -> None:
         assert isinstance(model, MixedNetwork)
-        super()._initialize(model)
+        super().initialize_shared(model)
         for expert in model.experts if self.prompts == "random" else ():
             nn.init.normal_(expert, std=INITIAL_SPREAD)
 
-    def _phases(self, model: nn.Module, job: Job) -> list[Phase]:
+    def plan_phases(self, model: nn.Module, run: Outline) -> list[Phase]:
         assert isinstance(model, MixedNetwork)
-        experts = self._prompt_phase(model, "experts", 1, job.clients.index)
+        experts = self._prompt_phase(model, "experts", 1, run.clients.index)
         return [
             self._head_phase(model),
             *([experts] if self.prompts == "trained" else []),
-            self._mixer_phase(model, job),
+            self._mixer_phase(model, run),
         ]
 
-    def _mixer_phase(self, model: MixedNetwork, job: Job) -> InternalPhase:
-        rounds, trained = job.settings.rounds, names_of(model, model.trained_in_mixing())
+    def _mixer_phase(self, model: MixedNetwork, run: Outline) -> InternalPhase:
+        rounds, trained = run.settings.rounds, names_of(model, model.trained_in_mixing())
 
         @cache
         def embeddings() -> FeatureCache:
@@ -101,7 +100,7 @@ class A2XP(Prompting):
             )
 
         def train(_: nn.Module, trainer: Trainer) -> None:
-            progress = (trainer._round_in_phase - 1) / max(1, rounds - 1)
+            progress = (trainer.round_in_phase - 1) / max(1, rounds - 1)
             lr = trainer.lr * (0.1 + 0.9 * (1 + math.cos(math.pi * progress)) / 2)
 
             def optimizer(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
@@ -114,5 +113,5 @@ class A2XP(Prompting):
 
         mixed = names_of(model, list(model.experts)[: self.experts])
         return mixer_phase(
-            model, job, rounds, mixed, trained, train, lambda _: embeddings(), scheduled=True
+            model, run, rounds, mixed, trained, train, lambda _: embeddings(), scheduled=True
         )

@@ -14,12 +14,12 @@ from fl_sim.methods.expert_phases import experts_phase, head_phase, mixer_phase,
 from fl_sim.methods.linear_probe import PROBE_LR, PROBE_ROUNDS
 from fl_sim.models.experts import ExpertMixture, Frames, Keys, Prefixes
 from fl_sim.models.layers import classifier, layer_names, names_of
-from fl_sim.protocol.plan import POOL, SERVER, Job
+from fl_sim.protocol.plan import POOL, SERVER
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.values import Count, Positive, Real
 from fl_sim.training.data_loader import BatchLoader, FeatureCache
 from fl_sim.training.method import SPEEDUPS, Method
-from fl_sim.training.phases import InternalPhase, Phase
+from fl_sim.training.phases import InternalPhase, Outline, Phase
 from fl_sim.training.trainer import Trainer
 from fl_sim.utils.errors import InputError
 from fl_sim.utils.names import name_key
@@ -49,23 +49,24 @@ class Experts(Method):
     temperature: Positive = 1.0
 
     allowed_speedups = SPEEDUPS
+    supports_secure_aggregation = False
 
     @property
-    def _defaults(self) -> Mapping[str, Any]:  # type: ignore[override]
+    def default_settings(self) -> Mapping[str, Any]:  # type: ignore[override]
         return _DEFAULTS | ({"patience": _PATIENCE} if self._chooses else {})
 
     @property
     def _chooses(self) -> bool:
         return self.mixing == "chosen" and self.prompts != "averaged"
 
-    def kind(self, network: nn.Module, job: Job, times: int) -> Prefixes | Frames:
+    def kind(self, network: nn.Module, run: Outline, times: int) -> Prefixes | Frames:
         """Of experts that are so many times their usual size, if they can be."""
         raise NotImplementedError
 
     def frozen(self, model: nn.Module) -> set[str]:
         return names_of(model, [model.network]) - layer_names(model, "head")
 
-    def _check(self, settings: Settings) -> None:
+    def check_settings(self, settings: Settings) -> None:
         if settings.head_init != "closed-form":
             raise InputError(f"a2xp with form={self.form} needs `head-init` closed-form.")
         if settings.scope == "alone":
@@ -78,31 +79,31 @@ class Experts(Method):
         if self.prompts == "averaged" and settings.server_data:
             raise InputError("prompts=averaged has no mixer to train. Leave out `server-data`.")
 
-    def _assemble(self, network: nn.Module, job: Job, pretrained: bool) -> nn.Module:
-        require_sources(_domains_of_experts(job))
-        sources = len(job.clients)
+    def build_for_run(self, network: nn.Module, run: Outline, pretrained: bool) -> nn.Module:
+        require_sources(_domains_of_experts(run))
+        sources = len(run.clients)
         if self.prompts == "averaged":
-            return ExpertMixture(network, self.kind(network, job, sources), 1, None)
+            return ExpertMixture(network, self.kind(network, run, sources), 1, None)
         width = classifier(network).get_parameter("weight").shape[1]
         keys = Keys(sources, width, self.temperature) if self.mixing != "constant" else None
-        return ExpertMixture(network, self.kind(network, job, 1), sources, keys)
+        return ExpertMixture(network, self.kind(network, run, 1), sources, keys)
 
-    def _initialize(self, model: nn.Module) -> None:
+    def initialize_shared(self, model: nn.Module) -> None:
         assert isinstance(model, ExpertMixture)
         # As far as Adam would go in as many steps of random sign.
         spread = self.expert_lr * self.expert_steps**0.5
         for parameter in model.experts.parameters() if self.prompts == "random" else ():
             parameter.detach().add_(torch.randn_like(parameter), alpha=spread)
 
-    def _phases(self, model: nn.Module, job: Job) -> list[Phase]:
+    def plan_phases(self, model: nn.Module, run: Outline) -> list[Phase]:
         assert isinstance(model, ExpertMixture)
         head = head_phase(model, PROBE_ROUNDS, PROBE_LR)
         adam = partial(torch.optim.Adam, lr=self.expert_lr)
         training = partial(experts_phase, model, steps=self.expert_steps, optimizer=adam)
         if self.prompts == "averaged":
-            return [head, training("averaged", job.settings.rounds, lambda _: 0)]
-        experts = [training("experts", 1, job.clients.index)] if self.prompts == "trained" else []
-        return [head, *experts, _blinded_mixer(model, job, head, idle=int(self._chooses))]
+            return [head, training("averaged", run.settings.rounds, lambda _: 0)]
+        experts = [training("experts", 1, run.clients.index)] if self.prompts == "trained" else []
+        return [head, *experts, _blinded_mixer(model, run, head, idle=int(self._chooses))]
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ class PrefixExperts(Experts):
     scale: Annotated[Real, Field(gt=0)] = 1.5
     depth: Count | None = None
 
-    def kind(self, network: nn.Module, job: Job, times: int) -> Prefixes:
+    def kind(self, network: nn.Module, run: Outline, times: int) -> Prefixes:
         return Prefixes(network, times * self.hidden, self.scale, self.depth)
 
 
@@ -120,11 +121,13 @@ class FrameExperts(Experts):
     expert_lr: Positive = 0.03
     width: Count | None = None
 
-    def kind(self, network: nn.Module, job: Job, times: int) -> Frames:
-        return Frames(job.image_size, self.width)
+    def kind(self, network: nn.Module, run: Outline, times: int) -> Frames:
+        return Frames(run.image_size, self.width)
 
 
-def _blinded_mixer(model: ExpertMixture, job: Job, head: InternalPhase, idle: int) -> InternalPhase:
+def _blinded_mixer(
+    model: ExpertMixture, run: Outline, head: InternalPhase, idle: int
+) -> InternalPhase:
     """An unseen domain has no expert of its own, so in training and validation no image has.
 
     In its first `idle` rounds it trains nothing, so that equal weights are scored.
@@ -142,28 +145,28 @@ def _blinded_mixer(model: ExpertMixture, job: Job, head: InternalPhase, idle: in
         return replace(queries, finish=finish, beside=partial(_visible, client))
 
     def train(_: nn.Module, trainer: Trainer) -> None:
-        if trained and trainer._round_in_phase > idle:
+        if trained and trainer.round_in_phase > idle:
             trainer.fit(model, only=trained)
 
-    rounds, mixed = idle + job.settings.rounds if trained else 1, names_of(model, [model.experts])
-    return mixer_phase(model, job, rounds, mixed, trained, train, feature_cache, scheduled=False)
+    rounds, mixed = idle + run.settings.rounds if trained else 1, names_of(model, [model.experts])
+    return mixer_phase(model, run, rounds, mixed, trained, train, feature_cache, scheduled=False)
 
 
-def _domains_of_experts(job: Job) -> list[str]:
-    if job.settings.partition == "domain-dirichlet" and not job.settings.federation:
-        return [client.rpartition("-")[0] for client in job.clients]
-    return list(job.clients)
+def _domains_of_experts(run: Outline) -> list[str]:
+    if run.settings.partition == "domain-dirichlet" and not run.settings.federation:
+        return [client.rpartition("-")[0] for client in run.clients]
+    return list(run.clients)
 
 
 def _visible(party: str, loader: BatchLoader) -> np.ndarray:
     """Shaped (images, experts): 0 where the expert is of the image's own domain, but in a test."""
-    job, domains = loader.job, _domains_of_experts(loader.job)
+    run, domains = loader.job, _domains_of_experts(loader.job)
     if loader.split == "test":
         return np.ones((len(loader), len(domains)), np.float32)
     if party in (SERVER, POOL):
-        own = loader.column("client" if job.settings.partition == "manifest" else "domain")
+        own = loader.column("client" if run.settings.partition == "manifest" else "domain")
     else:
-        own = [domains[job.clients.index(party)]] * len(loader)
+        own = [domains[run.clients.index(party)]] * len(loader)
     keys = [np.array([name_key(name) for name in names]) for names in (own, domains)]
     visible: np.ndarray = keys[0][:, None] != keys[1]
     return visible.astype(np.float32)

@@ -51,7 +51,7 @@ class APFL(Method):
         # The mixture has run with v's BatchNorm statistics, so they describe it.
         overwrite(model, twin(model).state_dict() | ({} if self.apart else _mixture(model)))
 
-    def _doubt(self, model: nn.Module) -> str:
+    def model_warning(self, model: nn.Module) -> str:
         if self.apart or model.get_parameter("alpha").item() >= self.alpha / 5:
             return ""
         return (
@@ -59,7 +59,7 @@ class APFL(Method):
             "FedAvg's. Use apart=true, or adaptive=false."
         )
 
-    def _remarks(self, given: Collection[str]) -> list[str]:
+    def argument_warnings(self, given: Collection[str]) -> list[str]:
         if self.apart and "adaptive" in given:
             return ["`adaptive` does not apply to apart=true, whose alpha is fixed."]
         return []

@@ -4,25 +4,20 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from fl_sim.aggregation.closed_form import HeadRule
+from fl_sim.aggregation.closed_form import ClosedFormHead
 from fl_sim.models.layers import body_names
-from fl_sim.settings.fields import Settings
 from fl_sim.training.method import SPEEDUPS, Method
 from fl_sim.training.phases import Outline, Phase
-from fl_sim.utils.errors import InputError
 
 
 @dataclass(frozen=True)
-class ClosedForm(HeadRule, Method):
+class ClosedForm(ClosedFormHead, Method):
     """A frozen network under the head that `head-init closed-form` solves for, and no training."""
 
     allowed_speedups = SPEEDUPS
+    supports_dp = True
 
-    _defaults: ClassVar[Mapping[str, Any]] = {"head_init": "closed-form"}
-
-    def _check(self, settings: Settings) -> None:
-        if self.rule == "ridge" and settings.is_multi_label and not settings.epsilon:
-            raise InputError("rule=ridge is for one class to an image, not for task multi-label.")
+    default_settings: ClassVar[Mapping[str, Any]] = {"head_init": "closed-form"}
 
     def frozen(self, model: nn.Module) -> set[str]:
         return body_names(model)

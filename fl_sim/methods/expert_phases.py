@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 from fl_sim.models.attention_statistics import describe_attention
 from fl_sim.models.layers import body_names, layer_names, names_of
 from fl_sim.models.prompts import FrozenNetwork
-from fl_sim.protocol.plan import SERVER, Job
+from fl_sim.protocol.plan import SERVER
 from fl_sim.training.data_loader import BatchLoader, FeatureCache, cache_backbone, weights_key
-from fl_sim.training.phases import InternalPhase, Work
+from fl_sim.training.phases import InternalPhase, Outline, Work
 from fl_sim.training.trainer import Trainer
 from fl_sim.utils.errors import InputError
 
@@ -76,7 +76,7 @@ def experts_phase(
 
 def mixer_phase(
     model: Any,
-    job: Job,
+    run: Outline,
     rounds: int,
     mixed: set[str],
     trained: set[str],
@@ -85,18 +85,18 @@ def mixer_phase(
     scheduled: bool,
 ) -> InternalPhase:
     """`mixed` names the experts' tensors. On the server, a client sees no expert but its own."""
-    head, on_server = layer_names(model, "head"), bool(job.settings.server_data)
+    head, on_server = layer_names(model, "head"), bool(run.settings.server_data)
 
     def mixes(client: str) -> bool:
         return client == SERVER or not on_server
 
     def route(client: str) -> None:
-        model.route = "mixed" if mixes(client) else job.clients.index(client)
+        model.route = "mixed" if mixes(client) else run.clients.index(client)
 
     def receives(client: str) -> set[str]:
         if mixes(client):
             return head | mixed | trained
-        return head | names_of(model, [model.experts[job.clients.index(client)]])
+        return head | names_of(model, [model.experts[run.clients.index(client)]])
 
     def observe(client: str, loader: BatchLoader) -> dict[str, list[float]]:
         if not mixes(client):

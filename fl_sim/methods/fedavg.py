@@ -8,3 +8,4 @@ class FedAvg(Method):
     """One model, averaged by the clients' numbers of images (McMahan et al., 2017)."""
 
     allowed_speedups = SPEEDUPS
+    supports_dp = True

@@ -19,6 +19,7 @@ class FedAvgFineTuned(Method):
     """If given, it replaces `finetune_epochs`."""
 
     allowed_speedups = SPEEDUPS
+    supports_dp = True
 
     def personalize(self, model: nn.Module, trainer: Trainer) -> None:
         names = layer_names(model, "head") if self.finetune == "head" else set(model.state_dict())

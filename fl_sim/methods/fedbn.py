@@ -11,6 +11,7 @@ class FedBN(Method):
     """Private normalization layers, statistics included; LayerNorm in a ViT (Li et al., 2021)."""
 
     allowed_speedups = SPEEDUPS
+    supports_dp = True
 
     def private(self, model: nn.Module) -> set[str]:
         return layer_names(model, "norm")

@@ -8,9 +8,9 @@ from torch.optim import Optimizer
 
 from fl_sim.models.layers import layer_names, names_of
 from fl_sim.models.prefix import PrefixMode, adapters, add_prefixes
-from fl_sim.protocol.plan import Job
 from fl_sim.settings.values import Count, Positive, Real
 from fl_sim.training.method import SPEEDUPS, Method
+from fl_sim.training.phases import Outline
 from fl_sim.training.trainer import Trainer
 
 
@@ -23,6 +23,7 @@ class PrefixMethod(Method):
     prefix: PrefixMode = "add"
 
     allowed_speedups = SPEEDUPS
+    supports_dp = True
 
     def adapter(self, width: int, prefixes_width: int) -> nn.Module:
         raise NotImplementedError
@@ -61,6 +62,6 @@ class FedPerfix(PrefixMethod):
 
         trainer.fit(model, optimizer=at_two_rates if self.adapter_lr else None)
 
-    def _assemble(self, network: nn.Module, job: Job, pretrained: bool) -> nn.Module:
-        starts_plain = self.init is None and job.settings.head_init == "closed-form"
+    def build_for_run(self, network: nn.Module, run: Outline, pretrained: bool) -> nn.Module:
+        starts_plain = self.init is None and run.settings.head_init == "closed-form"
         return (replace(self, init="zero") if starts_plain else self).build(network)

@@ -17,6 +17,7 @@ class FedProx(Method):
     mu: Annotated[Real, Field(ge=0)] = 0.01
 
     allowed_speedups = SPEEDUPS
+    supports_dp = True
 
     def train(self, model: nn.Module, trainer: Trainer) -> None:
         trainer.fit(model, penalty=proximal(model, model, self.mu))

@@ -17,6 +17,7 @@ class FedRep(Method):
     joint: bool = False
 
     allowed_speedups = SPEEDUPS
+    supports_dp = True
 
     def private(self, model: nn.Module) -> set[str]:
         return layer_names(model, "head")
@@ -28,5 +29,5 @@ class FedRep(Method):
             trainer.fit(model, only=layer_names(model, "head"), epochs=self.head_epochs)
             trainer.fit(model, only=body_names(model))
 
-    def _passes(self, settings: Settings) -> int:
+    def epochs_per_round(self, settings: Settings) -> int:
         return settings.local_epochs + (0 if self.joint else self.head_epochs)

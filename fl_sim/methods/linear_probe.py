@@ -17,8 +17,9 @@ class LinearProbe(Method):
     """One averaged head on a frozen network, whose features are computed once."""
 
     allowed_speedups = SPEEDUPS
+    supports_dp = True
 
-    _defaults: ClassVar[Mapping[str, Any]] = {
+    default_settings: ClassVar[Mapping[str, Any]] = {
         "partition": "domain",
         "val_fraction": 0.1,
         "rounds": PROBE_ROUNDS,

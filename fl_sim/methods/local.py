@@ -10,6 +10,7 @@ class Local(Method):
     """No federation: each client trains its own model, in the rounds when it is sampled."""
 
     allowed_speedups = SPEEDUPS
+    supports_dp = True
 
     def private(self, model: nn.Module) -> set[str]:
         return set(model.state_dict())

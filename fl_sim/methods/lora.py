@@ -20,6 +20,7 @@ class Lora(Method):
     depth: Count | None = None
 
     allowed_speedups = SPEEDUPS
+    supports_dp = True
 
     def build(self, model: nn.Module) -> nn.Module:
         return add_lora(model, self.rank, self.alpha, self.depth)
@@ -27,13 +28,13 @@ class Lora(Method):
     def frozen(self, model: nn.Module) -> set[str]:
         return body_names(model) - factor_names(model, "a") - factor_names(model, "b")
 
-    def _merged(self, model: nn.Module) -> dict[str, np.ndarray]:
+    def merged_tensors(self, model: nn.Module) -> dict[str, np.ndarray]:
         return {
             f"{name}.weight": layer.merged_weight().detach().cpu().numpy()
             for name, layer in lora_layers(model).items()
         }
 
-    def _trim(self, model: nn.Module) -> None:
+    def prepare_export(self, model: nn.Module) -> None:
         remove_lora(model)
 
 

@@ -20,6 +20,7 @@ class Partial(Method):
     layers: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_as_list)] = ("head",)
 
     allowed_speedups = SPEEDUPS
+    supports_dp = True
 
     def private(self, model: nn.Module) -> set[str]:
         return layer_names(model, *self.layers)

@@ -41,12 +41,13 @@ class Prompting(Method):
     expert_momentum: Part = 0.9
 
     allowed_speedups = SPEEDUPS
+    supports_secure_aggregation = False
 
     def frozen(self, model: nn.Module) -> set[str]:
         return names_of(model, [model.network]) - layer_names(model, "head")
 
     @torch.no_grad()
-    def _initialize(self, model: nn.Module) -> None:
+    def initialize_shared(self, model: nn.Module) -> None:
         assert isinstance(model, PromptedNetwork)
         for expert in model.experts:
             if self.init == "uniform":

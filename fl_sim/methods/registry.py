@@ -27,6 +27,7 @@ from fl_sim.methods.per_fedavg import PerFedAvg
 from fl_sim.methods.scaffold import Scaffold
 from fl_sim.methods.vanilla_attention import VanillaAttention
 from fl_sim.protocol.plan import Job
+from fl_sim.settings.fields import Settings
 from fl_sim.settings.registries import Catalogue
 from fl_sim.training.method import Method
 from fl_sim.training.model_runner import ModelRunner
@@ -67,3 +68,9 @@ methods = Catalogue("method", Method, METHODS, FORMS)
 
 def create_runner(job: Job, device: torch.device, speedups: bool = True) -> ModelRunner:
     return ModelRunner(methods.create(job.settings, job.method_root), job, device, speedups)
+
+
+def fine_tunes(settings: Settings) -> bool:
+    """Say whether a built-in method trains a copy of the model on a client before scoring it."""
+    method = METHODS.get(settings.method, Method)
+    return method.personalize is not Method.personalize

@@ -20,7 +20,7 @@ class Scaffold(Method):
 
     allowed_speedups = SPEEDUPS
 
-    _defaults: ClassVar[Mapping[str, Any]] = {"optimizer": "sgd", "lr": 0.05}
+    default_settings: ClassVar[Mapping[str, Any]] = {"optimizer": "sgd", "lr": 0.05}
 
     def build(self, model: nn.Module) -> nn.Module:
         for name in sorted(self.statistic_names(model)):
@@ -40,18 +40,18 @@ class Scaffold(Method):
         c, c_i = model.get_buffer("control"), model.get_buffer("own_control")
         received, correction = _flat(model).detach(), c - c_i
         trainer.fit(model, penalty=lambda: _flat(model) @ correction)
-        change = (received - _flat(model).detach()) / (trainer._rate_sum * trainer.lr) - c
+        change = (received - _flat(model).detach()) / trainer.lr_sum - c
         c_i += change
         c += change
 
-    def _check(self, settings: Settings) -> None:
+    def check_settings(self, settings: Settings) -> None:
         if settings.optimizer != "sgd" or settings.momentum:
             raise InputError(
                 "scaffold reads the mean gradient off plain SGD's steps, "
                 "so it needs optimizer = sgd and momentum = 0."
             )
 
-    def _trim(self, model: nn.Module) -> None:
+    def prepare_export(self, model: nn.Module) -> None:
         del model.control, model.own_control
 
 

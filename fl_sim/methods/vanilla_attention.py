@@ -11,6 +11,7 @@ class VanillaAttention(Method):
     """Private attention layers and head: FedPerfix's baseline without prefixes."""
 
     allowed_speedups = SPEEDUPS
+    supports_dp = True
 
     def private(self, model: nn.Module) -> set[str]:
         return layer_names(model, "attention", "head")

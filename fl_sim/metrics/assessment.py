@@ -4,11 +4,23 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fl_sim.metrics import scores
+from fl_sim.metrics.accuracy import ACCURACY, BALANCED_ACCURACY
+from fl_sim.metrics.auc import AUC
+from fl_sim.metrics.calibration import CALIBRATION_ERROR
 from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.noised import informative, is_noised
-from fl_sim.metrics.predictions import MetricState, Predictions
+from fl_sim.metrics.rates import rates_by_class
+from fl_sim.metrics.state import MetricState, Predictions
 from fl_sim.protocol.record import Record
+
+
+class MetricScores(Record):
+    """The scores of a task that has no richer record of its own."""
+
+    images: int | None
+    """The number of images, which sums need not tell."""
+    scores: dict[str, Estimate | float | None]
+    """By metric: the estimate with its interval, or the value if it has no interval."""
 
 
 class ClassScores(Record):
@@ -35,35 +47,31 @@ class Assessment(Record):
     per_class: dict[str, ClassScores]
     """The classes that the images have, or that were predicted."""
 
+    @property
+    def has_confusion_matrix(self) -> bool:
+        return any(scores.called for scores in self.per_class.values())
 
-def assess(metric_state: MetricState, classes: Sequence[str]) -> Assessment:
-    confusion, rates = metric_state.table("confusion"), scores.by_class(metric_state)
-    outcomes, multi_label = metric_state.outcomes, metric_state.is_multi_label
+
+def assess_classifier(state: MetricState, classes: Sequence[str]) -> Assessment:
+    rates = rates_by_class(state)
+    is_involved = state.outcomes[:, :3].any(axis=1)
+    confusion = state.table("confusion")
     per_class = {
         classes[label]: ClassScores(
-            images=metric_state.counts[label],
+            images=state.counts[label],
             **rates[label],
-            auc=informative(scores.auc(metric_state, labels=[label])),
-            called={} if multi_label else _called(confusion[label], classes),
+            auc=informative(AUC.estimate(state, labels=[label])),
+            called=state.classification.predicted_as(confusion[label], classes),
         )
-        for label in np.flatnonzero(outcomes[:, :3].any(axis=1)).tolist()
+        for label in np.flatnonzero(is_involved).tolist()
     }
     return Assessment(
-        images=metric_state.images,
-        multi_label=multi_label,
-        noised=is_noised(metric_state),
-        from_sums=not isinstance(metric_state, Predictions),
-        accuracy=scores.accuracy(metric_state),
-        balanced_accuracy=scores.balanced_accuracy(metric_state)
-        if metric_state.rankable()
-        else None,
-        auc=informative(scores.auc(metric_state)),
-        calibration_error=None
-        if is_noised(metric_state)
-        else scores.calibration_error(metric_state),
+        images=state.images,
+        noised=is_noised(state),
+        from_sums=not isinstance(state, Predictions),
+        accuracy=ACCURACY.estimate(state),
+        balanced_accuracy=BALANCED_ACCURACY.estimate(state) if state.rankable() else None,
+        auc=informative(AUC.estimate(state)),
+        calibration_error=None if is_noised(state) else CALIBRATION_ERROR.value(state),
         per_class=per_class,
     )
-
-
-def _called(row: np.ndarray, classes: Sequence[str]) -> dict[str, int]:
-    return {classes[at]: row[at] for at in row.nonzero()[0].tolist()}

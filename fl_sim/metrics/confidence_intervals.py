@@ -43,3 +43,14 @@ def share_and_size(
     residual = np.array([1 - share, -share])
     variance = residual @ pair @ residual / images**2
     return share, min(images, effective_size(share, variance, images**2 / pair.sum()))
+
+
+def deviations(
+    values: np.ndarray, size: np.ndarray, group_mean: np.ndarray | float, overall_mean: float
+) -> np.ndarray:
+    """Scale each value's distance from its group's mean, so that the squares sum to a variance.
+
+    A value that is alone in its group is measured from the overall mean, or it would seem certain.
+    """
+    centre = np.where(size > 1, group_mean, overall_mean)
+    return np.asarray((values - centre) / np.sqrt(size * (size - 1)).clip(1))

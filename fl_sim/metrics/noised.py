@@ -11,9 +11,9 @@ from typing import Self
 import numpy as np
 
 from fl_sim.metrics.confidence_intervals import Estimate, Z
-from fl_sim.metrics.predictions import MetricState, Ranking, SummedState
-from fl_sim.objectives import tallies
-from fl_sim.objectives.bounded_tallies import Layout
+from fl_sim.metrics.noised_tables import Layout
+from fl_sim.metrics.state import MetricState, Ranking, SummedState
+from fl_sim.metrics.tables import OUTCOMES
 from fl_sim.protocol.privacy import NoisedTables
 from fl_sim.protocol.sums import Counts
 
@@ -24,7 +24,7 @@ _CLEAR = 2
 
 @dataclass(frozen=True)
 class NoisedState(MetricState):
-    """The tables of objectives/bounded_tallies.py, which count units and not images."""
+    """The tables of metrics/noised_tables.py, which count units and not images."""
 
     layout: Layout
     tables: Counts
@@ -36,7 +36,7 @@ class NoisedState(MetricState):
         """Raise a ValueError or a KeyError unless each table has its shape."""
         tables = {name: np.reshape(one, layout.shape(name)) for name, one in sent.tables.items()}
         variances = {name: layout.deviation(name, sent.noise, len(tables)) ** 2 for name in tables}
-        return cls(layout, tables, variances)
+        return cls(layout.task, layout, tables, variances)
 
     def table(self, name: str) -> np.ndarray:
         """Round a table to counts that can be shown. No score is computed from these."""
@@ -47,7 +47,7 @@ class NoisedState(MetricState):
 
     @cached_property
     def outcomes(self) -> np.ndarray:
-        counts = tallies.outcomes(self.tables["confusion"])
+        counts = self.classification.outcomes(self.tables["confusion"])
         return np.asarray(counts.clip(0).round().astype(np.int64))
 
     @property
@@ -71,8 +71,10 @@ def all_noised(sites: Sequence[MetricState]) -> list[NoisedState]:
         if isinstance(site, NoisedState):
             return site
         assert isinstance(site, SummedState)
-        tables = {k: one / site.patient_size for k, one in layout.coarsened(site.tables).items()}
-        return NoisedState(layout, tables, {k: np.zeros(one.shape) for k, one in tables.items()})
+        tables = {k: one / site.patient_size for k, one in layout.coarsened(site).items()}
+        return NoisedState(
+            layout.task, layout, tables, {k: np.zeros(one.shape) for k, one in tables.items()}
+        )
 
     return [converted(site) for site in sites]
 
@@ -82,7 +84,7 @@ def total(sites: Sequence[MetricState]) -> NoisedState:
     names = [name for name in parts[0].tables if all(name in one.tables for one in parts)]
     tables = {name: np.sum([one.tables[name] for one in parts], axis=0) for name in names}
     variances = {name: np.sum([one.variances[name] for one in parts], axis=0) for name in names}
-    return NoisedState(parts[0].layout, tables, variances)
+    return NoisedState(parts[0].task, parts[0].layout, tables, variances)
 
 
 def accuracy(sums: NoisedState) -> Estimate | None:
@@ -93,10 +95,9 @@ def rate(
     sums: NoisedState, label: int, pair: Sequence[str], least: float = _CLEAR
 ) -> Estimate | None:
     """Estimate the share of one of two OUTCOMES in a class, unless noise drowns them."""
-    cells = [tallies.OUTCOMES.index(name) for name in pair]
-    counts, variances = (
-        tallies.outcomes(one["confusion"]) for one in (sums.tables, sums.variances)
-    )
+    cells = [OUTCOMES.index(name) for name in pair]
+    counts = sums.classification.outcomes(sums.tables["confusion"])
+    variances = sums.classification.outcomes(sums.variances["confusion"])
     return _share(counts[label, cells], variances[label, cells], least)
 
 
@@ -105,12 +106,12 @@ def balanced_accuracy(sums: NoisedState) -> Estimate | None:
     if "confusion" not in sums.tables:
         return None
     layout = sums.layout
-    pairs = [("tp", "fn"), ("tn", "fp")] if layout.multi_label else [("tp", "fn")]
+    pairs = layout.task.recall_outcomes
     for least in (_CLEAR, 0):
         recalls = [rate(sums, at, pair, least) for at in range(layout.classes) for pair in pairs]
         known = [one for one in recalls if one]
         if len(known) > 1:
-            return _mean(known, overlap=len(known) / 2 if layout.multi_label else 1)
+            return _mean(known, overlap=layout.task.recall_overlap(len(known)))
     return None
 
 
@@ -129,7 +130,7 @@ def auc(
     for least in (_CLEAR, 0) if labels is None else (_CLEAR,):
         areas = [area for row in rows if (area := _area(sites, row, least))]
         if areas:
-            overlap = len(areas) if layout.multi_label else len(areas) / max(1, len(areas) - 1)
+            overlap = layout.task.auc_overlap(len(areas))
             value, low, high = _mean([area for area, _ in areas], overlap)
             ties = 50 * float(np.mean([tied for _, tied in areas])) if with_ties else 0
             return Estimate(value, max(0, low - ties), min(100, high + ties))
@@ -141,8 +142,11 @@ def informative(estimate: Estimate | None) -> Estimate | None:
     return None if estimate and (estimate.low, estimate.high) == (0, 100) else estimate
 
 
-def beats_one_answer(sites: Sequence[NoisedState]) -> bool:
-    """Say whether the sites' balanced accuracies are above what any fixed answer could reach."""
+def beats_chance(sites: Sequence[NoisedState]) -> bool:
+    """Say whether the AUC or the balanced accuracy is above what any fixed answer could reach."""
+    binned = auc(sites, with_ties=False)  # if the bins alone rank the images, ties do not matter
+    if binned and binned.low > 50:
+        return True
     known = [one for site in sites if (one := balanced_accuracy(site))]
     return bool(known) and _mean(known, overlap=1).low > 50
 

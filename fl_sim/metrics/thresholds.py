@@ -7,15 +7,11 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from fl_sim.metrics.confidence_intervals import Estimate
-from fl_sim.metrics.predictions import MetricState, Predictions, SummedState
-from fl_sim.metrics.scores import by_class
-from fl_sim.objectives import tallies
+from fl_sim.metrics.rates import Rates, rates_by_class
+from fl_sim.metrics.state import MetricState, Predictions, SummedState
 from fl_sim.protocol.record import Record
 
 _MARGIN = 1e-4  # in log odds
-
-Rates = dict[str, Estimate | None]
 
 
 class OperatingPoint(Record):
@@ -53,13 +49,15 @@ def operating_point(
 def at_threshold(metric_state: MetricState, label: int, threshold: float) -> MetricState:
     """Return the results of calling an image positive from that probability up."""
     if isinstance(metric_state, Predictions):
-        images = (
+        return _Thresholded(
+            metric_state.task,
             metric_state.logits,
             metric_state.labels,
             metric_state.indices,
             metric_state.patients,
+            label,
+            threshold,
         )
-        return _Thresholded(*images, label, threshold)
     assert isinstance(metric_state, SummedState)
     probabilities, others, own = metric_state.ranking(label)
     above = probabilities >= threshold
@@ -67,9 +65,10 @@ def at_threshold(metric_state: MetricState, label: int, threshold: float) -> Met
     confusion = confusion if label == 1 else confusion[::-1, ::-1]
     # Sums do not tell how a patient's images agree at another threshold, so take it that all do.
     answers = [confusion.trace(), confusion.sum() - confusion.trace(), 0, 0]
-    counts = np.vstack([tallies.outcomes(confusion), answers])
+    counts = np.vstack([metric_state.classification.outcomes(confusion), answers])
     moments = np.stack([np.diag(row) for row in counts]) * metric_state.patient_size
-    return SummedState(metric_state.tables | {"confusion": confusion, "moments": moments})
+    tables = metric_state.tables | {"confusion": confusion, "moments": moments}
+    return SummedState(metric_state.task, tables)
 
 
 @dataclass(frozen=True)
@@ -79,10 +78,10 @@ class _Thresholded(Predictions):
 
     @cached_property
     def predicted(self) -> np.ndarray:
-        is_positive = np.exp(self.logs[:, self.label]) >= self.threshold
+        is_positive = np.exp(self.log_probabilities[:, self.label]) >= self.threshold
         return np.where(is_positive, self.label, 1 - self.label)
 
 
 def _rates_at(metric_state: MetricState, label: int, threshold: float) -> Rates:
-    rates = by_class(at_threshold(metric_state, label, threshold))[label]
+    rates = rates_by_class(at_threshold(metric_state, label, threshold))[label]
     return {name: rates[name] for name in ("sensitivity", "specificity")}

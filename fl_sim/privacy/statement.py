@@ -3,7 +3,6 @@
 import math
 
 from fl_sim.privacy.gaussian import head_noise
-from fl_sim.privacy.validation import TUNED_WITHOUT_NOISE
 from fl_sim.protocol.plan import Job, Plan
 from fl_sim.settings.fields import Settings
 from fl_sim.utils.errors import listing
@@ -82,7 +81,7 @@ def covered(plan: Plan) -> list[str]:
     return lines
 
 
-def outside(plan: Plan) -> list[str]:
+def outside(plan: Plan, fine_tunes: bool) -> list[str]:
     """List what leaves a site, or is in its model, with no guarantee."""
     settings, everyone = plan.settings, list(plan.split_sizes)
 
@@ -110,13 +109,13 @@ def outside(plan: Plan) -> list[str]:
         )
         if settings.patience:
             lines.append("The choice of the reported round, which exact validation scores affect.")
-    if warning := about_tuning(settings):
+    if warning := about_tuning(settings, fine_tunes):
         lines.append(warning[0].upper() + warning[1:])
     return lines
 
 
-def about_tuning(settings: Settings) -> str:
-    if not (settings.epsilon and settings.method in TUNED_WITHOUT_NOISE):
+def about_tuning(settings: Settings, fine_tunes: bool) -> str:
+    if not (settings.epsilon and fine_tunes):
         return ""
     return (
         f"under {settings.method}, each site fine-tunes without noise, so its own model and that "

@@ -1,40 +1,43 @@
 """The settings under which noise and masks keep their promises. Server and site both check."""
 
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.spelling import dashed
 from fl_sim.utils.errors import InputError, listing
 
-NOISED_METHODS = (
-    *("closed-form", "linear-probe", "lora", "ffa-lora", "fedsa-lora", "fedperfix"),
-    *("fedperfix-prefix-only", "fedperfix-free-prefix", "fedavg", "fedprox", "fedrep", "fedbn"),
-    *("fedbabu", "fedavg-ft", "local", "partial", "vanilla-attention"),
-)
-TUNED_WITHOUT_NOISE = ("fedbabu", "fedavg-ft")
-"""They fine-tune a copy of the model on a client's training images before they score it."""
 LEAST_MASKED_SITES = 3
 _LEAST_CLIP, _MOST_CLIP = 1e-4, 1e4
-_RULES_OF_THE_SUM = ("mean", "fedavgm", "fedadam", "fedyogi")
-_EXPERTS = ("a2xp", "meta-prompt")
+
+if TYPE_CHECKING:
+    from fl_sim.aggregation.aggregator import Aggregator
+    from fl_sim.training.method import Method
+
+Methods = Mapping[str, type["Method"]]
+Aggregators = Mapping[str, type["Aggregator"]]
 
 
-def require_sound_settings(settings: Settings) -> None:
+def require_sound_settings(settings: Settings, methods: Methods, aggregators: Aggregators) -> None:
+    """Go by what the built-in `methods` and `aggregators` declare that they support."""
     # This is no bound on the field, since runs that release 0.2.0 stored must still open.
     if not _LEAST_CLIP <= settings.clip <= _MOST_CLIP:
         raise InputError(
             f"clip = {settings.clip:g} should be from {_LEAST_CLIP:g} to {_MOST_CLIP:,g}. "
             "Outside that range, rounding can undo the clipping or the noise."
         )
-    if settings.epsilon and (reason := _against_noise(settings)):
+    if settings.epsilon and (reason := _against_noise(settings, methods)):
         raise InputError(f"`epsilon` cannot be guaranteed: {reason}")
-    if settings.uses_secagg and (reason := _against_masks(settings)):
+    if settings.uses_secagg and (reason := _against_masks(settings, methods, aggregators)):
         raise InputError(f"`secure-aggregation` cannot be used: {reason}")
 
 
-def _against_noise(settings: Settings) -> str:
-    if settings.method not in NOISED_METHODS:
+def _against_noise(settings: Settings, methods: Methods) -> str:
+    supported = [name for name, method in methods.items() if method.supports_dp]
+    if settings.method not in supported:
         return (
             f"{settings.method} trains in its own way, which the noise and its accounting do not "
-            f"cover. Choose from: {listing(NOISED_METHODS, most=20)}."
+            f"cover. Choose from: {listing(supported, most=20)}."
         )
     if ":" in settings.model:
         return "a network of your own may let one image affect another's result. Use timm's."
@@ -55,15 +58,16 @@ def _against_noise(settings: Settings) -> str:
     return ""
 
 
-def _against_masks(settings: Settings) -> str:
+def _against_masks(settings: Settings, methods: Methods, aggregators: Aggregators) -> str:
     if settings.fraction < 1:
         return "two rounds that differ by one site would show its update, so `fraction` must be 1."
-    if settings.aggregator not in _RULES_OF_THE_SUM:
+    supported = [name for name, kind in aggregators.items() if kind.supports_secure_aggregation]
+    if settings.aggregator not in supported:
         return (
             f"the aggregator {settings.aggregator} may read each site's update, and the server "
-            f"gets only their sum. Choose from: {listing(_RULES_OF_THE_SUM)}."
+            f"gets only their sum. Choose from: {listing(supported)}."
         )
-    if settings.method in _EXPERTS:
+    if settings.method in methods and not methods[settings.method].supports_secure_aggregation:
         return f"each of {settings.method}'s experts comes from one site, so no sum hides it."
     return ""
 

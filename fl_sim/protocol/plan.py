@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
 from fl_sim.protocol.privacy import Budget, Limit, Noise, NoisedSizes, NoisedTables, Unit
 from fl_sim.protocol.record import Record, stored_as
@@ -75,9 +75,12 @@ class Job(Record):
         rng = derive_rng(self.settings.seed, "sample", server_round)
         return [names[i] for i in sorted(rng.permutation(len(names))[: self.clients_per_round])]
 
-    def stores_state(self, solves: Solving | None) -> bool:
-        """A private head must not be stored before the server has solved for it."""
-        return not solves or self.settings.scope == "alone"
+    def stores_state(self, phase_trains: bool) -> bool:
+        """Say whether clients store their private tensors after a round.
+
+        They do not while they only send statistics, since those tensors are yet to be solved for.
+        """
+        return phase_trains or self.settings.scope == "alone"
 
     def with_files_in(self, folder: Path) -> Self:
         """With each weights file looked for, under its own name, in `folder`."""
@@ -141,6 +144,11 @@ class PhasePlan(Record):
     # By client. Empty means every shared tensor, for all of them.
     receives: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     sends: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+
+    @property
+    def trains(self) -> bool:
+        """Whether it changes weights by training. If not, clients send statistics to be summed."""
+        return self.solves is None
 
 
 class Leaks(Record):
@@ -217,7 +225,7 @@ class Plan(Record):
     def uses_aggregator(self) -> bool:
         """Whether some phase has a weight that every client sends."""
         weights = {name for name in self.names("shared") if self.tensors[name].kind != "statistic"}
-        averaging = [phase for phase in self.phases if not (phase.solves or phase.on_server)]
+        averaging = [phase for phase in self.phases if phase.trains and not phase.on_server]
         return any(weights.intersection(*phase.sends.values()) for phase in averaging)
 
     @property
@@ -293,15 +301,8 @@ class RoundInfo(Record):
     final: bool = False
 
 
-def _are_scores(scores: dict[str, float | None]) -> dict[str, float | None]:
-    percents = [value for name, value in scores.items() if name != "loss" and value is not None]
-    if scores.get("accuracy") is None or not all(0 <= value <= 100 for value in percents):
-        raise ValueError("scores should be in percent, and have an accuracy")
-    return scores
-
-
-Scores = Annotated[dict[str, float | None], Field(max_length=64), AfterValidator(_are_scores)]
-"""An objective's, on one split of one client. In percent, but for the loss; None if undefined."""
+Scores = Annotated[dict[str, float | None], Field(max_length=64)]
+"""The values of a task's metrics on one split of one client. An undefined one is None."""
 
 
 class Evaluation(Record):

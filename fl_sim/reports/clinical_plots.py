@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from fl_sim.metrics import scores
+from fl_sim.metrics.auc import curves
+from fl_sim.metrics.calibration import reliability_curve
 from fl_sim.metrics.confidence_intervals import Estimate
-from fl_sim.metrics.predictions import MetricState
+from fl_sim.metrics.state import MetricState
 from fl_sim.reports.drawing import BLUE, clipped, drawing, name_ticks, print_counts
 from fl_sim.reports.page import Picture
 
@@ -46,7 +47,7 @@ def curves_by_client(clients: Mapping[str, MetricState], classes: Sequence[str])
 
 
 def _lines(metric_state: MetricState, label: int) -> list[Line]:
-    false, true, precision = scores.curves(metric_state, label)
+    false, true, precision = curves(metric_state, label)
     kept = np.unique(np.linspace(0, len(true) - 1, _MOST_POINTS).round().astype(int))
     return [(false[kept], true[kept]), (true[kept], precision[kept])]
 
@@ -54,9 +55,9 @@ def _lines(metric_state: MetricState, label: int) -> list[Line]:
 def _mean_lines(metric_state: MetricState) -> list[Line]:
     """Over the classes that it has. Of two, one class's curves say it all: the second's."""
     labels = metric_state.rankable()
-    if not labels or metric_state.is_binary:
+    if not labels or metric_state.task.is_binary(len(metric_state.counts)):
         return _lines(metric_state, 1) if labels else []
-    by_class = [scores.curves(metric_state, label) for label in labels]
+    by_class = [curves(metric_state, label) for label in labels]
     roc = [np.interp(_GRID, false, true) for false, true, _ in by_class]
     precisions = [precision[np.searchsorted(true, _GRID)] for _, true, precision in by_class]
     return [(_GRID, np.mean(roc, axis=0)), (_GRID, np.mean(precisions, axis=0))]
@@ -77,15 +78,14 @@ def _three_panels(
                 steps = "steps-pre" if axes is precision else "default"
                 (handles[name],) = axes.plot(100 * x, 100 * y, ds=steps, **style(number))
         for number, (name, one) in enumerate(calibrated.items()):
-            claimed, held, images = scores.reliability_curve(one)
+            claimed, held, images = reliability_curve(one)
             look = style(number) if name else {"color": "black"}
             reliability.plot(100 * claimed, 100 * held, **look | {"lw": 0.8})
             if named or not name:
                 sizes = 6 + 90 * images / images.sum()
                 reliability.scatter(100 * claimed, 100 * held, sizes, clip_on=False, **look)
         some = next(iter(calibrated.values()))
-        claim = "probability of a finding" if some.is_multi_label else "confidence"
-        claim = f"probability of {clipped(classes[1], 22)}" if some.is_binary else claim
+        claim = clipped(some.classification.describe_claims(classes), 37)
         _label(roc, "ROC", "100 - specificity", "sensitivity")
         _label(precision, "Precision and recall", "sensitivity", "positive predictive value")
         _label(reliability, "Reliability", claim, "borne out")

@@ -4,17 +4,20 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from fl_sim.methods.registry import methods
 from fl_sim.models.layers import tensors_of
-from fl_sim.objectives.registry import objective_for
 from fl_sim.protocol.plan import SERVER, Job, Plan, Role
-from fl_sim.training.data_loader import BatchLoader
+from fl_sim.tasks.registry import task_for
+from fl_sim.training.context import TrainingContext
+from fl_sim.training.data_loader import Batch, BatchLoader
 from fl_sim.training.model_building import build_model, phases_of
 from fl_sim.training.trainer import Trainer
 from fl_sim.utils.errors import InputError
@@ -40,9 +43,8 @@ class _BlankFeed(BatchLoader):
 
     def __init__(self, job: Job) -> None:
         self.job, self.device = job, torch.device("meta")
-        self.objective = objective_for(job.settings)
-        findings = np.zeros((_IMAGES, len(job.classes)), np.float32)
-        self.targets = findings if job.settings.is_multi_label else np.zeros(_IMAGES, np.int64)
+        self.task = task_for(job.settings)
+        self.targets = self.task.blank_targets(_IMAGES, len(job.classes))
 
     def __len__(self) -> int:
         return _IMAGES
@@ -56,8 +58,13 @@ class _BlankFeed(BatchLoader):
 class _ByEpoch(Trainer):
     """A number of steps does not grow with the images, so it is counted as one pass over them."""
 
-    def _positions(self, epochs: int | None, steps: int | None) -> Iterator[np.ndarray]:
-        return super()._positions(1 if steps else epochs, None)
+    def fit(self, model: nn.Module, *, steps: int | None = None, **options: Any) -> int:
+        if steps:
+            options["epochs"] = 1
+        return super().fit(model, **options)
+
+    def batches(self, *, epochs: int | None = None, steps: int | None = None) -> Iterator[Batch]:
+        return super().batches(epochs=1 if steps else epochs)
 
 
 def count_flops(plan: Plan) -> Flops | None:
@@ -91,13 +98,18 @@ def _count(job_json: str, frozen: tuple[str, ...]) -> Flops:
         phase.route(client)
     with sdpa_kernel(SDPBackend.MATH):
         with FlopCounterMode(display=False) as training:
-            if phase.solves:  # one pass, with no gradient
+            if not phase.trains:  # one pass, with no gradient
                 model(loader.images(np.arange(_IMAGES)))
             else:
-                rng = np.random.default_rng(0)  # in the last round, since the first may be idle
-                phase.train(
-                    model, _ByEpoch(loader, client, 1, rng, locked, round_in_phase=phase.rounds)
+                context = TrainingContext(
+                    client=client,
+                    round=1,
+                    round_in_phase=phase.rounds,  # the last, since the first may be idle
+                    loader=loader,
+                    rng=np.random.default_rng(0),
+                    locked=locked,
                 )
+                phase.train(model, _ByEpoch(context))
         with FlopCounterMode(display=False) as inference, torch.no_grad():
             model.eval()(loader.images(np.arange(1)))
     return Flops(training.get_total_flops() / _IMAGES, inference.get_total_flops())

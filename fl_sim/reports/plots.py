@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from fl_sim.metrics.metric import Metric
 from fl_sim.protocol.plan import SplitSizes
 from fl_sim.reports.drawing import BLUE, MOST_LABELS, clipped, drawing, name_ticks, print_counts
 from fl_sim.reports.page import Picture
@@ -43,26 +44,24 @@ def curves(named: Mapping[str, Curve], x_label: str, y_label: str, log_x: bool =
     return picture
 
 
-def learning_curves(accuracy: Mapping[str, Curve], loss: Curve) -> Picture:
+def learning_curves(scores: Mapping[str, Curve], loss: Curve, metric: Metric) -> Picture:
     with drawing() as (figure, picture):
-        panels = {"accuracy, %": accuracy, "training loss": {"loss": loss} if loss[0] else {}}
+        panels = {metric.axis_label: scores, "training loss": {"loss": loss} if loss[0] else {}}
         panels = {label: curves for label, curves in panels.items() if curves}
         for axes, label in zip(
             figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
         ):
             lines = _lines(axes, panels[label])
-            if panels[label] is accuracy:
-                figure.legend(
-                    lines, list(accuracy), loc="outside upper left", ncols=3, frameon=False
-                )
+            if panels[label] is scores:
+                figure.legend(lines, list(scores), loc="outside upper left", ncols=3, frameon=False)
             axes.set(xlabel="round", ylabel=label)
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     return picture
 
 
-def client_bars(accuracies: Mapping[str, float]) -> Picture:
-    names = sorted(accuracies, key=accuracies.__getitem__)
-    values = [accuracies[name] for name in names]
+def client_bars(scores: Mapping[str, float], metric: Metric) -> Picture:
+    names = sorted(scores, key=scores.__getitem__)
+    values = [scores[name] for name in names]
     with drawing() as (figure, picture):
         axes = figure.subplots()
         if len(names) <= MOST_LABELS:
@@ -70,7 +69,9 @@ def client_bars(accuracies: Mapping[str, float]) -> Picture:
         else:
             axes.stairs(values, np.arange(len(names) + 1) - 0.5, fill=True, color=BLUE)
         axes.axhline(float(np.mean(values)), color="black", ls="--", lw=1)
-        axes.set(ylabel="test accuracy, %", ylim=(0, 100), xlim=(-0.7, len(names) - 0.3))
+        axes.set(ylabel=f"test {metric.axis_label}", xlim=(-0.7, len(names) - 0.3))
+        if np.isfinite(metric.bounds).all():
+            axes.set(ylim=metric.bounds)
         name_ticks(axes, names)
     return picture
 

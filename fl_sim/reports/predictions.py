@@ -4,21 +4,18 @@ import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
 from PIL import Image
 
 from fl_sim.data.cache import ImageCache
 from fl_sim.data.selections import load_selections
 from fl_sim.io.files import write_text
 from fl_sim.io.text import csv_text
-from fl_sim.metrics.predictions import Predictions
-from fl_sim.objectives.answers import confidences, named
+from fl_sim.metrics.state import Predictions
 from fl_sim.protocol.plan import SERVER
 from fl_sim.reports.page import Gallery, Link, picture_address, write_page
 from fl_sim.utils.errors import InputError, MachineError
 
 PREDICTIONS_CSV, MISTAKES = "predictions.csv", "mistakes.html"
-_MOST_CLASSES_LISTED = 100
 _MOST_MISTAKES = 48
 _SIDE = 160
 
@@ -50,40 +47,29 @@ def write_cases(
 def _rows(
     whole: Predictions, owners: list[str], cache: ImageCache, classes: Sequence[str]
 ) -> list[list[object]]:
-    groups, probabilities = cache.columns.get("group"), np.exp(whole.logs).round(6)
-    sureness = confidences(probabilities, whole.predicted).round(6).tolist()
-    listed = classes if len(classes) <= _MOST_CLASSES_LISTED else ()
-    header = ["client", "path", *["group"] * bool(groups), "label", "predicted", "confidence"]
-    rows: list[list[object]] = [[*header, *(f"probability of {name}" for name in listed)]]
-    for at, index in enumerate(whole.indices.tolist()):
-        own = probabilities[at].tolist()
-        rows.append(
-            [
-                *(owners[at], cache.describe(index), *([groups[index]] if groups else [])),
-                *(named(whole.labels[at], classes), named(whole.predicted[at], classes)),
-                sureness[at],
-                *own[: len(listed)],
-            ]
-        )
-    return rows
+    indices = whole.indices.tolist()
+    columns: dict[str, Sequence[object]] = {
+        "client": owners,
+        "path": [cache.describe(index) for index in indices],
+    }
+    if "group" in cache.columns:
+        columns["group"] = [cache.columns["group"][index] for index in indices]
+    columns |= whole.task.case_columns(whole, classes)
+    return [list(columns), *map(list, zip(*columns.values(), strict=True))]
 
 
 def _write_mistakes(
     path: Path, whole: Predictions, owners: list[str], cache: ImageCache, classes: Sequence[str]
 ) -> None:
-    wrong, sureness = np.flatnonzero(whole.hits < 1), whole.logs.max(axis=1)
-    if whole.is_multi_label:  # by the surest of its wrong answers
-        margins = np.abs(whole.logits) * (whole.predicted != whole.labels)
-        sureness = -np.logaddexp(0, -margins.max(axis=1))
+    wrong = whole.task.mistakes(whole, classes)
+    if wrong is None:
+        return
     pictures = []
-    for at in wrong[np.argsort(-sureness[wrong], kind="stable")][:_MOST_MISTAKES]:
-        pixels = cache.pixels[index := whole.indices[at]]
+    for row, mistake in wrong[:_MOST_MISTAKES]:
+        index = whole.indices[row]
+        pixels = cache.pixels[index]
         picture = Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0])
-        caption = (
-            f"Labelled {named(whole.labels[at], classes)}\n"
-            f"Called {named(whole.predicted[at], classes)} ({100 * np.exp(sureness[at]):.0f}%)\n"
-            f"{owners[at]}: {cache.describe(index)}"
-        )
+        caption = f"{mistake}\n{owners[row]}: {cache.describe(index)}"
         picture.thumbnail((_SIDE, _SIDE))
         pictures.append((caption, picture_address(picture)))
     lead = [

@@ -1,5 +1,6 @@
 """A run's privacy, for an officer to read."""
 
+from fl_sim.methods.registry import fine_tunes
 from fl_sim.privacy import statement
 from fl_sim.protocol.plan import Plan
 from fl_sim.protocol.privacy import Budget, Mechanism, NoisedSizes
@@ -19,7 +20,7 @@ def privacy_parts(plan: Plan) -> list[Part]:
     sections = {
         "": [promise],
         "What is covered": statement.covered(plan),
-        "What is outside the guarantee": statement.outside(plan),
+        "What is outside the guarantee": statement.outside(plan, fine_tunes(settings)),
         "Whom it trusts": statement.trusted(plan),
     }
     rows = [

@@ -3,22 +3,24 @@
 import math
 from typing import Any
 
-from fl_sim.metrics.predictions import EvaluationResults, Predictions
+from fl_sim.metrics.metric import LOSS
+from fl_sim.metrics.state import EvaluationResults, Predictions
 from fl_sim.protocol.plan import SERVER, PhasePlan, Plan
 from fl_sim.reports import plots
-from fl_sim.reports.clinical_report import NUMBERS, ClinicalReport
 from fl_sim.reports.costs import parameter_count
 from fl_sim.reports.expert_report import expert_parts
 from fl_sim.reports.page import Part, Plot, write_page
 from fl_sim.reports.predictions import MISTAKES, PREDICTIONS_CSV, write_cases
 from fl_sim.reports.privacy_report import privacy_parts
+from fl_sim.reports.score_report import NUMBERS
 from fl_sim.reports.table_formats import Table, byte_size
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.results.evaluation import read_evaluation_results
 from fl_sim.runs.results.summary import sound_summary
 from fl_sim.settings.layers import shown
+from fl_sim.tasks.registry import task_for
 from fl_sim.utils.errors import plural
-from fl_sim.utils.terminal import coverage, percent
+from fl_sim.utils.terminal import coverage
 
 Records = list[dict[str, Any]]
 
@@ -29,15 +31,22 @@ def write_run_report(folder: RunFolder) -> None:
     parts: list[Part] = []
     links: list[str] = []
     scope = plan.settings.scope
-    accuracy = {name: curve(records, key) for name, key in _CURVES.items()}
-    accuracy = {name: one for name, one in accuracy.items() if one[0]}
+    metric = task_for(plan.settings).headline
+    keys = {
+        "mean client": metric.mean_key,
+        "worst client": metric.worst_key,
+        "validation": metric.val_key,
+    }
+    scores = {name: curve(records, key) for name, key in keys.items()}
+    scores = {name: line for name, line in scores.items() if line[0]}
     loss = curve(records, "train_loss")
-    if accuracy or loss[0]:
-        parts.append(Plot("Learning curves", plots.learning_curves(accuracy, loss)))
+    if scores or loss[0]:
+        parts.append(Plot("Learning curves", plots.learning_curves(scores, loss, metric)))
     if complete:
         if results := read_evaluation_results(folder):
-            parts += (clinical := ClinicalReport(results)).parts()
-            clinical.write_numbers(folder.path)
+            report = results.overall.task.report(results)
+            parts += report.parts()
+            report.write_numbers(folder.path)
             links = _write_cases(folder, plan, results)
         parts += [*_clients(plan, summary), *expert_parts(plan, folder, records)]
     else:  # they would be of the shorter run that this one extends
@@ -56,13 +65,6 @@ def write_run_report(folder: RunFolder) -> None:
     )
 
 
-_CURVES = {
-    "mean client": "accuracy_mean",
-    "worst client": "accuracy_worst",
-    "validation": "val_accuracy",
-}
-
-
 def curve(records: Records, key: str) -> plots.Curve:
     known = [record for record in records if record.get(key) is not None]
     return [record["round"] for record in known], [record[key] for record in known]
@@ -72,22 +74,25 @@ def _outcome(plan: Plan, summary: dict[str, Any], committed: int) -> str:
     if summary.get("status") != "completed":
         status, cause = summary.get("status", "unfinished"), summary.get("error", "")
         return f"Status: {status}, with {committed} of {plan.rounds} rounds committed. {cause}"
-    mean, spread, worst, target = (
-        percent(summary[key])
-        for key in ("accuracy_mean", "accuracy_std", "accuracy_worst", "target_accuracy")
-    )
-    rounds = summary["rounds"]
-    chose = bool(summary["reported_round"] != rounds)
+    metric, rounds = task_for(plan.settings).headline, summary["rounds"]
+    text = f"After {rounds} {plural('round', rounds)} and {summary['seconds']:.0f} s, "
+    if summary["reported_round"] != rounds:
+        text += f"with the models of round {summary['reported_round']}, "
+    text += f"the mean client {metric.words}"
+    if plan.sites_with_noised_scores:
+        text += ", by noised counts,"
+    text += f" is {metric.text(summary[metric.mean_key])}"
     among = coverage(summary["clients_scored"], len(plan.split_sizes))
-    noised = ", by noised counts," if plan.sites_with_noised_scores else ""
-    return (
-        f"After {rounds} {plural('round', rounds)} and {summary['seconds']:.0f} s, "
-        + f"with the models of round {summary['reported_round']}, " * chose
-        + f"the mean client accuracy{noised} is {mean}%{among and f', over {among}'}. "
-        f"Its standard deviation across clients is {spread}, and the worst client has {worst}%."
-    ) + (
-        f" On the unseen domain {plan.settings.target}, it is {target}%." if target != "n/a" else ""
+    if among:
+        text += f", over {among}"
+    spread, worst = metric.number(summary[metric.std_key]), metric.text(summary[metric.worst_key])
+    text += (
+        f". Its standard deviation across clients is {spread}, and the worst client has {worst}."
     )
+    target = summary[metric.target_key]
+    if target is not None:
+        text += f" On the unseen domain {plan.settings.target}, it is {metric.text(target)}."
+    return text
 
 
 def _write_cases(folder: RunFolder, plan: Plan, results: EvaluationResults) -> list[str]:
@@ -99,42 +104,30 @@ def _write_cases(folder: RunFolder, plan: Plan, results: EvaluationResults) -> l
 
 
 def _clients(plan: Plan, summary: dict[str, Any]) -> list[Part]:
-    clients = summary["clients"]
-    accuracies = {
-        name: one["accuracy"] for name, one in clients.items() if one["accuracy"] is not None
-    }
-    counts, scores = (
-        ("n_train", "n_val", "n_test"),
-        ("accuracy", "balanced_accuracy", "macro_f1", "auc"),
-    )
-    table = Table(
-        "Clients",
-        ["Client", "Train", "Val", "Test", "Accuracy", "Balanced accuracy", "Macro-F1", "AUC"],
+    task, clients = task_for(plan.settings), summary["clients"]
+    metrics = [metric for metric in task.metrics if metric is not LOSS]
+    rows = [
         [
-            [
-                name + _noise_mark(plan, name),
-                *(str(one[k]) for k in counts),
-                *(percent(one[k]) for k in scores),
-            ]
-            for name, one in clients.items()
-        ],
-        [
-            "In percent, on each client's own test split. "
-            "A score is n/a where that has one class, a policy withholds it or noise drowns it."
-        ],
-    )
-    bars = (
-        [
-            Plot(
-                "Each client's accuracy",
-                plots.client_bars(accuracies),
-                "The dashed line is the mean.",
-            )
+            name + _noise_mark(plan, name),
+            *(str(client[key]) for key in ("n_train", "n_val", "n_test")),
+            *(metric.number(client[metric.name]) for metric in metrics),
         ]
-        if accuracies
-        else []
+        for name, client in clients.items()
+    ]
+    in_percent = all(metric.unit == "%" for metric in metrics)
+    note = (
+        f"{'In percent, on' if in_percent else 'On'} each client's own test split. "
+        "A score is n/a where that has one class, a policy withholds it or noise drowns it."
     )
-    return [*bars, table]
+    header = ["Client", "Train", "Val", "Test", *(metric.title for metric in metrics)]
+    table = Table("Clients", header, rows, [note])
+    headline = task.headline
+    scores = {name: client[headline.name] for name, client in clients.items()}
+    scores = {name: score for name, score in scores.items() if score is not None}
+    if not scores:
+        return [table]
+    bars = plots.client_bars(scores, headline)
+    return [Plot(f"Each client's {headline.words}", bars, "The dashed line is the mean."), table]
 
 
 def _noise_mark(plan: Plan, site: str) -> str:

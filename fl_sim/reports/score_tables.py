@@ -14,10 +14,6 @@ _INTERVALS = (
     "In percent, with 95% intervals that count a patient's images together where the data has a "
     "group column. They show the doubt that comes from these test images, not that from training."
 )
-_OF_FINDINGS = (
-    "Each score is a mean over the findings, of a yes or no for each. Where findings are rare, "
-    "calling none gives a high accuracy, so go by the AUC."
-)
 _FROM_SUMS = (
     "Made from sums, since no image's result leaves a real site: the AUC and the curves come from "
     "histograms, and the AUC's interval may be wider than it need be."
@@ -41,7 +37,10 @@ def with_interval(estimate: Estimate | None, sign: str = "") -> str:
     return f"{value} ({low} to {high})"
 
 
-def headline_table(title: str, assessed: Mapping[str, Assessment], explained: bool = True) -> Table:
+def headline_table(
+    title: str, assessed: Mapping[str, Assessment], task_notes: Sequence[str] | None = None
+) -> Table:
+    """Tabulate the scores over all classes. Given the task's notes, it explains them too."""
     rows = [
         [
             f"{name} (noised)" if one.noised else name,
@@ -54,40 +53,33 @@ def headline_table(title: str, assessed: Mapping[str, Assessment], explained: bo
     notes = [
         _INTERVALS,
         "The calibration error is the mean gap between stated and observed probability.",
-        *[_OF_FINDINGS] * any(one.multi_label for one in assessed.values()),
+        *(task_notes or ()),
         *[_FROM_SUMS] * any(one.from_sums and not one.noised for one in assessed.values()),
     ]
     if any(one.noised for one in assessed.values()):
         notes.append(_NOISED)
     header = ["Images of", "Number", *SCORE_NAMES.values(), "Calibration error"]
-    return Table(title, header, rows, notes if explained else [])
+    return Table(title, header, rows, [] if task_notes is None else notes)
 
 
-def class_table(title: str, assessed: Assessment, explained: bool = True, rule: str = "") -> Table:
-    """`rule` says how an image is called, if not as its likeliest class."""
-    rows = [
-        [
-            name,
-            str(one.images),
-            *map(with_interval, (one.sensitivity, one.specificity, one.ppv, one.npv, one.auc)),
-            *[_mistaken_for(name, one.called)] * (not assessed.multi_label),
-        ]
-        for name, one in assessed.per_class.items()
-    ]
-    how = (
-        "A finding is called from a probability of a half up."
-        if assessed.multi_label
-        else f"Each class against the rest, {rule or 'with the likeliest class as the prediction'}."
-    )
-    note = (
-        f"{how} The positive and negative predictive values hold only where the classes are as "
-        "common as they are here."
-    )
+def class_table(title: str, assessed: Assessment, decision: str = "") -> Table:
+    """Tabulate each class's scores. `decision` says how predictions were made, for a note."""
     counted = "Noised count" if assessed.noised else "Images"
     header = ["Class", counted, "Sensitivity", "Specificity", "PPV", "NPV", "AUC"]
-    return Table(
-        title, header + ["Mistaken for"] * (not assessed.multi_label), rows, [note] * explained
+    has_mistakes = assessed.has_confusion_matrix
+    if has_mistakes:
+        header.append("Mistaken for")
+    rows = []
+    for name, one in assessed.per_class.items():
+        estimates = one.sensitivity, one.specificity, one.ppv, one.npv, one.auc
+        rows.append([name, str(one.images), *map(with_interval, estimates)])
+        if has_mistakes:
+            rows[-1].append(_mistaken_for(name, one.called))
+    note = (
+        f"{decision} The positive and negative predictive values hold only where the classes are "
+        "as common as they are here."
     )
+    return Table(title, header, rows, [note] if decision else [])
 
 
 def _mistaken_for(own: str, called: Mapping[str, int]) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fl_sim.io.tensors import load_tensors
-from fl_sim.metrics.predictions import EvaluationResults, Predictions
+from fl_sim.metrics.state import EvaluationResults, Predictions
 from fl_sim.protocol.plan import Job, RoundInfo
 from fl_sim.reports.page import Link, write_page
 from fl_sim.reports.predictions import write_cases
@@ -33,14 +33,13 @@ def write_site_pages(state: SiteState, wanted: str | None) -> Path:
 
 
 def _write_run_page(state: SiteState, job: Job, results: EvaluationResults) -> Path:
-    from fl_sim.reports.clinical_report import ClinicalReport
-
     folder, name = state.run(job.run_id), state.read_about()["name"]
-    (clinical := ClinicalReport(results, name)).write_numbers(folder)
+    report = results.overall.task.report(results, name)
+    report.write_numbers(folder)
     lead = [f"This site's own test images, under its model of the run {job.run_id}."]
     lead += _write_cases(folder, results)
     lead.append(Link(f"{SENT_PAGE}: what has left this site", f"../../{SENT_PAGE}"))
-    write_page(folder / "report.html", f"{job.settings.method} on {name}", lead, clinical.parts())
+    write_page(folder / "report.html", f"{job.settings.method} on {name}", lead, report.parts())
     return folder / "report.html"
 
 

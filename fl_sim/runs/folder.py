@@ -17,9 +17,9 @@ from fl_sim.protocol.plan import RUN_FORMAT, Plan
 from fl_sim.protocol.shared_folder import SharedFolder
 from fl_sim.server.state import CHOSEN, Checkpoint, State
 from fl_sim.server.stopping import reports_its_last_round
+from fl_sim.tasks.registry import task_for
 from fl_sim.utils.errors import InputError, MachineError
 
-_RESULT_KEYS = {"rounds", "clients", "accuracy_mean", "val_accuracy", "target_accuracy", "seconds"}
 _RECORD_KEYS = {"phase", "seconds", "train_loss", "bytes_up", "bytes_down", "left_out"}
 
 
@@ -61,9 +61,13 @@ class RunFolder(SharedFolder):
         """Empty if it is missing or damaged, since the checkpoint holds all that it says."""
         with suppress(InputError, KeyError, TypeError):
             summary = read_json(self.summary_file)
-            if summary["status"] != "completed" or summary.keys() >= _RESULT_KEYS:
+            if summary["status"] != "completed" or summary.keys() >= self._result_keys():
                 return dict(summary)
         return {}
+
+    def _result_keys(self) -> set[str]:
+        metric = task_for(self.read_plan().settings).headline
+        return {"rounds", "clients", "seconds", metric.mean_key, metric.val_key, metric.target_key}
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_json(self.summary_file, summary)

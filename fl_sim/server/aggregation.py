@@ -1,120 +1,39 @@
-"""Which rule combines which tensors, and the check on what a rule returns."""
+"""Applying a round's aggregators to its uploads, and checking what they return."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from fl_sim.aggregation.aggregator import Aggregator, Update
-from fl_sim.aggregation.closed_form import PART, as_classifiers, within_part
-from fl_sim.aggregation.findings_head import head_rule
 from fl_sim.aggregation.mean import Mean
-from fl_sim.aggregation.registry import aggregators
 from fl_sim.aggregation.uploads import Uploads
 from fl_sim.io.tensors import Tensors
-from fl_sim.privacy.secure_aggregation import unmasked_sum
-from fl_sim.protocol.plan import Plan
+from fl_sim.server.aggregator_groups import aggregator_groups
+from fl_sim.server.requests import LoadUpload
 from fl_sim.server.state import State
 from fl_sim.server.stopping import DivergedError
 from fl_sim.utils.errors import MachineError, RunError, describe_exception, listing
 
-_WEIGHTS, _STATISTICS, _OTHERS = "weights", "statistics", "others"
 
-
-def combine(state: State, clients: list[str], load: Callable[[str], Tensors]) -> State:
-    """With the shared tensors, and the rules' states, that follow from these clients' uploads."""
-    plan, round_info = state.plan, state.plan.round_info(state.round + 1)
-    weights = {client: plan.weight(client) for client in clients}
-    if plan.settings.uses_secagg:
-        load, weights = _as_one_client(state, clients, load), {clients[0]: 1}
-        clients = clients[:1]
-    if step := plan.phase_at(round_info.round)[0].solves:
-        return _solve(state, step, clients, load)
-    begins = plan.phase_at(round_info.round)[1] == 1
-    shared, rule_states = dict(state.shared), {} if begins else dict(state.rule_states)
-    for (group, senders), (rule, names) in _groups(plan, round_info.round, clients).items():
-        own = {name: state.shared[name] for name in names}
-        uploads = Uploads(own, {one: weights[one] for one in senders}, load, len(plan.split_sizes))
-        rule_states[group], updated = _apply(
-            rule, rule_states.get(group), own, uploads, round_info.round
+def combine(state: State, weights: dict[str, int], load: LoadUpload) -> State:
+    """Update the shared tensors and the aggregators' states from the weighted clients' uploads."""
+    plan, number = state.plan, state.round + 1
+    phase, round_in_phase = plan.phase_at(number)
+    shared = dict(state.shared)
+    aggregator_states = {} if round_in_phase == 1 else dict(state.aggregator_states)
+    for group in aggregator_groups(plan, phase, list(weights)):
+        uploads = Uploads(
+            {name: state.shared[name] for name in group.uploaded},
+            {client: weights[client] for client in group.senders},
+            load,
+            len(plan.split_sizes),
         )
-        shared.update(updated)
-    return replace(state, shared=shared, rule_states=rule_states)
-
-
-def _as_one_client(
-    state: State, clients: list[str], load: Callable[[str], Tensors]
-) -> Callable[[str], Tensors]:
-    """Whose upload is the masked ones' mean, or under a closed-form head their sum."""
-    phase = state.plan.phase_at(state.round + 1)[0]
-    received = phase.receives.get(clients[0], state.shared)
-    total = 1 if phase.solves else sum(map(state.plan.weight, clients))
-    try:
-        changes = unmasked_sum(map(load, clients))
-    except FloatingPointError as error:
-        raise DivergedError(f"in round {state.round + 1}, {error}.", state.round) from error
-    upload = {
-        name: change / total + (state.shared[name] if name in received else 0)
-        for name, change in changes.items()
-    }
-    if not phase.solves:
-        upload = {name: np.asarray(one, np.float32) for name, one in upload.items()}
-    return lambda _: upload
-
-
-def _solve(state: State, step: str, clients: list[str], load: Callable[[str], Tensors]) -> State:
-    if not (held := dict(within_part(state.shared))):  # each client has solved its own
-        return state
-    rule = head_rule(state.plan.job)
-    sums = {name: np.zeros(held[name].shape) for name in rule.sent[step]}
-    for upload in map(within_part, map(load, sorted(clients))):
-        for name in sums:
-            sums[name] += upload[name]
-    with threadpool_limits(1):  # or the last bits would follow the number of cores
-        solved = rule.solved(held | sums, step)
-    named = {f"{PART}.{name}": tensor for name, tensor in solved.items()}
-    named |= as_classifiers(solved["head"], state.plan.heads)
-    return replace(state, shared={name: named.get(name, old) for name, old in state.shared.items()})
-
-
-def _groups(
-    plan: Plan, server_round: int, clients: list[str]
-) -> dict[tuple[str, tuple[str, ...]], tuple[Aggregator, list[str]]]:
-    """The setting's rule gets the weights that every client sends. A2XP's experts are not such."""
-    sends = {client: set(names) for client, names in plan.phase_at(server_round)[0].sends.items()}
-    rules = {_WEIGHTS: _chosen_rule(plan), _OTHERS: Mean()}
-    groups: dict[tuple[str, tuple[str, ...]], tuple[Aggregator, list[str]]] = {}
-    for name in plan.names("shared"):
-        if not (senders := tuple(c for c in clients if not sends or name in sends[c])):
-            continue
-        kind = plan.tensors[name].kind
-        if not all(name in sent for sent in sends.values()):
-            group = _OTHERS
-        elif kind == "statistic":
-            group = _STATISTICS
-            rules[group] = rules.get(group) or _methods_rule(plan)
-        else:
-            group = _OTHERS if kind == "buffer" and rules[_WEIGHTS].parameters_only else _WEIGHTS
-        groups.setdefault((group, senders), (rules[group], []))[1].append(name)
-    return groups
-
-
-def _chosen_rule(plan: Plan) -> Aggregator:
-    settings, root = plan.settings, plan.aggregator_root
-    if settings.scope != "federated":  # there is one party
-        return Mean()
-    if aggregators.code(settings, root, as_loaded=True) != plan.aggregator_code:
-        raise RunError(f"the aggregator {settings.aggregator} has changed since this run began.")
-    return aggregators.create(settings, root)
-
-
-def _methods_rule(plan: Plan) -> Aggregator:
-    if plan.settings.scope != "federated":
-        return Mean()
-    from fl_sim.methods.registry import methods  # most runs' servers never load PyTorch
-
-    return methods.create(plan.settings, plan.job.method_root).statistics_rule()
+        before = {name: state.shared[name] for name in group.updated}
+        aggregator_states[group.key], after = _apply(
+            group.aggregator, aggregator_states.get(group.key), before, uploads, number
+        )
+        shared.update(after)
+    return replace(state, shared=shared, aggregator_states=aggregator_states)
 
 
 def _apply(

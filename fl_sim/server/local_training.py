@@ -13,7 +13,7 @@ from fl_sim.protocol.messages import ClientResult
 from fl_sim.protocol.plan import SERVER, Plan
 from fl_sim.protocol.shared_folder import SharedFolder
 from fl_sim.server.requests import Request
-from fl_sim.training.predictions import save_predictions
+from fl_sim.training.scoring import save_predictions
 
 
 class ServerWork:
@@ -32,15 +32,17 @@ class ServerWork:
             self._runner,
             {k: v for k, v in self._data.items() if k in ("train", *request.own_splits)},
         )
-        runner.load(request.state.shared, {})
+        runner.weights.load(request.state.shared, {})
         try:
             if request.kind == "evaluate":
                 evaluation, logits = runner.evaluate(SERVER, request.round_info, data)
                 if request.round_info.final:
-                    save_predictions(self._folder, runner, data, logits)
+                    save_predictions(self._folder, runner.job, data, logits)
                 return ClientResult(client=SERVER, evaluation=evaluation), {}
-            loss = runner.train(SERVER, request.round_info, data)._mean_loss()
-            trained = runner.read(runner.sent_by(SERVER, runner.phases[request.round_info.phase]))
+            loss = runner.train(SERVER, request.round_info, data).trainer.mean_loss
+            trained = runner.weights.read(
+                runner.weights.sent_by(SERVER, runner.phases[request.round_info.phase])
+            )
             check_finite(trained)
         except FloatingPointError as error:
             return ClientResult(client=SERVER, error=str(error), diverged=True), {}

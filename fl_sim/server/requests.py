@@ -11,6 +11,9 @@ from fl_sim.server.state import State
 
 SILENT = "it did not answer in time"
 
+LoadUpload = Callable[[str], Tensors]
+"""A function from a client's name to the tensors that it uploaded."""
+
 
 @dataclass(frozen=True)
 class Request:
@@ -29,7 +32,7 @@ class Request:
 
 @dataclass
 class Responses:
-    upload: Callable[[str], Tensors]
+    upload: LoadUpload
     """Opens a client's tensors anew each time, so that only a few need be held at once."""
     reports: dict[str, ClientResult] = field(default_factory=dict)
     """One for each party that was asked, in name order. One that failed has an `error`."""

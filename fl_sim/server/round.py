@@ -7,12 +7,14 @@ from dataclasses import replace
 from fl_sim.protocol.messages import ClientResult
 from fl_sim.protocol.plan import SERVER
 from fl_sim.server.aggregation import combine
+from fl_sim.server.receivers import receiver_for
 from fl_sim.server.requests import SILENT, Exchange, Request, Responses
-from fl_sim.server.screening import Screening, screen
+from fl_sim.server.screening import Screening
 from fl_sim.server.state import State
 from fl_sim.server.stopping import is_over, proven, require_quorum, with_retained_rounds
-from fl_sim.server.summary_metrics import summary_metrics
+from fl_sim.server.summary_metrics import client_scores, summary_metrics
 from fl_sim.server.totals import add_sums, validation_score
+from fl_sim.tasks.registry import task_for
 
 
 def run_round(state: State, exchange: Exchange) -> State:
@@ -50,7 +52,8 @@ def _next_training(committed: State, state: State) -> Request | None:
 def after_training(state: State, responses: Responses) -> State:
     plan, number = state.plan, state.round + 1
     phase = plan.phase_at(number)[0]
-    screening = Screening() if phase.on_server else screen(state, responses)
+    receiver = receiver_for(plan.settings)
+    screening = Screening() if phase.on_server else receiver.screen(state, responses)
     responses = replace(responses, reports=responses.reports | screening.refused)
     require_quorum(plan, number, responses.reports, trained=True)
 
@@ -58,16 +61,14 @@ def after_training(state: State, responses: Responses) -> State:
     weights = {name: plan.weight(name) for name in reports if name != SERVER}
     if phase.on_server:
         trained = replace(
-            state, shared={**state.shared, **responses.upload(SERVER)}, rule_states={}
+            state, shared={**state.shared, **responses.upload(SERVER)}, aggregator_states={}
         )
         loss = reports[SERVER].loss
     else:
-        trained, loss = (
-            combine(state, list(reports), responses.upload),
-            _mean_loss(reports, weights),
-        )
+        trained = combine(state, *receiver.decode(state, weights, responses.upload))
+        loss = _mean_loss(reports, weights)
 
-    before, stores = state.checkpoint, plan.job.stores_state(phase.solves)
+    before, stores = state.checkpoint, plan.job.stores_state(phase.trains)
     after = next_round(trained).noting(
         versions=before.versions | dict.fromkeys(weights if stores else (), number),
         peak_memory=max(before.peak_memory, *(one.peak_memory for one in reports.values())),
@@ -164,15 +165,13 @@ def _with_evaluations(state: State, responses: Responses) -> State:
     evaluations = {
         name: merged[name] for name in (*state.plan.split_sizes, SERVER) if name in merged
     }
-    accuracies = {
-        name: one.test["accuracy"]
-        for name, one in evaluations.items()
-        if one.test and name != SERVER
-    }
+    task = task_for(state.plan.settings)
     state = _with_answers(state.noting(evaluations=evaluations), responses)
-    state = state.recording(**summary_metrics(evaluations), accuracies=accuracies)
-    by_default = state.plan.settings.select_by == "accuracy"
-    return state if by_default else state.recording(val_score=validation_score(state))
+    by_client = {task.headline.by_client_key: client_scores(task.headline, evaluations)}
+    state = state.recording(**summary_metrics(task.headline, evaluations), **by_client)
+    if task.selection_metric(state.plan.settings) is task.headline:
+        return state
+    return state.recording(val_score=validation_score(state))
 
 
 def _with_answers(state: State, responses: Responses) -> State:

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fl_sim.io.tensors import Tensors, byte_count
-from fl_sim.privacy.secure_aggregation import CHECK
 from fl_sim.protocol.checks import check_finite, check_shapes
 from fl_sim.protocol.messages import ClientResult
 from fl_sim.server.requests import Responses
@@ -35,8 +34,6 @@ class Screening:
 def screen(state: State, responses: Responses) -> Screening:
     """`state` is the one that the clients trained from."""
     plan, result = state.plan, Screening()
-    if plan.settings.uses_secagg:
-        return _screen_masked(state, responses)
     phase, number = plan.phase_at(state.round + 1)
     usual = state.checkpoint.usual_update if number > 1 else None
     everything = plan.names("shared")
@@ -91,23 +88,6 @@ def screen(state: State, responses: Responses) -> Screening:
     sound = [sizes[c] for c in moved if c not in result.refused and c not in result.suspects]
     typical = [one for one in (usual, sound[(len(sound) - 1) // 2] if sound else None) if one]
     result.usual_update = max(typical, key=lambda one: one.length, default=None)
-    return result
-
-
-def _screen_masked(state: State, responses: Responses) -> Screening:
-    """Only their form can be seen. The sites have checked that their numbers are finite."""
-    plan, result = state.plan, Screening()
-    for client in responses.succeeded():
-        sent = plan.phase_at(state.round + 1)[0].sends.get(client, plan.names("shared"))
-        expected = {name: (plan.tensors[name].shape, "uint64") for name in sent}
-        try:
-            upload = responses.upload(client)
-            found = {name: (one.shape, one.dtype.name) for name, one in upload.items()}
-            if found != expected | {CHECK: ((1,), "uint64")}:
-                raise ValueError("it did not send the masked tensors that the round needs")
-            result.bytes_up += byte_count(upload)
-        except (KeyError, ValueError) as error:
-            result.refused[client] = ClientResult(client=client, error=str(error)[:500])
     return result
 
 

@@ -1,9 +1,18 @@
-"""Under masks, a round needs every site: a sum without one would reveal that site's update."""
+"""The server's side of secure aggregation: it waits for every site, and reads only their sum."""
 
 import logging
 import time
 
-from fl_sim.server.requests import Exchange, Request, Responses
+import numpy as np
+
+from fl_sim.io.tensors import byte_count
+from fl_sim.privacy.secure_aggregation import CHECK, unmasked_sum
+from fl_sim.protocol.messages import ClientResult
+from fl_sim.server.receiving import Receiver
+from fl_sim.server.requests import Exchange, LoadUpload, Request, Responses
+from fl_sim.server.screening import Screening
+from fl_sim.server.state import State
+from fl_sim.server.stopping import DivergedError
 from fl_sim.server.transports import Transport
 from fl_sim.utils.errors import listing
 
@@ -13,23 +22,65 @@ _MOST_REPEATS = 5
 PAUSE_SECONDS = 1.0
 
 
-def waiting_for_all(exchange: Exchange, transport: Transport) -> Exchange:
-    """It repeats a call when the absent are back. The others answer with their stored replies."""
+class SecureAggregationReceiver(Receiver):
+    def wrap_exchange(self, exchange: Exchange, transport: Transport) -> Exchange:
+        """Repeat a request when absent sites are back. The others send their stored replies.
 
-    def ask_all(request: Request) -> Responses:
-        responses = exchange(request)
-        for _ in range(_MOST_REPEATS if request.kind != "finish" else 0):
-            if not responses.absent:
-                break
-            log.warning(
-                "round %d needs every site, and waits for %s.",
-                request.round_info.round,
-                listing(responses.absent),
-            )
-            time.sleep(PAUSE_SECONDS)
-            if not transport.await_return(request.state.plan.settings.site_timeout):
-                break
+        A round needs every site, because a sum without one would reveal that site's update.
+        """
+
+        def ask_all(request: Request) -> Responses:
             responses = exchange(request)
-        return responses
+            repeats = 0 if request.kind == "finish" else _MOST_REPEATS
+            for _ in range(repeats):
+                if not responses.absent:
+                    break
+                log.warning(
+                    "round %d needs every site, and waits for %s.",
+                    request.round_info.round,
+                    listing(responses.absent),
+                )
+                time.sleep(PAUSE_SECONDS)
+                if not transport.await_return(request.state.plan.settings.site_timeout):
+                    break
+                responses = exchange(request)
+            return responses
 
-    return ask_all
+        return ask_all
+
+    def screen(self, state: State, responses: Responses) -> Screening:
+        """Check shapes and types, which is all that can be seen. Sites check their own numbers."""
+        plan, screening = state.plan, Screening()
+        phase = plan.phase_at(state.round + 1)[0]
+        for client in responses.succeeded():
+            sent = phase.sends.get(client, plan.names("shared"))
+            expected = {name: (plan.tensors[name].shape, "uint64") for name in sent}
+            expected[CHECK] = (1,), "uint64"
+            try:
+                upload = responses.upload(client)
+                found = {name: (one.shape, one.dtype.name) for name, one in upload.items()}
+                if found != expected:
+                    raise ValueError("it did not send the masked tensors that the round needs")
+                screening.bytes_up += byte_count(upload)
+            except (KeyError, ValueError) as error:
+                screening.refused[client] = ClientResult(client=client, error=str(error)[:500])
+        return screening
+
+    def decode(
+        self, state: State, weights: dict[str, int], load: LoadUpload
+    ) -> tuple[dict[str, int], LoadUpload]:
+        """Stand one upload in for all: the mean of the sites' weights, or their statistics' sum."""
+        number, first = state.round + 1, next(iter(weights))
+        phase = state.plan.phase_at(number)[0]
+        try:
+            changes = unmasked_sum(map(load, weights))
+        except FloatingPointError as error:
+            raise DivergedError(f"in round {number}, {error}.", state.round) from error
+        received = phase.receives.get(first, state.shared)
+        divisor = sum(weights.values()) if phase.trains else 1
+        precision = np.float32 if phase.trains else np.float64
+        upload = {}
+        for name, change in changes.items():
+            start = state.shared[name] if name in received else 0
+            upload[name] = np.asarray(change / divisor + start, precision)
+        return {first: 1}, lambda _: upload

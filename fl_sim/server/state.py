@@ -82,25 +82,25 @@ class State:
     plan: Plan
     shared: Tensors
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
-    rule_states: Mapping[str, Tensors] = field(default_factory=dict)
+    aggregator_states: Mapping[str, Tensors] = field(default_factory=dict)
     """Of the aggregators, by the group of tensors that each combines."""
 
     @classmethod
     def from_stored(cls, plan: Plan, tensors: Tensors, note: object) -> Self:
         shared = {}
-        rule_states: dict[str, dict[str, np.ndarray]] = {}
+        aggregator_states: dict[str, dict[str, np.ndarray]] = {}
         for key, tensor in tensors.items():
             if key.startswith(_RULE_PREFIX):
                 group, _, name = key.removeprefix(_RULE_PREFIX).partition("/")
-                rule_states.setdefault(group, {})[name] = tensor
+                aggregator_states.setdefault(group, {})[name] = tensor
             else:
                 shared[key] = tensor
-        return cls(plan, shared, Checkpoint.model_validate(note), rule_states)
+        return cls(plan, shared, Checkpoint.model_validate(note), aggregator_states)
 
     def stored_tensors(self) -> Tensors:
         return dict(self.shared) | {
             f"{_RULE_PREFIX}{group}/{name}": tensor
-            for group, tensors in self.rule_states.items()
+            for group, tensors in self.aggregator_states.items()
             for name, tensor in tensors.items()
         }
 

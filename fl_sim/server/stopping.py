@@ -76,8 +76,7 @@ def require_quorum(
         )
     asked = [report for name, report in reports.items() if name != SERVER]
     failed = [report for report in asked if report.error]
-    quorum = 1 if plan.settings.uses_secagg else plan.settings.quorum
-    needed = max(1, math.ceil(round(quorum * len(asked), 9)))
+    needed = max(1, math.ceil(round(plan.settings.quorum * len(asked), 9)))
     if (own and not asked) or (successes := len(asked) - len(failed)) >= needed:
         return
     diverged = sum(report.diverged for report in failed)

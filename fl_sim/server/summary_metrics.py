@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fl_sim.metrics.metric import Metric
 from fl_sim.protocol.plan import SERVER, Evaluation, Scores
 
 
@@ -20,15 +21,28 @@ def validation_scores(evaluations: dict[str, Evaluation]) -> list[Scores]:
     return [one.val for _, one in sorted(evaluations.items()) if one.val]
 
 
-def summary_metrics(evaluations: dict[str, Evaluation]) -> dict[str, Any]:
-    """Each client counts once, however many images it has."""
-    clients = {name: one for name, one in sorted(evaluations.items()) if name != SERVER}
-    tested = [one.test["accuracy"] or 0.0 for one in clients.values() if one.test]
+def client_scores(metric: Metric, evaluations: dict[str, Evaluation]) -> dict[str, float]:
+    """Give the test score of each client that has one."""
     return {
-        "accuracy_mean": mean_of_defined(tested),
-        "accuracy_std": float(np.std(tested)) if tested else None,
-        "accuracy_worst": min(tested, default=None),
-        "val_accuracy": mean_of_defined(
-            scores["accuracy"] for scores in validation_scores(evaluations)
-        ),
+        name: evaluation.test[metric.name] or 0.0
+        for name, evaluation in evaluations.items()
+        if evaluation.test and name != SERVER
+    }
+
+
+def target_score(metric: Metric, evaluations: dict[str, Evaluation]) -> float | None:
+    """Give the score on the unseen domain, whose test images the server holds."""
+    test = evaluations.get(SERVER, Evaluation()).test
+    return test[metric.name] if test else None
+
+
+def summary_metrics(metric: Metric, evaluations: dict[str, Evaluation]) -> dict[str, Any]:
+    """Summarize a metric over the clients. Each counts once, however many images it has."""
+    scores = [score for _, score in sorted(client_scores(metric, evaluations).items())]
+    worst = min if metric.higher_is_better else max
+    return {
+        metric.mean_key: mean_of_defined(scores),
+        metric.std_key: float(np.std(scores)) if scores else None,
+        metric.worst_key: worst(scores, default=None),
+        metric.val_key: mean_of_defined(own[metric.name] for own in validation_scores(evaluations)),
     }

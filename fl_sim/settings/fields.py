@@ -118,7 +118,7 @@ class Settings(BaseModel):
         bool, About(DATA, "list and leave out damaged images", "free", local=True, site=True)
     ] = False
     task: Annotated[
-        Literal["single-label", "multi-label"],
+        str,
         About(DATA, "single-label or multi-label", site=True, exported=True),
     ] = "single-label"
     classes: Annotated[
@@ -231,7 +231,7 @@ class Settings(BaseModel):
         Literal["constant", "cosine"], About(TRAINING, "constant, or cosine with a warm-up")
     ] = "constant"
     select_by: Annotated[
-        Literal["accuracy", "balanced-accuracy", "auc", "loss"],
+        str,
         About(TRAINING, "the validation score: accuracy, balanced-accuracy, auc or loss"),
     ] = "accuracy"
     patience: Annotated[
@@ -325,8 +325,9 @@ class Settings(BaseModel):
         return {dashed(key): value for key, value in values.items()}
 
     @property
-    def is_multi_label(self) -> bool:
-        return self.task == "multi-label"
+    def names_sites(self) -> bool:
+        """Whether the data says which client holds each image, so that clients are real sites."""
+        return self.partition in ("domain", "manifest")
 
     @property
     def starts_in_closed_form(self) -> bool:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fl_sim.aggregation.registry import AGGREGATORS
 from fl_sim.data.selections import ClientData
-from fl_sim.methods.registry import METHODS, methods
+from fl_sim.methods.registry import METHODS, fine_tunes, methods
 from fl_sim.models.naming import MINI, is_own, timm_config
 from fl_sim.privacy.validation import require_sound_settings
 from fl_sim.protocol.messages import Instruction
@@ -13,9 +14,11 @@ from fl_sim.protocol.plan import Evaluation, Job
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.values import is_pickle, is_weights_file, is_weights_path
 from fl_sim.site.policy import Policy, RefusalError
+from fl_sim.tasks.registry import task_for
 from fl_sim.training.fingerprints import argument_files
 from fl_sim.training.method import Method
 from fl_sim.training.model_runner import ModelRunner
+from fl_sim.training.phases import Outline
 from fl_sim.utils.errors import InputError, suggestion
 from fl_sim.utils.names import file_name
 
@@ -42,18 +45,19 @@ def refuse_servers_code(settings: Settings) -> None:
 def admit(job: Job, policy: Policy) -> None:
     """Check all that can be checked without importing a method of the site's own."""
     policy.require_method(job.settings.method)
-    require_sound_settings(job.settings)
+    require_sound_settings(job.settings, METHODS, AGGREGATORS)
+    task_for(job.settings).check_settings(job.settings)
     if job.settings.clients != len(job.clients) or (job.settings.scope == "pooled"):
         raise InputError("the run's settings contradict its sites.")  # they size shared noise
     if job.run_id and file_name(job.run_id) != job.run_id:  # two runs could share a folder
         raise InputError("a run's id must be of lower-case letters and digits.")
     is_built_in = methods.is_built_in(job.settings)
     require_weights(methods.create(job.settings) if is_built_in else Method(), job, policy)
-    policy.require_privacy(job.settings)
+    policy.require_privacy(job.settings, fine_tunes(job.settings))
 
 
 def require_weights(method: Method, job: Job, policy: Policy) -> None:
-    for weights, model in method._weight_sources(job):
+    for weights, model in method.pretrained_weights(Outline.of(job)):
         if is_weights_path(weights) and not is_weights_file(weights):
             raise InputError(f"this site loads only safetensors files, and was told '{weights}'.")
         hub = timm_config(model).hf_hub_id if weights == "pretrained" and model != MINI else None

@@ -13,7 +13,7 @@ from fl_sim.data.partitions.samples import SPLIT_NAMES
 from fl_sim.data.selections import ClientData, Selection, count_for, label_codes, save_selections
 from fl_sim.io.files import write_text
 from fl_sim.io.tensors import Tensors
-from fl_sim.objectives.bounded_tallies import Layout, table_names
+from fl_sim.metrics.noised_tables import Layout, table_names
 from fl_sim.privacy.secure_random import KEY_BYTES
 from fl_sim.protocol.messages import Instruction, SiteInfo
 from fl_sim.protocol.plan import RoundInfo, SplitSizes
@@ -28,8 +28,10 @@ from fl_sim.site.privacy_budget import SiteBudget
 from fl_sim.site.split import listed_images
 from fl_sim.site.storage import SiteStorage, site_data
 from fl_sim.site.stored_replies import Charge, instruction_name
+from fl_sim.tasks.registry import task_for
 from fl_sim.training.model_runner import ModelRunner
-from fl_sim.training.privacy_costs import score_costs
+from fl_sim.training.privacy_costs import dp_sgd_for, score_costs
+from fl_sim.training.scoring import predictions_of, score
 from fl_sim.utils.errors import InputError, listing
 from fl_sim.utils.seeds import digest
 
@@ -149,7 +151,7 @@ class LimitedStorage(SiteStorage):
         require_planned_round(instruction, runner)
         # A crafted tensor of statistics could turn an overflow of the masks into a question.
         if received.keys() - set(
-            runner.received_by(self._name, runner.phases[instruction.round_info.phase])
+            runner.weights.received_by(self._name, runner.phases[instruction.round_info.phase])
         ):
             raise RefusalError("binds a run to its terms, and this round has other tensors.")
         self.reserve(runner)
@@ -183,7 +185,9 @@ class LimitedStorage(SiteStorage):
     def _open_images(self) -> ClientData:
         self._errors_may_tell = True
         inventory = self._budget.listed.inventory
-        images = decoded(inventory, self.job.settings, self.job.image_size)
+        images = decoded(
+            inventory, self.job.settings, task_for(self.job.settings), self.job.image_size
+        )
         self._not_sent += [one.message for one in images.diagnostics]
         splits = images.samples(keep_official_splits=True).splits
         return {
@@ -218,8 +222,9 @@ class LimitedStorage(SiteStorage):
         assert round_info is not None
         self._require_terms(runner, received)
         runner.train(client, round_info, self._stand_in, bytes(KEY_BYTES))
-        runner.reload()
-        cost = runner.dp_sgd(client, round_info, self._data, bytes(KEY_BYTES)).cost
+        runner.weights.reload()
+        phase = runner.phases[round_info.phase]
+        cost = dp_sgd_for(runner, client, phase, self._data["train"], bytes(KEY_BYTES)).cost
         charge = Charge(cost, partial(self._charge, "train", cost))
         return self._releases.once(self._instruction, received, work, charge)
 
@@ -230,16 +235,17 @@ class LimitedStorage(SiteStorage):
         self._require_terms(runner, received)
         self._rehearse_scoring(runner, client, round_info)
         logits, data = self._finite(runner.predict(client, round_info, self._data))
-        exact = runner.score(round_info, data, logits)
+        exact = score(self.job, round_info, data, logits)
         if exact.test:
-            self._logged["own_accuracy"] = exact.test["accuracy"]
+            headline = task_for(self.job.settings).headline.name
+            self._logged[f"own_{headline}"] = exact.test[headline]
         name, noised = instruction_name(self._instruction, received), {}
         limit = self._budget.limit(self._state.read_ledger())
         for split, (cost,) in score_costs(runner, limit).items():
             if round_info.final or (split == "val" and self.job.settings.patience):
                 with suppress(OverspentError):  # the site still gets its model
                     once = cost.model_copy(update={"steps": 1})
-                    noised[split] = self._noised(runner, name, split, once, logits, data)
+                    noised[split] = self._noised(name, split, once, logits, data)
         if round_info.final:
             write_text(self._final_task, name)
             if (account := self._account()) and account.ended:  # it has caught up
@@ -253,8 +259,8 @@ class LimitedStorage(SiteStorage):
         logits = np.zeros((1, len(self.job.classes)), np.float32)
         if runner.predict(client, round_info, data)["test"].shape != logits.shape:
             raise InputError("the network does not give one output for each class.")
-        runner.score(round_info, data, {"test": logits})
-        Layout.of(self.job).tally(logits, runner.loader(data, "test").targets, np.zeros(1))
+        score(self.job, round_info, data, {"test": logits})
+        self._layout.tally(predictions_of(self.job, data["test"], logits))
 
     def _finite(self, logits: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], ClientData]:
         """Leave out the images whose outputs are not finite."""
@@ -271,19 +277,22 @@ class LimitedStorage(SiteStorage):
                 )
         return kept, data
 
+    @property
+    def _layout(self) -> Layout:
+        return task_for(self.job.settings).noised_layout(len(self.job.classes))
+
     def _noised(
         self,
-        runner: ModelRunner,
         instruction: str,
         split: str,
         cost: Mechanism,
         logits: dict[str, np.ndarray],
         data: ClientData,
     ) -> NoisedTables:
-        layout, tables = Layout.of(self.job), {}
+        layout, tables = self._layout, {}
         if split in logits:
-            labels = runner.loader(data, split).targets
-            tables = layout.tally(logits[split], labels, data[split].patients())
+            predictions = predictions_of(self.job, data[split], logits[split])
+            tables = layout.tally(replace(predictions, patients=data[split].patients()))
         noise = partial(layout.noised, tables, table_names(self.job, split), cost.noise)
         charge = Charge(cost, partial(self._charge, split, cost))
         return self._releases.scores_once(f"{split}-{instruction}", noise, charge)

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from fl_sim.privacy.renyi import TOTAL_DELTA
-from fl_sim.privacy.validation import TUNED_WITHOUT_NOISE
 from fl_sim.protocol.privacy import Unit
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.files import read_toml
@@ -66,7 +65,7 @@ class Policy(BaseModel):
                 f"does not accept the weights {_short(spellings[-1])}. {_choices(self.weights)}"
             )
 
-    def require_privacy(self, settings: Settings) -> None:
+    def require_privacy(self, settings: Settings, fine_tunes: bool) -> None:
         if self.secure_aggregation and settings.scope != "alone" and not settings.uses_secagg:
             raise RefusalError("insists on `secure-aggregation`.")
         if self.epsilon is None:
@@ -75,7 +74,7 @@ class Policy(BaseModel):
             raise self.over_limit(", and this run has no `epsilon`.")
         if settings.delta > TOTAL_DELTA:
             raise self.over_limit(f", each with a `delta` of at most {TOTAL_DELTA:g}.")
-        if settings.method in TUNED_WITHOUT_NOISE:
+        if fine_tunes:
             raise self.over_limit(
                 f", and {settings.method} sends the scores of a model that is fine-tuned without "
                 "noise."

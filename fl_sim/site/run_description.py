@@ -2,7 +2,7 @@
 
 import math
 
-from fl_sim.methods.registry import methods
+from fl_sim.methods.registry import fine_tunes, methods
 from fl_sim.privacy.statement import EXACT_SCORES, about_tuning, promise, shares_noise
 from fl_sim.protocol.plan import Job, TensorSpec
 from fl_sim.settings.fields import Settings
@@ -42,7 +42,7 @@ def describe_run(job: Job, tensors: Specs | None, state: SiteState, unit: str) -
         _scores(settings, policy, split, unit),
         f"Stays here: images, file names, each image's prediction{kept}.",
         promise(settings, unit),
-        about_tuning(settings),
+        about_tuning(settings, fine_tunes(settings)),
     ]
     if settings.epsilon and not policy.epsilon:
         lines.append("The policy has no `epsilon`, so that holds only against an honest server.")

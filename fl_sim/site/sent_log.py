@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
+from fl_sim.settings.fields import Settings
 from fl_sim.site.history import CATCHING_UP, evaluated_round
 from fl_sim.site.state import SiteState
 
@@ -50,14 +51,19 @@ def _describe(state: SiteState, entry: dict[str, Any]) -> None:
         loss = f"loss {report['loss']:.3f}, " if "loss" in report else ""
         log.info("round %d: %ssent %d tensors", entry["round"], loss, len(entry["tensors"]))
     elif test := report.get("evaluation", {}).get("test"):
-        log.info("round %d: accuracy %.1f%%", entry["round"], test["accuracy"])
-    elif "own_accuracy" in entry:
-        log.info(
-            "round %d: accuracy %.1f%%, which stays here", entry["round"], entry["own_accuracy"]
-        )
+        log.info("round %d: %s", entry["round"], _headline_score(entry, test))
+    elif own := {key[4:]: value for key, value in entry.items() if key.startswith("own_")}:
+        log.info("round %d: %s, which stays here", entry["round"], _headline_score(entry, own))
     elif entry["kind"] == "cancel":
         log.info("the run %s was cancelled, and holds no more of the budget.", entry["run"])
     elif entry["kind"] == "finish" and evaluated_round(state, entry["run"]) == entry["round"]:
         log.info("the run is finished. `fl-sim export` takes this site's model.")
     elif entry["kind"] == "finish":
         log.warning("the run is finished, but this site missed its last round. %s", CATCHING_UP)
+
+
+def _headline_score(entry: dict[str, Any], scores: dict[str, float | None]) -> str:
+    from fl_sim.tasks.registry import task_for  # most of a site's commands never need it
+
+    metric = task_for(Settings(task=entry["task"]) if "task" in entry else Settings()).headline
+    return f"{metric.words} {metric.text(scores[metric.name])}"

@@ -16,6 +16,7 @@ from fl_sim.protocol.record import Record
 from fl_sim.settings.fields import Settings, validate
 from fl_sim.site.policy import Policy
 from fl_sim.site.state import SiteState
+from fl_sim.tasks.registry import task_for
 from fl_sim.training.inputs import open_for_model
 from fl_sim.utils.errors import InputError, listing
 
@@ -102,7 +103,9 @@ def listed_images(state: SiteState) -> Listed:
     images = open_own_images(settings, policy)
     classes = policy.classes or (split.classes if split else tuple(images.classes))
     test, val = shares = _shares(state, policy, split)
-    inventory = take_inventory(images, settings, classes, keys.split_seed(), shares)
+    inventory = take_inventory(
+        images, settings, task_for(settings), classes, keys.split_seed(), shares
+    )
     if not inventory.entries:
         raise InputError(
             f"no image has one of this site's classes ({listing(classes)}). To change them, give "

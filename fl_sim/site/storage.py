@@ -49,6 +49,7 @@ from fl_sim.site.stored_replies import Charge, Releases
 from fl_sim.training.fingerprints import fingerprint, specs_digest, weights_fingerprint
 from fl_sim.training.inputs import open_for_model
 from fl_sim.training.model_runner import ModelRunner
+from fl_sim.training.privacy_costs import dp_sgd_for
 from fl_sim.utils.errors import InputError
 
 
@@ -195,7 +196,8 @@ class SiteStorage(Storage):
             return work(b"")
         charge = None
         if settings.epsilon:
-            cost = runner.dp_sgd(client, round_info, self._data, bytes(KEY_BYTES)).cost
+            phase = runner.phases[round_info.phase]
+            cost = dp_sgd_for(runner, client, phase, self._data["train"], bytes(KEY_BYTES)).cost
             charge = Charge(cost, partial(self._charge, "train", cost))
         return self._releases.once(self._instruction, received, work, charge)
 
@@ -260,9 +262,9 @@ class SiteStorage(Storage):
 
     def _model_survey(self, runner: ModelRunner) -> SiteInfo:
         """Hash the model that the site has built, and announce the run to the administrator."""
-        self._announcement = self._described(runner.specs)
+        self._announcement = self._described(runner.weights.specs)
         return SiteInfo(
-            layout=specs_digest(runner.specs),
+            layout=specs_digest(runner.weights.specs),
             weights=weights_fingerprint(runner.method, self.job),
             code=methods.code(self.job.settings, self.job.method_root),
         )
@@ -312,6 +314,7 @@ class SiteStorage(Storage):
             instruction.job.run_id,
             round=instruction.round_info.round if instruction.round_info else None,
             method=instruction.job.settings.method,
+            task=instruction.job.settings.task,
             not_sent="\n".join(self._not_sent),
             report=report.model_dump(mode="json", exclude_defaults=True),
             tensors={

@@ -12,7 +12,6 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from fl_sim.io.locks import exclusive
-from fl_sim.protocol.plan import SERVER, Evaluation
 from fl_sim.protocol.wires import Wire
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.results.summary import unfinished, write_results
@@ -21,10 +20,11 @@ from fl_sim.server import round as rounds
 from fl_sim.server.exchange import MessageExchange, Outgoing
 from fl_sim.server.requests import Request, Responses
 from fl_sim.server.state import State
-from fl_sim.server.summary_metrics import summary_metrics
+from fl_sim.server.summary_metrics import summary_metrics, target_score
 from fl_sim.server.transports import WrappedWorkers
 from fl_sim.settings.fields import validate
 from fl_sim.settings.files import with_presets
+from fl_sim.tasks.registry import task_for
 from fl_sim.utils.errors import InputError, RunError
 
 
@@ -125,10 +125,9 @@ class Federated(Strategy):
         self._state = state.recording(seconds=round(time.monotonic() - self._started, 4))
         self._commit()
         evaluations = state.checkpoint.evaluations
-        target = evaluations.get(SERVER, Evaluation()).test
-        return _metrics(
-            **summary_metrics(evaluations), target_accuracy=target["accuracy"] if target else None
-        )
+        headline = task_for(state.plan.settings).headline
+        target = {headline.target_key: target_score(headline, evaluations)}
+        return _metrics(**summary_metrics(headline, evaluations), **target)
 
     def _take_up(self, server_round: int, arrays: ArrayRecord) -> None:
         """The loop is the user's: it may change the weights, skip a round or begin again."""

@@ -9,12 +9,13 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
-from fl_sim.aggregation.closed_form import PART, HeadRule, as_classifiers
-from fl_sim.aggregation.findings_head import head_rule
+from fl_sim.aggregation.closed_form import PART, ClosedFormHead, as_classifiers
 from fl_sim.aggregation.private_ridge import PrivateRidge, clipped_sums
 from fl_sim.io.tensors import Tensors
 from fl_sim.models.layers import body_names, classifiers, names_of, overwrite, tensors_of
 from fl_sim.protocol.plan import SERVER, Job, Solving
+from fl_sim.tasks.registry import task_for
+from fl_sim.training.context import TrainingContext
 from fl_sim.training.data_loader import FeatureCache, weights_key
 from fl_sim.training.phases import ByClient, InternalPhase
 from fl_sim.training.trainer import Trainer
@@ -30,7 +31,11 @@ def attach(model: nn.Module, job: Job) -> None:
     if not all(isinstance(one, nn.Linear) and one.bias is not None for one in heads):
         raise InputError("a closed-form head needs a linear classifier with a bias.")
     model.add_module(PART, part := nn.Module())
-    shapes = head_rule(job).shapes(len(job.classes), head.get_parameter("weight").shape[1])
+    shapes = (
+        task_for(job.settings)
+        .closed_form_head(job)
+        .shapes(len(job.classes), head.get_parameter("weight").shape[1])
+    )
     for name, shape in shapes.items():
         part.register_buffer(name, torch.zeros(shape))
 
@@ -50,6 +55,11 @@ def head_names(model: nn.Module) -> tuple[tuple[str, str], ...]:
     )
 
 
+def solved_classifiers(names: tuple[tuple[str, str], ...], given: Tensors) -> Tensors:
+    """Give the values of the named classifiers, if a solved head is among the given tensors."""
+    return as_classifiers(given[HEAD], names) if HEAD in given else {}
+
+
 def with_solving(
     phases: list[InternalPhase],
     model: nn.Module,
@@ -62,7 +72,7 @@ def with_solving(
     `key` adds to the name under which features are cached. Without it they are not, and a client
     is evaluated through the model's own `forward`.
     """
-    rule, own = head_rule(job), own_names(model)
+    rule, own = task_for(job.settings).closed_form_head(job), own_names(model)
     embed = partial(_classifier_input, model)
 
     replaced = next((one for one in phases if one.fits_head), None)
@@ -79,7 +89,8 @@ def with_solving(
         return InternalPhase(
             _PHASE_NAMES[step],
             1,
-            train=partial(_contribute, rule, step, feature_cache, job.settings.scope == "alone"),
+            train=lambda *_: None,
+            collect=partial(_contribute, rule, step, feature_cache, job.settings.scope == "alone"),
             personalize=partial(_add_own_prior, rule) if rule.prior == "own" else None,
             sends=lambda _: {f"{PART}.{name}" for name in rule.sent[step]},
             receives=lambda _: {f"{PART}.{name}" for name in needed},
@@ -132,39 +143,40 @@ def _store(module: nn.Module, tensors: Tensors) -> None:
 
 
 def _contribute(
-    rule: HeadRule,
+    rule: ClosedFormHead,
     step: Solving,
     feature_cache: Callable[[], FeatureCache],
     alone: bool,
     model: nn.Module,
-    trainer: Trainer,
+    context: TrainingContext,
 ) -> None:
     part, held = model.get_submodule(PART), _held(model)
-    loader = trainer._loader if step == "statistics" else trainer._validation
+    loader = context.loader if step == "statistics" else context.validation
     classes = len(held["log_prior"])
     if loader is None:
         return
     features = loader.embeddings(model, feature_cache()).cpu().numpy()
     with threadpool_limits(1, "blas"):  # or the last bits would follow the number of cores
         if isinstance(rule, PrivateRidge):
-            dp_sgd = trainer._dp_sgd
+            dp_sgd = context.dp_sgd
             assert dp_sgd
             dp_sgd.non_finite += int((~np.isfinite(features).all(axis=1)).sum())
-            sums = clipped_sums(features, loader.targets, classes, dp_sgd.units)
-            _store(part, rule.released(sums, trainer.client, dp_sgd.stream))
+            targets = loader.task.ridge_targets(loader.targets, classes)
+            sums = clipped_sums(features, targets, dp_sgd.units)
+            _store(part, rule.released(sums, context.client, dp_sgd.stream))
         elif step == "statistics":
             _store(part, rule.statistics(features, loader.targets, classes))
         else:
-            counts = rule.counts(trainer._loader.targets, classes)
+            counts = rule.counts(context.loader.targets, classes)
             _store(part, rule.losses(held, features, loader.targets, counts))
         if alone:
             _store(part, solved := rule.solved(_held(model), step))
             _store(model, as_classifiers(solved["head"], head_names(model)))
 
 
-def _add_own_prior(rule: HeadRule, model: nn.Module, trainer: Trainer) -> None:
+def _add_own_prior(rule: ClosedFormHead, model: nn.Module, trainer: Trainer) -> None:
     held = _held(model)
-    counts = rule.counts(trainer._loader.targets, len(held["log_prior"]))
+    counts = rule.counts(trainer.targets, len(held["log_prior"]))
     head = held["head"].copy()
     head[:, -1] += rule.own_log_prior(held, counts, held["choice"][2]) - held["log_prior"]
     _store(model, as_classifiers(head, head_names(model)))

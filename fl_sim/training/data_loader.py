@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import timm
@@ -17,13 +17,20 @@ from fl_sim.io.tensors import checksum, load_tensors, save_tensors
 from fl_sim.models.devices import autocast
 from fl_sim.models.layers import classifier
 from fl_sim.models.speedups.class_token import pre_logits
-from fl_sim.objectives.registry import objective_for
 from fl_sim.protocol.plan import Job
+from fl_sim.tasks.registry import task_for
 from fl_sim.utils.errors import MachineError
 from fl_sim.utils.seeds import digest
 
 _IMAGES_PER_PASS = 64
 _MOST_IMAGES_PER_GPU_PASS = 256
+
+
+class Batch(NamedTuple):
+    """Some examples' inputs and their targets, on the model's device."""
+
+    inputs: Tensor
+    targets: Tensor
 
 
 @dataclass(frozen=True)
@@ -60,7 +67,7 @@ class BatchLoader:
         self, selection: Selection, split: str, job: Job, preprocessor: Preprocessor
     ) -> None:
         self.job, self.split = job, split
-        self.objective = objective_for(job.settings)
+        self.task = task_for(job.settings)
         self.device = preprocessor.device
         self._selection = selection
         self._preprocessor = preprocessor
@@ -70,7 +77,7 @@ class BatchLoader:
 
     @cached_property
     def targets(self) -> np.ndarray:
-        return self.objective.targets(self._selection, self.job.classes)
+        return self.task.targets(self._selection, self.job.classes)
 
     def column(self, name: str) -> list[str]:
         """Each image's `domain` or `client`, as its source gives it, or ""."""
@@ -86,6 +93,12 @@ class BatchLoader:
         if rng is not None and self.job.settings.augment != "none":
             pixels = augment(pixels, self.job.settings.augment, rng)
         return self._preprocessor(pixels)
+
+    def batch(self, positions: np.ndarray, rng: np.random.Generator | None = None) -> Batch:
+        return Batch(self.images(positions, rng), self.targets_at(positions))
+
+    def targets_at(self, positions: np.ndarray) -> Tensor:
+        return to_device(self.targets[positions], self.device)
 
     @property
     def _pass_size(self) -> int:

@@ -13,6 +13,7 @@ from fl_sim.protocol.plan import Job, TensorSpec
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.values import is_weights_file
 from fl_sim.training.method import Method
+from fl_sim.training.phases import Outline
 from fl_sim.utils.errors import InputError
 from fl_sim.utils.seeds import digest
 
@@ -32,7 +33,9 @@ def specs_digest(tensors: dict[str, TensorSpec]) -> str:
 
 
 def weights_fingerprint(method: Method, job: Job) -> str:
-    files = [file_digest(weights_file(*source)) for source in method._weight_sources(job)]
+    files = [
+        file_digest(weights_file(*source)) for source in method.pretrained_weights(Outline.of(job))
+    ]
     if not is_own(job.settings.model):
         return digest(files)
     own_network.look_in(job.model_root)

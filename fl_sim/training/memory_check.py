@@ -9,6 +9,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from fl_sim.models.factory import create_network
 from fl_sim.protocol.plan import Job
 from fl_sim.training.method import Method
+from fl_sim.training.phases import Outline
 from fl_sim.utils.errors import InputError
 from fl_sim.utils.resource_limits import usable_memory
 
@@ -44,7 +45,7 @@ def require_room(method: Method, job: Job) -> None:
                 settings.model, settings.model_args, len(job.classes), job.image_size
             )
             stage = "`method-args`"
-            method._assemble(network, job, pretrained=False)
+            method.build_for_run(network, Outline.of(job), pretrained=False)
     except _TooLargeError:
         largest = max(sizes, key=sizes.__getitem__)
         raise InputError(

@@ -1,4 +1,4 @@
-"""What a method is."""
+"""The base class of the methods."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -10,7 +10,6 @@ from torch import nn
 from fl_sim.aggregation.aggregator import Aggregator
 from fl_sim.aggregation.mean import Mean
 from fl_sim.models.layers import drop_twin
-from fl_sim.protocol.plan import Job
 from fl_sim.settings.fields import Settings
 from fl_sim.training.phases import Outline, Phase
 from fl_sim.training.trainer import Trainer
@@ -25,81 +24,111 @@ class Method:
     A subclass is a frozen dataclass, and its fields are its `method-args`. It keeps no state:
     whatever must survive a round is a parameter or a buffer of the model. It never loads, saves
     or sends a tensor, so it cannot leak one.
+
+    Attributes:
+        allowed_speedups: Any of "features", "layers" and "replay". Each bypasses a module's
+            `forward`, so a method must ask for it.
+        multi_label: Whether the method's own training takes a 0/1 label for each class.
+        default_settings: Values for the settings that a user does not give, such as `{"lr": 0.05}`.
     """
 
     allowed_speedups: ClassVar[Collection[str]] = ()
-    """Some of SPEEDUPS. Each bypasses a module's `forward`, so a method must ask for it."""
-
     multi_label: ClassVar[bool] = False
-    """Whether its own training takes labels that are a 0 or 1 for each finding."""
+    default_settings: ClassVar[Mapping[str, Any]] = {}
+
+    supports_dp: ClassVar[bool] = False
+    """Internal: whether a built-in method trains only by `fit`, which DP-SGD covers.
+
+    A user's method is refused under `epsilon` whatever it says, since nothing can check it.
+    """
+    supports_secure_aggregation: ClassVar[bool] = True
+    """Internal: false for a built-in method with a tensor that only one client sends."""
+
+    # The model and the roles of its tensors
 
     def build(self, model: nn.Module) -> nn.Module:
-        """Add to the timm network, or wrap it."""
+        """Add to the network or wrap it, and return the model that clients train."""
         return model
 
+    def build_for_run(self, network: nn.Module, run: Outline, pretrained: bool) -> nn.Module:
+        """Do the job of `build`, for a model that depends on the run.
+
+        Args:
+            network: The network that the setting `model` names.
+            run: The run's clients, classes, image size and settings.
+            pretrained: False if saved values will replace all the weights, so none need be loaded.
+
+        Returns:
+            The model that clients train.
+        """
+        return self.build(network)
+
+    def initialize_shared(self, model: nn.Module) -> None:
+        """Set the first values of shared tensors, in place. The server alone calls this."""
+
+    def pretrained_weights(self, run: Outline) -> list[tuple[str, str]]:
+        """List the `weights` and the `model` of each pretrained network that the model loads.
+
+        A site's policy checks them, and a resumed run checks that they have not changed.
+        """
+        return [(run.settings.weights, run.settings.model)] if run.settings.weights else []
+
     def private(self, model: nn.Module) -> set[str]:
-        """The tensors that stay on the client."""
+        """Name the tensors that stay on the client, as `model.state_dict()` names them."""
         return set()
 
     def frozen(self, model: nn.Module) -> set[str]:
-        """The tensors that keep their initial values and are never sent. The rest are shared."""
+        """Name the tensors that keep their initial values. Those with no other role are shared."""
         return set()
 
     def statistic_names(self, model: nn.Module) -> set[str]:
-        """The buffers that are not weights. The run's aggregator leaves the shared ones alone."""
+        """Name the buffers that are not weights. The run's aggregator leaves them alone."""
         return set()
 
     def statistics_rule(self) -> Aggregator:
-        """How the server combines those."""
+        """Return the aggregator that combines the shared buffers of `statistic_names`."""
         return Mean()
 
+    # Training
+
     def plan_phases(self, model: nn.Module, run: Outline) -> list[Phase]:
-        """The run's rounds, in stretches that train the same tensors."""
+        """Divide the run into phases, each of which trains the same tensors in all its rounds."""
         return [Phase("train", run.rounds)]
 
     def train(self, model: nn.Module, trainer: Trainer) -> None:
-        """One round on one client."""
+        """Train one client's model in place for one round, on the images that `trainer` holds."""
         trainer.fit(model)
 
     def personalize(self, model: nn.Module, trainer: Trainer) -> None:
-        """Change a throwaway copy of the client's model into the one that is evaluated."""
+        """Change the client's model into the one that is evaluated. The change is not kept."""
 
-    # Internal from here on: hooks for the built-in methods.
-
-    _defaults: ClassVar[Mapping[str, Any]] = {}
-
-    def _check(self, settings: Settings) -> None:
-        """Raise an InputError if the method cannot work with these."""
-
-    def _remarks(self, given: Collection[str]) -> list[str]:
-        """What to say of the `method-args` that were given."""
-        return []
-
-    def _assemble(self, network: nn.Module, job: Job, pretrained: bool) -> nn.Module:
-        return self.build(network)
-
-    def _initialize(self, model: nn.Module) -> None:
-        """Set shared tensors' first values. The server alone does this."""
-
-    def _weight_sources(self, job: Job) -> list[tuple[str, str]]:
-        """The `weights` and `model` of each pretrained network that clients must fetch."""
-        return [(job.settings.weights, job.settings.model)] if job.settings.weights else []
-
-    def _phases(self, model: nn.Module, job: Job) -> list[Phase]:
-        return self.plan_phases(model, Outline(job.settings.rounds, job.clients, job.classes))
-
-    def _passes(self, settings: Settings) -> int:
-        """Over a client's images in one round, for the accounting under `epsilon`."""
+    def epochs_per_round(self, settings: Settings) -> int:
+        """Count the passes over a client's images in one round, for privacy accounting."""
         return settings.local_epochs
 
-    def _doubt(self, model: nn.Module) -> str:
-        """Why a client's trained model may not be what the method promises."""
+    # Checks
+
+    def check_settings(self, settings: Settings) -> None:
+        """Check the run's settings, such as `settings.optimizer`, before anything is trained.
+
+        Raises:
+            InputError: If the method cannot work with them.
+        """
+
+    def argument_warnings(self, given: Collection[str]) -> list[str]:
+        """Warn about the `method-args` whose names are `given`, such as one that has no effect."""
+        return []
+
+    def model_warning(self, model: nn.Module) -> str:
+        """Say why a client's trained model is not what the method promises, or return ""."""
         return ""
 
-    def _merged(self, model: nn.Module) -> dict[str, np.ndarray]:
-        """The values that tensors must have once `_trim` has removed others."""
+    # Export
+
+    def merged_tensors(self, model: nn.Module) -> dict[str, np.ndarray]:
+        """Give the values that tensors must take once `prepare_export` has removed others."""
         return {}
 
-    def _trim(self, model: nn.Module) -> None:
-        """Remove what an exported model does not need."""
+    def prepare_export(self, model: nn.Module) -> None:
+        """Remove, in place, what an exported model does not need."""
         drop_twin(model)

@@ -1,5 +1,6 @@
 """Building a method's model, and giving each of its tensors a role."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
@@ -7,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from fl_sim.io.tensors import Tensors
 from fl_sim.models import own_network
 from fl_sim.models.factory import create_network
 from fl_sim.models.layers import tensors_of
@@ -15,7 +17,7 @@ from fl_sim.protocol.plan import Job, Role, TensorSpec
 from fl_sim.training import closed_form
 from fl_sim.training.dp_sgd import token_names
 from fl_sim.training.method import SPEEDUPS, Method
-from fl_sim.training.phases import ByClient, InternalPhase
+from fl_sim.training.phases import ByClient, InternalPhase, Outline
 from fl_sim.utils.code_hashes import loaded_code_digest
 from fl_sim.utils.errors import InputError, listing, suggestion
 from fl_sim.utils.seeds import derive_seed
@@ -38,7 +40,7 @@ def build_model(method: Method, job: Job, pretrained: bool = True) -> nn.Module:
             warnings = load_weights(network, settings.weights, settings.model, antialias)
             setattr(network, LOADING_WARNINGS, tuple(warnings))
         try:
-            model = method._assemble(network, job, pretrained)
+            model = method.build_for_run(network, Outline.of(job), pretrained)
             if settings.starts_in_closed_form and isinstance(model, nn.Module):
                 closed_form.attach(model, job)
         except InputError as error:
@@ -46,6 +48,11 @@ def build_model(method: Method, job: Job, pretrained: bool = True) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise InputError(f"{settings.method}: build() must return the model.")
     return model
+
+
+def implied_values(model: nn.Module) -> Callable[[Tensors], Tensors]:
+    """Make the function by which a private or frozen classifier starts from a solved head."""
+    return partial(closed_form.solved_classifiers, closed_form.head_names(model))
 
 
 def label_tensors(method: Method, model: nn.Module, job: Job) -> dict[str, TensorSpec]:
@@ -92,7 +99,7 @@ def label_tensors(method: Method, model: nn.Module, job: Job) -> dict[str, Tenso
 
 
 def phases_of(method: Method, model: nn.Module, job: Job) -> list[InternalPhase]:
-    phases, name = list(method._phases(model, job) or ()), job.settings.method
+    phases, name = list(method.plan_phases(model, Outline.of(job)) or ()), job.settings.method
     if (not phases and name != "closed-form") or len({phase.name for phase in phases}) < len(
         phases
     ):
@@ -135,7 +142,7 @@ def in_scope(specs: dict[str, TensorSpec], scope: str) -> dict[str, TensorSpec]:
 def initialize(method: Method, model: nn.Module, job: Job) -> None:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(job.settings.seed, "shared start"))
-        method._initialize(model)
+        method.initialize_shared(model)
 
 
 def code_key(method: Method, job: Job) -> str:

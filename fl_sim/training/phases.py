@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import KW_ONLY, dataclass
+from typing import Self
 
 from torch import nn
 
-from fl_sim.protocol.plan import Solving
+from fl_sim.protocol.plan import Job, Solving
+from fl_sim.settings.fields import Settings
+from fl_sim.training.context import TrainingContext
 from fl_sim.training.data_loader import BatchLoader, FeatureCache
 from fl_sim.training.trainer import Trainer
 
@@ -15,11 +18,25 @@ ByClient = Callable[[str], Collection[str]]
 
 @dataclass(frozen=True)
 class Outline:
-    """What `Method.plan_phases` knows of a run."""
+    """What a method's hooks are told of a run.
+
+    Attributes:
+        rounds: The setting `rounds`.
+        clients: The clients' names.
+        classes: The names of the model's outputs.
+        image_size: The height and width of the model's input, in pixels.
+        settings: The run's settings, as attributes such as `settings.batch_size`.
+    """
 
     rounds: int
     clients: tuple[str, ...]
     classes: tuple[str, ...]
+    image_size: int
+    settings: Settings
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        return cls(job.settings.rounds, job.clients, job.classes, job.image_size, job.settings)
 
 
 @dataclass(frozen=True)
@@ -52,5 +69,11 @@ class InternalPhase(Phase):
     """What a round does depends on how many there are, so a run cannot be extended."""
     notice: str = ""
     solves: Solving | None = None
+    collect: Callable[[nn.Module, TrainingContext], None] | None = None
+    """If given, it replaces `train`, and computes statistics for the server to sum."""
     fits_head: bool = False
     """It does nothing else, so a closed-form head takes its place, with its route and reuse."""
+
+    @property
+    def trains(self) -> bool:
+        return self.collect is None

@@ -3,14 +3,51 @@
 import math
 from collections import Counter
 from itertools import accumulate
+from typing import TYPE_CHECKING
 
+import numpy as np
+
+from fl_sim.data.selections import Selection
 from fl_sim.privacy.accounting import merged
-from fl_sim.privacy.gaussian import release_noise
+from fl_sim.privacy.gaussian import head_noise, release_noise
+from fl_sim.privacy.secure_random import Stream
 from fl_sim.protocol.privacy import Costs, Limit, Mechanism
-from fl_sim.training.model_runner import ModelRunner
+from fl_sim.training.dp_sgd import DpSgd
+from fl_sim.training.phases import InternalPhase
+
+if TYPE_CHECKING:
+    from fl_sim.training.model_runner import ModelRunner
 
 
-def rounds_trained(runner: ModelRunner, parties: list[str]) -> dict[str, tuple[int, ...]]:
+def round_cost(runner: "ModelRunner", phase: InternalPhase, units: int, noise: float) -> Mechanism:
+    """Describe the mechanism of one round, on a client that has so many training units."""
+    if not phase.trains:
+        return Mechanism(noise=head_noise(runner.job), rate=1, steps=1)
+    settings = runner.job.settings
+    steps_per_epoch = math.ceil(units / settings.batch_size)
+    steps = steps_per_epoch * runner.method.epochs_per_round(settings)
+    return Mechanism(noise=noise, rate=1 / steps_per_epoch, steps=steps)
+
+
+def dp_sgd_for(
+    runner: "ModelRunner", client: str, phase: InternalPhase, images: Selection, secret: bytes
+) -> DpSgd:
+    """Set up one client's round of DP-SGD, with noise that `secret` seeds."""
+    settings = runner.job.settings
+    patients, units = np.unique(images.patients(), return_inverse=True)
+    stated_units = images.stated.training_units if images.stated else len(patients)
+    return DpSgd(
+        stream=Stream(secret),
+        units=units,
+        cost=round_cost(runner, phase, stated_units, runner.job.noise[client]),
+        clip=settings.clip,
+        stated_units=stated_units,
+        # A drawn batch is as often over its expected size as under.
+        images_per_pass=1 if images.is_isolated else 2 * settings.batch_size,
+    )
+
+
+def rounds_trained(runner: "ModelRunner", parties: list[str]) -> dict[str, tuple[int, ...]]:
     """Count, for each party and phase, the rounds in which the seed has it train."""
     job, first, by_phase = runner.job, 1, []
     is_sampled = job.settings.scope == "federated" and job.clients_per_round < len(job.clients)
@@ -25,18 +62,18 @@ def rounds_trained(runner: ModelRunner, parties: list[str]) -> dict[str, tuple[i
 
 
 def training_costs(
-    runner: ModelRunner, rounds: tuple[int, ...], units: int, noise: float
+    runner: "ModelRunner", rounds: tuple[int, ...], units: int, noise: float
 ) -> tuple[Mechanism, ...]:
     """`rounds` has the party's number for each phase, and `noise` is that of its gradients."""
     mechanisms = []
     for phase, count in zip(runner.phases.values(), rounds, strict=True):
         if count:
-            one = runner.cost(phase, units, noise)
+            one = round_cost(runner, phase, units, noise)
             mechanisms.append(one.model_copy(update={"steps": one.steps * count}))
     return merged(mechanisms)
 
 
-def score_costs(runner: ModelRunner, limit: Limit) -> Costs:
+def score_costs(runner: "ModelRunner", limit: Limit) -> Costs:
     """The test scores spend the run's epsilon once, and the validation scores share it."""
     if limit.exact_scores:
         return {}
@@ -48,7 +85,7 @@ def score_costs(runner: ModelRunner, limit: Limit) -> Costs:
     return costs
 
 
-def _evaluations(runner: ModelRunner) -> int:
+def _evaluations(runner: "ModelRunner") -> int:
     """Count every `eval-every`th round, and each phase's last."""
     every = runner.job.settings.eval_every
     ends = list(accumulate(phase.rounds for phase in runner.phases.values()))

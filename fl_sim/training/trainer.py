@@ -13,51 +13,50 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from fl_sim.data.preprocessing import to_device
 from fl_sim.models.layers import classifier, classifiers, has_random_layers
-from fl_sim.models.speedups.replay import Replayer, can_replay
-from fl_sim.training.data_loader import BatchLoader, FeatureCache, cache_backbone
-from fl_sim.training.dp_sgd import DpSgd
+from fl_sim.models.speedups.replay import can_replay
+from fl_sim.training.context import TrainingContext
+from fl_sim.training.data_loader import Batch, FeatureCache, cache_backbone
 from fl_sim.training.gradient_clipping import private_backward
 from fl_sim.training.sampler import sample_batches, sample_units
-from fl_sim.training.schedules import Cosine
 from fl_sim.training.step import fixed_statistics, take_step, training_only
 
 
 class Trainer:
     """Handed to `Method.train` and `Method.personalize`; never constructed by a method."""
 
-    def __init__(
-        self,
-        loader: BatchLoader,
-        client: str,
-        server_round: int,
-        rng: np.random.Generator,
-        locked: Collection[Tensor] = (),
-        feature_cache: FeatureCache | None = None,
-        replayer: Replayer | None = None,
-        may_skip_forward: bool = False,
-        schedule: Cosine | None = None,
-        validation: BatchLoader | None = None,
-        round_in_phase: int = 1,
-        dp_sgd: DpSgd | None = None,
-    ) -> None:
-        self.client = client
-        self.round = server_round
-        self.lr = loader.job.settings.lr
-        self._loader = loader
-        self._settings = loader.job.settings
-        self._rng = rng
-        self._locked = set(map(id, locked))
-        self._feature_cache = feature_cache
-        self._replayer = replayer
-        self._may_skip_forward = may_skip_forward
-        self._schedule = schedule
-        self._validation = validation
-        self._round_in_phase = round_in_phase
-        self._dp_sgd = dp_sgd
+    def __init__(self, context: TrainingContext) -> None:
+        self.client = context.client
+        self.round = context.round
+        self.round_in_phase = context.round_in_phase
+        self.lr = context.loader.job.settings.lr
+        self._context = context
+        self._loader = context.loader
+        self._settings = context.loader.job.settings
+        self._rng = context.rng
+        self._locked = set(map(id, context.locked))
+        self._schedule = context.schedule
+        self._dp_sgd = context.dp_sgd
         self._groups: dict[int, tuple[dict[str, Any], float]] = {}  # with their full rates
         self._rate_sum = 0.0  # of the steps taken, as multiples of the full rate
-        self._loss_sum = torch.zeros((), device=loader.device)  # read once: reading waits for a GPU
+        self._loss_sum = torch.zeros(
+            (), device=context.loader.device
+        )  # read once: reading waits for a GPU
         self._images_seen = 0
+
+    @property
+    def targets(self) -> np.ndarray:
+        """The target of each of the client's training images, such as its class's number."""
+        return self._loader.targets
+
+    @property
+    def lr_sum(self) -> float:
+        """The sum of `lr` over the batches drawn so far, as the schedule has scaled it for each."""
+        return self._rate_sum * self.lr
+
+    @property
+    def mean_loss(self) -> float | None:
+        """The mean of the losses recorded so far, or None if there are none."""
+        return float(self._loss_sum) / self._images_seen if self._images_seen else None
 
     def fit(
         self,
@@ -89,13 +88,13 @@ class Trainer:
             return self._fit_privately(model, parameters, predict, mover, penalty, epochs, steps)
         # A recording would keep the first client's class weights.
         plain = feature_cache or penalty or self._class_weights is not None
-        replayer = self._replayer if not plain and can_replay(model) else None
+        replayer = self._context.replayer if not plain and can_replay(model) else None
 
         def loss_of(images: Tensor, labels: Tensor) -> Tensor:
             return self._loss_of(model, lambda: model(images), labels)
 
         def backward(positions: np.ndarray) -> Tensor:
-            labels = self._labels(positions)
+            labels = self._loader.targets_at(positions)
             if replayer and len(positions) == self._settings.batch_size:
                 images = self._loader.images(positions, self._rng)
                 return replayer.backward(loss_of, (images, labels), parameters)
@@ -119,12 +118,10 @@ class Trainer:
 
         take_step(optimizer, backward)
 
-    def batches(
-        self, *, epochs: int | None = None, steps: int | None = None
-    ) -> Iterator[tuple[Tensor, Tensor]]:
+    def batches(self, *, epochs: int | None = None, steps: int | None = None) -> Iterator[Batch]:
         """Shuffled (images, labels) on the model's device, for a method's own loop."""
         for positions in self._positions(epochs, steps):
-            yield self._loader.images(positions, self._rng), self._labels(positions)
+            yield self._loader.batch(positions, self._rng)
 
     def loss(
         self,
@@ -171,7 +168,9 @@ class Trainer:
         assert self._dp_sgd
 
         def loss_of(positions: np.ndarray) -> Tensor:
-            return self._loss_of(model, lambda: predict(positions), self._labels(positions))
+            return self._loss_of(
+                model, lambda: predict(positions), self._loader.targets_at(positions)
+            )
 
         def backward(positions: np.ndarray) -> Tensor:
             noisy_backward(positions)
@@ -198,8 +197,8 @@ class Trainer:
         if self._settings.class_weights == "none":
             return None
         loader = self._loader
-        weights = loader.objective.balancing_weights(loader.targets, len(loader.job.classes))
-        return to_device(weights, loader.device)
+        weights = loader.task.class_weights(loader.targets, len(loader.job.classes))
+        return None if weights is None else to_device(weights, loader.device)
 
     def _epochs(self, epochs: int | None) -> int:
         return self._settings.local_epochs if epochs is None else epochs
@@ -220,16 +219,10 @@ class Trainer:
             self._rate_sum += factor
             yield positions
 
-    def _labels(self, positions: np.ndarray) -> Tensor:
-        return to_device(self._loader.targets[positions], self._loader.device)
-
     def _loss_of(self, model: nn.Module, predict: Callable[[], Tensor], labels: Tensor) -> Tensor:
         # One image has no batch statistics, so BatchNorm uses its running ones.
         with fixed_statistics(model.modules() if len(labels) == 1 else ()), self._loader.autocast():
-            return self._loader.objective.loss(predict().float(), labels, self._class_weights)
-
-    def _mean_loss(self) -> float | None:
-        return float(self._loss_sum) / self._images_seen if self._images_seen else None
+            return self._loader.task.loss(predict().float(), labels, self._class_weights)
 
     def _feature_cache_for(
         self,
@@ -240,12 +233,18 @@ class Trainer:
     ) -> FeatureCache | None:
         if self._settings.augment != "none":  # only what pixels do not tell is still needed
             return (
-                self._feature_cache if self._feature_cache and self._feature_cache.beside else None
+                self._context.feature_cache
+                if self._context.feature_cache and self._context.feature_cache.beside
+                else None
             )
-        repeats = self._may_skip_forward and steps is None and self._epochs(epochs) > 1
-        if self._feature_cache is None and repeats and _is_fixed_below_head(model, parameters):
+        repeats = self._context.may_cache_features and steps is None and self._epochs(epochs) > 1
+        if (
+            self._context.feature_cache is None
+            and repeats
+            and _is_fixed_below_head(model, parameters)
+        ):
             return cache_backbone(model)
-        return self._feature_cache
+        return self._context.feature_cache
 
 
 def _is_fixed_below_head(model: nn.Module, trained: list[nn.Parameter]) -> bool:

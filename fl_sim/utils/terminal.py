@@ -5,16 +5,12 @@ import logging
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TextIO
+from typing import TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
-
-from fl_sim.utils.errors import listing
-
-_MOST_CLIENTS_LISTED = 100
 
 
 def printable(text: str) -> str:
@@ -118,39 +114,3 @@ def aligned(rows: Sequence[Sequence[object]], numbers: bool = True) -> str:
     )
     console.print(table)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
-
-
-def describe_result(summary: dict[str, Any], folder: str) -> str:
-    clients = summary["clients"]
-    rows = [
-        [name, one["n_train"], one["n_test"], percent(one["accuracy"])]
-        for name, one in clients.items()
-    ]
-    lines = (
-        [aligned([["client", "train", "test", "accuracy"], *rows])]
-        if len(rows) <= _MOST_CLIENTS_LISTED
-        else []
-    )
-    among = coverage(summary["clients_scored"], len(clients))
-    lines.append(
-        f"mean client accuracy {percent(summary['accuracy_mean'])}% "
-        f"(spread {percent(summary['accuracy_std'])}, worst {percent(summary['accuracy_worst'])})"
-        + (among and f", over {among}")
-    )
-    for figures in ("sizes", "scores"):
-        if sites := (summary.get("privacy") or {}).get(f"noised_{figures}"):
-            lines.append(f"{figures} with privacy noise: {printable(listing(sites))}")
-    if summary["target_accuracy"] is not None:
-        lines.append(f"target accuracy {percent(summary['target_accuracy'])}%")
-    return "\n".join([*lines, f"report: {folder}/report.html"])
-
-
-def describe_overall(summary: dict[str, Any]) -> str:
-    """Of all the clients' test images together, or nothing."""
-    if not (overall := summary["overall"]):
-        return ""
-    accuracy, balanced, auc = (
-        percent(overall[key]) for key in ("accuracy", "balanced_accuracy", "auc")
-    )
-    mark = ", from noised counts: the report has their intervals" if overall.get("noised") else ""
-    return f"overall accuracy {accuracy}%, balanced accuracy {balanced}%, AUC {auc}{mark}"

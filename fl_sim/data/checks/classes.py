@@ -81,8 +81,7 @@ def _slips(words: list[str]) -> Iterator[tuple[str, list[str]]]:
 
 def about_counts(images: ImageCache) -> list[Diagnostic]:
     classes, count = len(images.classes), len(images.labels)
-    label_matrix = images.label_matrix
-    sizes = np.bincount(images.labels) if label_matrix is None else label_matrix.sum(axis=0)
+    sizes = np.bincount(images.label_pairs()[1], minlength=classes)
     if classes < _FEWEST_CLASSES or np.median(sizes) > 2:
         return []
     text = (

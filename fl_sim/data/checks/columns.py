@@ -52,7 +52,8 @@ def numbered_flag(rows: list[list[str]], given: Mapping[str, str]) -> str:
     return flag_for(roles | {role: name for role, name in given.items() if name.isdecimal()})
 
 
-def flags_to_try(sheet: Sheet, given: Mapping[str, str], multi_label: bool) -> str:
+def flags_to_try(sheet: Sheet, given: Mapping[str, str], task: str) -> str:
+    multi_label = task == "multi-label"
     if any(map(is_image_name, sheet.header)):
         by_number = numbered_flag([sheet.header, *sheet.top()], given)
         return f"If it has no header, remove any rows above its images, and try {by_number}."

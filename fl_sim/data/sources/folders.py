@@ -68,9 +68,10 @@ def _place(file: ImageFile) -> Place:
 
 
 def _levels(root: Path, settings: Settings) -> dict[str, int]:
-    if settings.is_multi_label or settings.image_root:
-        key = "task = multi-label" if settings.is_multi_label else "`image-root`"
-        raise InputError(f"{key} needs a table of labels as `data`, and {root} holds folders.")
+    if settings.image_root:
+        raise InputError(
+            f"`image-root` needs a table of labels as `data`, and {root} holds folders."
+        )
     levels = {}
     for role, name in settings.columns.items():
         if (level := folder_level(name)) and role != "path":

@@ -24,6 +24,7 @@ from fl_sim.data.decoding.grey_levels import (
 )
 from fl_sim.data.decoding.images import decode
 from fl_sim.data.sources.columns import AWAITS_PATIENT_ID, NO_ID, is_unknown
+from fl_sim.data.sources.label_reader import LabelReader
 from fl_sim.data.sources.listing import Entries, ImageFile, Listing, Source
 from fl_sim.settings.fields import Settings
 from fl_sim.utils import limits
@@ -77,7 +78,9 @@ def read_image(file: ImageFile, greys: Greys) -> Decoded:
         raise UnreadableImageError(getattr(error, "strerror", None) or str(error)) from error
 
 
-def from_files(origin: Path, entries: Entries, decoding: Decoding, settings: Settings) -> Source:
+def from_files(
+    origin: Path, entries: Entries, decoding: Decoding, settings: Settings, reader: LabelReader
+) -> Source:
     files = entries.files
     said = (_DECODER_VERSION, entries.labels, entries.splits, entries.columns, entries.left_out)
     stamp = hashlib.sha256(repr(said).encode())
@@ -91,7 +94,7 @@ def from_files(origin: Path, entries: Entries, decoding: Decoding, settings: Set
         traits = {row: one for row, one in enumerate(outcomes) if isinstance(one, Traits)}
         if len(traits) < len(files):
             before = set(listing.classes)
-            vars(listing).update(vars(_listing(entries, list(traits))))
+            vars(listing).update(vars(_listing(entries, list(traits), reader)))
             if lost := len(before) - len(listing.classes):
                 text = f"{lost} of the {len(before)} classes have no image that can be read."
                 skipped.append(Diagnostic.warning("lost-classes", text))
@@ -103,33 +106,23 @@ def from_files(origin: Path, entries: Entries, decoding: Decoding, settings: Set
         )
 
     def read() -> tuple[Listing, Iterator[np.ndarray]]:
-        listing = _listing(entries, range(len(files)))
+        listing = _listing(entries, range(len(files)), reader)
         return listing, chunks(listing)
 
     return Source(stamp.hexdigest(), read, diagnostics=entries.diagnostics)
 
 
-def _listing(entries: Entries, rows: Sequence[int]) -> Listing:
+def _listing(entries: Entries, rows: Sequence[int], reader: LabelReader) -> Listing:
     def of(values: Sequence[Any]) -> list[Any]:
         return [values[row] for row in rows]
 
-    labels, splits = of(entries.labels), np.array(of(entries.splits))
-    is_single = isinstance(labels[0], str)
-    names = unify(labels if is_single else [name for own in labels for name in own])
+    labels = [(own,) if isinstance(own, str) else own for own in of(entries.labels)]
+    names = unify([name for own in labels for name in own])
     classes = natural_order(set(names))
     code = {name: label for label, name in enumerate(classes)}
-    codes = np.array([code[name] for name in names], np.int64)
-    if is_single:
-        listing = Listing(classes, codes, splits)
-    elif not classes or len(labels) * len(classes) > limits.FINDING_CELLS:
-        raise InputError(
-            f"the labels name {len(classes):,} findings in {len(labels):,} images. There must be "
-            f"one or more, and at most {limits.FINDING_CELLS:,} pairs of a finding and an image."
-        )
-    else:
-        label_matrix = np.zeros((len(labels), len(classes)), bool)
-        label_matrix[np.repeat(np.arange(len(labels)), list(map(len, labels))), codes] = True
-        listing = Listing.from_label_matrix(classes, label_matrix, splits)
+    codes = (code[name] for name in names)
+    by_image = [[next(codes) for _ in own] for own in labels]
+    listing = reader.listing(classes, by_image, np.array(of(entries.splits)))
     listing.columns = {"path": [file.name for file in of(entries.files)]}
     listing.columns |= {key: unify(of(values)) for key, values in entries.columns.items()}
     listing.left_out = entries.left_out + len(entries.files) - len(rows)

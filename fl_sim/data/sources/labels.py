@@ -32,13 +32,16 @@ def is_mark(cell: str) -> bool:
     return whole(cell).casefold() in _MARKS
 
 
-def read_labels(
-    table: Table, names: list[str], multi_label: bool
-) -> tuple[Labels, list[Diagnostic]]:
-    """Read each image's labels from the columns `names`."""
-    if len(names) > 1:
-        return (_findings if multi_label else _one_hot)(table, names)
-    return (_joined if multi_label else _classes)(table, names[0])
+def read_one_label(table: Table) -> tuple[Labels, list[Diagnostic]]:
+    """Read each image's class, from one column of names or from one-hot columns."""
+    names = list(table.columns)
+    return _one_hot(table, names) if len(names) > 1 else _classes(table, names[0])
+
+
+def read_label_sets(table: Table) -> tuple[Labels, list[Diagnostic]]:
+    """Read each image's labels, from one column of joined names or from 0/1 columns."""
+    names = list(table.columns)
+    return _findings(table, names) if len(names) > 1 else _joined(table, names[0])
 
 
 def _classes(table: Table, name: str) -> tuple[Labels, list[Diagnostic]]:

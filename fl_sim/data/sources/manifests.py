@@ -28,7 +28,7 @@ from fl_sim.data.sources.columns import (
     values_of_files,
 )
 from fl_sim.data.sources.image_paths import locate
-from fl_sim.data.sources.labels import read_labels
+from fl_sim.data.sources.label_reader import LabelReader
 from fl_sim.data.sources.listing import Entries
 from fl_sim.io.tables import (
     Sheet,
@@ -49,7 +49,7 @@ from fl_sim.utils.names import name_key, whole
 _NAMED = ("client", "domain", "group")
 
 
-def manifest_entries(path: Path, settings: Settings) -> Entries:
+def manifest_entries(path: Path, settings: Settings, reader: LabelReader) -> Entries:
     sheet, roles = _open(path, settings)
     sources = {role: _columns_of(sheet, role, named, settings) for role, named in roles.items()}
     used = dict.fromkeys(name for names in sources.values() for name in names)
@@ -57,7 +57,7 @@ def manifest_entries(path: Path, settings: Settings) -> Entries:
     suspects = [name for name in patient_columns(others) if sheet.header.count(name) == 1]
     cells = sheet.read([*used, *suspects])
     table, labelled = _by_role(cells, roles, sources, settings)
-    labels, notes = read_labels(labelled, list(labelled.columns), settings.is_multi_label)
+    labels, notes = reader.read_table(labelled)
     present = [name for name in _NAMED if any(table.columns.get(name, ()))]
     columns = {
         name: table.cells(name) if name == "group" else table.filled(name) for name in present
@@ -74,9 +74,7 @@ def manifest_entries(path: Path, settings: Settings) -> Entries:
     if "group" not in columns and "group" not in settings.columns:
         unused = _unused_patients(cells, suspects, table.columns["path"], settings)
         notes += unused or in_file_names(table.columns["path"], len(set(labels)), settings)
-    if settings.is_multi_label and all(len(set(own)) < 2 for own in labels):
-        text = "no image has two findings. In one column, join them with |, ; or a comma."
-        notes.append(Diagnostic.warning("no-joined-labels", text))
+    notes += reader.label_diagnostics(labels)
     if others:
         text = f"ignored the manifest's columns {listing(others)}."
         notes.insert(0, Diagnostic.note("unused-columns", text))
@@ -117,7 +115,7 @@ def _open(path: Path, settings: Settings) -> tuple[Sheet, dict[str, str]]:
 
 
 def _lacking(sheet: Sheet, names: list[str], settings: Settings) -> InputError:
-    hint = flags_to_try(sheet, settings.columns, settings.is_multi_label)
+    hint = flags_to_try(sheet, settings.columns, settings.task)
     return InputError(f"{no_such_header(sheet, names)}\n{hint}")
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from filelock import FileLock
 
 from fl_sim.data.partitions.samples import TEST, TRAIN, UNDECIDED
+from fl_sim.data.sources.label_reader import LabelReader
 from fl_sim.data.sources.listing import Listing, Source
 from fl_sim.data.sources.npz import npz_source
 from fl_sim.io.files import PARTIAL_SUFFIX
@@ -18,11 +19,13 @@ from fl_sim.utils.errors import InputError, suggestion
 Parts = dict[int, tuple[np.ndarray, np.ndarray]]
 """Images and labels, by split."""
 
+_MEDMNIST_TASKS = {"multi-label, binary-class": "multi-label"}
 
-def named_source(name: str, root: Path, multi_label: bool) -> Source:
+
+def named_source(name: str, root: Path, reader: LabelReader) -> Source:
     if "mnist" in name:
-        return _medmnist(name, root, multi_label)
-    _require_task(name, False, multi_label)
+        return _medmnist(name, root, reader)
+    _require_task(name, "single-label", reader)
     return _source(name, _digits if name == "digits" else lambda: _cifar(name, root))
 
 
@@ -69,7 +72,7 @@ def _cifar(name: str, root: Path) -> tuple[list[str], Parts]:
     }
 
 
-def _medmnist(name: str, root: Path, multi_label: bool) -> Source:
+def _medmnist(name: str, root: Path, reader: LabelReader) -> Source:
     """As `bloodmnist`, or `bloodmnist_224` for a larger size. Its package names the files."""
     from medmnist import INFO
 
@@ -82,12 +85,12 @@ def _medmnist(name: str, root: Path, multi_label: bool) -> Source:
     if f"url{sized}" not in info:
         sizes = [key.removeprefix("url_") for key in info if key.startswith("url_")]
         raise InputError(f"{family} has no size {size}. {suggestion('', ['28', *sizes])}")
-    _require_task(name, "multi-label" in info["task"], multi_label)
+    _require_task(name, _MEDMNIST_TASKS.get(info["task"], "single-label"), reader)
     file = root / f"{family}{sized}.npz"
     if not zipfile.is_zipfile(file):  # absent, or the first part of a download
         with _fetching(name, root), FileLock(file.with_suffix(".lock")):
             _download(info[f"url{sized}"], file, info[f"MD5{sized}"])
-    return npz_source(file, multi_label, list(info["label"].values()))
+    return npz_source(file, reader, list(info["label"].values()))
 
 
 def _download(url: str, file: Path, md5: str) -> None:
@@ -99,7 +102,6 @@ def _download(url: str, file: Path, md5: str) -> None:
         file.with_name(partial).replace(file)
 
 
-def _require_task(name: str, is_multi_label: bool, wanted: bool) -> None:
-    if is_multi_label != wanted:
-        task = "multi-label" if is_multi_label else "single-label"
+def _require_task(name: str, task: str, reader: LabelReader) -> None:
+    if reader.name != task:
         raise InputError(f"{name} is {task}. Give `--task {task}`.")

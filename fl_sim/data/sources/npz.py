@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from fl_sim.data.partitions.samples import SPLIT_NAMES, UNDECIDED
+from fl_sim.data.sources.label_reader import LabelReader
 from fl_sim.data.sources.listing import Listing, Source, file_stamp
 from fl_sim.utils import limits
 from fl_sim.utils.errors import InputError, listing
-from fl_sim.utils.names import name_key, natural_order, unify
 
 _CHUNK_BYTES = 2**24
 
@@ -27,8 +27,8 @@ class _Header:
     offset: int
 
 
-def npz_source(path: Path, multi_label: bool, classes: list[str] | None = None) -> Source:
-    return Source(file_stamp(path), lambda: _read(path, multi_label, classes), official_splits=True)
+def npz_source(path: Path, reader: LabelReader, classes: list[str] | None = None) -> Source:
+    return Source(file_stamp(path), lambda: _read(path, reader, classes), official_splits=True)
 
 
 @contextmanager
@@ -108,8 +108,10 @@ def _check_pair(path: Path, prefix: str, headers: dict[str, _Header]) -> None:
         problem = f"{prefix}images is {images.dtype}. Scale it to uint8, from 0 to 255."
     elif math.prod(labels.shape[2:]) != 1 or not 0 < math.prod(labels.shape[1:]) <= limits.CLASSES:
         problem = f"{prefix}labels {labels.shape} needs a class, or a row of them, for each image."
-    elif math.prod(labels.shape) > limits.FINDING_CELLS:
-        problem = f"{prefix}labels has more entries than the limit of {limits.FINDING_CELLS:,}."
+    elif math.prod(labels.shape) > limits.LABEL_MATRIX_CELLS:
+        problem = (
+            f"{prefix}labels has more entries than the limit of {limits.LABEL_MATRIX_CELLS:,}."
+        )
     elif labels.shape[:1] != shape[:1]:
         problem = (
             f"it has {shape[0]:,} {prefix}images and {math.prod(labels.shape):,} {prefix}labels."
@@ -125,7 +127,7 @@ def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
 
 
 def _read(
-    path: Path, multi_label: bool, named: list[str] | None
+    path: Path, reader: LabelReader, named: list[str] | None
 ) -> tuple[Listing, Iterator[np.ndarray]]:
     headers = _check_npz(path)
     prefixes = _prefixes(headers)
@@ -136,51 +138,8 @@ def _read(
             named = _array(archive, "classes").ravel().astype(str).tolist()
         values = np.concatenate(parts)
         splits = np.repeat(list(prefixes.values()), [len(part) for part in parts])
-        if multi_label or width > 1:
-            listed = _from_marks(path, values, splits, named, multi_label)
-        else:
-            listed = Listing(*_classes(path, values.ravel(), named), splits)
+        listed = reader.read_array(path, values, splits, named)
     return listed, _chunks(path, [f"{prefix}images" for prefix in prefixes], headers)
-
-
-def _from_marks(
-    path: Path, marks: np.ndarray, splits: np.ndarray, named: list[str] | None, multi_label: bool
-) -> Listing:
-    if marks.shape[1] < 2 or not len(marks) or not np.isin(marks, (0, 1)).all():
-        raise InputError(
-            f"{path}: multi-label or one-hot labels need a column of 0 and 1 for each class."
-        )
-    classes = named or [str(label) for label in range(marks.shape[1])]
-    if not len(set(map(name_key, classes))) == len(classes) == marks.shape[1]:
-        raise InputError(f"{path}: `classes` needs a distinct name for each column of labels.")
-    if multi_label:
-        return Listing.from_label_matrix(classes, marks == 1, splits)
-    if (marks.sum(axis=1) != 1).any():
-        raise InputError(
-            f"{path} has several labels for an image, or none. Give `--task multi-label`."
-        )
-    return Listing(classes, marks.argmax(axis=1), splits)
-
-
-def _classes(
-    path: Path, values: np.ndarray, named: list[str] | None
-) -> tuple[list[str], np.ndarray]:
-    if not len(values):
-        raise InputError(f"{path} holds no images.")
-    if values.dtype.kind not in "US":
-        if not (np.isfinite(values).all() and (values >= 0).all() and (values % 1 == 0).all()):
-            raise InputError(f"{path}: labels must be names, or whole numbers from 0.")
-        values = values.astype(np.int64)
-        if named is not None:
-            if values.max() >= len(named) or len(set(map(name_key, named))) < len(named):
-                raise InputError(
-                    f"{path}: `classes` needs a distinct name for each label up to {values.max()}."
-                )
-            return named, values
-    names = unify(values.astype(str).tolist())
-    classes = natural_order(set(names))
-    code = {name: label for label, name in enumerate(classes)}
-    return classes, np.array([code[name] for name in names])
 
 
 def _chunks(path: Path, names: list[str], headers: dict[str, _Header]) -> Iterator[np.ndarray]:

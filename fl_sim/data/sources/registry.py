@@ -5,6 +5,7 @@ from pathlib import Path
 from fl_sim.data.cache import ImageCache, cached
 from fl_sim.data.sources.folders import folder_entries
 from fl_sim.data.sources.image_files import Decoding, from_files
+from fl_sim.data.sources.label_reader import LabelReader
 from fl_sim.data.sources.listing import Entries
 from fl_sim.data.sources.manifests import manifest_entries
 from fl_sim.data.sources.named import named_source
@@ -20,7 +21,9 @@ _COMMON_NAMES = ("digits", "cifar10", "cifar100", "breastmnist", "organamnist")
 LAYOUT_KEYS = ("columns", "image_root", "exclude")
 
 
-def open_images(data: str, decoding: Decoding, settings: Settings) -> ImageCache:
+def open_images(
+    data: str, decoding: Decoding, settings: Settings, reader: LabelReader
+) -> ImageCache:
     """Arrays are stored at their own size, and image files as `decoding` says."""
     path, suffix = Path(data), Path(data).suffix.lower()
     identity: tuple[object, ...] | str = (data, decoding.key)
@@ -31,17 +34,17 @@ def open_images(data: str, decoding: Decoding, settings: Settings) -> ImageCache
             Path(settings.data_root) if settings.data_root else settings.cache_folder / "downloads"
         )
         _refuse_layout(data, settings)
-        source, identity = named_source(data, root, settings.is_multi_label), (data, str(root))
+        source, identity = named_source(data, root, reader), (data, str(root))
     elif not path.exists():
         hint = (
             "" if suffix else f" If you meant a named set: {suggestion(path.name, _COMMON_NAMES)}"
         )
         raise InputError(f"the data {path} does not exist.{hint}")
-    elif entries := listed_files(data, settings):
-        source = from_files(path, entries, decoding, settings)
+    elif entries := listed_files(data, settings, reader):
+        source = from_files(path, entries, decoding, settings, reader)
     elif suffix == ".npz":
         _refuse_layout(data, settings)
-        source, identity = npz_source(path, settings.is_multi_label), data
+        source, identity = npz_source(path, reader), data
     else:
         raise InputError(
             f"the data {path} is not a folder, a .zip, an .npz file, or a CSV or .xlsx manifest. "
@@ -59,15 +62,16 @@ def open_images(data: str, decoding: Decoding, settings: Settings) -> ImageCache
     return images
 
 
-def listed_files(data: str, settings: Settings) -> Entries | None:
+def listed_files(data: str, settings: Settings, reader: LabelReader) -> Entries | None:
     """List the images of a folder, a zip file or a manifest. Other data holds arrays."""
     path = Path(data)
     if is_named_data(data):
         return None
     if path.is_dir() or path.suffix.lower() == ".zip":
+        reader.check_folders(path)
         return folder_entries(path, settings)
     is_table = path.suffix.lower() in ("", *TABLE_SUFFIXES)  # FLamby's tables have no suffix
-    return manifest_entries(path, settings) if is_table else None
+    return manifest_entries(path, settings, reader) if is_table else None
 
 
 def _refuse_layout(data: str, settings: Settings) -> None:

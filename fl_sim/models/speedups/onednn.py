@@ -40,7 +40,7 @@ def product_works() -> bool:
 
 def _product(rows: Tensor, columns: Tensor, bias: Tensor | None = None) -> Tensor:
     """rows @ columns.T + bias"""
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, columns, bias, "none", [], "")
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, columns, bias, "none", [], "")  # noqa: SLF001
     return product
 
 

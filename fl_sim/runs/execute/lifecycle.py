@@ -15,9 +15,10 @@ from fl_sim.runs.execute.resuming import check_resumable, is_complete, open_run
 from fl_sim.runs.execute.tensorboard import watched_by_tensorboard
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.plan.planning import Prepared
+from fl_sim.runs.results.printing import describe_overall
 from fl_sim.runs.results.summary import unfinished
+from fl_sim.tasks.registry import task_for
 from fl_sim.utils.errors import MachineError
-from fl_sim.utils.terminal import describe_overall
 
 log = logging.getLogger("fl_sim")
 
@@ -71,10 +72,11 @@ def execute_run(
     summary = folder.read_summary()
     if summary["reported_round"] != summary["rounds"]:
         log.info("validation chose the models of round %d", summary["reported_round"])
-    if overall := describe_overall(summary):
+    if overall := describe_overall(summary, settings):
         log.info("%s", overall)
-    if summary["val_accuracy"] is not None:
-        log.info("validation accuracy %.1f%%", summary["val_accuracy"])
+    headline = task_for(settings).headline
+    if summary[headline.val_key] is not None:
+        log.info("validation %s %s", headline.words, headline.text(summary[headline.val_key]))
     for warning in summary["warnings"]:
         if warning not in said:
             log.warning("%s", warning)

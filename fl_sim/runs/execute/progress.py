@@ -2,13 +2,13 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from typing import Any
 
 from fl_sim.data.partitions.samples import SPLIT_NAMES
-from fl_sim.protocol.plan import Plan, SplitSizes
-from fl_sim.utils.errors import listing
+from fl_sim.protocol.plan import Plan
+from fl_sim.tasks.registry import task_for
 from fl_sim.utils.terminal import Bar, coverage
 
 log = logging.getLogger("fl_sim")
@@ -23,10 +23,9 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
-def describe_images(
-    classes: Sequence[str], split_sizes: Collection[SplitSizes], counted: str = "images"
-) -> str:
+def describe_images(plan: Plan, counted: str) -> str:
     """Real sites keep their classes' counts to themselves."""
+    classes, split_sizes = plan.job.classes, plan.split_sizes.values()
     counts = Counter[int]()
     for held in split_sizes:
         counts.update(held.class_counts)
@@ -36,7 +35,7 @@ def describe_images(
     )
     return (
         f"{train:,} training, {val:,} validation and {test:,} test {counted}, "
-        f"in {len(classes):,} classes: {listing(named, most=16)}"
+        f"{task_for(plan.settings).describe_outputs(named)}"
     )
 
 
@@ -55,7 +54,7 @@ class Progress:
     def begin(self, committed: int) -> None:
         plan, settings = self._plan, self._plan.settings
         counted = f"{plan.privacy_unit}s by noised counts" if plan.job.sizes else "images"
-        log.info("%s", describe_images(plan.job.classes, plan.split_sizes.values(), counted))
+        log.info("%s", describe_images(plan, counted))
         if not settings.federation:  # each site shows its own
             log.info("%s", describe_patients(plan.patients))
         log.info(
@@ -74,10 +73,14 @@ class Progress:
             parts.append(phase.name)
         if record["train_loss"] is not None:
             parts.append(f"loss {record['train_loss']:.3f}")
-        if record.get("accuracy_mean") is not None:
-            among = coverage(len(record["accuracies"]), len(plan.split_sizes))
-            parts.append(f"accuracy {record['accuracy_mean']:.1f}%{among and f' ({among})'}")
-            if record["accuracies"].keys() & plan.sites_with_noised_scores:
+        metric = task_for(plan.settings).headline
+        if record.get(metric.mean_key) is not None:
+            by_client = record[metric.by_client_key]
+            parts.append(f"{metric.words} {metric.text(record[metric.mean_key])}")
+            among = coverage(len(by_client), len(plan.split_sizes))
+            if among:
+                parts[-1] += f" ({among})"
+            if by_client.keys() & plan.sites_with_noised_scores:
                 parts[-1] += ", noised"
         # Another phase's rounds can take a hundred times as long, so only this one's are estimated.
         left = duration((phase.rounds - number) * sum(recent[-10:]) / len(recent[-10:]))

@@ -9,9 +9,9 @@ from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.results.summary import write_results
 from fl_sim.runs.results.warnings import warnings_about
 from fl_sim.server.exchange import MessageExchange
+from fl_sim.server.receivers import receiver_for
 from fl_sim.server.requests import Exchange
 from fl_sim.server.round import catch_up, end_here, finishing_request, run_round
-from fl_sim.server.secure_aggregation import waiting_for_all
 from fl_sim.server.state import Result, State
 from fl_sim.server.stopping import (
     LAST_GOOD,
@@ -31,8 +31,7 @@ def run_rounds(folder: RunFolder, transport: Transport, on_commit: OnCommit | No
     """Take a run folder from its last committed round to its summary."""
     state = folder.read_state()
     exchange: Exchange = MessageExchange(transport, folder.split_file)
-    if state.plan.settings.uses_secagg:
-        exchange = waiting_for_all(exchange, transport)
+    exchange = receiver_for(state.plan.settings).wrap_exchange(exchange, transport)
     folder.repair_metrics(state.checkpoint)
     try:
         if not (is_over(state) and state.plan.settings.federation):  # planning has just waited

@@ -7,12 +7,10 @@ from typing import Any
 from fl_sim.io.files import writing
 from fl_sim.runs.execute.progress import OnRound
 from fl_sim.runs.folder import RunFolder
+from fl_sim.tasks.registry import task_for
 
 _TAGS = {
     "train_loss": "train/loss",
-    "accuracy_mean": "test/accuracy_mean",
-    "accuracy_worst": "test/accuracy_worst",
-    "val_accuracy": "validation/accuracy",
     "val_score": "validation/score",
     "seconds": "cost/seconds",
     "bytes_up": "cost/bytes_up",
@@ -35,6 +33,12 @@ def watched_by_tensorboard(folder: RunFolder) -> Iterator[OnRound]:
 class _Events:
     def __init__(self, run: RunFolder) -> None:
         self._run, self._folder = run, run.path / "tensorboard"
+        self._metric = metric = task_for(run.read_plan().settings).headline
+        self._tags = _TAGS | {
+            metric.mean_key: f"test/{metric.mean_key}",
+            metric.worst_key: f"test/{metric.worst_key}",
+            metric.val_key: f"validation/{metric.name}",
+        }
         self._writer: Any = None
         self._written: list[dict[str, Any]] = []
 
@@ -67,8 +71,8 @@ class _Events:
     def _write(self, records: list[dict[str, Any]]) -> None:
         with writing(self._folder):
             for record in records:
-                scalars = {tag: record.get(key) for key, tag in _TAGS.items()}
-                if len(by_client := record.get("accuracies", {})) <= _MOST_CLIENTS:
+                scalars = {tag: record.get(key) for key, tag in self._tags.items()}
+                if len(by_client := record.get(self._metric.by_client_key, {})) <= _MOST_CLIENTS:
                     scalars |= {f"clients/{name}": value for name, value in by_client.items()}
                 for tag, value in scalars.items():
                     if value is not None:

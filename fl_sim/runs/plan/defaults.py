@@ -5,10 +5,12 @@ import re
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from fl_sim.aggregation.aggregator import Aggregator
-from fl_sim.aggregation.registry import aggregators
+from fl_sim.aggregation.registry import AGGREGATORS, aggregators
 from fl_sim.compat import FORMER_DEFAULTS, kept_defaults
-from fl_sim.methods.registry import methods
+from fl_sim.methods.registry import METHODS, methods
 from fl_sim.models import own_network
 from fl_sim.models.configurations import brought_settings
 from fl_sim.models.factory import model_implied_by
@@ -18,7 +20,10 @@ from fl_sim.privacy.validation import require_sound_settings
 from fl_sim.runs.folder import RunFolder
 from fl_sim.settings.fields import RawSettings, Settings, consistent, validate
 from fl_sim.settings.identity import default_out
+from fl_sim.settings.layers import normalize
+from fl_sim.settings.spelling import describe_invalid
 from fl_sim.settings.values import is_pickle, is_weights_path
+from fl_sim.tasks.registry import task_for
 from fl_sim.training.method import Method
 from fl_sim.utils.errors import InputError
 from fl_sim.utils.imports import require_extra
@@ -39,24 +44,24 @@ def resolve(given: Settings) -> Settings:
     if given.tensorboard:
         require_extra("tensorboard", "tensorboard")
     method = methods.create(given, here)
-    defaults = dict(method._defaults)
+    task = task_for(given)
+    task.check_method(method, given)
+    defaults = task.default_settings() | _method_defaults(method, given)
     if model := model_implied_by(given.weights):
         defaults["model"] = model
     if given.patience or (given.starts_in_closed_form and not given.epsilon):
         defaults.setdefault("val_fraction", _VAL_FRACTION)
-    if given.is_multi_label:
-        defaults["select_by"] = "auc"  # with rare findings, accuracy rewards calling none
-        _require_multi_label(method, given)
     unset = {key: value for key, value in defaults.items() if key not in given.model_fields_set}
     settings = _with_privacy(given.model_copy(update=unset))
-    method._check(consistent(settings))
+    task.check_settings(consistent(settings))
+    method.check_settings(settings)
     settings = _as_it_began(aggregators.spelt_out(methods.spelt_out(settings), here), given)
     rule = aggregators.find(settings)
     if rule.update is Aggregator.update and not aggregators.is_built_in(settings):
         raise InputError(
             f"the aggregator {settings.aggregator} defines no `update`, so it would be the mean."
         )
-    for remark in methods.create(settings)._remarks(given.method_args):
+    for remark in methods.create(settings).argument_warnings(given.method_args):
         logging.getLogger("fl_sim").warning("%s", remark)
     # Before the weights are asked, so that the folder does not depend on the network being up.
     settings = settings.model_copy(update={"out": settings.out or str(default_out(settings))})
@@ -66,23 +71,24 @@ def resolve(given: Settings) -> Settings:
     return _as_the_weights_say(settings, given, earlier) if settings.weights else settings
 
 
+def _method_defaults(method: Method, given: Settings) -> RawSettings:
+    """Check a method's `default_settings` as though a user had given them."""
+    try:
+        defaults = normalize(dict(method.default_settings), Path.cwd())
+        checked = Settings(**defaults)
+    except (InputError, ValidationError) as error:
+        cause = describe_invalid(error) if isinstance(error, ValidationError) else error
+        raise InputError(f"the default_settings of {given.method}: {cause}") from error
+    return {key: getattr(checked, key) for key in defaults}
+
+
 def _with_privacy(settings: Settings) -> Settings:
-    require_sound_settings(settings)
+    require_sound_settings(settings, METHODS, AGGREGATORS)
     if settings.epsilon and settings.method == "closed-form":
         settings = settings.model_copy(
             update={"method_args": settings.method_args | {"rule": "ridge"}}
         )
     return settings.model_copy(update={"quorum": 1.0}) if settings.uses_secagg else settings
-
-
-def _require_multi_label(method: Method, settings: Settings) -> None:
-    """PyTorch's cross-entropy would take findings for soft labels, and raise no error."""
-    hooks = (method.train, method.personalize, method.plan_phases)
-    if not method.multi_label and any(not one.__module__.startswith("fl_sim.") for one in hooks):
-        raise InputError(
-            f"the method {settings.method} trains in its own way, and does not say that it takes "
-            "task multi-label. If its losses are the trainer's, give it `multi_label = True`."
-        )
 
 
 def _with_its_dicom_decoding(settings: Settings, earlier: Settings | None) -> Settings:

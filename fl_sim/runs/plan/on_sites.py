@@ -10,7 +10,7 @@ from fl_sim.data.checks import classes as class_checks
 from fl_sim.data.checks.splits import about_grey_levels
 from fl_sim.data.partitions.partitioning import take_target, thinned_domains
 from fl_sim.data.partitions.samples import ClientSplit
-from fl_sim.data.selections import ClientData, select
+from fl_sim.data.selections import ClientData, select, unknown_classes
 from fl_sim.models.naming import MINI_MOST_SIDE, fixed_side
 from fl_sim.protocol.messages import SiteInfo
 from fl_sim.protocol.plan import SERVER, Job, Leaks, Plan, SplitSizes
@@ -21,8 +21,9 @@ from fl_sim.runs.plan.planning import Prepared, make_job, plan_job
 from fl_sim.runs.plan.site_limits import with_remarks_on_limits
 from fl_sim.runs.plan.splitting import servers_own_images
 from fl_sim.settings.fields import Settings
+from fl_sim.tasks.registry import task_for
 from fl_sim.training.fingerprints import specs_digest
-from fl_sim.training.inputs import open_for_model, require_known_classes, unknown_classes
+from fl_sim.training.inputs import open_for_model
 from fl_sim.utils.diagnostics import Diagnostic, clients_of, messages
 from fl_sim.utils.errors import InputError, listing
 from fl_sim.utils.names import name_key, natural_order, unify
@@ -123,16 +124,7 @@ def _about_sites(job: Job, joined: dict[str, SiteInfo]) -> Iterator[Diagnostic]:
         )
         yield Diagnostic.warning("duplicates", text)
     held = {site: one.classes for site, one in joined.items()}
-    if not job.settings.is_multi_label:
-        if held.keys() == set(job.clients):
-            yield from class_checks.about_sites(held)
-        yield from class_checks.about_single_classes([s for s in held if len(held[s]) == 1])
-    elif lacking := [site for site in held if len(held[site]) < len(job.classes)]:
-        text = (
-            f"the labels of {listing(lacking)} never name some of the findings, which so count as "
-            "absent there. If nobody looked for them, leave those findings out everywhere."
-        )
-        yield Diagnostic.warning("absent-findings", text)
+    yield from task_for(job.settings).site_diagnostics(held, job)
 
 
 def _within_limits(job: Job, joined: dict[str, SiteInfo], limits: dict[str, Limit]) -> Job:
@@ -203,6 +195,6 @@ def _target_images(job: Job) -> ClientData:
     if not job.settings.target:
         return {}
     images, _ = open_for_model(job.settings.model_copy(update={"image_size": job.image_size}))
-    require_known_classes(images, job.classes, job.settings.data, job.settings)
+    task_for(job.settings).check_labels(images, job.classes, job.settings.data, job.settings)
     domains, none = thinned_domains(images.samples(False), job.settings), np.empty(0, np.int64)
     return select(images, ClientSplit(none, none, take_target(domains, job.settings.target)))

@@ -26,6 +26,7 @@ from fl_sim.runs.plan.privacy_budgets import with_budgets
 from fl_sim.runs.plan.server_images import notes_on_server_images, refuse_target_images
 from fl_sim.runs.plan.splitting import split_data
 from fl_sim.settings.fields import Settings
+from fl_sim.training.closed_form import head_names
 from fl_sim.training.fingerprints import (
     argument_files,
     describe_weights,
@@ -57,7 +58,7 @@ class Prepared:
         runner = _first_bench(job := self.plan.job)
         if weights_fingerprint(runner.method, job) != self.plan.fingerprints["weights"]:
             raise InputError(f"{describe_weights(job.settings)} have changed since the check.")
-        return runner.read(runner.names("shared"))
+        return runner.weights.read(runner.weights.names("shared"))
 
     def lightened(self) -> Self:
         """For a sweep, which cannot hold a model for each of its cells."""
@@ -120,7 +121,9 @@ def plan_job(
     require_enough_sites(settings, len(job.clients))
     require_room(methods.create(settings, job.method_root), job)
     runner = _first_bench(job)
-    initial = {name: t.copy() for name, t in runner.read(runner.names("shared")).items()}
+    initial = {
+        name: t.copy() for name, t in runner.weights.read(runner.weights.names("shared")).items()
+    }
     activation_bytes = _try_a_batch(runner)
     phases = list(runner.phases.values())
     if settings.server_data and not any(phase.on_server for phase in phases):
@@ -142,8 +145,8 @@ def plan_job(
         aggregator_code=aggregators.code(settings),
         split_sizes=split_sizes,
         server=count(server),
-        tensors=runner.specs,
-        heads=runner.heads,
+        tensors=runner.weights.specs,
+        heads=head_names(runner.model),
         chooses_round=settings.patience is not None,
         phases=tuple(_plan_phase(runner, phase) for phase in phases),
         fingerprints=fingerprints,
@@ -231,11 +234,14 @@ def _plan_phase(runner: ModelRunner, phase: InternalPhase) -> PhasePlan:
     parties, settings = runner.job.clients, runner.job.settings
     # A2XP's experts are each a domain's own, however the rest is trained.
     pooled = (
-        settings.scope == "pooled" and len({tuple(runner.sent_by(c, phase)) for c in parties}) == 1
+        settings.scope == "pooled"
+        and len({tuple(runner.weights.sent_by(c, phase)) for c in parties}) == 1
     )
     senders = (POOL,) if pooled else parties
     for select in filter(None, (phase.sends, phase.receives)):
-        if unknown := sorted({name for one in parties for name in select(one)} - set(runner.specs)):
+        if unknown := sorted(
+            {name for one in parties for name in select(one)} - set(runner.weights.specs)
+        ):
             raise InputError(
                 f"the phase '{phase.name}' names tensors that the model lacks: {listing(unknown)}."
             )
@@ -248,9 +254,9 @@ def _plan_phase(runner: ModelRunner, phase: InternalPhase) -> PhasePlan:
         pooled=pooled,
         solves=phase.solves,
         receives={
-            name: tuple(runner.received_by(name, phase))
+            name: tuple(runner.weights.received_by(name, phase))
             for name in dict.fromkeys(parties + senders)
             if phase.receives
         },
-        sends={name: tuple(runner.sent_by(name, phase)) for name in senders if phase.sends},
+        sends={name: tuple(runner.weights.sent_by(name, phase)) for name in senders if phase.sends},
     )

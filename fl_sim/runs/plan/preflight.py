@@ -8,13 +8,13 @@ from typing import Any
 
 from timm.models import VisionTransformer
 
-from fl_sim.aggregation.findings_head import head_rule
 from fl_sim.aggregation.registry import aggregators
 from fl_sim.models.factory import model_implied_by
 from fl_sim.models.layers import has_random_layers
 from fl_sim.models.naming import MINI
 from fl_sim.protocol.plan import Plan
 from fl_sim.settings.fields import Settings
+from fl_sim.tasks.registry import task_for
 from fl_sim.training.model_building import LOADING_WARNINGS
 from fl_sim.training.model_runner import ModelRunner
 from fl_sim.utils.errors import listing
@@ -59,13 +59,17 @@ def warnings_on(runner: ModelRunner, plan: Plan) -> list[str]:
             f"{settings.method} fine-tunes all of a pretrained network at lr = {settings.lr:g}, "
             f"which can wreck its features. Try {safe / 5:g}, or the preset `pretrained`."
         )
-    if plan.heads and not plan.has_validation and head_rule(plan.job).validates:
+    if (
+        plan.heads
+        and not plan.has_validation
+        and task_for(settings).closed_form_head(plan.job).validates
+    ):
         warnings.append(
             "there are no validation images, so the closed-form head's shrinkage and temperature "
             "are not chosen, and its probabilities will be poor. Raise `val-fraction`."
         )
     if settings.scope == "federated":
-        warnings += aggregators.create(settings)._warnings(plan.clients_per_round)
+        warnings += aggregators.create(settings).client_count_warnings(plan.clients_per_round)
         if settings.aggregator != "mean" and not (plan.uses_aggregator or plan.heads):
             warnings.append(
                 f"no weight is sent by every client, so {settings.aggregator} is not used."
@@ -99,7 +103,7 @@ def notes_on(runner: ModelRunner) -> list[str]:
     settings = runner.job.settings
     federated = settings.scope == "federated"
     notes = [phase.notice for phase in runner.phases.values() if phase.notice and federated]
-    if settings.target and runner.weight_names("private"):
+    if settings.target and runner.weights.weight_names("private"):
         notes.append(
             f"{settings.method} has no model for an unseen domain, "
             "so the target is left out but not scored."

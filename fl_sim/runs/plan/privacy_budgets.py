@@ -1,5 +1,6 @@
 """The noise that keeps each client's whole run within `epsilon`."""
 
+from fl_sim.methods.registry import fine_tunes
 from fl_sim.privacy.statement import about_tuning
 from fl_sim.protocol.plan import Plan, SplitSizes
 from fl_sim.protocol.privacy import Budget, Mechanism
@@ -29,7 +30,7 @@ def with_budgets(plan: Plan, runner: ModelRunner, trainers: dict[str, SplitSizes
 
     def gradient_noise(name: str) -> float:
         counts = zip(plan.phases, rounds[name], strict=True)
-        if not any(count and not phase.solves for phase, count in counts):
+        if not any(count and phase.trains for phase, count in counts):
             return 1
         try:
             return least_noise(lambda noise: spent(name, costs(name, noise)), settings.epsilon or 0)
@@ -50,7 +51,10 @@ def with_budgets(plan: Plan, runner: ModelRunner, trainers: dict[str, SplitSizes
             mechanisms=mechanisms,
             scores=scores,
         )
-    warnings = (*plan.warnings, *filter(None, [about_tuning(settings), _weak_delta(plan, budgets)]))
+    warnings = (
+        *plan.warnings,
+        *filter(None, [about_tuning(settings, fine_tunes(settings)), _weak_delta(plan, budgets)]),
+    )
     job = plan.job.model_copy(update={"noise": noises})
     return plan.model_copy(update={"job": job, "budgets": budgets, "warnings": warnings})
 

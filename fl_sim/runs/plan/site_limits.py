@@ -2,7 +2,7 @@
 
 import math
 
-from fl_sim.objectives.bounded_tallies import table_names
+from fl_sim.metrics.noised_tables import table_names
 from fl_sim.privacy import renyi
 from fl_sim.privacy.statement import about_noised_figures
 from fl_sim.protocol.plan import Plan

@@ -1,27 +1,26 @@
 """From settings to each simulated client's images."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from fl_sim.data.cache import ImageCache
-from fl_sim.data.checks import classes as class_checks
 from fl_sim.data.checks.duplicates import Duplicates
 from fl_sim.data.checks.patients import about_patients, refuse_ids_in_two_splits
 from fl_sim.data.checks.pixels import WINDOW_UNUSED
 from fl_sim.data.checks.splits import about_clients
 from fl_sim.data.partitions.partitioning import partition, split_server
-from fl_sim.data.partitions.samples import TEST, Samples
 from fl_sim.data.selections import ClientData, Selection, pool_of, select
 from fl_sim.data.sources.image_files import Decoding
 from fl_sim.data.sources.registry import LAYOUT_KEYS, open_images
 from fl_sim.protocol.plan import POOL, SERVER
 from fl_sim.settings.fields import LOCAL_DEFAULTS, PARTITIONS, Settings
 from fl_sim.settings.values import is_named_data
-from fl_sim.training.inputs import open_for_model, require_known_classes
+from fl_sim.tasks.registry import task_for
+from fl_sim.training.inputs import open_for_model
 from fl_sim.utils.diagnostics import Diagnostic, messages
 from fl_sim.utils.errors import InputError
 from fl_sim.utils.names import name_key
@@ -68,12 +67,8 @@ def split_data(settings: Settings) -> Split:
     given = settings.model_fields_set
     if samples.clients is not None and "partition" not in given:
         settings = settings.model_copy(update={"partition": "manifest"})
-    classes = settings.classes or tuple(images.classes)
-    require_known_classes(images, classes, settings.data, settings)
-    if len(classes) < 2:
-        raise InputError(
-            f"{settings.data} has only the class '{classes[0]}'. Classifying needs two or more."
-        )
+    task = task_for(settings)
+    classes = task.output_names(images, settings)
     if images.left_out and settings.partition not in PARTITIONS:
         raise InputError(
             f"{images.left_out:,} of the images in {settings.data} are left out, which would shift "
@@ -90,41 +85,13 @@ def split_data(settings: Settings) -> Split:
     diagnostics = [
         *images.diagnostics,
         *about_patients(samples, paths, settings),
-        *_about_classes(images, samples, clients, classes, settings),
+        *task.split_diagnostics(images, clients, classes, settings),
         *duplicates.diagnostics(),
         *about_clients(clients),
         *_about_settings(images, settings, len(clients)),
     ]
     settings = settings.model_copy(update={"clients": len(clients)})
     return Split(settings, classes, side, clients, server, diagnostics, duplicates)
-
-
-def _about_classes(
-    images: ImageCache,
-    samples: Samples,
-    clients: dict[str, ClientData],
-    classes: tuple[str, ...],
-    settings: Settings,
-) -> Iterator[Diagnostic]:
-    yield from class_checks.about_names(classes)
-    too_many = class_checks.about_counts(images)
-    yield from too_many
-    if too_many:  # all the rest would follow from that
-        return
-    yield from class_checks.about_splits(clients, classes, is_prescribed=TEST in samples.splits)
-    names_sites = settings.partition in ("domain", "manifest")
-    if names_sites:
-        held = {
-            name: {own: 0 for one in data.values() for own in class_checks.classes_in(one, classes)}
-            for name, data in clients.items()
-        }
-        yield from class_checks.about_sites({name: list(own) for name, own in held.items()})
-    if not settings.is_multi_label:
-        trained = {n: class_checks.classes_in(one["train"], classes) for n, one in clients.items()}
-        for found in class_checks.about_single_classes(
-            [n for n in trained if len(trained[n]) == 1]
-        ):
-            yield found if names_sites else replace(found, severity="note")  # skew was asked for
 
 
 def _about_settings(images: ImageCache, settings: Settings, clients: int) -> Iterator[Diagnostic]:
@@ -159,8 +126,9 @@ def servers_own_images(settings: Settings, side: int, classes: tuple[str, ...]) 
         return {}
     if Path(settings.server_data).suffix.lower() != Path(settings.data).suffix.lower():
         settings = settings.model_copy(update={key: LOCAL_DEFAULTS[key] for key in LAYOUT_KEYS})
-    images = open_images(settings.server_data, Decoding.of(settings, side), settings)
-    require_known_classes(images, classes, settings.server_data, settings)
+    task = task_for(settings)
+    images = open_images(settings.server_data, Decoding.of(settings, side), settings, task)
+    task.check_labels(images, classes, settings.server_data, settings)
     samples = images.samples(settings.keep_splits)
     held = np.arange(len(samples.labels))
     if settings.target and samples.domains is not None:

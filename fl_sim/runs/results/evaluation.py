@@ -5,27 +5,28 @@ from contextlib import suppress
 from pathlib import Path
 
 from fl_sim.io.tensors import load_transient
+from fl_sim.metrics import noised_tables
 from fl_sim.metrics.noised import is_noised
-from fl_sim.metrics.predictions import EvaluationResults, MetricState, Predictions, SummedState
-from fl_sim.objectives import bounded_tallies
-from fl_sim.objectives.registry import objective_for
+from fl_sim.metrics.state import EvaluationResults, MetricState, Predictions
 from fl_sim.protocol.plan import SERVER, Job, Scores
 from fl_sim.protocol.shared_folder import PREDICTION_PREFIXES, PREDICTIONS, SharedFolder
 from fl_sim.runs.folder import RunFolder
 from fl_sim.server.noised_scores import noised_sums
 from fl_sim.server.state import State
-from fl_sim.server.totals import summed, unpacked
+from fl_sim.server.totals import summed, summed_state
+from fl_sim.tasks.registry import task_for
 from fl_sim.utils.errors import MachineError
 
 _MOST_LOGITS = 2**26
 
 
-def read_predictions(file: Path, split: str) -> Predictions | None:
+def read_predictions(file: Path, split: str, job: Job) -> Predictions | None:
     with suppress(MachineError, KeyError):
         stored, prefix = load_transient(file), PREDICTION_PREFIXES[split]
         logits, labels, indices = (stored[prefix + key] for key in ("logits", "labels", "indices"))
         patients = stored.get(f"{prefix}patients", indices)  # release 0.1.0 kept none
-        return Predictions(*(one.copy() for one in (logits, labels, indices, patients)))
+        arrays = (one.copy() for one in (logits, labels, indices, patients))
+        return Predictions(task_for(job.settings), *arrays)
     return None
 
 
@@ -43,9 +44,11 @@ def scored_predictions(folder: SharedFolder, state: State) -> dict[str, Predicti
 def scored_of(folder: SharedFolder, state: State, party: str, split: str) -> Predictions | None:
     """Only if they give the scores on record: they may be of a round that was never committed."""
     scores = getattr(state.checkpoint.evaluations.get(party), split, None)
-    if not scores or not (stored := read_predictions(folder.predictions_file(party), split)):
+    if not scores or not (
+        stored := read_predictions(folder.predictions_file(party), split, state.plan.job)
+    ):
         return None
-    again = objective_for(state.plan.settings).score(stored.logits, stored.labels)
+    again = stored.task.score(stored)
     return stored if _agree(again, scores) else None
 
 
@@ -67,8 +70,8 @@ def _validation(folder: SharedFolder, state: State) -> MetricState | None:
 
 
 def is_tallied(job: Job) -> bool:
-    """False if it has too many classes for tables of counts."""
-    return bool(objective_for(job.settings).sum_shapes(len(job.classes)))
+    """Say whether the task has tables that add up. With too many classes, it has none."""
+    return bool(task_for(job.settings).table_shapes(len(job.classes)))
 
 
 def results_of(folder: SharedFolder, state: State) -> EvaluationResults | None:
@@ -77,10 +80,10 @@ def results_of(folder: SharedFolder, state: State) -> EvaluationResults | None:
     if not is_tallied(plan.job):
         return None
     overall: MetricState | None = summed(state, "test")
-    if is_noised(overall) and len(classes) > bounded_tallies.MOST_CLASSES:
+    if is_noised(overall) and len(classes) > noised_tables.MOST_CLASSES:
         return None
     clients: dict[str, MetricState] = {
-        name: SummedState(unpacked(plan, one.sums["test"]))
+        name: summed_state(plan, one.sums["test"])
         for name, one in state.checkpoint.evaluations.items()
         if plan.settings.federation and name != SERVER and "test" in one.sums
     }
@@ -96,7 +99,7 @@ def results_of(folder: SharedFolder, state: State) -> EvaluationResults | None:
     }
     for name in clients.keys() - own.keys():
         if packed := state.checkpoint.evaluations[name].sums.get("val"):
-            own[name] = SummedState(unpacked(plan, packed))
+            own[name] = summed_state(plan, packed)
     own = {name: own[name] for name in clients if name in own}
     validation = _validation(folder, state)
     return EvaluationResults(
@@ -113,7 +116,7 @@ def read_evaluation_results(folder: RunFolder) -> EvaluationResults | None:
 
 def site_results(folder: Path, name: str, job: Job) -> EvaluationResults | None:
     """From the folder that a site keeps for a run."""
-    test, val = (read_predictions(folder / PREDICTIONS, split) for split in ("test", "val"))
+    test, val = (read_predictions(folder / PREDICTIONS, split, job) for split in ("test", "val"))
     return (
         EvaluationResults(job.classes, test, {name: test}, val)
         if test and is_tallied(job)

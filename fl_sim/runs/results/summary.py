@@ -6,22 +6,21 @@ from typing import Any
 
 from fl_sim.io.locks import exclusive
 from fl_sim.io.tensors import load_tensors, load_transient, save_tensors
-from fl_sim.metrics.predictions import Predictions
-from fl_sim.objectives.objective import Objective
-from fl_sim.objectives.registry import objective_for
-from fl_sim.protocol.plan import SERVER, Evaluation, Plan
+from fl_sim.metrics.metric import LOSS
+from fl_sim.metrics.state import Predictions
+from fl_sim.protocol.plan import Evaluation, Plan
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.results.evaluation import scored_predictions
 from fl_sim.runs.results.warnings import warnings_about
 from fl_sim.server.state import State
 from fl_sim.server.stopping import is_concluded
-from fl_sim.server.summary_metrics import mean_of_defined, summary_metrics
+from fl_sim.server.summary_metrics import mean_of_defined, summary_metrics, target_score
 from fl_sim.server.totals import overall_scores, validation_score
+from fl_sim.tasks.registry import task_for
+from fl_sim.tasks.task import Task
 from fl_sim.utils.errors import InputError, MachineError
 
 log = logging.getLogger("fl_sim")
-
-MEDICAL_METRICS = ("balanced_accuracy", "macro_f1", "auc")
 
 
 def write_results(folder: RunFolder, state: State) -> None:
@@ -99,10 +98,10 @@ def unfinished(plan: Plan, folder: RunFolder, status: str, error: str = "") -> d
 def completed(folder: RunFolder, state: State, reported: State) -> dict[str, Any]:
     records, scores = folder.read_metrics(), _overall(folder, reported)
     plan, checkpoint, result = state.plan, reported.checkpoint, state.checkpoint.result
-    objective = objective_for(plan.settings)
-    target = checkpoint.evaluations.get(SERVER, Evaluation()).test
+    task = task_for(plan.settings)
+    headline = task.headline
     clients = {
-        name: _client_scores(checkpoint.evaluations.get(name, Evaluation()), objective)
+        name: _client_scores(checkpoint.evaluations.get(name, Evaluation()), task)
         | held.model_dump(exclude={"class_counts", "n_patients"})
         for name, held in plan.split_sizes.items()
     }
@@ -115,15 +114,11 @@ def completed(folder: RunFolder, state: State, reported: State) -> dict[str, Any
         "warnings": warnings_about(reported, records),
         "overall": scores,
         "privacy": _privacy(plan),
-        **summary_metrics(checkpoint.evaluations),
-        "clients_scored": sum(one["accuracy"] is not None for one in clients.values()),
-        **{
-            f"{key}_mean": mean_of_defined(one[key] for one in clients.values())
-            for key in MEDICAL_METRICS
-        },
-        **({"macro_f1_mean": None} if plan.sites_with_noised_scores else {}),  # they send none
+        **summary_metrics(headline, checkpoint.evaluations),
+        "clients_scored": sum(one[headline.name] is not None for one in clients.values()),
+        **_other_means(plan, task, clients),
         "val_score": validation_score(reported),
-        "target_accuracy": target["accuracy"] if target else None,
+        headline.target_key: target_score(headline, checkpoint.evaluations),
         "clients": clients,
         **{
             key: sum(record[key] for record in records) + getattr(result, key, 0)
@@ -150,15 +145,30 @@ def _privacy(plan: Plan) -> dict[str, Any] | None:
     }
 
 
+def _other_means(plan: Plan, task: Task, clients: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Average each metric but the headline and the loss over the clients."""
+    means = {}
+    for metric in task.metrics[1:]:
+        if metric is LOSS:
+            continue
+        # A site with a privacy limit sends only the reported metrics.
+        is_partial = plan.sites_with_noised_scores and metric not in task.reported_metrics
+        scores = [] if is_partial else [one[metric.name] for one in clients.values()]
+        means[metric.mean_key] = mean_of_defined(scores)
+    return means
+
+
 def _overall(folder: RunFolder, state: State) -> dict[str, Any] | None:
-    """From sums. A simulation also has each image's logits, which make the AUC exact."""
+    """Score all the test images together. A simulation has their logits, which beat histograms."""
     scores = overall_scores(state, "test")
-    if scores and (images := scored_predictions(folder, state)):
-        whole = Predictions.joined(list(images.values()))
-        scores["auc"] = objective_for(state.plan.settings).score(whole.logits, whole.labels)["auc"]
-    return scores
+    by_client = scored_predictions(folder, state) if scores else {}
+    if not by_client:
+        return scores
+    whole = Predictions.joined(list(by_client.values()))
+    return whole.task.overall(whole, state.plan.job.classes)
 
 
-def _client_scores(evaluation: Evaluation, objective: Objective) -> dict[str, float | None]:
-    test = {name: (evaluation.test or {}).get(name) for name in objective.score_names}
-    return test | {"val_accuracy": evaluation.val["accuracy"] if evaluation.val else None}
+def _client_scores(evaluation: Evaluation, task: Task) -> dict[str, float | None]:
+    test, val = evaluation.test or {}, evaluation.val or {}
+    scores = {metric.name: test.get(metric.name) for metric in task.metrics}
+    return scores | {task.headline.val_key: val.get(task.headline.name)}

@@ -2,22 +2,16 @@
 
 from typing import Any
 
-import numpy as np
-
-from fl_sim.metrics import scores
-from fl_sim.metrics.noised import NoisedState
-from fl_sim.objectives.registry import objective_for
-from fl_sim.objectives.tallies import never_predicted, outcomes
 from fl_sim.protocol.plan import SERVER
 from fl_sim.server.state import State
 from fl_sim.server.summary_metrics import mean_of_defined
-from fl_sim.server.totals import overall_scores, summed, unpacked
+from fl_sim.server.totals import summed, summed_state
+from fl_sim.tasks.registry import task_for
 from fl_sim.utils.errors import listing, plural
 
 Records = list[dict[str, Any]]
 
 _DIVERGED_LOSS = 3  # times that of the first round, and that of guessing
-_USELESS_AUC = 55
 _HUGE_TEST_LOSS = 10  # times that of guessing
 
 
@@ -29,8 +23,7 @@ def warnings_about(state: State, records: Records) -> list[str]:
         _rising_loss,
         _huge_test_loss,
         _of_the_method,
-        _useless_findings if state.plan.settings.is_multi_label else _useless,
-        _drowned_in_noise,
+        _of_the_task,
         _untrained,
     )
     return [*state.plan.warnings, *(text for check in checks for text in check(state, records))]
@@ -70,8 +63,8 @@ def _by_client(records: Records, key: str, verb: str, most: int = 8) -> list[str
     return lines[:most] + (rest if len(lines) > most else [])
 
 
-def _guessing_loss(state: State) -> float:
-    return objective_for(state.plan.settings).guessing_loss(len(state.plan.job.classes))
+def _guessing_loss(state: State) -> float | None:
+    return task_for(state.plan.settings).chance_loss(len(state.plan.job.classes))
 
 
 def _rising_loss(state: State, records: Records) -> list[str]:
@@ -81,7 +74,7 @@ def _rising_loss(state: State, records: Records) -> list[str]:
         if record["train_loss"] is not None
     ]
     guessing = _guessing_loss(state)
-    if not losses or losses[-1] <= _DIVERGED_LOSS * max(losses[0], guessing):
+    if not losses or losses[-1] <= _DIVERGED_LOSS * max(losses[0], guessing or 0):
         return []
     return [
         f"the training loss rose from {losses[0]:.3g} to {losses[-1]:.3g}, so the run has "
@@ -96,7 +89,7 @@ def _huge_test_loss(state: State, records: Records) -> list[str]:
         mean_of_defined(one.get("loss") for one in tests),
         _guessing_loss(state),
     )
-    if loss is None or loss <= _HUGE_TEST_LOSS * guessing:
+    if loss is None or guessing is None or loss <= _HUGE_TEST_LOSS * guessing:
         return []
     return [
         f"the mean test loss is {loss:.3g}, where guessing gives {guessing:.3g}, so the model has "
@@ -116,74 +109,16 @@ def _of_the_method(state: State, records: Records) -> list[str]:
     ]
 
 
-def _useless(state: State, records: Records) -> list[str]:
-    plan, classes = state.plan, np.array(state.plan.job.classes)
-    guessing, stuck = 0, []
-    confusion = np.zeros((), np.int64)
-    for name, evaluation in state.checkpoint.evaluations.items():
-        if name != SERVER and (packed := evaluation.sums.get("test")):
-            own = unpacked(plan, packed, whole=False)["confusion"]
-            confusion, guessing = confusion + own, guessing + own.sum(axis=1).max()
-            if np.count_nonzero(own.sum(axis=0)) == 1 < np.count_nonzero(own.sum(axis=1)):
-                stuck.append(name)
-    if not confusion.any():
+def _of_the_task(state: State, records: Records) -> list[str]:
+    plan, overall = state.plan, summed(state, "test")
+    if overall is None:
         return []
-    actual, predicted, hits = confusion.sum(axis=1), confusion.sum(axis=0), confusion.trace()
-    if np.count_nonzero(predicted) == 1:
-        return [f"the model predicts '{classes[predicted.argmax()]}' for every test image."]
-    warnings = []
-    if stuck:
-        warnings.append(
-            f"on {len(stuck)} of {len(plan.split_sizes)} clients ({listing(stuck)}), the model "
-            "predicts one class for every test image."
-        )
-    if never := classes[never_predicted(confusion)].tolist():
-        warnings.append(f"the model never predicts {listing(never)}, which the test images have.")
-    if hits <= actual.max():
-        baseline, guess = actual.max(), f"'{classes[actual.argmax()]}'"
-    else:  # a model of a client's own could have learnt that much
-        baseline, guess = guessing * plan.has_personal_models, "each client's commonest class"
-    if hits <= baseline:
-        warnings.append(
-            f"the overall accuracy of {100 * hits / actual.sum():.1f}% is no better than the "
-            f"{100 * baseline / actual.sum():.1f}% of always guessing {guess}."
-        )
-    return warnings
-
-
-def _useless_findings(state: State, records: Records) -> list[str]:
-    overall = overall_scores(state, "test")
-    if not overall or overall.get("noised"):
-        return []
-    classes = np.array(state.plan.job.classes)
-    confusion = np.array(overall["confusion"])
-    _, fn, fp, tn = outcomes(confusion).T
-    warnings = []
-    if never := classes[never_predicted(confusion)].tolist():
-        remedy = " Try `class-weights` balanced." * (state.plan.settings.class_weights == "none")
-        warnings.append(
-            f"the model never predicts {listing(never)}, which the test images have.{remedy}"
-        )
-    if always := classes[(fp > 0) & (tn + fn == 0)].tolist():
-        warnings.append(f"the model predicts {listing(always)} for every test image.")
-    if overall["auc"] is not None and overall["auc"] < _USELESS_AUC:
-        warnings.append(f"the overall AUC is {overall['auc']:.1f}, and guessing gives 50.")
-    return warnings
-
-
-def _drowned_in_noise(state: State, records: Records) -> list[str]:
-    """Noised counts cannot show which classes are never predicted, so this asks for less."""
-    sums = summed(state, "test")
-    if not isinstance(sums, NoisedState):
-        return []
-    guessing = 50 if state.plan.settings.is_multi_label else 100 / len(state.plan.job.classes)
-    score = scores.balanced_accuracy(sums) if "confusion" in sums.tables else scores.accuracy(sums)
-    if score and score.low > guessing:
-        return []
-    return [
-        "the noised scores cannot show that the model does better than guessing. Each site can see "
-        "its own exact scores, with `fl-sim report KIT`."
-    ]
+    clients = {
+        name: summed_state(plan, evaluation.sums["test"], whole=False)
+        for name, evaluation in state.checkpoint.evaluations.items()
+        if name != SERVER and evaluation.sums.get("test")
+    }
+    return overall.task.result_warnings(overall, clients, plan)
 
 
 def _untrained(state: State, records: Records) -> list[str]:

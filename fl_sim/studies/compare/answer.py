@@ -2,11 +2,10 @@
 
 import math
 
-from fl_sim.metrics import scores
+from fl_sim.metrics.accuracy import ACCURACY
 from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.noised import is_noised
-from fl_sim.metrics.predictions import EvaluationResults
-from fl_sim.objectives.tallies import never_predicted
+from fl_sim.metrics.state import EvaluationResults
 from fl_sim.reports.score_tables import with_interval
 from fl_sim.studies.compare.leakage import about_leaks
 from fl_sim.studies.compare.outcome import Outcome
@@ -167,18 +166,17 @@ def _found(found: EvaluationResults | None) -> str:
     assert found
     overall, classes = found.overall, found.classes
     if is_noised(overall):
-        return f"its accuracy is {with_interval(scores.accuracy(overall))}, both by noised counts"
+        return f"its accuracy is {with_interval(ACCURACY.estimate(overall))}, both by noised counts"
     hits = overall.outcomes[:, 0]
     if len(classes) > _MOST_CLASSES_IN_WORDS:
-        share = f"{hits.sum():,} of {overall.counts.sum():,}"
-        return f"it finds {share} findings" if overall.is_multi_label else f"it is right on {share}"
+        return overall.classification.describe_hits(hits.sum(), overall.counts.sum())
     counts = zip(hits, overall.counts, classes, strict=True)
     return "it finds " + " and ".join(f"{hit} of {n} “{name}”" for hit, n, name in counts if n)
 
 
 def _reservation(winner: Run) -> str:
     assert winner.results
-    never = never_predicted(winner.results.overall.table("confusion"))
+    never = winner.results.overall.never_predicted()
     count = 0 if is_noised(winner.results.overall) else never.sum()
     if count:
         return f" It is not ready, though: it never predicts {count} of the {len(never)} classes."

@@ -4,12 +4,12 @@ A simulation knows each image's result, and leaves those images out. Real sites 
 count, so there each interval is widened by the most that so many images could account for.
 """
 
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import numpy as np
 
 from fl_sim.metrics.confidence_intervals import Estimate
-from fl_sim.metrics.predictions import EvaluationResults, MetricState, Predictions
+from fl_sim.metrics.state import EvaluationResults, MetricState, Predictions
 from fl_sim.protocol.plan import Leaks
 
 
@@ -22,7 +22,7 @@ def without_leaked(found: EvaluationResults, leaks: Leaks) -> EvaluationResults 
         assert isinstance(own, Predictions)
         is_clean = ~np.isin(own.indices, leaks.indices)
         if is_clean.any():
-            kept[name] = Predictions(*(getattr(own, one.name)[is_clean] for one in fields(own)))
+            kept[name] = own.subset(is_clean)
     if not kept:
         return None
     validation = {name: one for name, one in found.own_validation.items() if name in kept}

@@ -4,15 +4,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from fl_sim.metrics import scores
+from fl_sim.metrics.auc import beats_chance
 from fl_sim.metrics.confidence_intervals import Estimate
-from fl_sim.metrics.differences import difference, estimate
-from fl_sim.metrics.predictions import EvaluationResults
+from fl_sim.metrics.differences import difference
+from fl_sim.metrics.metric import Metric
+from fl_sim.metrics.state import EvaluationResults
 from fl_sim.protocol.plan import Leaks, Plan
 from fl_sim.studies.compare import leakage
 from fl_sim.studies.compare.selection import name_of, ranked, validation_score
 from fl_sim.studies.sweep.paired import on_the_same_images
 from fl_sim.studies.sweep.results import Run
+from fl_sim.tasks.classification import Classification
+from fl_sim.tasks.registry import task_for
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,16 @@ class Outcome:
         return "auc" if name == "loss" else name
 
     @property
+    def task(self) -> Classification:
+        task = task_for(self.winner.plan.settings)
+        assert isinstance(task, Classification)
+        return task
+
+    def metric(self, name: str = "") -> Metric:
+        """Find a metric by its name. By default, it is the one that the candidates compete on."""
+        return next(one for one in self.task.metrics if one.name == (name or self.score_name))
+
+    @property
     def sites(self) -> list[str]:
         return list(self.winner.plan.split_sizes)
 
@@ -67,7 +80,7 @@ class Outcome:
         return self.beats_chance(self.winner)
 
     def beats_chance(self, run: Run | None) -> bool:
-        if not (found := self.results(run)) or not scores.beats_chance(*found.clients.values()):
+        if not (found := self.results(run)) or not beats_chance(*found.clients.values()):
             return False
         area = self.score(run, "auc")
         doubt = leakage.reach(self.leaks, found.overall, "auc")
@@ -91,7 +104,7 @@ class Outcome:
 
     def score(self, run: Run | None, name: str = "", site: str = "") -> Estimate | None:
         found = self.results(run, site)
-        return estimate(name or self.score_name, list(found.clients.values())) if found else None
+        return self.metric(name).estimate(*found.clients.values()) if found else None
 
     def gap(self, run: Run | None, other: Run | None, site: str = "") -> Estimate | None:
         ours, theirs = self.results(run, site), self.results(other, site)
@@ -99,7 +112,7 @@ class Outcome:
             return None
         # On a site with one class, a model that has learnt nothing is always right.
         sides = on_the_same_images(ours, theirs, apart_from=self.one_class_sites)
-        if not (sides[0] and (gap := difference(self.score_name, *sides))):
+        if not (sides[0] and (gap := difference(self.metric(), *sides))):
             return None
         return leakage.widened(gap, leakage.reach(self.leaks, ours.overall, self.score_name))
 

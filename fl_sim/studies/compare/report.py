@@ -6,7 +6,6 @@ from typing import Any
 
 from fl_sim.io.files import write_json
 from fl_sim.reports import clinical_plots
-from fl_sim.reports.clinical_report import ClinicalReport
 from fl_sim.reports.page import Link, Part, Plot, write_page
 from fl_sim.reports.run_report import split_plot
 from fl_sim.reports.score_tables import SCORE_NAMES, with_interval
@@ -51,7 +50,7 @@ def write_comparison(out: Path, outcome: Outcome) -> dict[str, Any]:
     write_json(out / NUMBERS, numbers)
     parts = [*_candidates(outcome), *_sites(outcome)]
     if results := outcome.results(winner) or winner.results:
-        parts += ClinicalReport(results, f"All the clients: {name_of(winner)}").parts()
+        parts += results.overall.task.report(results, f"All the clients: {name_of(winner)}").parts()
     whose = "the winner's" if outcome.learned else "that candidate's"
     lead = [
         "Federated means that sites train together and no image leaves them. Alone, each trains "
@@ -108,11 +107,8 @@ def _candidates(outcome: Outcome) -> list[Part]:
     scored = {name_of(run): score for run in done if (score := outcome.score(run))}
     if not scored:
         return [table]
-    chance = (
-        50
-        if outcome.score_name == "auc" or settings.is_multi_label
-        else 100 / len(outcome.winner.plan.job.classes)
-    )
+    choices = outcome.task.choices(len(outcome.winner.plan.job.classes))
+    chance = 50 if outcome.score_name == "auc" else 100 / choices
     picture = clinical_plots.intervals(scored, f"test {words}, %", chance)
     note = (
         "The grey line is guessing. Two intervals can overlap though one candidate is surely "

@@ -7,7 +7,7 @@ from scipy.special import stdtrit
 
 from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.differences import difference
-from fl_sim.metrics.predictions import EvaluationResults, MetricState
+from fl_sim.metrics.state import EvaluationResults, MetricState
 from fl_sim.reports.score_tables import SCORE_NAMES, with_interval
 from fl_sim.reports.table_formats import Table
 from fl_sim.studies.sweep.results import Results, Row, Run
@@ -46,7 +46,8 @@ def _cells(results: Results, row: Row) -> list[str]:
     seeds = [sides for run, other in pairs if (sides := _sides(run, other))]
     if not seeds:
         return []
-    gaps = [_over_seeds([difference(key, *sides) for sides in seeds]) for key in SCORE_NAMES]
+    metrics = seeds[0][0][0].task.reported_metrics
+    gaps = [_over_seeds([difference(metric, *sides) for sides in seeds]) for metric in metrics]
     return [row.label, str(len(seeds)), *(with_interval(gap, "+") for gap in gaps)]
 
 

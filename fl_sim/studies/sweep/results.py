@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fl_sim.io.files import read_record
-from fl_sim.metrics.predictions import EvaluationResults
+from fl_sim.metrics.state import EvaluationResults
 from fl_sim.protocol.plan import Plan
 from fl_sim.protocol.record import Record
 from fl_sim.runs.folder import RunFolder

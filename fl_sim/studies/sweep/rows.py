@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from fl_sim.reports.costs import count_flops, parameter_count
-from fl_sim.runs.results.summary import MEDICAL_METRICS
 from fl_sim.server.summary_metrics import mean_of_defined
 from fl_sim.studies.sweep.results import Results, Row
 
+MEDICAL_METRICS = ("balanced_accuracy", "macro_f1", "auc")
 OVERALL_SCORES = ("accuracy", "balanced_accuracy", "auc")
 
 

@@ -7,20 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fl_sim.aggregation.closed_form import NEVER, HeadRule, is_learned
-from fl_sim.aggregation.private_ridge import PrivateRidge
+from fl_sim.aggregation.closed_form import NEVER, ClosedFormHead, is_learned
 from fl_sim.io.tensors import Tensors
-from fl_sim.protocol.plan import Job
-
-
-def head_rule(job: Job) -> HeadRule:
-    if job.settings.epsilon:
-        return PrivateRidge.for_job(job)
-    return (FindingsRule if job.settings.is_multi_label else HeadRule).of(job.settings)
 
 
 @dataclass(frozen=True)
-class FindingsRule(HeadRule):
+class MultiLabelHead(ClosedFormHead):
     def shapes(self, classes: int, width: int) -> dict[str, tuple[int, ...]]:
         summed = {"sums": (classes + 1, width), "counts": (classes + 1,)}
         return super().shapes(classes, width) | summed

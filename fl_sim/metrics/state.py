@@ -1,0 +1,204 @@
+"""A metric's state: how a model did on some examples, as each one's output or as sums."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple, Self, cast
+
+import numpy as np
+
+from fl_sim.metrics import tables
+from fl_sim.protocol.sums import Counts
+
+if TYPE_CHECKING:
+    from fl_sim.tasks.classification import Classification
+    from fl_sim.tasks.task import Task
+
+
+class Ranking(NamedTuple):
+    """The numbers of negative and of positive images at each of a class's probabilities."""
+
+    probabilities: np.ndarray
+    """The distinct probabilities, in rising order."""
+    negatives: np.ndarray
+    positives: np.ndarray
+
+
+@dataclass(frozen=True)
+class MetricState(ABC):
+    """All that is known of how a model did on some examples."""
+
+    task: "Task"
+
+    @abstractmethod
+    def table(self, name: str) -> np.ndarray:
+        """Return one of the tables that the task's metrics define."""
+
+    @property
+    def images(self) -> int:
+        return int(self.outcomes[0].sum())
+
+    @property
+    def patient_size(self) -> float:
+        """The mean number of images that an image's patient has."""
+        return float(self.table("moments")[0].sum() / self.images)
+
+    # The rest is for the tasks that classify.
+
+    @property
+    def classification(self) -> "Classification":
+        return cast("Classification", self.task)
+
+    @abstractmethod
+    def ranking(self, label: int) -> Ranking:
+        """Order the images by the probability that they were given of one class."""
+
+    @cached_property
+    def outcomes(self) -> np.ndarray:
+        """Each class's true positives, false negatives, false positives and true negatives."""
+        return self.classification.outcomes(self.table("confusion"))
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """The number of images of each class."""
+        return np.asarray(self.outcomes[:, 0] + self.outcomes[:, 1])
+
+    def rankable(self) -> list[int]:
+        """List the classes that have both positive and negative images."""
+        return np.flatnonzero((self.counts > 0) & (self.counts < self.images)).tolist()
+
+    def never_predicted(self) -> np.ndarray:
+        """Mark the classes that some images have, and that the model predicts for none."""
+        tp, fn, fp, _ = self.outcomes.T
+        return np.asarray((fn > 0) & (tp + fp == 0))
+
+
+@dataclass(frozen=True)
+class SummedState(MetricState):
+    """Tables that were added up over examples, and that show no one example's result."""
+
+    tables: Counts
+
+    def table(self, name: str) -> np.ndarray:
+        return self.tables[name]
+
+    def ranking(self, label: int) -> Ranking:
+        negatives, positives = self.tables["ranks"][label]
+        is_filled = (negatives + positives) > 0
+        probabilities = tables.lower_edges(len(positives))
+        return Ranking(probabilities[is_filled], negatives[is_filled], positives[is_filled])
+
+
+@dataclass(frozen=True)
+class Predictions(MetricState):
+    """Each example's output and target. They stay on the machine that holds the examples."""
+
+    logits: np.ndarray
+    labels: np.ndarray
+    indices: np.ndarray
+    """Each example's position in the image cache."""
+    patients: np.ndarray
+    """A number for each example, which is shared by those that an interval counts as one."""
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        return cls(
+            parts[0].task,
+            np.concatenate([part.logits for part in parts]),
+            np.concatenate([part.labels for part in parts]),
+            np.concatenate([part.indices for part in parts]),
+            np.concatenate([part.patients for part in parts]),
+        )
+
+    def subset(self, rows: np.ndarray) -> Self:
+        return replace(
+            self,
+            logits=self.logits[rows],
+            labels=self.labels[rows],
+            indices=self.indices[rows],
+            patients=self.patients[rows],
+        )
+
+    @property
+    def images(self) -> int:
+        return len(self.labels)
+
+    @property
+    def patient_size(self) -> float:
+        sizes = sum_by_patient(self.patients, np.ones(self.images))
+        return float(sizes @ sizes / self.images)
+
+    @property
+    def outputs(self) -> int:
+        """The number of the model's outputs, which for a classifier is that of the classes."""
+        return int(self.logits.shape[1])
+
+    @cached_property
+    def _tables(self) -> Counts:
+        return {}
+
+    def table(self, name: str) -> np.ndarray:
+        for metric in self.task.summed_metrics:
+            if name not in self._tables and name in metric.table_shapes(self.task, self.outputs):
+                self._tables.update(metric.tables(self))
+        return self._tables[name]
+
+    # The rest is for the tasks that classify.
+
+    @cached_property
+    def log_probabilities(self) -> np.ndarray:
+        return self.classification.log_probabilities(self.logits)
+
+    @cached_property
+    def predicted(self) -> np.ndarray:
+        return self.classification.predict(self.logits)
+
+    @cached_property
+    def outcomes(self) -> np.ndarray:
+        # With very many classes, a confusion matrix would not fit in memory.
+        return self.classification.count_outcomes(self.predicted, self.labels, self.outputs)
+
+    @property
+    def hits(self) -> np.ndarray:
+        """The share of each image's answers that are right."""
+        is_right = self.predicted == self.labels
+        return np.asarray(is_right.reshape(self.images, -1).mean(axis=1))
+
+    def ranking(self, label: int) -> Ranking:
+        levels, level = np.unique(self.log_probabilities[:, label], return_inverse=True)
+        is_positive = self.classification.has_class(self.labels, label)
+        cells = np.bincount(2 * level + is_positive, minlength=2 * len(levels))
+        return Ranking(np.exp(levels), cells[0::2], cells[1::2])
+
+
+@dataclass(frozen=True)
+class EvaluationResults:
+    """The states of one run's final evaluation. They are of test images, unless named otherwise."""
+
+    classes: tuple[str, ...]
+    overall: MetricState
+    clients: dict[str, MetricState]
+    validation: MetricState | None = None
+    """The state of all the validation images together."""
+    target: MetricState | None = None
+    own_validation: dict[str, MetricState] = field(default_factory=dict)
+    """The state of each client's validation images."""
+    personal: bool = False
+    """Whether each client has a model of its own."""
+
+
+def pooled(sites: Sequence[MetricState]) -> MetricState:
+    """Join exact states into that of all their examples. metrics/noised.py joins noised ones."""
+    if len(sites) == 1:
+        return sites[0]
+    summed = [site for site in sites if isinstance(site, SummedState)]
+    if not summed:
+        return Predictions.joined([site for site in sites if isinstance(site, Predictions)])
+    totals = {name: np.sum([site.table(name) for site in sites], 0) for name in summed[0].tables}
+    return SummedState(sites[0].task, totals)
+
+
+def sum_by_patient(patients: np.ndarray, values: np.ndarray) -> np.ndarray:
+    owners = np.unique(patients, return_inverse=True)[1]
+    return np.bincount(owners, values)

@@ -1,0 +1,77 @@
+"""The part of a report that gives a task's scores, and the same numbers as evaluation.json."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from fl_sim.io.files import write_text
+from fl_sim.metrics.assessment import MetricScores
+from fl_sim.metrics.confidence_intervals import Estimate
+from fl_sim.metrics.metric import Metric
+from fl_sim.metrics.state import EvaluationResults, MetricState
+from fl_sim.reports.page import Part
+from fl_sim.reports.table_formats import Table
+
+NUMBERS = "evaluation.json"
+MOST_CLIENTS = 256
+
+
+@dataclass(frozen=True)
+class ScoreReport:
+    """Tables of each metric. A task with more to show returns a subclass from `Task.report`."""
+
+    results: EvaluationResults
+    everyone: str = "All the clients"
+
+    def _assess(self, state: MetricState) -> Any:
+        return state.task.assess(state, self.results.classes)
+
+    @cached_property
+    def overall(self) -> Any:
+        return self._assess(self.results.overall)
+
+    @cached_property
+    def clients(self) -> dict[str, Any]:
+        if len(self.results.clients) > MOST_CLIENTS:
+            return {}
+        return {name: self._assess(state) for name, state in self.results.clients.items()}
+
+    @cached_property
+    def unseen(self) -> dict[str, Any]:
+        """The scores on the domain that was left out, if one was, under their row's label."""
+        target = self.results.target
+        return {"The unseen domain": self._assess(target)} if target else {}
+
+    def write_numbers(self, folder: Path) -> None:
+        numbers = {
+            "overall": self.overall.model_dump(),
+            "clients": {name: scores.model_dump() for name, scores in self.clients.items()},
+            "target": next((scores.model_dump() for scores in self.unseen.values()), None),
+        }
+        write_text(folder / NUMBERS, json.dumps(numbers, allow_nan=False) + "\n")
+
+    def parts(self) -> list[Part]:
+        metrics = self.results.overall.task.reported_metrics
+        overall = {self.everyone: self.overall, **self.unseen}
+        parts: list[Part] = [metric_table("Scores on the test images", metrics, overall)]
+        if len(self.clients) > 1:
+            parts.append(metric_table("Each client's scores", metrics, self.clients))
+        return parts
+
+
+def metric_table(title: str, metrics: Sequence[Metric], rows: Mapping[str, MetricScores]) -> Table:
+    cells = [
+        [name, str(row.images or ""), *(_cell(one, row.scores[one.name]) for one in metrics)]
+        for name, row in rows.items()
+    ]
+    header = ["Images of", "Number", *(metric.title for metric in metrics)]
+    return Table(title, header, cells, ["The intervals are at 95%, and count patients."])
+
+
+def _cell(metric: Metric, score: Estimate | float | None) -> str:
+    if not isinstance(score, Estimate):
+        return metric.text(score)
+    return f"{metric.text(score.value)} ({metric.number(score.low)} to {metric.number(score.high)})"

@@ -1,0 +1,48 @@
+"""A finished run's results, as lines for the terminal."""
+
+from typing import Any
+
+from fl_sim.settings.fields import Settings
+from fl_sim.tasks.registry import task_for
+from fl_sim.utils.errors import listing
+from fl_sim.utils.terminal import aligned, coverage, printable
+
+_MOST_CLIENTS_LISTED = 100
+
+
+def describe_result(summary: dict[str, Any], settings: Settings) -> str:
+    metric, clients = task_for(settings).headline, summary["clients"]
+    lines = []
+    if len(clients) <= _MOST_CLIENTS_LISTED:
+        rows = [
+            [name, client["n_train"], client["n_test"], metric.number(client[metric.name])]
+            for name, client in clients.items()
+        ]
+        lines.append(aligned([["client", "train", "test", metric.words], *rows]))
+    mean = metric.text(summary[metric.mean_key])
+    spread, worst = metric.number(summary[metric.std_key]), metric.number(summary[metric.worst_key])
+    lines.append(f"mean client {metric.words} {mean} (spread {spread}, worst {worst})")
+    among = coverage(summary["clients_scored"], len(clients))
+    if among:
+        lines[-1] += f", over {among}"
+    privacy = summary.get("privacy") or {}
+    for figures in ("sizes", "scores"):
+        sites = privacy.get(f"noised_{figures}")
+        if sites:
+            lines.append(f"{figures} with privacy noise: {printable(listing(sites))}")
+    if summary[metric.target_key] is not None:
+        lines.append(f"target {metric.words} {metric.text(summary[metric.target_key])}")
+    lines.append(f"report: {settings.out}/report.html")
+    return "\n".join(lines)
+
+
+def describe_overall(summary: dict[str, Any], settings: Settings) -> str:
+    """Give the scores on all the clients' test images together, or "" if they are not known."""
+    overall = summary["overall"]
+    if not overall:
+        return ""
+    metrics = task_for(settings).reported_metrics
+    scores = [f"{metric.words} {metric.text(overall[metric.name])}" for metric in metrics]
+    if overall.get("noised"):
+        scores.append("from noised counts: the report has their intervals")
+    return f"overall {', '.join(scores)}"

@@ -1,0 +1,398 @@
+"""What the tasks that classify have in common, and the questions on which they differ."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from fl_sim.aggregation.closed_form import ClosedFormHead
+from fl_sim.aggregation.private_ridge import PrivateRidge
+from fl_sim.data.cache import ImageCache
+from fl_sim.data.checks import classes as class_checks
+from fl_sim.data.partitions.samples import TEST
+from fl_sim.data.selections import ClientData, require_known_classes
+from fl_sim.metrics.accuracy import ACCURACY, BALANCED_ACCURACY, MACRO_F1
+from fl_sim.metrics.assessment import Assessment, MetricScores, assess_classifier
+from fl_sim.metrics.auc import AUC
+from fl_sim.metrics.calibration import CALIBRATION_ERROR
+from fl_sim.metrics.confidence_intervals import Estimate
+from fl_sim.metrics.metric import LOSS, Metric, Shapes
+from fl_sim.metrics.noised import NoisedState
+from fl_sim.metrics.noised_tables import Layout
+from fl_sim.metrics.state import EvaluationResults, MetricState, Predictions
+from fl_sim.metrics.thresholds import OperatingPoint
+from fl_sim.protocol.plan import Job, Plan
+from fl_sim.settings.fields import Settings
+from fl_sim.tasks.task import Columns, Task
+from fl_sim.utils.diagnostics import Diagnostic
+from fl_sim.utils.errors import InputError, listing
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fl_sim.reports.page import Part
+    from fl_sim.reports.score_report import ScoreReport
+    from fl_sim.reports.table_formats import Table
+
+_MOST_CLASSES_SUMMED = 1000
+_MOST_PROBABILITY_COLUMNS = 100
+
+
+class Classification(Task):
+    """A task whose model gives a logit for each class."""
+
+    metrics = (ACCURACY, LOSS, BALANCED_ACCURACY, MACRO_F1, AUC)
+
+    head_type: ClassVar[type[ClosedFormHead]]
+    activation: ClassVar[str]
+    """The name of the function from logits to probabilities."""
+    decision_step: ClassVar[str]
+    """The last step from an image to an answer, on a model card."""
+    score_notes: ClassVar[tuple[str, ...]] = ()
+    """What a reader of the table of scores must know."""
+    recall_outcomes: ClassVar[tuple[tuple[str, str], ...]]
+    """For each recall that a class has, the outcome that is a hit and the one that is a miss."""
+
+    # From logits to predictions
+
+    @abstractmethod
+    def probabilities(self, logits: "Tensor") -> "Tensor":
+        """Apply the activation."""
+
+    @abstractmethod
+    def log_probabilities(self, logits: np.ndarray) -> np.ndarray:
+        """Apply the activation and the logarithm, in float64."""
+
+    @abstractmethod
+    def predict(self, logits: np.ndarray) -> np.ndarray:
+        """Make predictions, in the form of the targets."""
+
+    @abstractmethod
+    def decide(
+        self, probabilities: np.ndarray, classes: Sequence[str], point: OperatingPoint | None
+    ) -> np.ndarray:
+        """Make an exported model's predictions, at its threshold if it has one."""
+
+    @abstractmethod
+    def confidence(self, probabilities: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+        """Give the probability of each image's prediction."""
+
+    @abstractmethod
+    def label_text(self, label: np.ndarray, classes: Sequence[str]) -> str:
+        """Write one image's target or prediction, as a manifest would."""
+
+    @abstractmethod
+    def mistake_log_confidence(self, predictions: Predictions) -> np.ndarray:
+        """Give the log probability of each image's surest wrong answer, where it has one."""
+
+    # Counting
+
+    @abstractmethod
+    def has_class(self, labels: np.ndarray, label: int) -> np.ndarray:
+        """Mark the images whose targets or predictions have one class."""
+
+    @abstractmethod
+    def choices(self, classes: int) -> int:
+        """Count the choices that one answer has, of which guessing picks one."""
+
+    @abstractmethod
+    def confusion_shape(self, classes: int) -> tuple[int, ...]:
+        """Give the shape of the confusion table, whose last two axes are true and predicted."""
+
+    @abstractmethod
+    def confusion(
+        self,
+        predicted: np.ndarray,
+        labels: np.ndarray,
+        classes: int,
+        weights: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """Count the confusion table. With `weights`, each image counts for its weight."""
+
+    @abstractmethod
+    def outcomes(self, confusion: np.ndarray) -> np.ndarray:
+        """Turn a confusion table into each class's tp, fn, fp and tn."""
+
+    @abstractmethod
+    def count_outcomes(self, predicted: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
+        """Count the same directly."""
+
+    @abstractmethod
+    def right_and_wrong(self, outcomes: np.ndarray) -> np.ndarray:
+        """Count the right answers and the wrong ones."""
+
+    @abstractmethod
+    def claims(self, predictions: Predictions) -> tuple[np.ndarray, np.ndarray]:
+        """Give the probabilities whose calibration is measured, and whether each came true."""
+
+    def predicted_as(self, row: np.ndarray, classes: Sequence[str]) -> dict[str, int]:
+        """Name the classes that one class's images were taken for, from its confusion row."""
+        return {}
+
+    def ranked_classes(self, classes: int) -> list[int]:
+        """List the classes that need a curve. Of two, the second's curve says it all."""
+        return [1] if self.is_binary(classes) else list(range(classes))
+
+    # What intervals must know
+
+    @abstractmethod
+    def recalls(self, state: MetricState) -> np.ndarray:
+        """List the defined recalls, as rows of a class and the outcomes of a hit and a miss."""
+
+    @abstractmethod
+    def recall_groups(self, predictions: Predictions) -> tuple[np.ndarray, np.ndarray]:
+        """Say of each answer whether it is right, and number the recall that it counts in."""
+
+    @abstractmethod
+    def recall_overlap(self, recalls: int) -> float:
+        """Bound the factor by which correlation raises the variance of a mean of recalls."""
+
+    @abstractmethod
+    def mean_recall_variance(self, state: MetricState, if_independent: float) -> float:
+        """Correct the variance of the balanced accuracy for recalls that are correlated."""
+
+    @abstractmethod
+    def auc_overlap(self, classes: int) -> float:
+        """Bound the factor by which correlation raises the variance of a mean of AUCs."""
+
+    @abstractmethod
+    def is_above_chance(self, auc: Estimate, sites: Sequence[MetricState]) -> bool:
+        """Test whether the sites' AUC is above a half."""
+
+    @abstractmethod
+    def minority_patients(self, sites: Sequence[MetricState], within_sites: bool) -> float:
+        """Count the patients outside the commonest class, of each site or of them all."""
+
+    # What noise must know
+
+    @abstractmethod
+    def confusion_sensitivity(self, classes: int) -> float:
+        """Bound the L2 norm of what one image adds to the confusion table."""
+
+    @abstractmethod
+    def ranks_sensitivity(self, classes: int) -> tuple[float, float]:
+        """Give divisors of the negatives' and positives' histograms that bound that norm by 1."""
+
+    # What reports must know
+
+    @abstractmethod
+    def confusion_section(self, state: MetricState, classes: Sequence[str]) -> "Part":
+        """Show the confusion table."""
+
+    @abstractmethod
+    def describe_decision(self, at_threshold: bool) -> str:
+        """Say how the predictions of a table by class were made."""
+
+    @abstractmethod
+    def describe_claims(self, classes: Sequence[str]) -> str:
+        """Label the axis of a reliability curve."""
+
+    @abstractmethod
+    def describe_hits(self, hits: int, total: int) -> str:
+        """Say how many of the images' classes a model has found."""
+
+    @abstractmethod
+    def useless_result_warnings(
+        self, overall: MetricState, clients: Mapping[str, MetricState], plan: Plan
+    ) -> list[str]:
+        """Warn of a useless result, from exact counts."""
+
+    # The rest is the same for all of them.
+
+    def output_names(self, images: ImageCache, settings: Settings) -> tuple[str, ...]:
+        classes = settings.classes or tuple(images.classes)
+        self.check_labels(images, classes, settings.data, settings)
+        if len(classes) < 2:
+            raise InputError(
+                f"{settings.data} has only the class '{classes[0]}'. Classifying needs two or more."
+            )
+        return classes
+
+    def check_output_names(self, names: Sequence[str]) -> None:
+        if len(names) < 2:
+            raise InputError("classes should have two or more names, each once.")
+
+    def check_labels(
+        self, images: ImageCache, classes: Sequence[str], origin: str, settings: Settings
+    ) -> None:
+        require_known_classes(images, classes, origin, settings)
+
+    def split_diagnostics(
+        self,
+        images: ImageCache,
+        clients: dict[str, ClientData],
+        classes: tuple[str, ...],
+        settings: Settings,
+    ) -> Iterator[Diagnostic]:
+        yield from class_checks.about_names(classes)
+        too_many = class_checks.about_counts(images)
+        yield from too_many
+        if too_many:  # all the rest would follow from that
+            return
+        is_prescribed = TEST in images.samples(settings.keep_splits).splits
+        yield from class_checks.about_splits(clients, classes, is_prescribed)
+        if settings.names_sites:
+            held = {name: _classes_held(data, classes) for name, data in clients.items()}
+            yield from class_checks.about_sites(held)
+        yield from self.client_diagnostics(clients, classes, settings)
+
+    def client_diagnostics(
+        self, clients: dict[str, ClientData], classes: tuple[str, ...], settings: Settings
+    ) -> Iterator[Diagnostic]:
+        """Add what only this task advises about the simulated clients."""
+        return iter(())
+
+    def describe_outputs(self, names: Sequence[str]) -> str:
+        return f"in {len(names):,} classes: {listing(names, most=16)}"
+
+    def closed_form_head(self, job: Job) -> ClosedFormHead:
+        if job.settings.epsilon:
+            return PrivateRidge.for_job(job)
+        return self.head_type.of(job.settings)
+
+    @property
+    def reported_metrics(self) -> tuple[Metric, ...]:
+        return ACCURACY, BALANCED_ACCURACY, AUC
+
+    @property
+    def summed_metrics(self) -> tuple[Metric, ...]:
+        return ACCURACY, AUC, CALIBRATION_ERROR
+
+    @property
+    def selectable_metrics(self) -> tuple[Metric, ...]:
+        return (*self.reported_metrics, LOSS)
+
+    def chance_loss(self, classes: int) -> float:
+        return float(np.log(self.choices(classes)))
+
+    def table_shapes(self, outputs: int) -> Shapes:
+        return super().table_shapes(outputs) if outputs <= _MOST_CLASSES_SUMMED else {}
+
+    def tables_kept_by_client(self) -> tuple[str, ...]:
+        return ("confusion",)
+
+    def noised_layout(self, classes: int) -> Layout:
+        return Layout(self, classes)
+
+    def overall(self, state: MetricState, classes: Sequence[str]) -> dict[str, Any]:
+        per_class = {
+            name: {"sensitivity": _percent(tp, tp + fn), "specificity": _percent(tn, tn + fp)}
+            for name, (tp, fn, fp, tn) in zip(classes, state.outcomes, strict=True)
+        }
+        by_class = {"confusion": state.table("confusion").tolist(), "per_class": per_class}
+        return super().overall(state, classes) | by_class
+
+    def assess(self, state: MetricState, classes: Sequence[str]) -> Assessment:
+        return assess_classifier(state, classes)
+
+    def result_warnings(
+        self, overall: MetricState, clients: Mapping[str, MetricState], plan: Plan
+    ) -> list[str]:
+        warnings = self.useless_result_warnings(overall, clients, plan)
+        if not isinstance(overall, NoisedState):
+            return warnings
+        # Noised counts cannot show which classes are never predicted, so this asks for less.
+        metric = BALANCED_ACCURACY if "confusion" in overall.tables else ACCURACY
+        score = metric.estimate(overall)
+        if not score or score.low <= 100 / self.choices(len(plan.job.classes)):
+            warnings.append(
+                "the noised scores cannot show that the model does better than guessing. Each "
+                "site can see its own exact scores, with `fl-sim report KIT`."
+            )
+        return warnings
+
+    def prediction_columns(
+        self,
+        logits: "Tensor",
+        classes: Sequence[str],
+        point: OperatingPoint | None = None,
+        with_probabilities: bool = False,
+    ) -> Columns:
+        # A sure model's threshold can lie within 1e-7 of 1, which float32 could not resolve.
+        probabilities = self.probabilities(logits.double()).numpy()
+        predicted = self.decide(probabilities, classes, point)
+        columns: Columns = {
+            "label": [self.label_text(label, classes) for label in predicted],
+            "confidence": _rounded(self.confidence(probabilities, predicted)),
+        }
+        if with_probabilities:
+            columns |= _probability_columns(probabilities, classes)
+        return columns
+
+    def case_columns(self, predictions: Predictions, classes: Sequence[str]) -> Columns:
+        probabilities = np.exp(predictions.log_probabilities).round(6)
+        columns: Columns = {
+            "label": [self.label_text(label, classes) for label in predictions.labels],
+            "predicted": [self.label_text(label, classes) for label in predictions.predicted],
+            "confidence": _rounded(self.confidence(probabilities, predictions.predicted)),
+        }
+        if len(classes) <= _MOST_PROBABILITY_COLUMNS:
+            columns |= _probability_columns(probabilities, classes)
+        return columns
+
+    def mistakes(self, predictions: Predictions, classes: Sequence[str]) -> list[tuple[int, str]]:
+        wrong = np.flatnonzero(predictions.hits < 1)
+        log_confidence = self.mistake_log_confidence(predictions)
+        mistakes = []
+        for row in wrong[np.argsort(-log_confidence[wrong], kind="stable")].tolist():
+            label = self.label_text(predictions.labels[row], classes)
+            predicted = self.label_text(predictions.predicted[row], classes)
+            confidence = 100 * np.exp(log_confidence[row])
+            mistakes.append((row, f"Labelled {label}\nPredicted {predicted} ({confidence:.0f}%)"))
+        return mistakes
+
+    def report(
+        self, results: EvaluationResults, everyone: str = "All the clients"
+    ) -> "ScoreReport":
+        from fl_sim.reports.clinical_report import ClinicalReport
+
+        return ClinicalReport(results, everyone)
+
+    def card_tables(
+        self, scores: Assessment | MetricScores, scored_on: str, at_threshold: bool
+    ) -> list["Table"]:
+        from fl_sim.reports.score_tables import class_table, headline_table
+
+        assert isinstance(scores, Assessment)
+        title = "Scores on test images"
+        if at_threshold:
+            title += ", at the threshold below"
+        return [
+            headline_table(title, {scored_on: scores}, self.score_notes),
+            class_table("By class", scores, self.describe_decision(at_threshold)),
+        ]
+
+    def card_limits(self) -> list[str]:
+        return ["Its probabilities follow how common the classes were in training."]
+
+    def describe_prediction(self, point: OperatingPoint | None) -> tuple[str, str]:
+        outputs = (
+            f"It returns a logit for each class, and their {self.activation} gives the "
+            "probabilities."
+        )
+        if not point:
+            return outputs, self.decision_step
+        return outputs, (
+            f"Call it {point.positive} if that class's probability is at least {point.threshold!r}."
+        )
+
+
+def _classes_held(data: ClientData, classes: Sequence[str]) -> list[str]:
+    names = [name for images in data.values() for name in class_checks.classes_in(images, classes)]
+    return list(dict.fromkeys(names))
+
+
+def _percent(part: int, whole: int) -> float | None:
+    return float(100 * part / whole) if whole else None
+
+
+def _rounded(values: np.ndarray) -> list[object]:
+    return [round(value, 6) for value in values.tolist()]
+
+
+def _probability_columns(probabilities: np.ndarray, classes: Sequence[str]) -> Columns:
+    return {
+        f"probability of {name}": _rounded(probabilities[:, label])
+        for label, name in enumerate(classes)
+    }

@@ -1,0 +1,15 @@
+"""The tasks that the setting `task` can name."""
+
+from fl_sim.settings.fields import Settings
+from fl_sim.tasks.multi_label import MultiLabel
+from fl_sim.tasks.single_label import SingleLabel
+from fl_sim.tasks.task import Task
+from fl_sim.utils.errors import InputError, suggestion
+
+TASKS: dict[str, Task] = {task.name: task for task in (SingleLabel(), MultiLabel())}
+
+
+def task_for(settings: Settings) -> Task:
+    if settings.task not in TASKS:
+        raise InputError(f"unknown task '{settings.task}'. {suggestion(settings.task, TASKS)}")
+    return TASKS[settings.task]

@@ -1,0 +1,271 @@
+"""The base class of the tasks. A task loads PyTorch only when used, since the server reads it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from fl_sim.aggregation.closed_form import ClosedFormHead
+from fl_sim.data.cache import ImageCache
+from fl_sim.data.selections import ClientData, Selection
+from fl_sim.data.sources.label_reader import LabelReader
+from fl_sim.metrics.assessment import Assessment, MetricScores
+from fl_sim.metrics.metric import LOSS, Metric, Shapes
+from fl_sim.metrics.noised_tables import Layout
+from fl_sim.metrics.state import EvaluationResults, MetricState, Predictions
+from fl_sim.metrics.thresholds import OperatingPoint
+from fl_sim.protocol.plan import Job, Plan, Scores
+from fl_sim.protocol.sums import Counts
+from fl_sim.settings.fields import Settings
+from fl_sim.settings.spelling import dashed
+from fl_sim.utils.diagnostics import Diagnostic
+from fl_sim.utils.errors import InputError, suggestion
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fl_sim.reports.score_report import ScoreReport
+    from fl_sim.reports.table_formats import Table
+    from fl_sim.training.method import Method
+
+Columns = dict[str, list[object]]
+"""A table by its columns: each one's header, and a value for each example."""
+
+
+class Task(LabelReader, ABC):
+    """What a model is asked to do: its targets, outputs, loss, metrics and reports.
+
+    A new task gives `name`, `metrics` and the three abstract methods. The rest has defaults that
+    suit a model whose outputs are its predictions. `LabelReader` has the methods that read files.
+    """
+
+    metrics: ClassVar[tuple[Metric, ...]]
+    """The metrics that each client reports. The first is the headline."""
+
+    @abstractmethod
+    def output_names(self, images: ImageCache, settings: Settings) -> tuple[str, ...]:
+        """Name the outputs of the model's head. A run stores them as its `classes`."""
+
+    @abstractmethod
+    def targets(self, images: Selection, classes: Sequence[str]) -> np.ndarray:
+        """Give each example's target, in the form that `loss` takes."""
+
+    @abstractmethod
+    def loss(self, logits: "Tensor", targets: "Tensor", weights: "Tensor | None") -> "Tensor":
+        """Compute a batch's mean loss. `weights` are those of `class_weights`, or None."""
+
+    # Settings and data
+
+    def default_settings(self) -> dict[str, Any]:
+        return {"select_by": dashed(self.headline.name)}
+
+    def check_settings(self, settings: Settings) -> None:
+        """Raise an InputError if the task cannot work with these settings."""
+        self.selection_metric(settings)
+
+    def check_method(self, method: "Method", settings: Settings) -> None:
+        """Raise an InputError if the method cannot train for this task."""
+
+    def check_output_names(self, names: Sequence[str]) -> None:
+        """Raise an InputError if a stored model of this task cannot have these outputs."""
+
+    def check_labels(
+        self, images: ImageCache, classes: Sequence[str], origin: str, settings: Settings
+    ) -> None:
+        """Raise an InputError if the images of `origin` have labels that the run cannot use."""
+
+    def split_diagnostics(
+        self,
+        images: ImageCache,
+        clients: dict[str, ClientData],
+        classes: tuple[str, ...],
+        settings: Settings,
+    ) -> Iterator[Diagnostic]:
+        """Advise on the labels that a simulation's clients hold."""
+        return iter(())
+
+    def site_diagnostics(self, held: Mapping[str, Sequence[str]], job: Job) -> Iterator[Diagnostic]:
+        """Advise on the classes that real sites say they hold."""
+        return iter(())
+
+    def describe_outputs(self, names: Sequence[str]) -> str:
+        """End a sentence that counts the images."""
+        return f"with the targets {', '.join(names)}"
+
+    # Training
+
+    def blank_targets(self, examples: int, outputs: int) -> np.ndarray:
+        """Make targets of the right shape and type, for counting a method's arithmetic."""
+        return np.zeros((examples, outputs), np.float32)
+
+    def class_weights(self, targets: np.ndarray, classes: int) -> np.ndarray | None:
+        """Give the weights that make all the classes of these examples count alike."""
+        return None
+
+    def closed_form_head(self, job: Job) -> ClosedFormHead:
+        raise InputError(f"the task {self.name} has no closed-form head.")
+
+    def ridge_targets(self, labels: np.ndarray, classes: int) -> np.ndarray:
+        """Encode each target as a vector whose L2 norm is 1, for that head under `epsilon`."""
+        raise NotImplementedError
+
+    # Scoring
+
+    @property
+    def headline(self) -> Metric:
+        return self.metrics[0]
+
+    @property
+    def reported_metrics(self) -> tuple[Metric, ...]:
+        """The metrics that are reported over all the clients' examples together."""
+        return tuple(metric for metric in self.metrics if metric is not LOSS)
+
+    @property
+    def summed_metrics(self) -> tuple[Metric, ...]:
+        """The metrics whose tables a client sends."""
+        return self.metrics
+
+    @property
+    def selectable_metrics(self) -> tuple[Metric, ...]:
+        """The metrics that `select-by` can name."""
+        return self.metrics
+
+    def selection_metric(self, settings: Settings) -> Metric:
+        choices = {dashed(metric.name): metric for metric in self.selectable_metrics}
+        if settings.select_by not in choices:
+            hint = suggestion(settings.select_by, choices)
+            raise InputError(
+                f"select-by = '{settings.select_by}' is no metric of the task {self.name}. {hint}"
+            )
+        return choices[settings.select_by]
+
+    def score(self, predictions: Predictions) -> Scores:
+        """Compute every metric where the examples are, so that only these few numbers travel."""
+        if not np.isfinite(predictions.logits).all():
+            raise FloatingPointError("the model's outputs are not finite; lower `lr`")
+        return {metric.name: metric.value(predictions) for metric in self.metrics}
+
+    def check_scores(self, scores: Scores) -> None:
+        """Raise a ValueError unless a client's scores could be this task's."""
+        if scores.get(self.headline.name) is None:
+            raise ValueError(f"its scores lack the {self.headline.words}")
+        for metric in self.metrics:
+            value, (least, most) = scores.get(metric.name), metric.bounds
+            if value is not None and not least <= value <= most:
+                raise ValueError(f"its {metric.words} should be in percent, and is {value:g}")
+
+    def mean_loss(self, predictions: Predictions) -> float:
+        import torch
+
+        logits, targets = torch.tensor(predictions.logits), torch.tensor(predictions.labels)
+        return float(self.loss(logits, targets, None))
+
+    def chance_loss(self, classes: int) -> float | None:
+        """Give the loss of guessing, if it is known without the data."""
+        return None
+
+    def table_shapes(self, outputs: int) -> Shapes:
+        """Name and shape the tables that add up over clients. With none, no overall is known."""
+        shapes: Shapes = {}
+        for metric in self.summed_metrics:
+            shapes |= metric.table_shapes(self, outputs)
+        return shapes
+
+    def tables(self, predictions: Predictions) -> Counts:
+        return {name: predictions.table(name) for name in self.table_shapes(predictions.outputs)}
+
+    def tables_kept_by_client(self) -> tuple[str, ...]:
+        """Name the small tables that a simulation's checkpoint keeps for each client."""
+        return ()
+
+    def noised_layout(self, classes: int) -> Layout:
+        """Describe the tables that a site with a privacy limit sends."""
+        raise InputError(f"the task {self.name} has no scores that can be noised.")
+
+    def overall(self, state: MetricState, classes: Sequence[str]) -> dict[str, Any]:
+        """Make summary.json's `overall`, from the state of all the clients' examples."""
+        return {metric.name: metric.value(state) for metric in self.reported_metrics}
+
+    def assess(self, state: MetricState, classes: Sequence[str]) -> Assessment | MetricScores:
+        """Make the record of scores that evaluation.json and model.json hold."""
+        scores = {
+            metric.name: metric.estimate(state) or metric.value(state)
+            for metric in self.reported_metrics
+        }
+        images = state.images if isinstance(state, Predictions) else None
+        return MetricScores(images=images, scores=scores)
+
+    def result_warnings(
+        self, overall: MetricState, clients: Mapping[str, MetricState], plan: Plan
+    ) -> list[str]:
+        """Warn of a useless result. `clients` have only the `tables_kept_by_client`."""
+        return []
+
+    # Predictions
+
+    def is_binary(self, classes: int) -> bool:
+        """Say whether one threshold on one output decides the prediction."""
+        return False
+
+    def require_binary(self, classes: int) -> None:
+        if not self.is_binary(classes):
+            raise InputError(f"a threshold is for two classes, and this model is for {self.name}.")
+
+    def prediction_columns(
+        self,
+        logits: "Tensor",
+        classes: Sequence[str],
+        point: OperatingPoint | None = None,
+        with_probabilities: bool = False,
+    ) -> Columns:
+        """Make the columns that `fl-sim predict` prints for a batch."""
+        if with_probabilities:
+            raise InputError(f"a model for {self.name} gives no probabilities.")
+        return dict(zip(classes, logits.double().round(decimals=6).T.tolist(), strict=True))
+
+    def case_columns(self, predictions: Predictions, classes: Sequence[str]) -> Columns:
+        """Make the columns of predictions.csv, which set predictions beside their targets."""
+        targets = predictions.labels.reshape(predictions.images, -1)
+        columns: Columns = {}
+        for at, name in enumerate(classes):
+            columns[name] = targets[:, at].astype(float).round(6).tolist()
+            columns[f"predicted {name}"] = predictions.logits[:, at].astype(float).round(6).tolist()
+        return columns
+
+    def mistakes(
+        self, predictions: Predictions, classes: Sequence[str]
+    ) -> Sequence[tuple[int, str]] | None:
+        """List the wrong examples with a caption, worst first. None means no such page."""
+        return None
+
+    # Reports and model cards. These import late, since drawing is slow to load.
+
+    def report(
+        self, results: EvaluationResults, everyone: str = "All the clients"
+    ) -> "ScoreReport":
+        from fl_sim.reports.score_report import ScoreReport
+
+        return ScoreReport(results, everyone)
+
+    def card_tables(
+        self, scores: Assessment | MetricScores, scored_on: str, at_threshold: bool
+    ) -> list["Table"]:
+        from fl_sim.reports.score_report import metric_table
+
+        assert isinstance(scores, MetricScores)
+        return [metric_table("Scores on test images", self.reported_metrics, {scored_on: scores})]
+
+    def card_scores(self, state: MetricState, classes: Sequence[str]) -> Assessment | MetricScores:
+        """Assess a model for its card, without any score that would mislead."""
+        return self.assess(state, classes)
+
+    def card_warnings(self, state: MetricState, classes: Sequence[str]) -> list[str]:
+        return []
+
+    def card_limits(self) -> list[str]:
+        return []
+
+    def describe_prediction(self, point: OperatingPoint | None) -> tuple[str, str]:
+        """Tell a card's reader what the network returns, and how to get an answer from that."""
+        return "It returns one number for each target.", "Those numbers are the predictions."
