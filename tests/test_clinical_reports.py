@@ -108,12 +108,13 @@ def test_a_sweep_has_paired_differences_bands_and_links_to_its_cells(patients):
     Path("grid.toml").write_text('[grid]\nmethod = ["fedavg", "local"]\nseed = [0, 1]\n')
     assert command("sweep", "grid.toml", *flags(TINY), "--data", patients, "--out", "out")[0] == 0
     cells = {cell.name.split("-")[0]: cell for cell in Path("out/cells").glob("*seed-0*")}
-    for cell in cells.values():
+    gap = 0
+    for cell in Path("out/cells").iterdir():
         assert command("report", cell)[0] == 0
+        sign = 1 if cell.name.startswith("local") else -1
+        gap += sign * numbers(cell)["overall"]["accuracy"][0] / 2
     assert command("report", "out")[0] == 0
-    gap = numbers(cells["local"])["overall"]["accuracy"][0]
-    gap -= numbers(cells["fedavg"])["overall"]["accuracy"][0]
-    assert f"| local | 0 | {gap:+z.1f} (" in Path("out/table.md").read_text()
+    assert f"| local | 2 | {gap:+z.1f} (" in Path("out/table.md").read_text()
     assert 'id="band-0"' in Path("out/plots/accuracy-over-rounds.svg").read_text()
     assert f"cells/{cells['local'].name}/report.html" in Path("out/report.html").read_text()
     assert not broken_links("out/report.html")

@@ -97,7 +97,7 @@ def test_the_sentences_follow_the_intervals(compared, gap, alone, pooled):
 
 
 def test_a_tie_goes_to_training_alone_and_is_called_one(compared, monkeypatch):
-    for module in ("choosing", "answer"):
+    for module in ("selection", "answer"):
         monkeypatch.setattr(f"fl_sim.studies.compare.{module}.validation_score", lambda _: 90.0)
     assert (
         "closed-form, trained by each site alone. It tied with 4 others"

@@ -120,8 +120,9 @@ def test_the_data_page_is_written_though_nobody_reads_the_output(tiny):
     reader, writer = os.pipe()
     os.close(reader)
     unbuffered = os.environ | {"PYTHONUNBUFFERED": "1"}
+    given = {key: tiny[key] for key in ("data", "clients", "out")}
     done = subprocess.run(
-        [*FL_SIM, "data", *flags(tiny)], stdout=writer, stderr=subprocess.PIPE, env=unbuffered
+        [*FL_SIM, "data", *flags(given)], stdout=writer, stderr=subprocess.PIPE, env=unbuffered
     )
     os.close(writer)
     assert (done.returncode, done.stderr, Path("run/data.html").exists()) == (141, b"", True)

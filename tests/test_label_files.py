@@ -233,7 +233,7 @@ PUBLISHED = {
         "HAM_{p},ISIC_{n:07},{c},histo,80.0,male,scalp,site{b}",
         "HAM10000_images_part_{b}/ISIC_{n:07}.jpg",
     ),
-    "train_test_split.csv": (
+    "train_test_split": (
         "image,MEL,NV,BCC,AK,BKL,DF,VASC,SCC,UNK,target,center,fold,fold2",
         "ISIC_{n:07},{a}.0,{b}.0,0.0,0.0,0.0,0.0,0.0,0.0,0.0,{b},{p},train,train_0",
         "ISIC_2019_Training_Input/ISIC_{n:07}.jpg",

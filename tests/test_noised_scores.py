@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -197,8 +198,8 @@ def test_every_report_marks_the_noise_and_the_sites_own_stays_exact(limited, cap
     assert (status, own["noised"]) == (0, False)
     assert own["accuracy"][0] == pytest.approx(sent("a", "evaluate")[0]["own_accuracy"])
     officer = " ".join(page_text("a/sent.html").split())
+    assert re.search("counts of the test results: [a-z ,]+ noised", officer, re.IGNORECASE)
     for words in (
-        "counts of the test results noised",
         "epsilon 8 of 30",
         "class names: bar, dot, ring",
     ):

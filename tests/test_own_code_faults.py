@@ -145,6 +145,6 @@ def test_a_datasets_random_transform_is_warned_of(chance, caplog):
 
 @pytest.mark.long
 def test_accounting_for_privacy_leaves_the_hosts_root_logger_alone(tiny):
-    given = tiny | {"method": "linear-probe", "epsilon": 3, "rounds": 1}
+    given = tiny | {"method": "linear-probe", "partition": "iid", "epsilon": 3, "rounds": 1}
     code = f"import logging, fl_sim; fl_sim.run(**{given}); assert not logging.root.handlers"
     subprocess.run([sys.executable, "-c", code], check=True)

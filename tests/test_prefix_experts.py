@@ -378,7 +378,9 @@ def test_a_run_says_when_the_servers_images_hide_no_expert_and_validate_on_few(p
 
 
 def test_a_mixer_that_no_client_scored_does_not_get_the_experts_scores(prefix):
-    fl_sim.run(**prefix | {"target": ""}, server_data=0.2)
+    fl_sim.run(**prefix | {"target": ""}, server_data=0.2, cache_dir="cache")
+    assert "scoring this model" in command("export", "run", "--out", "scored")[2]
+    shutil.rmtree("cache")
     assert command("export", "run", "--out", "model")[0] == 0
     assert "has not been scored" in Path("model/model-card.md").read_text()
 

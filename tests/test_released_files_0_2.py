@@ -88,7 +88,10 @@ def test_a_sites_state_keeps_its_key_its_pins_its_spending_and_its_model():
     assert {lines[3], lines[4], *lines[-2:]} <= set(output.splitlines())
     run = read("site-model/model.json")["run"]
     assert command("export", "kits/a", "--run", run, "--out", "again")[0] == 0
-    np.testing.assert_equal(weights("again"), weights("site-model"))
+    again, released = weights("again"), weights("site-model")
+    assert again.keys() == released.keys()
+    for name in released:  # frozen weights are drawn again, and another processor rounds otherwise
+        np.testing.assert_allclose(again[name], released[name], rtol=1e-6)
     assert "with ε at most 3" in Path("again/model-card.md").read_text()
 
 

@@ -238,9 +238,8 @@ def start(kit, monkeypatch, *flags, policy="epsilon = 8\napprove = true"):
     monkeypatch.setattr("fl_sim.site.node.Worker", lambda _: open(kit / "kit.json"))  # noqa: SIM115
     monkeypatch.setattr("fl_sim.site.node.Node._await_server", lambda _: False)
     Path("policy.toml").write_text(policy)
-    status, _, errors = command(
-        "site", kit, "--data", "scans/scans.csv", "--policy", "policy.toml", *flags
-    )
+    flags += ("--policy", "policy.toml") if policy else ()
+    status, _, errors = command("site", kit, "--data", "scans/scans.csv", *flags)
     assert status == 0, errors
     return errors
 

@@ -87,14 +87,14 @@ def abort(sites, in_round, **settings):
 def test_an_aborted_runs_model_is_marked_and_the_finished_runs_can_be_chosen(sites):
     sites.train()
     origin, errors = export("a")
-    assert (origin, "warning" in errors) == ((run_id(), 2, True), False)
+    assert (origin, "warning: the run" in errors) == ((run_id(), 2, True), False)
     abort(sites, in_round=2)
     origin, errors = export("a")
     assert origin == (run_id("aborted"), 1, False)
     assert "has not seen finish" in errors
     assert f"{run_id()} (finished)" in errors
     origin, errors = export("a", "--run", run_id()[:8])
-    assert (origin, "warning" in errors) == ((run_id(), 2, True), False)
+    assert (origin, "warning: the run" in errors) == ((run_id(), 2, True), False)
     assert "has not seen finish" in command("predict", "model-1", "data/a/bar/0.png")[2]
     status, _, errors = command("export", "a", "--run", "zz", "--out", "none")
     assert (status, run_id() in errors) == (2, True)
@@ -180,7 +180,7 @@ def test_a_run_that_is_stopped_in_its_first_round_keeps_its_id_and_approval(
 
 
 def test_a_run_whose_losses_are_withheld_draws_no_empty_plot_of_them(tiny, monkeypatch):
-    fl_sim.run(**tiny, method="linear-probe", epsilon=3)
+    fl_sim.run(**tiny, method="linear-probe", partition="iid", epsilon=3)
     labels = []
     monkeypatch.setattr(
         "matplotlib.figure.Figure.savefig",

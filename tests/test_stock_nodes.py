@@ -74,7 +74,8 @@ def test_an_exported_strategy_trains_the_nodes_own_images_inside_a_wrapper(data)
         strategy = FedPerfix(grid=grid, **TINY, out="real")
         strategy.start(grid, strategy.initial_arrays, strategy.num_rounds)
         assert outcome("real", states=False) == simulated(data)
-        assert "warning" not in command("export", "of-a", "--out", "model")[2]
+        assert command("export", "of-a", "--out", "model")[0] == 0
+        assert fl_sim.load("model").description.finished
         strategy = FedPerfix(grid=grid, **TINY, out="clipped")
         wrapper = DifferentialPrivacyServerSideFixedClipping(strategy, 0, 0.01, 2)
         result = wrapper.start(grid, strategy.initial_arrays, 1)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -61,7 +62,6 @@ def test_the_threshold_is_chosen_on_validation_images_and_used(two_classes, clie
         ({}, ["190", "--positive", "ill"], "should be a percentage"),
         ({}, ["nan", "--positive", "ill"], "should be a percentage"),
         ({"val_fraction": 0}, ["90", "--positive", "ill"], "larger `val-fraction`"),
-        ({"method": "fedavg-ft"}, ["90", "--positive", "ill"], "give --client"),
         ({"classes": "ill,well,other"}, ["90", "--positive", "ill"], "for two classes"),
     ],
 )
@@ -101,7 +101,11 @@ def test_the_card_has_the_run_the_counts_and_the_scores_and_no_path(two_classes)
 
 
 def test_a_model_that_clients_changed_before_scoring_does_not_get_their_scores(two_classes):
-    fl_sim.run(**two_classes | {"method": "fedavg-ft"})
+    fl_sim.run(**two_classes | {"method": "fedavg-ft"}, cache_dir="cache")
+    assert "scoring this model" in command("export", "run", "--out", "scored")[2]
+    shutil.rmtree("cache")
+    status, _, errors = export_at("90", "--positive", "ill")
+    assert status == 2 and "give --client" in errors
     assert command("export", "run", "--out", "model")[0] == 0
     assert "has not been scored" in Path("model/model-card.md").read_text()
 

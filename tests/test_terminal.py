@@ -49,7 +49,7 @@ assert not {"torch", "flwr", "ray", "matplotlib"} & set(sys.modules)
         ("rnu", "Did you mean 'run'?"),
         ("run --out --rounds 3", "--out needs a value"),
         ("run --rounds", "--rounds needs a value"),
-        ("run --keep-splits maybe", "valid boolean"),
+        ("run --keep-splits=maybe", "valid boolean"),
         ("run --aggregator medain", "Did you mean 'median'?"),
         ("run --aggregator fedadam --aggregator-args beta=1", "has no argument 'beta'"),
         ("export run", "--out"),
@@ -76,7 +76,7 @@ def test_a_terminal_gets_one_bar_and_a_log_gets_a_line_for_each_round(tiny, monk
     finally:
         logger = logging.getLogger("fl_sim")
         logger.handlers, logger.propagate = [], True
-    images, heading, workers, bar, end, *_ = screen.getvalue().split("\n")
+    images, _, heading, workers, bar, end, *_ = screen.getvalue().split("\n")
     assert "in 3 classes" in images and heading.endswith("[red]again")
     assert "workers: 1 on the CPU" in workers
     assert re.search("━.*round 1/2.*\r.*━.*round 2/2", bar)

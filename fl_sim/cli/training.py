@@ -98,12 +98,11 @@ def sweep(
     from fl_sim.studies.sweep.grid import read_sweep
 
     grid = read_sweep(file, given)
-    warn(ignored_by_runs(given, [validate(raw) for _, raw in grid.cells]))
     out = Path(grid.cells[0][1].get("out") or Path.cwd() / "runs" / grid.name)
     with open_executor() as executor:
         from fl_sim.studies.sweep.run import check_sweep, failure, run_cells
 
-        unfinished = check_sweep(grid, out, executor)
+        unfinished = check_sweep(grid, out, executor, flags=given)
         if check:
             print(f"{len(grid.cells)} cells are valid; {len(unfinished)} are still to run")
             return

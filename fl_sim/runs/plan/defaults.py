@@ -73,6 +73,8 @@ def resolve(given: Settings) -> Settings:
 
 def _method_defaults(method: Method, given: Settings) -> RawSettings:
     """Check a method's `default_settings` as though a user had given them."""
+    if not method.default_settings:
+        return {}
     try:
         defaults = normalize(dict(method.default_settings), Path.cwd())
         checked = Settings(**defaults)

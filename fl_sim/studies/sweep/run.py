@@ -17,11 +17,13 @@ from fl_sim.runs.plan.planning import Prepared
 from fl_sim.runs.plan.site_limits import require_room_for, validation_noise
 from fl_sim.runs.results.summary import sound_summary
 from fl_sim.settings.fields import RawSettings, validate
+from fl_sim.settings.ignored import ignored_by_runs
 from fl_sim.settings.spelling import dashed
 from fl_sim.studies.sweep.grid import Cell, Sweep
 from fl_sim.studies.sweep.report import write_sweep_report
 from fl_sim.studies.sweep.results import SWEEP_FILE, SweepRecord
 from fl_sim.utils.errors import InputError, RunError, listing
+from fl_sim.utils.terminal import warn
 
 log = logging.getLogger("fl_sim")
 
@@ -30,13 +32,17 @@ _SPLIT_DEFAULTS = frozenset(("partition", "val_fraction"))
 
 
 def check_sweep(
-    sweep: Sweep, out: Path, executor: Executor, check: Callable[[Plan], None] = lambda _: None
+    sweep: Sweep,
+    out: Path,
+    executor: Executor,
+    check: Callable[[Plan], None] = lambda _: None,
+    flags: RawSettings | None = None,
 ) -> list[tuple[Cell, Prepared]]:
-    """Plan every cell, and return those that are still to be run."""
+    """Plan every cell, and return those that are still to be run. Warn of ignored `flags`."""
     ours = (LOCK_NAME, SWEEP_FILE + PARTIAL_SUFFIX)
     if not (out / SWEEP_FILE).exists() and holds_other_things(out, ours):
         raise InputError(f"{out} exists and is not a sweep folder. Choose another `out`.")
-    unfinished = []
+    unfinished, requested = [], []
     defaulted: dict[tuple[str, bool], object] = {}
     kept: dict[str, RawSettings] = {}  # so that no method's row mixes two of its forms
     for cell, _ in sweep.cells:
@@ -46,7 +52,8 @@ def check_sweep(
         if not folder.has_progress() or folder.read_plan().first_format > 1:
             raw["method_args"] = kept[cell.method] | raw.get("method_args", {})
         try:
-            prepared = executor.prepare(validate(raw))
+            requested.append(validate(raw))
+            prepared = executor.prepare(requested[-1])
             check(plan := prepared.plan)
             if cell.searched and not plan.has_validation:
                 raise InputError(
@@ -66,6 +73,7 @@ def check_sweep(
                 unfinished.append((cell, prepared.lightened()))
         except InputError as error:
             raise InputError(f"in the cell {cell.label}: {error}") from error
+    warn(ignored_by_runs(flags or {}, requested))
     _announce_spending([prepared for _, prepared in unfinished])
     return unfinished
 
