@@ -1,4 +1,4 @@
-"""Writing files so that a kill or a full disk leaves the old contents or the new, never a mix."""
+"""Read JSON files, and write files atomically, so that a kill or a full disk corrupts none."""
 
 import json
 import os
@@ -47,7 +47,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
 
 
 def make_private(folder: Path) -> None:
-    """Make it if need be, and shut out all but its owner."""
+    """Create the folder if it is missing, and let only its owner access it."""
     with writing(folder):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if folder.stat().st_mode & 0o077:
@@ -56,6 +56,7 @@ def make_private(folder: Path) -> None:
 
 
 def sync(path: Path) -> None:
+    """Flush a file or a folder to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -82,7 +83,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_versioned(path: Path, newest_format: int) -> dict[str, Any]:
-    """A JSON object whose `format` this release understands."""
+    """Read a JSON object, and refuse it if its `format` is newer than this release knows."""
     stored = read_json(path)
     if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
         raise InputError(f"{path} is damaged: it has no format version.")
@@ -95,6 +96,7 @@ def read_versioned(path: Path, newest_format: int) -> dict[str, Any]:
 
 
 def read_record(path: Path, kind: type[Stored], newest_format: int) -> Stored:
+    """Read a versioned JSON file, and validate it as the pydantic model `kind`."""
     try:
         return kind.model_validate(read_versioned(path, newest_format))
     except ValidationError as error:
@@ -105,7 +107,10 @@ def read_record(path: Path, kind: type[Stored], newest_format: int) -> Stored:
 
 
 def holds_other_things(folder: Path, ours: Collection[str] = ()) -> bool:
-    return folder.exists() and (not folder.is_dir() or bool(set(os.listdir(folder)) - set(ours)))
+    """Say whether the path is a file, or a folder with an entry that `ours` does not name."""
+    if not folder.exists():
+        return False
+    return not folder.is_dir() or bool(set(os.listdir(folder)) - set(ours))
 
 
 def require_unused(folder: Path) -> None:

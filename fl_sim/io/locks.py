@@ -1,4 +1,4 @@
-"""One process at a time in a folder."""
+"""Lock a folder, so that only one process at a time works in it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ LOCK_NAME = ".lock"
 
 @contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
-    """Hold `folder` against other processes. The system frees it if this one is killed."""
+    """Lock `folder` against other processes. The system unlocks it if this one is killed."""
     lock = FileLock(folder / LOCK_NAME, thread_local=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -31,6 +31,7 @@ def exclusive(folder: Path) -> Iterator[None]:
 
 
 def is_held(folder: Path) -> bool:
+    """Say whether any process has locked `folder`."""
     lock = FileLock(folder / LOCK_NAME, thread_local=False)
     try:
         with lock.acquire(timeout=0):

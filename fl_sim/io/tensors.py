@@ -1,4 +1,4 @@
-"""Safetensors files that this project wrote: saved atomically, and read by memory map."""
+"""Save this project's safetensors files atomically, and read them by memory map."""
 
 import json
 import zlib
@@ -29,7 +29,7 @@ _DTYPES = {
     "U8": "u1",
     "BOOL": "?",
 }
-_NOTE = "fl-sim"
+_METADATA_KEY = "fl-sim"
 
 
 def byte_count(tensors: Tensors) -> int:
@@ -37,6 +37,7 @@ def byte_count(tensors: Tensors) -> int:
 
 
 def checksum(tensors: Tensors, note: object = None) -> int:
+    """Return the CRC-32 of a JSON note and of the tensors' names, shapes and values."""
     crc = zlib.crc32(json.dumps(note, sort_keys=True).encode())
     for name in sorted(tensors):
         crc = zlib.crc32(f"{name}{tensors[name].shape}".encode(), crc)
@@ -46,24 +47,24 @@ def checksum(tensors: Tensors, note: object = None) -> int:
 
 def save_tensors(path: Path, tensors: Tensors, note: object = None) -> None:
     """Store tensors and a JSON note durably, with a checksum of both."""
-    sealed = json.dumps({"note": note, "crc32": checksum(tensors, note)}, allow_nan=False)
-    _write(path, tensors, {_NOTE: sealed}, durable=True)
+    envelope = json.dumps({"note": note, "crc32": checksum(tensors, note)}, allow_nan=False)
+    _write(path, tensors, {_METADATA_KEY: envelope}, durable=True)
 
 
 def load_tensors(path: Path) -> tuple[dict[str, np.ndarray], Any]:
-    """The tensors and the note that `save_tensors` stored, verified."""
+    """Return the tensors and the note that `save_tensors` stored, if their checksum matches."""
     tensors, metadata = _read(path)
     try:
-        sealed = json.loads(metadata[_NOTE])
-        if sealed["crc32"] == checksum(tensors, sealed["note"]):
-            return tensors, sealed["note"]
+        envelope = json.loads(metadata[_METADATA_KEY])
+        if envelope["crc32"] == checksum(tensors, envelope["note"]):
+            return tensors, envelope["note"]
     except (KeyError, ValueError):
         pass
     raise _damaged(path, "its checksum does not match")
 
 
 def save_transient(path: Path, tensors: Tensors) -> None:
-    """Store tensors that live for one round, and so need no checksum and no trip to the disk."""
+    """Store tensors that live for one round, and so need no checksum and no flush to the disk."""
     _write(path, tensors, None, durable=False)
 
 
@@ -84,20 +85,23 @@ def _write(path: Path, tensors: Tensors, metadata: dict[str, str] | None, durabl
 
 
 def _read(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """The library checks the layout but would copy each tensor, so the views are made here."""
+    """Return the tensors, as views of the mapped file, and the metadata.
+
+    The library checks the layout but would copy each tensor, so the views are made here.
+    """
     try:
         with safe_open(path, framework="numpy") as opened:
             metadata = opened.metadata() or {}
         raw = np.asarray(np.memmap(path, np.uint8, mode="c"))
-        body = 8 + int.from_bytes(raw[:8].tobytes(), "little")
-        header = json.loads(raw[8:body].tobytes())
+        header_end = 8 + int.from_bytes(raw[:8].tobytes(), "little")
+        header = json.loads(raw[8:header_end].tobytes())
         header.pop("__metadata__", None)
-        return {
-            name: raw[body:][slice(*entry["data_offsets"])]
-            .view(_DTYPES[entry["dtype"]])
-            .reshape(entry["shape"])
-            for name, entry in header.items()
-        }, metadata
+        body = raw[header_end:]
+        tensors = {}
+        for name, entry in header.items():
+            start, end = entry["data_offsets"]
+            tensors[name] = body[start:end].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+        return tensors, metadata
     except FileNotFoundError as error:
         raise _damaged(path, "it is missing") from error
     except (OSError, SafetensorError, KeyError, ValueError) as error:

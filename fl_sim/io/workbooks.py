@@ -1,5 +1,6 @@
-"""The cells of an .xlsx workbook, as text."""
+"""Read the cells of an .xlsx workbook as text."""
 
+import itertools
 import re
 import warnings
 import zipfile
@@ -16,16 +17,17 @@ WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 _MERGE = re.compile(rb"""<(?:\w+:)?mergeCell\s[^>]*?ref=["']([A-Z]+[0-9]+:[A-Z]+[0-9]+)""")
 
 Rows = Iterator[tuple[int, list[str]]]
-"""Each with its line's number."""
+"""Each row is a pair of its line number and its cells."""
 
 
 def worksheets(path: Path) -> dict[str, Callable[[], Rows]]:
-    """The visible ones, by name."""
+    """Map each visible worksheet's name to a function that iterates over its rows."""
     import openpyxl
 
     with _reading(path):
         with zipfile.ZipFile(path) as archive:
-            size = sum(one.file_size for one in archive.infolist() if "/media/" not in one.filename)
+            entries = archive.infolist()
+        size = sum(entry.file_size for entry in entries if "/media/" not in entry.filename)
         if size > limits.TEXT_FILE_BYTES:
             raise InputError(
                 f"{path} decompresses to {size >> 20:,} MiB, "
@@ -39,25 +41,29 @@ def worksheets(path: Path) -> dict[str, Callable[[], Rows]]:
 
 
 def _rows(path: Path, sheet: Any) -> Rows:
+    """Stream a sheet's rows, and repeat a merged cell's value in each row that it spans."""
     sheet.reset_dimensions()  # some programs declare too few rows, and the rest would be lost
-    rows, line, cells = sheet.iter_rows(values_only=True), 0, 0
+    rows = sheet.iter_rows(values_only=True)
     merges = _merges(path, sheet)
-    merged: dict[int, tuple[int, str]] = {}  # by column: the last line of a merge, and its value
-    while True:
+    open_merges: dict[int, tuple[int, str]] = {}  # by column: the last line, and the value
+    cell_count = 0
+    for line in itertools.count(1):
         with _reading(path):
-            if (row := next(rows, None)) is None:
-                return
-        if (cells := cells + len(row)) > limits.TABLE_CELLS:
+            row = next(rows, None)
+        if row is None:
+            return
+        cell_count += len(row)
+        if cell_count > limits.TABLE_CELLS:
             raise InputError(f"{path} has more cells than the limit of {limits.TABLE_CELLS:,}.")
-        line, texts = line + 1, [_text(value) for value in row]
-        for column, last in merges.get(line, ()):
-            merged[column] = last, texts[column] if column < len(texts) else ""
-        merged = {column: one for column, one in merged.items() if line <= one[0]}
-        if any(texts):  # a row that has nothing of its own is only a taller first one
-            texts += [""] * (max(merged, default=-1) + 1 - len(texts))
-            for column, (_, value) in merged.items():
-                texts[column] = value
-        yield line, texts
+        cells = [_text(value) for value in row]
+        for column, last_line in merges.get(line, ()):
+            open_merges[column] = (last_line, cells[column] if column < len(cells) else "")
+        open_merges = {column: merge for column, merge in open_merges.items() if line <= merge[0]}
+        if any(cells):  # a row with no value of its own only makes the row above it taller
+            cells += [""] * (max(open_merges, default=-1) + 1 - len(cells))
+            for column, (_, value) in open_merges.items():
+                cells[column] = value
+        yield line, cells
 
 
 def _merges(path: Path, sheet: Any) -> dict[int, list[tuple[int, int]]]:
@@ -85,6 +91,7 @@ def _text(value: object) -> str:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    """Silence openpyxl's warnings, and turn its errors into one that names the file."""
     try:
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions
             yield

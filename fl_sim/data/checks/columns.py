@@ -55,9 +55,9 @@ def numbered_flag(rows: list[list[str]], given: Mapping[str, str]) -> str:
 def flags_to_try(sheet: Sheet, given: Mapping[str, str], task: str) -> str:
     multi_label = task == "multi-label"
     if any(map(is_image_name, sheet.header)):
-        by_number = numbered_flag([sheet.header, *sheet.top()], given)
+        by_number = numbered_flag([sheet.header, *sheet.top_rows()], given)
         return f"If it has no header, remove any rows above its images, and try {by_number}."
-    rows = sheet.top()
+    rows = sheet.top_rows()
     cells = {
         name: [row[at] if at < len(row) else "" for row in rows]
         for at, name in enumerate(sheet.header)

@@ -16,7 +16,7 @@ def apply_partition_file(samples: Samples, path: Path) -> Samples:
     table = read_table(path, required=("index", "client"), optional=("split",))
     total = len(samples.labels)
     rows: dict[int, int] = {}
-    for row, text in enumerate(table.filled("index")):
+    for row, text in enumerate(table.required_cells("index")):
         # A spreadsheet may write 12 as 12.0 or 12,00. Three zeros could be a thousand.
         if not (whole := re.fullmatch(r"([0-9]{1,18})(?:[.,]00?)?", text)):
             raise table.error(row, f"the index '{text}' is not a plain whole number.")
@@ -26,7 +26,7 @@ def apply_partition_file(samples: Samples, path: Path) -> Samples:
         if index in rows:
             raise table.error(row, f"the index {index} is also on line {table.lines[rows[index]]}.")
         rows[index] = row
-    names = np.array(unify(table.filled("client")))
+    names = np.array(unify(table.required_cells("client")))
     clients = np.full(total, "", names.dtype)
     clients[list(rows)] = names
     splits = samples.splits.copy()
@@ -39,7 +39,7 @@ def read_splits(table: Table) -> list[int]:
     """The column `split` as codes. It is filled throughout, or not at all."""
     if not any(table.columns.get("split", ())):
         return [UNDECIDED] * len(table.lines)
-    if (codes := [split_code(text) for text in table.filled("split")]).count(None):
+    if (codes := [split_code(text) for text in table.required_cells("split")]).count(None):
         row = codes.index(None)
         raise table.error(
             row, f"the split '{table.columns['split'][row]}' is not train, val or test."

@@ -67,7 +67,7 @@ def locate(
     root = _Root(Path(settings.image_root or table.path.parent))
     if not root.path.exists():
         raise InputError(f"the image-root {root.path} does not exist.")
-    written, is_excluded = table.filled("path"), matcher(settings.exclude)
+    written, is_excluded = table.required_cells("path"), matcher(settings.exclude)
     above = _folders_above(root, written)
     files: list[tuple[int, ImageFile]] = []
     rows: dict[str, int] = {}

@@ -49,7 +49,7 @@ def _classes(table: Table, name: str) -> tuple[Labels, list[Diagnostic]]:
     if {"", "-1", "1"} <= set(spelt.values()) <= {"", "-1", "0", "1"}:  # CheXpert's marks
         marks, notes = _marks(table, [name])
         return [str(int(mark == _PRESENT)) for mark in marks[:, 0]], notes
-    labels = [spelt[cell] for cell in table.filled(name)]
+    labels = [spelt[cell] for cell in table.required_cells(name)]
     known, notes = dict.fromkeys(labels), _about_missing(Counter(labels))
     for label in known:
         is_list = re.fullmatch(r"\[(['\"].*,.*['\"])?\]", label)

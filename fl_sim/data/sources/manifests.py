@@ -33,11 +33,11 @@ from fl_sim.data.sources.listing import Entries
 from fl_sim.io.tables import (
     Sheet,
     Table,
-    likeliest,
-    no_such_header,
-    readings,
-    the_one,
-    with_columns,
+    choose_sheet,
+    guess_sheet,
+    missing_header_message,
+    read_sheets,
+    sheet_with_columns,
 )
 from fl_sim.io.workbooks import Rows
 from fl_sim.settings.fields import Settings
@@ -60,7 +60,8 @@ def manifest_entries(path: Path, settings: Settings, reader: LabelReader) -> Ent
     labels, notes = reader.read_table(labelled)
     present = [name for name in _NAMED if any(table.columns.get(name, ()))]
     columns = {
-        name: table.cells(name) if name == "group" else table.filled(name) for name in present
+        name: table.cells(name) if name == "group" else table.required_cells(name)
+        for name in present
     }
     if settings.columns and "split" not in settings.columns and _is_no_split(table):
         table.columns.pop("split")
@@ -95,12 +96,12 @@ def manifest_entries(path: Path, settings: Settings, reader: LabelReader) -> Ent
 def _open(path: Path, settings: Settings) -> tuple[Sheet, dict[str, str]]:
     """The table, and what stands for each role that it has."""
     given = settings.columns
-    sheets = readings(path, partial(_cut_at_spaces, "path" not in given))
-    if bare := the_one(_without_header(sheet, given) for sheet in sheets):
+    sheets = read_sheets(path, partial(_cut_at_spaces, "path" not in given))
+    if bare := choose_sheet(_without_header(sheet, given) for sheet in sheets):
         if len(bare.header) > 2 and "label" not in given:
             raise InputError(
                 f"{path} has {len(bare.header)} columns and no header. Name them by number, as in "
-                f"{numbered_flag(bare.top(), given)}."
+                f"{numbered_flag(bare.top_rows(), given)}."
             )
         return bare, {
             role: name for role, name in ({"path": "1", "label": "2"} | given).items() if name
@@ -108,15 +109,15 @@ def _open(path: Path, settings: Settings) -> tuple[Sheet, dict[str, str]]:
     roles = {"path": "path", "label": "label"} | given
     required = fields_of(roles["path"]) or [roles["path"]]
     required += ["label"] * ("label" not in given)
-    if not (sheet := with_columns(sheets, required)):
-        raise _lacking(likeliest(sheets), required, settings)
+    if not (sheet := sheet_with_columns(sheets, required)):
+        raise _lacking(guess_sheet(sheets), required, settings)
     roles = {role: role for role in ROLES if sheet.find(role)} | roles
     return sheet, {role: name for role, name in roles.items() if name or role == "label"}
 
 
 def _lacking(sheet: Sheet, names: list[str], settings: Settings) -> InputError:
     hint = flags_to_try(sheet, settings.columns, settings.task)
-    return InputError(f"{no_such_header(sheet, names)}\n{hint}")
+    return InputError(f"{missing_header_message(sheet, names)}\n{hint}")
 
 
 def _cut_at_spaces(paths_first: bool, text: str) -> Rows:
@@ -128,7 +129,7 @@ def _cut_at_spaces(paths_first: bool, text: str) -> Rows:
 
 def _without_header(sheet: Sheet, given: Mapping[str, str]) -> Sheet | None:
     """Such a list's columns are named 1, 2 and so on."""
-    first = next(iter(sheet.top()), [])
+    first = next(iter(sheet.top_rows()), [])
     by_number = all(map(str.isdecimal, fields_of(path := given.get("path", "")) or [path]))
     if sum(map(bool, first)) < 2 or not (by_number or (not path and is_image_name(first[0]))):
         return None
@@ -168,9 +169,9 @@ def _by_role(
     def read(name: str, role: str) -> list[str]:
         column = spellings.get(name_key(name.strip("\"'")))
         if column is None:
-            return values_of_files(name, replace(cells, columns=values).filled("path"))
+            return values_of_files(name, replace(cells, columns=values).required_cells("path"))
         if role != "group":
-            return cells.filled(column)
+            return cells.required_cells(column)
         ids = ["" if is_unknown(cell) else cell for cell in cells.cells(column)]
         if role in settings.columns and not any(ids):
             raise cells.error(0, f"the column '{column}' is empty in every row.")
