@@ -1,1 +1,1 @@
-"""Internal: sources of images, their cache, and batches from it."""
+"""Internal: reading, checking, caching and partitioning the images."""

@@ -1,4 +1,4 @@
-"""Images decoded once, into a uint8 file that every worker memory-maps."""
+"""Decode images once, into a uint8 file that every worker memory-maps."""
 
 import hashlib
 import logging
@@ -28,12 +28,19 @@ from fl_sim.utils.seeds import digest
 log = logging.getLogger("fl_sim")
 
 _FORMAT = 1
-_PIXELS, _INDEX, _COLUMNS = "pixels.u8", "index.safetensors", "columns.json"
-_LISTED, _COPIES, _USERS = "listed.json", "copies.safetensors", "users"
+_PIXELS_FILE = "pixels.u8"
+_INDEX_FILE = "index.safetensors"
+_COLUMNS_FILE = "columns.json"
+_DIAGNOSTICS_FILE = "listed.json"
+_COPIES_FILE = "copies.safetensors"
+_USERS_FOLDER = "users"
+_LABEL_MATRIX_KEY = "findings"
 
 
 @dataclass(frozen=True)
 class ImageCache:
+    """A cache is a folder with one source's decoded images, and what is known about each."""
+
     folder: Path
 
     @cached_property
@@ -43,16 +50,25 @@ class ImageCache:
                 f"the decoded images in {self.folder} are gone. "
                 "Run the same command to decode them again."
             )
-        return load_tensors(self.folder / _INDEX)
+        return load_tensors(self.folder / _INDEX_FILE)
+
+    @property
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return self._index[0]
+
+    @property
+    def _metadata(self) -> dict[str, Any]:
+        return self._index[1]
 
     @cached_property
     def pixels(self) -> np.ndarray:
-        """Shaped (images, height, width, channels)."""
-        return np.asarray(np.memmap(self.folder / _PIXELS, np.uint8, "r", shape=self.shape))
+        """Map the images as an array shaped (images, height, width, channels)."""
+        return np.asarray(np.memmap(self.folder / _PIXELS_FILE, np.uint8, "r", shape=self.shape))
 
     @cached_property
     def columns(self) -> dict[str, list[str]]:
-        columns: dict[str, list[str]] = read_json(self.folder / _COLUMNS)
+        """Read each image's path, domain, client and group, as far as the source has them."""
+        columns: dict[str, list[str]] = read_json(self.folder / _COLUMNS_FILE)
         return columns
 
     @cached_property
@@ -61,48 +77,48 @@ class ImageCache:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self._index[1]["shape"])
+        return tuple(self._metadata["shape"])
 
     @property
     def size(self) -> tuple[int, int]:
-        """Each image's height and width."""
+        """Return the height and width at which every image is stored."""
         return self.shape[1], self.shape[2]
 
     @property
     def classes(self) -> list[str]:
-        return list(self._index[1]["classes"])
+        return list(self._metadata["classes"])
 
     @property
     def diagnostics(self) -> list[Diagnostic]:
         """Join what the latest listing of the files found, and what decoding them did."""
-        listed = read_json(self.folder / _LISTED) if (self.folder / _LISTED).exists() else []
-        return [Diagnostic(**one) for one in (*listed, *self._index[1].get("diagnostics", ()))]
+        stored = [*_read_diagnostics(self.folder), *self._metadata.get("diagnostics", ())]
+        return [Diagnostic(**fields) for fields in stored]
 
     @cached_property
     def copies(self) -> np.ndarray:
-        """For each image, a number that its exact and near copies share. It is computed once."""
+        """Give each image a number that its exact and near copies share. It is computed once."""
         with suppress(MachineError):
-            return load_tensors(self.folder / _COPIES)[0]["copies"].copy()
-        copies = find_copies(self.folder / _PIXELS, self.pixels, self.digests)
+            return load_tensors(self.folder / _COPIES_FILE)[0]["copies"].copy()
+        copies = find_copies(self.folder / _PIXELS_FILE, self.pixels, self.digests)
         with suppress(MachineError):  # another process may be writing the same file
-            save_tensors(self.folder / _COPIES, {"copies": copies})
+            save_tensors(self.folder / _COPIES_FILE, {"copies": copies})
         return copies
 
     @cached_property
     def independent_units(self) -> np.ndarray:
-        """For each image, a number that its patient's images and all their copies share."""
-        return (
-            join_units(self.group_numbers, self.copies) if "group" in self.columns else self.copies
-        )
+        """Give each image a number that its patient's images and all their copies share."""
+        if "group" not in self.columns:
+            return self.copies
+        return join_units(self.group_numbers, self.copies)
 
     @property
     def labels(self) -> np.ndarray:
-        return self._index[0]["labels"]
+        return self._arrays["labels"]
 
     @property
     def label_matrix(self) -> np.ndarray | None:
-        """If it is multi-label: ones and zeros, shaped (images, classes)."""
-        return self._index[0].get("findings")
+        """Return the 0/1 labels, shaped (images, classes), or None unless they are multi-label."""
+        return self._arrays.get(_LABEL_MATRIX_KEY)
 
     def label_pairs(self) -> tuple[np.ndarray, np.ndarray]:
         """List every pair of an image's index and a class that it has, in the images' order."""
@@ -113,32 +129,43 @@ class ImageCache:
 
     @property
     def left_out(self) -> int:
-        return int(self._index[1].get("left_out", 0))
+        """Count the images that the source listed and the cache does not hold."""
+        return int(self._metadata.get("left_out", 0))
 
     @property
     def digests(self) -> np.ndarray:
-        return self._index[0]["digests"]
+        """Return a 64-bit hash of each image's pixels."""
+        return self._arrays["digests"]
 
     def samples(self, keep_official_splits: bool) -> Samples:
-        splits = self._index[0]["splits"]
-        if self._index[1]["official_splits"] and not keep_official_splits:
+        """Return what the partitioning needs to know about each image."""
+        splits = self._arrays["splits"]
+        if self._metadata["official_splits"] and not keep_official_splits:
             splits = np.full_like(splits, UNDECIDED)
-        named = [
-            np.array(self.columns[key]) if key in self.columns else None
-            for key in ("domain", "client", "group")
-        ]
-        return Samples(self.labels, self.digests, splits, *named)
+        return Samples(
+            self.labels,
+            self.digests,
+            splits,
+            domains=self._column_array("domain"),
+            clients=self._column_array("client"),
+            groups=self._column_array("group"),
+        )
+
+    def _column_array(self, name: str) -> np.ndarray | None:
+        return np.array(self.columns[name]) if name in self.columns else None
 
     def describe(self, index: int) -> str:
+        """Name an image by its path, or else by its index."""
         return self.columns["path"][index] if "path" in self.columns else f"image {index}"
 
     def is_whole(self) -> bool:
-        return _checked(self.folder) is not None
+        """Say whether the cache exists, and every image still matches its digest."""
+        return _open_if_intact(self.folder) is not None
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Keep this version of the images, even if another command finds that they have changed."""
-        claim = self.folder / _USERS / uuid.uuid4().hex
+        claim = self.folder / _USERS_FOLDER / uuid.uuid4().hex
         with ExitStack() as stack:
             stack.callback(shutil.rmtree, claim, ignore_errors=True)
             with suppress(InputError):  # a cache that cannot be written cannot be deleted either
@@ -147,21 +174,24 @@ class ImageCache:
             yield
 
 
-def _checked(folder: Path) -> ImageCache | None:
-    """The cache, if every image is as it was decoded. A power cut can leave a file of zeros."""
+def _open_if_intact(folder: Path) -> ImageCache | None:
+    """Return the cache if every image is as it was decoded. A power cut can leave only zeros."""
     try:
-        return _check(folder, *(file_stamp(folder / name) for name in (_PIXELS, _INDEX, _COLUMNS)))
+        stamps = [file_stamp(folder / name) for name in (_PIXELS_FILE, _INDEX_FILE, _COLUMNS_FILE)]
+        return _verify(folder, *stamps)
     except (MachineError, InputError, OSError, ValueError):
         return None
 
 
 @lru_cache(maxsize=16)  # so that a sweep's cells share one check, and one set of open files
-def _check(folder: Path, *stamps: str) -> ImageCache | None:
+def _verify(folder: Path, *stamps: str) -> ImageCache | None:
+    """Compare the pixels with their digests. `stamps` serve only as the key of the `lru_cache`."""
     cache = ImageCache(folder)
-    count, size = cache.shape[0], math.prod(cache.shape[1:])
-    with (folder / _PIXELS).open("rb") as file:  # read, not mapped, so that memory stays flat
-        digests = b"".join(_image_digest(file.read(size)) for _ in range(count))
-    return cache if digests == cache.digests.tobytes() and isinstance(cache.columns, dict) else None
+    image_bytes = math.prod(cache.shape[1:])
+    with (folder / _PIXELS_FILE).open("rb") as file:  # read, not mapped, so that memory stays flat
+        digests = b"".join(_image_digest(file.read(image_bytes)) for _ in range(cache.shape[0]))
+    is_valid = digests == cache.digests.tobytes() and isinstance(cache.columns, dict)
+    return cache if is_valid else None
 
 
 def _image_digest(pixels: bytes | memoryview) -> bytes:
@@ -169,29 +199,42 @@ def _image_digest(pixels: bytes | memoryview) -> bytes:
 
 
 def cached(source: Source, identity: object, root: Path) -> ImageCache:
-    """Return the cache of `source`, and build it if its files are new. Unused older ones go."""
+    """Return the cache of `source`, and build it first if the source is new or has changed.
+
+    Caches with one `identity` are versions of the same data. A build deletes the unused ones.
+    """
     versions = root / "images" / digest(_FORMAT, identity)
-    folder, lock = versions / digest(source.stamp), FileLock(versions.with_suffix(".lock"))
-    cache = _checked(folder)
+    folder = versions / digest(source.stamp)
+    lock = FileLock(versions.with_suffix(".lock"))
+    cache = _open_if_intact(folder)
     if cache is None:
         with writing(versions):
             versions.mkdir(parents=True, exist_ok=True)
             with lock:
-                if not _checked(folder):
+                if not _open_if_intact(folder):
                     _rebuild(source, folder)
     make_private(folder)  # release 0.1.0 left it open
-    listed = [asdict(one) | {"clients": list(one.clients)} for one in source.diagnostics]
-    if listed != (read_json(folder / _LISTED) if (folder / _LISTED).exists() else []):
+    diagnostics = [
+        asdict(diagnostic) | {"clients": list(diagnostic.clients)}
+        for diagnostic in source.diagnostics
+    ]
+    if diagnostics != _read_diagnostics(folder):
         with writing(versions), lock:
-            write_json(folder / _LISTED, listed)
+            write_json(folder / _DIAGNOSTICS_FILE, diagnostics)
     return cache or ImageCache(folder)
 
 
+def _read_diagnostics(folder: Path) -> list[dict[str, Any]]:
+    """Read the diagnostics from the latest listing of the source's files."""
+    path = folder / _DIAGNOSTICS_FILE
+    return read_json(path) if path.exists() else []
+
+
 def _rebuild(source: Source, folder: Path) -> None:
-    if (folder / _INDEX).exists():
+    if (folder / _INDEX_FILE).exists():
         log.warning("the decoded images in %s are damaged; decoding again.", folder)
     for version in folder.parent.iterdir():
-        if version == folder or not any(map(is_held, version.glob(f"{_USERS}/*"))):
+        if version == folder or not any(map(is_held, version.glob(f"{_USERS_FOLDER}/*"))):
             shutil.rmtree(version, ignore_errors=True)  # NFS keeps what is still mapped
     try:
         _build(source, folder)
@@ -203,37 +246,38 @@ def _rebuild(source: Source, folder: Path) -> None:
 def _build(source: Source, folder: Path) -> None:
     listing, chunks = source.read()
     make_private(folder)
-    (folder / _PIXELS).touch(0o600)
+    (folder / _PIXELS_FILE).touch(0o600)
     digests = bytearray()
     # Appended, not mapped, so that memory stays flat however large the cache grows.
-    with (folder / _PIXELS).open("wb") as file:
+    with (folder / _PIXELS_FILE).open("wb") as file:
         for chunk in map(np.ascontiguousarray, chunks):
             if not digests:
                 _require_room(folder, len(listing.labels) * math.prod(chunk.shape[1:]))
             file.write(chunk.ravel().data)
             for image in chunk:
                 digests += _image_digest(image.data)
-    sync(folder / _PIXELS)
-    write_json(folder / _COLUMNS, listing.columns)
+    sync(folder / _PIXELS_FILE)
+    write_json(folder / _COLUMNS_FILE, listing.columns)
     index = {
         "labels": listing.labels.astype(np.int64),
         "splits": listing.splits.astype(np.int64),
         "digests": np.frombuffer(digests, "<i8"),
     }
     if listing.label_matrix is not None:
-        index["findings"] = listing.label_matrix
-    about = {
+        index[_LABEL_MATRIX_KEY] = listing.label_matrix
+    metadata = {
         "left_out": listing.left_out,
         "shape": [len(listing.labels), *chunk.shape[1:]],
         "classes": listing.classes,
         "diagnostics": list(map(asdict, listing.diagnostics)),
         "official_splits": source.official_splits,
     }
-    save_tensors(folder / _INDEX, index, about)  # last: it marks the cache as whole
+    save_tensors(folder / _INDEX_FILE, index, metadata)  # last: it marks the cache as complete
 
 
 def _require_room(folder: Path, size: int) -> None:
-    if size > (free := shutil.disk_usage(folder).free):
+    free = shutil.disk_usage(folder).free
+    if size > free:
         raise InputError(
             f"the decoded images need {size / 2**30:,.2f} GiB, and {folder.parents[1]} has "
             f"{free / 2**30:,.2f} GiB free. Point `cache-dir` to a larger disk, or lower "

@@ -1,13 +1,12 @@
-"""A site's images as they were listed when it started, each with its label and its split.
+"""List a site's images when it starts, each with its label and its split.
 
-Runs under a privacy limit read only this list. Reading a table or a folder anew could fail, or
+Runs under a privacy limit read only this list. Reading a table or a folder again could fail, or
 change its meaning, because of one patient's row.
 """
 
 import hashlib
 import zipfile
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -30,28 +29,32 @@ from fl_sim.utils.errors import InputError, listing
 from fl_sim.utils.names import name_key, whole
 from fl_sim.utils.seeds import digest
 
-_ARRAYS_AT_ONCE = 256
+_CHUNK_IMAGES = 256
 
 
 class Entry(Record):
+    """An entry is one image of an inventory."""
+
     name: str
     location: tuple[str, str] | int
-    """Where its file is, or else its position in an array."""
+    """This is its `ImageFile.location`, or else its position in an array."""
     labels: tuple[int, ...]
     group: str
     split: int
 
 
 class Inventory(Record):
+    """An inventory holds a site's images as they were listed when it started."""
+
     classes: tuple[str, ...]
     unit: Unit
     entries: tuple[Entry, ...]
     arrays: str = ""
-    """Identifies the version of the data, if it holds arrays and not files."""
+    """This identifies the version of the data, if it holds arrays and not files."""
 
     def sizes(self) -> dict[str, int]:
-        """Count each split's units exactly."""
-        units = {(one.split, one.group or one.name) for one in self.entries}
+        """Count each split's patients exactly, or its images if the data has no `group`."""
+        units = {(entry.split, entry.group or entry.name) for entry in self.entries}
         splits = [split for split, _ in units]
         return {name: splits.count(code) for code, name in enumerate(SPLIT_NAMES)}
 
@@ -65,48 +68,49 @@ def take_inventory(
     shares: tuple[float, float],
 ) -> Inventory:
     """List the images that have one of `classes`. `shares` are those of test and validation."""
-    labels = _labels(images, classes)
-    rows = [row for row, own in enumerate(labels) if own or reader.labels_may_be_empty]
-    entries = listed_files(settings.data, settings, reader)
-    files = {file.name: file for file in entries.files} if entries else {}
+    labels = _labels_by_image(images, classes)
+    rows = [row for row in range(len(labels)) if labels[row] or reader.labels_may_be_empty]
+    listed = listed_files(settings.data, settings, reader)
+    files = {file.name: file for file in listed.files} if listed else {}
     groups = images.columns.get("group")
 
-    def key(row: int) -> str | int:
+    def split_key(row: int) -> str | int:
         if groups:
-            return _canonical(groups[row])
+            return _canonical_id(groups[row])
         return _file_hash(files[images.describe(row)]) if files else int(images.digests[row])
 
-    splits = hash_split([key(row) for row in rows], seed, *shares)
+    splits = hash_split([split_key(row) for row in rows], seed, *shares)
+    entries = tuple(
+        Entry(
+            name=images.describe(row),
+            location=files[images.describe(row)].location if files else row,
+            labels=labels[row],
+            group=groups[row] if groups else "",
+            split=split,
+        )
+        for row, split in zip(rows, splits.tolist(), strict=True)
+    )
     return Inventory(
         classes=classes,
         unit="patient" if groups else "image",
         arrays="" if files else images.folder.name,
-        entries=tuple(
-            Entry(
-                name=images.describe(row),
-                location=files[images.describe(row)].location if files else row,
-                labels=labels[row],
-                group=groups[row] if groups else "",
-                split=split,
-            )
-            for row, split in zip(rows, splits.tolist(), strict=True)
-        ),
+        entries=entries,
     )
 
 
-def _labels(images: ImageCache, classes: tuple[str, ...]) -> list[tuple[int, ...]]:
+def _labels_by_image(images: ImageCache, classes: tuple[str, ...]) -> list[tuple[int, ...]]:
     """Give each image those of its labels that are among the classes."""
     codes = label_codes(classes, tuple(images.classes))
-    rows, own = images.label_pairs()
+    rows, source_labels = images.label_pairs()
     labels: list[tuple[int, ...]] = [()] * len(images.labels)
-    for row, code in zip(rows.tolist(), codes[own].tolist(), strict=True):
+    for row, code in zip(rows.tolist(), codes[source_labels].tolist(), strict=True):
         if code >= 0:
             labels[row] += (code,)
     return labels
 
 
-def _canonical(group: str) -> str:
-    """Spell an id so that its patient stays in place when a spreadsheet turns 007 into 7."""
+def _canonical_id(group: str) -> str:
+    """Spell an id so that its patient keeps their split when a spreadsheet turns 007 into 7."""
     plain = name_key(whole(group))
     return plain.lstrip("0") if plain.isdecimal() else plain
 
@@ -119,63 +123,75 @@ def _file_hash(file: ImageFile) -> str:
         raise InputError(f"cannot read {file.name}: {error}.") from error
 
 
-def decoded(inventory: Inventory, settings: Settings, reader: LabelReader, side: int) -> ImageCache:
+def decoded(
+    inventory: Inventory, settings: Settings, reader: LabelReader, image_size: int
+) -> ImageCache:
     """Cache the images that can be read, and after them a blank one that is in no split."""
     if not (inventory.arrays or Path(settings.data).exists()):
         raise InputError(f"the data {settings.data} does not exist.")
-    decoding = Decoding.of(settings, side)
-    on_disk = [one for one in inventory.entries if isinstance(one.location, tuple)]
-    locations = [one.location for one in on_disk if isinstance(one.location, tuple)]
-    files = files_at(locations, [one.name for one in on_disk])
+    decoding = Decoding.of(settings, image_size)
+    files = files_at(
+        [
+            (entry.name, entry.location)
+            for entry in inventory.entries
+            if isinstance(entry.location, tuple)
+        ]
+    )
 
     def chunks(result: Listing) -> Iterator[np.ndarray]:
+        """Yield the pixels, and then take the unreadable images out of `result`."""
         outcomes: list[Outcome] = []
         if inventory.arrays:
-            pixels = _arrays(inventory, decoding, settings, reader)
+            pixels = _array_chunks(inventory, decoding, settings, reader)
         else:
             pixels = decode_all(files, decoding, outcomes)
         for chunk in pixels:
             yield chunk
         yield np.zeros((1, *chunk.shape[1:]), np.uint8)
-        failed = {
-            at: one for at, one in enumerate(outcomes) if isinstance(one, UnreadableImageError)
+        errors = {
+            row: outcome
+            for row, outcome in enumerate(outcomes)
+            if isinstance(outcome, UnreadableImageError)
         }
-        kept = [one for at, one in enumerate(inventory.entries) if at not in failed]
-        notes = _about_unreadable([f"{files[at].name} ({why})" for at, why in failed.items()])
-        vars(result).update(vars(replace(_listing(inventory, kept, reader), diagnostics=notes)))
+        readable = [entry for row, entry in enumerate(inventory.entries) if row not in errors]
+        result.replace_with(_make_listing(inventory, readable, reader))
+        result.diagnostics = _diagnose_unreadable(
+            [f"{files[row].name} ({error})" for row, error in errors.items()]
+        )
 
     def read() -> tuple[Listing, Iterator[np.ndarray]]:
-        result = _listing(inventory, inventory.entries, reader)
+        result = _make_listing(inventory, inventory.entries, reader)
         return result, chunks(result)
 
     stamp = digest(inventory.model_dump_json(), [file.stamp for file in files])
-    identity = "inventory", settings.data, decoding.key
+    identity = ("inventory", settings.data, decoding.key)
     return cached(Source(stamp, read), identity, settings.cache_folder)
 
 
-def _arrays(
+def _array_chunks(
     inventory: Inventory, decoding: Decoding, settings: Settings, reader: LabelReader
 ) -> Iterator[np.ndarray]:
     images = open_images(settings.data, decoding, settings, reader)
     if images.folder.name != inventory.arrays:
         raise InputError(f"{settings.data} has changed since the site started. Start it again.")
-    rows = np.array([one.location for one in inventory.entries])
-    for start in range(0, len(rows), _ARRAYS_AT_ONCE):
-        yield images.pixels[rows[start : start + _ARRAYS_AT_ONCE]]
+    rows = np.array([entry.location for entry in inventory.entries])
+    for start in range(0, len(rows), _CHUNK_IMAGES):
+        yield images.pixels[rows[start : start + _CHUNK_IMAGES]]
 
 
-def _listing(inventory: Inventory, entries: Sequence[Entry], reader: LabelReader) -> Listing:
+def _make_listing(inventory: Inventory, entries: Sequence[Entry], reader: LabelReader) -> Listing:
+    """List the entries, and after them the blank image."""
     blank = Entry(name="", location=0, labels=(0,), group="", split=UNDECIDED)
-    rows, classes = [*entries, blank], list(inventory.classes)
-    splits = np.array([one.split for one in rows])
-    result = reader.listing(classes, [one.labels for one in rows], splits)
-    result.columns["path"] = [one.name for one in rows]
+    entries = [*entries, blank]
+    splits = np.array([entry.split for entry in entries])
+    result = reader.listing(list(inventory.classes), [entry.labels for entry in entries], splits)
+    result.columns["path"] = [entry.name for entry in entries]
     if inventory.unit == "patient":
-        result.columns["group"] = [one.group for one in rows]
+        result.columns["group"] = [entry.group for entry in entries]
     return result
 
 
-def _about_unreadable(files: list[str]) -> list[Diagnostic]:
+def _diagnose_unreadable(files: list[str]) -> list[Diagnostic]:
     if not files:
         return []
     text = f"{len(files):,} images cannot be read, and contribute nothing: {listing(files)}."

@@ -1,4 +1,4 @@
-"""Which images of which cache each client holds, and the file that records it."""
+"""Say which images of which cache each client holds, and record that in a file."""
 
 import hashlib
 from collections.abc import Sequence
@@ -19,17 +19,19 @@ from fl_sim.utils.names import name_key
 
 @dataclass(frozen=True)
 class Selection:
+    """A selection is some of a cache's images, such as one client's training split."""
+
     cache: ImageCache
     indices: np.ndarray
     stated: SplitSizes | None = None
-    """Under a site's privacy limit, the sizes that the server knows. Training goes by those."""
+    """Under a site's privacy limit, these are the sizes that the server knows and training uses."""
 
     def __len__(self) -> int:
         return len(self.indices)
 
     @property
     def is_isolated(self) -> bool:
-        """Whether a network must take these images one at a time.
+        """Say whether a network must take these images one at a time.
 
         A batch's size and order change the last bits of each image's output. Crafted weights can
         magnify those bits, so that one more patient would change every other's contribution.
@@ -37,13 +39,16 @@ class Selection:
         return self.stated is not None
 
     def labels(self, classes: Sequence[str]) -> np.ndarray:
-        """Matched by name, so that a class that this source lacks shifts no label."""
+        """Give each image its label's position in `classes`, or -1.
+
+        Classes are matched by name, so a class that this source lacks shifts no label.
+        """
         codes = label_codes(tuple(classes), tuple(self.cache.classes))
         labels: np.ndarray = codes[self.cache.labels[self.indices]]
         return labels
 
     def label_matrix(self, classes: Sequence[str]) -> np.ndarray:
-        """Of multi-label images: ones and zeros, shaped (images, classes)."""
+        """Return the 0/1 labels of multi-label images, shaped (images, classes)."""
         assert self.cache.label_matrix is not None
         label_matrix = np.zeros((len(self), len(classes)), np.uint8)
         codes = label_codes(tuple(classes), tuple(self.cache.classes))
@@ -59,64 +64,72 @@ class Selection:
         return self.indices[rows], labels
 
     def patients(self) -> np.ndarray:
-        """For each image, a number that those of its `group` share, and no others in the cache."""
+        """Give each image a number that its `group` shares, and no other image in the cache."""
         if "group" not in self.cache.columns:
             return np.array(self.indices)
         numbers: np.ndarray = self.cache.group_numbers[self.indices]
         return numbers
 
     def independent_units(self) -> np.ndarray:
-        """Number the images as intervals must count them: a patient's, and copies, as one."""
+        """Number the images for confidence intervals: a patient's, and copies, count as one."""
         if self.is_isolated:  # a site's limit counts each patient by itself
             return self.patients()
         return np.asarray(self.cache.independent_units[self.indices])
 
     def fingerprint(self) -> str:
-        """Of the images and their labels, in order, wherever they are stored."""
+        """Hash the images and their labels, in order, regardless of where they are stored."""
         content = np.stack([self.cache.digests[self.indices], self.cache.labels[self.indices]])
         if self.cache.label_matrix is not None:
             content = np.vstack([content, self.cache.label_matrix[self.indices].T])
         return hashlib.sha256(content.tobytes()).hexdigest()[:16]
 
 
-def are_numbers_for(classes: Sequence[str], own: Sequence[str]) -> bool:
-    """Whether a source's labels are numbers, which `classes` names in order from 0."""
-    numbers = [name.isdecimal() and len(name) < 9 for name in own]
-    is_one_to_one = all(numbers) and len(set(map(int, own))) == len(own)
+def _are_class_numbers(classes: Sequence[str], source_classes: Sequence[str]) -> bool:
+    """Say whether a source's labels are numbers, which `classes` names in order from 0."""
+    are_numbers = all(name.isdecimal() and len(name) < 9 for name in source_classes)
+    is_one_to_one = are_numbers and len(set(map(int, source_classes))) == len(source_classes)
     return is_one_to_one and not any(map(str.isdecimal, classes))
 
 
 @lru_cache(maxsize=8)
-def label_codes(classes: tuple[str, ...], own: tuple[str, ...]) -> np.ndarray:
+def label_codes(classes: tuple[str, ...], source_classes: tuple[str, ...]) -> np.ndarray:
     """Give each of a source's own classes its label among `classes`, or -1."""
-    if are_numbers_for(classes, own):
-        return np.array([int(name) if int(name) < len(classes) else -1 for name in own])
+    if _are_class_numbers(classes, source_classes):
+        return np.array([int(name) if int(name) < len(classes) else -1 for name in source_classes])
     code = {name_key(name): label for label, name in enumerate(classes)}
-    return np.array([code.get(name_key(name), -1) for name in own])
+    return np.array([code.get(name_key(name), -1) for name in source_classes])
 
 
-def unknown_classes(own: Sequence[str], classes: Sequence[str], declared: bool) -> list[str]:
-    """Only `classes` that a user listed can name numbers: the order of those found is chance."""
-    if declared and are_numbers_for(classes, own):
-        return [name for name in own if int(name) >= len(classes)]
+def unknown_classes(
+    source_classes: Sequence[str], classes: Sequence[str], declared: bool
+) -> list[str]:
+    """List a source's classes that are not among `classes`.
+
+    Only `classes` that a user has `declared` can name numbers: any other order is arbitrary.
+    """
+    if declared and _are_class_numbers(classes, source_classes):
+        return [name for name in source_classes if int(name) >= len(classes)]
     known = set(map(name_key, classes))
-    return [name for name in own if name_key(name) not in known]
+    return [name for name in source_classes if name_key(name) not in known]
 
 
 def require_known_classes(
     images: ImageCache, classes: Sequence[str], origin: str, settings: Settings
 ) -> None:
-    if unknown := unknown_classes(images.classes, classes, bool(settings.classes)):
-        by_number = are_numbers_for(classes, images.classes)
-        raise InputError(
-            f"{origin} has the class '{unknown[0]}', which the run lacks ({listing(classes)}).\n"
-            + "`classes` names numbers in order from 0. " * by_number
-            + "Rename it, or add it to `classes`."
-        )
+    unknown = unknown_classes(images.classes, classes, bool(settings.classes))
+    if not unknown:
+        return
+    remedy = "Rename it, or add it to `classes`."
+    if _are_class_numbers(classes, images.classes):
+        remedy = f"`classes` names numbers in order from 0. {remedy}"
+    raise InputError(
+        f"{origin} has the class '{unknown[0]}', which the run lacks ({listing(classes)}).\n"
+        + remedy
+    )
 
 
 ClientData = dict[str, Selection]
-"""By split: train, val and test."""
+"""This holds one client's images by split: train, val and test."""
 
 
 def select(cache: ImageCache, split: ClientSplit) -> ClientData:
@@ -124,40 +137,43 @@ def select(cache: ImageCache, split: ClientSplit) -> ClientData:
 
 
 def count(data: ClientData, classes: Sequence[str] = ()) -> SplitSizes:
-    """With `classes`, it also counts each class."""
+    """Count the images of each split and, if `classes` are given, of each class."""
     sizes = {f"n_{split}": len(selection) for split, selection in data.items()}
-    labels = [one.of_each_class(classes)[1] for one in data.values() if classes and len(one)]
-    values, counts = np.unique(np.concatenate([np.empty(0, np.int64), *labels]), return_counts=True)
-    return SplitSizes.model_validate(
-        {**sizes, "class_counts": dict(zip(values.tolist(), counts.tolist(), strict=True))}
-    )
+    labels = [np.empty(0, np.int64)]
+    if classes:
+        labels += [images.of_each_class(classes)[1] for images in data.values() if len(images)]
+    values, counts = np.unique(np.concatenate(labels), return_counts=True)
+    class_counts = dict(zip(values.tolist(), counts.tolist(), strict=True))
+    return SplitSizes.model_validate({**sizes, "class_counts": class_counts})
 
 
 def training_patients(data: ClientData) -> int:
-    """0 if the data has no `group`."""
-    return len(np.unique(data["train"].patients())) * ("group" in data["train"].cache.columns)
+    """Count the patients in the training split, or return 0 if the data has no `group`."""
+    if "group" not in data["train"].cache.columns:
+        return 0
+    return len(np.unique(data["train"].patients()))
 
 
 def count_for(data: ClientData, settings: Settings, classes: Sequence[str] = ()) -> SplitSizes:
+    """Count the images, and under differential privacy the training patients too."""
     patients = training_patients(data) if settings.epsilon else 0
     return count(data, classes).model_copy(update={"n_patients": patients})
 
 
 def save_selections(path: Path, clients: dict[str, ClientData]) -> None:
-    caches: dict[str, int] = {}
+    """Store all the indices in one array, with each split's cache and its span of that array."""
+    cache_numbers: dict[str, int] = {}
     spans: dict[str, dict[str, list[int]]] = {name: {} for name in clients}
-    end = 0
+    indices = [np.empty(0, np.int64)]
+    start = 0
     for name, data in clients.items():
         for split, selection in data.items():
-            cache = caches.setdefault(str(selection.cache.folder), len(caches))
-            spans[name][split] = [cache, end, end := end + len(selection)]
-    indices = np.concatenate(
-        [
-            np.empty(0, np.int64),
-            *(one.indices for data in clients.values() for one in data.values()),
-        ]
-    )
-    save_tensors(path, {"indices": indices}, {"caches": list(caches), "spans": spans})
+            cache = cache_numbers.setdefault(str(selection.cache.folder), len(cache_numbers))
+            spans[name][split] = [cache, start, start + len(selection)]
+            indices.append(selection.indices)
+            start += len(selection)
+    note = {"caches": list(cache_numbers), "spans": spans}
+    save_tensors(path, {"indices": np.concatenate(indices)}, note)
 
 
 def load_selections(path: Path) -> dict[str, ClientData]:
@@ -173,16 +189,18 @@ def load_selections(path: Path) -> dict[str, ClientData]:
 
 
 def pool_of(clients: dict[str, ClientData]) -> ClientData:
-    """All the simulated clients' training and validation images, in an order that ignores who."""
+    """Pool the simulated clients' training and validation images, in the cache's own order."""
     cache = next(iter(clients.values()))["train"].cache
-    return {
-        split: Selection(
-            cache, np.sort(np.concatenate([one[split].indices for one in clients.values()]))
-        )
-        for split in ("train", "val")
-    }
+    pool = {}
+    for split in ("train", "val"):
+        indices = np.concatenate([data[split].indices for data in clients.values()])
+        pool[split] = Selection(cache, np.sort(indices))
+    return pool
 
 
 def for_evaluation(everyone: dict[str, ClientData], party: str) -> ClientData:
-    """Under `scope` pooled, a method that fine-tunes does so on the pool's training images."""
-    return everyone[party] | ({"train": everyone[POOL]["train"]} if POOL in everyone else {})
+    """Return a party's data. Under `scope` pooled, it fine-tunes on the pool's training images."""
+    data = dict(everyone[party])
+    if POOL in everyone:
+        data["train"] = everyone[POOL]["train"]
+    return data

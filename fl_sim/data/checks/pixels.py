@@ -22,7 +22,7 @@ _IMAGES_SAMPLED, _SIDE_SAMPLED = 9, 64
 class Traits(NamedTuple):
     deep_peak: int | None
     windowed: bool
-    wants_window: bool
+    needs_window: bool
     patient: str
     like_a_mask: bool
     truncated_peak: int | None
@@ -30,9 +30,9 @@ class Traits(NamedTuple):
     @classmethod
     def of(cls, one: Decoded) -> Self:
         colours = one.image.getcolors(_MOST_MASK_COLOURS)
-        like_a_mask = bool(colours) and one.deep_peak is None and not one.wants_window
+        like_a_mask = bool(colours) and one.deep_peak is None and not one.needs_window
         peak = int(np.asarray(one.image).max()) if one.is_truncated else None
-        return cls(one.deep_peak, one.windowed, one.wants_window, one.patient, like_a_mask, peak)
+        return cls(one.deep_peak, one.windowed, one.needs_window, one.patient, like_a_mask, peak)
 
 
 def about_pixels(
@@ -54,7 +54,7 @@ def about_pixels(
             "Convert them to TIFF and set `bit-depth`, or scale them to 8 bits."
         )
         found.append(Diagnostic.warning("dark-images", text))
-    if count := sum(one.wants_window for one in traits):
+    if count := sum(one.needs_window for one in traits):
         text = (
             f"{count:,} CT images have no window, so tissue gets few grey levels. "
             "Set one in Hounsfield units: `--window 40,400` shows soft tissue."

@@ -1,4 +1,4 @@
-"""Knowing a DICOM file, and getting its stored values."""
+"""Recognize a DICOM file, and read its stored pixel values."""
 
 import io
 import re
@@ -13,52 +13,60 @@ from fl_sim.data.decoding.grey_levels import (
     MissingDecoderError,
     NoPixelsError,
     UnreadableImageError,
-    check_extent,
+    check_size,
 )
 
 # A file with no preamble starts with an element of group 2 or 8, and its type or a short length.
-_BARE_START = re.compile(
+_START_WITHOUT_PREAMBLE = re.compile(
     rb"[\x02\x08]\0[\0-\x20]\0([A-Z]{2}|.\0\0\0)|\0\x08\0[\0-\x20][A-Z]{2}", re.DOTALL
 )
 _PIXEL_ELEMENTS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 _UNDEFINED_LENGTH = 0xFFFFFFFF
-_EXTRA = "install fl-sim's extra `dicom`"
-_one_at_a_time = threading.Lock()  # so that a crash is known to be that file's
+_INSTALL_EXTRA = "install fl-sim's extra `dicom`"
+_gdcm_lock = threading.Lock()  # one file at a time, so that a crash is known to be that file's
 
 
 def is_dicom(file: IO[bytes]) -> bool:
     start = file.read(132)
     file.seek(0)
-    return start[128:] == b"DICM" or _BARE_START.match(start) is not None
+    return start[128:] == b"DICM" or _START_WITHOUT_PREAMBLE.match(start) is not None
 
 
 def read_dicom(file: IO[bytes]) -> tuple[Any, np.ndarray]:
-    """pydicom's Dataset, and its one frame."""
+    """Return pydicom's Dataset, and the stored values of its one frame."""
     try:
         import pydicom
     except ImportError as error:
-        raise MissingDecoderError(f"DICOM needs pydicom: {_EXTRA}") from error
-    scan, uid = pydicom.dcmread(file, force=True), pydicom.uid
+        raise MissingDecoderError(f"DICOM needs pydicom: {_INSTALL_EXTRA}") from error
+    scan = pydicom.dcmread(file, force=True)
     if not scan.file_meta.get("TransferSyntaxUID"):
-        implicit, little_endian = scan.original_encoding
-        explicit = uid.ExplicitVRLittleEndian if little_endian else uid.ExplicitVRBigEndian
-        scan.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
+        scan.file_meta.TransferSyntaxUID = _infer_transfer_syntax(scan)
     if not any(name in scan for name in _PIXEL_ELEMENTS):
-        if _is_cut_short(scan, file):
+        if _is_truncated(scan, file):
             raise UnreadableImageError("this DICOM file is cut short or damaged, and has no pixels")
         raise NoPixelsError("this DICOM file holds no image")
     frames = str(scan.get("NumberOfFrames") or 1)
     if not (scan.get("Columns") and scan.get("Rows") and frames.isdecimal()):
         raise UnreadableImageError("its Rows, Columns or NumberOfFrames is missing or no number")
-    check_extent(scan.Columns, scan.Rows, int(frames))
-    values = _decompressed(scan, file)
-    is_colour = int(scan.get("SamplesPerPixel") or 1) > 1
-    check_extent(1, 1, len(values) if values.ndim > 2 + is_colour else 1)  # undeclared frames
+    check_size(scan.Columns, scan.Rows, int(frames))
+    values = _read_pixels(scan, file)
+    frame_ndim = 3 if int(scan.get("SamplesPerPixel") or 1) > 1 else 2
+    if values.ndim > frame_ndim:  # it has frames that it did not declare
+        check_size(1, 1, len(values))
     return scan, values
 
 
-def _is_cut_short(scan: Any, file: IO[bytes]) -> bool:
-    """pydicom reads as much as there is, and an image would then pass for a report."""
+def _infer_transfer_syntax(scan: Any) -> str:
+    from pydicom import uid
+
+    is_implicit, is_little_endian = scan.original_encoding
+    if is_implicit:
+        return uid.ImplicitVRLittleEndian
+    return uid.ExplicitVRLittleEndian if is_little_endian else uid.ExplicitVRBigEndian
+
+
+def _is_truncated(scan: Any, file: IO[bytes]) -> bool:
+    """Tell a truncated image from a file that holds none, since pydicom reads both silently."""
     if not len(scan):
         return True
     last = scan.get_item(max(scan.keys()), keep_deferred=True)
@@ -71,7 +79,7 @@ def _is_cut_short(scan: Any, file: IO[bytes]) -> bool:
     return bool(last.value_tell + last.length != file.seek(0, io.SEEK_END))
 
 
-def _decompressed(scan: Any, file: IO[bytes]) -> np.ndarray:
+def _read_pixels(scan: Any, file: IO[bytes]) -> np.ndarray:
     from pydicom import uid
     from pydicom.pixels import get_decoder, pixel_array
 
@@ -83,30 +91,30 @@ def _decompressed(scan: Any, file: IO[bytes]) -> np.ndarray:
         raise MissingDecoderError("12-bit JPEG needs: pip install pylibjpeg pylibjpeg-libjpeg")
     if not plugins:
         is_j2k = syntax in uid.JPEG2000TransferSyntaxes
-        remedy = "pip install pylibjpeg pylibjpeg-openjpeg" if is_j2k else _EXTRA
+        remedy = "pip install pylibjpeg pylibjpeg-openjpeg" if is_j2k else _INSTALL_EXTRA
         raise MissingDecoderError(f"{syntax.name} needs a decoder: {remedy}")
     if "gdcm" not in plugins:
         return pixel_array(scan)
-    for plugin in (one for one in plugins if one != "gdcm"):
-        with suppress(RuntimeError):
-            return pixel_array(scan, decoding_plugin=plugin)
+    for plugin in plugins:
+        if plugin != "gdcm":
+            with suppress(RuntimeError):
+                return pixel_array(scan, decoding_plugin=plugin)
     file.seek(0)
-    return _in_another_process(file.read())
+    return _decode_in_subprocess(file.read())
 
 
-def _in_another_process(content: bytes) -> np.ndarray:
-    """GDCM aborts its process on some damaged files."""
+def _decode_in_subprocess(content: bytes) -> np.ndarray:
+    """Decode in another process, because GDCM aborts its own on some damaged files."""
     from pydicom.pixels import pixel_array
 
     try:
         from loky import get_reusable_executor
     except ImportError as error:
-        raise MissingDecoderError(f"this compression needs a decoder: {_EXTRA}") from error
-    with _one_at_a_time:
+        raise MissingDecoderError(f"this compression needs a decoder: {_INSTALL_EXTRA}") from error
+    with _gdcm_lock:
         try:
-            values: np.ndarray = (
-                get_reusable_executor(1).submit(pixel_array, io.BytesIO(content)).result()
-            )
+            future = get_reusable_executor(1).submit(pixel_array, io.BytesIO(content))
+            values: np.ndarray = future.result()
         except BrokenProcessPool as error:
             raise UnreadableImageError("its compressed pixels are damaged") from error
     return values

@@ -1,4 +1,4 @@
-"""One image file, as people save them, to 8-bit RGB."""
+"""Decode one image, from a file in any supported format or from memory, to 8-bit RGB."""
 
 from dataclasses import replace
 from typing import IO
@@ -12,10 +12,10 @@ from fl_sim.data.decoding.grey_levels import (
     Decoded,
     Greys,
     UnreadableImageError,
-    check_extent,
-    from_deep,
+    apply_window,
+    check_size,
+    from_16_bit,
     from_floats,
-    through_window,
 )
 from fl_sim.utils import limits
 
@@ -26,9 +26,12 @@ IMAGE_SUFFIXES = frozenset(
 )
 
 
-def decode(file: IO[bytes], greys: Greys) -> Decoded:
+def decode(file: IO[bytes], scaling: Greys) -> Decoded:
+    """Decode a file by its content. Every failure is raised as an UnreadableImageError."""
     try:
-        return (decode_dicom if is_dicom(file) else _decode_picture)(file, greys)
+        if is_dicom(file):
+            return decode_dicom(file, scaling)
+        return _decode_picture(file, scaling)
     except UnreadableImageError:
         raise
     except Image.DecompressionBombError as error:
@@ -39,48 +42,51 @@ def decode(file: IO[bytes], greys: Greys) -> Decoded:
         raise UnreadableImageError(" ".join(str(error).split()) or type(error).__name__) from error
 
 
-def _decode_picture(file: IO[bytes], greys: Greys) -> Decoded:
+def _decode_picture(file: IO[bytes], scaling: Greys) -> Decoded:
     is_tiff = file.read(4) in _TIFF_STARTS
     file.seek(0)
     if is_tiff:
         from fl_sim.data.decoding.tiff import decode_deep_tiff  # most data needs no tifffile
 
-        if deep := decode_deep_tiff(file, greys):
-            return deep
+        decoded = decode_deep_tiff(file, scaling)
+        if decoded:
+            return decoded
     opened = Image.open(file, formats=_FORMATS)
     # A phone's JPEG carries a preview or a depth map as a second frame.
-    check_extent(*opened.size, 1 if opened.format == "MPO" else getattr(opened, "n_frames", 1))
-    is_deep_colour = opened.mode.startswith("RGB") and any(
-        ";16" in str(t.args) for t in opened.tile
+    frames = 1 if opened.format == "MPO" else getattr(opened, "n_frames", 1)
+    check_size(*opened.size, frames)
+    is_16_bit_colour = (
+        opened.format in ("PNG", "TIFF")
+        and opened.mode.startswith("RGB")
+        and any(";16" in str(tile.args) for tile in opened.tile)
     )
-    is_deep_colour &= opened.format in ("PNG", "TIFF")
-    if is_deep_colour and greys.bit_depth < 16:
+    if is_16_bit_colour and scaling.bit_depth < 16:
         raise UnreadableImageError(
             "`bit-depth` cannot be applied to a 16-bit colour PNG; convert it to TIFF, or to 8 bits"
         )
     opened.load()
-    decoded = to_rgb(ImageOps.exif_transpose(opened), greys)
-    if is_deep_colour and opened.format == "TIFF":  # only the high bytes have been read
+    decoded = _to_rgb(ImageOps.exif_transpose(opened), scaling)
+    if is_16_bit_colour and opened.format == "TIFF":  # only the high bytes have been read
         return replace(decoded, deep_peak=256 * int(np.asarray(decoded.image).max()) + 255)
-    return replace(decoded, is_truncated=is_deep_colour)
+    return replace(decoded, is_truncated=is_16_bit_colour)
 
 
-def to_rgb(image: Image.Image, greys: Greys) -> Decoded:
+def _to_rgb(image: Image.Image, scaling: Greys) -> Decoded:
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image)
-        if greys.window:
-            return Decoded(through_window(values, *greys.window), windowed=True)
-        return from_floats(values) if image.mode == "F" else from_deep(values, greys.bit_depth)
+        if scaling.window:
+            return Decoded(apply_window(values, *scaling.window), windowed=True)
+        return from_floats(values) if image.mode == "F" else from_16_bit(values, scaling.bit_depth)
     if image.has_transparency_data:
-        paper = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(paper, image.convert("RGBA"))
+        background = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(background, image.convert("RGBA"))
     return Decoded(image.convert("RGB"))
 
 
-def from_memory(image: object, greys: Greys) -> Decoded:
-    """A PIL image, or a uint8 array or tensor with its channels first, last or absent."""
+def from_memory(image: object, scaling: Greys) -> Decoded:
+    """Convert a PIL image, or a uint8 array or tensor with its channels first, last or absent."""
     if isinstance(image, Image.Image):
-        return to_rgb(ImageOps.exif_transpose(image), greys)
+        return _to_rgb(ImageOps.exif_transpose(image), scaling)
     pixels = np.asarray(image)
     if pixels.dtype != np.uint8:
         raise UnreadableImageError(
@@ -90,4 +96,6 @@ def from_memory(image: object, greys: Greys) -> Decoded:
         pixels = pixels.transpose(1, 2, 0)
     if pixels.ndim not in (2, 3) or pixels.shape[2:] not in ((), (1,), (3,), (4,)):
         raise UnreadableImageError(f"its shape {pixels.shape} is not that of one 2D image")
-    return to_rgb(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels), greys)
+    if pixels.shape[2:] == (1,):
+        pixels = pixels[..., 0]
+    return _to_rgb(Image.fromarray(pixels), scaling)

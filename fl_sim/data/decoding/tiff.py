@@ -1,4 +1,4 @@
-"""TIFF files of more than 8 bits, whose tags say which value is black and which is white."""
+"""Decode TIFF files of more than 8 bits, whose tags say which value is black and which white."""
 
 from typing import IO
 
@@ -11,44 +11,43 @@ from fl_sim.data.decoding.grey_levels import (
     Greys,
     MissingDecoderError,
     UnreadableImageError,
-    check_extent,
-    from_deep,
+    apply_window,
+    check_size,
+    from_16_bit,
     from_floats,
-    through_window,
 )
 
 _GREY = (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.MINISWHITE)
 
 
-def decode_deep_tiff(file: IO[bytes], greys: Greys) -> Decoded | None:
-    """Decode a deep grey or RGB TIFF. Any other kind is left to Pillow, at its start."""
+def decode_deep_tiff(file: IO[bytes], scaling: Greys) -> Decoded | None:
+    """Decode a grey or RGB TIFF of over 8 bits, or else return None and rewind for Pillow."""
     with tifffile.TiffFile(file, name="image") as tiff:
         page = tiff.pages.first
         bits = int(np.max(page.bitspersample))
-        is_known = page.photometric in (*_GREY, tifffile.PHOTOMETRIC.RGB)
-        decoded = (
-            _decode(file, page, bits, len(tiff.pages), greys) if bits > 8 and is_known else None
-        )
+        decoded = None
+        if bits > 8 and page.photometric in (*_GREY, tifffile.PHOTOMETRIC.RGB):
+            decoded = _decode_page(file, page, bits, len(tiff.pages), scaling)
     file.seek(0)
     return decoded
 
 
-def _decode(
-    file: IO[bytes], page: tifffile.TiffPage, bits: int, frames: int, greys: Greys
+def _decode_page(
+    file: IO[bytes], page: tifffile.TiffPage, bits: int, frames: int, scaling: Greys
 ) -> Decoded | None:
-    check_extent(page.imagewidth, page.imagelength, frames)
-    depth = min(bits, greys.bit_depth, _declared_depth(page))
+    check_size(page.imagewidth, page.imagelength, frames)
+    depth = min(bits, scaling.bit_depth, _declared_depth(page))
     is_grey = page.photometric in _GREY
-    is_plain = page.planarconfig == tifffile.PLANARCONFIG.CONTIG and bits == depth == 16
-    if not is_grey and is_plain and not greys.window:
+    is_plain_16_bit = page.planarconfig == tifffile.PLANARCONFIG.CONTIG and bits == depth == 16
+    if not is_grey and is_plain_16_bit and not scaling.window:
         return None  # Pillow takes the high byte, under any compression
-    values, is_upright = _values(file, page, is_grey)
-    if greys.window:
-        decoded = Decoded(through_window(values, *greys.window), windowed=True)
+    values, is_upright = _read_values(file, page, is_grey)
+    if scaling.window:
+        decoded = Decoded(apply_window(values, *scaling.window), windowed=True)
     elif values.dtype.kind == "f":
         decoded = from_floats(values)
     else:
-        decoded = from_deep(values, depth)
+        decoded = from_16_bit(values, depth)
     image = decoded.image
     if page.photometric == tifffile.PHOTOMETRIC.MINISWHITE:
         image = ImageOps.invert(image)
@@ -56,17 +55,22 @@ def _decode(
         image.getexif()[ExifTags.Base.Orientation] = int(page.tags.valueof("Orientation", 1))
         image = ImageOps.exif_transpose(image)
     # The advice to lower `bit-depth` is for files that do not say how many bits they use.
-    peak = decoded.deep_peak if depth == greys.bit_depth else None
+    peak = decoded.deep_peak if depth == scaling.bit_depth else None
     return Decoded(image, peak, decoded.windowed)
 
 
 def _declared_depth(page: tifffile.TiffPage) -> int:
-    """Some programs give each image's own brightest value here, which is no depth."""
-    most = int(np.max(page.tags.valueof("MaxSampleValue", 0)))
-    return most.bit_length() if most in (1023, 4095, 16383) else 16
+    """Read the bit depth from the tag MaxSampleValue, if that is the maximum of a usual depth.
+
+    Some programs store each image's own brightest value there.
+    """
+    max_value = int(np.max(page.tags.valueof("MaxSampleValue", 0)))
+    return max_value.bit_length() if max_value in (1023, 4095, 16383) else 16
 
 
-def _values(file: IO[bytes], page: tifffile.TiffPage, is_grey: bool) -> tuple[np.ndarray, bool]:
+def _read_values(
+    file: IO[bytes], page: tifffile.TiffPage, is_grey: bool
+) -> tuple[np.ndarray, bool]:
     """Return the stored values, and whether they have been turned upright."""
     try:
         values = page.asarray()

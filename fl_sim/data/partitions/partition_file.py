@@ -1,4 +1,4 @@
-"""A partition given as a CSV file: `index,client,split`."""
+"""Read a partition from a CSV file with the columns `index,client,split`."""
 
 import re
 from dataclasses import replace
@@ -12,15 +12,16 @@ from fl_sim.utils.names import unify
 
 
 def apply_partition_file(samples: Samples, path: Path) -> Samples:
-    """The samples with the file's clients and splits. An image that it omits has the client ""."""
+    """Give the samples the file's clients and splits. An image that it omits gets no client."""
     table = read_table(path, required=("index", "client"), optional=("split",))
     total = len(samples.labels)
     rows: dict[int, int] = {}
     for row, text in enumerate(table.required_cells("index")):
         # A spreadsheet may write 12 as 12.0 or 12,00. Three zeros could be a thousand.
-        if not (whole := re.fullmatch(r"([0-9]{1,18})(?:[.,]00?)?", text)):
+        match = re.fullmatch(r"([0-9]{1,18})(?:[.,]00?)?", text)
+        if not match:
             raise table.error(row, f"the index '{text}' is not a plain whole number.")
-        index = int(whole[1])
+        index = int(match[1])
         if index >= total:
             raise table.error(row, f"the index {index} is beyond the data's last, {total - 1}.")
         if index in rows:
@@ -36,10 +37,11 @@ def apply_partition_file(samples: Samples, path: Path) -> Samples:
 
 
 def read_splits(table: Table) -> list[int]:
-    """The column `split` as codes. It is filled throughout, or not at all."""
+    """Read the column `split` as codes. It must be filled throughout, or not at all."""
     if not any(table.columns.get("split", ())):
         return [UNDECIDED] * len(table.lines)
-    if (codes := [split_code(text) for text in table.required_cells("split")]).count(None):
+    codes = [split_code(text) for text in table.required_cells("split")]
+    if None in codes:
         row = codes.index(None)
         raise table.error(
             row, f"the split '{table.columns['split'][row]}' is not train, val or test."

@@ -1,4 +1,4 @@
-"""What the partitioners take and give."""
+"""Define the input and the output of partitioning, and the codes of the splits."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,12 +17,13 @@ _SPLIT_SPELLINGS = {
 
 
 def split_code(spelling: str) -> int | None:
+    """Return the code of the split that a word names, or None if it names none."""
     return _SPLIT_SPELLINGS.get(name_key(spelling))
 
 
 @dataclass(frozen=True)
 class Samples:
-    """One entry per image. A column that the source lacks is None."""
+    """Each array has one entry for each image. A column that the source lacks is None."""
 
     labels: np.ndarray
     digests: np.ndarray
@@ -36,11 +37,14 @@ class Samples:
         return np.argsort(np.lexsort((self.digests, self.labels)))
 
     def in_order(self, indices: np.ndarray) -> np.ndarray:
-        """By label, then content, so that renaming files or reordering rows changes nothing."""
+        """Sort by label and then content, so that renaming or reordering files changes nothing."""
         return indices[np.argsort(self._ranks[indices])]
 
     def units(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Sets of images that stay together: each image's unit, and each unit's first image."""
+        """Return each image's unit, and each unit's first image.
+
+        A unit is a set of images that stay together: a group, or else a single image.
+        """
         if self.groups is None:
             return np.arange(len(indices)), indices
         _, first, unit = np.unique(self.groups[indices], return_index=True, return_inverse=True)
@@ -50,6 +54,8 @@ class Samples:
 
 @dataclass(frozen=True)
 class ClientSplit:
+    """This holds the indices of one client's images in each split."""
+
     train: np.ndarray
     val: np.ndarray
     test: np.ndarray
@@ -61,8 +67,8 @@ class ClientSplit:
         return np.concatenate([self.train, self.val, self.test])
 
 
-def members(keys: np.ndarray) -> dict[str, np.ndarray]:
-    """The positions at which each value stands."""
+def positions_by_value(keys: np.ndarray) -> dict[str, np.ndarray]:
+    """Map each distinct value, as a string, to the positions that have it."""
     order = np.argsort(keys, kind="stable")
     values, starts = np.unique(keys[order], return_index=True)
     return dict(zip(map(str, values), np.split(order, starts[1:]), strict=False))

@@ -44,7 +44,7 @@ Outcome = Traits | UnreadableImageError
 @dataclass(frozen=True)
 class Decoding:
     side: int
-    greys: Greys
+    scaling: Greys
     shrink_to_fit: bool
     """Store at the images' own size if all are smaller than `side`."""
     interpolation: str
@@ -56,11 +56,11 @@ class Decoding:
     @property
     def key(self) -> str:
         """What names a cache. Those that release 0.1.0 made keep their names."""
-        greys = self.greys
+        scaling = self.scaling
         return (
-            f"Decoding(side={self.side}, bit_depth={greys.bit_depth}, "
+            f"Decoding(side={self.side}, bit_depth={scaling.bit_depth}, "
             f"shrink_to_fit={self.shrink_to_fit}){self.interpolation.removeprefix('bilinear')}"
-        ) + (repr(greys) if greys.window or greys.by_the_standard else "")
+        ) + (repr(scaling) if scaling.window or scaling.standard_dicom else "")
 
 
 def own_side(longest: int, most: int) -> int:
@@ -68,12 +68,12 @@ def own_side(longest: int, most: int) -> int:
     return min(most, -(-longest // 4) * 4)
 
 
-def read_image(file: ImageFile, greys: Greys) -> Decoded:
+def read_image(file: ImageFile, scaling: Greys) -> Decoded:
     if file.size > limits.IMAGE_FILE_BYTES:
         raise UnreadableImageError(f"over the limit of {limits.IMAGE_FILE_BYTES >> 20} MiB")
     try:
         with file.open() as opened:
-            return decode(opened, greys)
+            return decode(opened, scaling)
     except (OSError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise UnreadableImageError(getattr(error, "strerror", None) or str(error)) from error
 
@@ -135,7 +135,7 @@ def _stored_side(files: list[ImageFile], decoding: Decoding) -> int:
     longest = 1
     for file in files:
         with suppress(UnreadableImageError):  # named later, with all the others
-            longest = max(longest, *read_image(file, decoding.greys).image.size)
+            longest = max(longest, *read_image(file, decoding.scaling).image.size)
         if longest >= decoding.side:
             break
     return own_side(longest, decoding.side)
@@ -150,7 +150,7 @@ def decode_all(
         images, own = [], list[Outcome]()
         for file in files[start : start + _CHUNK]:
             try:
-                decoded = read_image(file, decoding.greys)
+                decoded = read_image(file, decoding.scaling)
             except UnreadableImageError as error:
                 own.append(type(error)(str(error)))  # without the traceback, which holds the file
             else:

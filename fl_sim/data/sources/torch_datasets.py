@@ -40,13 +40,13 @@ def _random_state_kept() -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-def copy_dataset(dataset: Any, classes: Sequence[str] | None, folder: Path, greys: Greys) -> Path:
+def copy_dataset(dataset: Any, classes: Sequence[str] | None, folder: Path, scaling: Greys) -> Path:
     """For a site. Writes lossless images and their manifest, but leaves unchanged files alone."""
     classes = classes if classes is not None else _own_classes(dataset)
     rows = [("path", "label")]
     make_private(folder)
     with writing(folder):
-        for index, (png, label) in enumerate(_items(dataset, "the Dataset", classes, greys)):
+        for index, (png, label) in enumerate(_items(dataset, "the Dataset", classes, scaling)):
             rows.append((f"{index}.png", label))
             _write_if_changed(folder / rows[-1][0], png)
         for stale in set(folder.glob("*.png")) - {folder / name for name, _ in rows}:
@@ -111,7 +111,7 @@ def _items(
     dataset: Any,
     what: str,
     classes: Sequence[str] | None,
-    greys: Greys,
+    scaling: Greys,
     convert: Callable[[Any], Any] = lambda image: image,
 ) -> Iterator[tuple[bytes, str]]:
     """Each image as a PNG file, and its class's name."""
@@ -125,7 +125,7 @@ def _items(
         try:
             if not isinstance(item, tuple | list) or len(item) != 2:
                 raise UnreadableImageError("it is not a pair of an image and a label")
-            image = from_memory(convert(item[0]), greys).image
+            image = from_memory(convert(item[0]), scaling).image
             image.save(png := io.BytesIO(), "PNG", compress_level=1)
             return png.getvalue(), _class_name(item[1], classes)
         except UnreadableImageError as error:
