@@ -1,1 +1,1 @@
-"""Internal: the server's rules, one to a file."""
+"""Internal: the aggregators with which the server combines uploads, one to a file."""

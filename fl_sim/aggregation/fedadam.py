@@ -1,3 +1,5 @@
+"""The FedAdam aggregator."""
+
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,16 +23,24 @@ class FedAdam(Aggregator):
     supports_secure_aggregation = True
 
     def init(self, shared: Tensors) -> Tensors:
-        return {f"{part}.{name}": np.zeros_like(w) for name, w in shared.items() for part in "mu"}
+        """Start each tensor's first moment `m` and second moment `u` at zero."""
+        return {
+            f"{moment}.{name}": np.zeros_like(tensor)
+            for name, tensor in shared.items()
+            for moment in ("m", "u")
+        }
 
     def update(self, state: Tensors, shared: Tensors, uploads: Uploads) -> Update:
-        moments, weights = {}, {}
+        moments = {}
+        updated = {}
         for name, mean in uploads.mean().items():
             change = mean - shared[name]
-            m = moments[f"m.{name}"] = self.beta1 * state[f"m.{name}"] + (1 - self.beta1) * change
-            u = moments[f"u.{name}"] = self.second_moment(state[f"u.{name}"], change**2)
-            weights[name] = shared[name] + self.lr * m / (np.sqrt(u) + self.tau)
-        return moments, weights
+            m = self.beta1 * state[f"m.{name}"] + (1 - self.beta1) * change
+            u = self.second_moment(state[f"u.{name}"], change**2)
+            moments[f"m.{name}"] = m
+            moments[f"u.{name}"] = u
+            updated[name] = shared[name] + self.lr * m / (np.sqrt(u) + self.tau)
+        return moments, updated
 
     def second_moment(self, u: np.ndarray, square: np.ndarray) -> np.ndarray:
         return np.asarray(self.beta2 * u + (1 - self.beta2) * square)

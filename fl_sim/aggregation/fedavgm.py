@@ -1,3 +1,5 @@
+"""The FedAvgM aggregator."""
+
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,9 +21,13 @@ class FedAvgM(Aggregator):
     supports_secure_aggregation = True
 
     def init(self, shared: Tensors) -> Tensors:
-        return {name: np.zeros_like(w) for name, w in shared.items()}
+        return {name: np.zeros_like(tensor) for name, tensor in shared.items()}
 
     def update(self, state: Tensors, shared: Tensors, uploads: Uploads) -> Update:
         mean = uploads.mean()
-        m = {name: self.momentum * state[name] + (mean[name] - w) for name, w in shared.items()}
-        return m, {name: w + self.lr * m[name] for name, w in shared.items()}
+        velocity = {}
+        updated = {}
+        for name, tensor in shared.items():
+            velocity[name] = self.momentum * state[name] + (mean[name] - tensor)
+            updated[name] = tensor + self.lr * velocity[name]
+        return velocity, updated

@@ -1,3 +1,5 @@
+"""The FedYogi aggregator."""
+
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,3 +1,5 @@
+"""The default aggregator, which is FedAvg's weighted mean."""
+
 from dataclasses import dataclass
 
 from fl_sim.aggregation.aggregator import Aggregator
@@ -5,6 +7,6 @@ from fl_sim.aggregation.aggregator import Aggregator
 
 @dataclass(frozen=True)
 class Mean(Aggregator):
-    """Weighted by the clients' numbers of training images (McMahan et al., 2017)."""
+    """The mean, weighted by the clients' numbers of training images (McMahan et al., 2017)."""
 
     supports_secure_aggregation = True

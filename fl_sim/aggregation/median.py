@@ -1,3 +1,5 @@
+"""The coordinate-wise median, a robust aggregator."""
+
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,4 +19,6 @@ class Median(Aggregator):
         }
 
     def client_count_warnings(self, clients: int) -> list[str]:
-        return [f"a median of {clients} clients is their plain mean, and no safer."] * (clients < 3)
+        if clients < 3:
+            return [f"a median of {clients} clients is their plain mean, and no safer."]
+        return []

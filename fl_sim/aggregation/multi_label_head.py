@@ -1,6 +1,6 @@
-"""The closed-form head for several findings: for each, the discriminant of with against without.
+"""The closed-form head for multi-label tasks: one two-class linear discriminant for each label.
 
-The sums and the counts have one more row than there are findings, which is of all the images.
+The sums and the counts have a row for each label, and a last row for all the images.
 """
 
 from dataclasses import dataclass
@@ -26,48 +26,66 @@ class MultiLabelHead(ClosedFormHead):
         return np.append(np.count_nonzero(labels, axis=0), len(labels))
 
     def losses(
-        self, held: Tensors, features: np.ndarray, labels: np.ndarray, own_counts: np.ndarray
+        self, tensors: Tensors, features: np.ndarray, labels: np.ndarray, own_counts: np.ndarray
     ) -> Tensors:
-        z, known = features.astype(np.float64), is_learned(held["log_prior"])
+        z = features.astype(np.float64)
+        is_known = is_learned(tensors["log_prior"])
         _, temperatures, smoothings = self.grid
-        priors = np.array([self.own_log_prior(held, own_counts, one) for one in smoothings])
+        priors = np.array(
+            [self.own_log_prior(tensors, own_counts, smoothing) for smoothing in smoothings]
+        )
         losses = np.zeros(tuple(map(len, self.grid)))
-        for row, candidate in enumerate(held["candidates"]):
-            logits = z @ candidate[:, :-1].T + candidate[:, -1]
+        for row, head in enumerate(tensors["candidates"]):
+            logits = z @ head[:, :-1].T + head[:, -1]
             for column, temperature in enumerate(temperatures):
-                against = (1 - 2 * labels) * (logits / temperature + priors[:, None])
-                losses[row, column] = np.logaddexp(0, against[..., known]).sum(axis=(1, 2))
+                wrong_log_odds = (1 - 2 * labels) * (logits / temperature + priors[:, None])
+                cross_entropy = np.logaddexp(0, wrong_log_odds[..., is_known])
+                losses[row, column] = cross_entropy.sum(axis=(1, 2))
         return {"losses": losses}
 
-    def own_log_prior(self, held: Tensors, counts: np.ndarray, smoothing: float) -> np.ndarray:
+    def own_log_prior(self, tensors: Tensors, counts: np.ndarray, smoothing: float) -> np.ndarray:
         if self.prior != "own":
-            return held["log_prior"]
+            return tensors["log_prior"]
         odds = (counts[:-1] + smoothing) / (counts[-1] - counts[:-1] + smoothing)
-        return np.where(is_learned(held["log_prior"]), np.log(odds), held["log_prior"])
+        return np.where(is_learned(tensors["log_prior"]), np.log(odds), tensors["log_prior"])
 
     def _log_prior(self, counts: np.ndarray) -> np.ndarray:
-        """Log odds. A finding that no training image has is never called."""
-        having, lacking = counts[:-1], counts[-1] - counts[:-1]
-        odds = np.log(having.clip(1) / lacking.clip(1))
-        return np.select([having < 0.5, lacking < 0.5], [NEVER, -NEVER], odds)
+        """Compute each label's log odds. One that no training image has is never predicted."""
+        positives = counts[:-1]
+        negatives = counts[-1] - positives
+        log_odds = np.log(positives.clip(1) / negatives.clip(1))
+        return np.select([positives < 0.5, negatives < 0.5], [NEVER, -NEVER], log_odds)
 
-    def _candidates(self, products: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """Each finding's spread is the whole one's less a term of rank one.
+    def _heads_by_shrinkage(
+        self, products: np.ndarray, sums: np.ndarray, counts: np.ndarray
+    ) -> np.ndarray:
+        """Solve for every label's discriminant at each shrinkage.
 
-        So one eigendecomposition serves them all, by Sherman and Morrison's formula.
+        A label's within-class covariance is the total covariance minus a term of rank one. So one
+        eigendecomposition serves them all, by the Sherman-Morrison formula.
         """
-        total, having = counts[-1], counts[:-1, None]
-        lacking, mean = total - having, sums[-1] / total
-        own, rest = sums[:-1] / having.clip(1), (sums[-1] - sums[:-1]) / lacking.clip(1)
+        total = counts[-1]
+        positives = counts[:-1, None]
+        negatives = total - positives
+        mean = sums[-1] / total
+        positive_means = sums[:-1] / positives.clip(1)
+        negative_means = (sums[-1] - sums[:-1]) / negatives.clip(1)
         values, vectors = np.linalg.eigh(products / total - np.outer(mean, mean))
-        gaps = (own - rest) @ vectors * (np.minimum(having, lacking) > 0.5)
-        weight = having * lacking / total**2
-        within = (values.sum() - weight * (gaps**2).sum(axis=1, keepdims=True)) / len(values)
-        floor = within.clip(max(1e-6 * np.trace(products) / total / len(values), 1e-30))
+
+        # In the eigenbasis, a label's term of rank one is `balance * outer(gap, gap)`.
+        has_both = np.minimum(positives, negatives) > 0.5
+        gaps = (positive_means - negative_means) @ vectors * has_both
+        balance = positives * negatives / total**2
+        within_trace = values.sum() - balance * (gaps**2).sum(axis=1, keepdims=True)
+        least_target = max(1e-6 * np.trace(products) / total / len(values), 1e-30)
+        target = (within_trace / len(values)).clip(least_target)
+
         heads = []
         for shrinkage in self.grid[0]:
-            solved = gaps / ((1 - shrinkage) * values.clip(0) + shrinkage * floor)
-            left = 1 - (1 - shrinkage) * weight * (solved * gaps).sum(axis=1, keepdims=True)
-            weights = solved / left.clip(1e-9) @ vectors.T
-            heads.append(np.column_stack([weights, -(weights * (own + rest)).sum(axis=1) / 2]))
+            directions = gaps / ((1 - shrinkage) * values.clip(0) + shrinkage * target)
+            distances = (directions * gaps).sum(axis=1, keepdims=True)
+            denominator = 1 - (1 - shrinkage) * balance * distances
+            weights = directions / denominator.clip(1e-9) @ vectors.T
+            bias = -(weights * (positive_means + negative_means)).sum(axis=1) / 2
+            heads.append(np.column_stack([weights, bias]))
         return np.stack(heads)

@@ -1,4 +1,4 @@
-"""The rules that the setting `aggregator` can name."""
+"""The aggregators that the setting `aggregator` can name."""
 
 from fl_sim.aggregation.aggregator import Aggregator
 from fl_sim.aggregation.fedadam import FedAdam

@@ -1,3 +1,5 @@
+"""The coordinate-wise trimmed mean, a robust aggregator."""
+
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -17,15 +19,17 @@ class TrimmedMean(Aggregator):
     """The share of the clients dropped at each end, rounded down."""
 
     def update(self, state: Tensors, shared: Tensors, uploads: Uploads) -> Update:
-        cut, means = self._cut(len(uploads)), {}
+        dropped = self._dropped_per_end(len(uploads))
+        means = {}
         for name, stack in uploads.stacks():
             stack.sort(axis=0)
-            means[name] = stack[cut : len(stack) - cut].mean(axis=0)
+            means[name] = stack[dropped : len(stack) - dropped].mean(axis=0)
         return state, means
 
-    def _cut(self, clients: int) -> int:
-        return int(round(self.trim * clients, 9))
-
     def client_count_warnings(self, clients: int) -> list[str]:
-        idle = self.trim > 0 and not self._cut(clients)
-        return [f"trim = {self.trim} drops none of {clients} clients, so it guards nothing."] * idle
+        if self.trim > 0 and not self._dropped_per_end(clients):
+            return [f"trim = {self.trim} drops none of {clients} clients, so it guards nothing."]
+        return []
+
+    def _dropped_per_end(self, clients: int) -> int:
+        return int(round(self.trim * clients, 9))  # or 0.29 * 100 would be rounded down to 28

@@ -15,15 +15,34 @@ _STACK_BYTES = 2**28
 
 @dataclass(frozen=True)
 class Upload:
+    """The tensors that one client sent in a round.
+
+    Attributes:
+        client: The client's name.
+        weight: Its weight in a mean: its number of training images, or 1 under `equal_weights`.
+        tensors: The client's new values by name, and not their changes.
+    """
+
     client: str
     weight: int
-    """What it counts for in a mean: its number of training images."""
     tensors: Tensors
-    """The client's new values, not their changes."""
 
 
 class Uploads:
-    """Handed to `Aggregator.update`. Iterating gives each `Upload`, in the order of the names."""
+    """The uploads of one round, as `Aggregator.update` receives them.
+
+    Iterating opens one `Upload` at a time, in the order of the clients' names. `len` gives the
+    number of clients that count in this round.
+
+    Args:
+        shared: The tensors that the clients trained from. Only these names are read from an upload.
+        weights: The weight of each client that counts in this round.
+        load: A function from a client's name to the tensors that it sent.
+        population: The number of the run's clients.
+
+    Attributes:
+        population: The number of all the run's clients, sampled or not.
+    """
 
     def __init__(
         self,
@@ -33,8 +52,8 @@ class Uploads:
         population: int,
     ) -> None:
         self.population = population
-        """The number of all the run's clients, sampled or not."""
-        self._shared, self._load = shared, load
+        self._shared = shared
+        self._load = load
         self._weights = dict(sorted(weights.items()))
 
     def __len__(self) -> int:
@@ -46,41 +65,57 @@ class Uploads:
             yield Upload(client, weight, {name: tensors[name] for name in self._shared})
 
     def mean(self) -> dict[str, np.ndarray]:
-        """Weighted, as a streaming sum.
+        """Compute the weighted mean of the uploads, with only a few of them open at once.
 
-        Each tensor is summed in name order on one thread, so that neither arrival order nor the
-        machine's size changes a bit; and by itself, so that mapped files stream through the cache.
+        Returns:
+            The mean of each tensor, by name.
         """
-        total, clients = sum(self._weights.values()), list(self._weights)
+        total_weight = sum(self._weights.values())
+        clients = list(self._weights)
         sums: dict[str, np.ndarray] = {}
 
-        def add(group: dict[str, Tensors], name: str) -> None:
-            for client, tensors in group.items():
-                term = np.asarray(tensors[name] * np.float32(self._weights[client] / total))
+        # One thread sums a tensor, in the clients' order, so that neither the order of arrival nor
+        # the number of cores changes a bit. Going tensor by tensor lets mapped files stream.
+        def accumulate(opened: dict[str, Tensors], name: str) -> None:
+            for client, tensors in opened.items():
+                term = np.asarray(tensors[name] * np.float32(self._weights[client] / total_weight))
                 sums[name] = np.add(sums[name], term, out=term) if name in sums else term
 
         for start in range(0, len(clients), _CLIENTS_AT_ONCE):
             group = clients[start : start + _CLIENTS_AT_ONCE]
-            on_all_cores(partial(add, {one: self._load(one) for one in group}), self._shared)
+            opened = {client: self._load(client) for client in group}
+            on_all_cores(partial(accumulate, opened), self._shared)
+            del opened  # before the next group is opened
         return {name: sums[name] for name in self._shared}
 
     def stacks(self) -> Iterator[tuple[str, np.ndarray]]:
-        """Each tensor's name, and every client's value of it along a new first axis."""
-        for names in self._groups():
-            stacks = {n: np.empty((len(self), *self._shared[n].shape), np.float32) for n in names}
+        """Gather every client's value of each tensor, for an aggregator such as the median.
+
+        It holds up to 256 MiB of stacks at once, or one stack if that is larger.
+
+        Yields:
+            A tensor's name, and a float32 array of its values with the clients along a new first
+            axis, in the order of their names. The array is a copy, and may be changed in place.
+        """
+        for names in self._tensor_groups():
+            stacks = {
+                name: np.empty((len(self), *self._shared[name].shape), np.float32) for name in names
+            }
             for row, upload in enumerate(self):
                 for name in names:
                     stacks[name][row] = upload.tensors[name]
-            yield from ((name, stacks.pop(name)) for name in names)
+            for name in names:
+                yield name, stacks.pop(name)
 
-    def _groups(self) -> list[list[str]]:
-        """As many tensors as fit, since each group opens every upload again."""
+    def _tensor_groups(self) -> list[list[str]]:
+        """Group as many tensors as fit in memory, since each group opens every upload again."""
         groups: list[list[str]] = []
-        room = 0
+        bytes_left = 0
         for name, tensor in self._shared.items():
-            if (size := len(self) * tensor.nbytes) > room or not groups:
+            stack_bytes = len(self) * tensor.nbytes
+            if not groups or stack_bytes > bytes_left:
                 groups.append([])
-                room = _STACK_BYTES
+                bytes_left = _STACK_BYTES
             groups[-1].append(name)
-            room -= size
+            bytes_left -= stack_bytes
         return groups

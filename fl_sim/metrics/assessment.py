@@ -11,7 +11,7 @@ from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.noised import informative, is_noised
 from fl_sim.metrics.rates import rates_by_class
 from fl_sim.metrics.state import MetricState, Predictions
-from fl_sim.protocol.record import Record
+from fl_sim.protocol.record import Record, stored_as
 
 
 class MetricScores(Record):
@@ -24,22 +24,27 @@ class MetricScores(Record):
 
 
 class ClassScores(Record):
+    """The scores of one class against the rest."""
+
     images: int
     sensitivity: Estimate | None
     specificity: Estimate | None
     ppv: Estimate | None
     npv: Estimate | None
     auc: Estimate | None
-    called: dict[str, int]
-    """Its row of the confusion matrix, without the zeros. A finding has none."""
+    called: dict[str, int] = stored_as("called")
+    """The class's row of the confusion matrix, without the zeros. Multi-label tasks have none."""
 
 
 class Assessment(Record):
+    """The scores of a classifier, with their 95% intervals."""
+
     images: int
     from_sums: bool
+    """Whether the scores come from summed tables, and not from each image's prediction."""
     multi_label: bool = False
     noised: bool = False
-    """If so, its counts are noised numbers of units, and its intervals include the noise."""
+    """Whether the counts are noised numbers of units, so that the intervals include the noise."""
     accuracy: Estimate | None
     balanced_accuracy: Estimate | None
     auc: Estimate | None
@@ -54,7 +59,7 @@ class Assessment(Record):
 
 def assess_classifier(state: MetricState, classes: Sequence[str]) -> Assessment:
     rates = rates_by_class(state)
-    is_involved = state.outcomes[:, :3].any(axis=1)
+    is_present_or_predicted = state.outcomes[:, :3].any(axis=1)
     confusion = state.table("confusion")
     per_class = {
         classes[label]: ClassScores(
@@ -63,7 +68,7 @@ def assess_classifier(state: MetricState, classes: Sequence[str]) -> Assessment:
             auc=informative(AUC.estimate(state, labels=[label])),
             called=state.classification.predicted_as(confusion[label], classes),
         )
-        for label in np.flatnonzero(is_involved).tolist()
+        for label in np.flatnonzero(is_present_or_predicted).tolist()
     }
     return Assessment(
         images=state.images,

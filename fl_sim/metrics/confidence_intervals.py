@@ -1,4 +1,4 @@
-"""95% intervals. Each is Wilson's, for as many independent images as would vary as much."""
+"""95% Wilson intervals, with an effective sample size for images that share a patient."""
 
 from statistics import NormalDist
 from typing import NamedTuple
@@ -9,7 +9,7 @@ Z = NormalDist().inv_cdf(0.975)
 
 
 class Estimate(NamedTuple):
-    """In percent, or in points for a difference."""
+    """A score with its 95% interval, in percent, or in percentage points for a difference."""
 
     value: float
     low: float
@@ -17,32 +17,45 @@ class Estimate(NamedTuple):
 
 
 def wilson(share: float, size: float) -> Estimate:
-    pull = Z**2 / size
-    reach = Z * np.sqrt(max(0, share * (1 - share)) / size + pull / (4 * size))
-    low, high = ((share + pull / 2 + side * reach) / (1 + pull) for side in (-1, 1))
+    """Compute Wilson's score interval for a proportion of `size` independent observations."""
+    correction = Z**2 / size
+    centre = share + correction / 2
+    margin = Z * np.sqrt(max(0, share * (1 - share)) / size + correction / (4 * size))
+    low = (centre - margin) / (1 + correction)
+    high = (centre + margin) / (1 + correction)
     return Estimate(100 * float(share), 100 * max(0.0, float(low)), 100 * min(1.0, float(high)))
 
 
 def effective_size(share: float, variance: float, patients: float) -> float:
-    """For a variance that was itself estimated from so many patients, who count once at least."""
+    """Return the number of independent images whose proportion would have this variance.
+
+    The variance is inflated, since it was itself estimated from so many patients. Each patient
+    counts as one image at least.
+    """
     if patients <= 1 or variance < 1e-15:
         return patients
     from scipy.special import stdtrit  # `predict` reads these records, and needs no SciPy
 
-    doubt = (stdtrit(patients - 1, 0.975) / Z) ** 2 * patients / (patients - 1)
-    return float(max(patients, share * (1 - share) / (variance * doubt)))
+    inflation = (stdtrit(patients - 1, 0.975) / Z) ** 2 * patients / (patients - 1)
+    return float(max(patients, share * (1 - share) / (variance * inflation)))
 
 
 def share_and_size(
     counts: np.ndarray, moments: np.ndarray, hit: int, miss: int
 ) -> tuple[float, float] | None:
-    """Of one outcome among two, from their counts and their moments over patients."""
-    if not (images := counts[hit] + counts[miss]):
+    """Return the share of `hit` among two outcomes and its effective size, if either occurs.
+
+    `moments` sums, over the patients, the products of a patient's counts of each two outcomes.
+    """
+    images = counts[hit] + counts[miss]
+    if not images:
         return None
-    share, pair = counts[hit] / images, moments[np.ix_([hit, miss], [hit, miss])]
+    share = counts[hit] / images
+    pair_moments = moments[np.ix_([hit, miss], [hit, miss])]
     residual = np.array([1 - share, -share])
-    variance = residual @ pair @ residual / images**2
-    return share, min(images, effective_size(share, variance, images**2 / pair.sum()))
+    variance = residual @ pair_moments @ residual / images**2
+    patients = images**2 / pair_moments.sum()
+    return share, min(images, effective_size(share, variance, patients))
 
 
 def deviations(

@@ -10,36 +10,41 @@ from fl_sim.metrics.metric import Metric
 from fl_sim.metrics.state import MetricState, Predictions, sum_by_patient
 
 _RESAMPLES = 2000
-_MOST_DRAWS = 2**22  # held at once
-_FEWEST_PATIENTS = 10
-
-Sites = Sequence[MetricState]
+_MAX_DRAWS_AT_ONCE = 2**22
+_MIN_PATIENTS = 10
 
 
-def difference(metric: Metric, ours: Sites, theirs: Sites) -> Estimate | None:
+def difference(
+    metric: Metric, ours: Sequence[MetricState], theirs: Sequence[MetricState]
+) -> Estimate | None:
     """Estimate our score minus theirs, or return None if there are too few patients to tell."""
-    first, second = metric.estimate(*ours), metric.estimate(*theirs)
-    if not (first and second):
+    our_score = metric.estimate(*ours)
+    their_score = metric.estimate(*theirs)
+    if not (our_score and their_score):
         return None
     patients = metric.informative_patients(ours)
     all_patients = sum(site.images / site.patient_size for site in ours)
-    if all_patients < _FEWEST_PATIENTS or patients < _FEWEST_PATIENTS / 2:
+    if all_patients < _MIN_PATIENTS or patients < _MIN_PATIENTS / 2:
         return None
-    one, other = _influences_by_patient(metric, ours), _influences_by_patient(metric, theirs)
-    if one is None or other is None:  # sums cannot be paired, so the interval is wider
-        return _newcombe(first, second, 0)
-    value = first.value - second.value
-    low, high = value + _bootstrap(one - other)
+
+    our_influences = _influences_by_patient(metric, ours)
+    their_influences = _influences_by_patient(metric, theirs)
+    if our_influences is None or their_influences is None:
+        return _newcombe(our_score, their_score, 0)  # sums cannot be paired, so this is wider
+    value = our_score.value - their_score.value
+    low, high = value + _bootstrap(our_influences - their_influences)
+
     # With few mistakes to resample, the bootstrap alone is too narrow, and can have no width.
-    correlation = one @ other / max(np.linalg.norm(one) * np.linalg.norm(other), 1e-300)
-    least = _newcombe(first, second, correlation * patients / (patients + 1))
+    norms = np.linalg.norm(our_influences) * np.linalg.norm(their_influences)
+    correlation = our_influences @ their_influences / max(norms, 1e-300)
+    narrowest = _newcombe(our_score, their_score, correlation * patients / (patients + 1))
+    low = min(low, narrowest.low)
+    high = max(high, narrowest.high)
     span = metric.bounds[1] - metric.bounds[0]
-    return Estimate(
-        value, float(max(-span, min(low, least.low))), float(min(span, max(high, least.high)))
-    )
+    return Estimate(value, float(max(-span, low)), float(min(span, high)))
 
 
-def _influences_by_patient(metric: Metric, sites: Sites) -> np.ndarray | None:
+def _influences_by_patient(metric: Metric, sites: Sequence[MetricState]) -> np.ndarray | None:
     predictions = [site for site in sites if isinstance(site, Predictions)]
     influences = metric.influences(predictions) if predictions else None
     if influences is None:
@@ -48,34 +53,31 @@ def _influences_by_patient(metric: Metric, sites: Sites) -> np.ndarray | None:
 
 
 def _newcombe(first: Estimate, second: Estimate, correlation: float) -> Estimate:
-    """From the two scores' own intervals."""
+    """Compute Newcombe's interval for a difference, from the two scores' own intervals."""
 
-    def reach(one: float, other: float) -> float:
-        return float(np.sqrt(max(0, one**2 + other**2 - 2 * correlation * one * other)))
+    def joint_margin(a: float, b: float) -> float:
+        return float(np.sqrt(max(0, a**2 + b**2 - 2 * correlation * a * b)))
 
     value = first.value - second.value
-    below = reach(first.value - first.low, second.high - second.value)
-    return Estimate(
-        value, value - below, value + reach(first.high - first.value, second.value - second.low)
-    )
+    below = joint_margin(first.value - first.low, second.high - second.value)
+    above = joint_margin(first.high - first.value, second.value - second.low)
+    return Estimate(value, value - below, value + above)
 
 
 def _bootstrap(influences: np.ndarray) -> np.ndarray:
-    """Of patients, each moving the score by their influence.
+    """Resample patients, and return the two ends of a 95% interval as offsets from the score.
 
-    Scoring each resample anew would drop the classes that it lacks, and so cover too little.
+    Each patient moves the score by their influence. Scoring each resample anew would drop the
+    classes that it lacks, and so cover too little.
     """
-    patients, rng, centred = (
-        len(influences),
-        np.random.default_rng(0),
-        influences - influences.mean(),
-    )
-    at_once = max(1, _MOST_DRAWS // patients)
-    shifts = [
-        centred[rng.integers(patients, size=(min(at_once, _RESAMPLES - done), patients))].sum(
-            axis=1
-        )
-        for done in range(0, _RESAMPLES, at_once)
-    ]
+    patients = len(influences)
+    centred = influences - influences.mean()
+    rng = np.random.default_rng(0)
+    batch_size = max(1, _MAX_DRAWS_AT_ONCE // patients)
+    shifts = []
+    for start in range(0, _RESAMPLES, batch_size):
+        resamples = min(batch_size, _RESAMPLES - start)
+        drawn = rng.integers(patients, size=(resamples, patients))
+        shifts.append(centred[drawn].sum(axis=1))
     tail = ndtr(stdtrit(patients - 1, 0.025))  # plain percentiles are too narrow for few patients
     return np.quantile(np.concatenate(shifts), [tail, 1 - tail])

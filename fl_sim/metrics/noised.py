@@ -18,8 +18,9 @@ from fl_sim.protocol.privacy import NoisedTables
 from fl_sim.protocol.sums import Counts
 
 _SHARES = np.linspace(0, 1, 4001)
-_CLEAR = 2
-"""A count stands clear of its noise from this many standard deviations."""
+"""The grid of proportions on which the ends of an interval are searched for."""
+_MIN_SIGMAS = 2
+"""A count is told apart from its noise if it exceeds this many standard deviations."""
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,12 @@ class NoisedState(MetricState):
     layout: Layout
     tables: Counts
     variances: Counts
-    """The variance of the noise in each cell."""
+    """The variance of the noise in each entry."""
 
     @classmethod
     def received(cls, sent: NoisedTables, layout: Layout) -> Self:
-        """Raise a ValueError or a KeyError unless each table has its shape."""
-        tables = {name: np.reshape(one, layout.shape(name)) for name, one in sent.tables.items()}
+        """Read what a site sent. Raise a ValueError or a KeyError unless each table fits."""
+        tables = {name: np.reshape(flat, layout.shape(name)) for name, flat in sent.tables.items()}
         variances = {name: layout.deviation(name, sent.noise, len(tables)) ** 2 for name in tables}
         return cls(layout.task, layout, tables, variances)
 
@@ -64,41 +65,41 @@ def is_noised(*sites: MetricState | None) -> bool:
 
 
 def all_noised(sites: Sequence[MetricState]) -> list[NoisedState]:
-    """Put the exact sums among them, of which there may be some, into the same form."""
+    """Convert any exact sums among the sites' states to noised states with no variance."""
     layout = next(site.layout for site in sites if isinstance(site, NoisedState))
 
     def converted(site: MetricState) -> NoisedState:
         if isinstance(site, NoisedState):
             return site
         assert isinstance(site, SummedState)
-        tables = {k: one / site.patient_size for k, one in layout.coarsened(site).items()}
-        return NoisedState(
-            layout.task, layout, tables, {k: np.zeros(one.shape) for k, one in tables.items()}
-        )
+        tables = {name: table / site.patient_size for name, table in layout.coarsened(site).items()}
+        variances = {name: np.zeros(table.shape) for name, table in tables.items()}
+        return NoisedState(layout.task, layout, tables, variances)
 
     return [converted(site) for site in sites]
 
 
 def total(sites: Sequence[MetricState]) -> NoisedState:
+    """Add up the tables that all the sites have. At least one site's state must be noised."""
     parts = all_noised(sites)
-    names = [name for name in parts[0].tables if all(name in one.tables for one in parts)]
-    tables = {name: np.sum([one.tables[name] for one in parts], axis=0) for name in names}
-    variances = {name: np.sum([one.variances[name] for one in parts], axis=0) for name in names}
+    names = [name for name in parts[0].tables if all(name in part.tables for part in parts)]
+    tables = {name: np.sum([part.tables[name] for part in parts], axis=0) for name in names}
+    variances = {name: np.sum([part.variances[name] for part in parts], axis=0) for name in names}
     return NoisedState(parts[0].task, parts[0].layout, tables, variances)
 
 
 def accuracy(sums: NoisedState) -> Estimate | None:
-    return _share(sums.tables["answers"], sums.variances["answers"], least=0)
+    return _share(sums.tables["answers"], sums.variances["answers"], min_sigmas=0)
 
 
 def rate(
-    sums: NoisedState, label: int, pair: Sequence[str], least: float = _CLEAR
+    sums: NoisedState, label: int, pair: Sequence[str], min_sigmas: float = _MIN_SIGMAS
 ) -> Estimate | None:
-    """Estimate the share of one of two OUTCOMES in a class, unless noise drowns them."""
-    cells = [OUTCOMES.index(name) for name in pair]
+    """Estimate the first's share of a pair of OUTCOMES in a class, unless noise drowns them."""
+    columns = [OUTCOMES.index(name) for name in pair]
     counts = sums.classification.outcomes(sums.tables["confusion"])
     variances = sums.classification.outcomes(sums.variances["confusion"])
-    return _share(counts[label, cells], variances[label, cells], least)
+    return _share(counts[label, columns], variances[label, columns], min_sigmas)
 
 
 def balanced_accuracy(sums: NoisedState) -> Estimate | None:
@@ -107,9 +108,11 @@ def balanced_accuracy(sums: NoisedState) -> Estimate | None:
         return None
     layout = sums.layout
     pairs = layout.task.recall_outcomes
-    for least in (_CLEAR, 0):
-        recalls = [rate(sums, at, pair, least) for at in range(layout.classes) for pair in pairs]
-        known = [one for one in recalls if one]
+    for min_sigmas in (_MIN_SIGMAS, 0):
+        recalls = [
+            rate(sums, label, pair, min_sigmas) for label in range(layout.classes) for pair in pairs
+        ]
+        known = [recall for recall in recalls if recall]
         if len(known) > 1:
             return _mean(known, overlap=layout.task.recall_overlap(len(known)))
     return None
@@ -118,7 +121,7 @@ def balanced_accuracy(sums: NoisedState) -> Estimate | None:
 def auc(
     sites: Sequence[NoisedState], labels: Sequence[int] | None = None, with_ties: bool = True
 ) -> Estimate | None:
-    """Average the one-against-rest areas, comparing units within each site.
+    """Average the one-vs-rest AUCs, comparing units within each site.
 
     Two units in one bin count as a tie. `with_ties` widens the interval by all that those could
     change.
@@ -127,18 +130,21 @@ def auc(
         return None
     layout = sites[0].layout
     rows = range(len(layout.ranked)) if labels is None or len(layout.ranked) == 1 else labels
-    for least in (_CLEAR, 0) if labels is None else (_CLEAR,):
-        areas = [area for row in rows if (area := _area(sites, row, least))]
+    # A mean over all the classes falls back on those that noise drowns, if it has no others.
+    cutoffs = (_MIN_SIGMAS, 0) if labels is None else (_MIN_SIGMAS,)
+    for min_sigmas in cutoffs:
+        by_class = [_class_auc(sites, row, min_sigmas) for row in rows]
+        areas = [area for area in by_class if area]
         if areas:
             overlap = layout.task.auc_overlap(len(areas))
-            value, low, high = _mean([area for area, _ in areas], overlap)
+            value, low, high = _mean([estimate for estimate, _ in areas], overlap)
             ties = 50 * float(np.mean([tied for _, tied in areas])) if with_ties else 0
             return Estimate(value, max(0, low - ties), min(100, high + ties))
     return None
 
 
 def informative(estimate: Estimate | None) -> Estimate | None:
-    """An interval that holds every value leaves no figure worth showing."""
+    """Drop an estimate whose interval holds every value, since it is not worth showing."""
     return None if estimate and (estimate.low, estimate.high) == (0, 100) else estimate
 
 
@@ -147,59 +153,75 @@ def beats_chance(sites: Sequence[NoisedState]) -> bool:
     binned = auc(sites, with_ties=False)  # if the bins alone rank the images, ties do not matter
     if binned and binned.low > 50:
         return True
-    known = [one for site in sites if (one := balanced_accuracy(site))]
+    known = [estimate for estimate in map(balanced_accuracy, sites) if estimate]
     return bool(known) and _mean(known, overlap=1).low > 50
 
 
-def _area(sites: Sequence[NoisedState], row: int, least: float) -> tuple[Estimate, float] | None:
-    """Return one class's area, and the share of its pairs that tie."""
-    others, own = np.stack([site.tables["ranks"][row] for site in sites], axis=1)
-    noise_of_others, noise_of_own = np.stack([site.variances["ranks"][row] for site in sites], 1)
-    for counts, variances in ((others, noise_of_others), (own, noise_of_own)):
-        if counts.sum() <= least * np.sqrt(variances.sum()):
-            return None
+def _class_auc(
+    sites: Sequence[NoisedState], row: int, min_sigmas: float
+) -> tuple[Estimate, float] | None:
+    """Return one class's AUC and the share of its pairs that tie, unless noise drowns it."""
+    # Each of these four has a row for each site, and a column for each bin.
+    negatives, positives = np.stack([site.tables["ranks"][row] for site in sites], axis=1)
+    negative_noise, positive_noise = np.stack([site.variances["ranks"][row] for site in sites], 1)
+    if _is_drowned(negatives, negative_noise, min_sigmas):
+        return None
+    if _is_drowned(positives, positive_noise, min_sigmas):
+        return None
     weights = 1 / np.array([[site.images + 1] for site in sites])  # van Elteren's
-    n_others, n_own = (one.sum(axis=1, keepdims=True) for one in (others, own))
-    pairs = float(np.sum(weights * n_others * n_own))
+    n_negatives = negatives.sum(axis=1, keepdims=True)
+    n_positives = positives.sum(axis=1, keepdims=True)
+    pairs = float(np.sum(weights * n_negatives * n_positives))
     if pairs <= 0:
         return None
-    below = others.cumsum(axis=1) - others / 2
-    above = n_own - own.cumsum(axis=1) + own / 2
-    won = float(np.clip(np.sum(weights * own * below), 0, pairs))
-    # The variance that the noise gives to won - share * pairs, for each share in turn.
+    negatives_below = negatives.cumsum(axis=1) - negatives / 2
+    positives_above = n_positives - positives.cumsum(axis=1) + positives / 2
+    concordant = float(np.clip(np.sum(weights * positives * negatives_below), 0, pairs))
+
+    # This is the variance of concordant - share * pairs, for each share in turn.
     share = _SHARES[:, None, None]
-    noise = noise_of_own * (below - share * n_others) ** 2
-    noise += noise_of_others * (above - share * n_own) ** 2
-    fewer = min(others.sum(), own.sum())  # no area varies more than a share of these would
+    noise = positive_noise * (negatives_below - share * n_negatives) ** 2
+    noise += negative_noise * (positives_above - share * n_positives) ** 2
+    fewer = min(negatives.sum(), positives.sum())  # no AUC varies more than a share of these would
     sampling = pairs**2 * _SHARES * (1 - _SHARES) / fewer
     variances = sampling + np.sum(weights**2 * noise, axis=(1, 2))
-    tied = float(np.clip(np.sum(weights * own * others) / pairs, 0, 1))
-    return _ratio(won, pairs, variances), tied
+    tied = float(np.clip(np.sum(weights * positives * negatives) / pairs, 0, 1))
+    return _fieller(concordant, pairs, variances), tied
 
 
-def _share(counts: np.ndarray, variances: np.ndarray, least: float) -> Estimate | None:
-    """Estimate the first count's share of the two, which is Wilson's interval without noise."""
-    if counts.sum() <= least * np.sqrt(variances.sum()):
+def _is_drowned(counts: np.ndarray, variances: np.ndarray, min_sigmas: float) -> bool:
+    """Say whether the counts' total is at most `min_sigmas` standard deviations of its noise."""
+    return bool(counts.sum() <= min_sigmas * np.sqrt(variances.sum()))
+
+
+def _share(counts: np.ndarray, variances: np.ndarray, min_sigmas: float) -> Estimate | None:
+    """Estimate the first count's share of the two. Without noise, the interval is Wilson's."""
+    if _is_drowned(counts, variances, min_sigmas):
         return None
     hits, misses = counts.clip(0)
     sampling = (hits + misses) * _SHARES * (1 - _SHARES)
     noise = (1 - _SHARES) ** 2 * variances[0] + _SHARES**2 * variances[1]
-    return _ratio(float(hits), float(hits + misses), sampling + noise)
+    return _fieller(float(hits), float(hits + misses), sampling + noise)
 
 
-def _ratio(part: float, whole: float, variances: np.ndarray) -> Estimate:
-    """Fieller's interval: every share for which part - share * whole is within chance of zero."""
+def _fieller(part: float, whole: float, variances: np.ndarray) -> Estimate:
+    """Compute Fieller's interval: the shares where part - share * whole is plausibly zero."""
     value = part / whole
     plausible = np.append(_SHARES[(part - _SHARES * whole) ** 2 <= Z**2 * variances], value)
     return Estimate(100 * value, 100 * float(plausible.min()), 100 * float(plausible.max()))
 
 
 def _mean(estimates: Sequence[Estimate], overlap: float) -> Estimate:
-    """Join the intervals as variances add. `overlap` is the factor by which they go together."""
+    """Average estimates, adding their margins as variances add.
+
+    `overlap` is the factor by which their correlation inflates the variance of the mean.
+    """
     values, lows, highs = np.array(estimates).T
+
+    def joint_margin(margins: np.ndarray) -> float:
+        return float(np.sqrt(overlap * np.sum(margins**2))) / len(values)
+
     mean = float(values.mean())
-    down, up = (
-        float(np.sqrt(overlap * np.sum(reach**2))) / len(values)
-        for reach in (values - lows, highs - values)
-    )
-    return Estimate(mean, max(0, mean - down), min(100, mean + up))
+    low = mean - joint_margin(values - lows)
+    high = mean + joint_margin(highs - values)
+    return Estimate(mean, max(0, low), min(100, high))

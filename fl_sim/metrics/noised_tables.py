@@ -1,6 +1,7 @@
-"""A few small tables of counts to which each unit adds a bounded amount, so that they take noise.
+"""The small tables of counts that a site with a privacy limit sends, with Gaussian noise.
 
-A unit is a patient, or an image if the data names no patients. Its images share a weight of 1.
+Each unit adds a bounded amount to them. A unit is a patient, or an image if the data names no
+patients, and its images share a weight of 1.
 """
 
 import math
@@ -21,11 +22,11 @@ if TYPE_CHECKING:
     from fl_sim.tasks.classification import Classification
 
 MOST_CLASSES = 100
-"""Above it, the tables by class would be nothing but noise."""
+"""With more classes than this, the tables by class would be nothing but noise."""
 _EDGES = np.array([-7, -3, -1.2, -0.4, 0, 0.4, 1.2, 3, 7])
 """The histograms' inner edges, in log odds above those of guessing."""
 _BINS = len(_EDGES) + 1
-_FOR_CHOOSING = {"balanced-accuracy": ("confusion",), "auc": ("ranks",)}
+_TABLES_BY_SELECTION_METRIC = {"balanced-accuracy": ("confusion",), "auc": ("ranks",)}
 
 
 def table_names(job: Job, split: str) -> tuple[str, ...]:
@@ -33,7 +34,7 @@ def table_names(job: Job, split: str) -> tuple[str, ...]:
     if len(job.classes) > MOST_CLASSES:
         return ("answers",)
     if split == "val":
-        return ("answers", *_FOR_CHOOSING.get(job.settings.select_by, ()))
+        return ("answers", *_TABLES_BY_SELECTION_METRIC.get(job.settings.select_by, ()))
     return ("answers", "confusion", "ranks")
 
 
@@ -41,8 +42,8 @@ def table_names(job: Job, split: str) -> tuple[str, ...]:
 class Layout:
     """The shapes of the tables, and the most that one unit can add to each.
 
-    `answers` has the right and the wrong ones. `confusion` is the task's own. `ranks` has, for
-    each ranked class, a histogram of its odds in the other classes' images and in its own.
+    `answers` counts the right and the wrong predictions. `confusion` is the task's confusion table.
+    `ranks` has two histograms of each ranked class's odds: in negative and in positive images.
     """
 
     task: "Classification"
@@ -60,7 +61,7 @@ class Layout:
         }[name]
 
     def scale(self, name: str) -> np.ndarray:
-        """Divided by this, cell by cell, what one unit adds to a table has a norm of at most 1."""
+        """Return each entry's scale. Divided by it, what a unit adds has L2 norm 1 at most."""
         scale = np.ones(self.shape(name))
         if name == "confusion":
             scale *= self.task.confusion_sensitivity(self.classes)
@@ -69,14 +70,15 @@ class Layout:
         return scale
 
     def deviation(self, name: str, noise: float, tables: int) -> np.ndarray:
-        """Size each cell's noise, for so many tables that share one release equally."""
+        """Return each entry's standard deviation, if so many tables share one release equally."""
         return np.asarray(self.scale(name) * noise * math.sqrt(tables))
 
     def tally(self, predictions: Predictions) -> Counts:
-        """Count exactly. The logits must be finite, and `patients` must number the units."""
-        _, owners, sizes = np.unique(predictions.patients, return_inverse=True, return_counts=True)
-        weights = 1 / sizes[owners]
-        hits, labels = predictions.hits, predictions.labels
+        """Count without noise. The logits must be finite, and `patients` must number the units."""
+        _, units, sizes = np.unique(predictions.patients, return_inverse=True, return_counts=True)
+        weights = 1 / sizes[units]
+        hits = predictions.hits
+        labels = predictions.labels
         tables = {"answers": np.array([weights @ hits, weights @ (1 - hits)])}
         if self.classes > MOST_CLASSES:
             return tables
@@ -103,7 +105,7 @@ class Layout:
         """Turn the exact sums of a site without a limit into these tables."""
         fine = sums.table("ranks")[self.ranked]
         bins = self._bins(exact_tables.lower_edges(fine.shape[-1]))
-        ranks = np.stack([fine[..., bins == at].sum(axis=-1) for at in range(_BINS)], axis=-1)
+        ranks = np.stack([fine[..., bins == i].sum(axis=-1) for i in range(_BINS)], axis=-1)
         answers = self.task.right_and_wrong(sums.outcomes)
         answers_per_image = max(1, answers.sum()) / max(1, sums.images)
         confusion = sums.table("confusion").astype(float)

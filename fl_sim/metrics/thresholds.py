@@ -1,4 +1,4 @@
-"""For two classes: the threshold that gives a wanted sensitivity on validation images."""
+"""The threshold at which a two-class model has a wanted sensitivity on validation images."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,23 +15,29 @@ _MARGIN = 1e-4  # in log odds
 
 
 class OperatingPoint(Record):
+    """A decision threshold, with the sensitivity and the specificity that it gives."""
+
     positive: str
     threshold: Annotated[float, Field(ge=0, le=1)]
-    """An image is called positive from this probability up."""
+    """An image is predicted positive from this probability up."""
     wanted_sensitivity: float
     validation_positives: int
     validation: Rates
     test: Rates
-    """Empty if this model has no test results."""
+    """The rates on the test images. They are empty if this model has no test results."""
 
 
 def operating_point(
     classes: tuple[str, ...], label: int, wanted: float, val: MetricState, test: MetricState | None
 ) -> OperatingPoint:
-    """`wanted` is in percent, and `val` has images of the class."""
-    probabilities, _, own = val.ranking(label)
-    reached = own[::-1].cumsum()[::-1] >= round(wanted / 100 * own.sum(), 9)
-    threshold = float(probabilities[np.flatnonzero(reached)[-1]])
+    """Find the highest threshold whose validation sensitivity is at least `wanted` percent.
+
+    `val` must have images of the class `label`.
+    """
+    probabilities, _, positives = val.ranking(label)
+    true_positives = positives[::-1].cumsum()[::-1]  # with each probability as the threshold
+    needed = round(wanted / 100 * positives.sum(), 9)
+    threshold = float(probabilities[np.flatnonzero(true_positives >= needed)[-1]])
     if isinstance(val, Predictions):  # or rounding on another machine could lose the last image
         from scipy.special import expit, logit  # `predict` needs no SciPy
 
@@ -40,16 +46,16 @@ def operating_point(
         positive=classes[label],
         threshold=threshold,
         wanted_sensitivity=wanted,
-        validation_positives=own.sum(),
+        validation_positives=positives.sum(),
         validation=_rates_at(val, label, threshold),
         test=_rates_at(test, label, threshold) if test else {},
     )
 
 
 def at_threshold(metric_state: MetricState, label: int, threshold: float) -> MetricState:
-    """Return the results of calling an image positive from that probability up."""
+    """Return the metric state in which an image is predicted positive from `threshold` up."""
     if isinstance(metric_state, Predictions):
-        return _Thresholded(
+        return _ThresholdedPredictions(
             metric_state.task,
             metric_state.logits,
             metric_state.labels,
@@ -59,10 +65,16 @@ def at_threshold(metric_state: MetricState, label: int, threshold: float) -> Met
             threshold,
         )
     assert isinstance(metric_state, SummedState)
-    probabilities, others, own = metric_state.ranking(label)
+    probabilities, negatives, positives = metric_state.ranking(label)
     above = probabilities >= threshold
-    confusion = np.array([[side[~above].sum(), side[above].sum()] for side in (others, own)])
-    confusion = confusion if label == 1 else confusion[::-1, ::-1]
+    confusion = np.array(
+        [
+            [negatives[~above].sum(), negatives[above].sum()],
+            [positives[~above].sum(), positives[above].sum()],
+        ]
+    )
+    if label != 1:
+        confusion = confusion[::-1, ::-1]
     # Sums do not tell how a patient's images agree at another threshold, so take it that all do.
     answers = [confusion.trace(), confusion.sum() - confusion.trace(), 0, 0]
     counts = np.vstack([metric_state.classification.outcomes(confusion), answers])
@@ -72,7 +84,7 @@ def at_threshold(metric_state: MetricState, label: int, threshold: float) -> Met
 
 
 @dataclass(frozen=True)
-class _Thresholded(Predictions):
+class _ThresholdedPredictions(Predictions):
     label: int
     threshold: float
 

@@ -1,1 +1,1 @@
-"""Internal: the plan of a run, the messages that carry it out, and their wires."""
+"""Internal: the plan of a run, the messages that carry it out, and their encodings."""

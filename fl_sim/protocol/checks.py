@@ -1,4 +1,4 @@
-"""What tensors must be before they are stored, sent or summed."""
+"""Checks of the names, shapes and values of tensors that are to be stored, sent or summed."""
 
 from collections.abc import Collection, Mapping
 
@@ -10,7 +10,7 @@ from fl_sim.utils.errors import listing
 
 
 class NotFiniteError(ValueError, FloatingPointError):
-    pass
+    """A tensor holds NaN or infinity, so it is both invalid and a sign of divergence."""
 
 
 def check_tensors(
@@ -27,11 +27,16 @@ def check_shapes(
     specs: Mapping[str, TensorSpec],
     any_type: bool = False,
 ) -> None:
-    """Only float32 travels. With `any_type`, these stay on their client, as a counter may."""
-    if odd := sorted(set(tensors) ^ set(expected)):
-        raise ValueError(f"it sent the wrong set of tensors ({listing(odd, most=3)})")
+    """Raise a ValueError unless these are exactly the expected tensors, each in its shape.
+
+    Only float32 may be sent. `any_type` is for tensors that stay on their client, such as counters.
+    """
+    mismatched = sorted(set(tensors) ^ set(expected))
+    if mismatched:
+        raise ValueError(f"it sent the wrong set of tensors ({listing(mismatched, most=3)})")
     for name, tensor in tensors.items():
-        if tensor.shape != specs[name].shape or not (any_type or tensor.dtype == np.float32):
+        has_allowed_type = any_type or tensor.dtype == np.float32
+        if tensor.shape != specs[name].shape or not has_allowed_type:
             raise ValueError(
                 f"its {name} is {tensor.dtype} {tensor.shape}, not float32 {specs[name].shape}"
             )

@@ -1,4 +1,4 @@
-"""What travels between the server and the clients."""
+"""The server's instructions and the clients' results, and how Flower's messages carry them."""
 
 import re
 import time
@@ -16,18 +16,25 @@ from fl_sim.protocol.wires import WireKind
 from fl_sim.utils import limits
 from fl_sim.utils.errors import InputError
 
-_MOST_REPORT_CHARACTERS = 2**26
-_NEXT = "json of the next task"
+_MAX_RESULT_CHARACTERS = 2**26
+
+# The keys of a message's records. Every release with the same minor version must agree on them.
+_INSTRUCTION_KEY = "task"
+_RESULTS_KEY = "reports"
+_NEXT_KEY = "json of the next task"
 
 
 class Instruction(Record):
+    """What the server asks of one node."""
+
     kind: Literal[
         "describe", "join", "offer", "reserve", "check", "train", "evaluate", "finish", "cancel"
     ]
-    """A real site is asked to describe its data, to join, and under masks to offer a key.
+    """What the node is to do.
 
-    One with a privacy limit reserves the run's cost, which `cancel` gives back. A simulated worker
-    is asked to check its folders instead.
+    Before round one, a real site is asked to describe its data, to join, and under secure
+    aggregation to offer a key. A site with a privacy limit reserves the run's cost, which `cancel`
+    gives back. A simulated worker is asked to check its folders instead.
     """
     job: Job
     round_info: RoundInfo | None = stored_as("turn", default=None)
@@ -39,16 +46,19 @@ class Instruction(Record):
     folder: str = ""
     """The run folder, in simulation. A real site takes no path from the server."""
     queue: str = ""
-    """Names a task that several workers were given. Each client goes to the first to claim it."""
+    """An id shared by the workers that got the same clients. The first to claim one serves it."""
     offers: dict[str, Offer] = Field(default_factory=dict)
     launch: str = ""
-    """Names the operator's command, so that a real site can ask whether that is still running."""
+    """The id of the operator's command, so that a real site can ask whether it is still running."""
     warnings: tuple[Annotated[str, Field(max_length=4000)], ...] = Field(default=(), max_length=100)
-    """With `finish`, the run's warnings, for the card of a model that a site exports."""
+    """The run's warnings, sent with `finish` for the card of a model that a site exports."""
 
 
 class SiteInfo(Record):
-    """A real site's answer to `describe` (the first two fields) or to `join` (all but the size)."""
+    """A real site's answer to a query before round one.
+
+    `describe` fills in the first two fields, and `join` all but `image_size` and `offer`.
+    """
 
     classes: tuple[str, ...] = Field(default=(), max_length=limits.CLASSES)
     image_size: int = Field(default=4, ge=4)
@@ -57,22 +67,26 @@ class SiteInfo(Record):
     layout: str = ""
     weights: str = ""
     code: str = ""
+    """These four are hashes of the site's images, tensor layout, initial weights and method."""
     grey_span: int = 256
     leaked: int = Field(default=0, ge=0)
     """The number of its test images that have a copy among its other images."""
     limit: Limit | None = None
     sizes: NoisedSizes | None = None
-    """What a site with a limit sends in the place of `holding`."""
+    """What a site with a limit sends in place of `split_sizes`."""
     offer: Offer | None = None
     """The whole answer to `offer`."""
 
 
 class ClientResult(Record):
+    """One client's answer to an instruction, apart from its tensors."""
+
     client: str
     error: str = Field(default="", max_length=4000)
     machine_fault: bool = False
+    """Whether the error lies with the machine, and so would strike any client on it."""
     diverged: bool = False
-    """Whether the error is one of numbers that are not finite, which a repeat would meet too."""
+    """Whether the error is a divergence, which would happen again if the round were repeated."""
     undecided: bool = False
     """Whether the error is only that a person has yet to approve the run."""
     loss: float | None = None
@@ -85,7 +99,7 @@ class ClientResult(Record):
     repeatable: bool = True
 
 
-_REPORTS = TypeAdapter(list[ClientResult])
+_RESULT_LIST = TypeAdapter(list[ClientResult])
 
 
 def make_message(content: RecordDict, node: int, message_type: str, ttl: float) -> Message:
@@ -98,7 +112,7 @@ def make_message(content: RecordDict, node: int, message_type: str, ttl: float) 
 def detached_message(
     content: RecordDict, node: int, message_type: str, ttl: float, identifier: str = ""
 ) -> Message:
-    """Through a form of the constructor that Flower does not document."""
+    """Build a message outside a Flower run, by a form of the constructor that is undocumented."""
     metadata = Metadata(0, identifier, 0, node, "", "", time.time(), ttl, message_type)
     return Message(content=content, metadata=metadata)  # type: ignore[call-overload, no-any-return]
 
@@ -110,23 +124,24 @@ def instruction_message(
     ttl: float = 0,
     config: Mapping[str, Any] | None = None,
 ) -> Message:
-    """`config` shares the task's record, since Flower's mods refuse a message with two."""
+    """Wrap an instruction, and any tensors, in a message to one node.
+
+    `config` shares the instruction's record, since Flower's mods refuse a message with two.
+    """
     fields = {**(config or {}), "json": instruction.model_dump_json(), "release": __version__}
-    content = RecordDict({"task": ConfigRecord(fields)})
+    content = RecordDict({_INSTRUCTION_KEY: ConfigRecord(fields)})
     if arrays is not None:
         content["arrays"] = arrays
-    # A task expires with its round, so a site that comes back does not work through stale ones.
-    return make_message(
-        content,
-        node,
-        instruction.kind if instruction.kind in ("train", "evaluate") else "query",
-        (ttl or instruction.job.settings.round_timeout) + 1,
-    )
+    message_type = instruction.kind if instruction.kind in ("train", "evaluate") else "query"
+    # It expires with its round, so a site that comes back does not work through stale ones.
+    lifetime = (ttl or instruction.job.settings.round_timeout) + 1
+    return make_message(content, node, message_type, lifetime)
 
 
 def add_instruction(message: Message, other: Message) -> None:
-    """Have a message carry another's task too, which is done next, from the same tensors."""
-    message.content.config_records["task"][_NEXT] = str(other.content["task"]["json"])
+    """Add another message's instruction, which the node carries out next, on the same tensors."""
+    text = str(other.content[_INSTRUCTION_KEY]["json"])
+    message.content.config_records[_INSTRUCTION_KEY][_NEXT_KEY] = text
 
 
 def is_compatible(release: str) -> bool:
@@ -142,19 +157,19 @@ def require_release(release: str) -> None:
 
 
 def read_instructions(message: Message) -> list[Instruction]:
-    fields = message.content.config_records.get("task", ConfigRecord())
+    fields = message.content.config_records.get(_INSTRUCTION_KEY, ConfigRecord())
     if "release" not in fields or "json" not in fields:
         raise InputError("this site runs only fl-sim's tasks, and the message is another app's.")
     require_release(str(fields["release"]))
     return [
         Instruction.model_validate_json(str(fields[key]))
-        for key in ("json", _NEXT)
+        for key in ("json", _NEXT_KEY)
         if key in fields
     ]
 
 
 def greeting(node: int, ttl: float, warm: bool = False) -> Message:
-    """Asks a node which site it is, and with `warm` to load its libraries meanwhile."""
+    """Build a message that asks a node which site it is. With `warm`, it loads its libraries."""
     return make_message(RecordDict({"greeting": ConfigRecord({"warm": warm})}), node, "query", ttl)
 
 
@@ -163,12 +178,12 @@ def is_greeting(message: Message) -> bool:
 
 
 def introduction(name: str, error: str = "") -> RecordDict:
-    """A simulation's worker has no name."""
+    """Build the reply to a greeting. A simulation's worker gives an empty name."""
     return RecordDict({"greeting": ConfigRecord({"name": name, "error": error})})
 
 
 def read_introduction(reply: Message) -> str:
-    """Raises a ValueError if the node could not say."""
+    """Return the name that a node gave, or raise a ValueError if it could not give one."""
     if reply.has_error():
         raise ValueError(reason_of(reply))
     fields = reply.content.config_records.get("greeting", {"error": "its answer is unreadable"})
@@ -178,41 +193,43 @@ def read_introduction(reply: Message) -> str:
 
 
 def reply_content(
-    instruction: Instruction, reports: list[ClientResult], uploads: Mapping[str, ArrayRecord]
+    instruction: Instruction, results: list[ClientResult], uploads: Mapping[str, ArrayRecord]
 ) -> RecordDict:
-    content = RecordDict({"reports": ConfigRecord({"json": _REPORTS.dump_json(reports).decode()})})
+    text = _RESULT_LIST.dump_json(results).decode()
+    content = RecordDict({_RESULTS_KEY: ConfigRecord({"json": text})})
     for client, arrays in uploads.items():
         content[f"arrays.{client}"] = arrays
-    if (
-        instruction.wire == "named"
-    ):  # Flower's adaptive clipping writes in a record that it expects there
-        content["metrics"] = MetricRecord()
+    if instruction.wire == "named":
+        content["metrics"] = MetricRecord()  # Flower's adaptive clipping expects one to write in
     return content
 
 
-def joined_replies(first: RecordDict, then: RecordDict | None = None) -> RecordDict:
-    """Only the later task of two may upload."""
-    if then is None:
+def joined_replies(first: RecordDict, second: RecordDict | None = None) -> RecordDict:
+    """Merge the replies to one message's two instructions. Only the second may have uploads."""
+    if second is None:
         return first
-    then["reports"] = ConfigRecord({"json": _text(first), _NEXT: _text(then)})
-    return then
+    second[_RESULTS_KEY] = ConfigRecord(
+        {"json": _results_text(first), _NEXT_KEY: _results_text(second)}
+    )
+    return second
 
 
-def _text(content: RecordDict) -> str:
-    return str(content["reports"]["json"])
+def _results_text(content: RecordDict) -> str:
+    return str(content[_RESULTS_KEY]["json"])
 
 
 def reason_of(reply: Message) -> str:
-    """Of one that has an error, without the class that Flower wraps around an exception's text."""
+    """Return a failed reply's error, without the class name that Flower wraps around its text."""
     reason = str(reply.error.reason)[:1000]
     return re.sub(r"^<class 'fl_sim[\w.]+'>:<'(.*)'>$", r"\1", reason, flags=re.DOTALL)
 
 
 def read_results(reply: Message, of_next_instruction: bool = False) -> list[ClientResult]:
-    text = reply.content.config_records["reports"][_NEXT if of_next_instruction else "json"]
-    if not isinstance(text, str) or len(text) > _MOST_REPORT_CHARACTERS:
-        raise ValueError("its report is not short text")
-    return _REPORTS.validate_json(text)
+    key = _NEXT_KEY if of_next_instruction else "json"
+    text = reply.content.config_records[_RESULTS_KEY][key]
+    if not isinstance(text, str) or len(text) > _MAX_RESULT_CHARACTERS:
+        raise ValueError("its result is too long, or is not text")
+    return _RESULT_LIST.validate_json(text)
 
 
 def read_upload(reply: Message, client: str) -> ArrayRecord:

@@ -1,4 +1,4 @@
-"""What the server and the sites tell each other about differential privacy."""
+"""What the server and the sites exchange for differential privacy and secure aggregation."""
 
 from typing import Annotated, Literal
 
@@ -7,8 +7,9 @@ from pydantic import Field
 from fl_sim.protocol.record import Record
 
 Unit = Literal["image", "patient"]
+"""What a privacy guarantee protects."""
 Noise = Annotated[float, Field(ge=0.001)]
-"""A standard deviation, as a multiple of the most that one unit can add."""
+"""A noise multiplier: a standard deviation, divided by the most that one unit can add."""
 
 
 class Mechanism(Record):
@@ -24,15 +25,15 @@ Costs = dict[str, tuple[Mechanism, ...]]
 
 
 class Budget(Record):
-    """What one client's whole run costs."""
+    """The privacy cost of a whole run for one client."""
 
     unit: Unit
     units: int
     epsilon: float
     mechanisms: tuple[Mechanism, ...]
-    """Those of training."""
+    """The mechanisms of training."""
     scores: Costs = Field(default_factory=dict)
-    """Those of the noised scores, on a site with a privacy limit."""
+    """The mechanisms of the noised scores, on a site with a privacy limit."""
 
 
 class Limit(Record):
@@ -62,7 +63,15 @@ class NoisedSizes(Record):
 
 
 class NoisedTables(Record):
-    """The tables of objectives/bounded_tallies.py for one split, flattened and with noise."""
+    """The tables of metrics/noised_tables.py for one split, flattened and with noise."""
 
     noise: Annotated[Noise, Field(le=1e9)]
     tables: dict[str, list[Annotated[float, Field(ge=-1e15, le=1e15)]]]
+
+
+class Offer(Record):
+    """A site's public key for one run's secure aggregation, signed with its long-term key."""
+
+    signer: str = Field(pattern="^[0-9a-f]{64}$")
+    key: str = Field(pattern="^[0-9a-f]{64}$")
+    signature: str = Field(pattern="^[0-9a-f]{128}$")

@@ -1,14 +1,15 @@
-"""The part of a run folder through which the server and simulated workers meet."""
+"""The part of a run folder that both the server and the simulated workers use."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from fl_sim.utils.names import file_name
 
-DATA_PAGE, PLOTS = "data.html", "plots"
+DATA_PAGE = "data.html"
+PLOTS = "plots"
 PREDICTIONS = "predictions.safetensors"
 PREDICTION_PREFIXES = {"test": "", "val": "val_"}
-"""By split, of the tensors in that file."""
+"""The prefix of each split's tensor names in the predictions file."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class SharedFolder:
 
     @property
     def exchange(self) -> Path:
+        """The folder of short-lived files: tensors in transit, and workers' claims on clients."""
         return self.path / "exchange"
 
     def client(self, name: str) -> Path:

@@ -1,4 +1,4 @@
-"""Tables of counts as text. Most cells are 0, so they are compressed."""
+"""Encoding tables of counts as text. Most entries are 0, so the tables are compressed."""
 
 import base64
 import math
@@ -18,12 +18,13 @@ def pack_counts(counts: Counts) -> dict[str, str]:
 
 
 def unpack_counts(packed: Mapping[str, str], shapes: Mapping[str, tuple[int, ...]]) -> Counts:
-    """Raises a ValueError unless each is a table of its shape."""
+    """Decode the tables, and raise a ValueError unless each has its shape."""
     counts = {}
     for name, text in packed.items():
         try:
-            most = 8 * math.prod(shapes[name]) + 1  # or a few bytes could fill the memory
-            raw = zlib.decompressobj().decompress(base64.b64decode(text), most)
+            # Without a limit, a few compressed bytes could fill the memory.
+            max_bytes = 8 * math.prod(shapes[name]) + 1
+            raw = zlib.decompressobj().decompress(base64.b64decode(text), max_bytes)
             counts[name] = np.frombuffer(raw, "<u8").reshape(shapes[name]).astype(np.int64)
         except (KeyError, ValueError, zlib.error) as error:
             raise ValueError(f"its sums are unreadable ({error})") from error

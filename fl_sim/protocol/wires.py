@@ -1,4 +1,4 @@
-"""How tensors ride in a message."""
+"""Wire formats: the ways in which tensors are encoded in a Flower message."""
 
 import json
 import math
@@ -19,7 +19,7 @@ WireKind = Literal["file", "named", "flat"]
 
 
 class Wire:
-    """How tensors ride in a message. This base carries them as they are, one array to a name."""
+    """The base wire format, which sends each tensor unchanged as an array of the same name."""
 
     kind: WireKind = "named"
 
@@ -27,15 +27,15 @@ class Wire:
         return ArrayRecord({name: Array(np.asarray(tensor)) for name, tensor in tensors.items()})
 
     def unpack(self, arrays: ArrayRecord) -> Tensors:
-        return {name: _numbers(array) for name, array in arrays.items()}
+        return {name: _to_numpy(array) for name, array in arrays.items()}
 
     def keep_only(self, arrays: ArrayRecord) -> None:
-        """Free what earlier messages held."""
+        """Free whatever earlier messages still hold, apart from these arrays."""
 
 
 @dataclass(frozen=True)
 class FileWire(Wire):
-    """In simulation: the name of a file that the receiver memory-maps."""
+    """The format for simulation: it sends the name of a file, which the receiver memory-maps."""
 
     folder: Path
     kind: WireKind = "file"
@@ -49,38 +49,39 @@ class FileWire(Wire):
         return load_transient(self.path(arrays))
 
     def path(self, arrays: ArrayRecord) -> Path:
-        return self.folder / _numbers(arrays["file"]).tobytes().decode()
+        return self.folder / _to_numpy(arrays["file"]).tobytes().decode()
 
     def keep_only(self, arrays: ArrayRecord) -> None:
-        spent = set(self.folder.iterdir()) - {self.path(arrays)}
-        on_all_cores(_discard, spent)
+        stale = set(self.folder.iterdir()) - {self.path(arrays)}
+        on_all_cores(_discard, stale)
 
 
 def _discard(path: Path) -> None:
-    """NFS renames a removed file that is still mapped, and refuses to remove it again."""
+    """Remove a file if possible. NFS renames one that is still mapped, and then refuses to."""
     with suppress(OSError):
         path.unlink()
 
 
 class FlatWire(Wire):
-    """Over a network, where Flower sends each array on its own: one array, and its layout."""
+    """The format for a network: one array and its layout, as Flower sends each array separately."""
 
     kind: WireKind = "flat"
 
     def pack(self, tensors: Tensors) -> ArrayRecord:
         layout = {name: tensor.shape for name, tensor in tensors.items()}
-        flat = np.concatenate([one.ravel() for one in tensors.values()] or [np.empty(0, "f4")])
-        kind = "uint64" if flat.dtype == np.uint64 else "float32"  # masked, or plain
-        return ArrayRecord({"layout": _text_array(json.dumps(layout)), kind: Array(flat)})
+        pieces = [tensor.ravel() for tensor in tensors.values()]
+        flat = np.concatenate(pieces) if pieces else np.empty(0, np.float32)
+        dtype = "uint64" if flat.dtype == np.uint64 else "float32"  # secure aggregation uses uint64
+        return ArrayRecord({"layout": _text_array(json.dumps(layout)), dtype: Array(flat)})
 
     def unpack(self, arrays: ArrayRecord) -> Tensors:
-        kind = "uint64" if "uint64" in arrays else "float32"
-        if set(arrays) != {"layout", kind}:
+        dtype = "uint64" if "uint64" in arrays else "float32"
+        if set(arrays) != {"layout", dtype}:
             raise ValueError("it sent no layout of its tensors")
-        shapes = TypeAdapter(dict[str, tuple[int, ...]]).validate_json(
-            _numbers(arrays["layout"]).tobytes()
-        )
-        flat, sizes = _numbers(arrays[kind]), [math.prod(shape) for shape in shapes.values()]
+        layout = _to_numpy(arrays["layout"]).tobytes()
+        shapes = TypeAdapter(dict[str, tuple[int, ...]]).validate_json(layout)
+        flat = _to_numpy(arrays[dtype])
+        sizes = [math.prod(shape) for shape in shapes.values()]
         if flat.shape != (sum(sizes),):
             raise ValueError(f"its layout lists {sum(sizes):,} numbers, and it sent {flat.size:,}")
         pieces = np.split(flat, np.cumsum(sizes, dtype=np.int64))
@@ -94,7 +95,7 @@ def _text_array(text: str) -> Array:
     return Array(np.frombuffer(text.encode(), np.uint8))
 
 
-def _numbers(array: Array) -> np.ndarray:
+def _to_numpy(array: Array) -> np.ndarray:
     try:
         return array.numpy()
     except (EOFError, TypeError, MemoryError) as error:
