@@ -26,7 +26,7 @@ from fl_sim.runs.folder import RunFolder
 from fl_sim.settings.fields import validate
 from fl_sim.settings.files import with_presets
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 FL_SIM = [sys.executable, "-m", "fl_sim"]
 CLASSES = ("bar", "dot", "ring")
 DOMAINS = ("art", "photo", "sketch", "toon")

@@ -239,7 +239,7 @@ def test_sigkill_at_seeded_instants_repeats_no_committed_round_and_changes_no_bi
 ):
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(
-        ["fl_sim.runs.execute.executor", "fl_sim.client.runtime", "test_faults"]
+        ["fl_sim.runs.execute.executor", "fl_sim.client.runtime", __name__]
     )
     of_a2xp = {"a2xp": tiny_a2xp, "prefix experts": tiny_a2xp | {"method_args": PREFIX_ARGS}}
     settings = of_a2xp.get(method, tiny | {"rounds": 3, "method": method})

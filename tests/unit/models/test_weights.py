@@ -15,7 +15,7 @@ from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError
 from PIL import Image
 from safetensors.torch import save_file
 from samples import TINY_VIT, command, flags, prepare, resolved
-from test_models import as_transformers
+from unit.models.test_speedups import as_transformers
 
 import fl_sim
 from fl_sim.data.preprocessing import Preprocessor
