@@ -1,6 +1,5 @@
 """What must hold for every method, built in or a user's."""
 
-import numpy as np
 import pytest
 import torch
 from samples import A2XP_ARGS, ROOT, TINY, TINY_RESNET, outcome, prepare, private, shared
@@ -128,48 +127,3 @@ def test_an_interrupted_run_resumes_to_the_same_bits(settings, tmp_path, monkeyp
             fl_sim.run(**again)
     fl_sim.run(**again)
     assert outcome(again["out"]) == outcome(settings["out"])
-
-
-def test_prefix_only_sends_the_adapters_alone(tiny, traffic):
-    fl_sim.run(**tiny, method="fedperfix-prefix-only")
-    adapters = {
-        f"blocks.{block}.attn.adapter.{layer}.{kind}"
-        for block in (0, 1)
-        for layer in ("down", "up")
-        for kind in ("weight", "bias")
-    }
-    trained = [one for one in traffic if one.kind == "train"]
-    assert len(trained) == 2
-    for one in trained:
-        assert set(one.down) == adapters
-        assert [set(up) for up in one.up.values()] == [adapters] * 3
-    assert not np.array_equal(*(one.down["blocks.0.attn.adapter.up.weight"] for one in trained))
-
-
-@pytest.mark.parametrize(
-    ("method", "arguments", "parts"),
-    [
-        ("fedperfix", "", {"adapter", "norm", "head"}),
-        ("fedbn", "", {"norm1", "norm2", "norm"}),
-        ("fedrep", "", {"head"}),
-        ("vanilla-attention", "", {"attn", "head"}),
-        ("partial", "layers=patch+position", {"patch_embed", "pos_embed"}),
-        ("partial", "layers=mlp,head", {"mlp", "head"}),
-        ("apfl", "", {"personal", "alpha"}),
-        ("ditto", "", {"personal"}),
-        ("fedbabu", "", set()),
-    ],
-)
-def test_what_stays_on_the_client_is_what_the_definition_says(tiny, method, arguments, parts):
-    plan = prepare({**tiny, "method": method, "method_args": arguments}).plan
-    assert set(plan.names("private")) == {
-        name for name in plan.tensors if parts & set(name.split("."))
-    }
-
-
-def test_batchnorm_statistics_are_averaged_unless_the_method_is_fedbn(tiny):
-    assert "bn1.running_var" in prepare({**tiny, **TINY_RESNET, "method": "fedavg"}).plan.names(
-        "shared"
-    )
-    kept = prepare({**tiny, **TINY_RESNET, "method": "fedbn"}).plan.names("private")
-    assert {"bn1.running_var", "conv1.1.running_mean"} <= set(kept)

@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 import timm
 import torch
+from references import painted, with_arguments
 from safetensors.torch import load_file
 from samples import (
-    A2XP_ARGS,
     CLASSES,
     PREFIX_ARGS,
-    TINY_VIT,
     command,
     flags,
     metrics,
@@ -21,15 +20,10 @@ from samples import (
     write_classes,
     write_domains,
 )
-from scipy import stats
 from torch.nn.functional import cross_entropy
 
 import fl_sim
 from fl_sim.methods.registry import create_runner
-from fl_sim.models.attention_statistics import repeated_measures_anova
-from fl_sim.models.factory import create_network
-from fl_sim.models.mixer import MixedNetwork, Mixing
-from fl_sim.models.prompts import Frame
 
 MODES = pytest.mark.parametrize(
     "mode",
@@ -40,68 +34,6 @@ MODES = pytest.mark.parametrize(
     ],
     ids=["federated", "server", "prefix-federated", "prefix-server"],
 )
-
-
-def with_arguments(settings, **arguments):
-    return settings | {"method_args": A2XP_ARGS | arguments}
-
-
-def painted(prompt, side=8, width=1):
-    image, border = torch.zeros(3, side, side), torch.ones(3, side, side, dtype=torch.bool)
-    border[:, width:-width, width:-width] = False
-    return image.masked_scatter(border, prompt)
-
-
-@pytest.mark.parametrize(("experts", "expected"), [(3, 11_911_344), (5, 12_051_024)])
-def test_parameter_counts_are_the_papers(experts, expected):
-    frame = Frame(224, None)
-    assert len(frame.border) == 69_840
-    with torch.device("meta"):
-        network, embedder = (
-            timm.create_model("test_resnet"),
-            timm.create_model("resnet18", num_classes=0),
-        )
-        model = MixedNetwork(network, frame, experts, embedder, Mixing())
-    assert (
-        sum(p.numel() for n, p in model.named_parameters() if not n.startswith(("network", "head")))
-        == expected
-    )
-
-
-@pytest.mark.parametrize(
-    "mixing",
-    [
-        Mixing(),
-        Mixing(activation="none"),
-        Mixing(activation="softmax"),
-        Mixing(normalize=False),
-        Mixing(weights="constant"),
-        Mixing(gain=0.5),
-        Mixing(experts=2),
-    ],
-)
-@torch.no_grad()
-def test_the_mixer_equals_the_algorithm_worked_by_hand(mixing):
-    network, embedder = (
-        create_network("vit_mini", TINY_VIT, 3, 8),
-        create_network("test_resnet", {}, 0, 8),
-    )
-    model = MixedNetwork(network, Frame(8, 1), 3, embedder, mixing).train()
-    model.route = "mixed"
-    experts = [painted(expert.normal_()) for expert in model.experts][: mixing.experts]
-    gain = 0.5 * sum(p.norm() for p in experts) / 3 if mixing.gain else 1
-    experts = [p / p.norm() for p in experts] if mixing.normalize else experts
-    images = torch.randn(4, 3, 8, 8)
-    for x, logits in zip(images, model(images), strict=True):
-        z_x = model.image_projection(embedder(x[None]))[0]
-        scores = torch.stack([z_x @ model.expert_projection(embedder(p[None]))[0] for p in experts])
-        weights = {"tanh": scores.tanh(), "none": scores, "softmax": scores.softmax(0)}[
-            mixing.activation
-        ]
-        weights = [1 / 3] * 3 if mixing.weights == "constant" else weights
-        prompt = gain * sum(weight * p for weight, p in zip(weights, experts, strict=True))
-        torch.testing.assert_close(logits, network((x + prompt)[None])[0], atol=1e-5, rtol=1e-4)
-    assert not embedder.training
 
 
 def test_an_expert_is_sgd_with_momentum_on_its_own_domain_against_the_common_head(tiny_a2xp):
@@ -222,14 +154,6 @@ def test_the_mixers_rate_falls_on_a_cosine_to_a_tenth(tiny_a2xp, monkeypatch):
     assert rates[-4:] == pytest.approx([1e-4, 7.75e-5, 3.25e-5, 1e-5])
 
 
-@pytest.mark.parametrize(
-    ("init", "spread"), [("zero", 0), ("uniform", 0.03 / 3**0.5), ("normal", 0.03)]
-)
-def test_experts_start_as_asked(tiny_a2xp, init, spread):
-    first = prepare(with_arguments(tiny_a2xp, init=init) | {"image_size": 32}).initial["experts.0"]
-    assert first.std() == pytest.approx(spread, rel=0.1)
-
-
 def test_experts_can_start_from_a_meta_prompt(tiny, tiny_a2xp):
     fl_sim.run(
         **tiny | {"out": "meta"}, method="meta-prompt", method_args="head_rounds=1,expert_steps=2"
@@ -256,12 +180,6 @@ def test_each_image_is_embedded_once_however_many_epochs_there_are(
     )
     fl_sim.run(**tiny_a2xp | {"local_epochs": 3, "cache_dir": tmp_path / "cache"})
     assert len(embedded) == 96
-
-
-def test_the_anova_of_two_experts_is_the_paired_t_test():
-    table = np.random.default_rng(0).normal([0, 0.4], size=(30, 2))
-    paired = stats.ttest_rel(*table.T)
-    assert repeated_measures_anova(table) == pytest.approx([paired.statistic**2, paired.pvalue])
 
 
 @pytest.mark.report

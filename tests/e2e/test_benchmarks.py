@@ -14,9 +14,6 @@ from workloads import SMALL, generate
 
 import fl_sim
 
-# vit_mini's multiplications for one image of 17 tokens, 128 wide.
-PATCHES, BLOCK, HEAD = 16 * 192 * 128, 17 * 12 * 128**2 + 2 * 17**2 * 128, 128 * 100
-
 
 @pytest.mark.engine
 @pytest.mark.parametrize("rival", ["plain loop", pytest.param("Flower", marks=pytest.mark.slow)])
@@ -35,26 +32,6 @@ def test_a_rival_trains_the_model_that_fl_sim_does(rival, tmp_path):
     last = json.loads((entry.out / "metrics.jsonl").read_text().splitlines()[-1])
     assert last["test_loss"] == pytest.approx(sum(one["loss"] for one in clients) / 2, abs=1e-4)
     assert result.round_operations == 180 * operations.train + 20 * operations.evaluate
-
-
-def test_the_count_of_operations_is_the_one_worked_by_hand(tmp_path):
-    prepared = prepare(SMALL | generate(tmp_path, 2, train=90, test=10))
-    counted = count_operations(prepared.plan.job, prepared.data["c0000"], shortcuts=False)
-    forward = 2 * (PATCHES + 4 * BLOCK + HEAD)
-    assert counted.evaluate == forward
-    assert counted.train == 2 * (3 * forward - 2 * PATCHES)  # two epochs; images need no gradient
-
-
-@pytest.mark.parametrize(
-    ("device", "last_block"),
-    [("cuda", (10 + 2 * 17) * 128**2 + 2 * 17 * 128), ("cpu", 12 * 128**2 + 2 * 4 * 17 * 128)],
-)
-def test_the_count_follows_each_devices_way_through_the_last_block(device, last_block, tmp_path):
-    prepared = prepare(SMALL | generate(tmp_path, 2, train=90, test=10))
-    job = prepared.plan.job
-    job = job.model_copy(update={"settings": job.settings.model_copy(update={"device": device})})
-    counted = count_operations(job, prepared.data["c0000"], shortcuts=True)
-    assert counted.evaluate == 2 * (PATCHES + 3 * BLOCK + last_block + HEAD)
 
 
 def test_the_gpu_benchmark_says_that_it_skips_without_a_gpu(tmp_path, monkeypatch):

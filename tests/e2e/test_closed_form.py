@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file
-from samples import TINY, TINY_RESNET, command, metrics, outcome, prepare, shared
+from samples import TINY, TINY_RESNET, command, outcome, prepare, scored, shared
 from scipy.special import log_softmax
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
@@ -36,12 +36,6 @@ def features(settings):
 
 def joined(by_client):
     return tuple(map(np.concatenate, zip(*by_client.values(), strict=True)))
-
-
-def scored(client, out="run"):
-    return log_softmax(
-        load_file(f"{out}/clients/{client}/predictions.safetensors")["logits"], axis=1
-    )
 
 
 def discriminant(data, shrinkage):
@@ -116,21 +110,6 @@ def test_a_class_with_no_training_image_is_never_predicted(closed):
     summary = fl_sim.run(**closed, classes="0,1,2,absent", method_args="prior=own")
     assert [row[3] for row in summary["overall"]["confusion"]] == [0] * 4
     assert summary["overall"]["accuracy"] > 50
-
-
-@pytest.mark.long
-def test_every_method_starts_from_the_closed_form_head(each_method):
-    """At a rate of almost nothing, each stays what the head made it."""
-    settings = each_method | {"val_fraction": 0.2, "lr": 1e-12, "rounds": 1}
-    summary = fl_sim.run(**settings, head_init="closed-form")
-    first = next(record for record in metrics("run") if record["phase"] == "closed-form choice")
-    assert first["accuracy_mean"] > 50
-    if each_method["method"] not in ("a2xp", "meta-prompt"):  # which have rates of their own
-        fl_sim.run(**settings | {"method": "closed-form", "method_args": "", "out": "head"})
-        np.testing.assert_allclose(scored("c01"), scored("c01", "head"), atol=0.02, rtol=1e-3)
-    assert command("export", "run", "--client", "c01", "--out", "model")[0] == 0
-    assert not any("closed_form" in name for name in load_file("model/model.safetensors"))
-    assert summary["left_out"] == []
 
 
 def test_statistics_travel_once_and_never_back_to_a_client(tiny, traffic):

@@ -5,23 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from samples import (
-    TINY,
-    TINY_RESNET,
-    broken_links,
-    command,
-    flags,
-    outcome,
-    page_text,
-    write_patients,
-    write_tiny_weights,
-)
+from samples import TINY, broken_links, command, flags, outcome, page_text, write_patients
 
 import fl_sim
 from fl_sim.metrics.confidence_intervals import Estimate
-from fl_sim.settings.layers import normalize
 from fl_sim.studies.compare.answer import answer
-from fl_sim.studies.compare.candidates import candidates
 from fl_sim.studies.compare.report import read_outcome
 
 
@@ -31,12 +19,6 @@ def blank_plots():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
         yield
-
-
-@pytest.fixture(scope="module")
-def pretrained(tmp_path_factory):
-    weights = write_tiny_weights(tmp_path_factory.mktemp("weights") / "tiny.safetensors")
-    return TINY | {"model": "vit_mini", "weights": weights, "mean": 0.5, "std": 0.5}
 
 
 @pytest.fixture(scope="module")
@@ -143,21 +125,6 @@ def test_a_failed_candidate_is_named_and_the_command_fails(patients):
     assert status == 1 and "1 of 6 cells failed" in logged
     assert "faulty:AlwaysFails, federated has no result" in page_text("out/report.html")
     assert tomllib.loads(Path("out/winner.toml").read_text())["scope"] != "pooled"
-
-
-def listed(given):
-    cells = candidates(normalize(given, Path.cwd())).cells
-    return [f"{cell.method}/{cell.varied['scope'][0]}" for cell, _ in cells]
-
-
-def test_the_candidates_suit_the_network_and_real_sites_are_never_pooled(pretrained):
-    assert listed(pretrained | {"federation": "kit"}) == [
-        *("closed-form/f", "closed-form/a", "fedperfix-prefix-only/f", "lora/f", "lora/a")
-    ]
-    assert listed(TINY_RESNET) == ["fedrep/f", "fedavg/f", "fedavg/a", "fedavg/p"]
-    assert "fedbn/f" in listed(pretrained | TINY_RESNET)
-    assert "closed-form with own prior/f" in listed(pretrained | {"select_by": "accuracy"})
-    assert listed(pretrained | {"method": "ffa-lora"})[-1] == "ffa-lora/f"
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import os
 import subprocess
 from pathlib import Path
 
-import psutil
 import pytest
 from samples import FL_SIM, TINY_VIT, command, flags, metrics, outcome
 
@@ -53,14 +52,6 @@ def test_decoded_images_that_have_turned_to_zeros_are_decoded_again(tiny, zeros,
     spoil()
     assert "damaged; decoding again" in command("run", *flags(settings | {"out": "again"}))[2]
     assert outcome("again") == outcome("run")
-
-
-def test_decoded_images_reach_the_disk_before_their_index_does(tiny, monkeypatch):
-    synced = []
-    monkeypatch.setattr(os, "fsync", lambda fd: synced.append(os.fstat(fd).st_ino))
-    command("data", *flags(tiny), "--cache-dir", "cache", "--json")
-    pixels, index = (next(Path("cache").rglob(n)).stat().st_ino for n in ("pixels.u8", "index.*"))
-    assert synced.index(pixels) < synced.index(index)
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
@@ -126,25 +117,3 @@ def test_the_data_page_is_written_though_nobody_reads_the_output(tiny):
     )
     os.close(writer)
     assert (done.returncode, done.stderr, Path("run/data.html").exists()) == (141, b"", True)
-
-
-def test_classes_obey_their_limit(tiny):
-    with pytest.raises(fl_sim.InputError, match="50,001 classes; the limit is 50,000") as raised:
-        fl_sim.run(**tiny, classes=[str(number) for number in range(50_001)])
-    assert len(str(raised.value)) < 200
-
-
-@pytest.mark.parametrize(
-    ("change", "setting"),
-    [
-        ({"model_args": "embed_dim=1048576"}, "model-args"),
-        ({"model_args": "embed_dim=8192,depth=100000"}, "model-args"),
-        ({"model_args": "embed_dim=512,depth=20", "method_args": "hidden=65536"}, "method-args"),
-        ({"model_args": "embed_dim=2048,patch_size=1", "image_size": 2048}, "image-size"),
-    ],
-)
-def test_a_model_too_large_for_memory_names_the_setting(tiny, monkeypatch, change, setting):
-    memory = psutil.virtual_memory()._replace(total=8 * 2**30)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
-    status, _, errors = command("run", *flags(tiny | change))
-    assert (status, f"comes from `{setting}`" in errors) == (2, True), errors

@@ -2,11 +2,8 @@
 
 import http.client
 import json
-import random
 import shutil
 import ssl
-import stat
-import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-import torch
 from processes import wait_for
 from safetensors.numpy import load_file
 from samples import (
@@ -25,7 +21,7 @@ from samples import (
     command,
     flags,
     outcome,
-    prepare,
+    provision,
     read_csv,
     write_domains,
 )
@@ -34,11 +30,6 @@ import fl_sim
 from fl_sim.deployment.proxy import KEY_HEADER, key_header
 from fl_sim.engines.processes import free_port, is_listening
 from fl_sim.io.files import read_json
-from fl_sim.protocol.checks import check_tensors
-from fl_sim.protocol.plan import TensorSpec
-from fl_sim.protocol.wires import FlatWire
-from fl_sim.runs.plan.on_sites import agree_on_classes
-from fl_sim.site.watchdog import Watchdog
 
 HIDDEN_ROUTES = [
     "/v1/control/list-nodes",
@@ -66,137 +57,6 @@ sys.argv = sys.argv[1:]
 runpy.run_path(sys.argv[0])
 assert clients.OURS and "ray" not in sys.modules and process_state() == before
 """
-
-
-def provision(out="kits", sites="a,b", port=9000):
-    assert (
-        command("provision", "--host", "127.0.0.1", "--port", port, "--sites", sites, "--out", out)[
-            0
-        ]
-        == 0
-    )
-    return Path(out).absolute()
-
-
-def test_private_keys_are_for_their_owner_alone_and_each_kit_has_only_its_own():
-    keys = {
-        str(p.relative_to("kits")): stat.S_IMODE(p.stat().st_mode)
-        for p in provision().relative_to(Path.cwd()).rglob("*.*")
-        if b"PRIVATE KEY" in p.read_bytes()
-    }
-    assert keys == dict.fromkeys(
-        ["server/authority.key", "server/server.key", "a/site.key", "b/site.key"], 0o600
-    )
-
-
-def test_git_leaves_kits_alone():
-    provision()
-    Path("notes.txt").touch()
-    subprocess.run(["git", "init", "--quiet"], check=True)
-    assert subprocess.check_output(["git", "status", "--porcelain"], text=True) == "?? notes.txt\n"
-
-
-def test_adding_and_revoking_a_site_leaves_the_others_keys_alone():
-    before = (provision() / "a/site.key").read_bytes()
-    assert command("provision", "--sites", "a,c", "--revoke", "b", "--out", "kits")[0] == 0
-    assert sorted(path.stem for path in Path("kits/server/sites").iterdir()) == ["a", "c"]
-    assert Path("kits/a/site.key").read_bytes() == before
-
-
-@pytest.mark.parametrize(
-    ("words", "cause"),
-    [
-        ("provision --sites ../x --out kits", "cannot name a site"),
-        ("provision --sites server --out kits", "cannot name a site"),
-        ("provision --sites A --out kits", "differ only in case"),
-        ("provision --revoke z --out kits", "not a site"),
-        ("provision --host elsewhere --out kits", "is for 127.0.0.1:9000"),
-        ("provision --sites a --out new", "needs --host"),
-        ("serve kits/a", "needs a server kit"),
-        ("site kits --data x", "not a kit"),
-        ("site kits/a --data nowhere", "does not exist"),
-        ("run --federation kits/server --method-args depth=99", "attention layers"),
-    ],
-)
-def test_mistakes_name_their_cause(words, cause):
-    provision()
-    status, _, errors = command(*words.split())
-    assert status == 2
-    assert cause in errors
-
-
-def test_a_class_that_the_federation_lacks_is_named_with_the_way_out():
-    held = {"bergen": ("Benign", "melanoma"), "oslo": ("benign", "melanoma", "mole")}
-    with pytest.raises(fl_sim.InputError) as raised:
-        agree_on_classes(held, ())
-    assert str(raised.value) == (
-        "site 'oslo' has the class 'mole', which the federation lacks (benign, melanoma).\n"
-        "Rename data/oslo/mole, or add it to `classes`."
-    )
-    assert agree_on_classes(held, ("mole", "benign", "melanoma")) == ("mole", "benign", "melanoma")
-
-
-@pytest.mark.parametrize(
-    ("sent", "cause"),
-    [
-        ({"w": np.ones(2, "f4"), "x": np.ones(1, "f4")}, "wrong set of tensors"),
-        ({}, "wrong set of tensors"),
-        ({"w": np.ones(3, "f4")}, r"not float32 \(2,\)"),
-        ({"w": np.ones(2, "f8")}, "is float64"),
-        ({"w": np.array([1, np.inf], "f4")}, "NaN or infinity"),
-    ],
-)
-def test_a_reply_with_the_wrong_tensors_is_refused(sent, cause):
-    with pytest.raises(ValueError, match=cause):
-        check_tensors(
-            FlatWire().unpack(FlatWire().pack(sent)),
-            ["w"],
-            {"w": TensorSpec(shape=(2,), role="shared")},
-        )
-
-
-def test_a_layout_that_disagrees_with_its_array_is_refused():
-    short, long = (FlatWire().pack({"w": np.ones(size, "f4")}) for size in (2, 3))
-    short["float32"] = long["float32"]
-    with pytest.raises(ValueError, match="lists 2 numbers, and it sent 3"):
-        FlatWire().unpack(short)
-
-
-def test_no_path_of_the_server_goes_to_a_site(tiny_a2xp, tmp_path):
-    job = prepare(tiny_a2xp | {"server_data": tiny_a2xp["data"], "cache_dir": tmp_path}).plan.job
-    assert "/" not in job.portable().model_dump_json()
-
-
-def test_the_sdk_takes_uint8_tensors_and_leaves_the_hosts_random_state_alone():
-    class Noisy(torch.utils.data.Dataset):
-        classes = ("cat", "dog")
-
-        def __len__(self):
-            return 4
-
-        def __getitem__(self, index):
-            random.random()
-            return torch.randint(256, (3, 8, 8), dtype=torch.uint8), torch.tensor(index % 2)
-
-    before = random.getstate(), torch.get_rng_state().tolist()
-    fl_sim.Site(provision() / "a", Noisy())
-    assert (random.getstate(), torch.get_rng_state().tolist()) == before
-    assert Path("kits/a/state/dataset/manifest.csv").read_text().split()[1:3] == [
-        "0.png,cat",
-        "1.png,dog",
-    ]
-    with pytest.raises(fl_sim.InputError, match=r"item 0 .* float32"):
-        fl_sim.Site("kits/a", [(torch.zeros(3, 8, 8), "cat")])
-
-
-def test_a_supernode_has_given_up_when_its_log_ends_in_an_error_and_stays_so(tmp_path):
-    (log := tmp_path / "flower.log").write_text("\x1b[91mERROR \x1b[0m:  of an earlier process\n")
-    watchdog, verdicts = Watchdog(log, patience=0), []
-    for line in ("", "\x1b[91mERROR \x1b[0m: timed out\nmore", "\x1b[92mINFO \x1b[0m: Sending"):
-        with log.open("a") as file:
-            print(line, file=file)
-        verdicts.append([watchdog.has_given_up(), watchdog.has_given_up()])
-    assert verdicts == [[False, False], [False, True], [False, False]]
 
 
 def post(port, path, context, key=""):

@@ -2,30 +2,10 @@
 
 import pytest
 import torch
-from samples import assert_close_to_the_cpu_at_fp32, metrics, prepare, shared
+from samples import assert_close_to_the_cpu_at_fp32, metrics, shared
 
 import fl_sim
-from fl_sim.methods.registry import create_runner
-from fl_sim.protocol.plan import RoundInfo
 from fl_sim.training.model_runner import ModelRunner
-
-
-def test_training_stays_on_its_device_and_never_waits_for_a_value(each_method):
-    """The meta device refuses to mix with the CPU's tensors, and has no values to read."""
-    if each_method["method"] == "closed-form":
-        pytest.skip("it trains nothing, and takes its sums in float64 on the CPU")
-    prepared = prepare(each_method | {"augment": "crop", "image_size": 16})
-    runner = create_runner(prepared.plan.job, torch.device("meta"))
-    runner._feature_cache = lambda *_: None  # its key is a checksum of values
-    for name in runner.phases:
-        trainer, _ = runner.train("c00", RoundInfo(round=1, phase=name), prepared.data["c00"])
-        assert trainer._images_seen > 0
-        assert trainer._loss_sum.is_meta
-
-
-def test_bf16_on_the_cpu_is_close_to_fp32(each_method):
-    rounded, exact = assert_close_to_the_cpu_at_fp32(each_method, 0.05, precision="bf16")
-    assert rounded != exact
 
 
 @pytest.mark.slow

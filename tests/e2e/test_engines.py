@@ -1,5 +1,6 @@
 """End to end, on real Flower and Ray processes."""
 
+import errno
 import json
 import resource
 import signal
@@ -11,16 +12,12 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from flwr.serverapp.strategy import Strategy
 from processes import wait_for
 from samples import FL_SIM, ROOT, command, flags, metrics, outcome, prepare, run_config, shared
 
 import fl_sim
 from fl_sim.client import runtime
 from fl_sim.engines.inline import InlineGrid
-from fl_sim.engines.ray import Resources
-from fl_sim.engines.sizing import workers_per_gpu
-from fl_sim.models.devices import borrowed_process
 
 engine = pytest.mark.engine
 
@@ -185,22 +182,6 @@ def test_a_gpu_that_no_worker_got_is_pointed_out(tiny, monkeypatch):
     assert "client-resources-num-gpus=" in command("run", *flags(tiny))[2]
 
 
-@pytest.mark.parametrize(
-    "name", ["FedAvg", "FedPerfix", "APFL", "FedBN", "FedRep", "FedBABU", "A2XP"]
-)
-def test_an_exported_strategy_in_flowers_own_loop_gives_the_built_in_result(tiny, tiny_a2xp, name):
-    settings = {k: v for k, v in (tiny_a2xp if name == "A2XP" else tiny).items() if k != "method"}
-    fl_sim.run(**settings | {"out": "built-in"}, method=name.lower())
-    strategy = getattr(fl_sim.strategies, name)(**settings)
-    assert isinstance(strategy, Strategy)
-    with borrowed_process():
-        result = strategy.start(InlineGrid(), strategy.initial_arrays, strategy.num_rounds)
-    np.testing.assert_equal(
-        {key: array.numpy() for key, array in result.arrays.items()},
-        {key: tensor.numpy() for key, tensor in shared("built-in").items()},
-    )
-
-
 def test_the_inline_engine_imports_no_ray_and_leaves_the_hosts_generator_alone(tiny):
     script = f"""
 import gc, random, sys, fl_sim
@@ -212,13 +193,31 @@ assert random.getstate() == state and gc.isenabled()
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
-@pytest.mark.parametrize(
-    ("workers", "gpus", "share"), [(3, 1, 0.3333), (5, 2, 0.3333), (2, 4, 1.0), (2, 0, 0.0)]
-)
-def test_workers_shares_fit_on_the_gpus(workers, gpus, share):
-    assert f"client-resources-num-gpus={share} " in Resources(workers, 1, gpus).simulation_config()
+def test_a_file_that_nfs_keeps_for_a_reader_stops_no_run(tiny, monkeypatch):
+    def as_on_nfs(path, missing_ok=False, unlink=Path.unlink):
+        if path.name.startswith(".nfs"):
+            raise OSError(errno.EBUSY, "Device or resource busy")
+        if path.parent.name == "exchange" and path.exists():
+            path.rename(path.with_name(f".nfs{path.name}"))
+        unlink(path, missing_ok=True)
+
+    fl_sim.run(**tiny | {"out": "plain"})
+    monkeypatch.setattr(Path, "unlink", as_on_nfs)
+    fl_sim.run(**tiny)
+    assert outcome("run") == outcome("plain")
 
 
-def test_clients_per_gpu_follow_the_measured_memory():
-    gib = 2**30
-    assert [workers_per_gpu(free * gib, 5 * gib) for free in (4, 24, 80)] == [1, 3, 8]
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_an_idle_worker_maps_no_file_of_a_round(tiny, monkeypatch):
+    def mapped():
+        return Path("/proc/self/maps").read_text().count(f"{tiny['out']}/exchange")
+
+    def watched(*arguments, perform=runtime.perform):
+        before, content = mapped(), perform(*arguments)
+        gains.append(mapped() - before)
+        return content
+
+    gains = []
+    monkeypatch.setattr(runtime, "perform", watched)
+    fl_sim.run(**tiny)
+    assert len(gains) > 4 and max(gains) == 0

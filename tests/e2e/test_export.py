@@ -1,9 +1,6 @@
 import csv
 import io
 import json
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,59 +8,10 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 from safetensors.torch import save_file
-from samples import A2XP_ARGS, PREFIX_ARGS, TINY_RESNET, TINY_VIT, command, flags, write_classes
+from samples import A2XP_ARGS, PREFIX_ARGS, TINY_VIT, command, flags, write_classes
 
 import fl_sim
-from fl_sim.methods.registry import METHODS
 from fl_sim.models.factory import create_network
-
-PREDICT = """
-import json, sys, torch, fl_sim
-results = {}
-for folder, paths in json.load(sys.stdin).items():
-    model = fl_sim.load(folder)
-    with torch.no_grad():
-        results[folder] = model(torch.stack([model.preprocess(path) for path in paths])).tolist()
-json.dump(results, sys.stdout)
-"""
-
-
-@pytest.mark.long
-def test_each_methods_export_gives_the_scored_predictions_in_a_fresh_process(
-    tiny, domains, tmp_path
-):
-    cases = {method: {"method": method} for method in METHODS} | {
-        "a2xp": {"method": "a2xp", "method_args": A2XP_ARGS},
-        "a2xp-server": {"method": "a2xp", "method_args": A2XP_ARGS, "server_data": 0.2},
-        "a2xp-prefix": {"method": "a2xp", "method_args": PREFIX_ARGS},
-        "meta-prompt": {"method": "meta-prompt", "method_args": "head_rounds=1,expert_steps=2"},
-        "resnet": {"method": "apfl", **TINY_RESNET},
-    }
-    scored, images = {}, {}
-    for name, case in cases.items():
-        settings = (
-            tiny
-            | {"data": domains, "partition": "domain", "clients": 4, "cache_dir": "cache"}
-            | case
-        )
-        fl_sim.run(**settings)
-        predictions = load_file("run/clients/photo/predictions.safetensors")
-        paths = sorted(map(str, Path(domains).rglob("*.png")))
-        scored[name], images[name] = (
-            predictions["logits"].copy(),
-            [paths[i] for i in predictions["indices"]],
-        )
-        shutil.rmtree("cache")
-        assert command("export", "run", "--client", "photo", "--out", name)[0] == 0
-        shutil.rmtree("run")
-    fresh = subprocess.run(
-        [sys.executable, "-c", PREDICT], input=json.dumps(images), capture_output=True, text=True
-    )
-    assert fresh.returncode == 0, fresh.stderr
-    for name, logits in json.loads(fresh.stdout).items():
-        assert np.array_equal(np.argmax(logits, axis=1), scored[name].argmax(axis=1)), name
-        np.testing.assert_allclose(logits, scored[name], atol=1e-5, rtol=2e-6, err_msg=name)
-        assert str(tmp_path) not in Path(name, "model.json").read_text()
 
 
 def test_a2xps_mixer_predicts_the_target_as_the_server_scored_it(tiny_a2xp):

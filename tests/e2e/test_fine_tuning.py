@@ -148,22 +148,6 @@ def test_fedavg_alone_is_local(tiny):
     )
 
 
-@pytest.mark.parametrize("scope", ["alone", "pooled"])
-@pytest.mark.long
-def test_every_method_is_scored_alone_and_pooled_on_the_same_test_images(
-    each_method, scope, traffic
-):
-    summary = fl_sim.run(**each_method | {"rounds": 1}, scope=scope)
-    assert (summary["left_out"], summary["clients_scored"]) == ([], 3)
-    stored = load_file("run/clients/c01/predictions.safetensors")
-    assert stored["indices"].tolist() == prepare(each_method).data["c01"]["test"].indices.tolist()
-    assert scope == "pooled" or not any(one.down or any(one.up.values()) for one in traffic)
-    assert command("export", "run", "--client", "c01", "--out", "model")[0] == 0
-    model, images = fl_sim.load("model"), np.load(each_method["data"])["images"][stored["indices"]]
-    logits = model(torch.stack([model.preprocess(image) for image in images]))
-    torch.testing.assert_close(logits, stored["logits"], atol=1e-3, rtol=1e-3)
-
-
 def test_overall_is_scikit_learns_on_all_the_predictions(tiny):
     summary = fl_sim.run(**tiny | {"lr": 1e-3, "rounds": 1})
     stored = [load_file(path) for path in Path("run/clients").glob("*/predictions.safetensors")]

@@ -9,104 +9,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-from PIL import Image
+from multi_label_scans import joined
 from safetensors.numpy import load_file
-from samples import A2XP_ARGS, PREFIX_ARGS, TINY, as_read, command, outcome, prepare, split_of
-from scipy.special import expit, ndtr
+from samples import command, outcome, prepare
+from scipy.special import expit
 from sklearn import metrics
-from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import fl_sim
-from fl_sim.aggregation.multi_label_head import MultiLabelHead
 from fl_sim.io.files import write_json
-from fl_sim.methods.registry import METHODS
-from fl_sim.metrics import differences
-from fl_sim.metrics.auc import AUC
-from fl_sim.metrics.state import Predictions, SummedState
-from fl_sim.tasks.multi_label import MultiLabel
-
-FINDINGS = ("Edema", "Mass", "Nodule")
-
-
-def drawn(count, seed):
-    """Each finding is a bright band in its own rows."""
-    rng = np.random.default_rng(seed)
-    marks = rng.random((count, 3)) < (0.5, 0.35, 0.25)
-    images = rng.integers(0, 100, (count, 8, 8, 3), np.uint8)
-    images[:, :6] += (140 * marks.repeat(2, axis=1)).astype(np.uint8)[..., None, None]
-    return images, marks
-
-
-def joined(marks, separator="|"):
-    return separator.join(np.array(FINDINGS)[marks])
-
-
-@pytest.fixture(scope="module")
-def scans(tmp_path_factory):
-    """all.csv lists the sites a, b and c, and each has its own list too."""
-    root, everyone = tmp_path_factory.mktemp("scans"), []
-    for seed, site in enumerate("abc"):
-        (root / site).mkdir()
-        rows = []
-        for number, (image, marks) in enumerate(zip(*drawn(80, seed), strict=True)):
-            Image.fromarray(image).save(root / site / f"{number}.png")
-            rows.append(
-                f"{site}/{number}.png,{joined(marks) or 'No Finding'},{site},{site}{number // 2}"
-            )
-        everyone += rows
-        for name, own in ((site, rows), ("all", everyone)):
-            (root / f"{name}.csv").write_text("\n".join(["path,label,domain,group", *own]))
-    return root
-
-
-@pytest.fixture
-def multi(scans):
-    return TINY | {
-        "data": scans / "all.csv",
-        "task": "multi-label",
-        "partition": "domain",
-        "out": "run",
-    }
-
-
-@pytest.mark.parametrize(
-    ("header", "columns", "spell"),
-    [
-        ("label", "", lambda marks: joined(marks, " | ") or "no finding"),
-        ("label", "", lambda marks: joined(marks, ";")),
-        ("label", "", lambda marks: f'"{joined(marks, ", ")}"'),
-        ("label", "", lambda marks: joined(marks, " ")),
-        (
-            "label",
-            "",
-            lambda marks: f'"{joined(marks, ["|", "; ", ", ", "+"][marks[:2] @ (1, 2)])}"',
-        ),
-        ("label", "", lambda marks: f'"{np.array(FINDINGS)[marks].tolist()}"'),
-        (",".join(FINDINGS), "label=edema..nodule", lambda marks: ",".join(map(str, marks))),
-        (
-            "Nodule,Mass,Edema",
-            "label=Edema,Mass,Nodule",
-            lambda marks: ",".join(np.where(marks, "1.0", ["", "-1.0", "0.0"])[::-1]),
-        ),
-    ],
-)
-def test_each_way_to_write_findings_gives_the_same(scans, header, columns, spell):
-    marks = drawn(80, 0)[1]
-    rows = [f"{number},{spell(own)}" for number, own in enumerate(marks)]
-    Path("labels.csv").write_text("\n".join([f"path,{header}", *rows]))
-    given = {"columns": columns, "image_root": scans / "a", "clients": 2}
-    split = split_of(data="labels.csv", task="multi-label", **given)
-    assert as_read(split) == {str(number): joined(own) for number, own in enumerate(marks)}
-
-
-@pytest.mark.parametrize("partition", ["dirichlet", "iid", "shards"])
-def test_an_npz_file_of_findings_is_dealt_whole(partition):
-    images, marks = drawn(90, 0)
-    np.savez("chest.npz", train_images=images, train_labels=marks.astype(np.uint8))
-    given = {"task": "multi-label", "partition": partition, "clients": 3, "classes": FINDINGS}
-    found = as_read(split_of(data="chest.npz", **given))
-    assert found == {f"image {number}": joined(own) for number, own in enumerate(marks)}
 
 
 def sklearns(labels, logits):
@@ -154,21 +64,6 @@ def test_a_run_learns_is_scored_as_by_scikit_learn_and_exports_several_labels(mu
     )
 
 
-ARGUMENTS = {"a2xp": A2XP_ARGS, "meta-prompt": "head_rounds=1,expert_steps=2"}
-
-
-@pytest.mark.parametrize(
-    ("method", "arguments"),
-    [*((name, ARGUMENTS.get(name, "")) for name in METHODS), ("a2xp", PREFIX_ARGS)],
-)
-def test_every_method_takes_it(multi, method, arguments):
-    given = {"method": method, "method_args": arguments, "class_weights": "balanced"}
-    summary = fl_sim.run(**multi | {"rounds": 1, "subset": 0.4}, **given)
-    stored = load_file("run/clients/b/predictions.safetensors")
-    loss = metrics.log_loss(stored["labels"].ravel(), expit(stored["logits"].astype(float)).ravel())
-    assert summary["clients"]["b"]["loss"] == pytest.approx(loss, rel=0.01)
-
-
 @dataclass(frozen=True)
 class OwnLoss(fl_sim.Method):
     def train(self, model, trainer):
@@ -190,29 +85,6 @@ def test_what_cannot_take_it_refuses_it(multi, domains):
         with pytest.raises(fl_sim.InputError, match=cause):
             prepare(multi | given)
     assert prepare(multi | {"method": Declared}).plan.settings.select_by == "auc"
-
-
-def test_balanced_weights_make_each_side_of_each_finding_count_alike():
-    targets = np.array([[1, 0], [0, 0], [0, 0], [0, 0]], np.float32)
-    weights = torch.from_numpy(MultiLabel().class_weights(targets, 2))
-    loss = MultiLabel().loss(torch.ones(4, 2), torch.from_numpy(targets), weights)
-    hit, miss = np.log1p(np.exp([-1, 1]))
-    assert loss.item() == pytest.approx(((hit + miss) / 2 + miss) / 2)
-
-
-def test_the_closed_form_head_is_scikit_learns_discriminant_for_each_finding():
-    rng, marks = np.random.default_rng(0), drawn(200, 0)[1]
-    features = rng.normal(size=(200, 6)) + marks @ rng.normal(size=(3, 6)) + 3
-    labels = np.column_stack([marks, np.zeros(200), np.ones(200)])
-    rule = MultiLabelHead(shrinkage=0.3, temperature=1, prior="federation")
-    parts = [rule.statistics(features[at::2], labels[at::2], 5) for at in (0, 1)]
-    sums = {key: parts[0][key] + parts[1][key] for key in parts[0]}
-    head = rule.solved(sums | {"losses": np.zeros((1, 1, 1))}, "statistics")["head"]
-    logits = features @ head[:, :-1].T + head[:, -1]
-    for at, own in enumerate(marks.T):
-        reference = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=0.3).fit(features, own)
-        np.testing.assert_allclose(logits[:, at], reference.decision_function(features), atol=1e-3)
-    assert logits[:, 3].max() < -20 and logits[:, 4].min() > 20
 
 
 def test_real_sites_give_the_simulations_bits(multi, scans, sites):
@@ -252,35 +124,3 @@ def test_a_comparison_answers_and_sees_through_shuffled_findings(multi, scans):
     Path("shuffled.csv").write_text("\n".join(map(",".join, lines)))
     shuffled = {"data": "shuffled.csv", "image_root": scans, "rounds": 1, "out": "shuffled"}
     assert not fl_sim.compare(**given | shuffled)["learned"]
-
-
-def test_intervals_cover_the_truth_when_findings_and_a_patients_images_go_together():
-    rng, task = np.random.default_rng(0), MultiLabel()
-    truths = {"accuracy": ndtr(0.75), "balanced_accuracy": ndtr(0.75), "auc": ndtr(1.5 / 2**0.5)}
-    exact, summed, gaps = [], [], []
-    for _ in range(300):
-        patients = np.arange(80).repeat(rng.integers(1, 4, 80))
-
-        def alike(patients=patients):
-            return (
-                rng.normal(size=(80, 1))[patients] + rng.normal(size=(len(patients), 3))
-            ) / 2**0.5
-
-        labels = (alike() > 0.4).astype(np.float32)
-        one, other = (
-            Predictions(task, (2 * labels - 1) * (0.75 + alike()), labels, patients, patients)
-            for _ in "ab"
-        )
-        sums = SummedState(task, task.tables(one))
-        for covered, metric_state in ((exact, one), (summed, sums)):
-            found = {
-                metric.name: metric.estimate(metric_state)
-                for metric in task.reported_metrics
-                if metric.name in truths
-            }
-            covered.append([found[k].low <= 100 * truths[k] <= found[k].high for k in truths])
-        gap = differences.difference(AUC, [one], [other])
-        gaps.append(gap.low <= 0 <= gap.high)
-    shares = [*np.mean(exact, axis=0), np.mean(gaps)]
-    assert all(0.92 <= share <= 0.98 for share in shares), shares
-    assert np.mean(summed, axis=0).min() >= 0.92

@@ -1,19 +1,17 @@
 import csv
 import io
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from threading import Barrier
 
 import numpy as np
 import pytest
 import torch
+from references import feature_by_hand, logits_by_hand, weights_by_hand
 from samples import (
     CLASSES,
     PREFIX_ARGS,
     TINY,
     TINY_RESNET,
-    TINY_VIT,
     command,
     flags,
     metrics,
@@ -27,9 +25,7 @@ from torch.nn.functional import cross_entropy
 
 import fl_sim
 from fl_sim.methods.registry import create_runner
-from fl_sim.models.experts import ExpertMixture, Frames, Keys, Prefixes
-from fl_sim.models.factory import create_network
-from fl_sim.models.speedups.class_token import use_class_token
+from fl_sim.models.experts import ExpertMixture, Keys
 from fl_sim.reports.costs import count_flops
 
 SOURCES = ("art", "photo", "sketch")
@@ -45,50 +41,6 @@ def with_arguments(settings, **arguments):
     return settings | {"method_args": settings["method_args"] | arguments}
 
 
-def random_mixture(experts=3, depth=None):
-    torch.manual_seed(0)
-    network = create_network("vit_mini", TINY_VIT, 3, 8)
-    model = ExpertMixture(network, Prefixes(network, 4, 1.5, depth), experts, Keys(experts, 16, 1))
-    for parameter in (*model.experts.parameters(), *model.keys.parameters()):
-        parameter.detach().normal_(std=0.5)
-    model.route = "mixed"
-    return model.eval()
-
-
-def feature_by_hand(network, image, experts=(), weights=()):
-    """One image, one head and one expert at a time: K + 1.5 sum(w P_k), and likewise V."""
-    x = network._pos_embed(network.patch_embed(image[None]))[0]
-    for number, block in enumerate(network.blocks):
-        z = block.norm1(x)
-        q, k, v = block.attn.qkv(z).chunk(3, dim=1)
-        for expert, weight in zip(experts, weights, strict=True):
-            if (at := number - len(network.blocks) + len(expert["up"])) >= 0:
-                hidden = (z @ expert["down"][at].T + expert["down_bias"][at]).tanh()
-                p_k, p_v = (hidden @ expert["up"][at] + expert["up_bias"][at]).chunk(2, dim=1)
-                k, v = k + 1.5 * weight * p_k, v + 1.5 * weight * p_v
-        heads = [
-            (q[:, h] @ k[:, h].T / 8**0.5).softmax(dim=1) @ v[:, h]
-            for h in (slice(0, 8), slice(8, 16))
-        ]
-        x = x + block.attn.proj(torch.cat(heads, dim=1))
-        x = x + block.mlp(block.norm2(x))
-    return network.norm(x)[0]
-
-
-def weights_by_hand(model, image, visible):
-    z = feature_by_hand(model.network, image).detach()
-    z, weights = z / z.square().mean().sqrt(), []
-    for key, bias, shown in zip(model.keys.weight, model.keys.bias, visible, strict=True):
-        score = (bias + (key * z).mean()) / (1 + bias**2 + key.square().mean()).sqrt()
-        weights.append(shown * (1 + score.tanh()) / sum(visible))
-    return weights
-
-
-def logits_by_hand(model, image, visible=(1, 1, 1)):
-    weights = weights_by_hand(model, image, visible)
-    return model.network.head(feature_by_hand(model.network, image, model.experts, weights))
-
-
 def finished_model(settings):
     prepared = prepare(settings)
     summary = fl_sim.run(**settings)
@@ -100,59 +52,6 @@ def finished_model(settings):
 def tensors(selection):
     images = torch.from_numpy(selection.cache.pixels[selection.indices]).permute(0, 3, 1, 2)
     return images / 127.5 - 1, torch.from_numpy(selection.labels(CLASSES))
-
-
-@pytest.mark.parametrize("depth", [None, 1])
-@pytest.mark.parametrize("shortened", [False, True])
-@torch.no_grad()
-def test_the_mixed_attention_equals_its_formula_worked_by_hand(depth, shortened):
-    model, images = random_mixture(depth=depth), torch.randn(4, 3, 8, 8)
-    if shortened:
-        use_class_token(model)
-    expected = torch.stack([logits_by_hand(model, image) for image in images])
-    torch.testing.assert_close(model(images), expected, atol=1e-5, rtol=1e-4)
-    assert (expected - model.network(images)).abs().max() > 0.01
-
-
-@torch.no_grad()
-def test_frames_are_mixed_at_their_own_size():
-    network = create_network("vit_mini", TINY_VIT, 3, 8)
-    model, images = ExpertMixture(network, Frames(8, 1), 2, None).eval(), torch.randn(2, 3, 8, 8)
-    model.route = "mixed"
-    model.experts[0]["frame"].fill_(1), model.experts[1]["frame"].fill_(3)
-    framed = images + 2
-    framed[:, :, 1:-1, 1:-1] -= 2
-    torch.testing.assert_close(model(images), network(framed))
-
-
-@torch.no_grad()
-def test_weights_start_equal_and_no_key_saturates_them():
-    model, features = random_mixture(), 100 * torch.randn(50, 16)
-    model.keys.weight.copy_(1e4 * features[:3]), model.keys.bias.fill_(1e6)
-    assert 0.3 < (3 * model.expert_weights(features) - 1).abs().max() < np.tanh(2**0.5)
-    model.keys = Keys(3, 16, 1)
-    torch.testing.assert_close(model.expert_weights(features), torch.full((50, 3), 1 / 3))
-
-
-@pytest.mark.parametrize("experts", [2, 6])
-@torch.no_grad()
-def test_an_image_takes_one_prompted_pass_and_its_query_however_many_experts_there_are(experts):
-    model, passes = random_mixture(experts), []
-    adapter = model.network.blocks[0].attn.adapter
-    adapter.register_forward_hook(lambda _, x, out: passes.append((len(x[0]), out is not None)))
-    model(torch.randn(5, 3, 8, 8))
-    model.keys = None
-    model(torch.randn(7, 3, 8, 8))
-    assert passes == [(5, False), (5, True), (7, True)]
-
-
-@torch.no_grad()
-def test_threads_that_share_a_model_do_not_get_each_others_weights():
-    model, images = random_mixture(), torch.randn(2, 1, 3, 8, 8)
-    expected, both = [model(one) for one in images], Barrier(2)
-    model.network.blocks[0].register_forward_pre_hook(lambda *_: [both.wait(10), None][1])
-    with ThreadPoolExecutor(2) as pool:
-        torch.testing.assert_close(list(pool.map(model, images)), expected)
 
 
 def test_an_expert_is_adam_on_its_own_domain_against_the_closed_form_head(prefix, tmp_path):
@@ -337,12 +236,6 @@ def test_real_sites_give_the_simulations_bits(sites, mode):
 def test_the_papers_form_solves_for_a_closed_form_head_in_place_of_training_one(tiny_a2xp):
     fl_sim.run(**tiny_a2xp, head_init="closed-form")
     assert [one["phase"] for one in metrics("run")][2:] == ["experts", "mixer", "mixer"]
-
-
-def test_the_preset_is_the_prefix_form_and_the_papers_stays_the_default(tiny_a2xp):
-    small = {"weights": "", "image_size": 8, "method_args": "", "preset": "a2xp-prefix"}
-    assert "experts.0.up" in prepare(tiny_a2xp | small).initial
-    assert "experts.0" in prepare(tiny_a2xp).initial
 
 
 @pytest.mark.parametrize(

@@ -269,3 +269,19 @@ def test_scaffolds_control_variates_keep_their_own_rule_and_stay_out_of_its_mode
     assert set(load_file("model/model.safetensors")) == set(NAMES)
     with pytest.raises(fl_sim.InputError, match="needs optimizer = sgd"):
         fl_sim.run(**settings, optimizer="adamw")
+
+
+def test_prefix_only_sends_the_adapters_alone(tiny, traffic):
+    fl_sim.run(**tiny, method="fedperfix-prefix-only")
+    adapters = {
+        f"blocks.{block}.attn.adapter.{layer}.{kind}"
+        for block in (0, 1)
+        for layer in ("down", "up")
+        for kind in ("weight", "bias")
+    }
+    trained = [one for one in traffic if one.kind == "train"]
+    assert len(trained) == 2
+    for one in trained:
+        assert set(one.down) == adapters
+        assert [set(up) for up in one.up.values()] == [adapters] * 3
+    assert not np.array_equal(*(one.down["blocks.0.attn.adapter.up.weight"] for one in trained))

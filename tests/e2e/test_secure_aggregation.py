@@ -1,34 +1,20 @@
 """Secure aggregation, and what a real site does to keep its promises."""
 
-import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from flwr.app import Error, Message
-from local_sites import LocalSites
+from local_sites import LocalSites, altering_tasks, entries, fingerprints
 from samples import TINY, TINY_A2XP, command, metrics, outcome, shared
 from scipy import stats
 
 import fl_sim
 from fl_sim.privacy.keys import Keyring
-from fl_sim.privacy.secure_aggregation import masked, unmasked_sum
-from fl_sim.server.transports import Sites
 from fl_sim.site.state import SiteState
-from fl_sim.site.storage import SiteStorage
 
 MASKED = {"secure_aggregation": True}
-NOISY = {"epsilon": 3, "batch_size": 64}
-
-
-def entries(site, kind="train"):
-    lines = SiteState(Path(site)).sent_file.read_text().splitlines()
-    return [entry for entry in map(json.loads, lines) if entry["kind"] == kind]
-
-
-def fingerprints(names="abc"):
-    return [command("pin", name)[1].split()[3] for name in names]
 
 
 @pytest.fixture
@@ -41,14 +27,6 @@ def pinned(sites, monkeypatch):
 def simulated(**settings):
     fl_sim.run(**TINY | settings, data="data", partition="domain", out="simulated")
     return outcome("simulated", states=False)
-
-
-def altering_tasks(monkeypatch, change):
-    def task(transport, job, real=Sites.task, **fields):
-        made = real(transport, job, **fields)
-        return made.model_copy(update=change(made) if made.kind == "train" else {})
-
-    monkeypatch.setattr(Sites, "task", task)
 
 
 @pytest.mark.parametrize(
@@ -81,21 +59,6 @@ def test_each_masked_upload_is_uniform_and_no_two_rounds_share_a_mask(tiny, traf
     for words in (*uploads, uploads[0] - uploads[3], uploads[0] + uploads[1]):
         for byte in words.view(np.uint8).reshape(-1, 8).T:
             assert stats.chisquare(np.bincount(byte, minlength=256)).pvalue > 1e-7
-
-
-def test_the_sum_is_exact_up_to_the_limit_and_an_overflow_is_refused():
-    def upload(client, value, on="round"):
-        secrets = {
-            other: "".join(sorted(client + other)).encode() for other in "abc" if other != client
-        }
-        return masked({"w": np.array([value, -0.25])}, {}, 2, client, secrets, on)
-
-    most = 2.0**35 / 3 / 2 - 1
-    assert unmasked_sum(upload(one, most) for one in "abc")["w"] == pytest.approx([6 * most, -1.5])
-    with pytest.raises(FloatingPointError, match="overflow"):
-        upload("a", most + 2)
-    with pytest.raises(fl_sim.RunError, match="do not cancel"):
-        unmasked_sum([upload("a", 1), upload("b", 1), upload("c", 1, on="other weights")])
 
 
 def test_an_update_that_would_overflow_ends_the_run(tiny):
@@ -138,22 +101,6 @@ def test_sites_mask_only_for_the_whole_set_that_they_pinned(sites):
         sites.train(**MASKED)
     assert "--replace" in command("pin", "a", *fingerprints())[2]
     assert command("pin", "a", *fingerprints(), "--replace")[0] == 0
-
-
-@pytest.mark.parametrize(
-    ("typed", "cause"),
-    [
-        (lambda a, b, c: [b], "two or more"),
-        (lambda a, b, c: [b, c[:-1]], "32 hexadecimal digits"),
-        (lambda a, b, c: [f"a={b[2:]}", b, c], "not this site's own fingerprint"),
-        (lambda a, b, c: [b, f"c={b[2:]}"], "the same fingerprint"),
-        (lambda a, b, c: [b, b, c], "each site once"),
-        (lambda a, b, c: [f"{b[:2]}{b[2:].upper().replace('-', ' ')},", c], ""),
-    ],
-)
-def test_fingerprints_are_checked_as_they_are_typed(sites, typed, cause):
-    status, _, errors = command("pin", "a", *typed(*fingerprints()))
-    assert (status, cause in errors) == (2 if cause else 0, True)
 
 
 @pytest.mark.parametrize(
@@ -223,110 +170,3 @@ def test_no_round_goes_on_without_a_site_that_stays_away(pinned):
     with pytest.raises(fl_sim.RunError, match="did not connect"):
         pinned.train(**MASKED, quorum=0.1)
     assert len(metrics("run")) == 1
-
-
-def accounts(site):
-    return list(SiteState(Path(site)).read_ledger().runs.values())
-
-
-def test_two_runs_with_one_seed_get_other_noise_and_a_site_without_a_limit_adds_them_plainly(sites):
-    first, _ = (sites.train(**NOISY, out=out) for out in ("first", "second"))
-    assert not any(
-        torch.equal(one, shared("second")[name]) for name, one in shared("first").items()
-    )
-    twice = 2 * first["privacy"]["clients"]["a"]["epsilon"]
-    assert f"privacy spent: epsilon {twice:.3g}, delta 2e-05" in command("status", "a")[1]
-    assert first["clients"]["a"]["loss"] and not first["privacy"]["noised_scores"]
-
-
-@pytest.mark.parametrize(
-    ("given", "cause"),
-    [
-        ({"epsilon": "off"}, "this run has no `epsilon`"),
-        ({"delta": 0.01}, "`delta` of at most 1e-05"),
-        ({"method": "fedbabu"}, "fine-tuned without noise"),
-    ],
-)
-def test_a_policys_epsilon_cannot_be_sidestepped(sites, given, cause):
-    sites.restrict("a", epsilon=8)
-    with pytest.raises(fl_sim.InputError, match=cause):
-        sites.train(**NOISY | given)
-
-
-def test_a_site_checks_the_noise_that_the_server_names(sites, monkeypatch):
-    altering_tasks(
-        monkeypatch,
-        lambda task: {"job": task.job.model_copy(update={"noise": dict.fromkeys("abc", 0.3)})},
-    )
-    with pytest.raises(fl_sim.RunError, match="over the 3 that it declares"):
-        sites.train(**NOISY)
-    assert (accounts("a"), entries("a")[0]["tensors"]) == ([], {})
-
-
-def test_a_server_that_repeats_a_round_with_other_weights_pays_again(sites, monkeypatch):
-    altering_tasks(
-        monkeypatch, lambda task: {"round_info": task.round_info.model_copy(update={"round": 1})}
-    )
-    sites.train(**NOISY, method="fedavg")
-    (account,) = accounts("a")
-    assert len(account.releases) == 2
-
-
-@pytest.mark.parametrize(
-    "killed_in",
-    [
-        "fl_sim.site.storage.charge",
-        "fl_sim.training.trainer.take_step",
-        "fl_sim.site.stored_replies.sync",
-        "fl_sim.client.state_store.StateStore.save",
-        "sending",
-    ],
-)
-def test_a_killed_site_sends_no_noise_uncharged_and_is_not_charged_twice(
-    sites, monkeypatch, killed_in
-):
-    def die(*_):
-        raise KeyboardInterrupt
-
-    def after_sending(storage, *arguments, real=SiteStorage.sending):
-        report, tensors = real(storage, *arguments)
-        return die() if tensors else (report, tensors)
-
-    def from_now_on(_):
-        if killed_in == "sending":
-            patch.setattr(SiteStorage, "sending", after_sending)
-        else:
-            patch.setattr(killed_in, die)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        sites.train(**NOISY, on_round=from_now_on)
-    summary = sites.train(**NOISY)
-    for site in "abc":
-        (account,) = accounts(site)
-        distinct = {json.dumps(entry["tensors"], sort_keys=True) for entry in entries(site)}
-        assert len(distinct) == len(account.releases) == 2
-        assert account.epsilon == summary["privacy"]["clients"][site]["epsilon"]
-    assert sum(len(entries(site)) for site in "abc") == 6 + (killed_in == "sending")
-
-
-@pytest.mark.parametrize("damage", [lambda file: file.write_text("{"), Path.unlink])
-def test_a_damaged_or_missing_ledger_stops_a_site_from_spending(sites, damage):
-    sites.train(**NOISY, rounds=1)
-    damage(Path("a/ledger.json"))
-    with pytest.raises(fl_sim.InputError, match="its ledger has a problem"):
-        sites.train(**NOISY, out="next")
-    assert command("status", "a")[0] == 2
-
-
-def test_under_noise_a_sites_split_and_its_hash_follow_from_its_own_secret_alone(sites):
-    def split(out, **given):
-        sites.train(**NOISY, rounds=1, out=out, **given)
-        plan = json.loads(Path(out, "run.json").read_text())
-        own = json.loads(Path("a/runs", plan["job"]["run_id"], "split.json").read_text())
-        assert plan["fingerprints"]["images of a"] != own
-        return own
-
-    first = split("first")
-    assert split("second", seed=1) == first
-    Path("a/keys/split.key").write_bytes(bytes(32))
-    assert split("third") != first

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from local_sites import LocalSites
 from safetensors.numpy import load_file
-from samples import TINY, command, metrics, write_classes
+from samples import CLASSES, TINY, command, metrics, write_classes
 
 import fl_sim
 from fl_sim.runs.folder import RunFolder
@@ -188,3 +188,11 @@ def test_a_run_whose_losses_are_withheld_draws_no_empty_plot_of_them(tiny, monke
     )
     command("report", "run")
     assert "accuracy, %" in labels and "training loss" not in labels
+
+
+def test_a_server_cannot_choose_what_a_site_reads(sites, monkeypatch):
+    from fl_sim.protocol.plan import Job
+
+    monkeypatch.setattr(Job, "portable", lambda job: job)
+    summary = sites.train(exclude="bar", columns="label=folder2")
+    assert list(summary["overall"]["per_class"]) == list(CLASSES)

@@ -46,3 +46,37 @@ def test_the_command_draws_in_forked_copies_the_report_that_one_process_draws(ti
         file.unlink()
     subprocess.run([*FL_SIM, "report", "run"], check=True)
     assert [file.read_bytes() for file in files] == drawn
+
+
+def test_loading_and_predicting_import_nothing_that_windows_lacks():
+    """Libraries choose by the platform for themselves, so only the package's own imports count."""
+    script = """
+import builtins, os, sys
+def as_on_windows(name, scope=None, *rest, real=builtins.__import__, **more):
+    if name in ("resource", "fcntl", "pwd", "grp", "termios", "tty", "pty", "syslog"):
+        assert not (scope or {}).get("__name__", "").startswith("fl_sim"), name
+    return real(name, scope, *rest, **more)
+builtins.__import__ = as_on_windows
+import torch, timm, PIL.Image
+del os.sched_getaffinity
+import fl_sim, fl_sim.cli
+fl_sim.load(sys.argv[1])
+PIL.Image.new("RGB", (8, 8)).save("one.png")
+assert fl_sim.cli.main(["predict", sys.argv[1], "one.png"]) == 0
+assert not {"ray", "flwr", "uvicorn"} & set(sys.modules)
+"""
+    subprocess.run(
+        [sys.executable, "-c", script, ROOT / "tests/fixtures/format-1/model"], check=True
+    )
+
+
+def test_help_and_mistakes_load_no_pytorch():
+    script = """
+import sys
+from fl_sim.cli import main
+lines = ["--help", "run --help", "site -h", "run --round 3", "run --lr 0", "sweep x --sed 1", "rnu"]
+assert [main(line.split()) for line in lines] == [0, 0, 0, 2, 2, 2, 2]
+assert not {"torch", "flwr", "ray", "matplotlib"} & set(sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -13,13 +13,15 @@ from flwr.serverapp.strategy import (
     DifferentialPrivacyClientSideAdaptiveClipping,
     DifferentialPrivacyClientSideFixedClipping,
     DifferentialPrivacyServerSideFixedClipping,
+    Strategy,
 )
 from safetensors.numpy import load_file
-from samples import ROOT, command, outcome, prepare
+from samples import ROOT, command, outcome, prepare, shared
 
 import fl_sim
 from fl_sim.client_app import app
 from fl_sim.engines import inline
+from fl_sim.engines.inline import InlineGrid
 from fl_sim.models.devices import borrowed_process
 from fl_sim.strategies import FedAvg, FedRep
 
@@ -131,3 +133,19 @@ def test_a_failed_loop_is_called_failed_and_its_export_says_so(tiny):
         start(fl_sim.strategies.Federated(**tiny, method="faulty:Poisoned"))
     assert json.loads(Path("run/summary.json").read_text())["status"] == "failed"
     assert "then the run failed" in command("export", "run", "--client", "c00", "--out", "model")[2]
+
+
+@pytest.mark.parametrize(
+    "name", ["FedAvg", "FedPerfix", "APFL", "FedBN", "FedRep", "FedBABU", "A2XP"]
+)
+def test_an_exported_strategy_in_flowers_own_loop_gives_the_built_in_result(tiny, tiny_a2xp, name):
+    settings = {k: v for k, v in (tiny_a2xp if name == "A2XP" else tiny).items() if k != "method"}
+    fl_sim.run(**settings | {"out": "built-in"}, method=name.lower())
+    strategy = getattr(fl_sim.strategies, name)(**settings)
+    assert isinstance(strategy, Strategy)
+    with borrowed_process():
+        result = strategy.start(InlineGrid(), strategy.initial_arrays, strategy.num_rounds)
+    np.testing.assert_equal(
+        {key: array.numpy() for key, array in result.arrays.items()},
+        {key: tensor.numpy() for key, tensor in shared("built-in").items()},
+    )

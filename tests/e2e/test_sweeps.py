@@ -6,22 +6,11 @@ from urllib.parse import unquote
 
 import numpy as np
 import pytest
-import torch
-from samples import ROOT, command, flags, metrics, prepare, resolved, write_domains
+from samples import command, flags, metrics, write_domains
 from scipy import stats
 
-from fl_sim.methods.registry import methods
-from fl_sim.models.naming import fixed_side
-from fl_sim.reports.costs import count_flops
 from fl_sim.runs.plan import planning
-from fl_sim.runs.plan.planning import make_job
 from fl_sim.settings.fields import Settings
-from fl_sim.studies.sweep.grid import read_sweep
-from fl_sim.training.model_building import build_model, label_tensors
-
-SWEEP_FILES = sorted(
-    path for path in (ROOT / "experiments").rglob("*.toml") if "[grid]" in path.read_text()
-)
 
 
 def sweep(text, settings, *words):
@@ -155,40 +144,6 @@ def test_names_stay_text_in_html_latex_markdown_and_csv(tiny, tmp_path):
     assert r"| Method | &lt;b&gt;a&amp;b\_1% | =1+1 | Mean |" in Path("run/table.md").read_text()
     assert [row["target"] for row in table()] == ["<b>a&b_1%", "'=1+1"]
     assert {row["client"] for row in table("clients.csv")} == {"<b>a&b_1%", "'=1+1", "$x^$"}
-
-
-def test_flops_are_those_worked_by_hand(tiny):
-    tokens, width = 5, 16
-    block = 2 * tokens * (12 * width**2 + 2 * tokens * width)
-    patches, head = 2 * 4 * 48 * width, 2 * width * 3
-    fedavg, apfl, fedperfix = (
-        count_flops(prepare(tiny | {"method": m}).plan) for m in ("fedavg", "apfl", "fedperfix")
-    )
-    assert fedavg.inference == apfl.inference == 2 * block + patches + head
-    assert fedavg.training == 3 * fedavg.inference - patches  # the image needs no gradient
-    assert apfl.training == 2 * fedavg.training
-    assert fedperfix.inference - fedavg.inference == 2 * 2 * tokens * 256 * 3 * width
-
-
-@pytest.mark.parametrize("path", SWEEP_FILES, ids=lambda path: str(path.relative_to(ROOT)))
-@pytest.mark.long
-def test_every_sweep_file_in_experiments_is_valid(path, monkeypatch):
-    """All that needs neither data nor weights: each cell's settings, and its model."""
-    built = set()
-    monkeypatch.syspath_prepend(path.parent)
-    for _, raw in read_sweep(str(path), {}).cells:
-        settings = resolved(raw)
-        if (key := (settings.method, settings.model, str(settings.method_args))) not in built:
-            built.add(key)
-            job = make_job(settings, ("a", "b"), ("x", "y", "z"), fixed_side(settings) or 32)
-            with torch.device("meta"):
-                method = methods.create(settings)
-                assert label_tensors(
-                    method,
-                    build_model(method, job, pretrained=False),
-                    job,
-                )
-    assert built
 
 
 def test_each_cell_is_validated_once_and_planned_once(tiny, monkeypatch):

@@ -63,22 +63,3 @@ def test_the_notebooks_method_beats_fedavg(programs):
     )
     fedavg, own, with_rule = map(float, re.findall(r": ([\d.]+)%", output))
     assert min(own, with_rule) > fedavg and own != with_rule
-
-
-def test_every_link_in_the_manual_leads_to_a_file_and_a_heading():
-    def anchors(page):
-        headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
-        return {re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings}
-
-    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md"), *(ROOT / "docs").rglob("*.ipynb")]
-    links = [
-        (page, (page.parent / file if file else page), anchor)
-        for page in pages
-        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text())
-    ]
-    assert len(links) > 100
-    assert [
-        f"{page.name}: {target.name}#{anchor}"
-        for page, target, anchor in links
-        if not target.exists() or (anchor and anchor not in anchors(target))
-    ] == []

@@ -1,9 +1,10 @@
 """The server's and the sites' own code, in one process, without Flower's network between them."""
 
+import json
 from functools import partial
 from pathlib import Path
 
-from samples import TINY, resolved
+from samples import TINY, command, resolved
 
 from fl_sim.engines.inline import InlineGrid
 from fl_sim.models.devices import borrowed_process
@@ -63,3 +64,20 @@ class LocalSites(InlineGrid):
             return execute_run(
                 prepared, lambda folder, _: run_rounds(folder, transport, on_round), lambda _: None
             )
+
+
+def entries(site, kind="train"):
+    lines = SiteState(Path(site)).sent_file.read_text().splitlines()
+    return [entry for entry in map(json.loads, lines) if entry["kind"] == kind]
+
+
+def fingerprints(names="abc"):
+    return [command("pin", name)[1].split()[3] for name in names]
+
+
+def altering_tasks(monkeypatch, change):
+    def task(transport, job, real=Sites.task, **fields):
+        made = real(transport, job, **fields)
+        return made.model_copy(update=change(made) if made.kind == "train" else {})
+
+    monkeypatch.setattr(Sites, "task", task)

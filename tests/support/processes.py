@@ -34,7 +34,9 @@ class Programs:
         self.environment = os.environ | {
             MARK: self.mark,
             "SPT_NOENV": "1",
-            "PYTHONPATH": os.pathsep.join([str(ROOT / "tests/support"), *map(os.path.abspath, inherited)]),
+            "PYTHONPATH": os.pathsep.join(
+                [str(ROOT / "tests/support"), *map(os.path.abspath, inherited)]
+            ),
         }
 
     def start(self, words, name=None, **options):

@@ -17,10 +17,14 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.numpy import load_file
 from safetensors.torch import load_file, save_file
+from scipy.special import log_softmax
 
 import fl_sim
 from fl_sim import cli
+from fl_sim.deployment.kits import SiteKit
+from fl_sim.engines.processes import free_port
 from fl_sim.models.factory import create_network
 from fl_sim.runs.folder import RunFolder
 from fl_sim.settings.fields import validate
@@ -254,3 +258,37 @@ def run_config(settings):
     return " ".join(
         f'{key[2:]}="{value}"' for key, value in zip(words[::2], words[1::2], strict=True)
     )
+
+
+def scored(client, out="run"):
+    return log_softmax(
+        load_file(f"{out}/clients/{client}/predictions.safetensors")["logits"], axis=1
+    )
+
+
+def provision(out="kits", sites="a,b", port=9000):
+    assert (
+        command("provision", "--host", "127.0.0.1", "--port", port, "--sites", sites, "--out", out)[
+            0
+        ]
+        == 0
+    )
+    return Path(out).absolute()
+
+
+def kit(host="127.0.0.1"):
+    command("provision", "--host", host, "--port", free_port(), "--sites", "a", "--out", "kits")
+    return SiteKit(Path("kits/a").absolute())
+
+
+def table(header, rows, name="labels.csv", separator=","):
+    """Write a table whose first cells name images, and those images."""
+    for row in rows:
+        write_picture(row[0])
+    lines = [header] * bool(header) + [separator.join(map(str, row)) for row in rows]
+    Path(name).write_text("\n".join(lines), encoding="utf-8")
+    return name
+
+
+def said(split):
+    return "\n".join(split.warnings + split.notes)

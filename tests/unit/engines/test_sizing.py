@@ -1,77 +1,15 @@
 """Workers are sized by what a job, a container or a cluster really has."""
 
-import errno
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
-from samples import ROOT, command, flags, outcome, prepare
+from samples import command, flags, prepare
 
-import fl_sim
-from fl_sim.client import runtime
 from fl_sim.engines import sizing
 from fl_sim.engines.cluster import ClusterNode
 from fl_sim.engines.ray import Resources
-from fl_sim.utils import resource_limits as allotment
+from fl_sim.engines.sizing import workers_per_gpu
 
 GIB = 2**30
 HEAD, GPU_NODE = ClusterNode(8, 0, 64 * GIB), ClusterNode(4, 2, 64 * GIB)
-
-
-@pytest.fixture
-def machine(monkeypatch):
-    """Writes files under a root of its own, on a machine of 64 GiB."""
-    monkeypatch.setattr(allotment, "ROOT", Path("root"))
-    memory = allotment.psutil.virtual_memory()._replace(total=64 * GIB)
-    monkeypatch.setattr(allotment.psutil, "virtual_memory", lambda: memory)
-    for name in ("CPUS_PER_TASK", "CPUS_ON_NODE", "MEM_PER_NODE", "MEM_PER_CPU"):
-        monkeypatch.delenv(f"SLURM_{name}", raising=False)
-
-    def write(groups, files):
-        files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-        for name, text in (files | {"proc/self/cgroup": groups}).items():
-            Path("root", name).parent.mkdir(parents=True, exist_ok=True)
-            Path("root", name).write_text(f"{text}\n")
-
-    return write
-
-
-@pytest.mark.parametrize(
-    ("groups", "files", "cores", "gib"),
-    [
-        ("0::/", {"cpu.max": "max 100000", "memory.max": "max"}, float("inf"), 64),
-        ("0::/", {"cpu.max": "150000 100000", "memory.max": 4 * GIB}, 1.5, 4),
-        (
-            "0::/job/step",
-            {"job/memory.max": 8 * GIB, "job/step/memory.max": "max"},
-            float("inf"),
-            8,
-        ),
-        (
-            "4:cpu,cpuacct:/docker/1\n3:memory:/docker/1",
-            {
-                "cpu,cpuacct/cpu.cfs_quota_us": 300000,
-                "cpu,cpuacct/cpu.cfs_period_us": 100000,
-                "memory/memory.limit_in_bytes": 2 * GIB,
-            },
-            3,
-            2,
-        ),
-        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100}, float("inf"), 64),
-    ],
-)
-def test_control_groups_of_either_version_limit_cores_and_memory(
-    machine, groups, files, cores, gib
-):
-    machine(groups, files)
-    assert (allotment.allotted_cores(), allotment.usable_memory()) == (cores, gib * GIB)
-
-
-def test_slurms_allocation_limits_them_too(machine, monkeypatch):
-    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "3")
-    monkeypatch.setenv("SLURM_MEM_PER_CPU", "2048")
-    assert (allotment.allotted_cores(), allotment.usable_memory()) == (3, 6 * GIB)
 
 
 def test_a_larger_model_gets_fewer_workers_in_the_same_memory(machine, tiny, monkeypatch):
@@ -110,53 +48,6 @@ def test_cuda_on_a_cluster_without_gpus_is_refused(tiny, monkeypatch):
     assert (status, "no node of the Ray cluster declares" in errors) == (2, True)
 
 
-def test_a_file_that_nfs_keeps_for_a_reader_stops_no_run(tiny, monkeypatch):
-    def as_on_nfs(path, missing_ok=False, unlink=Path.unlink):
-        if path.name.startswith(".nfs"):
-            raise OSError(errno.EBUSY, "Device or resource busy")
-        if path.parent.name == "exchange" and path.exists():
-            path.rename(path.with_name(f".nfs{path.name}"))
-        unlink(path, missing_ok=True)
-
-    fl_sim.run(**tiny | {"out": "plain"})
-    monkeypatch.setattr(Path, "unlink", as_on_nfs)
-    fl_sim.run(**tiny)
-    assert outcome("run") == outcome("plain")
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_an_idle_worker_maps_no_file_of_a_round(tiny, monkeypatch):
-    def mapped():
-        return Path("/proc/self/maps").read_text().count(f"{tiny['out']}/exchange")
-
-    def watched(*arguments, perform=runtime.perform):
-        before, content = mapped(), perform(*arguments)
-        gains.append(mapped() - before)
-        return content
-
-    gains = []
-    monkeypatch.setattr(runtime, "perform", watched)
-    fl_sim.run(**tiny)
-    assert len(gains) > 4 and max(gains) == 0
-
-
-def test_loading_and_predicting_import_nothing_that_windows_lacks():
-    """Libraries choose by the platform for themselves, so only the package's own imports count."""
-    script = """
-import builtins, os, sys
-def as_on_windows(name, scope=None, *rest, real=builtins.__import__, **more):
-    if name in ("resource", "fcntl", "pwd", "grp", "termios", "tty", "pty", "syslog"):
-        assert not (scope or {}).get("__name__", "").startswith("fl_sim"), name
-    return real(name, scope, *rest, **more)
-builtins.__import__ = as_on_windows
-import torch, timm, PIL.Image
-del os.sched_getaffinity
-import fl_sim, fl_sim.cli
-fl_sim.load(sys.argv[1])
-PIL.Image.new("RGB", (8, 8)).save("one.png")
-assert fl_sim.cli.main(["predict", sys.argv[1], "one.png"]) == 0
-assert not {"ray", "flwr", "uvicorn"} & set(sys.modules)
-"""
-    subprocess.run(
-        [sys.executable, "-c", script, ROOT / "tests/fixtures/format-1/model"], check=True
-    )
+def test_clients_per_gpu_follow_the_measured_memory():
+    gib = 2**30
+    assert [workers_per_gpu(free * gib, 5 * gib) for free in (4, 24, 80)] == [1, 3, 8]

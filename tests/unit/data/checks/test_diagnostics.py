@@ -1,38 +1,21 @@
 """Data that would make a score meaningless is named, and the advice that comes with it works."""
 
-import io
 import json
 from pathlib import Path
 
 import numpy as np
 import openpyxl
 import pytest
-import tifffile
 from PIL import Image
-from samples import as_read, command, split_of, suggested, write_classes, write_picture
+from samples import as_read, command, said, split_of, suggested, table, write_picture
 
 import fl_sim
-from fl_sim.data.decoding.grey_levels import Greys
-from fl_sim.data.decoding.images import decode
 
 FEW = {"clients": 2, "partition": "iid", "min_samples": 1}
 
 
-def table(header, rows, name="labels.csv", separator=","):
-    """Write a table whose first cells name images, and those images."""
-    for row in rows:
-        write_picture(row[0])
-    lines = [header] * bool(header) + [separator.join(map(str, row)) for row in rows]
-    Path(name).write_text("\n".join(lines), encoding="utf-8")
-    return name
-
-
 def labelled(*names, count=24):
     return table("path,label", [(f"{n}.png", names[n % len(names)]) for n in range(count)])
-
-
-def said(split):
-    return "\n".join(split.warnings + split.notes)
 
 
 @pytest.mark.parametrize(
@@ -126,15 +109,6 @@ def test_a_patient_inside_a_files_name_can_be_made_the_group():
     assert as_read(split, "group")["13_right.png"] == ("1", "13") and not split.warnings
 
 
-def test_an_image_with_no_id_is_a_patient_of_its_own_and_patients_are_counted(tiny):
-    rows = [(f"{n}.png", n % 2, f"L{n // 4}" if n % 6 else "") for n in range(24)]
-    words = ["--data", table("path,label,group", rows), "--clients", 2, "--min-samples", 1]
-    _, output, errors = command("data", *words, "--partition", "iid")
-    assert "patients: 10" in output and "4 images have no patient's id" in errors
-    assert "patients: 10" in command("run", *words, "--engine", "inline", "--rounds", 1)[2]
-    assert "patients: not named" in command("data", "--data", tiny["data"], "--clients", 2)[1]
-
-
 @pytest.mark.parametrize("has_splits", [False, True])
 def test_ids_that_each_site_numbers_for_itself(has_splits):
     rows = [
@@ -171,45 +145,3 @@ def test_a_merged_cell_has_its_value_in_every_row():
     book.save("labels.xlsx")
     expected = {f"{n}.png": ("xy"[n // 3 % 2], f"p{n // 3}") for n in range(24)}
     assert as_read(split_of(data="labels.xlsx", **FEW), "group") == expected
-
-
-TWELVE_BITS = np.array([[0, 1365, 4095]], np.uint16)
-TAG = [(281, "H", 1, 4095)]  # MaxSampleValue
-
-
-@pytest.mark.parametrize(
-    ("values", "options", "greys", "expected"),
-    [
-        (TWELVE_BITS * 16, {"photometric": "miniswhite"}, {}, [255, 170, 0]),
-        (np.array([[0, 85, 255]], np.uint8), {"photometric": "miniswhite"}, {}, [255, 170, 0]),
-        (TWELVE_BITS, {"extratags": TAG}, {}, [0, 85, 255]),
-        (np.dstack([TWELVE_BITS] * 3), {"photometric": "rgb"}, {"bit_depth": 12}, [0, 85, 255]),
-        (
-            np.dstack([TWELVE_BITS] * 3),
-            {"photometric": "rgb"},
-            {"window": (2048, 4096)},
-            [0, 85, 255],
-        ),
-        (
-            np.stack([TWELVE_BITS * 16] * 3),
-            {"photometric": "rgb", "planarconfig": 2},
-            {},
-            [0, 85, 255],
-        ),
-    ],
-)
-def test_a_tiffs_tags_say_what_is_black_and_white(values, options, greys, expected):
-    tifffile.imwrite(file := io.BytesIO(), values, **options)
-    file.seek(0)
-    pixels = np.asarray(decode(file, Greys(**greys)).image)
-    assert pixels[0, :, 0].tolist() == pytest.approx(expected, abs=1)
-
-
-def test_a_stray_file_discards_no_decoded_image():
-    write_classes(Path("scans"))
-    first = split_of(data="scans", **FEW).clients["c00"]["train"].cache
-    Path("scans/bar/.DS_Store").write_bytes(b"\0")
-    Path("scans/notes.txt").write_text("")
-    second = split_of(data="scans", **FEW)
-    assert second.clients["c00"]["train"].cache.folder == first.folder and first.is_whole()
-    assert "1 of type .txt" in said(second)

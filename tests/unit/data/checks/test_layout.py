@@ -17,7 +17,6 @@ from samples import (
 )
 
 import fl_sim
-from fl_sim.data.sources.file_search import matcher
 
 
 def read(**settings):
@@ -164,35 +163,10 @@ def test_a_class_named_mask_can_be_confirmed():
     assert not complaint(columns="label=folder1")
 
 
-@pytest.mark.parametrize(
-    ("pattern", "matched"),
-    [
-        ("masks", ["masks/a.png", "x/masks/a.png"]),
-        ("**/masks/*", ["masks/a.png", "x/masks/a.png"]),
-        ("/masks/", ["masks/a.png"]),
-        ("./masks", ["masks/a.png"]),
-        ("*_m.png", ["x/a_m.png"]),
-        ("x/*.png", ["x/masks/a.png", "x/a_m.png"]),
-        ("mask", []),
-    ],
-)
-def test_what_a_pattern_excludes(pattern, matched):
-    names = ["masks/a.png", "x/masks/a.png", "x/a_m.png", "nomasks/a.png"]
-    assert list(filter(matcher([pattern]), names)) == matched
-
-
 def test_a_pattern_that_matches_nothing_is_pointed_out():
     write("{c}/{n}.png")
     assert "'BAR' in `exclude` matches no file" in complaint(exclude="BAR")
     assert read(exclude="bar\\*").classes == CLASSES[1:]
-
-
-def test_a_server_cannot_choose_what_a_site_reads(sites, monkeypatch):
-    from fl_sim.protocol.plan import Job
-
-    monkeypatch.setattr(Job, "portable", lambda job: job)
-    summary = sites.train(exclude="bar", columns="label=folder2")
-    assert list(summary["overall"]["per_class"]) == list(CLASSES)
 
 
 def test_numbered_folders_inside_diagnoses_are_pointed_out():

@@ -1,17 +1,14 @@
 """DICOM against the standard's formulas, and against pydicom on the files that it ships."""
 
 import io
-import json
-import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
+from dicom_scans import VALUES, item, pydicom, saved, scan, write_scans
 from PIL import Image
-from samples import ROOT, as_read, command, split_of, suggested
+from samples import as_read, split_of, suggested
 
-import fl_sim
 from fl_sim.data.decoding.grey_levels import (
     Greys,
     MissingDecoderError,
@@ -19,18 +16,10 @@ from fl_sim.data.decoding.grey_levels import (
     UnreadableImageError,
 )
 from fl_sim.data.decoding.images import decode
-from fl_sim.runs.folder import RunFolder
 
-pydicom = pytest.importorskip("pydicom")
 PYDICOMS = Path(pydicom.__file__).parent / "data/test_files"
-VALUES = np.array([[0, 1000, 1051, 4095]])
 CT = {"RescaleSlope": 1, "RescaleIntercept": -1000}
 WINDOW = {"WindowCenter": 128, "WindowWidth": 256}
-
-
-def item(**tags):
-    (one := pydicom.Dataset()).update(tags)
-    return one
 
 
 def table(descriptor, data, kind="US"):
@@ -38,21 +27,6 @@ def table(descriptor, data, kind="US"):
     one.add_new("LUTDescriptor", "US", descriptor)
     one.add_new("LUTData", kind, data)
     return [one]
-
-
-def scan(values=VALUES, photometric="MONOCHROME2", bits=12, **tags):
-    one = item(SOPClassUID=pydicom.uid.SecondaryCaptureImageStorage, SOPInstanceUID="1.2.3")
-    one.set_pixel_data(values.astype("i2" if values.min() < 0 else "u2"), photometric, bits)
-    one.update(tags)
-    return one
-
-
-def saved(one, path=None):
-    one.save_as(file := io.BytesIO(), enforce_file_format=True)
-    if path:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_bytes(file.getvalue())
-    return file.getvalue()
 
 
 def grey(content, **options):
@@ -149,15 +123,6 @@ def test_a_file_that_aborts_its_decoder_is_named_and_the_next_is_read():
     assert grey(whole) == [255] * 100
 
 
-def write_scans(root, suffixes=(".dcm",), **tags):
-    rng = np.random.default_rng(list(str(root).encode()))
-    for number in range(24):
-        values = rng.integers(900, 1100, (8, 8))
-        values[2 * (number % 2)] += 100
-        path = root / "ab"[number % 2] / f"{number}{suffixes[number % len(suffixes)]}"
-        saved(scan(values, **{"PatientID": f"{root.name}{number}"} | tags), path)
-
-
 def test_an_export_is_known_by_content_and_its_reports_are_counted():
     write_scans(Path("data"), (".IMA", "", ".img", ".png"), **CT, **WINDOW)
     report = item(SOPClassUID=pydicom.uid.BasicTextSRStorage, SOPInstanceUID="1.2")
@@ -189,50 +154,6 @@ def test_classes_of_one_patient_each_are_pointed_out():
                 f"data/{name}/{number}.dic",
             )
     assert "each class has one PatientID" in split_of(data="data", clients=1).warnings[0]
-
-
-def test_a_site_whose_images_lose_their_contrast_is_named(sites):
-    shutil.rmtree("data")
-    for name, tags in {"a": WINDOW, "b": {"Modality": "CT"}, "c": WINDOW}.items():
-        write_scans(Path("data", name), **CT, **tags)
-    simulated = split_of(data="data", partition="domain").warnings
-    assert "24 CT images have no window" in simulated[0]
-    assert simulated[1].startswith("the images of b typically span under 32")
-    assert simulated[1] in sites.train()["warnings"]
-    assert not any("grey" in text for text in sites.train(window="40,400", out="again")["warnings"])
-
-
-def test_an_export_decodes_as_its_run_did(tiny):
-    write_scans(Path("data"), **CT, **WINDOW, VOILUTFunction="SIGMOID")
-    ways = {"window": {"window": "40,400"}, "linear": {"dicom_decoding": "linear"}, "standard": {}}
-    seen = set()
-    for name, given in ways.items():
-        settings = tiny | {"data": "data", "method": "fedavg", "clients": 1, "out": name} | given
-        fl_sim.run(**settings)
-        command("export", name, "--out", f"{name}-model")
-        pixels = split_of(**settings).clients["c00"]["train"].cache.pixels[0]
-        image = fl_sim.load(f"{name}-model").preprocess("data/a/0.dcm")
-        torch.testing.assert_close(image, torch.tensor(pixels).permute(2, 0, 1) / 127.5 - 1)
-        seen.add(pixels.tobytes())
-    assert len(seen) == 3
-    assert json.loads(Path("window-model/model.json").read_text())["format"] == 2
-
-
-def test_what_release_0_1_stored_keeps_its_decoding(tiny):
-    saved(scan(np.full((8, 8), 1000), **CT, **WINDOW, VOILUTFunction="SIGMOID"), "black.dcm")
-    Image.new("L", (8, 8)).save("black.png")
-    model = fl_sim.load(ROOT / "tests/fixtures/format-1/model")
-    assert torch.equal(model.preprocess("black.dcm"), model.preprocess("black.png"))
-
-    write_scans(Path("data"), **CT, **WINDOW, VOILUTFunction="SIGMOID")
-    settings = tiny | {"data": "data", "clients": 1}
-    fl_sim.run(**settings, dicom_decoding="linear")
-    plan = json.loads((file := RunFolder(Path("run")).plan_file).read_text())
-    del plan["job"]["settings"]["dicom_decoding"]  # as that release wrote it
-    file.write_text(json.dumps(plan))
-    assert fl_sim.run(**settings | {"rounds": 3})["rounds"] == 3
-    with pytest.raises(fl_sim.InputError, match="dicom-decoding"):
-        fl_sim.run(**settings | {"rounds": 4}, dicom_decoding="standard")
 
 
 def pydicoms_own(path):

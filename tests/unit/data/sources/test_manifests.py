@@ -7,7 +7,8 @@ from pathlib import Path
 
 import openpyxl
 import pytest
-from samples import ROOT, as_read, command, split_of, suggested, write_picture
+from hypothesis import settings
+from samples import ROOT, as_read, command, split_of, suggested, write_domains, write_picture
 
 from fl_sim import InputError
 from fl_sim.utils import limits
@@ -265,3 +266,62 @@ def test_the_manuals_command_reads_each_public_layout(file):
     status, output, errors = command(*shlex.split(line), "--min-samples", "2")
     assert status == 0, errors
     assert output.startswith("24 images") and "looks like" not in errors
+
+
+def test_a_manifest_over_the_row_limit_is_refused():
+    Path("long.csv").write_text("path,label\n" + "a,b\n" * (limits.TABLE_ROWS + 100))
+    assert "long.csv has more rows than the limit" in command("data", "--data", "long.csv")[2]
+
+
+def held(split):
+    return {
+        name: {side: one.fingerprint() for side, one in data.items()}
+        for name, data in split.clients.items()
+    }
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [str, lambda p: str(p).replace("/", "\\"), lambda p: f"D:\\scans\\{p}".replace("/", "\\")],
+)
+def test_a_manifest_with_clients_equals_the_folders_that_it_lists(spell):
+    paths = sorted(write_domains(Path("data")).rglob("*.png"), reverse=True)
+    Path("all.csv").write_text(
+        "Client;Path;Label\n" + "".join(f"{p.parts[1]};{spell(p)};{p.parts[2]}\n" for p in paths)
+    )
+    assert held(split_of(data="all.csv")) == held(split_of(data="data", partition="domain"))
+
+
+def test_a_patient_stays_on_one_side():
+    paths = write_domains(Path("data")).rglob("*.png")
+    Path("all.csv").write_text(
+        "path,label,group\n" + "".join(f"{p},{p.parts[2]},{p.parts[1]}{p.stem}\n" for p in paths)
+    )
+    clients = split_of(data="all.csv", clients=3).clients.values()
+    train, test = (
+        {data[s].cache.columns["group"][i] for data in clients for i in data[s].indices}
+        for s in ("train", "test")
+    )
+    assert len(train) + len(test) == len(train | test) == 32
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("file,class\na,b", "no header row with the columns path, label"),
+        ("path,label\n0.png,\n", "line 2: the column 'label' is empty"),
+        ('path,label\n0.png,"a\nb"', "holds a control character"),
+        ("path,label\n0.png,a,b\n", "line 2: more cells"),
+        ("path,label\n0.png,a\n./0.png,b", "line 3: ./0.png is also on line 2"),
+        ("path,label\nnone.png,a\ngone.png,b", "gone.png: No such file"),
+        ("path,label,split\n0.png,a,tset", "'tset' is not train, val or test"),
+        (
+            "path,label,split,group\n0.png,a,train,p\n1.png,b,test,p",
+            "'p' has images in both train and test",
+        ),
+    ],
+)
+def test_an_ambiguous_manifest_is_refused_with_its_cause(text, cause):
+    (manifest := write_domains(Path("data"), ["a"]) / "a/bar/all.csv").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        split_of(data=manifest)
