@@ -1,0 +1,83 @@
+"""The server's and the sites' own code, in one process, without Flower's network between them."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+from samples import TINY, command, resolved
+
+from fl_sim.engines.inline import InlineGrid
+from fl_sim.models.devices import borrowed_process
+from fl_sim.runs.execute.lifecycle import execute_run
+from fl_sim.runs.execute.round_loop import run_rounds
+from fl_sim.runs.plan.on_sites import plan_on_sites
+from fl_sim.server.site_queries import query_sites
+from fl_sim.server.transports import Sites
+from fl_sim.site import provenance
+from fl_sim.site.policy import read_policy
+from fl_sim.site.state import SITE_STATE_VARIABLE, SiteState
+
+NODES = {"a": 11, "b": 12, "c": 13}
+
+
+class LocalSites(InlineGrid):
+    def __init__(self, monkeypatch):
+        super().__init__()
+        self.monkeypatch, self.online = monkeypatch, set(NODES)
+        for site in NODES:
+            self.point(site, Path("data", site))
+
+    def point(self, site, data, **policy):
+        own = {"data": str(data.absolute())}
+        state = SiteState(Path(site))
+        state.set_up(site, Path.cwd(), own, read_policy(policy))
+        Path(site, "keys/split.key").write_text(site * 32)  # or the tests' splits would vary
+        provenance.accept(state)
+
+    def restrict(self, site, **policy):
+        self.point(site, Path("data", site), **policy)
+
+    def get_node_ids(self):
+        return [NODES[site] for site in self.online]
+
+    def pull_messages(self, message_ids):
+        replies = []
+        for identifier in message_ids:
+            node = self._waiting[identifier].metadata.dst_node_id
+            with self.monkeypatch.context() as patch:
+                patch.setenv(SITE_STATE_VARIABLE, next(s for s in NODES if NODES[s] == node))
+                replies += super().pull_messages([identifier])
+        return replies
+
+    def prepare(self, provisioned=tuple(NODES), **settings):
+        given = TINY | {"federation": "kit", "site_timeout": 0.01, "out": "run"} | settings
+        ask = partial(query_sites, Sites(self, NODES))
+        with borrowed_process():
+            return plan_on_sites(resolved(given), list(provisioned), ask)
+
+    def train(self, provisioned=tuple(NODES), on_round=None, **settings):
+        return self.play(self.prepare(provisioned, **settings), on_round)
+
+    def play(self, prepared, on_round=None):
+        transport = Sites(self, NODES)
+        with borrowed_process():
+            return execute_run(
+                prepared, lambda folder, _: run_rounds(folder, transport, on_round), lambda _: None
+            )
+
+
+def entries(site, kind="train"):
+    lines = SiteState(Path(site)).sent_file.read_text().splitlines()
+    return [entry for entry in map(json.loads, lines) if entry["kind"] == kind]
+
+
+def fingerprints(names="abc"):
+    return [command("pin", name)[1].split()[3] for name in names]
+
+
+def altering_tasks(monkeypatch, change):
+    def task(transport, job, real=Sites.task, **fields):
+        made = real(transport, job, **fields)
+        return made.model_copy(update=change(made) if made.kind == "train" else {})
+
+    monkeypatch.setattr(Sites, "task", task)
