@@ -12,7 +12,7 @@ from flwr.serverapp import Grid, ServerApp
 from fl_sim.engines import link
 from fl_sim.runs.execute.requests import answer
 from fl_sim.runs.execute.round_loop import run_rounds
-from fl_sim.server.transports import Workers
+from fl_sim.server.transports import WorkerTransport
 from fl_sim.settings.layers import normalize
 from fl_sim.utils.errors import EngineError, InputError, RunError
 from fl_sim.utils.terminal import show_log
@@ -47,7 +47,9 @@ def _run_from_config(grid: Grid, given: dict[str, Any]) -> None:
     prepared, sites = plan_on_grid(grid, normalize(given, Path.cwd()))
     summary = execute_run(
         prepared,
-        lambda folder, progress: run_rounds(folder, sites or Workers(grid, folder), progress.show),
+        lambda folder, progress: run_rounds(
+            folder, sites or WorkerTransport(grid, folder), progress.show
+        ),
         write_run_report,
     )
     print(describe_result(summary, prepared.plan.settings))

@@ -10,7 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from fl_sim.data.selections import ClientData
 from fl_sim.methods.registry import create_runner
 from fl_sim.models.speedups.onednn import linear
-from fl_sim.protocol.plan import Job, RoundInfo
+from fl_sim.protocol.job import Job
+from fl_sim.protocol.plan import RoundInfo
 from fl_sim.utils.cores import usable_cores
 
 FIRST_TURN = RoundInfo(round=1, phase="train")

@@ -10,7 +10,7 @@ from fl_sim.aggregation.closed_form import ClosedFormHead
 from fl_sim.io.tensors import Tensors
 from fl_sim.privacy.gaussian import add_noise, head_noise
 from fl_sim.privacy.secure_random import Stream
-from fl_sim.protocol.plan import Job
+from fl_sim.protocol.job import Job
 
 SENSITIVITY = math.sqrt(2)
 

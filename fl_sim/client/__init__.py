@@ -1,1 +1,1 @@
-"""Internal: runs a method for a client, and keeps that client's private state."""
+"""Internal: the client's side of a round, and the storage of its private state."""

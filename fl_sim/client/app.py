@@ -1,4 +1,4 @@
-"""The ClientApp: the same on Ray, inline and on a real site."""
+"""The Flower ClientApp, which is the same on Ray, inline and on a real site."""
 
 import logging
 import os
@@ -41,7 +41,7 @@ def handle(message: Message, context: Context) -> Message:
 
 
 def answer(message: Message, state: SiteState | None) -> RecordDict:
-    """Reply as the site whose state that is, or else as a simulation's worker."""
+    """Answer a message as the site with this state or, given none, as a simulation's worker."""
     try:
         return _answer(message, state)
     except Exception as error:
@@ -67,24 +67,28 @@ def _answer(message: Message, state: SiteState | None) -> RecordDict:
         return introduction(state.read_about()["name"] if state else "")
     instructions = read_instructions(message)
     load_libraries()
-    from fl_sim.client.runtime import perform
+    from fl_sim.client.runtime import run_instruction
     from fl_sim.client.storage import SimulatedStorage, Storage
     from fl_sim.site.limited_storage import LimitedStorage
     from fl_sim.site.storage import SiteStorage
 
-    def storage(instruction: Instruction) -> Storage:
+    def storage_for(instruction: Instruction) -> Storage:
         if state is None:
             return SimulatedStorage(instruction)
-        return (LimitedStorage if state.read_policy().epsilon else SiteStorage)(instruction, state)
+        if state.read_policy().epsilon:
+            return LimitedStorage(instruction, state)
+        return SiteStorage(instruction, state)
 
     arrays = message.content.array_records.get("arrays")
-    return joined_replies(
-        *(perform(instruction, arrays, storage(instruction)) for instruction in instructions)
-    )
+    replies = [
+        run_instruction(instruction, arrays, storage_for(instruction))
+        for instruction in instructions
+    ]
+    return joined_replies(*replies)
 
 
 def load_libraries() -> None:
-    """Late, since Flower also loads this app in the server's process, which needs no PyTorch."""
+    """Import PyTorch on demand, since Flower also loads this app in the server's process."""
     with heavy_imports():
         for module in ("fl_sim.client.runtime", "fl_sim.site.limited_storage"):
             import_module(module)

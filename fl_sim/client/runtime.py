@@ -1,4 +1,7 @@
-"""Carries out a task. It alone loads, saves and uploads, so a method cannot leak a tensor."""
+"""Carrying out the server's instructions on a client.
+
+Only this module loads, saves and uploads tensors, so a method cannot leak one.
+"""
 
 import logging
 import math
@@ -15,32 +18,36 @@ from fl_sim.io.tensors import Tensors
 from fl_sim.methods.registry import create_runner
 from fl_sim.models.devices import choose_device, device_name, is_out_of_memory, peak_memory
 from fl_sim.protocol.checks import NotFiniteError, check_finite, check_shapes
+from fl_sim.protocol.job import Job
 from fl_sim.protocol.messages import ClientResult, Instruction, SiteInfo, reply_content
-from fl_sim.protocol.plan import Job, RoundInfo
+from fl_sim.protocol.plan import RoundInfo
 from fl_sim.training.model_runner import ModelRunner
 from fl_sim.training.scoring import save_predictions
 from fl_sim.utils.errors import InputError, MachineError, UndecidedError, describe_exception
 
 log = logging.getLogger("fl_sim")
 
-_warm: list[ModelRunner] = []
+_cached_runners: list[ModelRunner] = []  # it holds at most one
 
 
 def cached_runner(job: Job) -> ModelRunner:
-    """Building a model costs more than a small client's round, so each process keeps its last."""
+    """Return the job's model runner. Building one costs more than a small client's round."""
     torch.set_num_threads(job.settings.threads)
-    if not _warm or _warm[0].job != job:
+    if not _cached_runners or _cached_runners[0].job != job:
         drop_cached_runner()
-        _warm.append(create_runner(job, choose_device(job.settings.device)))
-    return _warm[0]
+        _cached_runners.append(create_runner(job, choose_device(job.settings.device)))
+    return _cached_runners[0]
 
 
 def drop_cached_runner() -> None:
-    _warm.clear()
+    _cached_runners.clear()
 
 
-def perform(instruction: Instruction, arrays: ArrayRecord | None, storage: Storage) -> RecordDict:
-    reports: list[ClientResult] = []
+def run_instruction(
+    instruction: Instruction, arrays: ArrayRecord | None, storage: Storage
+) -> RecordDict:
+    """Carry out an instruction for each of its clients, and return the content of the reply."""
+    results: list[ClientResult] = []
     uploads: dict[str, ArrayRecord] = {}
     shared: Tensors | None = None
     for client in instruction.versions:
@@ -49,19 +56,20 @@ def perform(instruction: Instruction, arrays: ArrayRecord | None, storage: Stora
                 continue
             if shared is None:
                 shared = {} if arrays is None else storage.wire.unpack(arrays)
-            report, tensors = storage.sending(*_serve(instruction, client, shared, storage))
+            result, tensors = _serve(instruction, client, shared, storage)
+            result, tensors = storage.sending(result, tensors)
             if instruction.kind == "train":
                 uploads[client] = storage.wire.pack(tensors)
         except Exception as error:  # one client's failure must not cost the others their round
             log.debug("client %s failed", client, exc_info=True)
-            report = _failure(client, error)
-            if not report.machine_fault:
+            result = _failure(client, error)
+            if not result.machine_fault:
                 drop_cached_runner()  # the method may have left the model in any state
-            report, _ = storage.sending(report, {}, error)
-        reports.append(report)
-    for runner in _warm:
+            result, _ = storage.sending(result, {}, error)
+        results.append(result)
+    for runner in _cached_runners:
         runner.weights.release_tensors()
-    return reply_content(instruction, reports, uploads)
+    return reply_content(instruction, results, uploads)
 
 
 def _failure(client: str, error: Exception) -> ClientResult:
@@ -72,8 +80,8 @@ def _failure(client: str, error: Exception) -> ClientResult:
         return ClientResult(
             client=client, error=f"client {client} ran out of memory. {advice}", machine_fault=True
         )
-    ours = isinstance(error, MachineError | InputError | NotFiniteError)
-    text = str(error) if ours else describe_exception(error)
+    has_own_message = isinstance(error, MachineError | InputError | NotFiniteError)
+    text = str(error) if has_own_message else describe_exception(error)
     return ClientResult(
         client=client,
         error=text[:2000],
@@ -86,45 +94,54 @@ def _failure(client: str, error: Exception) -> ClientResult:
 def _serve(
     instruction: Instruction, client: str, shared: Tensors, storage: Storage
 ) -> tuple[ClientResult, Tensors]:
+    """Carry out an instruction for one client, and return its result and its upload."""
     store = StateStore(storage.folder(client), instruction.job.run_id)
-    versions = instruction.versions[client], *instruction.kept.get(client, ())
+    version = instruction.versions[client]
+    kept_versions = (version, *instruction.kept.get(client, ()))
     if instruction.kind in ("finish", "cancel"):
         if instruction.kind == "finish":
-            store.keep_only(*versions)
+            store.keep_only(*kept_versions)
         storage.finished()
         return ClientResult(client=client), {}
+
     storage.admit()
-    if instruction.kind == "offer":
-        return ClientResult(client=client, site_info=storage.offer()), {}
-    if instruction.kind == "reserve":
-        storage.reserve(cached_runner(storage.job))
-        return ClientResult(client=client, site_info=SiteInfo()), {}
-    if instruction.kind in ("describe", "join"):
-        site_info = storage.site_info(
-            cached_runner(storage.job) if instruction.kind == "join" else None
-        )
-        return ClientResult(client=client, site_info=site_info), {}
-    if instruction.kind == "check":
+    if instruction.kind not in ("train", "evaluate"):
+        return _answer_query(instruction.kind, client, storage), {}
+
+    round_info = instruction.round_info
+    assert round_info is not None
+    runner = cached_runner(storage.job)
+    private = store.load(version) if runner.weights.names("private") else {}
+    runner.weights.load(shared, private)
+    if instruction.kind == "evaluate":
+        result = _evaluate(runner, client, round_info, storage, shared)
+        storage.evaluated(instruction, shared, private)
+        return result, {}
+
+    store.keep_only(*kept_versions)
+    phase = runner.phases[round_info.phase]
+    transform = upload_transform(instruction, client, phase, storage, shared)
+    work = partial(_train, runner, client, round_info, storage, transform)
+    trained = storage.release(runner, client, shared, work)
+    if trained.private and runner.job.stores_state(phase.trains):
+        store.save(round_info.round, trained.private)
+    return trained.report, trained.upload
+
+
+def _answer_query(kind: str, client: str, storage: Storage) -> ClientResult:
+    """Answer one of the queries that come before round one."""
+    if kind == "check":
         storage.check()
         device = cached_runner(storage.job).device
         place = f"{device_name(device)} of {socket.gethostname()}"
-        return ClientResult(client=client, device=device.type, place=place), {}
-    assert instruction.round_info is not None
-    runner = cached_runner(storage.job)
-    private = store.load(instruction.versions[client] if runner.weights.names("private") else 0)
-    runner.weights.load(shared, private)
-    if instruction.kind == "train":
-        store.keep_only(*versions)
-        phase = runner.phases[instruction.round_info.phase]
-        transform = upload_transform(instruction, client, phase, storage, shared)
-        work = partial(_train, runner, client, instruction.round_info, storage, transform)
-        trained = storage.release(runner, client, shared, work)
-        if trained.private and runner.job.stores_state(phase.trains):
-            store.save(instruction.round_info.round, trained.private)
-        return trained.report, trained.upload
-    report = _evaluate(runner, client, instruction.round_info, storage, shared)
-    storage.evaluated(instruction, shared, private)
-    return report, {}
+        return ClientResult(client=client, device=device.type, place=place)
+    if kind == "offer":
+        return ClientResult(client=client, site_info=storage.offer())
+    if kind == "reserve":
+        storage.reserve(cached_runner(storage.job))
+        return ClientResult(client=client, site_info=SiteInfo())
+    runner = cached_runner(storage.job) if kind == "join" else None
+    return ClientResult(client=client, site_info=storage.site_info(runner))
 
 
 def _train(
@@ -135,6 +152,7 @@ def _train(
     transform: UploadTransform,
     secret: bytes,
 ) -> Trained:
+    """Train for one round, and check the tensors before any is stored or sent."""
     trainer, non_finite = runner.train(client, round_info, storage.data(client), secret)
     loss = trainer.mean_loss
     if non_finite:
@@ -143,20 +161,22 @@ def _train(
         )
     if loss is not None and not math.isfinite(loss):
         raise FloatingPointError("its loss is NaN or infinite; a lower `lr` may help")
-    private = runner.weights.read(runner.weights.names("private"))
-    upload = runner.weights.read(runner.weights.sent_by(client, runner.phases[round_info.phase]))
-    check_shapes(private, private, runner.weights.specs, any_type=True)
-    check_shapes(
-        upload, upload, runner.weights.specs
-    )  # a reshaped tensor would spoil the next client
+
+    weights = runner.weights
+    private = weights.read(weights.names("private"))
+    upload = weights.read(weights.sent_by(client, runner.phases[round_info.phase]))
+    # A tensor that the method has reshaped would spoil the next client on this worker.
+    check_shapes(private, private, weights.specs, any_type=True)
+    check_shapes(upload, upload, weights.specs)
     if not storage.is_limited:
         check_finite(private)
+
     # Under DP-SGD, peak memory would tell of the batches that were drawn.
     memory = 0 if runner.job.settings.epsilon else peak_memory(runner.device)
-    report = ClientResult(
+    result = ClientResult(
         client=client, loss=loss, peak_memory=memory, repeatable=runner.repeatable
     )
-    return Trained(report, transform(upload), private)
+    return Trained(result, transform(upload), private)
 
 
 def _evaluate(

@@ -30,7 +30,7 @@ def _secure_aggregation(
     def transform(upload: Tensors) -> Tensors:
         assert instruction.round_info is not None
         if may_fail:
-            check_finite(upload)  # the server will not be able to
+            check_finite(upload)  # the server cannot check a single upload
         images = storage.data(client)["train"]
         size = images.stated.n_train if images.stated else len(images)
         weight = size if phase.trains else 1

@@ -9,7 +9,10 @@ from fl_sim.utils.errors import MachineError
 
 @dataclass(frozen=True)
 class StateStore:
-    """Only the server's checkpoint knows which version counts, so every task names one."""
+    """The versions of one client's private tensors.
+
+    Only the server's checkpoint knows which version counts, so every instruction names one.
+    """
 
     folder: Path
     run_id: str
@@ -28,7 +31,7 @@ class StateStore:
         save_tensors(self._path(version), tensors, {"run": self.run_id})
 
     def keep_only(self, *versions: int) -> None:
-        """Safe only for committed versions."""
+        """Delete every other version. This is safe only if the server has committed these."""
         for path in set(self.folder.glob("state-*")) - set(map(self._path, versions)):
             path.unlink(missing_ok=True)
 

@@ -1,4 +1,4 @@
-"""Where a client's images and state are."""
+"""A client's storage: the seam between a simulated client and one on a real site."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -16,8 +16,10 @@ from fl_sim.io.files import writing
 from fl_sim.io.tensors import Tensors
 from fl_sim.methods.registry import methods
 from fl_sim.privacy.secure_random import simulated_secret
+from fl_sim.protocol.evaluation import Evaluation
+from fl_sim.protocol.job import Job
 from fl_sim.protocol.messages import ClientResult, Instruction, SiteInfo
-from fl_sim.protocol.plan import Evaluation, Job, RoundInfo
+from fl_sim.protocol.plan import RoundInfo
 from fl_sim.protocol.shared_folder import SharedFolder
 from fl_sim.protocol.wires import FileWire, Wire
 from fl_sim.training.model_runner import ModelRunner
@@ -27,16 +29,20 @@ from fl_sim.utils.names import file_name
 
 @dataclass(frozen=True)
 class Trained:
+    """The outcome of one client's training in a round."""
+
     report: ClientResult
     upload: Tensors
     private: Tensors
 
 
 Work = Callable[[bytes], Trained]
-"""A round's training, from the secret of its noise."""
+"""A function that trains for one round, given the secret from which its noise is drawn."""
 
 
 class Scored(NamedTuple):
+    """The outcome of one client's evaluation in a round."""
+
     evaluation: Evaluation
     logits: dict[str, np.ndarray]
     data: ClientData
@@ -44,6 +50,8 @@ class Scored(NamedTuple):
 
 
 class Storage(ABC):
+    """It gives a client its images and its folder, and decides what may leave."""
+
     wire: Wire
     is_limited = False
     """Whether a privacy limit holds here, under which no failure may depend on the images."""
@@ -67,11 +75,11 @@ class Storage(ABC):
 
     @abstractmethod
     def release(self, runner: ModelRunner, client: str, received: Tensors, work: Work) -> Trained:
-        """Have the work done, unless its result is known or may not leave."""
+        """Call `work` to train, unless its result is already stored or may not leave."""
 
     @abstractmethod
     def pair_secrets(self, client: str) -> dict[str, bytes]:
-        """What the client shares with each other one, for its masks."""
+        """Return the secret that the client shares with each other one, for secure aggregation."""
 
     def evaluate(
         self, runner: ModelRunner, client: str, round_info: RoundInfo, received: Tensors
@@ -89,22 +97,22 @@ class Storage(ABC):
         """Pass on something that the server must not hear."""
 
     def claim(self, instruction: Instruction, client: str) -> bool:
-        """Whether this process is the one to serve the client."""
+        """Say whether this process is the one to serve the client."""
         return True
 
     def offer(self) -> SiteInfo | None:
-        """A real site's key for this run's masks."""
+        """Return a real site's public key for this run's secure aggregation."""
         return None
 
     def check(self) -> None:  # noqa: B027
         """Raise now if the client's work would fail later."""
 
     def site_info(self, runner: ModelRunner | None) -> SiteInfo | None:
-        """What a real site says of its data; given a model, of its split and of that model."""
+        """Describe a real site's data and, given a model, its split and that model too."""
         return None
 
     def evaluated(self, instruction: Instruction, shared: Tensors, private: Tensors) -> None:  # noqa: B027
-        """Told of the tensors that an evaluation used."""
+        """Take note of the tensors that an evaluation has used."""
 
     def sending(
         self, report: ClientResult, tensors: Tensors, error: Exception | None = None
@@ -114,14 +122,12 @@ class Storage(ABC):
 
 
 class SimulatedStorage(Storage):
-    """Any worker serves any client, from the run folder and the cache."""
+    """The storage of a simulation, where any worker serves any client from the run folder."""
 
     def __init__(self, instruction: Instruction) -> None:
         self._run = SharedFolder(Path(instruction.folder))
-        self._job, self._round = (
-            instruction.job,
-            instruction.round_info.round if instruction.round_info else 0,
-        )
+        self._job = instruction.job
+        self._round = instruction.round_info.round if instruction.round_info else 0
         self.wire = FileWire(self._run.exchange) if instruction.wire == "file" else Wire()
 
     @property
@@ -148,9 +154,9 @@ class SimulatedStorage(Storage):
     def claim(self, instruction: Instruction, client: str) -> bool:
         if not instruction.queue:
             return True
-        mark = self._run.exchange / f"{instruction.queue}-{file_name(client)}"
-        with writing(mark), suppress(FileExistsError):
-            mark.touch(exist_ok=False)
+        claim_file = self._run.exchange / f"{instruction.queue}-{file_name(client)}"
+        with writing(claim_file), suppress(FileExistsError):
+            claim_file.touch(exist_ok=False)
             return True
         return False
 
@@ -175,6 +181,7 @@ class SimulatedStorage(Storage):
 
 @lru_cache(maxsize=1)
 def _selections(path: Path, stamp: str) -> dict[str, ClientData]:
+    """Load the split. `stamp` is only a cache key, so that a rewritten file is read again."""
     return load_selections(path)
 
 

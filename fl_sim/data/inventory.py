@@ -130,13 +130,9 @@ def decoded(
     if not (inventory.arrays or Path(settings.data).exists()):
         raise InputError(f"the data {settings.data} does not exist.")
     decoding = Decoding.of(settings, image_size)
-    files = files_at(
-        [
-            (entry.name, entry.location)
-            for entry in inventory.entries
-            if isinstance(entry.location, tuple)
-        ]
-    )
+    locations = [entry.location for entry in inventory.entries if isinstance(entry.location, tuple)]
+    names = [entry.name for entry in inventory.entries if isinstance(entry.location, tuple)]
+    files = files_at(locations, names)
 
     def chunks(result: Listing) -> Iterator[np.ndarray]:
         """Yield the pixels, and then take the unreadable images out of `result`."""
@@ -154,7 +150,7 @@ def decoded(
             if isinstance(outcome, UnreadableImageError)
         }
         readable = [entry for row, entry in enumerate(inventory.entries) if row not in errors]
-        result.replace_with(_make_listing(inventory, readable, reader))
+        vars(result).update(vars(_make_listing(inventory, readable, reader)))
         result.diagnostics = _diagnose_unreadable(
             [f"{files[row].name} ({error})" for row, error in errors.items()]
         )

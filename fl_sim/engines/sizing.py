@@ -9,7 +9,8 @@ from fl_sim.data.selections import ClientData
 from fl_sim.engines.cluster import ClusterNode
 from fl_sim.engines.ray import Resources, cluster_address
 from fl_sim.methods.registry import create_runner
-from fl_sim.protocol.plan import Job, Plan, RoundInfo
+from fl_sim.protocol.job import Job
+from fl_sim.protocol.plan import Plan, RoundInfo
 from fl_sim.settings.fields import Settings
 from fl_sim.utils.cores import usable_cores
 from fl_sim.utils.errors import InputError

@@ -20,7 +20,8 @@ from fl_sim.io.files import read_json
 from fl_sim.io.tensors import Tensors, load_tensors
 from fl_sim.methods.registry import create_runner, methods
 from fl_sim.models.devices import borrowed_process, choose_device
-from fl_sim.protocol.plan import SERVER, Job, Plan, RoundInfo
+from fl_sim.protocol.job import Job
+from fl_sim.protocol.plan import SERVER, Plan, RoundInfo
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.plan.splitting import split_data
 from fl_sim.runs.results.evaluation import is_tallied, site_results

@@ -9,7 +9,8 @@ from fl_sim.metrics.assessment import Assessment, MetricScores
 from fl_sim.metrics.state import MetricState
 from fl_sim.metrics.thresholds import OperatingPoint, at_threshold, operating_point
 from fl_sim.privacy.statement import for_model_card
-from fl_sim.protocol.plan import SERVER, Job, SplitSizes
+from fl_sim.protocol.job import Job
+from fl_sim.protocol.plan import SERVER, SplitSizes
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.results.evaluation import is_tallied, results_of, scored_of
 from fl_sim.server.state import State

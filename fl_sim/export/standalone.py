@@ -21,7 +21,8 @@ from fl_sim.io.tensors import Tensors, load_tensors, save_tensors
 from fl_sim.methods.registry import methods
 from fl_sim.models import own_network
 from fl_sim.models.devices import autocast
-from fl_sim.protocol.plan import SERVER, Job
+from fl_sim.protocol.job import Job
+from fl_sim.protocol.plan import SERVER
 from fl_sim.settings.fields import validate
 from fl_sim.tasks.registry import task_for
 from fl_sim.training.closed_form import own_names

@@ -26,7 +26,7 @@ from fl_sim.methods.partial import Partial
 from fl_sim.methods.per_fedavg import PerFedAvg
 from fl_sim.methods.scaffold import Scaffold
 from fl_sim.methods.vanilla_attention import VanillaAttention
-from fl_sim.protocol.plan import Job
+from fl_sim.protocol.job import Job
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.registries import Catalogue
 from fl_sim.training.method import Method

@@ -14,7 +14,7 @@ from fl_sim.metrics import tables as exact_tables
 from fl_sim.metrics.state import Predictions, SummedState
 from fl_sim.privacy.gaussian import add_noise
 from fl_sim.privacy.secure_random import Stream
-from fl_sim.protocol.plan import Job
+from fl_sim.protocol.job import Job
 from fl_sim.protocol.privacy import NoisedTables
 from fl_sim.protocol.sums import Counts
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from fl_sim.privacy.secure_random import Stream
-from fl_sim.protocol.plan import Job
+from fl_sim.protocol.job import Job
 from fl_sim.settings.fields import Settings
 from fl_sim.utils.errors import InputError
 

@@ -11,7 +11,8 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from fl_sim.io.tensors import Tensors
 from fl_sim.privacy.secure_random import KEY_BYTES, Stream
-from fl_sim.protocol.plan import Job, RoundInfo
+from fl_sim.protocol.job import Job
+from fl_sim.protocol.plan import RoundInfo
 from fl_sim.utils import limits
 from fl_sim.utils.errors import RunError
 

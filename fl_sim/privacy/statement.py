@@ -3,7 +3,8 @@
 import math
 
 from fl_sim.privacy.gaussian import head_noise
-from fl_sim.protocol.plan import Job, Plan
+from fl_sim.protocol.job import Job
+from fl_sim.protocol.plan import Plan
 from fl_sim.settings.fields import Settings
 from fl_sim.utils.errors import listing
 

@@ -9,8 +9,10 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, Metadata, MetricRecord,
 from pydantic import Field, TypeAdapter
 
 from fl_sim import __version__
-from fl_sim.protocol.plan import Evaluation, Job, Offer, RoundInfo, SplitSizes
-from fl_sim.protocol.privacy import Limit, NoisedSizes
+from fl_sim.protocol.evaluation import Evaluation
+from fl_sim.protocol.job import Job
+from fl_sim.protocol.plan import RoundInfo, SplitSizes
+from fl_sim.protocol.privacy import Limit, NoisedSizes, Offer
 from fl_sim.protocol.record import Record, stored_as
 from fl_sim.protocol.wires import WireKind
 from fl_sim.utils import limits

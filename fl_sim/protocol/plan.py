@@ -4,11 +4,8 @@ from typing import Literal, Self
 
 from pydantic import Field
 
-from fl_sim.protocol.evaluation import Evaluation as Evaluation
-from fl_sim.protocol.evaluation import Scores as Scores
-from fl_sim.protocol.job import Job as Job
+from fl_sim.protocol.job import Job
 from fl_sim.protocol.privacy import Budget, Limit, NoisedSizes, Unit
-from fl_sim.protocol.privacy import Offer as Offer
 from fl_sim.protocol.record import Record, stored_as
 from fl_sim.settings.fields import Settings
 

@@ -14,7 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fl_sim.methods.registry import methods
 from fl_sim.models.layers import tensors_of
-from fl_sim.protocol.plan import SERVER, Job, Plan, Role
+from fl_sim.protocol.job import Job
+from fl_sim.protocol.plan import SERVER, Plan, Role
 from fl_sim.tasks.registry import task_for
 from fl_sim.training.context import TrainingContext
 from fl_sim.training.data_loader import Batch, BatchLoader

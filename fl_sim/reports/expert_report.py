@@ -10,7 +10,8 @@ from PIL import Image
 from fl_sim.aggregation.closed_form import PART
 from fl_sim.io.tensors import Tensors
 from fl_sim.models.prompts import Frame
-from fl_sim.protocol.plan import SERVER, Evaluation, Plan
+from fl_sim.protocol.evaluation import Evaluation
+from fl_sim.protocol.plan import SERVER, Plan
 from fl_sim.reports import plots
 from fl_sim.reports.costs import count_flops, parameter_count
 from fl_sim.reports.page import Gallery, Part, Plot, picture_address

@@ -6,7 +6,8 @@ from typing import Any
 
 from fl_sim.io.tensors import load_tensors
 from fl_sim.metrics.state import EvaluationResults, Predictions
-from fl_sim.protocol.plan import Job, RoundInfo
+from fl_sim.protocol.job import Job
+from fl_sim.protocol.plan import RoundInfo
 from fl_sim.reports.page import Link, write_page
 from fl_sim.reports.predictions import write_cases
 from fl_sim.reports.sent_report import SENT_PAGE, write_sent_report

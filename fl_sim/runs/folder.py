@@ -104,10 +104,12 @@ class RunFolder(SharedFolder):
         chosen = state if number == state.round else self.read_state(number)
         # The clients keep the newest round's tensors too, from which more rounds would go on.
         kept = state.checkpoint.retained | {"newest": state.retain()}
-        chosen = replace(chosen, plan=state.plan.cut_at(number)).noting(retained=kept)
+        chosen = replace(chosen, plan=state.plan.cut_at(number)).with_checkpoint(retained=kept)
         if not (result := state.checkpoint.result):
             return chosen
-        return chosen.noting(evaluations=result.evaluations, totals=result.totals, final=True)
+        return chosen.with_checkpoint(
+            evaluations=result.evaluations, totals=result.totals, final=True
+        )
 
     def begun_plan(self) -> Plan | None:
         """The plan of a run that has something to resume."""

@@ -1,1 +1,1 @@
-"""Internal: a round as a function of the server's state, and the ways to reach clients."""
+"""Internal: the server's side of a round, and the transports that reach the clients."""

@@ -15,55 +15,73 @@ from fl_sim.server.stopping import DivergedError
 from fl_sim.utils.errors import MachineError, RunError, describe_exception, listing
 
 
-def combine(state: State, weights: dict[str, int], load: LoadUpload) -> State:
+def aggregate(state: State, weights: dict[str, int], load: LoadUpload) -> State:
     """Update the shared tensors and the aggregators' states from the weighted clients' uploads."""
-    plan, number = state.plan, state.round + 1
-    phase, round_in_phase = plan.phase_at(number)
+    plan = state.plan
+    server_round = state.round + 1
+    phase, round_in_phase = plan.phase_at(server_round)
     shared = dict(state.shared)
     aggregator_states = {} if round_in_phase == 1 else dict(state.aggregator_states)
     for group in aggregator_groups(plan, phase, list(weights)):
         uploads = Uploads(
-            {name: state.shared[name] for name in group.uploaded},
-            {client: weights[client] for client in group.senders},
-            load,
-            len(plan.split_sizes),
+            shared={name: state.shared[name] for name in group.uploaded},
+            weights={client: weights[client] for client in group.senders},
+            load=load,
+            population=len(plan.split_sizes),
         )
         before = {name: state.shared[name] for name in group.updated}
         aggregator_states[group.key], after = _apply(
-            group.aggregator, aggregator_states.get(group.key), before, uploads, number
+            group.aggregator, aggregator_states.get(group.key), before, uploads, server_round
         )
         shared.update(after)
     return replace(state, shared=shared, aggregator_states=aggregator_states)
 
 
 def _apply(
-    rule: Aggregator, state: Tensors | None, shared: Tensors, uploads: Uploads, server_round: int
+    aggregator: Aggregator,
+    state: Tensors | None,
+    shared: Tensors,
+    uploads: Uploads,
+    server_round: int,
 ) -> Update:
-    name = type(rule).__name__
+    """Run one aggregator, and turn any fault of it into an error that names it."""
+    name = type(aggregator).__name__
     try:
         with np.errstate(over="ignore", invalid="ignore"):
-            result = rule.update(state or rule.init(shared), shared, uploads)
-            if not isinstance(result, tuple | list):
-                raise TypeError("`update` must return the pair (state, shared)")
-            state, updated = result
-            state = {str(key): np.asarray(value) for key, value in state.items()}
-            updated = {key: np.asarray(value, np.float32) for key, value in updated.items()}
-        if odd := [key for key, value in state.items() if value.dtype.kind not in "fiub"]:
-            raise TypeError(f"its state must be arrays of numbers, unlike {listing(odd)}")
-        shapes = [{key: value.shape for key, value in one.items()} for one in (shared, updated)]
-        if odd := sorted({key for key, _ in shapes[0].items() ^ shapes[1].items()}):
-            raise ValueError(
-                f"it must return each shared tensor in its shape; see {listing(odd, 3)}"
-            )
+            returned = aggregator.update(state or aggregator.init(shared), shared, uploads)
+            state, updated = _validated(returned, shared)
     except MachineError:
         raise
-    except Exception as error:  # a user's rule may raise anything
+    except Exception as error:  # a user's aggregator may raise anything
         raise RunError(
             f"the aggregator {name} failed in round {server_round}: {describe_exception(error)}"
         ) from error
     # A mean of finite numbers is finite, and this pass would cost every round.
-    if not isinstance(rule, Mean) and not all(np.isfinite(one).all() for one in updated.values()):
+    if isinstance(aggregator, Mean):
+        return state, updated
+    if not all(np.isfinite(tensor).all() for tensor in updated.values()):
         raise DivergedError(
             f"the aggregator {name} gave NaN or infinity in round {server_round}.", server_round
+        )
+    return state, updated
+
+
+def _validated(returned: object, shared: Tensors) -> Update:
+    """Convert what `Aggregator.update` returned to arrays, or raise if it is not a valid pair."""
+    if not isinstance(returned, tuple | list):
+        raise TypeError("`update` must return the pair (state, shared)")
+    state, updated = returned
+    state = {str(key): np.asarray(value) for key, value in state.items()}
+    updated = {key: np.asarray(value, np.float32) for key, value in updated.items()}
+
+    not_numbers = [key for key, value in state.items() if value.dtype.kind not in "fiub"]
+    if not_numbers:
+        raise TypeError(f"its state must be arrays of numbers, unlike {listing(not_numbers)}")
+    expected = {(key, value.shape) for key, value in shared.items()}
+    found = {(key, value.shape) for key, value in updated.items()}
+    mismatched = sorted({key for key, _ in expected ^ found})
+    if mismatched:
+        raise ValueError(
+            f"it must return each shared tensor in its shape; see {listing(mismatched, 3)}"
         )
     return state, updated

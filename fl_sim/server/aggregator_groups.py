@@ -26,6 +26,7 @@ class Group:
 
 
 def aggregator_groups(plan: Plan, phase: PhasePlan, clients: list[str]) -> list[Group]:
+    """Divide the shared tensors among the aggregators, given the clients whose uploads count."""
     if phase.solves is None:
         return _training_groups(plan, phase, clients)
     uploaded = list(phase.sends[clients[0]])
@@ -37,7 +38,11 @@ def aggregator_groups(plan: Plan, phase: PhasePlan, clients: list[str]) -> list[
 
 
 def _training_groups(plan: Plan, phase: PhasePlan, clients: list[str]) -> list[Group]:
-    """Give the run's aggregator the weights that every client sends, unlike A2XP's experts."""
+    """Group the tensors of a phase that trains.
+
+    The run's aggregator gets the weights that every client sends, and the method's own gets its
+    statistics. All others, such as A2XP's experts, get the mean of the clients that send them.
+    """
     sends = {client: set(names) for client, names in phase.sends.items()}
     by_key = {_WEIGHTS: _chosen_aggregator(plan), _OTHERS: Mean()}
     tensors: dict[tuple[str, tuple[str, ...]], list[str]] = {}
@@ -63,7 +68,8 @@ def _training_groups(plan: Plan, phase: PhasePlan, clients: list[str]) -> list[G
 
 
 def _chosen_aggregator(plan: Plan) -> Aggregator:
-    settings, root = plan.settings, plan.aggregator_root
+    settings = plan.settings
+    root = plan.aggregator_root
     if settings.scope != "federated":  # there is one party
         return Mean()
     if aggregators.code(settings, root, as_loaded=True) != plan.aggregator_code:

@@ -1,4 +1,4 @@
-"""Stopping when the validation score has ceased to gain, and reporting the round that was best."""
+"""Early stopping: ending a run whose validation score has stopped improving, at its best round."""
 
 from fl_sim.server.state import CHOSEN, RetainedRound, State
 from fl_sim.server.summary_metrics import validation_scores
@@ -6,29 +6,39 @@ from fl_sim.server.totals import validation_score
 from fl_sim.tasks.registry import task_for
 
 
-def has_run_out(state: State) -> bool:
-    best, patience = state.checkpoint.retained.get(CHOSEN), state.plan.settings.patience
-    return bool(best and patience and best.notes["misses"] >= patience)
+def patience_is_exhausted(state: State) -> bool:
+    best = state.checkpoint.retained.get(CHOSEN)
+    patience = state.plan.settings.patience
+    if best is None or not patience:
+        return False
+    return best.notes["misses"] >= patience
 
 
 def best_round(before: State, after: State) -> RetainedRound | None:
-    """Keep the best round of the last phase, or the solved model that it starts from."""
-    plan, best = after.plan, before.checkpoint.retained.get(CHOSEN)
-    in_last = plan.phase_at(after.round)[0] is plan.phases[-1]
-    starts_last = after.round == plan.rounds - plan.phases[-1].rounds
-    if not plan.phases[-1].trains and after.round < plan.rounds:  # the model is not solved yet
+    """Return the best round so far, with the number of evaluations that have missed it since."""
+    best = before.checkpoint.retained.get(CHOSEN)
+    score = validation_score(after) if _may_be_chosen(after) else None
+    if score is None:
         return best
-    counts = in_last or (starts_last and not plan.phase_at(after.round)[0].trains)
-    if not (plan.chooses_round and counts) or (score := validation_score(after)) is None:
-        return best
-    merit = (
-        score
-        if task_for(plan.settings).selection_metric(plan.settings).higher_is_better
-        else -score
-    )
+    settings = after.plan.settings
+    metric = task_for(settings).selection_metric(settings)
+    merit = score if metric.higher_is_better else -score
     # Losing a client can raise a score, so a round must not have lost more to be better.
     clients = len(validation_scores(after.checkpoint.evaluations))
     if best is None or (clients, merit) > (best.notes["clients"], best.notes["merit"]):
         return after.retain(merit=merit, clients=clients, misses=0)
     misses = best.notes["misses"] + 1
     return best.model_copy(update={"notes": best.notes | {"misses": misses}})
+
+
+def _may_be_chosen(state: State) -> bool:
+    """Say whether the round is in the last phase, or made the solved model that it starts from."""
+    plan = state.plan
+    last_phase = plan.phases[-1]
+    if not plan.chooses_round:
+        return False
+    if not last_phase.trains and state.round < plan.rounds:  # the model is not solved yet
+        return False
+    phase, _ = plan.phase_at(state.round)
+    precedes_last_phase = state.round == plan.rounds - last_phase.rounds
+    return phase is last_phase or (precedes_last_phase and not phase.trains)

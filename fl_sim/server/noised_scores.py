@@ -8,14 +8,16 @@ from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.noised import NoisedState, informative
 from fl_sim.metrics.noised_tables import table_names
 from fl_sim.metrics.rates import rates_by_class
-from fl_sim.protocol.plan import Evaluation, Job, Scores
+from fl_sim.protocol.evaluation import Evaluation, Scores
+from fl_sim.protocol.job import Job
 from fl_sim.protocol.privacy import NoisedTables
 from fl_sim.tasks.registry import task_for
 
 
 def with_scores(evaluation: Evaluation, job: Job) -> Evaluation:
-    """Fill in the scores that follow from its noised tables. Bad tables raise a ValueError."""
-    task, update = task_for(job.settings), {}
+    """Fill in the scores that follow from the noised tables. Bad tables raise a ValueError."""
+    task = task_for(job.settings)
+    update = {}
     for split, sent in evaluation.noised.items():
         if split not in ("val", "test") or set(sent.tables) != set(table_names(job, split)):
             raise ValueError("it sent the wrong set of noised tables")
@@ -27,22 +29,26 @@ def with_scores(evaluation: Evaluation, job: Job) -> Evaluation:
 
 def noised_sums(evaluations: dict[str, Evaluation], job: Job, split: str) -> dict[str, NoisedState]:
     return {
-        name: _received(one.noised[split], job)
-        for name, one in evaluations.items()
-        if split in one.noised
+        name: _received(evaluation.noised[split], job)
+        for name, evaluation in evaluations.items()
+        if split in evaluation.noised
     }
 
 
 def headline_values(sums: NoisedState, is_reported: bool = True) -> Scores:
-    """A choice on validation scores needs an AUC, however rough. A report does without."""
+    """Estimate the task's metrics.
+
+    A report leaves out an AUC that the noise has made meaningless. Choosing a round on validation
+    scores needs one, however rough.
+    """
     estimates = {metric.name: metric.estimate(sums) for metric in sums.task.reported_metrics}
     if is_reported:
         estimates[AUC.name] = informative(estimates[AUC.name])
-    return {name: _value(one) for name, one in estimates.items()}
+    return {name: _value(estimate) for name, estimate in estimates.items()}
 
 
 def overall(sums: NoisedState, classes: Sequence[str]) -> dict[str, Any]:
-    """Give what a task's `overall` does, as far as these tables have it."""
+    """Return the scores of `Task.overall`, as far as the noised tables give them."""
     result: dict[str, Any] = {"noised": True, "confusion": None, "per_class": None}
     if "confusion" in sums.tables:
         result["confusion"] = sums.table("confusion").tolist()

@@ -7,7 +7,7 @@ from fl_sim.server.transports import Transport
 
 
 class Receiver:
-    """It receives plain tensors, and so can read each client's."""
+    """The base receiver, which gets plain tensors and so can read each client's."""
 
     def wrap_exchange(self, exchange: Exchange, transport: Transport) -> Exchange:
         """Change how the clients are asked, for a whole run."""
@@ -20,5 +20,5 @@ class Receiver:
     def decode(
         self, state: State, weights: dict[str, int], load: LoadUpload
     ) -> tuple[dict[str, int], LoadUpload]:
-        """Give the uploads that aggregators see, and the weight of each."""
+        """Return the weight of each upload that the aggregators see, and a way to load it."""
         return weights, load

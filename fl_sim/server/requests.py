@@ -1,4 +1,4 @@
-"""What a round asks of the clients and what it gets back, in terms that know no transport."""
+"""What a round asks of the clients and what it gets back, whatever the transport."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from fl_sim.protocol.messages import ClientResult
 from fl_sim.protocol.plan import RoundInfo
 from fl_sim.server.state import State
 
-SILENT = "it did not answer in time"
+TIMED_OUT = "it did not answer in time"
 
 LoadUpload = Callable[[str], Tensors]
 """A function from a client's name to the tensors that it uploaded."""
@@ -17,34 +17,39 @@ LoadUpload = Callable[[str], Tensors]
 
 @dataclass(frozen=True)
 class Request:
+    """One step of a round, which the server asks of some clients."""
+
     kind: Literal["train", "evaluate", "finish"]
     state: State
     round_info: RoundInfo
-    costs: dict[str, int]
+    workloads: dict[str, int]
     """The clients to ask, each with the number of images that it will go through."""
-    own_splits: tuple[str, ...] = ()
-    """Those of its own images on which the server does the same."""
-    then: "Request | None" = None
-    """The call that follows if this one succeeds, from the same tensors. It may go along."""
+    server_splits: tuple[str, ...] = ()
+    """The splits of its own images on which the server does the same step."""
+    next_request: "Request | None" = None
+    """The request that follows if this one succeeds. A transport may send the two together."""
     warnings: tuple[str, ...] = ()
-    """Those about the result, once the run is over."""
+    """The warnings about the run's result, which go out with `finish`."""
 
 
 @dataclass
 class Responses:
+    """The answers to one request."""
+
     upload: LoadUpload
-    """Opens a client's tensors anew each time, so that only a few need be held at once."""
-    reports: dict[str, ClientResult] = field(default_factory=dict)
-    """One for each party that was asked, in name order. One that failed has an `error`."""
+    """It opens a client's tensors anew each time, so that only a few need be held at once."""
+    results: dict[str, ClientResult] = field(default_factory=dict)
+    """The result of each party that was asked, in name order. One that failed has an `error`."""
     bytes_down: int = 0
     absent: tuple[str, ...] = ()
-    """Those that failed by giving no report at all."""
+    """The clients that failed by sending no result at all."""
 
     def succeeded(self) -> dict[str, ClientResult]:
-        return {name: report for name, report in self.reports.items() if not report.error}
+        return {name: result for name, result in self.results.items() if not result.error}
 
     def failures(self) -> dict[str, str]:
-        return {name: report.error for name, report in self.reports.items() if report.error}
+        return {name: result.error for name, result in self.results.items() if result.error}
 
 
 Exchange = Callable[[Request], Responses]
+"""A function that puts a request to the clients, and waits for their answers."""

@@ -18,11 +18,13 @@ from fl_sim.utils.errors import listing
 
 log = logging.getLogger("fl_sim")
 
-_MOST_REPEATS = 5
+_MAX_REPEATS = 5
 PAUSE_SECONDS = 1.0
 
 
 class SecureAggregationReceiver(Receiver):
+    """The receiver under secure aggregation, where no single upload can be read."""
+
     def wrap_exchange(self, exchange: Exchange, transport: Transport) -> Exchange:
         """Repeat a request when absent sites are back. The others send their stored replies.
 
@@ -31,7 +33,7 @@ class SecureAggregationReceiver(Receiver):
 
         def ask_all(request: Request) -> Responses:
             responses = exchange(request)
-            repeats = 0 if request.kind == "finish" else _MOST_REPEATS
+            repeats = 0 if request.kind == "finish" else _MAX_REPEATS
             for _ in range(repeats):
                 if not responses.absent:
                     break
@@ -50,15 +52,16 @@ class SecureAggregationReceiver(Receiver):
 
     def screen(self, state: State, responses: Responses) -> Screening:
         """Check shapes and types, which is all that can be seen. Sites check their own numbers."""
-        plan, screening = state.plan, Screening()
-        phase = plan.phase_at(state.round + 1)[0]
+        plan = state.plan
+        phase, _ = plan.phase_at(state.round + 1)
+        screening = Screening()
         for client in responses.succeeded():
             sent = phase.sends.get(client, plan.names("shared"))
             expected = {name: (plan.tensors[name].shape, "uint64") for name in sent}
             expected[CHECK] = (1,), "uint64"
             try:
                 upload = responses.upload(client)
-                found = {name: (one.shape, one.dtype.name) for name, one in upload.items()}
+                found = {name: (array.shape, array.dtype.name) for name, array in upload.items()}
                 if found != expected:
                     raise ValueError("it did not send the masked tensors that the round needs")
                 screening.bytes_up += byte_count(upload)
@@ -69,13 +72,14 @@ class SecureAggregationReceiver(Receiver):
     def decode(
         self, state: State, weights: dict[str, int], load: LoadUpload
     ) -> tuple[dict[str, int], LoadUpload]:
-        """Stand one upload in for all: the mean of the sites' weights, or their statistics' sum."""
-        number, first = state.round + 1, next(iter(weights))
-        phase = state.plan.phase_at(number)[0]
+        """Replace the uploads by one: the mean of the sites' weights, or their statistics' sum."""
+        server_round = state.round + 1
+        first = next(iter(weights))
+        phase, _ = state.plan.phase_at(server_round)
         try:
             changes = unmasked_sum(map(load, weights))
         except FloatingPointError as error:
-            raise DivergedError(f"in round {number}, {error}.", state.round) from error
+            raise DivergedError(f"in round {server_round}, {error}.", state.round) from error
         received = phase.receives.get(first, state.shared)
         divisor = sum(weights.values()) if phase.trains else 1
         precision = np.float32 if phase.trains else np.float64

@@ -9,19 +9,21 @@ import numpy as np
 from pydantic import Field
 
 from fl_sim.io.tensors import Tensors
-from fl_sim.protocol.plan import Evaluation, Plan
+from fl_sim.protocol.evaluation import Evaluation
+from fl_sim.protocol.plan import Plan
 from fl_sim.protocol.record import Record, stored_as
 
-_MOST_RECORD_CHARACTERS = 2**16
-_RULE_PREFIX = ".rule/"  # no tensor of a model starts with a dot
-
+_MAX_RECORD_CHARACTERS = 2**16
+_AGGREGATOR_PREFIX = ".rule/"  # no tensor of a model starts with a dot
 
 CHOSEN = "chosen"
-"""The pin whose models a run reports and exports, in place of its last round's."""
+"""The retained round whose models a run reports and exports, in place of its last round's."""
 
 
 class UpdateSize(Record):
-    length: float
+    """How far a client moved the shared weights in one round, and in how many batches."""
+
+    norm: float = stored_as("length")
     batches: int
 
 
@@ -31,11 +33,11 @@ class RetainedRound(Record):
     round: int
     versions: dict[str, int]
     notes: dict[str, float] = Field(default_factory=dict)
-    """Whatever the rule that wants it must remember."""
+    """Whatever the retention rule must remember about it, such as its validation score."""
 
 
 class Result(Record):
-    """The final evaluation of a run that a rule ended early, or whose round a rule chose."""
+    """The final evaluation of a run that stopped early, or that reports an earlier round."""
 
     round: int
     evaluations: dict[str, Evaluation]
@@ -44,7 +46,7 @@ class Result(Record):
 
 
 class Checkpoint(Record):
-    """The state, apart from its tensors."""
+    """The server's state, apart from its tensors."""
 
     round: int = 0
     versions: dict[str, int] = Field(default_factory=dict)
@@ -55,43 +57,45 @@ class Checkpoint(Record):
     """The lines just before it, from which a damaged end of that file is rebuilt."""
     evaluations: dict[str, Evaluation] = Field(default_factory=dict)
     totals: dict[str, dict[str, str]] = Field(default_factory=dict)
-    """By split: the sum of the evaluations' sums, packed."""
+    """The packed metric state of each split, summed over the clients."""
     final: bool = False
-    """Whether it was evaluated as a run's last round."""
+    """Whether the round was evaluated as the run's last."""
     peak_memory: int = 0
-    """Of any process that trained a client, in bytes."""
+    """The most memory that any process took to train a client, in bytes."""
     usual_update: UpdateSize | None = None
-    """The largest that a typical client's has been in this phase."""
+    """The largest median update of any round in this phase, against which outliers are judged."""
     retained: dict[str, RetainedRound] = stored_as("pins", default_factory=dict)
-    """By the name of the rule that wants each."""
+    """The rounds that are kept, by the name of the retention rule that keeps each."""
     result: Result | None = None
     reserved: bool = False
     """Whether sites hold budget for this run's id, so that even its first round must resume."""
 
     def last_records(self) -> list[dict[str, Any]]:
-        """Those up to this round's, as many as are worth writing with every commit."""
+        """Return the latest records, up to this round's, that fit in a commit's small budget."""
         records = [*self.earlier_records, self.record] if self.round else []
         sizes = [len(json.dumps(record)) for record in records]
-        while len(records) > 1 and sum(sizes) > _MOST_RECORD_CHARACTERS:
+        while len(records) > 1 and sum(sizes) > _MAX_RECORD_CHARACTERS:
             del records[0], sizes[0]
         return records
 
 
 @dataclass(frozen=True)
 class State:
+    """The server's whole state after a round. It is never changed in place."""
+
     plan: Plan
     shared: Tensors
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     aggregator_states: Mapping[str, Tensors] = field(default_factory=dict)
-    """Of the aggregators, by the group of tensors that each combines."""
+    """The state of each aggregator, by the group of tensors that it updates."""
 
     @classmethod
     def from_stored(cls, plan: Plan, tensors: Tensors, note: object) -> Self:
         shared = {}
         aggregator_states: dict[str, dict[str, np.ndarray]] = {}
         for key, tensor in tensors.items():
-            if key.startswith(_RULE_PREFIX):
-                group, _, name = key.removeprefix(_RULE_PREFIX).partition("/")
+            if key.startswith(_AGGREGATOR_PREFIX):
+                group, _, name = key.removeprefix(_AGGREGATOR_PREFIX).partition("/")
                 aggregator_states.setdefault(group, {})[name] = tensor
             else:
                 shared[key] = tensor
@@ -99,7 +103,7 @@ class State:
 
     def stored_tensors(self) -> Tensors:
         return dict(self.shared) | {
-            f"{_RULE_PREFIX}{group}/{name}": tensor
+            f"{_AGGREGATOR_PREFIX}{group}/{name}": tensor
             for group, tensors in self.aggregator_states.items()
             for name, tensor in tensors.items()
         }
@@ -109,10 +113,13 @@ class State:
         return self.checkpoint.round
 
     def retain(self, **notes: float) -> RetainedRound:
+        """Describe this round as one to keep."""
         return RetainedRound(round=self.round, versions=self.checkpoint.versions, notes=notes)
 
-    def noting(self, **changes: Any) -> Self:
+    def with_checkpoint(self, **changes: Any) -> Self:
+        """Return a copy with these fields of the checkpoint changed."""
         return replace(self, checkpoint=self.checkpoint.model_copy(update=changes))
 
-    def recording(self, **entries: Any) -> Self:
-        return self.noting(record=self.checkpoint.record | entries)
+    def with_record(self, **entries: Any) -> Self:
+        """Return a copy with these entries added to the round's line in metrics.jsonl."""
+        return self.with_checkpoint(record=self.checkpoint.record | entries)

@@ -1,4 +1,4 @@
-"""Real sites on a SuperLink that is not ours, where each node says which site it is."""
+"""Real sites on a stock Flower SuperLink, where each node says which site it is."""
 
 import logging
 import time
@@ -9,18 +9,21 @@ from flwr.serverapp import Grid
 
 from fl_sim.protocol.messages import greeting, read_introduction
 from fl_sim.protocol.wires import Wire
-from fl_sim.server.transports import Sites, collect
+from fl_sim.server.transports import SiteTransport, send_and_collect
 from fl_sim.utils.errors import InputError, RunError, listing
 from fl_sim.utils.names import name_key
 
 log = logging.getLogger("fl_sim")
 
 _GREETING_SECONDS = 600  # in a simulation, Ray starts first
-_UNMET = -1
+_UNKNOWN_NODE = -1
 
 
-class StockNodes(Sites):
-    """A SuperNode without a key has a new id whenever it starts, so newcomers are asked."""
+class StockNodeTransport(SiteTransport):
+    """The transport to SuperNodes that have no provisioned key.
+
+    Such a node has a new id whenever it starts, so each new node is asked which site it is.
+    """
 
     def __init__(self, grid: Grid, wire: Wire | None = None) -> None:
         super().__init__(grid, {}, wire)
@@ -28,50 +31,60 @@ class StockNodes(Sites):
         self._faults: dict[int, str] = {}
 
     def gather(self, expected: int | None, timeout: float) -> list[str]:
-        """The sites' names; none if the nodes are a simulation's workers."""
-        deadline, told = time.monotonic() + timeout, 0
+        """Wait for the sites, and return their names. A simulation's workers give an empty list."""
+        deadline = time.monotonic() + timeout
+        logged_count = 0
         while True:
-            online = self._meet()
+            online = self._greet_new_nodes()
             for node in online.intersection(self._faults):
                 raise InputError(f"the SuperNode {node} cannot take part: {self._faults[node]}")
             names = [self._names[node] for node in online if node in self._names]
             if names and not any(names):
                 return []
             if len(names) >= (expected or 1):
-                return _distinct(names)
+                _check_names(names)
+                return sorted(names)
             if time.monotonic() > deadline:
                 raise RunError(
                     f"{len(names)} of {expected or 1} nodes connected within site-timeout "
                     f"({timeout:g} s)."
                 )
-            if told != (told := len(names)):
+            if len(names) != logged_count:
                 log.info("waiting for %s sites; so far there are %s", expected, listing(names))
+                logged_count = len(names)
             time.sleep(0.1)
 
     def expect(self, sites: Iterable[str]) -> None:
-        self.nodes = dict.fromkeys(sites, _UNMET)
+        """Set the run's sites, whose nodes are found as they connect."""
+        self.nodes = dict.fromkeys(sites, _UNKNOWN_NODE)
 
     def online(self, sites: Iterable[str]) -> list[str]:
-        online = self._meet()
-        # The one that was met last wins: Flower lists a killed node for another minute.
+        online = self._greet_new_nodes()
+        # The node that was greeted last wins: Flower lists a killed node for another minute.
         latest = {name: node for node, name in self._names.items() if node in online}
         self.nodes = {site: latest.get(site, node) for site, node in self.nodes.items()}
         return [site for site in sites if site in latest]
 
-    def _meet(self) -> set[int]:
+    def _greet_new_nodes(self) -> set[int]:
+        """Ask each new node for its site's name, and return the ids of all nodes online."""
         online = set(self.grid.get_node_ids())
-        strangers = sorted(online.difference(self._names, self._faults))
-        messages = [greeting(node, _GREETING_SECONDS) for node in strangers]
-        for reply in collect(self.grid, messages, _GREETING_SECONDS, 0.05, until_error=False)[0]:
-            if (node := reply.metadata.src_node_id) in strangers:  # else Flower says that it left
-                try:
-                    self._names[node] = read_introduction(reply)
-                except ValueError as error:
-                    self._faults[node] = str(error)[:500]
-        return set(self.grid.get_node_ids()) if strangers else online
+        new_nodes = sorted(online.difference(self._names, self._faults))
+        if not new_nodes:
+            return online
+        messages = [greeting(node, _GREETING_SECONDS) for node in new_nodes]
+        replies, _ = send_and_collect(self.grid, messages, _GREETING_SECONDS, poll_seconds=0.05)
+        for reply in replies:
+            node = reply.metadata.src_node_id
+            if node not in new_nodes:  # Flower itself answers for a node that has left
+                continue
+            try:
+                self._names[node] = read_introduction(reply)
+            except ValueError as error:
+                self._faults[node] = str(error)[:500]
+        return set(self.grid.get_node_ids())
 
 
-def _distinct(names: list[str]) -> list[str]:
+def _check_names(names: list[str]) -> None:
     if not all(names):
         raise InputError(
             f"{names.count('')} of the {len(names)} SuperNodes have no `data` in their "
@@ -83,4 +96,3 @@ def _distinct(names: list[str]) -> list[str]:
                 f"{nodes} SuperNodes call themselves '{name}', which is by default their data's "
                 "folder. Give each its own `name` in --node-config."
             )
-    return sorted(names)

@@ -13,7 +13,7 @@ LAST_GOOD = "last good"
 
 
 class DivergedError(RunError):
-    """Numbers grew without bound. Training repeats to the bit, so the same command would too."""
+    """Training diverged. It repeats to the bit, so the same command would diverge again."""
 
     def __init__(self, text: str, weights_of: int) -> None:
         super().__init__(text)
@@ -26,16 +26,19 @@ def _rounds_are_done(state: State) -> bool:
 
 
 def _last_good(before: State, after: State) -> RetainedRound | None:
-    """Weights are known to work once they are evaluated, or trained from as `before`'s were."""
+    """Keep the previous round, which was trained from, until this round's weights are evaluated."""
     return None if after.checkpoint.evaluations else before.retain()
 
 
-STOPPING_RULES: list[Callable[[State], bool]] = [_rounds_are_done, early_stopping.has_run_out]
+STOPPING_RULES: list[Callable[[State], bool]] = [
+    _rounds_are_done,
+    early_stopping.patience_is_exhausted,
+]
 RETENTION_RULES: dict[str, Callable[[State, State], RetainedRound | None]] = {
     LAST_GOOD: _last_good,
     CHOSEN: early_stopping.best_round,
 }
-"""From the states before and after a round, to the round to keep: either, or one kept already."""
+"""Each rule takes the states before and after a round, and returns the round to keep, if any."""
 
 
 def is_over(state: State) -> bool:
@@ -47,49 +50,59 @@ def reports_its_last_round(state: State) -> bool:
 
 
 def is_concluded(state: State) -> bool:
-    """Whether the run is over, and its models have had their final evaluation."""
+    """Say whether the run is over, and its models have had their final evaluation."""
     if reports_its_last_round(state):
         return state.checkpoint.final
     return is_over(state) and state.checkpoint.result is not None
 
 
-def proven(state: State) -> State:
-    """Its weights are known to work, so it needs no earlier round to go back to."""
-    return state.noting(
-        retained={k: v for k, v in state.checkpoint.retained.items() if k != LAST_GOOD}
-    )
+def without_last_good(state: State) -> State:
+    """Drop the round to go back to, once this round's weights are known to work."""
+    retained = dict(state.checkpoint.retained)
+    retained.pop(LAST_GOOD, None)
+    return state.with_checkpoint(retained=retained)
 
 
 def with_retained_rounds(before: State, after: State) -> State:
+    """Apply the retention rules to a round that has just ended."""
     retained = {name: rule(before, after) for name, rule in RETENTION_RULES.items()}
-    return after.noting(retained={name: one for name, one in retained.items() if one})
+    return after.with_checkpoint(retained={name: kept for name, kept in retained.items() if kept})
 
 
 def require_quorum(
-    plan: Plan, server_round: int, reports: dict[str, ClientResult], trained: bool
+    plan: Plan, server_round: int, results: dict[str, ClientResult], trained: bool
 ) -> None:
-    """The server's own work must succeed, and that of `quorum` of the clients."""
-    weights_of = server_round - trained
-    if (own := reports.get(SERVER)) and own.error:
+    """Raise unless the server's own step succeeded, and that of `quorum` of the clients."""
+    weights_of = server_round - 1 if trained else server_round
+    server = results.get(SERVER)
+    if server and server.error:
         raise DivergedError(
-            f"round {server_round} diverged on the server: {own.error}.", weights_of
+            f"round {server_round} diverged on the server: {server.error}.", weights_of
         )
-    asked = [report for name, report in reports.items() if name != SERVER]
-    failed = [report for report in asked if report.error]
-    needed = max(1, math.ceil(round(plan.settings.quorum * len(asked), 9)))
-    if (own and not asked) or (successes := len(asked) - len(failed)) >= needed:
+    asked = [result for name, result in results.items() if name != SERVER]
+    if server and not asked:
         return
-    diverged = sum(report.diverged for report in failed)
+    failed = [result for result in asked if result.error]
+    successes = len(asked) - len(failed)
+    # Rounding first keeps 0.28 * 25, which is a little over 7, from needing 8 clients.
+    needed = max(1, math.ceil(round(plan.settings.quorum * len(asked), 9)))
+    if successes >= needed:
+        return
+
+    diverged = sum(result.diverged for result in failed)
     if diverged == len(asked) > 1:  # what they have in common is to blame, and none of them
         raise DivergedError(
             f"the run diverged in round {server_round}: the model's numbers are huge or not "
             "finite on every client.",
             weights_of,
         )
-    text = (
-        f"in round {server_round}, {successes} of {len(asked)} clients "
-        f"{'trained' if trained else 'were evaluated'}, below the quorum of {needed}:"
-    ) + "".join(f"\n  {report.client}: {report.error}" for report in failed[:5])
+    verb = "trained" if trained else "were evaluated"
+    lines = [
+        f"in round {server_round}, {successes} of {len(asked)} clients {verb}, "
+        f"below the quorum of {needed}:"
+    ]
+    lines += [f"  {result.client}: {result.error}" for result in failed[:5]]
     if len(asked) - diverged < needed:
-        raise DivergedError(text, weights_of)
-    raise RunError(f"{text}\nThe same command resumes from the last committed round.")
+        raise DivergedError("\n".join(lines), weights_of)
+    lines.append("The same command resumes from the last committed round.")
+    raise RunError("\n".join(lines))

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from fl_sim.metrics.metric import Metric
-from fl_sim.protocol.plan import SERVER, Evaluation, Scores
+from fl_sim.protocol.evaluation import Evaluation, Scores
+from fl_sim.protocol.plan import SERVER
 
 
 def mean_of_defined(values: Iterable[float | None]) -> float | None:
@@ -15,14 +16,15 @@ def mean_of_defined(values: Iterable[float | None]) -> float | None:
 
 
 def validation_scores(evaluations: dict[str, Evaluation]) -> list[Scores]:
-    """The server's if it has validation images, and otherwise each client's."""
-    if own := evaluations.get(SERVER, Evaluation()).val:
-        return [own]
-    return [one.val for _, one in sorted(evaluations.items()) if one.val]
+    """Return the server's validation scores if it has any, and otherwise each client's."""
+    server_scores = evaluations.get(SERVER, Evaluation()).val
+    if server_scores:
+        return [server_scores]
+    return [evaluation.val for _, evaluation in sorted(evaluations.items()) if evaluation.val]
 
 
 def client_scores(metric: Metric, evaluations: dict[str, Evaluation]) -> dict[str, float]:
-    """Give the test score of each client that has one."""
+    """Return the test score of each client that has one."""
     return {
         name: evaluation.test[metric.name] or 0.0
         for name, evaluation in evaluations.items()
@@ -31,7 +33,7 @@ def client_scores(metric: Metric, evaluations: dict[str, Evaluation]) -> dict[st
 
 
 def target_score(metric: Metric, evaluations: dict[str, Evaluation]) -> float | None:
-    """Give the score on the unseen domain, whose test images the server holds."""
+    """Return the score on the unseen domain, whose test images the server holds."""
     test = evaluations.get(SERVER, Evaluation()).test
     return test[metric.name] if test else None
 
@@ -40,9 +42,10 @@ def summary_metrics(metric: Metric, evaluations: dict[str, Evaluation]) -> dict[
     """Summarize a metric over the clients. Each counts once, however many images it has."""
     scores = [score for _, score in sorted(client_scores(metric, evaluations).items())]
     worst = min if metric.higher_is_better else max
+    val_scores = [party[metric.name] for party in validation_scores(evaluations)]
     return {
         metric.mean_key: mean_of_defined(scores),
         metric.std_key: float(np.std(scores)) if scores else None,
         metric.worst_key: worst(scores, default=None),
-        metric.val_key: mean_of_defined(own[metric.name] for own in validation_scores(evaluations)),
+        metric.val_key: mean_of_defined(val_scores),
     }

@@ -1,5 +1,6 @@
-"""The two ways to reach clients: on simulated workers, and on real sites."""
+"""The transports, by which the server reaches clients on simulated workers or on real sites."""
 
+import itertools
 import logging
 import time
 import uuid
@@ -14,6 +15,7 @@ from typing import Any
 from flwr.app import Message
 from flwr.serverapp import Grid
 
+from fl_sim.protocol.job import Job
 from fl_sim.protocol.messages import (
     ClientResult,
     Instruction,
@@ -21,7 +23,8 @@ from fl_sim.protocol.messages import (
     instruction_message,
     read_results,
 )
-from fl_sim.protocol.plan import Job, Offer, Plan
+from fl_sim.protocol.plan import Plan
+from fl_sim.protocol.privacy import Offer
 from fl_sim.protocol.shared_folder import SharedFolder
 from fl_sim.protocol.wires import FileWire, FlatWire, Wire
 from fl_sim.server.site_queries import query_sites
@@ -31,7 +34,7 @@ log = logging.getLogger("fl_sim")
 
 _NODE_WAIT_SECONDS = 120
 _START_SECONDS = 600
-_PATIENT_SECONDS = 3
+_QUIET_WAIT_SECONDS = 3
 _GPU_NOT_FOUND = "the cluster declares GPUs, but PyTorch finds none in the workers, which use CPUs."
 _GPU_NOT_GIVEN = (
     "this machine's GPU is unused, since Flower gives clients none by default. Add:\n"
@@ -41,114 +44,130 @@ _GPU_NOT_GIVEN = (
 
 
 @dataclass(frozen=True)
-class Seat:
-    """One message's node and clients."""
+class Assignment:
+    """The node that one message goes to, and the clients that it asks that node to serve."""
 
     node: int
     clients: list[str]
     queue: str = ""
-    """Names the seats that have the same clients. Each goes to the first node to claim it."""
+    """An id shared by assignments of the same clients. The first node to claim one serves it."""
 
 
 class Transport(ABC):
+    """A way to reach the clients over a Flower grid."""
+
     grid: Grid
     wire: Wire
     joins_requests = False
     """Whether a message costs enough for one to carry an evaluation and the next training."""
 
     @abstractmethod
-    def instruction(self, job: Job, **fields: Any) -> Instruction: ...
+    def instruction(self, job: Job, **fields: Any) -> Instruction:
+        """Build an instruction, with the fields that this transport's nodes need."""
 
     @abstractmethod
-    def seat(self, costs: dict[str, int], first: int = 0) -> list[Seat]:
-        """`first` counts the messages that go out with these."""
+    def assign(self, workloads: dict[str, int], first: int = 0) -> list[Assignment]:
+        """Assign clients to nodes. `first` is the number of messages that go out before these."""
 
     @abstractmethod
-    def deliver(self, messages: Iterable[Message], timeout: float) -> list[Message]: ...
+    def deliver(self, messages: Iterable[Message], timeout: float) -> list[Message]:
+        """Send the messages, and return the replies that arrive in time."""
 
     @abstractmethod
-    def await_clients(self, plan: Plan, resuming: bool) -> None: ...
+    def await_clients(self, plan: Plan, resuming: bool) -> None:
+        """Wait until the run can begin, or raise if it cannot."""
 
     def await_return(self, timeout: float) -> bool:
-        """Whether every client can be reached again."""
+        """Wait for absent clients, and say whether all can be reached again."""
         return False
 
     def reserve(self, plan: Plan) -> None:  # noqa: B027
         """Have each site with a privacy limit set aside the run's cost, or raise."""
 
     def cancel(self, plan: Plan) -> None:  # noqa: B027
-        """Have those sites end the run, and give back what it has not used."""
+        """Have each site with a privacy limit end the run, and get back what it has not used."""
 
-    def vet(self, report: ClientResult) -> None:  # noqa: B027
-        """Raise if one client's failure is a reason to stop."""
+    def check_result(self, result: ClientResult) -> None:  # noqa: B027
+        """Raise if one client's failure is a reason to stop the run."""
 
 
-class Workers(Transport):
-    """Any node serves any client, from the run folder.
+class WorkerTransport(Transport):
+    """The transport of a simulation, in which any node serves any client from the run folder.
 
     Flower hands a node ten messages a second at most, so one message carries many clients.
     Each worker gets them all, the largest first, and claims one at a time: cores differ in speed.
     """
 
     def __init__(self, grid: Grid, folder: SharedFolder) -> None:
-        self.grid, self.wire, self._folder = grid, FileWire(folder.exchange), folder
+        self.grid = grid
+        self.wire = FileWire(folder.exchange)
+        self._folder = folder
 
     def instruction(self, job: Job, **fields: Any) -> Instruction:
         return Instruction(job=job, wire=self.wire.kind, folder=str(self._folder.path), **fields)
 
-    def seat(self, costs: dict[str, int], first: int = 0) -> list[Seat]:
-        nodes, clients = self._nodes(first)[: len(costs)], _largest_first(costs)
+    def assign(self, workloads: dict[str, int], first: int = 0) -> list[Assignment]:
+        nodes = self._nodes(first)[: len(workloads)]
+        clients = _largest_first(workloads)
         queue = uuid.uuid4().hex if len(nodes) > 1 else ""
-        return [Seat(node, clients, queue) for node in nodes]
+        return [Assignment(node, clients, queue) for node in nodes]
 
     def deliver(self, messages: Iterable[Message], timeout: float) -> list[Message]:
-        """The ClientApp reports its clients' errors itself, so any other is the engine's."""
-        replies, missing = collect(self.grid, messages, timeout, pause=0.01, until_error=True)
+        replies, timed_out = send_and_collect(
+            self.grid, messages, timeout, poll_seconds=0.01, stop_on_error=True
+        )
+        # The ClientApp reports its clients' errors itself, so any other is the engine's.
         for reply in replies:
             if reply.has_error():
                 raise EngineError(f"a worker died: {str(reply.error.reason).splitlines()[0][:300]}")
-        if missing:
+        if timed_out:
             raise EngineError(f"a worker gave no answer within round-timeout ({timeout:g} s).")
         return replies
 
     def await_clients(self, plan: Plan, resuming: bool) -> None:
-        """Each worker shows that it sees the run's folders."""
+        """Have each worker show that it sees the run's folders, and log their devices."""
         instruction = self.instruction(plan.job, kind="check", versions={plan.job.clients[0]: 0})
         messages = [
             instruction_message(instruction, None, node, _START_SECONDS) for node in self._nodes()
         ]
         replies = self.deliver(messages, _START_SECONDS)
-        reports = [report for reply in replies for report in read_results(reply)]
-        for report in reports:
-            if report.error:
-                raise RunError(report.error)
-        places = Counter(report.place for report in reports)
+        results = [result for reply in replies for result in read_results(reply)]
+        for result in results:
+            if result.error:
+                raise RunError(result.error)
+        places = Counter(result.place for result in results)
         log.info("workers: %s", listing(f"{n} on {place}" for place, n in sorted(places.items())))
-        if plan.device == "cuda" and all(report.device == "cpu" for report in reports):
+        if plan.device == "cuda" and all(result.device == "cpu" for result in results):
             log.warning("%s", _GPU_NOT_FOUND if plan.settings.ray_address else _GPU_NOT_GIVEN)
 
-    def vet(self, report: ClientResult) -> None:
-        if report.machine_fault:  # every client is on that machine
-            raise MachineError(report.error)
+    def check_result(self, result: ClientResult) -> None:
+        if result.machine_fault:  # every client is on that machine
+            raise MachineError(result.error)
 
     def _nodes(self, first: int = 0) -> list[int]:
+        """List the workers' nodes, rotated so that successive messages go to different ones."""
         nodes = _worker_nodes(self.grid)
-        return nodes[first % len(nodes) :] + nodes[: first % len(nodes)]
+        start = first % len(nodes)
+        return nodes[start:] + nodes[:start]
 
 
-class WrappedWorkers(Workers):
-    """Real arrays and one client to a message, so that Flower's wrappers act on true weights."""
+class WrappedWorkerTransport(WorkerTransport):
+    """The transport of a simulation inside a user's own Flower loop.
+
+    It sends real arrays, and one client to a message, so that Flower's wrappers see true weights.
+    """
 
     def __init__(self, grid: Grid, folder: SharedFolder) -> None:
-        self.grid, self.wire, self._folder = grid, Wire(), folder
+        super().__init__(grid, folder)
+        self.wire = Wire()
 
-    def seat(self, costs: dict[str, int], first: int = 0) -> list[Seat]:
-        nodes = self._nodes(first)
-        return [Seat(nodes[i % len(nodes)], [one]) for i, one in enumerate(_largest_first(costs))]
+    def assign(self, workloads: dict[str, int], first: int = 0) -> list[Assignment]:
+        nodes = itertools.cycle(self._nodes(first))
+        return [Assignment(next(nodes), [client]) for client in _largest_first(workloads)]
 
 
-class Sites(Transport):
-    """Each node is one site, known by the key that it was provisioned with."""
+class SiteTransport(Transport):
+    """The transport to real sites. Each node is one site, known by its provisioned key."""
 
     joins_requests = True
 
@@ -158,40 +177,46 @@ class Sites(Transport):
         nodes: dict[str, int],
         wire: Wire | None = None,
         launch: str = "",
-        bell: Path | None = None,
+        wake_file: Path | None = None,
     ) -> None:
-        self.grid, self.wire, self.nodes = grid, wire or FlatWire(), nodes
-        self._launch, self._bell = launch, bell
+        self.grid = grid
+        self.wire = wire or FlatWire()
+        self.nodes = nodes
+        self._launch = launch
+        self._wake_file = wake_file
         self._offers: dict[str, Offer] = {}
 
     def instruction(self, job: Job, **fields: Any) -> Instruction:
         fields |= {"launch": self._launch, "offers": self._offers}
         return Instruction(job=job.portable(), wire=self.wire.kind, **fields)
 
-    def seat(self, costs: dict[str, int], first: int = 0) -> list[Seat]:
-        return [Seat(self.nodes[site], [site]) for site in self.online(costs)]
+    def query_message(self, job: Job, kind: str, site: str, ttl: float = 0) -> Message:
+        """Build a message to one site that carries no tensors."""
+        instruction = self.instruction(job, kind=kind, versions={site: 0})
+        return instruction_message(instruction, None, self.nodes[site], ttl)
+
+    def assign(self, workloads: dict[str, int], first: int = 0) -> list[Assignment]:
+        return [Assignment(self.nodes[site], [site]) for site in self.online(workloads)]
 
     def deliver(self, messages: Iterable[Message], timeout: float) -> list[Message]:
-        return collect(self.grid, messages, timeout, 0.05, until_error=False, bell=self._bell)[0]
+        replies, _ = send_and_collect(
+            self.grid, messages, timeout, poll_seconds=0.05, wake_file=self._wake_file
+        )
+        return replies
 
     def await_clients(self, plan: Plan, resuming: bool) -> None:
         if not plan.settings.uses_secagg:
             self.wait(plan.settings.site_timeout, required=not resuming)
             return
         site_infos = query_sites(self, "offer", plan.job)
-        self._offers = {site: one.offer for site, one in site_infos.items() if one.offer}
+        self._offers = {site: info.offer for site, info in site_infos.items() if info.offer}
 
     def reserve(self, plan: Plan) -> None:
         query_sites(self, "reserve", plan.job, list(plan.limits))
 
     def cancel(self, plan: Plan) -> None:
-        messages = [
-            instruction_message(
-                self.instruction(plan.job, kind="cancel", versions={site: 0}), None, node
-            )
-            for site in self.online(plan.limits)
-            for node in [self.nodes[site]]
-        ]
+        sites = self.online(plan.limits)
+        messages = [self.query_message(plan.job, "cancel", site) for site in sites]
         self.deliver(messages, plan.settings.site_timeout)
 
     def await_return(self, timeout: float) -> bool:
@@ -199,72 +224,86 @@ class Sites(Transport):
         return len(self.online(self.nodes)) == len(self.nodes)
 
     def online(self, sites: Iterable[str]) -> list[str]:
+        """Return those of the sites that are connected now."""
         nodes = set(self.grid.get_node_ids())
         return [site for site in sites if self.nodes[site] in nodes]
 
     def wait(self, timeout: float, required: bool) -> None:
-        """A new run needs every site. One that resumes goes on without the absent."""
-        started, told = time.monotonic(), False
+        """Wait for every site to connect. If some do not, raise only if they are `required`."""
+        started = time.monotonic()
+        has_logged = False
         expected = {site for site, node in self.nodes.items() if node}
-        while absent := sorted(expected.difference(self.online(expected))):
-            if not told and time.monotonic() - started > _PATIENT_SECONDS:
+        while True:
+            absent = sorted(expected.difference(self.online(expected)))
+            if not absent:
+                return
+            waited = time.monotonic() - started
+            if waited > _QUIET_WAIT_SECONDS and not has_logged:
                 log.info("waiting for these sites to connect: %s", listing(absent))
-                told = True
-            if time.monotonic() - started > timeout:
-                if not required:
-                    return
-                raise RunError(
-                    f"these sites did not connect within site-timeout ({timeout:g} s): "
-                    f"{listing(absent)}.\n"
-                    "Start them, or revoke them with `fl-sim provision`."
-                )
+                has_logged = True
+            if waited > timeout:
+                break
             time.sleep(0.5)
+        if required:
+            raise RunError(
+                f"these sites did not connect within site-timeout ({timeout:g} s): "
+                f"{listing(absent)}.\n"
+                "Start them, or revoke them with `fl-sim provision`."
+            )
 
 
 def warm_workers(grid: Grid) -> None:
-    """Any failure shows again when they are first asked to work."""
+    """Have the workers load their libraries. Any failure shows again when they are given work."""
     messages = [greeting(node, _START_SECONDS, warm=True) for node in _worker_nodes(grid)]
-    collect(grid, messages, _START_SECONDS, 0.01, until_error=True)
+    send_and_collect(grid, messages, _START_SECONDS, poll_seconds=0.01, stop_on_error=True)
 
 
 def _worker_nodes(grid: Grid) -> list[int]:
-    """The ServerApp can start before any node has registered."""
+    """List the simulation's nodes, waiting for one: the ServerApp can start before any."""
     deadline = time.monotonic() + _NODE_WAIT_SECONDS
-    while not (nodes := sorted(grid.get_node_ids())):
+    while True:
+        nodes = sorted(grid.get_node_ids())
+        if nodes:
+            return nodes
         if time.monotonic() > deadline:
             raise EngineError("no simulated node started.")
         time.sleep(0.05)
-    return nodes
 
 
-def _largest_first(costs: dict[str, int]) -> list[str]:
-    return sorted(costs, key=lambda client: -costs[client])
+def _largest_first(workloads: dict[str, int]) -> list[str]:
+    return sorted(workloads, key=lambda client: -workloads[client])
 
 
-def collect(
+def send_and_collect(
     grid: Grid,
     messages: Iterable[Message],
     timeout: float,
-    pause: float,
-    until_error: bool,
-    bell: Path | None = None,
+    poll_seconds: float,
+    stop_on_error: bool = False,
+    wake_file: Path | None = None,
 ) -> tuple[list[Message], bool]:
-    """The replies, and whether time ran out. Flower's loop is slower and never stops early."""
+    """Send messages, and return their replies and whether the time ran out.
+
+    Flower's `send_and_receive` polls more slowly, and never stops early. Touching `wake_file`
+    tells the server's proxy that messages are waiting.
+    """
     outgoing = list(messages)
     waiting = set(grid.push_messages(outgoing)) if outgoing else set()
-    if bell:
-        with suppress(OSError):  # the proxy also asks unbidden, though less often
-            bell.touch()
+    if wake_file:
+        with suppress(OSError):  # the proxy also polls by itself, though less often
+            wake_file.touch()
     started = time.monotonic()
     replies: list[Message] = []
     while waiting:
         arrived = list(grid.pull_messages(waiting))
         replies += arrived
         waiting -= {reply.metadata.reply_to_message_id for reply in arrived}
-        if not waiting or (until_error and any(reply.has_error() for reply in arrived)):
+        has_error = any(reply.has_error() for reply in arrived)
+        if not waiting or (stop_on_error and has_error):
             break
-        if (waited := time.monotonic() - started) > timeout:
+        waited = time.monotonic() - started
+        if waited > timeout:
             return replies, True
-        # Asking takes a core from the workers, so a long wait asks less often.
-        time.sleep(max(pause, min(waited / 50, 0.1)))
+        # Polling takes a core from the workers, so a long wait polls less often.
+        time.sleep(max(poll_seconds, min(waited / 50, 0.1)))
     return replies, False

@@ -9,8 +9,9 @@ from fl_sim.data.selections import ClientData
 from fl_sim.methods.registry import METHODS, fine_tunes, methods
 from fl_sim.models.naming import MINI, is_own, timm_config
 from fl_sim.privacy.validation import require_sound_settings
+from fl_sim.protocol.evaluation import Evaluation
+from fl_sim.protocol.job import Job
 from fl_sim.protocol.messages import Instruction
-from fl_sim.protocol.plan import Evaluation, Job
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.values import is_pickle, is_weights_file, is_weights_path
 from fl_sim.site.policy import Policy, RefusalError

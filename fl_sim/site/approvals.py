@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fl_sim.io.files import read_json, write_json
-from fl_sim.protocol.plan import Job
+from fl_sim.protocol.job import Job
 from fl_sim.site.policy import RefusalError
 from fl_sim.site.state import SiteState
 from fl_sim.utils.errors import InputError, UndecidedError, listing

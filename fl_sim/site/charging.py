@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from fl_sim.privacy.accounting import epsilon_of, merged
 from fl_sim.privacy.renyi import TOTAL_DELTA
-from fl_sim.protocol.plan import Job
+from fl_sim.protocol.job import Job
 from fl_sim.protocol.privacy import Costs, Mechanism
 from fl_sim.site.ledger import ROUNDING, Account, Ledger
 from fl_sim.utils.errors import InputError

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 from fl_sim.io.tensors import Tensors
 from fl_sim.models.devices import is_out_of_memory
+from fl_sim.protocol.evaluation import Evaluation
 from fl_sim.protocol.messages import ClientResult, SiteInfo
-from fl_sim.protocol.plan import Evaluation, Offer
-from fl_sim.protocol.privacy import Limit, NoisedSizes, NoisedTables
+from fl_sim.protocol.privacy import Limit, NoisedSizes, NoisedTables, Offer
 from fl_sim.protocol.record import Record
 from fl_sim.site.charging import OverspentError
 from fl_sim.site.policy import Policy, RefusalError

@@ -23,8 +23,9 @@ from fl_sim.methods.registry import methods
 from fl_sim.privacy.keys import Keyring
 from fl_sim.privacy.secure_random import KEY_BYTES
 from fl_sim.privacy.statement import shares_noise
+from fl_sim.protocol.job import Job
 from fl_sim.protocol.messages import ClientResult, Instruction, SiteInfo
-from fl_sim.protocol.plan import Job, RoundInfo, TensorSpec
+from fl_sim.protocol.plan import RoundInfo, TensorSpec
 from fl_sim.protocol.privacy import Mechanism, Unit
 from fl_sim.protocol.wires import FlatWire, Wire
 from fl_sim.settings.fields import LOCAL_DEFAULTS, validate

@@ -1,4 +1,4 @@
-"""Flower's four hooks of a strategy, over the functions that make a round."""
+"""A Flower strategy whose four hooks call the functions of server/round.py."""
 
 import logging
 import time
@@ -21,7 +21,7 @@ from fl_sim.server.exchange import MessageExchange, Outgoing
 from fl_sim.server.requests import Request, Responses
 from fl_sim.server.state import State
 from fl_sim.server.summary_metrics import summary_metrics, target_score
-from fl_sim.server.transports import WrappedWorkers
+from fl_sim.server.transports import Transport, WrappedWorkerTransport
 from fl_sim.settings.fields import validate
 from fl_sim.settings.files import with_presets
 from fl_sim.tasks.registry import task_for
@@ -29,35 +29,52 @@ from fl_sim.utils.errors import InputError, RunError
 
 
 class Federated(Strategy):
-    """Any method, under any aggregator."""
+    """A Flower strategy that runs any method, under any aggregator, in your own ServerApp.
+
+    Args:
+        equal_weights: If true, every client weighs the same in a mean, in place of its number of
+            training images. Flower's differential privacy wrappers size their noise for that.
+        grid: The ServerApp's grid, if the clients are SuperNodes that hold their own images.
+            Without it, the clients are simulated.
+        **settings: The settings of `fl_sim.run`.
+
+    Attributes:
+        initial_arrays: The shared tensors' first values, to pass to `start`.
+        num_rounds: The rounds of all the method's phases together, to pass to `start`.
+        clients_per_round: The number of clients in a round, for a wrapper's `num_sampled_clients`.
+
+    Raises:
+        InputError: If a setting or the data is invalid, if `out` already holds a run, or if
+            `epsilon`, `secure_aggregation` or `patience` is set. Those need fl-sim's own loop.
+    """
 
     def __init__(
         self, *, equal_weights: bool = False, grid: Grid | None = None, **settings: Any
     ) -> None:
-        """Takes the settings of `fl_sim.run`. Flower's noise is sized for `equal_weights`.
-
-        With `grid`, SuperNodes that hold their own images are the clients.
-        """
+        # These load PyTorch, which importing the strategies should not.
         from fl_sim.runs.execute.resuming import open_run
         from fl_sim.runs.plan.defaults import resolve
-        from fl_sim.runs.plan.on_grid import plan_on_grid  # PyTorch loads only when it is needed
+        from fl_sim.runs.plan.on_grid import plan_on_grid
         from fl_sim.runs.plan.planning import plan_simulation
 
         given = with_presets(settings, Path.cwd())
-        if (checked := validate(given)).epsilon or checked.secure_aggregation:
+        checked = validate(given)
+        if checked.epsilon or checked.secure_aggregation:
             raise InputError(
                 "`epsilon` and `secure-aggregation` need fl-sim's own loop: another may repeat, "
                 "add or alter rounds. Use `fl-sim run`, `fl_sim.run` or plain `flwr run`."
             )
-        prepared, self._sites = (
-            plan_on_grid(grid, given, Wire()) if grid else (plan_simulation(resolve(checked)), None)
-        )
+        self._sites: Transport | None = None
+        if grid:
+            prepared, self._sites = plan_on_grid(grid, given, Wire())
+        else:
+            prepared = plan_simulation(resolve(checked))
         plan = prepared.plan.model_copy(update={"own_loop": True, "equal_weights": equal_weights})
         if plan.chooses_round:
             raise InputError(
                 "`patience` needs fl-sim's own loop: Flower's cannot be stopped early."
             )
-        self._folder = folder = RunFolder(Path(plan.settings.out))
+        folder = RunFolder(Path(plan.settings.out))
         if folder.has_progress():
             raise InputError(
                 f"{folder.path} holds a run whose state would be overwritten. Choose another `out`."
@@ -66,25 +83,25 @@ class Federated(Strategy):
             plan = open_run(replace(prepared, plan=plan), folder)
         for note in (*plan.warnings, *plan.notes):
             logging.getLogger("fl_sim").warning("%s", note)
+        self._folder = folder
         self._state = State(plan, prepared.initial)
         self._exchange: MessageExchange | None = None
         self._outgoing: Outgoing | None = None
         self._started = 0.0
 
         self.initial_arrays: ArrayRecord = Wire().pack(prepared.initial)
-        """The shared tensors' first values, for `start`."""
         self.num_rounds: int = plan.rounds
-        """The rounds of all the method's phases together, for `start`."""
         self.clients_per_round: int = plan.clients_per_round
-        """For a wrapper's `num_sampled_clients`."""
 
     def start(
         self, grid: Grid, initial_arrays: ArrayRecord, num_rounds: int = 3, *rest: Any, **more: Any
     ) -> Result:
+        """Run Flower's loop for `num_rounds` rounds. The arguments are `Strategy.start`'s."""
         self._end_at(num_rounds)
         return super().start(grid, initial_arrays, num_rounds, *rest, **more)
 
     def summary(self) -> None:
+        """Log the method and the numbers of clients, as Flower's strategies do."""
         plan = self._state.plan
         logging.getLogger("flwr").info(
             "\t└──> %s: %d of %d clients a round, %d shared tensors",
@@ -97,61 +114,74 @@ class Federated(Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
+        """Return the messages that ask the round's clients to train from `arrays`."""
         if server_round > self._state.plan.rounds:
             self._end_at(server_round)
         self._started = time.monotonic()
-        self._take_up(server_round - 1, arrays)
+        self._sync_state(server_round - 1, arrays)
         return self._send(rounds.training_request(self._state), config, grid)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
-        self._state = self._advanced(rounds.after_training, replies)
+        """Aggregate the uploads, and return the new shared tensors and the mean training loss.
+
+        Raises:
+            RunError: If fewer than `quorum` of the clients trained, or the run diverged.
+        """
+        self._state = self._apply_step(rounds.after_training, replies)
         loss = self._state.checkpoint.record["train_loss"]
         return Wire().pack(self._state.shared), _metrics(train_loss=loss)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
-        self._take_up(server_round, arrays)
+        """Return the messages that ask every client to evaluate its model, given `arrays`."""
+        self._sync_state(server_round, arrays)
         if not server_round:  # a loop of the user's own may score the weights before any training
-            self._state = self._state.noting(
+            self._state = self._state.with_checkpoint(
                 record=rounds.next_round(self._state).checkpoint.record
             )
         return self._send(rounds.evaluation_request(self._state), config, grid)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
-        state = self._advanced(rounds.after_evaluation, replies)
-        self._state = state.recording(seconds=round(time.monotonic() - self._started, 4))
+        """Commit the round to the run folder, and return its summary metrics.
+
+        Raises:
+            RunError: If fewer than `quorum` of the clients were evaluated.
+        """
+        state = self._apply_step(rounds.after_evaluation, replies)
+        self._state = state.with_record(seconds=round(time.monotonic() - self._started, 4))
         self._commit()
         evaluations = state.checkpoint.evaluations
         headline = task_for(state.plan.settings).headline
         target = {headline.target_key: target_score(headline, evaluations)}
         return _metrics(**summary_metrics(headline, evaluations), **target)
 
-    def _take_up(self, server_round: int, arrays: ArrayRecord) -> None:
-        """The loop is the user's: it may change the weights, skip a round or begin again."""
+    def _sync_state(self, server_round: int, arrays: ArrayRecord) -> None:
+        """Follow the user's loop, which may change the weights, skip a round or begin again."""
         state = self._state
         if state.round > server_round:
-            state = State(state.plan, {}).noting(versions=state.checkpoint.versions)
+            state = State(state.plan, {}).with_checkpoint(versions=state.checkpoint.versions)
         while state.round < server_round:
             state = rounds.next_round(state)
         self._state = replace(state, shared=Wire().unpack(arrays))
 
     def _end_at(self, server_round: int) -> None:
         plan = self._state.plan
-        if server_round != plan.rounds and (ending := plan.ending_at(server_round)):
+        ending = plan.ending_at(server_round)
+        if ending and server_round != plan.rounds:
             self._state = replace(self._state, plan=ending)
             self._folder.write_plan(ending)
 
     def _send(self, request: Request, config: ConfigRecord, grid: Grid) -> list[Message]:
         if not self._exchange or self._exchange.transport.grid is not grid:
-            transport = self._sites or WrappedWorkers(grid, self._folder)
+            transport = self._sites or WrappedWorkerTransport(grid, self._folder)
             self._exchange = MessageExchange(transport, self._folder.split_file)
-        self._outgoing = self._exchange.address(request, config)
+        self._outgoing = self._exchange.prepare(request, config)
         return self._outgoing.messages
 
-    def _advanced(
+    def _apply_step(
         self, step: Callable[[State, Responses], State], replies: Iterable[Message]
     ) -> State:
         assert self._exchange and self._outgoing, "Flower configures a round before it aggregates"
@@ -163,8 +193,9 @@ class Federated(Strategy):
             raise
 
     def _commit(self) -> None:
-        """After evaluation, since only then has a wrapper's noise been added."""
-        state, folder = self._state, self._folder
+        """Commit the round. It waits for evaluation, since only then is a wrapper's noise added."""
+        state = self._state
+        folder = self._folder
         folder.commit(state)
         folder.repair_metrics(state.checkpoint)
         if state.checkpoint.final:

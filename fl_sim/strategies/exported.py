@@ -1,4 +1,4 @@
-"""The strategies that users put in their own ServerApp."""
+"""The strategies for single methods. Each takes the arguments of `Federated` but `method`."""
 
 from typing import Any, ClassVar
 
@@ -19,42 +19,42 @@ class _Exported(Federated):
 
 
 class FedAvg(_Exported):
-    """One model, averaged."""
+    """FedAvg: all clients train one shared model. It takes `Federated`'s arguments."""
 
     _method = "fedavg"
 
 
 class FedPerfix(_Exported):
-    """A shared ViT, with private prefix adapters and a private head."""
+    """FedPerfix: a shared ViT with private prefixes and head. It takes `Federated`'s arguments."""
 
     _method = "fedperfix"
 
 
 class APFL(_Exported):
-    """A private model that is mixed with the shared one."""
+    """APFL: a private model mixed with the shared one. It takes `Federated`'s arguments."""
 
     _method = "apfl"
 
 
 class FedBN(_Exported):
-    """Private normalization layers."""
+    """FedBN: the normalization layers are private. It takes `Federated`'s arguments."""
 
     _method = "fedbn"
 
 
 class FedRep(_Exported):
-    """A shared body and a private head."""
+    """FedRep: a shared body and a private head. It takes `Federated`'s arguments."""
 
     _method = "fedrep"
 
 
 class FedBABU(_Exported):
-    """A shared body, trained against a fixed head."""
+    """FedBABU: a shared body, trained against a fixed head. It takes `Federated`'s arguments."""
 
     _method = "fedbabu"
 
 
 class A2XP(_Exported):
-    """An expert prompt for each source domain, mixed by attention."""
+    """A2XP: an expert prompt for each domain, mixed by attention. Arguments are `Federated`'s."""
 
     _method = "a2xp"

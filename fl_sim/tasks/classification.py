@@ -22,7 +22,8 @@ from fl_sim.metrics.noised import NoisedState
 from fl_sim.metrics.noised_tables import Layout
 from fl_sim.metrics.state import EvaluationResults, MetricState, Predictions
 from fl_sim.metrics.thresholds import OperatingPoint
-from fl_sim.protocol.plan import Job, Plan
+from fl_sim.protocol.job import Job
+from fl_sim.protocol.plan import Plan
 from fl_sim.settings.fields import Settings
 from fl_sim.tasks.task import Columns, Task
 from fl_sim.utils.diagnostics import Diagnostic

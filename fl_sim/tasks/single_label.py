@@ -16,7 +16,8 @@ from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.noised import is_noised
 from fl_sim.metrics.state import MetricState, Predictions, pooled
 from fl_sim.metrics.thresholds import OperatingPoint
-from fl_sim.protocol.plan import Job, Plan
+from fl_sim.protocol.job import Job
+from fl_sim.protocol.plan import Plan
 from fl_sim.settings.fields import Settings
 from fl_sim.tasks.classification import Classification
 from fl_sim.utils.diagnostics import Diagnostic

@@ -15,7 +15,9 @@ from fl_sim.metrics.metric import LOSS, Metric, Shapes
 from fl_sim.metrics.noised_tables import Layout
 from fl_sim.metrics.state import EvaluationResults, MetricState, Predictions
 from fl_sim.metrics.thresholds import OperatingPoint
-from fl_sim.protocol.plan import Job, Plan, Scores
+from fl_sim.protocol.evaluation import Scores
+from fl_sim.protocol.job import Job
+from fl_sim.protocol.plan import Plan
 from fl_sim.protocol.sums import Counts
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.spelling import dashed

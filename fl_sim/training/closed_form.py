@@ -13,7 +13,8 @@ from fl_sim.aggregation.closed_form import PART, ClosedFormHead, as_classifiers
 from fl_sim.aggregation.private_ridge import PrivateRidge, clipped_sums
 from fl_sim.io.tensors import Tensors
 from fl_sim.models.layers import body_names, classifiers, names_of, overwrite, tensors_of
-from fl_sim.protocol.plan import SERVER, Job, Solving
+from fl_sim.protocol.job import Job
+from fl_sim.protocol.plan import SERVER, Solving
 from fl_sim.tasks.registry import task_for
 from fl_sim.training.context import TrainingContext
 from fl_sim.training.data_loader import FeatureCache, weights_key

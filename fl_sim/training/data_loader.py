@@ -17,7 +17,7 @@ from fl_sim.io.tensors import checksum, load_tensors, save_tensors
 from fl_sim.models.devices import autocast
 from fl_sim.models.layers import classifier
 from fl_sim.models.speedups.class_token import pre_logits
-from fl_sim.protocol.plan import Job
+from fl_sim.protocol.job import Job
 from fl_sim.tasks.registry import task_for
 from fl_sim.utils.errors import MachineError
 from fl_sim.utils.seeds import digest

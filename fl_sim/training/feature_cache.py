@@ -3,7 +3,8 @@
 from torch import nn
 
 from fl_sim.models.layers import body_names, classifiers
-from fl_sim.protocol.plan import Job, TensorSpec
+from fl_sim.protocol.job import Job
+from fl_sim.protocol.plan import TensorSpec
 from fl_sim.training.data_loader import FeatureCache, cache_backbone, weights_key
 from fl_sim.training.method import Method
 from fl_sim.training.model_building import code_key

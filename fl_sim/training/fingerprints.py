@@ -9,7 +9,8 @@ from fl_sim.data.sources.listing import file_stamp
 from fl_sim.models import own_network
 from fl_sim.models.locations import weights_file
 from fl_sim.models.naming import is_own
-from fl_sim.protocol.plan import Job, TensorSpec
+from fl_sim.protocol.job import Job
+from fl_sim.protocol.plan import TensorSpec
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.values import is_weights_file
 from fl_sim.training.method import Method

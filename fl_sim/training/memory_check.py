@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from fl_sim.models.factory import create_network
-from fl_sim.protocol.plan import Job
+from fl_sim.protocol.job import Job
 from fl_sim.training.method import Method
 from fl_sim.training.phases import Outline
 from fl_sim.utils.errors import InputError

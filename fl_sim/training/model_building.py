@@ -13,7 +13,8 @@ from fl_sim.models import own_network
 from fl_sim.models.factory import create_network
 from fl_sim.models.layers import tensors_of
 from fl_sim.models.weights import load_weights
-from fl_sim.protocol.plan import Job, Role, TensorSpec
+from fl_sim.protocol.job import Job
+from fl_sim.protocol.plan import Role, TensorSpec
 from fl_sim.training import closed_form
 from fl_sim.training.dp_sgd import token_names
 from fl_sim.training.method import SPEEDUPS, Method

@@ -14,7 +14,9 @@ from fl_sim.data.preprocessing import Preprocessor
 from fl_sim.data.selections import ClientData
 from fl_sim.models.devices import is_unrepeatable, repeatable_kernels, seed_device
 from fl_sim.models.factory import preprocessing
-from fl_sim.protocol.plan import POOL, SERVER, Evaluation, Job, RoundInfo
+from fl_sim.protocol.evaluation import Evaluation
+from fl_sim.protocol.job import Job
+from fl_sim.protocol.plan import POOL, SERVER, RoundInfo
 from fl_sim.training.client_weights import ClientWeights
 from fl_sim.training.context import TrainingContext
 from fl_sim.training.data_loader import BatchLoader, FeatureCache

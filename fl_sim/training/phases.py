@@ -6,7 +6,8 @@ from typing import Self
 
 from torch import nn
 
-from fl_sim.protocol.plan import Job, Solving
+from fl_sim.protocol.job import Job
+from fl_sim.protocol.plan import Solving
 from fl_sim.settings.fields import Settings
 from fl_sim.training.context import TrainingContext
 from fl_sim.training.data_loader import BatchLoader, FeatureCache

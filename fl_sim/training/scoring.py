@@ -7,7 +7,9 @@ import numpy as np
 from fl_sim.data.selections import ClientData, Selection
 from fl_sim.io.tensors import save_transient
 from fl_sim.metrics.state import Predictions
-from fl_sim.protocol.plan import Evaluation, Job, RoundInfo
+from fl_sim.protocol.evaluation import Evaluation
+from fl_sim.protocol.job import Job
+from fl_sim.protocol.plan import RoundInfo
 from fl_sim.protocol.shared_folder import PREDICTION_PREFIXES, PREDICTIONS
 from fl_sim.protocol.sums import pack_counts
 from fl_sim.tasks.registry import task_for

@@ -7,7 +7,8 @@ from fl_sim.models.speedups.class_token import use_class_token
 from fl_sim.models.speedups.lean_layers import use_lean_layers
 from fl_sim.models.speedups.onednn import use_onednn
 from fl_sim.models.speedups.replay import Replayer
-from fl_sim.protocol.plan import Job, TensorSpec
+from fl_sim.protocol.job import Job
+from fl_sim.protocol.plan import TensorSpec
 from fl_sim.training.data_loader import FeatureCache
 from fl_sim.training.feature_cache import fixed_features
 from fl_sim.training.method import Method

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from safetensors.numpy import load_file
 from safetensors.torch import load_file
 from samples import (
     A2XP_ARGS,
@@ -20,12 +19,11 @@ from samples import (
     scored,
 )
 from scipy.special import expit
-from sklearn import metrics
+from sklearn.metrics import log_loss
 
 import fl_sim
 from fl_sim.methods.registry import METHODS, create_runner
 from fl_sim.protocol.plan import RoundInfo
-from fl_sim.training import trainer
 
 
 @pytest.mark.long
@@ -121,7 +119,7 @@ def test_every_method_takes_it(multi, method, arguments):
     given = {"method": method, "method_args": arguments, "class_weights": "balanced"}
     summary = fl_sim.run(**multi | {"rounds": 1, "subset": 0.4}, **given)
     stored = load_file("run/clients/b/predictions.safetensors")
-    loss = metrics.log_loss(stored["labels"].ravel(), expit(stored["logits"].astype(float)).ravel())
+    loss = log_loss(stored["labels"].ravel(), expit(stored["logits"].numpy().astype(float)).ravel())
     assert summary["clients"]["b"]["loss"] == pytest.approx(loss, rel=0.01)
 
 

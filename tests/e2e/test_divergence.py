@@ -1,4 +1,4 @@
-"""Updates that are far out of line, and runs whose numbers stop being finite."""
+"""Updates that are outliers, and runs whose numbers stop being finite."""
 
 import json
 import re
@@ -28,7 +28,7 @@ def test_a_huge_update_is_left_out_and_its_client_alone_is_named(tiny, factor, f
     )
     assert (status, named(errors)) == (0, {"c01"})
     (warning,) = doubts(outcome("run")["summary"])
-    assert (named(warning), "far out of line" in warning) == ({"c01"}, True)
+    assert (named(warning), "is an outlier" in warning) == ({"c01"}, True)
     assert Path("run/report.html").read_text().partition("</h1>")[2].count(warning) == 1
     assert [len(record["trained"]) for record in metrics("run")] == [4] * (first - 1) + [3] * (
         4 - first

@@ -212,12 +212,12 @@ def test_an_idle_worker_maps_no_file_of_a_round(tiny, monkeypatch):
     def mapped():
         return Path("/proc/self/maps").read_text().count(f"{tiny['out']}/exchange")
 
-    def watched(*arguments, perform=runtime.perform):
-        before, content = mapped(), perform(*arguments)
+    def watched(*arguments, run_instruction=runtime.run_instruction):
+        before, content = mapped(), run_instruction(*arguments)
         gains.append(mapped() - before)
         return content
 
     gains = []
-    monkeypatch.setattr(runtime, "perform", watched)
+    monkeypatch.setattr(runtime, "run_instruction", watched)
     fl_sim.run(**tiny)
     assert len(gains) > 4 and max(gains) == 0

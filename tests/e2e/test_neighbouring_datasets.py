@@ -69,7 +69,7 @@ class Coupling:
         monkeypatch.setattr(
             "fl_sim.site.privacy_budget.sizes_source", lambda *_: "as they were stored"
         )
-        for module in ("privacy.masks", "client.budget"):
+        for module in ("privacy.secure_aggregation", "site.privacy_budget"):
             monkeypatch.setattr(f"fl_sim.{module}.os", SimpleNamespace(urandom=bytes))
         monkeypatch.setattr(
             "fl_sim.training.data_loader.augment",

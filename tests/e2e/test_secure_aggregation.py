@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from flwr.app import Error, Message
-from local_sites import LocalSites, altering_tasks, entries, fingerprints
+from local_sites import LocalSites, altering_instructions, entries, fingerprints
 from samples import TINY, TINY_A2XP, command, metrics, outcome, shared
 from scipy import stats
 
@@ -112,7 +112,7 @@ def test_a_swapped_key_is_refused_before_anything_is_sent(pinned, monkeypatch, f
         offer = task.offers["c"].model_copy(update={field: own.key}) if field else own
         return {"offers": task.offers | {"c": offer}}
 
-    altering_tasks(monkeypatch, swapped)
+    altering_instructions(monkeypatch, swapped)
     with pytest.raises(fl_sim.RunError, match=cause):
         pinned.train(**MASKED)
     assert not any(entry["tensors"] for site in "ab" for entry in entries(site))
@@ -128,7 +128,7 @@ def test_sites_that_were_told_other_settings_give_a_sum_of_noise(pinned, monkeyp
         offers = {s: keys[s].offer(job, Path(s, "runs", job.run_id)) for s in "abc"}
         return {} if "a" in task.versions else {"job": job, "offers": offers}
 
-    altering_tasks(monkeypatch, told_apart)
+    altering_instructions(monkeypatch, told_apart)
     with pytest.raises(fl_sim.RunError, match="masks do not cancel"):
         pinned.train(**MASKED, schedule="cosine")
 
@@ -139,9 +139,9 @@ def test_a_site_masks_no_second_reply_for_one_round(pinned, monkeypatch):
 
     pinned.train(**MASKED, rounds=1)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("fl_sim.server.round.combine", fail)
+        patch.setattr("fl_sim.server.round.aggregate", fail)
         pinned.train(**MASKED)
-    altering_tasks(monkeypatch, lambda task: {"versions": dict.fromkeys(task.versions, 0)})
+    altering_instructions(monkeypatch, lambda task: {"versions": dict.fromkeys(task.versions, 0)})
     with pytest.raises(fl_sim.RunError, match="uses no mask twice"):
         pinned.train(**MASKED)
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from local_sites import altering_tasks, entries
+from local_sites import altering_instructions, entries
 from samples import command, shared
 
 import fl_sim
@@ -42,7 +42,7 @@ def test_a_policys_epsilon_cannot_be_sidestepped(sites, given, cause):
 
 
 def test_a_site_checks_the_noise_that_the_server_names(sites, monkeypatch):
-    altering_tasks(
+    altering_instructions(
         monkeypatch,
         lambda task: {"job": task.job.model_copy(update={"noise": dict.fromkeys("abc", 0.3)})},
     )
@@ -52,7 +52,7 @@ def test_a_site_checks_the_noise_that_the_server_names(sites, monkeypatch):
 
 
 def test_a_server_that_repeats_a_round_with_other_weights_pays_again(sites, monkeypatch):
-    altering_tasks(
+    altering_instructions(
         monkeypatch, lambda task: {"round_info": task.round_info.model_copy(update={"round": 1})}
     )
     sites.train(**NOISY, method="fedavg")

@@ -167,7 +167,7 @@ def test_a_run_that_is_stopped_in_its_first_round_keeps_its_id_and_approval(
                 approvals.answer(asked[-1], True)
 
     with (
-        mock.patch("fl_sim.server.round.combine", side_effect=KeyboardInterrupt),
+        mock.patch("fl_sim.server.round.aggregate", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         train()
@@ -191,7 +191,7 @@ def test_a_run_whose_losses_are_withheld_draws_no_empty_plot_of_them(tiny, monke
 
 
 def test_a_server_cannot_choose_what_a_site_reads(sites, monkeypatch):
-    from fl_sim.protocol.plan import Job
+    from fl_sim.protocol.job import Job
 
     monkeypatch.setattr(Job, "portable", lambda job: job)
     summary = sites.train(exclude="bar", columns="label=folder2")

@@ -12,8 +12,9 @@ from samples import TINY_VIT, picture, resolved
 from fl_sim.client.app import answer
 from fl_sim.methods.registry import create_runner
 from fl_sim.models.devices import borrowed_process
+from fl_sim.protocol.job import Job
 from fl_sim.protocol.messages import Instruction, instruction_message, read_upload
-from fl_sim.protocol.plan import Job, RoundInfo
+from fl_sim.protocol.plan import RoundInfo
 from fl_sim.protocol.wires import FlatWire
 from fl_sim.site.policy import read_policy
 from fl_sim.site.state import SiteState

@@ -12,7 +12,7 @@ from fl_sim.runs.execute.lifecycle import execute_run
 from fl_sim.runs.execute.round_loop import run_rounds
 from fl_sim.runs.plan.on_sites import plan_on_sites
 from fl_sim.server.site_queries import query_sites
-from fl_sim.server.transports import Sites
+from fl_sim.server.transports import SiteTransport
 from fl_sim.site import provenance
 from fl_sim.site.policy import read_policy
 from fl_sim.site.state import SITE_STATE_VARIABLE, SiteState
@@ -51,7 +51,7 @@ class LocalSites(InlineGrid):
 
     def prepare(self, provisioned=tuple(NODES), **settings):
         given = TINY | {"federation": "kit", "site_timeout": 0.01, "out": "run"} | settings
-        ask = partial(query_sites, Sites(self, NODES))
+        ask = partial(query_sites, SiteTransport(self, NODES))
         with borrowed_process():
             return plan_on_sites(resolved(given), list(provisioned), ask)
 
@@ -59,7 +59,7 @@ class LocalSites(InlineGrid):
         return self.play(self.prepare(provisioned, **settings), on_round)
 
     def play(self, prepared, on_round=None):
-        transport = Sites(self, NODES)
+        transport = SiteTransport(self, NODES)
         with borrowed_process():
             return execute_run(
                 prepared, lambda folder, _: run_rounds(folder, transport, on_round), lambda _: None
@@ -75,9 +75,9 @@ def fingerprints(names="abc"):
     return [command("pin", name)[1].split()[3] for name in names]
 
 
-def altering_tasks(monkeypatch, change):
-    def task(transport, job, real=Sites.task, **fields):
+def altering_instructions(monkeypatch, change):
+    def instruction(transport, job, real=SiteTransport.instruction, **fields):
         made = real(transport, job, **fields)
         return made.model_copy(update=change(made) if made.kind == "train" else {})
 
-    monkeypatch.setattr(Sites, "task", task)
+    monkeypatch.setattr(SiteTransport, "instruction", instruction)

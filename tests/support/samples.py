@@ -17,7 +17,6 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.numpy import load_file
 from safetensors.torch import load_file, save_file
 from scipy.special import log_softmax
 

@@ -238,8 +238,8 @@ def _apply_scheme(
     min_samples = settings.min_samples
     if clients * min_samples > len(pool):
         raise InputError(
-            f"{clients:,} clients with min-samples {min_samples} need {clients * min_samples:,} images, and "
-            f"{source} has {len(pool):,}. Lower `clients` or `min-samples`."
+            f"{clients:,} clients with min-samples {min_samples} need {clients * min_samples:,} "
+            f"images, and {source} has {len(pool):,}. Lower `clients` or `min-samples`."
         )
     unit, firsts = samples.units(pool)
     labels = samples.labels[firsts]

@@ -17,8 +17,8 @@ from fl_sim.engines.sizing import choose_resources, cluster_device, cluster_reso
 from fl_sim.io.files import write_text
 from fl_sim.models import own_network
 from fl_sim.models.naming import is_own
+from fl_sim.protocol.job import Job
 from fl_sim.protocol.messages import SiteInfo
-from fl_sim.protocol.plan import Job
 from fl_sim.runs.execute.lifecycle import Reporter, execute_run
 from fl_sim.runs.execute.progress import OnRound, Progress
 from fl_sim.runs.execute.requests import answer

@@ -5,11 +5,11 @@ from pathlib import Path
 from flwr.serverapp import Grid
 
 from fl_sim.engines.base import Json, OnEvent
-from fl_sim.protocol.plan import Job
+from fl_sim.protocol.job import Job
 from fl_sim.runs.execute.round_loop import run_rounds
 from fl_sim.runs.folder import RunFolder
 from fl_sim.server.site_queries import query_sites
-from fl_sim.server.transports import Sites, Workers, warm_workers
+from fl_sim.server.transports import SiteTransport, WorkerTransport, warm_workers
 
 
 def answer(grid: Grid, request: Json, on_commit: OnEvent) -> object:
@@ -22,13 +22,15 @@ def answer(grid: Grid, request: Json, on_commit: OnEvent) -> object:
         site_infos = query_sites(_sites(grid, request), request["survey"], job)
         return {site: site_info.model_dump(mode="json") for site, site_info in site_infos.items()}
     folder = RunFolder(Path(request["run"]))
-    transport = _sites(grid, request) if "nodes" in request else Workers(grid, folder)
+    transport = _sites(grid, request) if "nodes" in request else WorkerTransport(grid, folder)
     run_rounds(folder, transport, on_commit)
     return None
 
 
-def _sites(grid: Grid, request: Json) -> Sites:
+def _sites(grid: Grid, request: Json) -> SiteTransport:
     from fl_sim.site.flower_runtime import hasten_pulls
 
     hasten_pulls()
-    return Sites(grid, request["nodes"], launch=request["launch"], bell=Path(request["bell"]))
+    return SiteTransport(
+        grid, request["nodes"], launch=request["launch"], wake_file=Path(request["bell"])
+    )

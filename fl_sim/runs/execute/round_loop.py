@@ -11,15 +11,20 @@ from fl_sim.runs.results.warnings import warnings_about
 from fl_sim.server.exchange import MessageExchange
 from fl_sim.server.receivers import receiver_for
 from fl_sim.server.requests import Exchange
-from fl_sim.server.round import catch_up, end_here, finishing_request, run_round
+from fl_sim.server.round import (
+    evaluate_absent_clients,
+    evaluate_as_final,
+    finishing_request,
+    run_round,
+)
 from fl_sim.server.state import Result, State
 from fl_sim.server.stopping import (
     LAST_GOOD,
     DivergedError,
     is_concluded,
     is_over,
-    proven,
     reports_its_last_round,
+    without_last_good,
 )
 from fl_sim.server.transports import Transport
 from fl_sim.utils.errors import InputError, RunError
@@ -59,13 +64,13 @@ def run_rounds(folder: RunFolder, transport: Transport, on_commit: OnCommit | No
 def _reserved(folder: RunFolder, state: State, transport: Transport) -> State:
     """Reserve the run's cost on every site with a limit, or on none, before any spends on it."""
     was_reserved = state.checkpoint.reserved
-    folder.commit(state := state.noting(reserved=True))
+    folder.commit(state := state.with_checkpoint(reserved=True))
     try:
         transport.reserve(state.plan)
     except InputError:
         if not was_reserved:  # or a site may have trained already
             transport.cancel(state.plan)
-            folder.commit(state.noting(reserved=False))
+            folder.commit(state.with_checkpoint(reserved=False))
         raise
     return state
 
@@ -73,17 +78,21 @@ def _reserved(folder: RunFolder, state: State, transport: Transport) -> State:
 def _concluded(folder: RunFolder, state: State, exchange: Exchange) -> State:
     """With a final evaluation of the reported models, or with the scores that it lacked."""
     before = folder.reported_state(state)
-    after = (catch_up if is_concluded(state) else end_here)(before, exchange)
+    after = (evaluate_absent_clients if is_concluded(state) else evaluate_as_final)(
+        before, exchange
+    )
     if reports_its_last_round(state):
         # Ending at a round that was evaluated already gives what a run of that length would.
         counted = state.checkpoint.evaluations and not is_concluded(state)
         return (
-            after.recording(bytes_down=state.checkpoint.record["bytes_down"]) if counted else after
+            after.with_record(bytes_down=state.checkpoint.record["bytes_down"])
+            if counted
+            else after
         )
     earlier = state.checkpoint.result.bytes_down if state.checkpoint.result else 0
     sent = after.checkpoint.record["bytes_down"] - before.checkpoint.record["bytes_down"]
     scored = after.checkpoint.model_dump(include={"round", "evaluations", "totals"})
-    return state.noting(result=Result(**scored, bytes_down=earlier + sent))
+    return state.with_checkpoint(result=Result(**scored, bytes_down=earlier + sent))
 
 
 def _replace_last_round(folder: RunFolder, state: State) -> None:
@@ -98,7 +107,7 @@ def _go_back(folder: RunFolder, state: State, error: DivergedError) -> str:
         lines.append(f"In round {state.round}, {client} was counted although {why}.")
     if error.weights_of == state.round and (good := checkpoint.retained.get(LAST_GOOD)):
         state = folder.read_state(good.round)
-        _replace_last_round(folder, state := proven(state))
+        _replace_last_round(folder, state := without_last_good(state))
     lines.append("Start again in another `out`, with a lower `lr` or without the cause.")
     if state.round:
         lines.append(f"Round {state.round} is the last good one, and the run is kept there.")

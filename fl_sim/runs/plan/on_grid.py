@@ -4,15 +4,15 @@ from pathlib import Path
 
 from flwr.serverapp import Grid
 
+from fl_sim.protocol.job import Job
 from fl_sim.protocol.messages import SiteInfo
-from fl_sim.protocol.plan import Job
 from fl_sim.protocol.wires import Wire
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.plan.defaults import resolve
 from fl_sim.runs.plan.on_sites import plan_on_sites
 from fl_sim.runs.plan.planning import Prepared, plan_simulation
 from fl_sim.server.site_queries import query_sites
-from fl_sim.server.stock_nodes import StockNodes
+from fl_sim.server.stock_nodes import StockNodeTransport
 from fl_sim.settings.fields import RawSettings, validate
 
 _FEDERATION = "(Flower's SuperNodes)"
@@ -20,9 +20,9 @@ _FEDERATION = "(Flower's SuperNodes)"
 
 def plan_on_grid(
     grid: Grid, given: RawSettings, wire: Wire | None = None
-) -> tuple[Prepared, StockNodes | None]:
+) -> tuple[Prepared, StockNodeTransport | None]:
     """With real sites, `clients` is the number to wait for."""
-    settings, nodes = validate(given), StockNodes(grid, wire)
+    settings, nodes = validate(given), StockNodeTransport(grid, wire)
     resumes = settings.out and RunFolder(Path(settings.out)).begun_plan()
     expected = settings.clients if "clients" in given and not resumes else None
     if not (sites := nodes.gather(expected, settings.site_timeout)):

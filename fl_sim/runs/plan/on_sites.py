@@ -12,8 +12,9 @@ from fl_sim.data.partitions.partitioning import take_target, thinned_domains
 from fl_sim.data.partitions.samples import ClientSplit
 from fl_sim.data.selections import ClientData, select, unknown_classes
 from fl_sim.models.naming import MINI_MOST_SIDE, fixed_side
+from fl_sim.protocol.job import Job
 from fl_sim.protocol.messages import SiteInfo
-from fl_sim.protocol.plan import SERVER, Job, Leaks, Plan, SplitSizes
+from fl_sim.protocol.plan import SERVER, Leaks, Plan, SplitSizes
 from fl_sim.protocol.privacy import Limit
 from fl_sim.runs.execute.resuming import refuse_changes, settings_changes
 from fl_sim.runs.folder import RunFolder

@@ -19,7 +19,8 @@ from fl_sim.methods.registry import create_runner, methods
 from fl_sim.models import own_network
 from fl_sim.models.devices import choose_device
 from fl_sim.privacy.validation import require_enough_sites
-from fl_sim.protocol.plan import POOL, RUN_FORMAT, Job, Leaks, PhasePlan, Plan, SplitSizes
+from fl_sim.protocol.job import Job
+from fl_sim.protocol.plan import POOL, RUN_FORMAT, Leaks, PhasePlan, Plan, SplitSizes
 from fl_sim.protocol.privacy import Limit
 from fl_sim.runs.plan.preflight import notes_on, warnings_on
 from fl_sim.runs.plan.privacy_budgets import with_budgets

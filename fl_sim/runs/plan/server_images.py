@@ -3,7 +3,7 @@
 import numpy as np
 
 from fl_sim.data.selections import ClientData
-from fl_sim.protocol.plan import Job
+from fl_sim.protocol.job import Job
 from fl_sim.utils.errors import InputError
 from fl_sim.utils.names import name_key
 

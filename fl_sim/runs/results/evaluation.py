@@ -8,7 +8,9 @@ from fl_sim.io.tensors import load_transient
 from fl_sim.metrics import noised_tables
 from fl_sim.metrics.noised import is_noised
 from fl_sim.metrics.state import EvaluationResults, MetricState, Predictions
-from fl_sim.protocol.plan import SERVER, Job, Scores
+from fl_sim.protocol.evaluation import Scores
+from fl_sim.protocol.job import Job
+from fl_sim.protocol.plan import SERVER
 from fl_sim.protocol.shared_folder import PREDICTION_PREFIXES, PREDICTIONS, SharedFolder
 from fl_sim.runs.folder import RunFolder
 from fl_sim.server.noised_scores import noised_sums

@@ -8,7 +8,8 @@ from fl_sim.io.locks import exclusive
 from fl_sim.io.tensors import load_tensors, load_transient, save_tensors
 from fl_sim.metrics.metric import LOSS
 from fl_sim.metrics.state import Predictions
-from fl_sim.protocol.plan import Evaluation, Plan
+from fl_sim.protocol.evaluation import Evaluation
+from fl_sim.protocol.plan import Plan
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.results.evaluation import scored_predictions
 from fl_sim.runs.results.warnings import warnings_about
@@ -57,7 +58,7 @@ def sound_summary(folder: RunFolder) -> dict[str, Any]:
         summary = folder.read_summary()
     if done and "warnings" not in summary:  # release 0.1.0 wrote none
         scored = [name for name, one in summary["clients"].items() if one["accuracy"] is not None]
-        state = State(plan, {}).noting(evaluations=dict.fromkeys(scored, Evaluation()))
+        state = State(plan, {}).with_checkpoint(evaluations=dict.fromkeys(scored, Evaluation()))
         return summary | {
             "warnings": warnings_about(state, folder.read_metrics()),
             "clients_scored": len(scored),

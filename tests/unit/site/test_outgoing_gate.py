@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 from hostile import Operator, weights_for, write_site
 
+from fl_sim.protocol.evaluation import Evaluation
 from fl_sim.protocol.messages import ClientResult, SiteInfo
-from fl_sim.protocol.plan import Evaluation, SplitSizes
+from fl_sim.protocol.plan import SplitSizes
 from fl_sim.protocol.privacy import NoisedSizes
 from fl_sim.protocol.record import Record
 from fl_sim.site import outgoing_gate as gate

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import openpyxl
 import pytest
-from hypothesis import settings
 from samples import ROOT, as_read, command, split_of, suggested, write_domains, write_picture
 
 from fl_sim import InputError
