@@ -56,7 +56,7 @@ def read_dicom(file: IO[bytes]) -> tuple[Any, np.ndarray]:
     return scan, values
 
 
-def _infer_transfer_syntax(scan: Any) -> str:
+def _infer_transfer_syntax(scan: Any) -> Any:
     from pydicom import uid
 
     is_implicit, is_little_endian = scan.original_encoding
