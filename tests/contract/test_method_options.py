@@ -127,8 +127,24 @@ NOISY = {"epsilon": 3, "partition": "iid"}
 
 
 @pytest.mark.parametrize("method", [name for name in METHODS if METHODS[name].supports_dp])
-def test_each_method_trains_and_sends_nothing_exact_about_its_training(tiny, traffic, method):
-    fl_sim.run(**tiny | NOISY | {"method": method, "rounds": 1, "batch_size": 64})
+def test_each_method_trains_and_sends_nothing_exact_about_its_training(
+    tiny, traffic, monkeypatch, method
+):
+    # Every batch holds all the images, so between the two runs only the noise differs.
+    settings = tiny | NOISY | {"method": method, "rounds": 1, "batch_size": 64}
+    if method == "fedsa-lora":  # its shared matrix has no gradient in the first step
+        settings["local_epochs"] = 2
+    fl_sim.run(**settings)
+    first = next(one for one in traffic if one.kind == "train")
+    traffic_of_first_run = len(traffic)
+    monkeypatch.setattr("fl_sim.client.storage.simulated_secret", lambda *_: bytes(32))
+    fl_sim.run(**settings | {"out": "other noise"})
+    second = next(one for one in traffic[traffic_of_first_run:] if one.kind == "train")
+    assert first.up["c00"] or method == "local"
+    for name, sent in first.up["c00"].items():
+        update = np.linalg.norm(sent - first.down.get(name, 0))
+        assert np.linalg.norm(sent - second.up["c00"][name]) >= 0.01 * update, name
+
     assert not any(record["left_out"] or record["train_loss"] for record in metrics("run"))
     for exchange in (one for one in traffic if one.kind == "train"):
         assert not any(report["peak_memory"] for report in json.loads(exchange.reply_text))

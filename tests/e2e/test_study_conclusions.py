@@ -116,8 +116,9 @@ def test_a_site_with_one_class_is_not_told_to_train_alone(pretrained, heads_only
     assert "The training images of c are all of one class" in numbers["answer"][2]
 
 
-def test_patience_keeps_no_unfinished_closed_form_head(pretrained, patients):
-    given = pretrained | {"data": patients, "method": "closed-form", "select_by": "auc"}
+def test_patience_keeps_no_unfinished_closed_form_head(pretrained, shapes):
+    # On these images, the head of round one validates no worse than the finished one.
+    given = pretrained | {"data": shapes, "clients": 3, "partition": "iid", "method": "closed-form"}
     plain = fl_sim.run(**given, out="plain")
     patient = fl_sim.run(**given, patience=2, out="patient")
     assert patient["reported_round"] == 2 and patient["clients"] == plain["clients"]

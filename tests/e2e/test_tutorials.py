@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from samples import ROOT, TINY, flags
+from samples import ROOT, TINY, flags, metrics, private, shared
 
 from fl_sim.engines.processes import free_port
 
@@ -55,11 +55,21 @@ def test_the_tutorial_on_real_sites_spends_six_of_eight(programs):
 
 
 @pytest.mark.long
-def test_the_notebooks_method_beats_fedavg(programs):
+def test_the_notebooks_method_and_aggregator_do_what_it_says(programs):
     cells = json.loads((ROOT / "docs/tutorials/own-method.ipynb").read_text())["cells"]
     code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
     output = programs.finish(
         [sys.executable, "-c", code], env=programs.environment | {"TMPDIR": "."}
     )
-    fedavg, own, with_rule = map(float, re.findall(r": ([\d.]+)%", output))
-    assert min(own, with_rule) > fedavg and own != with_rule
+    report = Path(re.search("report: (.*)", output)[1])
+    assert report.is_file()
+    fedavg, own, both = (report.parents[1] / name for name in ("fedavg", "own", "both"))
+    summaries = [json.loads((run / "summary.json").read_text()) for run in (fedavg, own, both)]
+    assert re.findall(r": ([\d.]+)%", output) == [f"{s['accuracy_mean']:.1f}" for s in summaries]
+
+    head = {"head.weight", "head.bias"}
+    assert (set(private(fedavg, "c00")), set(private(own, "c00"))) == (set(), head)
+    assert set(shared(fedavg)) - set(shared(own)) == head
+    # The clients differ in size, so counting them equally gives another mean from round one on.
+    losses = [[record["train_loss"] for record in metrics(run)] for run in (own, both)]
+    assert losses[0][0] == losses[1][0] and losses[0][1] != losses[1][1]
