@@ -32,3 +32,12 @@ def test_every_link_in_the_manual_leads_to_a_file_and_a_heading():
         for page, target, anchor in links
         if not target.exists() or (anchor and anchor not in anchors(target))
     ] == []
+
+
+def test_every_path_that_the_manual_gives_for_code_exists():
+    text = "\n".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    paths = set(re.findall(r"`((?:\w+/)+\w+\.py)`", text))
+    assert len(paths) > 20
+    assert [
+        path for path in paths if not ((ROOT / path).exists() or (ROOT / "fl_sim" / path).exists())
+    ] == []
