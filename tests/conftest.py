@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from hypothesis import settings
 
@@ -94,6 +95,60 @@ def tiny_a2xp(domains, tmp_path):
     from samples import TINY_A2XP
 
     return {**TINY_A2XP, "data": domains, "out": str(tmp_path / "run")}
+
+
+@pytest.fixture(scope="session")
+def scans(tmp_path_factory):
+    """A folder of multi-label images on three sites, with their manifests."""
+    from multi_label_scans import write_scans
+
+    return write_scans(tmp_path_factory.mktemp("scans"))
+
+
+@pytest.fixture
+def multi(scans):
+    """Settings for a tiny multi-label run."""
+    from samples import TINY
+
+    data = {"data": scans / "all.csv", "task": "multi-label", "partition": "domain"}
+    return TINY | data | {"out": "run"}
+
+
+@pytest.fixture(scope="session")
+def pretrained(tmp_path_factory):
+    """Settings for a tiny network whose weights come from a file."""
+    from samples import TINY, write_tiny_weights
+
+    weights = write_tiny_weights(tmp_path_factory.mktemp("weights") / "tiny.safetensors")
+    return TINY | {"model": "vit_mini", "weights": weights, "mean": 0.5, "std": 0.5}
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """A repository someone/model, in Transformers' form, behind a mock of the hub's client."""
+    from networks import write_repository
+
+    download = "fl_sim.models.locations.hf_hub_download"
+    monkeypatch.setattr(download, lambda _, name: str(Path("hub", name)))
+    return write_repository(Path("hub"))
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """A function that writes control groups' files under a root of its own, with 64 GiB."""
+    monkeypatch.setattr("fl_sim.utils.resource_limits.ROOT", Path("root"))
+    memory = psutil.virtual_memory()._replace(total=64 * 2**30)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    for name in ("CPUS_PER_TASK", "CPUS_ON_NODE", "MEM_PER_NODE", "MEM_PER_CPU"):
+        monkeypatch.delenv(f"SLURM_{name}", raising=False)
+
+    def write(groups, files):
+        files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+        for name, text in (files | {"proc/self/cgroup": groups}).items():
+            Path("root", name).parent.mkdir(parents=True, exist_ok=True)
+            Path("root", name).write_text(f"{text}\n")
+
+    return write
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from networks import built, vit
+from networks import PIXELS, built, vit
 from PIL import Image
 from safetensors.torch import save_file
 from samples import command, flags, prepare, resolved
@@ -13,8 +13,6 @@ from samples import command, flags, prepare, resolved
 import fl_sim
 from fl_sim.methods.registry import create_runner
 from fl_sim.models.factory import create_network
-
-PIXELS = {"mean": [0.1, 0.2, 0.3], "std": [0.4, 0.5, 0.6]}
 
 
 @pytest.mark.parametrize(

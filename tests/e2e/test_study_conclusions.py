@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from samples import TINY, command, flags, page_text, write_patients, write_tiny_weights
+from samples import TINY, command, flags, page_text, write_patients
 
 import fl_sim
 from fl_sim.tasks.single_label import SingleLabel
@@ -17,12 +17,6 @@ from fl_sim.tasks.single_label import SingleLabel
 @pytest.fixture(autouse=True)
 def blank_plots(monkeypatch):
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
-
-
-@pytest.fixture
-def pretrained():
-    weights = write_tiny_weights(Path("tiny.safetensors").absolute())
-    return TINY | {"model": "vit_mini", "weights": weights, "mean": 0.5, "std": 0.5}
 
 
 @pytest.fixture

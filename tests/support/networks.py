@@ -1,10 +1,15 @@
+import json
+
 import torch
+from safetensors.torch import save_file
 from samples import TINY_VIT, resolved
 
 from fl_sim.methods.registry import methods
 from fl_sim.models.factory import create_network
 from fl_sim.runs.plan.planning import make_job
 from fl_sim.training.model_building import build_model
+
+PIXELS = {"mean": [0.1, 0.2, 0.3], "std": [0.4, 0.5, 0.6]}
 
 
 def vit(**arguments):
@@ -59,3 +64,21 @@ def as_transformers(state, dinov2):
         if dinov2
         else {f"vit.{k}": v for k, v in out.items()} | {"classifier.bias": torch.zeros(9)}
     )
+
+
+def write_repository(folder):
+    """Write a ViT as Transformers saves one, and return that network."""
+    folder.mkdir()
+    source = vit(mlp_ratio=2)
+    save_file(as_transformers(source.state_dict(), dinov2=False), folder / "model.safetensors")
+    sizes = {
+        "hidden_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "intermediate_size": 32,
+    }
+    config = {"model_type": "vit", "patch_size": 4, "image_size": 8, "layer_norm_eps": 1e-6}
+    (folder / "config.json").write_text(json.dumps(sizes | config))
+    preprocessing = {f"image_{key}": value for key, value in PIXELS.items()}
+    (folder / "preprocessor_config.json").write_text(json.dumps(preprocessing))
+    return source

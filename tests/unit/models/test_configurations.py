@@ -1,12 +1,10 @@
 import pytest
 import torch
-from networks import built, features
+from networks import PIXELS, built, features
 from samples import prepare, resolved
 
 from fl_sim.data.preprocessing import Preprocessor
 from fl_sim.models.factory import create_network, preprocessing
-
-PIXELS = {"mean": [0.1, 0.2, 0.3], "std": [0.4, 0.5, 0.6]}
 
 
 @pytest.mark.parametrize(

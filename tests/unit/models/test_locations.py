@@ -9,8 +9,6 @@ from samples import TINY_VIT, prepare
 import fl_sim
 from fl_sim.models import locations
 
-PIXELS = {"mean": [0.1, 0.2, 0.3], "std": [0.4, 0.5, 0.6]}
-
 
 def test_offline_a_repository_whose_weights_alone_were_fetched_still_loads(hub, monkeypatch):
     monkeypatch.setattr(
