@@ -30,12 +30,28 @@ PathLike = str | os.PathLike[str]
 class Site:
     """One site of a federation, inside your own program.
 
-    `data` is a Dataset of (PIL or uint8 image, label) pairs, or a path that `--data` would take.
-    Labels are class names, or indices into `classes` or the Dataset's own `classes`.
-    `on_progress` is called, on a background thread, with each entry of the site's log.
-    `policy` is a TOML file as `--policy` takes it, or a mapping of the same keys.
-    `approve` is called likewise with each run's `summary` and `settings`, and only True admits it.
-    Further settings are the site's own, as `fl-sim site` takes them: `device`, `columns` and so on.
+    Creating it reads and checks the data. Use `run` to take part in one run, or `start`, `wait` and
+    `stop` to do so in the background. As a context manager, it starts on entry and stops on exit.
+
+    Args:
+        kit: The site's kit, a folder that `fl-sim provision` made.
+        data: A Dataset of (PIL or uint8 image, label) pairs, or a path that `--data` would take.
+            Labels are class names, or indices into `classes` or the Dataset's own `classes`.
+        classes: The class names of a Dataset, in label order.
+        state: The folder for the site's keys, ledger and models. By default it is KIT/state.
+        on_progress: A function that is called, on a background thread, with each entry of the
+            site's log.
+        policy: A TOML file as `--policy` takes it, or a mapping of the same keys.
+        approve: A function that is called, on a background thread, with a dictionary of each run's
+            `summary` and `settings`. The site joins the run only if it returns True.
+        **settings: The site's own settings, as `fl-sim site` takes them, such as `device` and
+            `columns`.
+
+    Attributes:
+        name: The site's name, from its kit.
+
+    Raises:
+        InputError: If the kit, the data, the policy or a setting is wrong.
     """
 
     def __init__(
@@ -50,14 +66,17 @@ class Site:
         approve: Callable[[dict[str, Any]], bool] | None = None,
         **settings: Any,
     ) -> None:
-        for key in settings.keys() - set(SITE_KEYS):
-            raise InputError(f"'{key}' is not a site's setting. {suggestion(key, SITE_KEYS[1:])}")
+        for key in settings:
+            if key not in SITE_KEYS:
+                hint = suggestion(key, SITE_KEYS[1:])  # the first is `data`, a parameter here
+                raise InputError(f"'{key}' is not a site's setting. {hint}")
         if approve is not None and not callable(approve):
             raise InputError("`approve` should be a function that takes a run's description.")
-        rules = read_policy(
-            policy if isinstance(policy, Mapping | None) else Path(policy).expanduser()
-        )
-        rules = rules.model_copy(update={"approve": rules.approve or approve is not None})
+        if not isinstance(policy, Mapping | None):
+            policy = Path(policy).expanduser()
+        site_policy = read_policy(policy)
+        if approve is not None:
+            site_policy = site_policy.model_copy(update={"approve": True})
         site_kit = SiteKit(Path(kit).expanduser().absolute())
         self.name: str = site_kit.name
         self._state = SiteState(
@@ -65,33 +84,45 @@ class Site:
         )
         self._on_progress = on_progress or (lambda _: None)
         self._thread: threading.Thread | None = None
-        self._outcome: Future[str | None] = Future()
+        self._finished_run: Future[str | None] = Future()
         if not isinstance(data, str | os.PathLike):
             with exclusive(self._state.path):
-                data = copy_dataset(
-                    data,
-                    classes,
-                    self._state.path / "dataset",
-                    Greys.of(validate(normalize(settings, Path.cwd()))),
-                )
-        own = normalize({**settings, "data": data}, Path.cwd())
+                greys = Greys.of(validate(normalize(settings, Path.cwd())))
+                data = copy_dataset(data, classes, self._state.path / "dataset", greys)
+        site_settings = normalize({**settings, "data": data}, Path.cwd())
         approver = approve and (lambda request: approve(request) is True)
-        self._node = Node(site_kit, self._state, own, rules, approver)
+        self._node = Node(site_kit, self._state, site_settings, site_policy, approver)
         self._node.check_data()
 
     def run(self) -> ExportedModel:
-        """Take part in one run, and return this site's personalized model."""
+        """Take part in one run, and wait for it to finish.
+
+        Returns:
+            This site's personalized model.
+
+        Raises:
+            InputError: If the site's state or data cannot be used.
+            RunError: If the site cannot join the server, or the run or the site is stopped.
+        """
         with self:
             return self.wait()
 
     def start(self) -> Self:
-        """Join in the background, until one run has finished or `stop` is called."""
+        """Join in the background, until one run has finished or `stop` is called.
+
+        Returns:
+            This site.
+
+        Raises:
+            InputError: If another process is using the site's state.
+            RunError: If the site is running already.
+        """
         if self._thread and self._thread.is_alive():
             raise RunError(f"the site {self.name} is running already.")
         lock = ExitStack()
         lock.enter_context(exclusive(self._state.path))
         self._node.stopping.clear()
-        self._outcome = Future()
+        self._finished_run = Future()
         self._thread = threading.Thread(
             target=self._serve, args=(lock,), name="fl-sim site", daemon=True
         )
@@ -99,23 +130,45 @@ class Site:
         return self
 
     def wait(self, timeout: float | None = None) -> ExportedModel:
-        """The model, once the run has finished. After `timeout` seconds it raises TimeoutError."""
+        """Wait for the run to finish, and raise any error that ended the site.
+
+        Args:
+            timeout: The longest time to wait, in seconds. By default there is no limit.
+
+        Returns:
+            This site's personalized model.
+
+        Raises:
+            TimeoutError: If the time runs out. The site goes on running.
+            InputError: If the site's state or data cannot be used.
+            RunError: If the site was not started or cannot join the server, or the run or the site
+                is stopped.
+        """
         if self._thread is None:
             raise RunError(f"the site {self.name} has not been started.")
-        if (run_id := self._outcome.result(timeout)) is None:
+        run_id = self._finished_run.result(timeout)
+        if run_id is None:
             raise RunError(f"the site {self.name} was stopped before a run finished.")
         return site_model(self._state, run_id)
 
     def stop(self) -> None:
-        """Leave, with no process left behind. The site can rejoin the same run with its state."""
+        """Leave the federation and end the site's processes. It can rejoin the same run later."""
         self._node.stopping.set()
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join()
 
     def model(self, run: str | None = None) -> ExportedModel:
-        """The personalized model that was last evaluated here, or in the run with that id.
+        """Return a personalized model that was evaluated on this site.
 
-        If it is not a finished run's last, its `warnings` and the log say so.
+        Args:
+            run: A run's id, or the start of it. By default it is the latest run with a model.
+
+        Returns:
+            The run's last evaluated model. If that is not the final model of a finished run, its
+                `warnings` and the log say so.
+
+        Raises:
+            InputError: If the site holds no model, or `run` does not match exactly one.
         """
         return site_model(self._state, run)
 
@@ -133,6 +186,6 @@ class Site:
         try:
             with lock:
                 run_id = self._node.serve(self._on_sent, once=True)
-            self._outcome.set_result(run_id)
+            self._finished_run.set_result(run_id)
         except Exception as error:  # `wait` raises it in the host's thread
-            self._outcome.set_exception(error)
+            self._finished_run.set_exception(error)

@@ -1,1 +1,1 @@
-"""Internal: noise and its accounting, masks and their keys. None of it needs a model."""
+"""Internal: differential privacy and secure aggregation. None of it needs a model."""

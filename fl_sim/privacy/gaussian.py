@@ -34,19 +34,20 @@ def whole_noise(settings: Settings) -> float:
 
 
 def size_noise(settings: Settings) -> float:
+    """Compute the noise multiplier of a site's split sizes."""
     return whole_noise(settings) / math.sqrt(_SIZES_SHARE)
 
 
 def release_noise(job: Job) -> float:
     """Compute the noise of one release that spends what the sites' sizes leave of the epsilon."""
     whole = whole_noise(job.settings)
-    unpaid = [one.noise for one in job.sizes.values() if one.unpaid]
+    unpaid = [sizes.noise for sizes in job.sizes.values() if sizes.unpaid]
     if not unpaid:
         return whole
-    sizes = min(unpaid)
-    if sizes <= whole:
+    of_sizes = min(unpaid)
+    if of_sizes <= whole:
         raise InputError("the sites' sizes would take all of this run's epsilon.")
-    return 1 / math.sqrt(1 / whole**2 - 1 / sizes**2)
+    return 1 / math.sqrt(1 / whole**2 - 1 / of_sizes**2)
 
 
 def head_noise(job: Job) -> float:

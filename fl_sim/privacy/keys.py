@@ -1,4 +1,4 @@
-"""A site's own signing key, its pins of the others', and the secrets that it agrees with them."""
+"""A site's keys: its own, the pinned fingerprints of other sites', and the pairwise secrets."""
 
 import hashlib
 import json
@@ -15,18 +15,20 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 
 from fl_sim.io.files import make_private, read_versioned, sync, write_json, writing
 from fl_sim.privacy.secure_random import KEY_BYTES
-from fl_sim.privacy.validation import LEAST_MASKED_SITES
+from fl_sim.privacy.validation import MIN_SECAGG_SITES
 from fl_sim.protocol.plan import Job, Offer
 from fl_sim.utils.errors import InputError, listing
 
 PINS_FORMAT = 1
 _DIGITS = 32
-_LASTING_KEYS = ("signing.key", "hashing.key", "split.key")
+_LONG_TERM_KEYS = ("signing.key", "hashing.key", "split.key")
 EXCHANGE_KEY = "exchange.key"
 
 
 @dataclass(frozen=True)
 class Keyring:
+    """The key folder of the site `name`. Each key is created on first use."""
+
     folder: Path
     name: str
 
@@ -35,37 +37,41 @@ class Keyring:
         return _fingerprint(self._signing_key().public_key().public_bytes_raw())
 
     def create(self) -> None:
-        """Make whichever of the site's lasting keys do not exist yet."""
-        for name in _LASTING_KEYS:
-            _lasting_key(self.folder / name)
+        """Create whichever of the site's long-term keys do not exist yet."""
+        for name in _LONG_TERM_KEYS:
+            _read_or_create_key(self.folder / name)
 
     def contents(self) -> list[str]:
         """Read the keys and the pins as they are, without making any."""
-        files = [self.folder / name for name in (*_LASTING_KEYS, "pins.json")]
+        files = [self.folder / name for name in (*_LONG_TERM_KEYS, "pins.json")]
         return [file.read_bytes().hex() if file.is_file() else "" for file in files]
 
     def keyed_hash(self, text: str) -> str:
-        """It tells whether the text has changed, and lets nobody else test a guess at it."""
-        key = _lasting_key(self.folder / "hashing.key")
+        """Return a hash that shows whether the text has changed, but lets nobody test a guess."""
+        key = _read_or_create_key(self.folder / "hashing.key")
         return hashlib.blake2b(text.encode(), key=key, digest_size=8).hexdigest()
 
     def split_seed(self) -> int:
-        """From the run's seed, the server could pick out a patient's lot, and see if it is here."""
-        return int.from_bytes(_lasting_key(self.folder / "split.key"))
+        """Return the secret seed of the site's split.
+
+        With the run's seed, the server could work out a patient's split, and test whether they are
+        here.
+        """
+        return int.from_bytes(_read_or_create_key(self.folder / "split.key"))
 
     def pins(self) -> dict[str, str]:
         file = self.folder / "pins.json"
         return dict(read_versioned(file, PINS_FORMAT)["sites"]) if file.exists() else {}
 
     def pin(self, typed: Mapping[str, str], replace: bool) -> None:
-        """The whole set. It may include this site, so that all can run one command."""
-        pins = {site: _as_fingerprint(site, text) for site, text in typed.items()}
+        """Pin all the other sites at once. This site may be listed, so all can run one command."""
+        pins = {site: _parse_fingerprint(site, text) for site, text in typed.items()}
         if pins.pop(self.name, self.fingerprint) != self.fingerprint:
             raise InputError(
                 f"that is not this site's own fingerprint, which is {self.fingerprint}. "
                 "The list was mistyped or altered, so tell the other sites."
             )
-        if len(pins) + 1 < LEAST_MASKED_SITES:
+        if len(pins) + 1 < MIN_SECAGG_SITES:
             raise InputError("name all the other sites at once: there must be two or more.")
         if len({self.fingerprint, *pins.values()}) <= len(pins):
             raise InputError("two sites have the same fingerprint. Each must make its own.")
@@ -77,57 +83,72 @@ class Keyring:
         write_json(self.folder / "pins.json", {"format": PINS_FORMAT, "sites": pins})
 
     def require_pinned_set(self, job: Job) -> None:
-        if not (pins := self.pins()):
+        """Refuse a job whose sites are not exactly this one and those that it has pinned."""
+        pins = self.pins()
+        if not pins:
             raise InputError("it has not pinned the other sites' keys yet. Run `fl-sim pin` there.")
-        if sorted(job.clients) != (pinned := sorted([self.name, *pins])):
+        pinned = sorted([self.name, *pins])
+        if sorted(job.clients) != pinned:
             raise InputError(
                 f"it has pinned the sites {listing(pinned, 30)}, and masks for no other set, "
                 f"such as this run's: {listing(job.clients, 30)}."
             )
 
     def offer(self, job: Job, run_folder: Path) -> Offer:
+        """Return the site's public exchange key for a run, signed together with the run's terms."""
         signer = self._signing_key()
         key = _exchange_key(run_folder).public_key().public_bytes_raw().hex()
         return Offer(
             signer=signer.public_key().public_bytes_raw().hex(),
             key=key,
-            signature=signer.sign(_statement(job, self.name, key)).hex(),
+            signature=signer.sign(_signed_message(job, self.name, key)).hex(),
         )
 
     def secrets(self, job: Job, run_folder: Path, offers: Mapping[str, Offer]) -> dict[str, bytes]:
+        """Verify every pinned site's offer, and return the secret that is shared with each."""
         self.require_pinned_set(job)
-        own, secrets = _exchange_key(run_folder), {}
+        own_key = _exchange_key(run_folder)
+        secrets = {}
         for site, pin in self.pins().items():
-            if not (offer := offers.get(site)):
+            offer = offers.get(site)
+            if not offer:
                 raise InputError(f"it was given no key of '{site}'")
-            if (found := _fingerprint(signer := bytes.fromhex(offer.signer))) != pin:
-                raise InputError(
-                    f"the key given for '{site}' has the fingerprint {found}, and this site pinned "
-                    f"{pin}. It was swapped on the way, or the pin is mistyped"
-                )
-            try:
-                Ed25519PublicKey.from_public_bytes(signer).verify(
-                    bytes.fromhex(offer.signature), _statement(job, site, offer.key)
-                )
-            except InvalidSignature as error:
-                raise InputError(
-                    f"'{site}' did not sign the key given for it, with this run and its settings"
-                ) from error
-            secrets[site] = own.exchange(
-                X25519PublicKey.from_public_bytes(bytes.fromhex(offer.key))
-            )
+            _verify(offer, job, site, pin)
+            their_key = X25519PublicKey.from_public_bytes(bytes.fromhex(offer.key))
+            secrets[site] = own_key.exchange(their_key)
         return secrets
 
     def _signing_key(self) -> Ed25519PrivateKey:
-        return Ed25519PrivateKey.from_private_bytes(_lasting_key(self.folder / "signing.key"))
+        return Ed25519PrivateKey.from_private_bytes(
+            _read_or_create_key(self.folder / "signing.key")
+        )
+
+
+def _verify(offer: Offer, job: Job, site: str, pin: str) -> None:
+    """Refuse an offer unless the site's pinned key signed it for this job."""
+    signer = bytes.fromhex(offer.signer)
+    found = _fingerprint(signer)
+    if found != pin:
+        raise InputError(
+            f"the key given for '{site}' has the fingerprint {found}, and this site pinned "
+            f"{pin}. It was swapped on the way, or the pin is mistyped"
+        )
+    try:
+        Ed25519PublicKey.from_public_bytes(signer).verify(
+            bytes.fromhex(offer.signature), _signed_message(job, site, offer.key)
+        )
+    except InvalidSignature as error:
+        raise InputError(
+            f"'{site}' did not sign the key given for it, with this run and its settings"
+        ) from error
 
 
 def _exchange_key(run_folder: Path) -> X25519PrivateKey:
-    return X25519PrivateKey.from_private_bytes(_lasting_key(run_folder / EXCHANGE_KEY))
+    return X25519PrivateKey.from_private_bytes(_read_or_create_key(run_folder / EXCHANGE_KEY))
 
 
-def _lasting_key(file: Path) -> bytes:
-    """Made on first use. Of two processes that make it at once, one wins and both read that."""
+def _read_or_create_key(file: Path) -> bytes:
+    """Return a file's key. If two processes create it at once, one wins and both read its key."""
     if not file.exists():
         make_private(file.parent)
         draft = file.with_suffix(f".{os.urandom(4).hex()}")
@@ -139,12 +160,13 @@ def _lasting_key(file: Path) -> bytes:
                 file.hardlink_to(draft)
             draft.unlink()
             sync(file.parent)
-    if len(key := file.read_bytes()) != KEY_BYTES:
+    key = file.read_bytes()
+    if len(key) != KEY_BYTES:
         raise InputError(f"the site's {file.name} is damaged. Restore it from a backup.")
     return key
 
 
-def _statement(job: Job, site: str, key: str) -> bytes:
+def _signed_message(job: Job, site: str, key: str) -> bytes:
     return json.dumps(
         ["fl-sim mask key", job.run_id, job.terms(), site, key], sort_keys=True
     ).encode()
@@ -158,8 +180,9 @@ def _grouped(digits: str) -> str:
     return "-".join(re.findall("....", digits))
 
 
-def _as_fingerprint(site: str, text: str) -> str:
-    if not re.fullmatch(f"[0-9a-f]{{{_DIGITS}}}", digits := re.sub(r"\W", "", text.lower())):
+def _parse_fingerprint(site: str, text: str) -> str:
+    digits = re.sub(r"\W", "", text.lower())
+    if not re.fullmatch(f"[0-9a-f]{{{_DIGITS}}}", digits):
         raise InputError(
             f"the fingerprint of '{site}' should be {_DIGITS} hexadecimal digits, as "
             f"`fl-sim pin` prints it there, and not '{text}'."

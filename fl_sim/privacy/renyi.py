@@ -18,12 +18,13 @@ _ORDERS = range(2, 4097)
 
 
 def divergence(mechanisms: Iterable[Mechanism], order: int) -> float:
-    return sum(one.steps * _of_one_step(one.noise, one.rate, order) for one in mechanisms)
+    """Return the Rényi divergence of the mechanisms' composition at one order."""
+    return sum(m.steps * _step_divergence(m.noise, m.rate, order) for m in mechanisms)
 
 
 @cache
-def _of_one_step(noise: float, rate: float, order: int) -> float:
-    """Evaluate the binomial sum of Mironov, Talwar and Zhang (2019) for a whole order.
+def _step_divergence(noise: float, rate: float, order: int) -> float:
+    """Evaluate the binomial sum of Mironov, Talwar and Zhang (2019) for an integer order.
 
     Opacus has it too, but importing that would make `fl-sim status` load PyTorch.
     """

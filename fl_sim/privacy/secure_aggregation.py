@@ -1,4 +1,7 @@
-"""Pairwise masks: `masked` acts on each upload at its client, and `unmasked_sum` on them all."""
+"""Secure aggregation by pairwise masks, which cancel in the sum over all clients.
+
+Each client calls `encode_upload`, and the server calls `decode_sum` on all the results.
+"""
 
 import hashlib
 import json
@@ -17,17 +20,20 @@ from fl_sim.utils.errors import RunError
 
 CHECK = ".check"
 """A zero that is masked like the rest, so that the server sees whether the masks cancel."""
-_UNIT = 2.0**-28
+_RESOLUTION = 2.0**-28
 _OVERFLOW = "has changed too much to be masked without overflow; a lower `lr` may help"
 
 
-def occasion(job: Job, round_info: RoundInfo, received: Tensors) -> str:
-    """No two messages may be masked on one. `job` is as the server sent it.
+def round_context(job: Job, round_info: RoundInfo, received: Tensors) -> str:
+    """Hash a round's terms and weights, from which its pairwise masks are derived.
 
-    Sites that got other weights or settings have another, or the server could have all but one
-    learn nothing, and read that one's update in the sum.
+    No two uploads may be encoded with one context. `job` is as the server sent it.
+
+    Sites that got other weights or settings have another context, so their masks do not cancel.
+    Otherwise the server could make all sites but one learn nothing, and read that one's update in
+    the sum.
     """
-    about = (
+    header = (
         job.run_id,
         job.terms(),
         job.settings.rounds,
@@ -35,25 +41,28 @@ def occasion(job: Job, round_info: RoundInfo, received: Tensors) -> str:
         round_info.phase,
         "train",
     )
-    content = hashlib.sha256(json.dumps(about, sort_keys=True).encode())
+    content = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
     for name in sorted(received):
         content.update(json.dumps([name, received[name].shape]).encode())
         content.update(np.ascontiguousarray(received[name]).data)
     return content.hexdigest()
 
 
-def masked(
+def encode_upload(
     upload: Tensors,
     received: Tensors,
     weight: int,
     client: str,
     secrets: Mapping[str, bytes],
-    on: str,
+    context: str,
     may_fail: bool = True,
 ) -> dict[str, np.ndarray]:
-    """Mask the weighted change, in fixed point. `secrets` has the one shared with each other site.
+    """Encode the weighted update in fixed point, and add the pairwise masks.
 
-    A change that is too large raises a FloatingPointError. Without `may_fail`, it is replaced by
+    `secrets` holds the secret that is shared with each other site, and `context` is the result of
+    `round_context`.
+
+    An update that is too large raises a FloatingPointError. Without `may_fail`, it is replaced by
     random numbers instead, and only the sum of CHECK tells the server.
     """
     try:
@@ -63,11 +72,11 @@ def masked(
         if may_fail:
             raise
         filler = Stream(os.urandom(KEY_BYTES))  # zeros would expose the other sites' sum
-        result = {name: filler.words(*one.shape).copy() for name, one in upload.items()}
+        result = {name: filler.words(*tensor.shape).copy() for name, tensor in upload.items()}
         result[CHECK] = np.ones(1, np.uint64)
     result = dict(sorted(result.items()))
     for other, secret in secrets.items():
-        stream = Stream(HKDF(SHA256(), KEY_BYTES, None, on.encode()).derive(secret))
+        stream = Stream(HKDF(SHA256(), KEY_BYTES, None, context.encode()).derive(secret))
         apply = np.add if client < other else np.subtract
         for words in result.values():
             apply(words, stream.words(*words.shape), out=words)
@@ -81,15 +90,15 @@ def _fixed_point(
     for name, tensor in sorted(upload.items()):
         with np.errstate(invalid="ignore"):
             change = np.subtract(tensor, received.get(name, 0), dtype=np.float64)
-        units = np.asarray(np.rint(change * (weight / _UNIT)))
+        units = np.asarray(np.rint(change * (weight / _RESOLUTION)))
         if not np.abs(units).max(initial=0) < 2.0**63 / sites:
             raise FloatingPointError(f"its {name} {_OVERFLOW}")
         result[name] = units.astype(np.int64).view(np.uint64)
     return result
 
 
-def unmasked_sum(uploads: Iterable[Tensors]) -> dict[str, np.ndarray]:
-    """Of the weighted changes. It is exact, whatever the masks and the order."""
+def decode_sum(uploads: Iterable[Tensors]) -> dict[str, np.ndarray]:
+    """Return the sum of the weighted updates. It is exact, whatever the masks and the order."""
     sums: dict[str, np.ndarray] = {}
     for upload in uploads:
         for name, words in upload.items():
@@ -100,4 +109,4 @@ def unmasked_sum(uploads: Iterable[Tensors]) -> dict[str, np.ndarray]:
         raise FloatingPointError(f"a site's update {_OVERFLOW}")
     if check:
         raise RunError("the sites' masks do not cancel, so they differ in their keys or weights.")
-    return {name: np.asarray(total.view(np.int64) * _UNIT) for name, total in sums.items()}
+    return {name: np.asarray(total.view(np.int64) * _RESOLUTION) for name, total in sums.items()}

@@ -1,4 +1,4 @@
-"""What a run promises, in sentences for a privacy officer."""
+"""A run's privacy guarantee and its limits, in sentences for a privacy officer."""
 
 import math
 
@@ -15,14 +15,16 @@ EXACT_SCORES = (
 
 
 def shares_noise(job: Job, site: str | None = None) -> bool:
-    """Say whether the site's guarantee, or without one any site's, counts on the others' noise."""
+    """Say whether a site's guarantee relies on the others' noise, or by default any site's."""
     settings = job.settings
     if not (settings.epsilon and settings.uses_secagg and settings.starts_in_closed_form):
         return False
-    return any(name not in job.whole_noise for name in ([site] if site else job.clients))
+    sites = [site] if site else job.clients
+    return any(name not in job.whole_noise for name in sites)
 
 
-def promise(settings: Settings, unit: str) -> str:
+def guarantee(settings: Settings, unit: str) -> str:
+    """State the run's guarantee in one sentence."""
     if not settings.epsilon:
         return NO_GUARANTEE
     return (
@@ -31,12 +33,13 @@ def promise(settings: Settings, unit: str) -> str:
     )
 
 
-def of_several(runs: list[Settings]) -> str:
-    """Say what the runs spend together. It is empty if none has noise."""
-    noised = [one for one in runs if one.epsilon]
+def describe_total_spending(runs: list[Settings]) -> str:
+    """Say what the runs spend together, or return "" if none has noise."""
+    noised = [settings for settings in runs if settings.epsilon]
     if not noised:
         return ""
-    epsilon, delta = (sum(getattr(one, key) for one in noised) for key in ("epsilon", "delta"))
+    epsilon = sum(settings.epsilon or 0 for settings in noised)
+    delta = sum(settings.delta for settings in noised)
     which = f"{len(noised)} runs" if len(noised) > 1 else "one run"
     text = (
         f"The {which} with noise {'will' if runs[0].federation else 'would'} spend an "
@@ -48,8 +51,8 @@ def of_several(runs: list[Settings]) -> str:
     return text
 
 
-def about_noised_figures(plan: Plan) -> str:
-    """Mark the sites whose sizes or scores are noised. It is empty if none are."""
+def noised_figures_note(plan: Plan) -> str:
+    """Name the sites whose sizes or scores are noised, or return "" if there are none."""
     sized, scored = list(plan.job.sizes), plan.sites_with_noised_scores
     marked = {"sizes and scores": sized} if sized == scored else {"sizes": sized, "scores": scored}
     parts = [f"the {what} of {listing(sites)}" for what, sites in marked.items() if sites]
@@ -58,7 +61,8 @@ def about_noised_figures(plan: Plan) -> str:
     return f"{' and '.join(parts)} have privacy noise, and count each {plan.privacy_unit} once."
 
 
-def covered(plan: Plan) -> list[str]:
+def what_is_covered(plan: Plan) -> list[str]:
+    """List what the guarantee covers."""
     settings, lines = plan.settings, []
     if settings.epsilon:
         lines.append(
@@ -81,7 +85,7 @@ def covered(plan: Plan) -> list[str]:
     return lines
 
 
-def outside(plan: Plan, fine_tunes: bool) -> list[str]:
+def what_is_not_covered(plan: Plan, fine_tunes: bool) -> list[str]:
     """List what leaves a site, or is in its model, with no guarantee."""
     settings, everyone = plan.settings, list(plan.split_sizes)
 
@@ -109,12 +113,14 @@ def outside(plan: Plan, fine_tunes: bool) -> list[str]:
         )
         if settings.patience:
             lines.append("The choice of the reported round, which exact validation scores affect.")
-    if warning := about_tuning(settings, fine_tunes):
+    warning = fine_tuning_warning(settings, fine_tunes)
+    if warning:
         lines.append(warning[0].upper() + warning[1:])
     return lines
 
 
-def about_tuning(settings: Settings, fine_tunes: bool) -> str:
+def fine_tuning_warning(settings: Settings, fine_tunes: bool) -> str:
+    """Warn that fine-tuning is outside the guarantee, or return "" if that does not apply."""
     if not (settings.epsilon and fine_tunes):
         return ""
     return (
@@ -123,7 +129,8 @@ def about_tuning(settings: Settings, fine_tunes: bool) -> str:
     )
 
 
-def trusted(plan: Plan) -> list[str]:
+def trust_assumptions(plan: Plan) -> list[str]:
+    """List the assumptions on which the guarantee rests."""
     settings, lines = plan.settings, []
     unlimited = [site for site in plan.split_sizes if site not in plan.limits]
     if not settings.federation:
@@ -143,7 +150,7 @@ def trusted(plan: Plan) -> list[str]:
             "their ε at most."
         )
     if shares_noise(plan.job):
-        lines.append(_about_shared_noise(plan.job))
+        lines.append(_describe_shared_noise(plan.job))
     if settings.uses_secagg:
         lines.append(
             "Masks rest on each site having confirmed the others' keys without the server, and on "
@@ -152,7 +159,7 @@ def trusted(plan: Plan) -> list[str]:
     return [*lines, "This design has had no independent cryptographic review."]
 
 
-def _about_shared_noise(job: Job) -> str:
+def _describe_shared_noise(job: Job) -> str:
     from fl_sim.privacy.accounting import gaussian_epsilon  # most commands need no SciPy
 
     sites, shift = len(job.clients), 1 / head_noise(job)
@@ -161,11 +168,9 @@ def _about_shared_noise(job: Job) -> str:
     against_a_peer = gaussian_epsilon(shift * math.sqrt(sites / (sites - 1)), delta)
     at_two, at_three = (gaussian_epsilon(k * shift, k * delta) for k in (2, 3))
     sharing = [site for site in job.clients if site not in job.whole_noise]
-    whose = (
-        f"{listing(sharing, 30)}, while the rest add all their own"
-        if job.whole_noise
-        else "the sites"
-    )
+    whose = "the sites"
+    if job.whole_noise:
+        whose = f"{listing(sharing, 30)}, while the rest add all their own"
     return (
         f"The closed-form head's noise is shared among {whose}. The head's own ε of {alone:.1f} "
         "holds only if every other site added its share, and keeps that share and its keys from "
@@ -176,7 +181,8 @@ def _about_shared_noise(job: Job) -> str:
     )
 
 
-def for_model_card(job: Job, unit: str) -> str:
+def model_card_guarantee(job: Job, unit: str) -> str:
+    """State an exported model's guarantee. `unit` is "" if it was fine-tuned without noise."""
     settings = job.settings
     if not settings.epsilon:
         return ""
@@ -190,7 +196,7 @@ def for_model_card(job: Job, unit: str) -> str:
             f"It was trained in a simulation at ε = {settings.epsilon:g} for each {unit}. That "
             "noise follows from the seed, so it protects nothing from whoever knows the seed."
         )
-    sentences = [promise(settings, unit)]
+    sentences = [guarantee(settings, unit)]
     if shares_noise(job):
         sentences.append("It relies on every site having added its share of the noise.")
     sentences.append(

@@ -1,4 +1,4 @@
-"""The settings under which noise and masks keep their promises. Server and site both check."""
+"""Checks that the settings allow DP-SGD and secure aggregation. Server and sites both run them."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -7,8 +7,8 @@ from fl_sim.settings.fields import Settings
 from fl_sim.settings.spelling import dashed
 from fl_sim.utils.errors import InputError, listing
 
-LEAST_MASKED_SITES = 3
-_LEAST_CLIP, _MOST_CLIP = 1e-4, 1e4
+MIN_SECAGG_SITES = 3
+_MIN_CLIP, _MAX_CLIP = 1e-4, 1e4
 
 if TYPE_CHECKING:
     from fl_sim.aggregation.aggregator import Aggregator
@@ -19,20 +19,24 @@ Aggregators = Mapping[str, type["Aggregator"]]
 
 
 def require_sound_settings(settings: Settings, methods: Methods, aggregators: Aggregators) -> None:
-    """Go by what the built-in `methods` and `aggregators` declare that they support."""
-    # This is no bound on the field, since runs that release 0.2.0 stored must still open.
-    if not _LEAST_CLIP <= settings.clip <= _MOST_CLIP:
+    """Refuse settings that would break a guarantee, by what the built-in classes declare."""
+    # The field itself has no such bounds, since runs that release 0.2.0 stored must still open.
+    if not _MIN_CLIP <= settings.clip <= _MAX_CLIP:
         raise InputError(
-            f"clip = {settings.clip:g} should be from {_LEAST_CLIP:g} to {_MOST_CLIP:,g}. "
+            f"clip = {settings.clip:g} should be from {_MIN_CLIP:g} to {_MAX_CLIP:,g}. "
             "Outside that range, rounding can undo the clipping or the noise."
         )
-    if settings.epsilon and (reason := _against_noise(settings, methods)):
-        raise InputError(f"`epsilon` cannot be guaranteed: {reason}")
-    if settings.uses_secagg and (reason := _against_masks(settings, methods, aggregators)):
-        raise InputError(f"`secure-aggregation` cannot be used: {reason}")
+    if settings.epsilon:
+        reason = _why_not_dp(settings, methods)
+        if reason:
+            raise InputError(f"`epsilon` cannot be guaranteed: {reason}")
+    if settings.uses_secagg:
+        reason = _why_not_secagg(settings, methods, aggregators)
+        if reason:
+            raise InputError(f"`secure-aggregation` cannot be used: {reason}")
 
 
-def _against_noise(settings: Settings, methods: Methods) -> str:
+def _why_not_dp(settings: Settings, methods: Methods) -> str:
     supported = [name for name, method in methods.items() if method.supports_dp]
     if settings.method not in supported:
         return (
@@ -44,11 +48,11 @@ def _against_noise(settings: Settings, methods: Methods) -> str:
     if settings.compile:
         return "`compile` bypasses the hooks that give each image's gradient. Leave it out."
     if settings.method != "closed-form":
-        return (
-            "balanced `class-weights` depend on all the labels, without noise. Set it to none."
-            if settings.class_weights != "none"
-            else ""
-        )
+        if settings.class_weights != "none":
+            return (
+                "balanced `class-weights` depend on all the labels, without noise. Set it to none."
+            )
+        return ""
     for name, value in settings.method_args.items():
         if name != "temperature" and (name, value) != ("rule", "ridge"):
             return (
@@ -58,7 +62,7 @@ def _against_noise(settings: Settings, methods: Methods) -> str:
     return ""
 
 
-def _against_masks(settings: Settings, methods: Methods, aggregators: Aggregators) -> str:
+def _why_not_secagg(settings: Settings, methods: Methods, aggregators: Aggregators) -> str:
     if settings.fraction < 1:
         return "two rounds that differ by one site would show its update, so `fraction` must be 1."
     supported = [name for name, kind in aggregators.items() if kind.supports_secure_aggregation]
@@ -73,8 +77,8 @@ def _against_masks(settings: Settings, methods: Methods, aggregators: Aggregator
 
 
 def require_enough_sites(settings: Settings, sites: int) -> None:
-    if settings.uses_secagg and sites < LEAST_MASKED_SITES:
+    if settings.uses_secagg and sites < MIN_SECAGG_SITES:
         raise InputError(
-            f"`secure-aggregation` needs {LEAST_MASKED_SITES} or more sites, and this run has "
+            f"`secure-aggregation` needs {MIN_SECAGG_SITES} or more sites, and this run has "
             f"{sites}. With two, either could take its own update from the sum."
         )

@@ -1,1 +1,1 @@
-"""Internal: all that runs at a hospital, from its policy and ledger to its node and worker."""
+"""Internal: the code that runs at a hospital, from its policy and ledger to its processes."""

@@ -24,7 +24,10 @@ from fl_sim.utils.names import file_name
 
 
 def check_names(policy: Policy) -> None:
-    """A misspelt method would be refused in every run, and its owner would not see why."""
+    """Check the policy's method names.
+
+    A misspelt method would be refused in every run, and the site's administrator would not see why.
+    """
     for name in policy.methods or ():
         if name not in METHODS and not is_own(name):
             hint = suggestion(name, METHODS)
@@ -32,18 +35,18 @@ def check_names(policy: Policy) -> None:
 
 
 def refuse_servers_code(settings: Settings) -> None:
-    """On any site, whatever its policy."""
-    for named in (settings.weights, *settings.method_args.values()):
-        if is_pickle(str(named)):
-            raise InputError(f"this site loads only safetensors files, and was told '{named}'.")
+    """Refuse pickles and custom networks, which could run the server's code, under any policy."""
+    for value in (settings.weights, *settings.method_args.values()):
+        if is_pickle(str(value)):
+            raise InputError(f"this site loads only safetensors files, and was told '{value}'.")
     arguments = settings.method_args.values() if methods.is_built_in(settings) else ()
-    for named in (settings.model, *arguments):
-        if is_own(str(named)):
-            raise InputError(f"this site builds only timm's networks, not '{named}'.")
+    for value in (settings.model, *arguments):
+        if is_own(str(value)):
+            raise InputError(f"this site builds only timm's networks, not '{value}'.")
 
 
 def admit(job: Job, policy: Policy) -> None:
-    """Check all that can be checked without importing a method of the site's own."""
+    """Run every check that does not need to import one of the site's own methods."""
     policy.require_method(job.settings.method)
     require_sound_settings(job.settings, METHODS, AGGREGATORS)
     task_for(job.settings).check_settings(job.settings)
@@ -51,43 +54,44 @@ def admit(job: Job, policy: Policy) -> None:
         raise InputError("the run's settings contradict its sites.")  # they size shared noise
     if job.run_id and file_name(job.run_id) != job.run_id:  # two runs could share a folder
         raise InputError("a run's id must be of lower-case letters and digits.")
-    is_built_in = methods.is_built_in(job.settings)
-    require_weights(methods.create(job.settings) if is_built_in else Method(), job, policy)
+    method = methods.create(job.settings) if methods.is_built_in(job.settings) else Method()
+    require_weights(method, job, policy)
     policy.require_privacy(job.settings, fine_tunes(job.settings))
 
 
 def require_weights(method: Method, job: Job, policy: Policy) -> None:
+    """Refuse any weights that are not in a safe format, or that the policy does not accept."""
     for weights, model in method.pretrained_weights(Outline.of(job)):
         if is_weights_path(weights) and not is_weights_file(weights):
             raise InputError(f"this site loads only safetensors files, and was told '{weights}'.")
-        hub = timm_config(model).hf_hub_id if weights == "pretrained" and model != MINI else None
-        policy.require_weights(weights, hub or weights)
+        hub_id = timm_config(model).hf_hub_id if weights == "pretrained" and model != MINI else None
+        policy.require_weights(weights, hub_id or weights)
     for file in argument_files(job.settings).values():
         policy.require_weights(file)
 
 
 def require_planned_round(instruction: Instruction, runner: ModelRunner) -> None:
-    """Refuse work that is no round of the run which was approved or reserved."""
+    """Refuse a round that is not part of the run that was approved or reserved."""
     assert instruction.round_info is not None
-    first = 1
+    first_round = 1
     for phase in runner.phases.values():
         if instruction.job.run_id and instruction.round_info.phase == phase.name:
-            if first <= instruction.round_info.round < first + phase.rounds:
+            if first_round <= instruction.round_info.round < first_round + phase.rounds:
                 return
             break
-        first += phase.rounds
+        first_round += phase.rounds
     raise RefusalError(
         f"binds a run to its terms, and round {instruction.round_info.round} is not in them."
     )
 
 
 def require_counts(data: ClientData, job: Job, policy: Policy) -> None:
-    """Those that the run cannot do without."""
-    least = f"reports no count below {policy.min_count}"
+    """Refuse a run that would have to report a count below the policy's `min-count`."""
+    rule = f"reports no count below {policy.min_count}"
     for split, images in data.items():
         if not policy.allows_counts([len(np.unique(images.patients()))]):
             raise RefusalError(
-                f"{least}, and its {split} split is smaller. Choose another `test-fraction`, "
+                f"{rule}, and its {split} split is smaller. Choose another `test-fraction`, "
                 "`val-fraction` or `subset`."
             )
     sends_classes = job.settings.starts_in_closed_form and job.settings.scope == "federated"
@@ -97,7 +101,7 @@ def require_counts(data: ClientData, job: Job, policy: Policy) -> None:
         and not policy.allows_counts(_class_counts(data, job.classes))
     ):
         raise RefusalError(
-            f"{least}, and a closed-form head sends each class's count and sum of features. "
+            f"{rule}, and a closed-form head sends each class's count and sum of features. "
             "One of its classes has fewer training images."
         )
 
@@ -108,16 +112,20 @@ def _class_counts(data: ClientData, classes: Sequence[str]) -> list[int]:
 
 
 def within_policy(evaluation: Evaluation, policy: Policy, settings: Settings) -> Evaluation:
-    """Nearly every count in a histogram is 1, and scores by class can be solved for theirs."""
+    """Withhold the results that would reveal a count below the policy's `min-count`.
+
+    Nearly every count in a histogram is 1, and class-averaged scores can be solved for the class
+    counts.
+    """
     if policy.min_count == 1:
         return evaluation
     by_class = {"balanced_accuracy", "macro_f1"}
     hidden = {"test": by_class, "val": by_class - {settings.select_by.replace("-", "_")}}
-    scores = {
-        split: own | dict.fromkeys(names)
-        for split, names in hidden.items()
-        if (own := getattr(evaluation, split))
-    }
+    scores = {}
+    for split, names in hidden.items():
+        split_scores = getattr(evaluation, split)
+        if split_scores:
+            scores[split] = split_scores | dict.fromkeys(names)
     why = (
         f"the site's policy (min-count = {policy.min_count}) withholds its results by class, so "
         "the overall scores leave it out."

@@ -1,4 +1,4 @@
-"""Charging a run's releases to a site's ledger. Each figure is computed from the noise itself."""
+"""Charging a run's releases to a site's ledger. Every epsilon is computed from the actual noise."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -20,7 +20,8 @@ def charge(
 ) -> None:
     """Add one release to the run's account, unless it is there already.
 
-    Under a limit it must have been reserved. Otherwise it must fit in the run's own epsilon.
+    Under a privacy limit it must have been reserved. Otherwise it must fit in the run's own
+    epsilon.
     """
     account = ledger.runs[job.run_id]
     if release in account.releases:
@@ -47,11 +48,16 @@ def charge(
 
 def with_reservation(account: Account, planned: Costs) -> Account:
     """Reserve whatever part of a run's planned cost it has not used yet."""
-    reserved = {name: without(own, account.used.get(name, ())) for name, own in planned.items()}
-    return account.model_copy(update={"reserved": {k: v for k, v in reserved.items() if v}})
+    reserved = {}
+    for split, mechanisms in planned.items():
+        unused = without(mechanisms, account.used.get(split, ()))
+        if unused:
+            reserved[split] = unused
+    return account.model_copy(update={"reserved": reserved})
 
 
 def require_declared(ledger: Ledger, job: Job, costs: Costs) -> None:
+    """Raise an OverspentError if the costs exceed the epsilon that the run declares."""
     declared = job.settings.epsilon or 0
     total = _epsilon(ledger, job, costs, job.settings.delta)
     if total > declared + ROUNDING:
@@ -62,13 +68,13 @@ def require_declared(ledger: Ledger, job: Job, costs: Costs) -> None:
 
 
 def without(mechanisms: Iterable[Mechanism], taken: Iterable[Mechanism]) -> tuple[Mechanism, ...]:
-    """Subtract steps, from the mechanisms that have the same noise and rate."""
+    """Subtract the steps of `taken` from the mechanisms that have the same noise and rate."""
     steps = Counter({(one.noise, one.rate): one.steps for one in merged(mechanisms)})
     steps -= Counter({(one.noise, one.rate): one.steps for one in merged(taken)})
     return tuple(Mechanism(noise=noise, rate=rate, steps=n) for (noise, rate), n in steps.items())
 
 
 def _epsilon(ledger: Ledger, job: Job, costs: Costs, delta: float) -> float:
-    """A unit is in one split, so a run costs what its dearest split does."""
+    """Return the epsilon of the most expensive split, since each unit is in only one."""
     sizes = ledger.sizes_paid_by(job.run_id)
-    return max(epsilon_of([*sizes, *own], delta) for own in costs.values())
+    return max(epsilon_of([*sizes, *mechanisms], delta) for mechanisms in costs.values())

@@ -16,10 +16,12 @@ from fl_sim.utils.errors import InputError, MachineError
 
 @dataclass(frozen=True)
 class Leftover:
+    """A folder that can be removed."""
+
     path: Path
-    what: str
+    description: str
     run: str = ""
-    """The id of the run whose state it is, if it is one's."""
+    """The id of the run whose state the folder holds. It is empty for cached images."""
 
     @property
     def size(self) -> int:
@@ -31,33 +33,33 @@ class Leftover:
 
 
 def cached_images(cache: Path) -> list[Leftover]:
-    """Known by what they hold, since `cache-dir` may be a folder with a user's own images/."""
+    """Find cached images by their files, since `cache-dir` may hold a user's own images/ too."""
     found = []
     for pixels in sorted(cache.glob("images/*/*/pixels.u8")):
-        what = "decoded images, incomplete"
+        description = "decoded images, incomplete"
         with suppress(MachineError):
             count, height, width, _ = ImageCache(pixels.parent).shape
-            what = f"{count:,} decoded images of {height} × {width}"
-        found.append(Leftover(pixels.parent, what))
+            description = f"{count:,} decoded images of {height} × {width}"
+        found.append(Leftover(pixels.parent, description))
     copies = {file.parent for file in cache.glob(f"datasets/*/0-{'[0-9a-f]' * 8}*.png")}
     return found + [Leftover(folder, "a copy of a Python Dataset") for folder in sorted(copies)]
 
 
 def old_runs(state: SiteState) -> list[Leftover]:
-    """All but the latest, which may yet resume, and the latest that finished."""
-    work = IpcDirectory(state).work() if is_held(state.path) else None
-    if work and not work.ends_run:
+    """List a site's runs, except the latest, which may resume, and the latest finished one."""
+    activity = IpcDirectory(state).last_activity() if is_held(state.path) else None
+    if activity and not activity.ends_run:
         raise InputError("this site is taking part in a run. Clean it when that has ended.")
     runs = [run for run in past_runs(state) if state.run(run.id).is_dir()]
-    kept = [*runs[-1:], *[run for run in runs if run.finished and run.has_model][-1:]]
-    return [
-        Leftover(
-            state.run(run.id),
-            "a finished run's model and predictions"
-            if run.finished
-            else "an unfinished run's state, which resuming needs",
-            run.id,
-        )
-        for run in runs
-        if run not in kept
-    ]
+    finished = [run for run in runs if run.finished and run.has_model]
+    kept = runs[-1:] + finished[-1:]
+    leftovers = []
+    for run in runs:
+        if run in kept:
+            continue
+        if run.finished:
+            description = "a finished run's model and predictions"
+        else:
+            description = "an unfinished run's state, which resuming needs"
+        leftovers.append(Leftover(state.run(run.id), description, run.id))
+    return leftovers

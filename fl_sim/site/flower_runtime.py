@@ -1,4 +1,7 @@
-"""A SuperNode's side of process isolation. Flower documents the mode, but none of these names."""
+"""A client for a SuperNode in process isolation mode.
+
+Flower documents that mode, but none of the names that are imported here.
+"""
 
 import base64
 import threading
@@ -28,26 +31,26 @@ _HEARTBEAT_SECONDS = 10
 _ARRIVAL_SECONDS = 5
 
 
-def hasten_pulls() -> None:
-    """A grid that finds a reply's parts still arriving waits a second, and takes no option."""
+def shorten_pull_backoff() -> None:
+    """Shorten the second that a Grid waits for a reply's missing parts. Flower has no option."""
     (pull_objects.__kwdefaults__ or {}).update(initial_backoff=_BACKOFF_SECONDS, backoff_cap=2)
 
 
 @dataclass(frozen=True)
 class Claim:
-    """One message that a process has taken on. With this, another can answer it."""
+    """A message that a worker has taken on. If the worker dies, its successor answers with this."""
 
     token: str
     envelope: str
 
     @property
     def message(self) -> Message:
-        """Without its content."""
+        """The message's metadata, without its content."""
         return message_from_proto(message_pb2.Message.FromString(base64.b64decode(self.envelope)))
 
 
-class _Token:
-    """So that one connection serves one task after another."""
+class _TokenInterceptor:
+    """An interceptor whose token can change, so that one connection serves many tasks."""
 
     value = ""
 
@@ -56,28 +59,29 @@ class _Token:
 
 
 class SuperNodeRuntime:
-    """Its methods raise httpx's errors."""
+    """Takes messages from the local SuperNode and returns replies. It raises httpx's errors."""
 
     def __init__(self, port: int, authority: bytes, secret: bytes) -> None:
         signing = SuperExecAuthHttpInterceptor(
             master_secret=secret, protected_methods={"/flwr.proto.Runtime/AcquireTask"}
         )
-        self._token, address = _Token(), f"127.0.0.1:{port}"
+        address = f"127.0.0.1:{port}"
+        self._token = _TokenInterceptor()
         self._queue = RuntimeHttpClient.from_server_address(address, False, authority, [signing])
-        self._instruction = RuntimeHttpClient.from_server_address(
-            address, False, authority, [self._token]
-        )
+        self._task = RuntimeHttpClient.from_server_address(address, False, authority, [self._token])
 
     def claim(self) -> Claim | None:
+        """Take the next waiting message, if there is one."""
         request = runtime_pb2.AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP])
-        if not (token := self._queue.AcquireTask(request).token):
+        token = self._queue.AcquireTask(request).token
+        if not token:
             return None
         self._token.value = token
         # This starts the task. Its answer holds the server's app, which is dropped unopened.
-        self._instruction.PullTaskInput(runtime_pb2.PullTaskInputRequest())
+        self._task.PullTaskInput(runtime_pb2.PullTaskInputRequest())
         deadline = time.monotonic() + _ARRIVAL_SECONDS  # a task is listed before its message is
         while time.monotonic() < deadline:
-            pulled = self._instruction.PullMessages(runtime_pb2.PullAppMessagesRequest())
+            pulled = self._task.PullMessages(runtime_pb2.PullAppMessagesRequest())
             if pulled.messages_list:
                 self._tree = pulled.message_object_trees[0]
                 envelope = message_to_proto(message_from_proto(pulled.messages_list[0]))
@@ -86,14 +90,14 @@ class SuperNodeRuntime:
         return None
 
     def read(self, claim: Claim) -> Message:
-        """The message that was last claimed."""
+        """Return the message that was last claimed, with its content."""
         message = claim.message
-        place = node_pb2.Node(node_id=message.metadata.dst_node_id), message.metadata.run_id
+        node_and_run = node_pb2.Node(node_id=message.metadata.dst_node_id), message.metadata.run_id
         message.content = pull_and_inflate_object_from_tree(
             self._tree,
-            calls.make_pull_object_fn_protobuf(self._instruction.PullObject, *place),
+            calls.make_pull_object_fn_protobuf(self._task.PullObject, *node_and_run),
             calls.make_confirm_message_received_fn_protobuf(
-                self._instruction.ConfirmMessageReceived, *place
+                self._task.ConfirmMessageReceived, *node_and_run
             ),
             return_type=Message,
             max_tries_per_object=None,
@@ -103,23 +107,20 @@ class SuperNodeRuntime:
         return message
 
     def reply(self, claim: Claim, reply: Message) -> None:
-        self._token.value, about = claim.token, reply.metadata
-        push_message(
-            self._instruction, reply, Context(about.run_id, about.src_node_id, {}, RecordDict(), {})
-        )
-        self._instruction.PushTaskOutput(
-            runtime_pb2.PushTaskOutputRequest(sub_status=SubStatus.COMPLETED)
-        )
+        self._token.value = claim.token
+        context = Context(reply.metadata.run_id, reply.metadata.src_node_id, {}, RecordDict(), {})
+        push_message(self._task, reply, context)
+        self._task.PushTaskOutput(runtime_pb2.PushTaskOutputRequest(sub_status=SubStatus.COMPLETED))
 
     @contextmanager
-    def beating(self) -> Iterator[None]:
-        """Or the SuperNode gives a task up after a minute."""
+    def heartbeat(self) -> Iterator[None]:
+        """Send heartbeats, without which the SuperNode abandons a task after a minute."""
         done = threading.Event()
 
         def beat() -> None:
             while not done.wait(_HEARTBEAT_SECONDS):
                 with suppress(httpx.HTTPError):
-                    self._instruction.SendTaskHeartbeat(runtime_pb2.SendTaskHeartbeatRequest())
+                    self._task.SendTaskHeartbeat(runtime_pb2.SendTaskHeartbeatRequest())
 
         threading.Thread(target=beat, daemon=True).start()
         try:
@@ -129,4 +130,4 @@ class SuperNodeRuntime:
 
     def close(self) -> None:
         self._queue.close()
-        self._instruction.close()
+        self._task.close()

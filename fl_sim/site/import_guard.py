@@ -9,7 +9,7 @@ from types import ModuleType
 
 
 class _KitGuard:
-    """It finds modules as Python's own PathFinder does, and refuses those inside a kit."""
+    """A module finder that works as Python's PathFinder does, but refuses modules in a kit."""
 
     @staticmethod
     def find_spec(
@@ -18,7 +18,7 @@ class _KitGuard:
         spec = PathFinder.find_spec(name, path, target)
         if spec is None:
             return None
-        folders = [Path(one) for one in spec.submodule_search_locations or ()]
+        folders = [Path(folder) for folder in spec.submodule_search_locations or ()]
         if spec.origin:
             folders.append(Path(spec.origin).parent)
         if any(map(_is_in_a_kit, folders)):
@@ -41,4 +41,6 @@ def _is_in_a_kit(folder: Path) -> bool:
     if resolved.is_relative_to(Path(sys.prefix).resolve()):  # the site's own installation
         return False
     above = [folder, *folder.absolute().parents, *resolved.parents, resolved]
-    return any((one / "kit.json").is_file() and (one / "authority.crt").is_file() for one in above)
+    return any(
+        (path / "kit.json").is_file() and (path / "authority.crt").is_file() for path in above
+    )

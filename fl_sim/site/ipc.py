@@ -1,4 +1,4 @@
-"""The files through which a site's process, its SuperNode and its resident worker meet."""
+"""The files through which a site's main process, its SuperNode and its worker communicate."""
 
 import secrets
 import shutil
@@ -13,8 +13,8 @@ from fl_sim.io.files import make_private, replacing
 from fl_sim.site.state import SiteState
 
 
-class Work(BaseModel):
-    """The last task that the worker took up."""
+class Activity(BaseModel):
+    """A summary of the last instruction that the worker took up."""
 
     launch: str
     run: str
@@ -28,22 +28,30 @@ class Work(BaseModel):
 
 @dataclass(frozen=True)
 class IpcDirectory:
+    """A private folder of small files, which lasts while the site is running.
+
+    Beside the keys, the main process writes `port` (the SuperNode's), `connected`, `retire` (a
+    request that the worker exit) and `why` (the reason for killing it). The worker writes `ready`,
+    `claim` (the message in hand) and `work` (an Activity).
+    """
+
     state: SiteState
 
     def file(self, name: str) -> Path:
         return self.state.path / ".desk" / name
 
-    def lay(self) -> None:
-        """With new keys, so that the machine's other users can pose as neither process."""
+    def create(self) -> None:
+        """Make the folder with new keys, so that no other user can pose as either process."""
         self.clear()
         make_private(self.file(""))
         authority, key = certificates.new_key(), certificates.new_key()
-        for name, content in {
+        contents = {
             "secret": secrets.token_bytes(32),
             "authority.crt": certificates.authority_certificate(authority),
             "node.crt": certificates.server_certificate(key, authority, "127.0.0.1"),
             "node.key": certificates.pem(key),
-        }.items():
+        }
+        for name, content in contents.items():
             self.file(name).touch(0o600)
             self.file(name).write_bytes(content)
 
@@ -55,7 +63,7 @@ class IpcDirectory:
             partial.write_text(text, encoding="utf-8")
 
     def get(self, name: str) -> str:
-        """Empty if there is none."""
+        """Return a file's text, or "" if it does not exist."""
         with suppress(FileNotFoundError):
             return self.file(name).read_text(encoding="utf-8")
         return ""
@@ -64,5 +72,6 @@ class IpcDirectory:
         for name in names:
             self.file(name).unlink(missing_ok=True)
 
-    def work(self) -> Work | None:
-        return Work.model_validate_json(text) if (text := self.get("work")) else None
+    def last_activity(self) -> Activity | None:
+        text = self.get("work")
+        return Activity.model_validate_json(text) if text else None

@@ -1,5 +1,6 @@
 """What a site has spent and reserved over all runs, and whether another run fits its limit.
 
+A release is one noised output of the site, and a unit is the image or patient that is protected.
 The three splits hold different units, so each is added up by itself under the same limit.
 """
 
@@ -23,26 +24,27 @@ SPLITS = ("train", "val", "test")
 
 
 class Account(Record):
-    """What one run has spent and reserved. Format 1 had the first six fields."""
+    """What one run has spent and reserved. Format 1 stored only the first six fields."""
 
     unit: str
     epsilon: NonNegativeFloat = 0
     delta: NonNegativeFloat = 0
     mechanisms: tuple[Mechanism, ...] = ()
-    """Those that training has used."""
+    """The mechanisms that training has used."""
     releases: tuple[str, ...] = ()
     """The ids of the charges, which the log of what was sent repeats."""
     shares_noise: bool = False
-    """If so, its epsilon counts the other sites' shares of the noise too."""
+    """Whether its epsilon relies on the other sites' shares of the noise too."""
     scores: Costs = Field(default_factory=dict)
+    """The mechanisms that noised scores have used."""
     reserved: Costs = Field(default_factory=dict)
-    """What it may still use."""
+    """The mechanisms that the run may still use."""
     declared: NonNegativeFloat = 0
     """The `epsilon` with which it was admitted."""
     terms: str = ""
     """A hash of all that was admitted. It is empty if no limit has admitted the run."""
     split: str = ""
-    """Identifies the site's own split. It is empty if the run's settings made the split."""
+    """The id of the site's own split. It is empty if the run's settings made the split."""
     ended: bool = False
 
     @property
@@ -50,13 +52,13 @@ class Account(Record):
         return {"train": self.mechanisms, **self.scores}
 
     @property
-    def whole(self) -> Costs:
-        """Join what it has used and what it has reserved."""
+    def total(self) -> Costs:
+        """The mechanisms that the run has used or reserved."""
         return {name: (*self.used.get(name, ()), *self.reserved.get(name, ())) for name in SPLITS}
 
     @property
     def is_empty(self) -> bool:
-        return not any(self.whole.values())
+        return not any(self.total.values())
 
 
 class SizeRelease(Record):
@@ -104,23 +106,25 @@ class Ledger(BaseModel):
 
     def release_ids(self) -> set[str]:
         of_runs = {release for account in self.runs.values() for release in account.releases}
-        return of_runs | {one.id for one in self.sizes}
+        return of_runs | {release.id for release in self.sizes}
 
     def order_for(self, limit: float) -> int:
+        """Return the filter's order, or the best order for the limit if none is fixed yet."""
         return self.order or renyi.best_order(limit)
 
     def sizes_paid_by(self, run: str) -> tuple[Mechanism, ...]:
-        return tuple(one.mechanism for one in self.sizes if run and one.run == run)
+        return tuple(release.mechanism for release in self.sizes if run and release.run == run)
 
     def spent(self, limit: float | None, split: str) -> tuple[float, float]:
-        """Return the epsilon and delta of all that was used: the plain sum, or the filter's.
+        """Return the epsilon and delta spent: their sum, or the Rényi filter's if that is less.
 
-        `split` identifies the site's present split.
+        `split` is the id of the site's present split.
         """
         charged = {run: account for run, account in self.runs.items() if account.releases}
-        sizes = [one for one in self.sizes if one.run not in charged]
-        epsilon = sum(one.epsilon for one in charged.values()) + sum(one.epsilon for one in sizes)
-        delta = sum(one.delta for one in charged.values()) + renyi.TOTAL_DELTA * len(sizes)
+        sizes = [release for release in self.sizes if release.run not in charged]
+        epsilon = sum(account.epsilon for account in charged.values())
+        epsilon += sum(release.epsilon for release in sizes)
+        delta = sum(account.delta for account in charged.values()) + renyi.TOTAL_DELTA * len(sizes)
         order = self.order_for(limit) if limit else self.order
         if order is None:
             return epsilon, delta
@@ -128,11 +132,12 @@ class Ledger(BaseModel):
         return (filtered, renyi.TOTAL_DELTA) if filtered < epsilon else (epsilon, delta)
 
     def renyi_left(self, limit: float, split: str) -> float:
+        """Return the Rényi divergence that is neither used nor reserved."""
         order = self.order_for(limit)
         return limit - renyi.overhead(order) - self._divergence(order, split, with_reserved=True)
 
     def epsilon_left(self, limit: float, split: str) -> float:
-        """Compute the most that one more closed-form run may ask, rounded down."""
+        """Compute the largest epsilon that one more closed-form run may ask, rounded down."""
         from fl_sim.privacy.accounting import gaussian_epsilon  # most commands need no SciPy
 
         if not self.sizes and all(account.is_empty for account in self.runs.values()):
@@ -141,42 +146,44 @@ class Ledger(BaseModel):
         return math.floor(100 * gaussian_epsilon(shift, renyi.TOTAL_DELTA)) / 100
 
     def admits(self, run: str, limit: float, split: str) -> bool:
-        """Say whether the limit holds with the whole of a run whose account is entered.
+        """Say whether the limit holds if a run, already in the ledger, uses all that it reserved.
 
-        The filter overstates a single run, so a first run goes by its own epsilon. Runs that all
-        began without a limit, or under release 0.2.0, may end by the plain sum that they began by.
+        The filter overstates a single run, so a first run is judged by its own epsilon. Runs that
+        all began without a limit, or under fl-sim 0.2.0, may finish under the plain sum of epsilons
+        that admitted them.
         """
         if self.renyi_left(limit, split) >= -ROUNDING:
             return True
         account = self.runs[run]
-        others = [one for name, one in self.runs.items() if name != run and not one.is_empty]
-        if any(one.run != run for one in self.sizes):
+        others = [other for name, other in self.runs.items() if name != run and not other.is_empty]
+        if any(release.run != run for release in self.sizes):
             return False
-        if others and any(one.split for one in (account, *others)):
+        if others and any(other.split for other in (account, *others)):
             return False
-        earlier = sum(one.declared if one.reserved else one.epsilon for one in others)
+        earlier = sum(other.declared if other.reserved else other.epsilon for other in others)
         return earlier + account.declared <= limit + ROUNDING
 
     def end(self, run: str, keep: tuple[str, ...] = ()) -> None:
-        """Close a run for good, and give back what it did not use, but for the splits to `keep`."""
+        """Close a run for good, and free its reservation except for the splits in `keep`."""
         if run not in self.runs:
             return
         account = self.runs[run]
-        kept = {split: own for split, own in account.reserved.items() if split in keep}
+        kept = {split: cost for split, cost in account.reserved.items() if split in keep}
         self.runs[run] = account.model_copy(update={"reserved": kept, "ended": True})
         if not (account.releases or kept):  # the next run can pay for the sizes instead
             self.sizes = [
-                one.model_copy(update={"run": ""}) if one.run == run else one for one in self.sizes
+                release.model_copy(update={"run": ""}) if release.run == run else release
+                for release in self.sizes
             ]
 
     def _divergence(self, order: int, split: str, with_reserved: bool) -> float:
-        """Add up each split's divergence, and return the greatest."""
+        """Add up each split's Rényi divergence over all runs, and return the greatest."""
         totals = dict.fromkeys(SPLITS, 0.0)
         for account in self.runs.values():
-            costs = account.whole if with_reserved else account.used
-            own = {name: renyi.divergence(costs.get(name, ()), order) for name in SPLITS}
+            costs = account.total if with_reserved else account.used
+            by_split = {name: renyi.divergence(costs.get(name, ()), order) for name in SPLITS}
             is_moved = not split or account.split != split  # a unit may have been in any split
             for name in SPLITS:
-                totals[name] += max(own.values()) if is_moved else own[name]
-        sizes = renyi.divergence((one.mechanism for one in self.sizes), order)
+                totals[name] += max(by_split.values()) if is_moved else by_split[name]
+        sizes = renyi.divergence((release.mechanism for release in self.sizes), order)
         return sizes + max(totals.values())

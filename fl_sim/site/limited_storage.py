@@ -1,4 +1,4 @@
-"""A real site whose policy has `epsilon`. Its limit holds whatever the server sends."""
+"""The storage of a site whose policy has `epsilon`. Its limit holds whatever the server sends."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -37,6 +37,8 @@ from fl_sim.utils.seeds import digest
 
 
 class LimitedStorage(SiteStorage):
+    """A site that makes its own split, reserves each run's cost, and noises what it reports."""
+
     is_limited = True
 
     @cached_property
@@ -51,24 +53,24 @@ class LimitedStorage(SiteStorage):
 
     @cached_property
     def _is_inherited(self) -> bool:
-        """Whether the run began without this limit, or under release 0.2.0. It keeps its split."""
+        """Whether the run began without this limit, or under fl-sim 0.2.0, and keeps its split."""
         account = self._account()
         return bool(self.job.run_id and account and not account.split)
 
     def _unit(self) -> Unit:
         return self._budget.listed.split.unit
 
-    # What is checked before any image is opened.
+    # These checks come before any image is opened.
 
     def _require_budget(self) -> None:
         with self._errors_kept_here("ledger"):
             ledger = checked_ledger(self._state)
         settings = self.job.settings
-        own_task = validate(self._state.read_about()["settings"]).task
+        own_task = validate(self._state.read_info()["settings"]).task
         if settings.task != own_task:
             raise InputError(f"this site's task is {own_task}, and the run's is {settings.task}.")
         if self._is_inherited:
-            self._take_over()
+            self._adopt_inherited_run()
             return
         if settings.subset != 1:
             raise self._policy.over_limit(", on a split of its own. Leave out `subset`.")
@@ -80,10 +82,11 @@ class LimitedStorage(SiteStorage):
     def _has_finished(self) -> bool:
         return any(run.id == self.job.run_id and run.finished for run in past_runs(self._state))
 
-    def _take_over(self) -> None:
-        """End an inherited run that is over, or else bind it to the first settings that come.
+    def _adopt_inherited_run(self) -> None:
+        """End an inherited run that is over, or else bind it to the first settings that arrive.
 
-        Its split may have to be made again, and each try with other settings would be a question.
+        Its split may have to be made again, and each attempt with other settings would let the
+        server query the data.
         """
         folder = self.folder(self._name)
         if self._has_finished() or not (folder / "split.json").exists():
@@ -95,40 +98,46 @@ class LimitedStorage(SiteStorage):
         if (folder / "terms").read_text() != terms:
             raise RefusalError("binds a run to its terms, and this run's have changed.")
 
-    def _require_classes(self, own: tuple[str, ...]) -> None:
-        """Leaving a class out of a run would otherwise single out the patients who have it."""
-        if (label_codes(self.job.classes, own) < 0).any():
-            raise RefusalError(f"needs a run to have all of this site's classes: {listing(own)}.")
+    def _require_classes(self, site_classes: tuple[str, ...]) -> None:
+        """Refuse a run that omits a class, since that would single out the patients who have it."""
+        if (label_codes(self.job.classes, site_classes) < 0).any():
+            raise RefusalError(
+                f"needs a run to have all of this site's classes: {listing(site_classes)}."
+            )
 
     def _require_sizes(self, sizes: NoisedSizes) -> None:
-        counts, least = (sizes.train, sizes.val, sizes.test), self.job.settings.min_samples
+        counts = (sizes.train, sizes.val, sizes.test)
+        min_samples = self.job.settings.min_samples
         if not self._policy.allows_counts(counts):
             raise RefusalError(
                 f"reports no count below {self._policy.min_count}, and one of its splits is "
                 "smaller, by its noised size."
             )
-        if sum(counts) < least:
+        if sum(counts) < min_samples:
             raise RefusalError(
-                f"gives it a noised size of {sum(counts)}, which is below min-samples ({least}). "
-                "Lower `min-samples`."
+                f"gives it a noised size of {sum(counts)}, which is below min-samples "
+                f"({min_samples}). Lower `min-samples`."
             )
 
     def site_info(self, runner: ModelRunner | None) -> SiteInfo:
         classes = self._budget.listed.split.classes
-        if runner is None:  # the size of its images would tell of the largest
+        if runner is None:  # the site's own image size would reveal that of its largest image
             return SiteInfo(classes=classes, image_size=self.job.image_size)
         self._require_classes(classes)
         account = self._account()
         if account and account.ended and self.job.settings.uses_secagg and not self._has_finished():
-            raise RefusalError(  # masks need every site, so the others must spend no more on it
+            # Secure aggregation needs every site, so the others must spend no more on this run.
+            raise RefusalError(
                 "binds a run to its terms, and this run has ended here. Choose another `out`."
             )
-        site_info, sizes = self._model_survey(runner), None
+        site_info = self._model_info(runner)
+        sizes = None
         if not self.job.run_id:  # a run that resumes has its sizes
-            self._open_images()  # now, so that a site that cannot spends nothing
+            self._open_images()  # first, so that a site with unreadable data spends nothing
             release = self._budget.release_sizes()
             self._charges.append(release.id)
-            self._require_sizes(sizes := release.sizes)
+            sizes = release.sizes
+            self._require_sizes(sizes)
         limit = self._budget.limit(self._state.read_ledger())
         return site_info.model_copy(update={"classes": classes, "sizes": sizes, "limit": limit})
 
@@ -146,13 +155,13 @@ class LimitedStorage(SiteStorage):
         self._budget.reserve(runner, units)
 
     def _require_terms(self, runner: ModelRunner, received: Tensors) -> None:
+        """Refuse a round, or tensors, that the run's reservation does not cover."""
         instruction = self._instruction
         assert instruction.round_info is not None
         require_planned_round(instruction, runner)
-        # A crafted tensor of statistics could turn an overflow of the masks into a question.
-        if received.keys() - set(
-            runner.weights.received_by(self._name, runner.phases[instruction.round_info.phase])
-        ):
+        # With a crafted tensor of statistics, an overflow in secure aggregation could leak data.
+        phase = runner.phases[instruction.round_info.phase]
+        if received.keys() - set(runner.weights.received_by(self._name, phase)):
             raise RefusalError("binds a run to its terms, and this round has other tensors.")
         self.reserve(runner)
         account = self._account()
@@ -161,34 +170,35 @@ class LimitedStorage(SiteStorage):
             raise RefusalError("binds a run to its terms, and this run has ended.")
 
     def _is_catching_up(self, instruction: Instruction, received: Tensors) -> bool:
-        """After a run's end, its final evaluation may be made if it was missed, or be repeated."""
-        if instruction.kind != "evaluate" or not (
-            instruction.round_info and instruction.round_info.final
-        ):
+        """Say whether this is an ended run's final evaluation, either missed or repeated."""
+        is_final = instruction.round_info is not None and instruction.round_info.final
+        if instruction.kind != "evaluate" or not is_final:
             return False
-        file = self._final_task
+        file = self._final_instruction_file
         return not file.exists() or file.read_text() == instruction_name(instruction, received)
 
     @property
-    def _final_task(self) -> Path:
+    def _final_instruction_file(self) -> Path:
         return self.folder(self._name) / "final-task"
 
     def finished(self) -> None:
         super().finished()
         # A site that has missed the final evaluation is asked again when the run is resumed.
-        owes_scores = self._instruction.kind == "finish" and not self._final_task.exists()
+        owes_scores = (
+            self._instruction.kind == "finish" and not self._final_instruction_file.exists()
+        )
         with self._errors_kept_here("ledger"), self._state.editing_ledger() as ledger:
             ledger.end(self._instruction.job.run_id, keep=("val", "test") if owes_scores else ())
 
     # From here on, no failure may depend on a patient.
 
     def _open_images(self) -> ClientData:
-        self._errors_may_tell = True
+        self._errors_may_leak = True
         inventory = self._budget.listed.inventory
         images = decoded(
             inventory, self.job.settings, task_for(self.job.settings), self.job.image_size
         )
-        self._not_sent += [one.message for one in images.diagnostics]
+        self._not_sent += [diagnostic.message for diagnostic in images.diagnostics]
         splits = images.samples(keep_official_splits=True).splits
         return {
             name: Selection(images, np.flatnonzero(splits == code))
@@ -198,20 +208,20 @@ class LimitedStorage(SiteStorage):
     @cached_property
     def _data(self) -> ClientData:
         if self._is_inherited:
-            self._errors_may_tell = True
+            self._errors_may_leak = True
             data = site_data(self.job, self._keys, self.folder(self._name))
             self._require_classes(tuple(data["train"].cache.classes))
             stated = count_for(data, self.job.settings)  # the server has had these already
         else:
             data = self._open_images()
             stated = SplitSizes.from_noised(self.job.sizes[self._name], self._unit())
-        return {name: replace(one, stated=stated) for name, one in data.items()}
+        return {name: replace(selection, stated=stated) for name, selection in data.items()}
 
     @property
-    def _stand_in(self) -> ClientData:
-        """One image, on which the work is rehearsed.
+    def _dry_run_data(self) -> ClientData:
+        """One image, on which the work is tried before anything is charged.
 
-        A network that fails on any image must fail here, and not only if a patient is drawn.
+        A network that fails on every image must fail here, and not only when a patient is sampled.
         """
         cache = self._data["train"].cache
         image = Selection(cache, np.array([len(cache.labels) - 1]), SplitSizes(n_train=1))
@@ -221,7 +231,7 @@ class LimitedStorage(SiteStorage):
         round_info = self._instruction.round_info
         assert round_info is not None
         self._require_terms(runner, received)
-        runner.train(client, round_info, self._stand_in, bytes(KEY_BYTES))
+        runner.train(client, round_info, self._dry_run_data, bytes(KEY_BYTES))
         runner.weights.reload()
         phase = runner.phases[round_info.phase]
         cost = dp_sgd_for(runner, client, phase, self._data["train"], bytes(KEY_BYTES)).cost
@@ -233,43 +243,47 @@ class LimitedStorage(SiteStorage):
     ) -> Scored:
         """Score exactly for the site's own report, and with noise for the server."""
         self._require_terms(runner, received)
-        self._rehearse_scoring(runner, client, round_info)
-        logits, data = self._finite(runner.predict(client, round_info, self._data))
+        self._dry_run_scoring(runner, client, round_info)
+        logits, data = self._drop_non_finite(runner.predict(client, round_info, self._data))
         exact = score(self.job, round_info, data, logits)
         if exact.test:
-            headline = task_for(self.job.settings).headline.name
-            self._logged[f"own_{headline}"] = exact.test[headline]
-        name, noised = instruction_name(self._instruction, received), {}
+            metric = task_for(self.job.settings).metric.name
+            self._logged[f"own_{metric}"] = exact.test[metric]
+        name = instruction_name(self._instruction, received)
+        noised = {}
         limit = self._budget.limit(self._state.read_ledger())
         for split, (cost,) in score_costs(runner, limit).items():
             if round_info.final or (split == "val" and self.job.settings.patience):
                 with suppress(OverspentError):  # the site still gets its model
-                    once = cost.model_copy(update={"steps": 1})
-                    noised[split] = self._noised(name, split, once, logits, data)
+                    one_step = cost.model_copy(update={"steps": 1})
+                    noised[split] = self._release_scores(name, split, one_step, logits, data)
         if round_info.final:
-            write_text(self._final_task, name)
-            if (account := self._account()) and account.ended:  # it has caught up
+            write_text(self._final_instruction_file, name)
+            account = self._account()
+            if account and account.ended:  # it has caught up
                 self.finished()
         evaluation = within_policy(exact, self._policy, self.job.settings)
         return Scored(evaluation.model_copy(update={"noised": noised}), logits, data)
 
-    def _rehearse_scoring(self, runner: ModelRunner, client: str, round_info: RoundInfo) -> None:
+    def _dry_run_scoring(self, runner: ModelRunner, client: str, round_info: RoundInfo) -> None:
         """Fail now if scoring would fail on any image whose outputs are finite."""
-        data = self._stand_in
+        data = self._dry_run_data
         logits = np.zeros((1, len(self.job.classes)), np.float32)
         if runner.predict(client, round_info, data)["test"].shape != logits.shape:
             raise InputError("the network does not give one output for each class.")
         score(self.job, round_info, data, {"test": logits})
         self._layout.tally(predictions_of(self.job, data["test"], logits))
 
-    def _finite(self, logits: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], ClientData]:
+    def _drop_non_finite(
+        self, logits: dict[str, np.ndarray]
+    ) -> tuple[dict[str, np.ndarray], ClientData]:
         """Leave out the images whose outputs are not finite."""
         kept, data = {}, dict(self._data)
-        for split, own in logits.items():
-            is_finite = np.isfinite(own).all(axis=1)
+        for split, split_logits in logits.items():
+            is_finite = np.isfinite(split_logits).all(axis=1)
             data[split] = replace(data[split], indices=data[split].indices[is_finite])
             if is_finite.any():
-                kept[split] = own[is_finite]
+                kept[split] = split_logits[is_finite]
             if not is_finite.all():
                 self.tell_administrator(
                     f"the outputs of {(~is_finite).sum():,} {split} images are not finite, and "
@@ -281,7 +295,7 @@ class LimitedStorage(SiteStorage):
     def _layout(self) -> Layout:
         return task_for(self.job.settings).noised_layout(len(self.job.classes))
 
-    def _noised(
+    def _release_scores(
         self,
         instruction: str,
         split: str,
@@ -289,6 +303,7 @@ class LimitedStorage(SiteStorage):
         logits: dict[str, np.ndarray],
         data: ClientData,
     ) -> NoisedTables:
+        """Noise one split's tables of counts, and charge for them once."""
         layout, tables = self._layout, {}
         if split in logits:
             predictions = predictions_of(self.job, data[split], logits[split])

@@ -1,4 +1,4 @@
-"""The one function through which all that a real site sends must pass.
+"""The one function through which everything that a real site sends must pass.
 
 Under a policy's `epsilon`, a field leaves only if RULES says that it is independent of the images,
 or that it is noised and the ledger has charged it. A field that has no rule is withheld.
@@ -18,16 +18,19 @@ from fl_sim.protocol.privacy import Limit, NoisedSizes, NoisedTables
 from fl_sim.protocol.record import Record
 from fl_sim.site.charging import OverspentError
 from fl_sim.site.policy import Policy, RefusalError
-from fl_sim.site.stored_replies import MaskReuseError
+from fl_sim.site.stored_replies import SecaggReuseError
 from fl_sim.utils.errors import InputError, MachineError
 
 R = TypeVar("R", bound=Record)
 
 
 class Rule(Enum):
+    """When a field may leave a site that has a privacy limit."""
+
     INDEPENDENT = auto()
-    """It does not depend on the images. A record inside it is checked in its turn."""
+    """It does not depend on the images. A record inside it is checked field by field."""
     NOISED = auto()
+    """It leaves only if the ledger has charged for the reply."""
     EXACT_SCORE = auto()
     """It is withheld unless the policy has `exact-scores`."""
     WITHHELD = auto()
@@ -55,28 +58,29 @@ RULES: dict[type[Record], dict[str, Rule]] = {
 }
 
 FIXED_ERROR = "it failed, for a reason that `fl-sim site` shows there"
-_INDEPENDENT_ERRORS = (RefusalError, OverspentError, MaskReuseError)
+_INDEPENDENT_ERRORS = (RefusalError, OverspentError, SecaggReuseError)
 _ABSOLUTE_PATH = re.compile(r"""(^|[\s'"(=:])(/|~/|[A-Za-z]:\\)[^\s/]""")
 
 
 def outgoing(
     report: ClientResult, tensors: Tensors, policy: Policy, charges: Collection[str]
 ) -> tuple[ClientResult, Tensors]:
-    """Return what may leave of a reply. `charges` are the ledger's releases that pay for it."""
-    if policy.epsilon:
-        allowed = {Rule.INDEPENDENT}
-        if charges:
-            allowed.add(Rule.NOISED)
-        if policy.exact_scores:
-            allowed.add(Rule.EXACT_SCORE)
-        return _filtered(report, allowed), tensors if charges else {}
-    return report, tensors
+    """Return the part of a reply that may leave. `charges` are the releases that pay for it."""
+    if not policy.epsilon:
+        return report, tensors
+    allowed = {Rule.INDEPENDENT}
+    if charges:
+        allowed.add(Rule.NOISED)
+    if policy.exact_scores:
+        allowed.add(Rule.EXACT_SCORE)
+    return _filter_record(report, allowed), tensors if charges else {}
 
 
 def error_text(error: Exception, kit: Path | None = None, fixed: bool = False) -> str:
-    """Say what went wrong, with no path of the site and no text that the product did not write.
+    """Describe an error for the server, without the site's paths or any third party's text.
 
-    With `fixed`, the error may depend on a patient, so all but a refusal get the same words.
+    Set `fixed` if the error may depend on a patient. Every error but a refusal then has the same
+    text.
     """
     if fixed and not isinstance(error, _INDEPENDENT_ERRORS):
         return FIXED_ERROR
@@ -90,17 +94,19 @@ def error_text(error: Exception, kit: Path | None = None, fixed: bool = False) -
     return FIXED_ERROR if _ABSOLUTE_PATH.search(text) else text[:2000]
 
 
-def _filtered(record: R, allowed: set[Rule]) -> R:
+def _filter_record(record: R, allowed: set[Rule]) -> R:
     rules = RULES.get(type(record), {})
-    kept = {name: _passed(one, allowed) for name, one in record if rules.get(name) in allowed}
+    kept = {
+        name: _filter_value(item, allowed) for name, item in record if rules.get(name) in allowed
+    }
     return type(record)(**kept)
 
 
-def _passed(value: Any, allowed: set[Rule]) -> Any:
+def _filter_value(value: Any, allowed: set[Rule]) -> Any:
     if isinstance(value, Record):
-        return _filtered(value, allowed)
+        return _filter_record(value, allowed)
     if isinstance(value, dict):
-        return {key: _passed(one, allowed) for key, one in value.items()}
+        return {key: _filter_value(item, allowed) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_passed(one, allowed) for one in value]
+        return [_filter_value(item, allowed) for item in value]
     return value

@@ -16,15 +16,15 @@ from fl_sim.utils.errors import InputError, listing, suggestion
 
 
 class RefusalError(InputError):
-    """Its text goes to the server's operator."""
+    """The policy refuses a run. The message goes to the server's operator."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(f"the site's policy {reason}")
 
 
-def _listed(value: object) -> object:
+def _as_names(value: object) -> object:
     items = value.split(",") if isinstance(value, str) else value
-    if not isinstance(items, list | tuple) or not all(isinstance(one, str) for one in items):
+    if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
         raise ValueError('should be a list of names, as ["one", "another"]')
     return [name.strip() for name in items if name.strip()]
 
@@ -33,11 +33,20 @@ def _singular(value: object) -> object:
     return value.strip().lower().removesuffix("s") if isinstance(value, str) else value
 
 
-Accepted = Annotated[tuple[str, ...], BeforeValidator(_listed)]
-_OF_THE_LIMIT = ("test_fraction", "val_fraction", "classes", "unit", "shared_noise", "exact_scores")
+Accepted = Annotated[tuple[str, ...], BeforeValidator(_as_names)]
+_KEYS_NEEDING_EPSILON = (
+    "test_fraction",
+    "val_fraction",
+    "classes",
+    "unit",
+    "shared_noise",
+    "exact_scores",
+)
 
 
 class Policy(BaseModel):
+    """The contents of a site's policy file. docs/sites.md describes its keys."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
     methods: Accepted | None = None
@@ -50,7 +59,7 @@ class Policy(BaseModel):
     val_fraction: Part | None = None
     classes: Names | None = None
     unit: Annotated[Unit, BeforeValidator(_singular)] = "image"
-    """The least that the limit must protect."""
+    """The smallest unit that the limit may protect."""
     shared_noise: bool = True
     exact_scores: bool = False
 
@@ -59,13 +68,15 @@ class Policy(BaseModel):
             raise RefusalError(f"does not accept the method {method}. {_choices(self.methods)}")
 
     def require_weights(self, *spellings: str) -> None:
-        """Of one set of weights, under each name that it has."""
-        if self.weights is not None and not {*map(_short, spellings)} & {*self.weights}:
-            raise RefusalError(
-                f"does not accept the weights {_short(spellings[-1])}. {_choices(self.weights)}"
-            )
+        """Refuse one set of weights unless the policy accepts it under one of these names."""
+        if self.weights is None:
+            return
+        if not any(_short_name(spelling) in self.weights for spelling in spellings):
+            name = _short_name(spellings[-1])
+            raise RefusalError(f"does not accept the weights {name}. {_choices(self.weights)}")
 
     def require_privacy(self, settings: Settings, fine_tunes: bool) -> None:
+        """Refuse a run that lacks the secure aggregation or the noise that the policy needs."""
         if self.secure_aggregation and settings.scope != "alone" and not settings.uses_secagg:
             raise RefusalError("insists on `secure-aggregation`.")
         if self.epsilon is None:
@@ -81,12 +92,14 @@ class Policy(BaseModel):
             )
 
     def over_limit(self, reason: str) -> RefusalError:
+        """Return a refusal that states the limit, followed by `reason`."""
         return RefusalError(f"allows an epsilon of {self.epsilon:g} over all runs{reason}")
 
     def allows_counts(self, counts: Iterable[int]) -> bool:
         return not any(0 < count < self.min_count for count in counts)
 
     def as_written(self) -> dict[str, Any]:
+        """Return the keys that differ from their defaults, as a TOML file would have them."""
         given = self.model_dump(mode="json", exclude_defaults=True)
         return {dashed(key): value for key, value in given.items()}
 
@@ -95,26 +108,28 @@ def _choices(names: tuple[str, ...]) -> str:
     return f"It accepts {listing(names, most=20) or 'none'}."
 
 
-def _short(weights: str) -> str:
-    """A site finds a file by its name alone, in its own folder."""
+def _short_name(weights: str) -> str:
+    """Strip a weights file's folder, since a site looks for it by name in its own folder."""
     return Path(weights.replace("\\", "/")).name if is_weights_file(weights) else weights
 
 
 def read_policy(source: Path | Mapping[str, Any] | None) -> Policy:
     if not isinstance(source, Path):
-        return _parsed(source or {})
-    if not (table := read_toml(source)):
+        return _parse(source or {})
+    table = read_toml(source)
+    if not table:
         raise InputError(f"{source} is empty, so it would restrict nothing. Leave out the policy.")
     try:
-        return _parsed(table)
+        return _parse(table)
     except InputError as error:
         raise InputError(f"{source}: {error}") from error
 
 
-def _parsed(table: Mapping[str, Any]) -> Policy:
+def _parse(table: Mapping[str, Any]) -> Policy:
     given: dict[str, Any] = {}
     for spelling, value in table.items():
-        if (key := underscored(spelling)) not in Policy.model_fields:
+        key = underscored(spelling)
+        if key not in Policy.model_fields:
             hint = suggestion(dashed(key), map(dashed, Policy.model_fields))
             if isinstance(value, Mapping):
                 hint = f"Remove the line [{spelling}]."
@@ -126,11 +141,11 @@ def _parsed(table: Mapping[str, Any]) -> Policy:
         policy = Policy(**given)
     except ValidationError as error:
         raise InputError(f"in the policy, {describe_invalid(error)}") from error
-    for key in _OF_THE_LIMIT:
+    for key in _KEYS_NEEDING_EPSILON:
         if key in given and policy.epsilon is None:
             raise InputError(f"the policy's `{dashed(key)}` does nothing without its `epsilon`.")
     if policy.classes == ():
         raise InputError("the policy's `classes` names none. List them, or leave the key out.")
     if policy.weights is None:
         return policy
-    return policy.model_copy(update={"weights": tuple(map(_short, policy.weights))})
+    return policy.model_copy(update={"weights": tuple(map(_short_name, policy.weights))})

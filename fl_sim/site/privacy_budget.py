@@ -1,4 +1,4 @@
-"""A site's privacy limit at work: it refuses a run, or releases its sizes and reserves its cost."""
+"""Enforcing a site's privacy limit: refusing runs, releasing noised sizes and reserving costs."""
 
 import os
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from fl_sim.privacy.renyi import TOTAL_DELTA
 from fl_sim.privacy.secure_random import KEY_BYTES, Stream
 from fl_sim.privacy.statement import shares_noise
 from fl_sim.protocol.plan import Job
-from fl_sim.protocol.privacy import Limit, NoisedSizes
+from fl_sim.protocol.privacy import Costs, Limit, NoisedSizes
 from fl_sim.site.charging import require_declared, with_reservation
 from fl_sim.site.ledger import ROUNDING, SPLITS, Account, Ledger, SizeRelease
 from fl_sim.site.policy import Policy, RefusalError
@@ -29,6 +29,8 @@ _MUCH_NOISIER = 4
 
 @dataclass(frozen=True)
 class SiteBudget:
+    """A site's privacy budget, as it applies to one job."""
+
     state: SiteState
     policy: Policy
     listed: Listed
@@ -42,6 +44,7 @@ class SiteBudget:
         return self.policy.epsilon
 
     def limit(self, ledger: Ledger) -> Limit:
+        """Return the terms of the limit, which the server needs to plan the run."""
         split = self.listed.split
         return Limit(
             epsilon=self.epsilon,
@@ -55,20 +58,20 @@ class SiteBudget:
         )
 
     def epsilon_left(self, ledger: Ledger) -> float:
-        """Compute the most that this run may ask, with any sizes that it would pay for."""
+        """Compute the largest epsilon that this run may ask, including any sizes it pays for."""
         if self._is_payable(self._usable_sizes(ledger)):
             ledger = ledger.model_copy(update={"sizes": ledger.sizes[:-1]})
         return ledger.epsilon_left(self.epsilon, self.listed.split.id)
 
     def require_room(self, ledger: Ledger) -> None:
-        """Refuse a run that cannot fit, before anybody is asked and before any sizes are paid."""
+        """Refuse a run that cannot fit, before approval is asked and before sizes are released."""
         settings = self.job.settings
         asked = gaussian_epsilon(1 / whole_noise(settings), TOTAL_DELTA)
         if (settings.epsilon or 0) > self.epsilon or asked > self.epsilon_left(ledger) + ROUNDING:
             raise self._refusal(ledger, f"this run asks {settings.epsilon:g}")
 
     def release_sizes(self) -> SizeRelease:
-        """Return the stored sizes, or else noise them and charge for that."""
+        """Return the stored noised sizes, or else release new ones and charge for them."""
         with self.state.editing_ledger() as ledger:
             release = self._usable_sizes(ledger)
             if release is None:
@@ -79,7 +82,7 @@ class SiteBudget:
         return release.model_copy(update={"sizes": sizes})
 
     def reserve(self, runner: ModelRunner, training_units: int) -> None:
-        """Bind the run to its terms and set its whole cost aside, or check that it still is."""
+        """Bind the run to its terms and reserve its whole cost, or check an earlier reservation."""
         job, split = self.job, self.listed.split
         if not job.run_id or self.name not in job.noise:
             raise RefusalError("needs a run's id and its noise, to reserve its cost.")
@@ -96,28 +99,32 @@ class SiteBudget:
                 return
             if not account.terms:
                 self._claim_sizes(ledger)
-                trained = rounds_trained(runner, [self.name])[self.name]
-                planned = score_costs(runner, self.limit(ledger))
-                noise = job.noise[self.name]
-                planned["train"] = training_costs(runner, trained, training_units, noise)
+                planned = self._planned_costs(runner, ledger, training_units)
                 update = {"terms": terms, "declared": job.settings.epsilon}
                 update["shares_noise"] = account.shares_noise or shares_noise(job, self.name)
                 account = with_reservation(account, planned).model_copy(update=update)
             ledger.order = ledger.order_for(self.epsilon)
             ledger.runs[job.run_id] = account
-            require_declared(ledger, job, account.whole)
+            require_declared(ledger, job, account.total)
             if not ledger.admits(job.run_id, self.epsilon, split.id):
                 raise self._refusal(before, f"this run, at {account.declared:g}, costs more")
 
+    def _planned_costs(self, runner: ModelRunner, ledger: Ledger, training_units: int) -> Costs:
+        trained = rounds_trained(runner, [self.name])[self.name]
+        planned = score_costs(runner, self.limit(ledger))
+        noise = self.job.noise[self.name]
+        planned["train"] = training_costs(runner, trained, training_units, noise)
+        return planned
+
     def _claim_sizes(self, ledger: Ledger) -> None:
-        """Check that the run goes by sizes which this site released, and have it pay if it may."""
+        """Check that the run uses sizes that this site released, and charge it any unpaid ones."""
         if self.job.run_id in ledger.runs:  # it began without a limit, on exact sizes
             return
         stated = self.job.sizes.get(self.name)
-        for at, release in enumerate(ledger.sizes):
+        for index, release in enumerate(ledger.sizes):
             if stated and release.sizes == stated.model_copy(update={"unpaid": False}):
                 if stated.unpaid and not release.run:
-                    ledger.sizes[at] = release.model_copy(update={"run": self.job.run_id})
+                    ledger.sizes[index] = release.model_copy(update={"run": self.job.run_id})
                 return
         raise RefusalError("needs a run to go by the sizes that this site has released.")
 
@@ -126,13 +133,17 @@ class SiteBudget:
         return sizes_source(self.state, self.listed)
 
     def _usable_sizes(self, ledger: Ledger) -> SizeRelease | None:
+        """Return the last released sizes, unless the data has changed or they are too noisy."""
         if not ledger.sizes or ledger.sizes[-1].source != self._source:
             return None
-        is_useless = ledger.sizes[-1].sizes.noise > _MUCH_NOISIER * size_noise(self.job.settings)
-        return None if is_useless else ledger.sizes[-1]
+        is_too_noisy = ledger.sizes[-1].sizes.noise > _MUCH_NOISIER * size_noise(self.job.settings)
+        return None if is_too_noisy else ledger.sizes[-1]
 
     def _is_payable(self, release: SizeRelease | None) -> bool:
-        """Sizes that were noised for a far larger epsilon would take too much of this run's."""
+        """Say whether this run should pay for the sizes.
+
+        Sizes that were noised for a far larger epsilon would take too much of this run's.
+        """
         if release is None or release.run:
             return False
         return release.sizes.noise >= size_noise(self.job.settings) / 2
@@ -141,7 +152,7 @@ class SiteBudget:
         noise, exact = size_noise(self.job.settings), self.listed.inventory.sizes()
         counts = np.array([exact[split] for split in SPLITS])
         noised = add_noise(counts, noise, 1, Stream(os.urandom(KEY_BYTES)))
-        train, val, test = (max(1, round(one)) for one in noised.tolist())
+        train, val, test = (max(1, round(count)) for count in noised.tolist())
         if not self.listed.split.val_fraction:
             val = 0
         return SizeRelease(
@@ -153,7 +164,11 @@ class SiteBudget:
 
     def _refusal(self, ledger: Ledger, cost: str) -> RefusalError:
         reason = f". {self.epsilon_left(ledger):g} is left, and {cost}."
-        held = [run for run, one in ledger.runs.items() if one.reserved and run != self.job.run_id]
+        held = [
+            run
+            for run, account in ledger.runs.items()
+            if account.reserved and run != self.job.run_id
+        ]
         if held:
             reason += (
                 f" The unfinished run {held[0]} has reserved some. Finish it, or have the site end "

@@ -1,4 +1,4 @@
-"""Which site states this machine made. A kit comes from the operator, and so may state in it.
+"""The check that a site's state is its own, since the operator could put state in a kit.
 
 The machine remembers a hash of each state's keys, pins and ledger id, in the user's own folder.
 """
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("fl_sim")
 
-_NO_STATE = (LOCK_NAME, "dataset")
+_NOT_STATE = (LOCK_NAME, "dataset")
 
 
 def user_folder() -> Path:
@@ -30,19 +30,19 @@ def user_folder() -> Path:
 
 def is_foreign(state: "SiteState") -> bool:
     """Say whether the folder holds state that was neither made nor accepted on this machine."""
-    if not holds_other_things(state.path, _NO_STATE):
+    if not holds_other_things(state.path, _NOT_STATE):
         return False
     try:
-        return not _record(state).exists()
+        return not _marker_file(state).exists()
     except (InputError, OSError):
         return True
 
 
 def warning(state: "SiteState") -> str:
-    """Tell the administrator what to do about foreign state. It is empty for the site's own."""
+    """Return a warning that says what to do about foreign state, or "" for the site's own."""
     if not is_foreign(state):
         return ""
-    command = f"fl-sim pin {shlex.quote(str(_as_typed(state)))}"
+    command = f"fl-sim pin {shlex.quote(str(_pin_argument(state)))}"
     return (
         f"this machine does not know the state in {state.path} as its own. If it came with the "
         "kit, the operator may know its keys, and may have written its pins and its ledger.\n"
@@ -52,7 +52,8 @@ def warning(state: "SiteState") -> str:
 
 
 def claim_if_new(state: "SiteState") -> None:
-    if holds_other_things(state.path, _NO_STATE):
+    """Record a state folder that is still empty as this machine's own."""
+    if holds_other_things(state.path, _NOT_STATE):
         return
     try:
         accept(state)
@@ -69,11 +70,11 @@ def accept(state: "SiteState") -> None:
     state.keyring("").create()
     with state.editing_ledger() as ledger:
         ledger.id = ledger.id or os.urandom(16).hex()
-    write_text(_record(state), f"{state.path}\n")
+    write_text(_marker_file(state), f"{state.path}\n")
 
 
 def renew(state: "SiteState") -> None:
-    """Set aside all that could give the operator a secret or a permission, and make new keys.
+    """Set aside everything that could give the operator a secret or a permission, and make keys.
 
     Nothing is deleted. The ledger keeps its spending, and its unfinished runs are ended.
     """
@@ -94,7 +95,7 @@ def renew(state: "SiteState") -> None:
 
 
 def withdraw_foreign_approvals(state: "SiteState") -> None:
-    """An approval in foreign state may be the operator's own, so a person is asked again."""
+    """Set aside the approvals in foreign state, since the operator may have written them."""
     if is_foreign(state):
         _move(state, ("approvals/*.yes", "runs/*/approved-*"), state.path / "set-aside-approvals")
 
@@ -107,11 +108,12 @@ def _move(state: "SiteState", patterns: tuple[str, ...], aside: Path) -> None:
             path.replace(target)
 
 
-def _record(state: "SiteState") -> Path:
+def _marker_file(state: "SiteState") -> Path:
+    """Return the file whose existence marks this state as the machine's own."""
     contents = [*state.keyring("").contents(), state.read_ledger().id]
     return user_folder() / "own-states" / hashlib.sha256(repr(contents).encode()).hexdigest()
 
 
-def _as_typed(state: "SiteState") -> Path:
-    """Until a site has run, `fl-sim pin` finds its name only in its kit."""
-    return state.path if state.about_file.exists() else state.path.parent
+def _pin_argument(state: "SiteState") -> Path:
+    """Return the folder to give `fl-sim pin`. Until a site has run, only its kit has its name."""
+    return state.path if state.info_file.exists() else state.path.parent

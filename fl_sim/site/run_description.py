@@ -1,12 +1,12 @@
-"""A run in a few sentences for a site's own people: what is asked, and what would leave."""
+"""A run described for a site's staff: what the server asks, and what would leave the site."""
 
 import math
 
 from fl_sim.methods.registry import fine_tunes, methods
-from fl_sim.privacy.statement import EXACT_SCORES, about_tuning, promise, shares_noise
+from fl_sim.privacy.statement import EXACT_SCORES, fine_tuning_warning, guarantee, shares_noise
 from fl_sim.protocol.plan import Job, TensorSpec
 from fl_sim.settings.fields import Settings
-from fl_sim.settings.layers import shown
+from fl_sim.settings.layers import format_value
 from fl_sim.site import provenance
 from fl_sim.site.policy import Policy
 from fl_sim.site.split import SiteSplit, stored_split
@@ -18,7 +18,10 @@ Specs = dict[str, TensorSpec]
 
 
 def outline_tensors(job: Job) -> Specs | None:
-    """List a built-in method's tensors, without fetching weights. No other is imported to tell."""
+    """List a built-in method's tensors, without fetching weights.
+
+    Return None for any other method, which must not be imported before it is approved.
+    """
     if not methods.is_built_in(job.settings):
         return None
     method = methods.create(job.settings)
@@ -29,24 +32,20 @@ def outline_tensors(job: Job) -> Specs | None:
 def describe_run(job: Job, tensors: Specs | None, state: SiteState, unit: str) -> str:
     settings, policy = job.settings, state.read_policy()
     split = stored_split(state) if policy.epsilon else None
-    arguments = f" ({shown(settings.method_args)})" if settings.method_args else ""
-    weights = f"the weights {settings.weights}" if settings.weights else "random weights"
-    rounds = "" if settings.method == "closed-form" else f"rounds = {settings.rounds} and "
-    private = [one for one in (tensors or {}).values() if one.role == "private"]
+    private = [spec for spec in (tensors or {}).values() if spec.role == "private"]
     kept = f", and private weights ({_size(private)})" if private else ""
     lines = [
-        f"{settings.method}{arguments} on {settings.model}, from {weights}, with {rounds}the sites "
-        f"{listing(job.clients, most=30)}.",
-        _leaves_once(settings, split, unit),
-        _leaves_each_round(settings, tensors),
-        _scores(settings, policy, split, unit),
+        _overview(job),
+        _sent_once(settings, split, unit),
+        _sent_each_round(settings, tensors),
+        _scores_sent(settings, policy, split, unit),
         f"Stays here: images, file names, each image's prediction{kept}.",
-        promise(settings, unit),
-        about_tuning(settings, fine_tunes(settings)),
+        guarantee(settings, unit),
+        fine_tuning_warning(settings, fine_tunes(settings)),
     ]
     if settings.epsilon and not policy.epsilon:
         lines.append("The policy has no `epsilon`, so that holds only against an honest server.")
-    if policy.shared_noise and shares_noise(job, state.read_about()["name"]):
+    if policy.shared_noise and shares_noise(job, state.read_info()["name"]):
         lines.append("The closed-form head's noise is shared with the other sites.")
     if split and policy.epsilon:
         spent, _ = state.read_ledger().spent(policy.epsilon, split.id)
@@ -55,12 +54,24 @@ def describe_run(job: Job, tensors: Specs | None, state: SiteState, unit: str) -
         lines.append("The server sees only the sum of all the sites' updates.")
     elif settings.scope == "federated":
         lines.append("The server sees this site's update.")
-    if warning := provenance.warning(state):
+    warning = provenance.warning(state)
+    if warning:
         lines.append(f"Warning: {warning}")
-    return "\n".join(filter(None, lines))
+    return "\n".join(line for line in lines if line)
 
 
-def _leaves_once(settings: Settings, split: SiteSplit | None, unit: str) -> str:
+def _overview(job: Job) -> str:
+    settings = job.settings
+    arguments = f" ({format_value(settings.method_args)})" if settings.method_args else ""
+    weights = f"the weights {settings.weights}" if settings.weights else "random weights"
+    rounds = "" if settings.method == "closed-form" else f"rounds = {settings.rounds} and "
+    return (
+        f"{settings.method}{arguments} on {settings.model}, from {weights}, with {rounds}the sites "
+        f"{listing(job.clients, most=30)}."
+    )
+
+
+def _sent_once(settings: Settings, split: SiteSplit | None, unit: str) -> str:
     if split:
         items = [
             f"the class names ({listing(split.classes)})",
@@ -80,7 +91,7 @@ def _leaves_once(settings: Settings, split: SiteSplit | None, unit: str) -> str:
     return f"Would leave once: {', '.join(items)}."
 
 
-def _leaves_each_round(settings: Settings, tensors: Specs | None) -> str:
+def _sent_each_round(settings: Settings, tensors: Specs | None) -> str:
     items = []
     if tensors is None:
         items.append("whichever weights the method shares (it is not imported until you approve)")
@@ -93,7 +104,7 @@ def _leaves_each_round(settings: Settings, tensors: Specs | None) -> str:
     return f"Would leave in each round: {', '.join(items)}." if items else ""
 
 
-def _scores(settings: Settings, policy: Policy, split: SiteSplit | None, unit: str) -> str:
+def _scores_sent(settings: Settings, policy: Policy, split: SiteSplit | None, unit: str) -> str:
     if split:
         share = split.test_fraction + split.val_fraction
     else:
@@ -109,5 +120,6 @@ def _scores(settings: Settings, policy: Policy, split: SiteSplit | None, unit: s
 
 
 def _size(tensors: list[TensorSpec]) -> str:
-    numbers = sum(math.prod(one.shape) for one in tensors)
-    return f"about {float(f'{numbers:.2g}'):,.0f} numbers"
+    count = sum(math.prod(spec.shape) for spec in tensors)
+    rounded = float(f"{count:.2g}")
+    return f"about {rounded:,.0f} numbers"

@@ -1,4 +1,4 @@
-"""Follows what a site sends, and puts it in words."""
+"""Following a site's sent.jsonl as it grows, and logging each entry in words."""
 
 import json
 import logging
@@ -13,11 +13,13 @@ log = logging.getLogger("fl_sim")
 
 
 class SentLog:
+    """A reader of the entries that the worker appends to sent.jsonl after this was created."""
+
     def __init__(self, state: SiteState) -> None:
         self._state = state
         state.sent_file.touch(0o600)
         self._read_up_to = state.sent_file.stat().st_size
-        self._told: set[tuple[str, str]] = set()
+        self._shown_notes: set[tuple[str, str]] = set()
 
     def new_entries(self) -> Iterator[dict[str, Any]]:
         with self._state.sent_file.open("rb") as file:
@@ -25,22 +27,27 @@ class SentLog:
             for line in file.read().split(b"\n")[:-1]:
                 self._read_up_to += len(line) + 1
                 if line:
-                    _describe(self._state, entry := json.loads(line))
-                    self._tell_what_stayed(entry)
+                    entry = json.loads(line)
+                    _log_entry(self._state, entry)
+                    self._log_local_note(entry)
                     yield entry
 
-    def _tell_what_stayed(self, entry: dict[str, Any]) -> None:
-        """Each task of a run repeats a note on its images, which is shown once."""
+    def _log_local_note(self, entry: dict[str, Any]) -> None:
+        """Log a note that was kept from the server once, though each instruction repeats it."""
         note = entry["run"], entry["not_sent"]
-        if entry["not_sent"] and (entry["report"].get("error") or note not in self._told):
+        if entry["not_sent"] and (entry["report"].get("error") or note not in self._shown_notes):
             log.warning("%s", entry["not_sent"])
-        self._told.add(note)
+        self._shown_notes.add(note)
 
 
-def _describe(state: SiteState, entry: dict[str, Any]) -> None:
+def _log_entry(state: SiteState, entry: dict[str, Any]) -> None:
     report = entry["report"]
     if report.get("undecided"):
         return
+    sent_scores = report.get("evaluation", {}).get("test")
+    local_scores = {
+        key.removeprefix("own_"): value for key, value in entry.items() if key.startswith("own_")
+    }
     if report.get("error"):
         step = {"train": "training", "evaluate": "evaluation"}.get(entry["kind"])
         what = f"round {entry['round']}: {step} failed" if step else "told the server"
@@ -50,10 +57,10 @@ def _describe(state: SiteState, entry: dict[str, Any]) -> None:
     elif entry["kind"] == "train":
         loss = f"loss {report['loss']:.3f}, " if "loss" in report else ""
         log.info("round %d: %ssent %d tensors", entry["round"], loss, len(entry["tensors"]))
-    elif test := report.get("evaluation", {}).get("test"):
-        log.info("round %d: %s", entry["round"], _headline_score(entry, test))
-    elif own := {key[4:]: value for key, value in entry.items() if key.startswith("own_")}:
-        log.info("round %d: %s, which stays here", entry["round"], _headline_score(entry, own))
+    elif sent_scores:
+        log.info("round %d: %s", entry["round"], _main_score(entry, sent_scores))
+    elif local_scores:
+        log.info("round %d: %s, which stays here", entry["round"], _main_score(entry, local_scores))
     elif entry["kind"] == "cancel":
         log.info("the run %s was cancelled, and holds no more of the budget.", entry["run"])
     elif entry["kind"] == "finish" and evaluated_round(state, entry["run"]) == entry["round"]:
@@ -62,8 +69,9 @@ def _describe(state: SiteState, entry: dict[str, Any]) -> None:
         log.warning("the run is finished, but this site missed its last round. %s", CATCHING_UP)
 
 
-def _headline_score(entry: dict[str, Any], scores: dict[str, float | None]) -> str:
+def _main_score(entry: dict[str, Any], scores: dict[str, float | None]) -> str:
     from fl_sim.tasks.registry import task_for  # most of a site's commands never need it
 
-    metric = task_for(Settings(task=entry["task"]) if "task" in entry else Settings()).headline
+    settings = Settings(task=entry["task"]) if "task" in entry else Settings()
+    metric = task_for(settings).headline
     return f"{metric.words} {metric.text(scores[metric.name])}"

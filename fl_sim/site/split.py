@@ -25,11 +25,11 @@ _TEST_FRACTION, _VAL_FRACTION = 0.25, 0.15
 
 
 class SiteSplit(Record):
-    """The contents of a site's split.json. All of it but the id is public."""
+    """The contents of a site's split.json. Everything but the id is public."""
 
     format: int = SPLIT_FORMAT
     id: str
-    """A keyed hash of all that decides a unit's place."""
+    """A keyed hash of everything that decides which split a unit is in."""
     classes: tuple[str, ...]
     unit: Unit
     test_fraction: float
@@ -37,10 +37,12 @@ class SiteSplit(Record):
 
 
 class Listed(NamedTuple):
+    """A site's split, and the list of its images that was made under that split."""
+
     split: SiteSplit
     inventory: Inventory
     warnings: list[str]
-    """For the site's administrator."""
+    """Warnings for the site's administrator, which are never sent."""
 
 
 def stored_split(state: SiteState) -> SiteSplit | None:
@@ -81,10 +83,10 @@ def open_own_images(settings: Settings, policy: Policy) -> ImageCache:
 
 
 def refuse_patients_as_classes(images: ImageCache, settings: Settings) -> None:
-    """A site's class names go to the server."""
-    for found in images.diagnostics:
-        if found.code == CLASSES_LIKE_PATIENTS:
-            raise InputError(f"{settings.data}: {found.message}")
+    """Refuse class names that look like patients' ids, since class names go to the server."""
+    for diagnostic in images.diagnostics:
+        if diagnostic.code == CLASSES_LIKE_PATIENTS:
+            raise InputError(f"{settings.data}: {diagnostic.message}")
     patients = named_as_patients(images.classes)
     if patients and "label" not in settings.columns:
         raise InputError(
@@ -98,13 +100,14 @@ def listed_images(state: SiteState) -> Listed:
     split = stored_split(state)
     if split and state.inventory_file.exists():
         return Listed(split, Inventory.model_validate_json(state.inventory_file.read_bytes()), [])
-    about, policy = state.read_about(), state.read_policy()
-    settings, keys = validate(about["settings"]), state.keyring(about["name"])
+    info, policy = state.read_info(), state.read_policy()
+    settings = validate(info["settings"])
+    keys = state.keyring(info["name"])
     images = open_own_images(settings, policy)
     classes = policy.classes or (split.classes if split else tuple(images.classes))
-    test, val = shares = _shares(state, policy, split)
+    fractions = _split_fractions(state, policy, split)
     inventory = take_inventory(
-        images, settings, task_for(settings), classes, keys.split_seed(), shares
+        images, settings, task_for(settings), classes, keys.split_seed(), fractions
     )
     if not inventory.entries:
         raise InputError(
@@ -112,11 +115,11 @@ def listed_images(state: SiteState) -> Listed:
             "the policy `classes`."
         )
     split = SiteSplit(
-        id=keys.keyed_hash(json.dumps([keys.split_seed(), inventory.unit, shares])),
+        id=keys.keyed_hash(json.dumps([keys.split_seed(), inventory.unit, fractions])),
         classes=classes,
         unit=inventory.unit,
-        test_fraction=test,
-        val_fraction=val,
+        test_fraction=fractions[0],
+        val_fraction=fractions[1],
     )
     write_json(state.split_file, split.model_dump(mode="json"))
     write_text(state.inventory_file, inventory.model_dump_json())
@@ -128,7 +131,10 @@ def sizes_source(state: SiteState, listed: Listed) -> str:
     return state.keyring("").keyed_hash(json.dumps([listed.split.id, listed.inventory.sizes()]))
 
 
-def _shares(state: SiteState, policy: Policy, stored: SiteSplit | None) -> tuple[float, float]:
+def _split_fractions(
+    state: SiteState, policy: Policy, stored: SiteSplit | None
+) -> tuple[float, float]:
+    """Return the test and validation fractions: the policy's, the stored ones or the defaults."""
     kept = (stored.test_fraction, stored.val_fraction) if stored else None
     test, val = kept or (_TEST_FRACTION, _VAL_FRACTION)
     test = test if policy.test_fraction is None else policy.test_fraction
@@ -155,18 +161,19 @@ def _warnings(images: ImageCache, settings: Settings, classes: tuple[str, ...]) 
             f"the labels {listing(unknown)} are not among this site's classes, so they contribute "
             "nothing. To make them public and use them, list all the classes in the policy."
         )
+    column = settings.columns.get("group", "")
     if "group" not in images.columns:
         warnings.append(
             "the data has no `group`, so epsilon protects each image, not each patient."
         )
-    elif is_part_of_a_patient(column := settings.columns.get("group", "")):
+    elif is_part_of_a_patient(column):
         warnings.append(
             f"epsilon protects each value of '{column}'. If one patient can have several, that "
             "patient is protected less, so make the patient's id the `group`."
         )
     if (images.samples(keep_official_splits=True).splits != UNDECIDED).any():
         warnings.append(
-            "under a policy's epsilon the site draws its own split, so the data's marks of train, "
-            "val and test are not used. To keep images out of every run, give `exclude`."
+            "under a policy's epsilon the site draws its own split, so the data's own train, "
+            "val and test splits are not used. To keep images out of every run, give `exclude`."
         )
     return warnings

@@ -24,11 +24,13 @@ SITE_STATE_VARIABLE = "FL_SIM_SITE_STATE"
 
 @dataclass(frozen=True)
 class SiteState:
+    """The folder in which a site keeps its keys, its ledger, its log and its runs."""
+
     path: Path
 
     @property
-    def about_file(self) -> Path:
-        """The site's name, its policy, and the settings that are its own."""
+    def info_file(self) -> Path:
+        """The file that holds the site's name, its policy and its own settings."""
         return self.path / "site.json"
 
     @property
@@ -41,7 +43,7 @@ class SiteState:
 
     @property
     def split_file(self) -> Path:
-        """The classes and the shares that a site with a privacy limit keeps to."""
+        """The file that holds the classes and split fractions of a site with a privacy limit."""
         return self.path / "split.json"
 
     @property
@@ -57,51 +59,64 @@ class SiteState:
     def keyring(self, name: str) -> Keyring:
         return Keyring(self.path / "keys", name)
 
-    def read_about(self) -> dict[str, Any]:
-        return read_versioned(self.about_file, SITE_STATE_FORMAT)
+    def read_info(self) -> dict[str, Any]:
+        return read_versioned(self.info_file, SITE_STATE_FORMAT)
 
     def read_policy(self) -> Policy:
-        return read_policy(self.read_about().get("policy"))
+        return read_policy(self.read_info().get("policy"))
 
     def require_name(self, name: str) -> None:
-        if self.about_file.exists() and (held := self.read_about()["name"]) != name:
-            raise InputError(f"{self.path} is the state of the site '{held}', not of '{name}'.")
+        if not self.info_file.exists():
+            return
+        owner = self.read_info()["name"]
+        if owner != name:
+            raise InputError(f"{self.path} is the state of the site '{owner}', not of '{name}'.")
 
     def set_up(
-        self, name: str, kit: Path, own: RawSettings, policy: Policy, starts: bool = True
+        self, name: str, kit: Path, site_settings: RawSettings, policy: Policy, starts: bool = True
     ) -> None:
         """Store the site's settings. If the site `starts`, its images will be listed anew."""
         self.require_name(name)
         provenance.claim_if_new(self)
-        settings = validate(own)
-        about = {
+        settings = validate(site_settings)
+        stored_settings = settings.model_dump(mode="json", include=set(site_settings))
+        stored_settings["cache_dir"] = str(settings.cache_folder)
+        info = {
             "format": SITE_STATE_FORMAT,
             "name": name,
             "kit": str(kit),
             "imports": str(Path.cwd()),
-            "settings": settings.model_dump(mode="json", include=set(own))
-            | {"cache_dir": str(settings.cache_folder)},
+            "settings": stored_settings,
             "policy": policy.as_written(),
         }
         make_private(self.path)
-        has_changed = not self.about_file.exists() or self.read_about() != about
+        has_changed = not self.info_file.exists() or self.read_info() != info
         if has_changed:
-            write_json(self.about_file, about)
+            write_json(self.info_file, info)
         if starts or has_changed:
             self.inventory_file.unlink(missing_ok=True)
 
     def log_sent(self, kind: str, run: str = "", **fields: Any) -> None:
+        """Append an entry to sent.jsonl."""
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        entry = {"time": now, "run": run, "round": None, "kind": kind, "not_sent": ""}
-        entry["release"] = __version__
+        defaults = {
+            "time": now,
+            "run": run,
+            "round": None,
+            "kind": kind,
+            "not_sent": "",
+            "release": __version__,
+            "report": {},
+            "tensors": {},
+        }
         with writing(self.sent_file), self.sent_file.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(entry | {"report": {}, "tensors": {}} | fields) + "\n")
+            file.write(json.dumps(defaults | fields) + "\n")
 
     def run(self, run_id: str) -> Path:
         return self.path / "runs" / file_name(run_id)
 
 
 def site_state_in(folder: Path) -> SiteState | None:
-    """Return the state that a folder is, or that it holds as a kit."""
+    """Return the state in a folder, which may be the state folder itself or the site's kit."""
     states = SiteState(folder), SiteState(SiteKit(folder).default_state)
-    return next((state for state in states if state.about_file.exists()), None)
+    return next((state for state in states if state.info_file.exists()), None)

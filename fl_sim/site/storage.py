@@ -54,22 +54,24 @@ from fl_sim.utils.errors import InputError
 
 
 def localized(job: Job, state: SiteState) -> Job:
-    about = state.read_about()
+    """Return the server's job with the site's own paths and settings in place of the server's."""
+    info = state.read_info()
     refuse_imports_from_kits()
     refuse_servers_code(job.settings)
-    job = job.with_files_in(Path(about["kit"]) / "weights")
-    own = validate(about["settings"])
-    if "task" in about["settings"] and own.task != job.settings.task:
+    job = job.with_files_in(Path(info["kit"]) / "weights")
+    own = validate(info["settings"])
+    if "task" in info["settings"] and own.task != job.settings.task:
         raise InputError(f"this site's task is {own.task}, and the run's is {job.settings.task}.")
     # Whatever the server sends, it chooses no column: any could hold the patients' names.
-    update = LOCAL_DEFAULTS | {key: getattr(own, key) for key in about["settings"]}
+    update = LOCAL_DEFAULTS | {key: getattr(own, key) for key in info["settings"]}
     settings = job.settings.model_copy(update=update)
     # Nor does it choose a folder to import from.
-    roots = {"method_root": about["imports"], "model_root": ""}
+    roots = {"method_root": info["imports"], "model_root": ""}
     return job.model_copy(update={"settings": settings, **roots})
 
 
 def split_site(job: Job, name: str, keys: Keyring | None = None) -> ClientData:
+    """Split the site's images as the run's settings say. Under `epsilon`, use a secret seed."""
     settings = job.settings.model_copy(update={"image_size": job.image_size})
     if keys and settings.epsilon:
         settings = settings.model_copy(update={"seed": keys.split_seed()})
@@ -78,27 +80,31 @@ def split_site(job: Job, name: str, keys: Keyring | None = None) -> ClientData:
 
 
 def site_data(job: Job, keys: Keyring, folder: Path) -> ClientData:
-    """The split that the run began with. Other images would mix its train and test."""
+    """Return the split that the run began with. Other images would mix its train and test sets."""
     name = keys.name
-    split_file, print_file = folder / "split.safetensors", folder / "split.json"
-    if (
-        split_file.exists()
-        and (data := load_selections(split_file)[name])["train"].cache.is_whole()
-    ):
-        return data
+    split_file = folder / "split.safetensors"
+    fingerprint_file = folder / "split.json"
+    if split_file.exists():
+        data = load_selections(split_file)[name]
+        if data["train"].cache.is_whole():
+            return data
     data = split_site(job, name, keys)
-    if print_file.exists() and read_json(print_file) != fingerprint(data):
+    if fingerprint_file.exists() and read_json(fingerprint_file) != fingerprint(data):
         raise InputError(f"the images of site '{name}' have changed since this run began.")
-    write_json(print_file, fingerprint(data))
+    write_json(fingerprint_file, fingerprint(data))
     save_selections(split_file, {name: data})
     return data
 
 
 def require_same_method(job: Job, folder: Path) -> None:
-    """A user's method must be the one that this site first ran."""
-    if not (job.run_id and (code := methods.code(job.settings, job.method_root))):
+    """Refuse a user's method whose code has changed since this site first ran it in this run."""
+    if not job.run_id:
         return
-    if not (file := folder / "method.json").exists():
+    code = methods.code(job.settings, job.method_root)
+    if not code:
+        return
+    file = folder / "method.json"
+    if not file.exists():
         write_json(file, code)
     if read_json(file) != code:
         raise InputError(
@@ -117,7 +123,7 @@ class SiteStorage(Storage):
                 "In your own ServerApp, give the strategy `grid=grid`."
             )
         self._instruction, self._state, self._policy = instruction, state, state.read_policy()
-        self._name = state.read_about()["name"]
+        self._name = state.read_info()["name"]
         if list(instruction.versions) != [self._name]:
             raise InputError(
                 f"the site '{self._name}' was given a task for {list(instruction.versions)}."
@@ -128,8 +134,8 @@ class SiteStorage(Storage):
         self._announcement = ""
         self._not_sent: list[str] = []
         self._charges: list[str] = []
-        self._errors_may_tell = False
-        """Whether an error from here on could tell the server something of a patient."""
+        self._errors_may_leak = False
+        """Whether an error from here on could tell the server something about a patient."""
         self._logged: dict[str, object] = {}
         assert self.is_limited == bool(self._policy.epsilon)
 
@@ -158,7 +164,7 @@ class SiteStorage(Storage):
             self._keys.require_pinned_set(job)
         if policy.approve:
             Approvals(self._state).require(
-                self._instruction.job, lambda: self._described(outline_tensors(job))
+                self._instruction.job, lambda: self._describe_run(outline_tensors(job))
             )
         # Only now may a method of the site's own be imported.
         require_weights(methods.create(job.settings, job.method_root), job, policy)
@@ -177,7 +183,7 @@ class SiteStorage(Storage):
             is_grouped = "group" in open_for_model(self.job.settings)[0].columns
         return "patient" if is_grouped else "image"
 
-    def _described(self, tensors: dict[str, TensorSpec] | None) -> str:
+    def _describe_run(self, tensors: dict[str, TensorSpec] | None) -> str:
         return describe_run(self._instruction.job, tensors, self._state, self._unit())
 
     def offer(self) -> SiteInfo:
@@ -237,32 +243,38 @@ class SiteStorage(Storage):
     def site_info(self, runner: ModelRunner | None) -> SiteInfo:
         with self._errors_kept_here():
             if runner is None:
-                images, side = open_for_model(self.job.settings)
+                images, image_size = open_for_model(self.job.settings)
                 refuse_patients_as_classes(images, self.job.settings)
-                return SiteInfo(classes=tuple(images.classes), image_size=side)
+                return SiteInfo(classes=tuple(images.classes), image_size=image_size)
             data = split_site(self.job, self._name, self._keys)
         require_counts(data, self.job, self._policy)
-        is_noised, images_hash = self.job.settings.epsilon, fingerprint(data)
-        return self._model_survey(runner).model_copy(
-            update={
-                "classes": tuple(data["train"].cache.classes),
-                "split_sizes": count_for(data, self.job.settings),
-                "grey_span": SiteInfo().grey_span if is_noised else grey_span(data),
-                "leaked": 0 if is_noised else self._count_leaked(data),
-                "images": self._keys.keyed_hash(images_hash) if is_noised else images_hash,
-            }
-        )
+        images_hash = fingerprint(data)
+        info = self._model_info(runner)
+        update: dict[str, object] = {
+            "classes": tuple(data["train"].cache.classes),
+            "split_sizes": count_for(data, self.job.settings),
+        }
+        if self.job.settings.epsilon:
+            update["grey_span"] = SiteInfo().grey_span
+            update["leaked"] = 0
+            update["images"] = self._keys.keyed_hash(images_hash)
+        else:
+            update["grey_span"] = grey_span(data)
+            update["leaked"] = self._count_leaked(data)
+            update["images"] = images_hash
+        return info.model_copy(update=update)
 
     def _count_leaked(self, data: ClientData) -> int:
+        """Count the test images that have a copy in another split, rounded up to `min-count`."""
         duplicates = Duplicates({self._name: data})
         count = len(duplicates.leaked)
         if count:
             self.tell_administrator("\n".join(["these are copies:", *duplicates.lines()[:100]]))
         return max(count, self._policy.min_count) if count else 0
 
-    def _model_survey(self, runner: ModelRunner) -> SiteInfo:
+    def _model_info(self, runner: ModelRunner) -> SiteInfo:
         """Hash the model that the site has built, and announce the run to the administrator."""
-        self._announcement = self._described(runner.weights.specs)
+        self._announcement = self._describe_run(runner.weights.specs)
         return SiteInfo(
             layout=specs_digest(runner.weights.specs),
             weights=weights_fingerprint(runner.method, self.job),
@@ -271,7 +283,7 @@ class SiteStorage(Storage):
 
     @contextmanager
     def _errors_kept_here(self, what: str = "data") -> Iterator[None]:
-        """An error about the data names files and groups, which can be patients."""
+        """Keep an InputError's text on the site, since it can name patients' files and ids."""
         try:
             yield
         except InputError as error:
@@ -296,13 +308,18 @@ class SiteStorage(Storage):
         self, report: ClientResult, tensors: Tensors, error: Exception | None = None
     ) -> tuple[ClientResult, Tensors]:
         if error:
-            kit = Path(self._state.read_about()["kit"])
-            text = gate.error_text(error, kit, fixed=self._errors_may_tell)
+            kit = Path(self._state.read_info()["kit"])
+            text = gate.error_text(error, kit, fixed=self._errors_may_leak)
             if text != str(error):
                 self.tell_administrator(report.error)
             report = report.model_copy(update={"error": text})
         report, tensors = gate.outgoing(report, tensors, self._policy, self._charges)
-        instruction, logged = self._instruction, dict(self._logged)
+        self._log_sent(report, tensors)
+        return report, tensors
+
+    def _log_sent(self, report: ClientResult, tensors: Tensors) -> None:
+        instruction = self._instruction
+        logged = dict(self._logged)
         if self._announcement:
             logged["announcement"] = self._announcement
         if self.is_limited:
@@ -318,9 +335,8 @@ class SiteStorage(Storage):
             not_sent="\n".join(self._not_sent),
             report=report.model_dump(mode="json", exclude_defaults=True),
             tensors={
-                name: {"shape": t.shape, "crc32": checksum({name: t})}
-                for name, t in tensors.items()
+                name: {"shape": tensor.shape, "crc32": checksum({name: tensor})}
+                for name, tensor in tensors.items()
             },
             **logged,
         )
-        return report, tensors

@@ -1,4 +1,4 @@
-"""A SuperNode that meets an error it does not retry stops working, but its process stays."""
+"""Detecting a stuck SuperNode: after an error that it does not retry, its process stays alive."""
 
 import re
 import time
@@ -8,7 +8,7 @@ _LEVEL = re.compile(rb"^(?:\x1b\[\d+m)?(INFO|WARNING|ERROR) ", re.MULTILINE)
 
 
 class Watchdog:
-    """Reads what a log gains from now on. A working SuperNode soon logs more after an error."""
+    """Watches a SuperNode's log. One that still works soon logs something after an error."""
 
     def __init__(self, log: Path, patience: float = 10) -> None:
         log.touch()

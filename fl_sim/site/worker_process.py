@@ -1,4 +1,4 @@
-"""A site's one warm worker: `python -m fl_sim.site.worker_process STATE`.
+"""A site's long-lived worker process: `python -m fl_sim.site.worker_process STATE`.
 
 It answers every message with the site's installed package, and never opens the server's app.
 """
@@ -18,7 +18,7 @@ from flwr.app import Error, Message
 from fl_sim.client.app import answer, load_libraries, sendable
 from fl_sim.protocol.messages import is_greeting, read_instructions
 from fl_sim.site.flower_runtime import Claim, SuperNodeRuntime
-from fl_sim.site.ipc import IpcDirectory, Work
+from fl_sim.site.ipc import Activity, IpcDirectory
 from fl_sim.site.state import SiteState
 from fl_sim.utils.errors import RunError
 from fl_sim.utils.terminal import show_log
@@ -28,13 +28,14 @@ _DIED = "the site's worker died, perhaps for lack of memory, and is being restar
 
 
 def run_worker(ipc: IpcDirectory) -> None:
-    """Until it is told to retire."""
-    _answer_for_the_dead(ipc)
+    """Answer messages until the main process asks the worker to retire."""
+    _fail_abandoned_message(ipc)
     load_libraries()
     gc.freeze()
     ipc.put("ready", "yes")
     while not ipc.get("retire"):
-        if port := ipc.get("port"):
+        port = ipc.get("port")
+        if port:
             with suppress(httpx.HTTPError), closing(_connect(ipc, port)) as runtime:
                 _serve(runtime, ipc)
         time.sleep(0.1)  # the SuperNode is starting
@@ -45,9 +46,10 @@ def _connect(ipc: IpcDirectory, port: str) -> SuperNodeRuntime:
     return SuperNodeRuntime(int(port), authority, secret)
 
 
-def _answer_for_the_dead(ipc: IpcDirectory) -> None:
-    """Or the server, and the SuperNode, would wait a minute for the last worker's reply."""
-    if (text := ipc.get("claim")) and (port := ipc.get("port")):
+def _fail_abandoned_message(ipc: IpcDirectory) -> None:
+    """Fail the last worker's message, or the server and SuperNode would wait a minute for it."""
+    text, port = ipc.get("claim"), ipc.get("port")
+    if text and port:
         claim = Claim(**json.loads(text))
         with suppress(httpx.HTTPError), closing(_connect(ipc, port)) as runtime:
             runtime.reply(claim, _failure(claim.message, ipc.get("why") or _DIED, ipc.state))
@@ -57,12 +59,14 @@ def _answer_for_the_dead(ipc: IpcDirectory) -> None:
 def _serve(runtime: SuperNodeRuntime, ipc: IpcDirectory) -> None:
     idle_since = time.monotonic()
     while not ipc.get("retire"):
-        if not (claim := runtime.claim()):
-            time.sleep(min(0.02 + (time.monotonic() - idle_since) / 50, 0.5))
+        claim = runtime.claim()
+        if not claim:
+            idle_seconds = time.monotonic() - idle_since
+            time.sleep(min(0.02 + idle_seconds / 50, 0.5))  # poll less often as the pause grows
             continue
         ipc.put("claim", json.dumps(asdict(claim)))
         try:
-            with runtime.beating():
+            with runtime.heartbeat():
                 runtime.reply(claim, _reply_to(runtime, claim, ipc))
         finally:
             ipc.drop("claim")
@@ -75,14 +79,14 @@ def _reply_to(runtime: SuperNodeRuntime, claim: Claim, ipc: IpcDirectory) -> Mes
         message = runtime.read(claim)
         if not is_greeting(message):
             instruction = read_instructions(message)[-1]
-            number = instruction.round_info.round if instruction.round_info else None
-            work = Work(
+            server_round = instruction.round_info.round if instruction.round_info else None
+            activity = Activity(
                 launch=instruction.launch,
                 run=instruction.job.run_id,
                 kind=instruction.kind,
-                round=number,
+                round=server_round,
             )
-            ipc.put("work", work.model_dump_json())
+            ipc.put("work", activity.model_dump_json())
         return Message(answer(message, ipc.state), reply_to=message)
     except httpx.HTTPError:
         raise
