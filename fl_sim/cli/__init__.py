@@ -1,6 +1,6 @@
-"""Internal: the command `fl-sim`. Exit status 0 is done, 1 failed and 2 bad input.
+"""Internal: the `fl-sim` command. It exits with 0 when done, 1 on failure and 2 on bad input.
 
-Each command imports what it needs when it runs, so that help and mistakes answer at once.
+Each command imports what it needs when it runs, so that help and usage errors appear at once.
 """
 
 import gc
@@ -28,7 +28,7 @@ from fl_sim.utils.terminal import show_log
 
 log = logging.getLogger("fl_sim")
 
-_INTERRUPTED, _READER_GONE = 130, 141
+_INTERRUPTED, _BROKEN_PIPE = 130, 141
 
 EXAMPLES: dict[Action, str] = {
     run: "fl-sim run --data scans/ --partition domain --method fedrep --out run",
@@ -55,9 +55,9 @@ for action, example in EXAMPLES.items():
 
 
 @app.callback(invoke_without_command=True)
-def _before_any(
+def _root(
     context: typer.Context,
-    version: Annotated[bool, typer.Option("--version", help="Print the release.")] = False,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
     """Personalized federated learning for Vision Transformers, built on Flower."""
     if version:
@@ -69,7 +69,7 @@ def _before_any(
 
 
 def _dispatch(words: Sequence[str]) -> None:
-    """Without Click's own `main`, which would choose the exit status itself."""
+    """Run a command without Click's own `main`, which would choose the exit status itself."""
     names = [action.__name__ for action in EXAMPLES]
     if words and not words[0].startswith("-") and words[0] not in names:
         raise InputError(f"unknown command '{words[0]}'. {suggestion(words[0], names)}")
@@ -83,13 +83,14 @@ def _dispatch(words: Sequence[str]) -> None:
 
 
 def main(words: Sequence[str] | None = None) -> int:
+    """Run a command line, log any error, and return the exit status."""
     show_log(sys.stderr, logging.DEBUG if os.environ.get("FL_SIM_DEBUG") else logging.INFO)
     try:
         _dispatch(sys.argv[1:] if words is None else words)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting flushes again
-        return _READER_GONE
+        return _BROKEN_PIPE
     except (InputError, RunError, OSError) as error:
         log.error("%s", error, exc_info=log.isEnabledFor(logging.DEBUG))
         return 2 if isinstance(error, InputError) else 1
@@ -100,11 +101,12 @@ def main(words: Sequence[str] | None = None) -> int:
 
 
 def console() -> NoReturn:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+    """Run as the `fl-sim` program, which owns its process."""
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signal_number, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not fail a finished run's printing
         sys.stdout.reconfigure(errors="backslashreplace")
     allow_forking()
-    outcome = main()
+    exit_status = main()
     gc.freeze()  # or Python spends a second on PyTorch's objects before it exits
-    sys.exit(outcome)
+    sys.exit(exit_status)

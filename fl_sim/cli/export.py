@@ -20,7 +20,7 @@ log = logging.getLogger("fl_sim")
 
 
 def _percent(text: str) -> float:
-    """Nobody wants a sensitivity of 1% or less, so such a number is a share."""
+    """Parse a percentage. A number up to 1 is a fraction, since nobody wants 1% sensitivity."""
     number = as_number(text.strip().removesuffix("%").replace(",", ".")) or 0
     if not 0 < number <= 100:
         raise InputError(f"--sensitivity {text} should be a percentage, such as 90.")
@@ -32,7 +32,9 @@ def export(
     out: Annotated[Path, path_option("a new folder for the model")],
     client: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="without it: the shared model, or A2XP's mixer"),
+        typer.Option(
+            metavar="NAME", help="whose model; by default the shared one, or A2XP's mixer"
+        ),
     ] = None,
     run: Annotated[
         str | None, typer.Option(metavar="ID", help="one of a site's runs; by default its latest")
@@ -42,11 +44,11 @@ def export(
         typer.Option(
             metavar="PERCENT",
             parser=_percent,
-            help="of two classes: store the threshold that reaches it on validation images",
+            help="with two classes: set the threshold for this sensitivity on validation images",
         ),
     ] = None,
     positive: Annotated[
-        str | None, typer.Option(metavar="CLASS", help="the class that --sensitivity is for")
+        str | None, typer.Option(metavar="CLASS", help="the positive class, for --sensitivity")
     ] = None,
     onnx: Annotated[bool, typer.Option("--onnx", help="also write model.onnx")] = False,
 ) -> None:
@@ -59,7 +61,8 @@ def export(
     if onnx:
         onnx_file.require_onnx()
     wanted = results.Wanted(sensitivity, positive) if sensitivity else None
-    (model := exporting.export_model(source, client, run, wanted)).save(out, onnx)
+    model = exporting.export_model(source, client, run, wanted)
+    model.save(out, onnx)
     log.info("exported round %d of the run %s", model.round, model.run)
     if model.positive:
         log.info("it calls '%s' from a probability of %.4g up", model.positive, model.threshold)
@@ -74,10 +77,10 @@ def predict(
         list[str], typer.Argument(metavar="IMAGE ...", help="an image file, or a folder of them")
     ],
     expert_weights: Annotated[
-        bool, typer.Option("--expert-weights", help="of an A2XP mixer: a column for each expert")
+        bool, typer.Option("--expert-weights", help="add each expert's weight (A2XP mixers only)")
     ] = False,
     probabilities: Annotated[
-        bool, typer.Option("--probabilities", help="a column for each class")
+        bool, typer.Option("--probabilities", help="add each class's probability")
     ] = False,
 ) -> None:
     """Classify images with an exported model, and print CSV."""
@@ -92,7 +95,7 @@ def predict(
     sys.stdout.write(printable(csv_text(rows)))
 
 
-@with_settings(keys_where(lambda tags: tags.onboard or tags.site), required=("data", "out"))
+@with_settings(keys_where(lambda info: info.onboard or info.site), required=("data", "out"))
 def onboard(
     given: RawSettings, source: Annotated[Path, path_argument("RUN", "a run folder")]
 ) -> None:
@@ -104,7 +107,8 @@ def onboard(
     run = RunFolder(source)
     summary = onboarding.onboard(run, given)
     metric = task_for(run.read_plan().settings).headline
-    before, after = (metric.text(summary[f"{metric.name}_{when}"]) for when in ("before", "after"))
+    before = metric.text(summary[f"{metric.name}_before"])
+    after = metric.text(summary[f"{metric.name}_after"])
     images = summary["n_test"]
     print(f"{metric.words} on the site's {images} test images: {before} before, {after} after")
     print(f"model: {given['out']}")

@@ -27,7 +27,7 @@ def provision(
     ] = None,
     port: Annotated[int | None, typer.Option(help="the server's public port")] = None,
     sites: Annotated[str, typer.Option(metavar="A,B", help="sites to add")] = "",
-    revoke: Annotated[str, typer.Option(metavar="A,B", help="sites to shut out")] = "",
+    revoke: Annotated[str, typer.Option(metavar="A,B", help="sites whose keys to revoke")] = "",
 ) -> None:
     """Make a federation's kits; later, add or revoke sites."""
     from fl_sim.deployment import provisioning
@@ -40,7 +40,10 @@ def serve(
     kit: Annotated[Path, path_argument("KIT", "the server's kit")],
     listen: Annotated[
         str | None,
-        typer.Option(metavar="ADDRESS", help="by default all, unless the kit's host is loopback"),
+        typer.Option(
+            metavar="ADDRESS",
+            help="the address to bind; by default all, or loopback if the kit's host is",
+        ),
     ] = None,
 ) -> None:
     """Run a federation's server, until it is stopped."""
@@ -54,7 +57,9 @@ def serve(
 def site(
     given: RawSettings,
     kit: Annotated[Path, path_argument("KIT", "this site's kit")],
-    state: Annotated[Path | None, path_option("for private state (default KIT/state)")] = None,
+    state: Annotated[
+        Path | None, path_option("the folder of private state (default KIT/state)")
+    ] = None,
     policy: Annotated[
         Path | None,
         typer.Option(metavar="FILE", parser=absolute_path, help="what this site accepts, as TOML"),
@@ -62,15 +67,20 @@ def site(
     once: Annotated[bool, typer.Option("--once", help="exit when a run has finished")] = False,
 ) -> None:
     """Run one site, until it is stopped."""
-    (own_kit := SiteKit(kit)).require()
-    own_state = SiteState(state or own_kit.default_state)
-    own_policy = read_policy(policy)
+    site_kit = SiteKit(kit)
+    site_kit.require()
+    site_state = SiteState(state or site_kit.default_state)
+    site_policy = read_policy(policy)
     with heavy_imports():
         from fl_sim.reports.site_report import write_cases_on_finishing
         from fl_sim.site.approval_prompts import ask_at_terminal
         from fl_sim.site.node import Node
 
-    node = Node(own_kit, own_state, given, own_policy, partial(ask_at_terminal, own_state))
-    with exclusive(own_state.path), suppress(*() if once else [KeyboardInterrupt]):
-        node.check_data()
-        node.serve(partial(write_cases_on_finishing, own_state), once)
+    node = Node(site_kit, site_state, given, site_policy, partial(ask_at_terminal, site_state))
+    with exclusive(site_state.path):
+        try:
+            node.check_data()
+            node.serve(partial(write_cases_on_finishing, site_state), once)
+        except KeyboardInterrupt:
+            if once:  # otherwise, being stopped is how a service ends
+                raise

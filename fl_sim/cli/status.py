@@ -1,4 +1,4 @@
-"""What `fl-sim status` says of a server or a site."""
+"""The text of `fl-sim status`, for a server or a site."""
 
 import shlex
 from contextlib import suppress
@@ -9,10 +9,10 @@ from fl_sim.deployment.kits import ServerKit
 from fl_sim.io.files import read_json
 from fl_sim.io.locks import is_held
 from fl_sim.privacy.keys import Keyring
-from fl_sim.settings.layers import shown
+from fl_sim.settings.layers import format_value
 from fl_sim.site.approvals import Approvals
 from fl_sim.site.history import PastRun, past_runs
-from fl_sim.site.ipc import IpcDirectory, Work
+from fl_sim.site.ipc import Activity, IpcDirectory
 from fl_sim.site.ledger import Account
 from fl_sim.site.privacy_spent import describe_spending
 from fl_sim.site.state import SiteState
@@ -31,66 +31,81 @@ def server_status(kit: ServerKit) -> str:
     lines.append(aligned([["site", "connection"], *rows], numbers=False) if rows else "no sites")
     active = [launch.record().get("run") for launch in launches.running(kit)]
     files = sorted(kit.runs_folder.glob("*.json"), key=lambda file: -file.stat().st_mtime_ns)
-    rows = [[file.stem, *_about_run(file, file.stem in active)] for file in files]
+    rows = [[file.stem, *_server_run_row(file, file.stem in active)] for file in files]
     header = ["run", "method", "rounds", "state", "folder"]
     lines.append(aligned([header, *rows], numbers=False) if rows else "no runs yet")
-    return "\n\n".join(lines + ["a command is asking the sites to join a run"] * (None in active))
+    if None in active:  # a launch that has no run yet
+        lines.append("a command is asking the sites to join a run")
+    return "\n\n".join(lines)
 
 
-def _about_run(file: Path, is_active: bool) -> list[str]:
+def _server_run_row(file: Path, is_active: bool) -> list[str]:
     folder = Path(read_json(file)["folder"])
     with suppress(InputError, KeyError, TypeError):
-        plan, state = read_json(folder / "run.json"), read_json(folder / "summary.json")["status"]
+        plan = read_json(folder / "run.json")
+        state = read_json(folder / "summary.json")["status"]
         if plan["job"]["run_id"] == file.stem:
             metrics = folder / "metrics.jsonl"
             done = metrics.read_bytes().count(b"\n") if metrics.exists() else 0
             rounds = f"{done} of {sum(phase['rounds'] for phase in plan['phases'])}"
-            state = "interrupted" if state == "running" and not is_active else state
+            if state == "running" and not is_active:
+                state = "interrupted"
             return [plan["job"]["settings"]["method"], rounds, state, str(folder)]
     return ["", "", "moved or removed", str(folder)]
 
 
 def site_status(state: SiteState) -> str:
-    ipc, is_running = IpcDirectory(state), is_held(state.path)
-    how = "running, and connected" if ipc.get("connected") else "running, but not connected"
-    lines = [
-        f"site {state.read_about()['name']}: {how if is_running else 'not running'}\n"
-        f"policy: {shown(state.read_policy().as_written()) or 'none'}"
-    ]
-    work, accounts = ipc.work() if is_running else None, state.read_ledger().runs
-    runs = past_runs(state, work.run if work else "")
-    keys = describe_keys(state.keyring(state.read_about()["name"]))
-    lines[0] = "\n".join([lines[0], *describe_spending(state), keys])
-    spent = {
-        run: f"{one.epsilon:.3g}{', with shared noise' if one.shares_noise else ''}"
-        for run, one in accounts.items()
-    }
-    rows = [
-        [
-            run.id,
-            run.last_round,
-            _stage(run, work, accounts.get(run.id)),
-            "yes" if run.has_model else "no",
-            spent.get(run.id, "-"),
-        ]
-        for run in reversed(runs)
-    ]
+    ipc = IpcDirectory(state)
+    is_running = is_held(state.path)
+    if not is_running:
+        connection = "not running"
+    elif ipc.get("connected"):
+        connection = "running, and connected"
+    else:
+        connection = "running, but not connected"
+    name = state.read_info()["name"]
+    policy = format_value(state.read_policy().as_written()) or "none"
+    runs = _site_runs_table(state, ipc.last_activity() if is_running else None)
+    keys = describe_keys(state.keyring(name))
+    overview = [f"site {name}: {connection}", f"policy: {policy}", *describe_spending(state), keys]
+    return "\n\n".join(["\n".join(overview), runs, *_describe_requests(state)])
+
+
+def _site_runs_table(state: SiteState, activity: Activity | None) -> str:
+    accounts = state.read_ledger().runs
+    rows: list[list[object]] = []
+    for run in reversed(past_runs(state, activity.run if activity else "")):
+        account = accounts.get(run.id)
+        stage = _stage(run, activity, account)
+        has_model = "yes" if run.has_model else "no"
+        rows.append([run.id, run.last_round, stage, has_model, _epsilon_spent(account)])
     header = ["run", "round", "state", "model here", "epsilon"]
-    lines.append(aligned([header, *rows], numbers=False) if rows else "no runs yet")
-    lines += [
+    return aligned([header, *rows], numbers=False) if rows else "no runs yet"
+
+
+def _epsilon_spent(account: Account | None) -> str:
+    if account is None:
+        return "-"
+    epsilon = f"{account.epsilon:.3g}"
+    return f"{epsilon}, with shared noise" if account.shares_noise else epsilon
+
+
+def _describe_requests(state: SiteState) -> list[str]:
+    approvals = Approvals(state)
+    waiting = [
         f"waiting for approval: {request['summary']}\n"
         f"To approve it: fl-sim approve {shlex.quote(str(state.path))} {request['id']}"
-        for request in Approvals(state).waiting()
+        for request in approvals.waiting()
     ]
-    lines += [
+    unused = [
         f"approved, and not yet begun: {request['id']}, {request['summary'].splitlines()[0]}"
-        for request in Approvals(state).unused()
+        for request in approvals.unused()
     ]
-    return "\n\n".join(lines)
+    return waiting + unused
 
 
-def _stage(run: PastRun, work: Work | None, account: Account | None) -> str:
-    if work and work.run == run.id and not work.ends_run:
+def _stage(run: PastRun, activity: Activity | None, account: Account | None) -> str:
+    if activity and activity.run == run.id and not activity.ends_run:
         return "running"
     if run.finished:
         return "finished"

@@ -1,4 +1,4 @@
-"""The commands that train, and that look at data and results."""
+"""The commands that train, and those that inspect data and results."""
 
 import json
 import logging
@@ -8,12 +8,12 @@ from typing import Annotated
 import typer
 
 from fl_sim.cli.parsing import path_argument, with_settings
-from fl_sim.settings.fields import RawSettings, Settings, about, validate
+from fl_sim.settings.fields import RawSettings, Settings, setting_info, validate
 from fl_sim.settings.files import presets, read_settings
 from fl_sim.settings.identity import default_out
 from fl_sim.settings.ignored import ignored_by_runs, ignored_by_split
 from fl_sim.settings.layers import merge
-from fl_sim.settings.tags import DATA, SPLIT
+from fl_sim.settings.metadata import DATA, SPLIT
 from fl_sim.utils.errors import InputError
 from fl_sim.utils.imports import heavy_imports
 from fl_sim.utils.terminal import printable, warn
@@ -44,10 +44,12 @@ def run(given: RawSettings, files: Files = None) -> None:
 
 
 def _resolved_for_data(given: Settings) -> Settings:
-    """A method or a model may change the split, and only asking them needs PyTorch."""
-    further = {key for key in given.model_fields_set if about(key).group not in (DATA, SPLIT)}
+    """Resolve the settings, importing PyTorch only if a method or model could change the split."""
+    other_keys = {
+        key for key in given.model_fields_set if setting_info(key).group not in (DATA, SPLIT)
+    }
     has_run = given.out and Path(given.out, "run.json").exists()
-    if has_run or further - {"seed", "image_size", "out", "epsilon"}:
+    if has_run or other_keys - {"seed", "image_size", "out", "epsilon"}:
         with heavy_imports():
             from fl_sim.runs.plan.defaults import resolve
         return resolve(given)
@@ -77,7 +79,7 @@ def data(
     from fl_sim.runs.plan.splitting import split_data
 
     split = split_data(_resolved_for_data(settings))
-    # Before any printing, which a reader such as `head` may cut off.
+    # The page is written first, since a reader such as `head` may cut the printing off.
     page = data_report.write_page(split) if settings.out or not as_json else None
     warn(split.warnings + split.notes)
     print(json.dumps(data_report.as_json(split)) if as_json else data_report.as_text(split))
@@ -116,13 +118,14 @@ def sweep(
     [key for key in Settings.model_fields if key not in ("scope", "target", "server_data")]
 )
 def compare(given: RawSettings, files: Files = None) -> None:
-    """Should we federate, and with what? Tries a few methods, beside training alone and pooled."""
+    """Compare a few federated methods with training alone and on pooled data, and pick one."""
     from fl_sim.launcher import launch_comparison
 
     raw = _merged(files, given)
-    warn(ignored_by_runs(given, [validate(raw | {"method": "fedavg"})]))  # it tries several
-    numbers, out = launch_comparison(raw)
-    lines = [*numbers["answer"], *(f"Warning: {text}" for text in numbers["warnings"])]
+    # It tries several methods, so a flag is not called ignored because of the given one.
+    warn(ignored_by_runs(given, [validate(raw | {"method": "fedavg"})]))
+    comparison, out = launch_comparison(raw)
+    lines = [*comparison["answer"], *(f"Warning: {text}" for text in comparison["warnings"])]
     print(printable("\n\n".join(lines)))
     print(f"\nsettings: {out / 'winner.toml'}\nreport: {out / 'report.html'}")
 
@@ -135,7 +138,7 @@ def report(
         str | None, typer.Option(metavar="ID", help="one of a site's runs; by default its latest")
     ] = None,
 ) -> None:
-    """Rebuild the tables and plots of a run, a sweep or a comparison, or make a site's own."""
+    """Rebuild the report of a run, a sweep or a comparison, or write a site's own."""
     from fl_sim.reports.run_report import write_run_report
     from fl_sim.reports.site_report import write_site_pages
     from fl_sim.runs.folder import RunFolder
@@ -144,7 +147,8 @@ def report(
     from fl_sim.studies.sweep.report import write_sweep_report
     from fl_sim.studies.sweep.results import SWEEP_FILE
 
-    if state := site_state_in(folder):
+    state = site_state_in(folder)
+    if state:
         print(f"report: {write_site_pages(state, run)}")
         return
     if run is not None:

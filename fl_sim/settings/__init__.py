@@ -1,1 +1,1 @@
-"""Internal: the settings' fields, and the flags, files and presets that give them."""
+"""Internal: the settings, and the flags, files and presets that set them."""

@@ -11,8 +11,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from fl_sim.settings.spelling import dashed, describe_invalid
-from fl_sim.settings.tags import (
+from fl_sim.settings.metadata import (
     DATA,
     FAULTS,
     MACHINE,
@@ -22,14 +21,18 @@ from fl_sim.settings.tags import (
     PRIVACY,
     SPLIT,
     TRAINING,
-    About,
+    Info,
 )
+from fl_sim.settings.spelling import dashed, describe_invalid
 from fl_sim.settings.values import (
     Arguments,
-    ByChannel,
+    ChannelMean,
+    ChannelStd,
     Count,
     DicomDecoding,
     Epsilon,
+    ImageSize,
+    Integer,
     Interpolation,
     Names,
     Part,
@@ -38,9 +41,6 @@ from fl_sim.settings.values import (
     Real,
     Roles,
     Share,
-    Side,
-    Spread,
-    Whole,
     Window,
     as_number,
     is_named_data,
@@ -56,25 +56,29 @@ PARTITIONS = ("dirichlet", "iid", "shards", "domain", "domain-dirichlet", "manif
 
 
 class Settings(BaseModel):
+    """The validated settings of a run. docs/settings.md explains each."""
+
     model_config = ConfigDict(
         frozen=True, extra="forbid", coerce_numbers_to_str=True, protected_namespaces=()
     )
 
-    method: Annotated[str, About(METHOD, "a built-in method, or module:Class", exported=True)] = (
+    method: Annotated[str, Info(METHOD, "a built-in method, or module:Class", exported=True)] = (
         "fedperfix"
     )
-    method_args: Annotated[Arguments, About(METHOD, "as hidden=64,scale=1.5", exported=True)] = {}
-    aggregator: Annotated[str, About(METHOD, "a built-in server rule, or module:Class")] = "mean"
-    aggregator_args: Annotated[Arguments, About(METHOD, "as lr=0.01,tau=0.001")] = {}
+    method_args: Annotated[
+        Arguments, Info(METHOD, "the method's arguments, as hidden=64,scale=1.5", exported=True)
+    ] = {}
+    aggregator: Annotated[str, Info(METHOD, "a built-in aggregator, or module:Class")] = "mean"
+    aggregator_args: Annotated[
+        Arguments, Info(METHOD, "the aggregator's arguments, as lr=0.01,tau=0.001")
+    ] = {}
     scope: Annotated[
         Literal["federated", "alone", "pooled"],
-        About(
-            METHOD, "federated; alone, each client by itself; or pooled, one party with all images"
-        ),
+        Info(METHOD, "federated, alone (local training only) or pooled (centralized)"),
     ] = "federated"
     data: Annotated[
         str,
-        About(
+        Info(
             DATA,
             "digits, cifar10, cifar100, a MedMNIST name, or a path",
             is_path=lambda value: not is_named_data(value),
@@ -84,7 +88,7 @@ class Settings(BaseModel):
     ] = "digits"
     data_root: Annotated[
         str,
-        About(
+        Info(
             DATA,
             "where named data sets are kept and downloaded to",
             "free",
@@ -95,82 +99,82 @@ class Settings(BaseModel):
     ] = ""
     cache_dir: Annotated[
         str,
-        About(DATA, "where decoded images are kept", "free", is_path=bool, local=True, site=True),
+        Info(DATA, "where decoded images are kept", "free", is_path=bool, local=True, site=True),
     ] = ""
     columns: Annotated[
         Roles,
-        About(DATA, "each role's column, as path=image_id,label=dx", local=True, site=True),
+        Info(DATA, "each role's column, as path=image_id,label=dx", local=True, site=True),
     ] = {}
     image_root: Annotated[
         str,
-        About(
+        Info(
             DATA,
-            "where a manifest's images are looked for; by default, its own folder",
+            "the folder of a manifest's images; by default, the manifest's own",
             is_path=bool,
             local=True,
             site=True,
         ),
     ] = ""
     exclude: Annotated[
-        Patterns, About(DATA, "files to leave out, as masks,*_seg.png", local=True, site=True)
+        Patterns, Info(DATA, "files to leave out, as masks,*_seg.png", local=True, site=True)
     ] = ()
     skip_unreadable: Annotated[
-        bool, About(DATA, "list and leave out damaged images", "free", local=True, site=True)
+        bool, Info(DATA, "list and leave out damaged images", "free", local=True, site=True)
     ] = False
     task: Annotated[
         str,
-        About(DATA, "single-label or multi-label", site=True, exported=True),
+        Info(DATA, "single-label or multi-label", site=True, exported=True),
     ] = "single-label"
     classes: Annotated[
-        Names, About(DATA, "class names in label order; by default, those found")
+        Names, Info(DATA, "class names in label order; by default, those found")
     ] = ()
     bit_depth: Annotated[
-        Whole,
+        Integer,
         Field(ge=8, le=16),
-        About(DATA, "bits in use in 16-bit image files", site=True, exported=True),
+        Info(DATA, "bits in use in 16-bit image files", site=True, exported=True),
     ] = 16
     window: Annotated[
         Window | None,
-        About(DATA, "centre,width for all DICOM and 16-bit images", site=True, exported=True),
+        Info(DATA, "centre,width for all DICOM and 16-bit images", site=True, exported=True),
     ] = None
     dicom_decoding: Annotated[
         DicomDecoding | None,
-        About(DATA, "standard, or linear as in release 0.1.0; by default, as the run began"),
+        Info(DATA, "standard, or linear as in release 0.1.0; by default, as the run began"),
     ] = None
-    """A resolved run has None only if that release began it."""
-    subset: Annotated[Share, About(DATA, "seeded share of the images to use")] = 1.0
+    """Once resolved, it is None only in a run that release 0.1.0 began."""
+    subset: Annotated[Share, Info(DATA, "fraction of the images to use, drawn by the seed")] = 1.0
     partition: Annotated[
         str,
-        About(
+        Info(
             SPLIT,
             f"{', '.join(PARTITIONS)}, or a CSV file",
             is_path=lambda value: value not in PARTITIONS,
         ),
     ] = "dirichlet"
-    clients: Annotated[Count, Field(le=limits.CLIENTS), About(SPLIT, "number of clients")] = 8
-    alpha: Annotated[Positive, About(SPLIT, "Dirichlet concentration; smaller is more skewed")] = (
-        0.5
-    )
-    shards: Annotated[Count, About(SPLIT, "shards per client, for the partition shards")] = 2
+    clients: Annotated[Count, Field(le=limits.CLIENTS), Info(SPLIT, "number of clients")] = 8
+    alpha: Annotated[Positive, Info(SPLIT, "Dirichlet concentration; smaller is more skewed")] = 0.5
+    shards: Annotated[Count, Info(SPLIT, "shards per client, for the partition shards")] = 2
     min_samples: Annotated[
-        Count, About(SPLIT, "fewest images that a client may hold", onboard=True)
+        Count, Info(SPLIT, "minimum number of images per client", onboard=True)
     ] = 10
     test_fraction: Annotated[
-        Part, Field(gt=0), About(SPLIT, "share of a client's images kept for testing", onboard=True)
+        Part,
+        Field(gt=0),
+        Info(SPLIT, "fraction of a client's images held out for testing", onboard=True),
     ] = 0.25
     val_fraction: Annotated[
-        Part, About(SPLIT, "share of a client's images kept for validation")
+        Part, Info(SPLIT, "fraction of a client's images held out for validation")
     ] = 0.0
     keep_splits: Annotated[
-        bool, About(SPLIT, "keep the official splits of a named set or an .npz file")
+        bool, Info(SPLIT, "keep the official splits of a named set or an .npz file")
     ] = False
     blind_split: Annotated[
-        bool, About(SPLIT, "split without reading the labels of images that are marked as test")
+        bool, Info(SPLIT, "split without reading the labels of images that are marked as test")
     ] = False
-    target: Annotated[str, About(SPLIT, "domain left out of training, for the final test")] = ""
+    target: Annotated[str, Info(SPLIT, "domain left out of training, for the final test")] = ""
     server_data: Annotated[
         str,
-        About(
+        Info(
             SPLIT,
             "A2XP: the server's own images, as a path or a fraction",
             is_path=lambda value: as_number(value) is None,
@@ -178,124 +182,135 @@ class Settings(BaseModel):
         ),
     ] = ""
     model: Annotated[
-        str, About(MODEL, "vit_mini, a timm name, or module:function", exported=True)
+        str, Info(MODEL, "vit_mini, a timm name, or module:function", exported=True)
     ] = "vit_mini"
     model_args: Annotated[
-        Arguments, About(MODEL, "for timm, as drop_path_rate=0.1", exported=True)
+        Arguments, Info(MODEL, "timm's arguments, as drop_path_rate=0.1", exported=True)
     ] = {}
     weights: Annotated[
         str,
-        About(
+        Info(
             MODEL,
             "pretrained, a Hugging Face repository, or a file or folder",
             is_path=is_weights_path,
         ),
     ] = ""
     image_size: Annotated[
-        Side | None, About(MODEL, "side of the model's input; by default, the model's own")
+        ImageSize | None, Info(MODEL, "height and width of the input; by default, the model's own")
     ] = None
     mean: Annotated[
-        ByChannel | None,
-        About(MODEL, "of pixels from 0 to 1, as 0.5 or r,g,b; by default, the weights' own"),
+        ChannelMean | None,
+        Info(MODEL, "normalization mean (0 to 1), as 0.5 or r,g,b; by default, the weights' own"),
     ] = None
-    std: Annotated[Spread | None, About(MODEL, "their standard deviation, likewise")] = None
+    std: Annotated[
+        ChannelStd | None, Info(MODEL, "normalization standard deviation, given like the mean")
+    ] = None
     interpolation: Annotated[
         Interpolation | None,
-        About(MODEL, "of resized images: bilinear or bicubic; by default, the weights' own"),
+        Info(MODEL, "for resizing: bilinear or bicubic; by default, the weights' own"),
     ] = None
     head_init: Annotated[
-        Literal["random", "closed-form"], About(MODEL, "random or closed-form")
+        Literal["random", "closed-form"],
+        Info(MODEL, "classifier initialization: random or closed-form"),
     ] = "random"
-    rounds: Annotated[Count, About(TRAINING, "rounds of training", "free", onboard=True)] = 10
-    fraction: Annotated[Share, About(TRAINING, "share of the clients that train in each round")] = (
+    rounds: Annotated[Count, Info(TRAINING, "rounds of training", "free", onboard=True)] = 10
+    fraction: Annotated[Share, Info(TRAINING, "fraction of the clients sampled in each round")] = (
         1.0
     )
     local_epochs: Annotated[
         Count,
-        About(TRAINING, "passes over its images that a client makes in a round", onboard=True),
+        Info(TRAINING, "epochs that each client trains in a round", onboard=True),
     ] = 2
-    batch_size: Annotated[Count, About(TRAINING, "images in a batch", onboard=True)] = 32
-    lr: Annotated[Positive, About(TRAINING, "learning rate", onboard=True)] = 5e-4
-    optimizer: Annotated[Literal["adamw", "adam", "sgd"], About(TRAINING, "adamw, adam or sgd")] = (
+    batch_size: Annotated[Count, Info(TRAINING, "images in a batch", onboard=True)] = 32
+    lr: Annotated[Positive, Info(TRAINING, "learning rate", onboard=True)] = 5e-4
+    optimizer: Annotated[Literal["adamw", "adam", "sgd"], Info(TRAINING, "adamw, adam or sgd")] = (
         "adamw"
     )
-    momentum: Annotated[Part, About(TRAINING, "SGD's momentum")] = 0.0
-    weight_decay: Annotated[Real, Field(ge=0), About(TRAINING, "weight decay")] = 0.0
+    momentum: Annotated[Part, Info(TRAINING, "SGD's momentum")] = 0.0
+    weight_decay: Annotated[Real, Field(ge=0), Info(TRAINING, "weight decay")] = 0.0
     augment: Annotated[
-        Literal["none", "crop", "crop-flip"], About(TRAINING, "none, crop or crop-flip")
+        Literal["none", "crop", "crop-flip"],
+        Info(TRAINING, "augmentation: none, crop or crop-flip"),
     ] = "none"
-    class_weights: Annotated[Literal["none", "balanced"], About(TRAINING, "none or balanced")] = (
-        "none"
-    )
+    class_weights: Annotated[
+        Literal["none", "balanced"], Info(TRAINING, "class weights in the loss: none or balanced")
+    ] = "none"
     schedule: Annotated[
-        Literal["constant", "cosine"], About(TRAINING, "constant, or cosine with a warm-up")
+        Literal["constant", "cosine"],
+        Info(TRAINING, "learning rate schedule: constant, or cosine with a warm-up"),
     ] = "constant"
     select_by: Annotated[
         str,
-        About(TRAINING, "the validation score: accuracy, balanced-accuracy, auc or loss"),
+        Info(TRAINING, "validation metric: accuracy, balanced-accuracy, auc or loss"),
     ] = "accuracy"
     patience: Annotated[
         Count | None,
-        About(TRAINING, "evaluations without a gain before stopping at the best round"),
+        Info(TRAINING, "early stopping: evaluations without improvement; keeps the best round"),
     ] = None
     epsilon: Annotated[
-        Epsilon, About(PRIVACY, "the differential privacy of the whole run; by default, off")
+        Epsilon, Info(PRIVACY, "differential privacy budget of the whole run; by default, off")
     ] = None
-    delta: Annotated[Real, Field(ge=1e-12, lt=1), About(PRIVACY, "the guarantee's delta")] = 1e-5
+    delta: Annotated[
+        Real, Field(ge=1e-12, lt=1), Info(PRIVACY, "delta of the privacy guarantee")
+    ] = 1e-5
     clip: Annotated[
-        Positive, About(PRIVACY, "the clipping norm of each patient or image, 1e-4 to 1e4")
+        Positive,
+        Info(PRIVACY, "per-sample clipping norm, 1e-4 to 1e4; per patient if the data has a group"),
     ] = 1.0
     secure_aggregation: Annotated[
-        bool, About(PRIVACY, "mask the updates, so that the server sees only their sum")
+        bool, Info(PRIVACY, "let the server see only the sum of the clients' updates")
     ] = False
     seed: Annotated[
-        Whole,
+        Integer,
         Field(ge=0, lt=2**63),
-        About(TRAINING, "seed of the split, the weights and the training"),
+        Info(TRAINING, "seed of the split, the weights and the training"),
     ] = 0
-    eval_every: Annotated[Count, About(TRAINING, "rounds between evaluations of all clients")] = 1
+    eval_every: Annotated[Count, Info(TRAINING, "rounds between evaluations of all clients")] = 1
     quorum: Annotated[
-        Share, About(FAULTS, "share of a round's clients that must succeed", "free")
+        Share, Info(FAULTS, "fraction of a round's clients that must succeed", "free")
     ] = 0.5
     round_timeout: Annotated[
-        Positive, About(FAULTS, "seconds to wait for a round's replies", "free")
+        Positive, Info(FAULTS, "seconds to wait for a round's replies", "free")
     ] = 3600.0
     engine: Annotated[
-        Literal["ray", "inline"], About(MACHINE, "ray or inline", "free", launcher=True)
+        Literal["ray", "inline"], Info(MACHINE, "ray or inline", "free", launcher=True)
     ] = "ray"
     workers: Annotated[
         Count | None,
-        About(
-            MACHINE, "clients at once; by default, what the machine holds", "free", launcher=True
+        Info(
+            MACHINE,
+            "clients that train in parallel; by default, as many as fit",
+            "free",
+            launcher=True,
         ),
     ] = None
     threads: Annotated[
-        Count, Field(le=1024), About(MACHINE, "threads per client", "warn", site=True)
+        Count, Field(le=1024), Info(MACHINE, "threads per client", "warn", site=True)
     ] = 1
     device: Annotated[
         Literal["auto", "cpu", "cuda", "mps"],
-        About(MACHINE, "auto, cpu, cuda or mps", "warn", site=True),
+        Info(MACHINE, "auto, cpu, cuda or mps", "warn", site=True),
     ] = "auto"
-    precision: Annotated[Literal["fp32", "bf16"], About(MACHINE, "fp32 or bf16", exported=True)] = (
+    precision: Annotated[Literal["fp32", "bf16"], Info(MACHINE, "fp32 or bf16", exported=True)] = (
         "fp32"
     )
     compile: Annotated[
-        bool, About(MACHINE, "use torch.compile, paid for once per worker", "warn")
+        bool, Info(MACHINE, "use torch.compile, which compiles once per worker", "warn")
     ] = False
     tensorboard: Annotated[
-        bool, About(PLACE, "also write TensorBoard's events, under the run folder", "free")
+        bool, Info(PLACE, "also write TensorBoard's events, under the run folder", "free")
     ] = False
     restarts: Annotated[
-        Whole,
+        Integer,
         Field(ge=0),
-        About(FAULTS, "times that a dead engine is restarted", "free", launcher=True),
+        Info(FAULTS, "maximum restarts of a crashed engine", "free", launcher=True),
     ] = 3
     ray_address: Annotated[
-        str, About(PLACE, "an existing Ray cluster to simulate on", "free", launcher=True)
+        str, Info(PLACE, "an existing Ray cluster to simulate on", "free", launcher=True)
     ] = ""
     federation: Annotated[
         str,
-        About(
+        Info(
             PLACE,
             "a server kit: run on its real sites",
             "free",
@@ -305,11 +320,11 @@ class Settings(BaseModel):
         ),
     ] = ""
     site_timeout: Annotated[
-        Positive, About(FAULTS, "seconds to wait for every site to connect", "free")
+        Positive, Info(FAULTS, "seconds to wait for every site to connect", "free")
     ] = 300.0
     out: Annotated[
         str,
-        About(
+        Info(
             PLACE,
             "the run folder; the same command with the same folder resumes",
             "free",
@@ -320,7 +335,7 @@ class Settings(BaseModel):
     ] = ""
 
     def as_written(self) -> dict[str, Any]:
-        """With the keys and values that a TOML file would have."""
+        """Return the keys and values that a TOML file would have."""
         values = self.model_dump(mode="json", exclude_none=True)
         return {dashed(key): value for key, value in values.items()}
 
@@ -335,11 +350,12 @@ class Settings(BaseModel):
 
     @property
     def uses_secagg(self) -> bool:
-        """In another scope, nothing is summed."""
+        """Whether secure aggregation applies. Only the federated scope sums any updates."""
         return self.secure_aggregation and self.scope == "federated"
 
     @property
     def server_fraction(self) -> float | None:
+        """The value of `server_data`, if it is a fraction and not a path."""
         return as_number(self.server_data)
 
     @property
@@ -349,25 +365,27 @@ class Settings(BaseModel):
 
 
 @cache
-def about(key: str) -> About:
-    return next(tag for tag in Settings.model_fields[key].metadata if isinstance(tag, About))
+def setting_info(key: str) -> Info:
+    return next(tag for tag in Settings.model_fields[key].metadata if isinstance(tag, Info))
 
 
-def keys_where(test: Callable[[About], object]) -> tuple[str, ...]:
-    return tuple(key for key in Settings.model_fields if test(about(key)))
+def keys_where(test: Callable[[Info], object]) -> tuple[str, ...]:
+    """List the settings whose Info passes a test."""
+    return tuple(key for key in Settings.model_fields if test(setting_info(key)))
 
 
-SITE_KEYS = keys_where(lambda tags: tags.site)
+SITE_KEYS = keys_where(lambda info: info.site)
 LOCAL_DEFAULTS: RawSettings = {
     key: "" if key == "data" else Settings.model_fields[key].default
-    for key in keys_where(lambda tags: tags.local)
+    for key in keys_where(lambda info: info.local)
 }
-"""What another machine has in the place of this one's."""
+"""The values that replace this machine's local settings in what is sent to another."""
 ARGUMENT_KEYS = tuple(key for key in Settings.model_fields if key.endswith("_args"))
-"""Each belongs to the setting that it is named after."""
+"""The settings such as `method_args`, which hold the arguments of another setting."""
 
 
 def validate(raw: Mapping[str, Any]) -> Settings:
+    """Return complete settings, or raise an InputError that names the wrong one."""
     try:
         return consistent(Settings(**raw))
     except ValidationError as error:
@@ -375,6 +393,7 @@ def validate(raw: Mapping[str, Any]) -> Settings:
 
 
 def consistent(settings: Settings) -> Settings:
+    """Return the settings, or raise an InputError if two of them conflict."""
     if settings.test_fraction + settings.val_fraction >= 1:
         raise InputError(
             f"test-fraction ({settings.test_fraction}) and val-fraction ({settings.val_fraction}) "

@@ -12,11 +12,11 @@ from fl_sim.settings.spelling import underscored
 from fl_sim.utils.errors import InputError, suggestion
 
 _PACKAGE = Path(__file__).parents[1]
-_MOST_NESTED_PRESETS = 8
+_MAX_PRESET_DEPTH = 8
 
 
 def presets() -> dict[str, Path]:
-    """A wheel holds the preset folders inside the package; a checkout, beside it."""
+    """Return each preset's file. They are inside an installed package, and beside a checkout's."""
     root = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent
     return {
         path.stem: path
@@ -26,7 +26,7 @@ def presets() -> dict[str, Path]:
 
 
 def locate(name: str, base: Path) -> Path:
-    """The file that `name` means: a path from `base`, or a preset."""
+    """Return the file that `name` refers to: a path relative to `base`, or a preset."""
     path = base / Path(name).expanduser()
     if path.is_file():
         return path
@@ -55,24 +55,27 @@ def read_toml(path: Path) -> dict[str, Any]:
 def read_settings(name: str, base: Path, depth: int = 0) -> RawSettings:
     path = locate(name, base)
     table = read_toml(path)
-    if depth > _MOST_NESTED_PRESETS:
+    if depth > _MAX_PRESET_DEPTH:
         raise InputError(f"{path} includes itself through `preset`.")
     if "grid" in table:
         raise InputError(f"{path} has a [grid] table. Run it with `fl-sim sweep`.")
     try:
         return with_presets(table, path.parent, depth + 1)
     except InputError as error:
-        raise (error if depth else InputError(f"{path}: {error}")) from None
+        if depth:  # only the outermost file is named
+            raise error from None
+        raise InputError(f"{path}: {error}") from None
 
 
 def read_preset(name: str) -> RawSettings:
-    """Never a file of that name in the working folder."""
+    """Read a preset, even if the working folder has a file of the same name."""
     return read_settings(str(presets()[name]), Path())
 
 
 def with_presets(table: Mapping[str, Any], base: Path, depth: int = 0) -> RawSettings:
-    """The table's settings, over those of the presets or files that its `preset` key names."""
+    """Return the table's settings on top of the presets or files that its `preset` key names."""
     own = {key: value for key, value in table.items() if underscored(key) != "preset"}
     named: Any = next((value for key, value in table.items() if key not in own), [])
     names = named if isinstance(named, list | tuple) else [named]
-    return merge(*(read_settings(str(name), base, depth) for name in names), normalize(own, base))
+    layers = [read_settings(str(name), base, depth) for name in names]
+    return merge(*layers, normalize(own, base))

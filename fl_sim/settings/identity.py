@@ -1,4 +1,4 @@
-"""Which settings make a run what it is, and the folder that it gets by default."""
+"""The settings that identify a run, and the default folder that is named after them."""
 
 import os
 import re
@@ -10,8 +10,8 @@ from fl_sim.settings.spelling import dashed
 from fl_sim.settings.values import is_named_data
 from fl_sim.utils.seeds import digest
 
-# Release 0.1.0 hashed these, so this never changes. A later key counts only when it is not at its
-# default, or a released command would lose its folder.
+# Release 0.1.0 hashed these keys, so the list never changes. A later key counts only when it is
+# not at its default, or a command from that release would get another folder.
 _FIRST_KEYS = """method method-args data classes bit-depth subset partition clients alpha shards
 min-samples test-fraction val-fraction keep-splits target server-data model model-args weights
 image-size fraction local-epochs batch-size lr optimizer momentum weight-decay augment seed
@@ -19,7 +19,10 @@ eval-every precision federation""".split()  # noqa: SIM905
 
 
 def identity(settings: Settings) -> dict[str, Any]:
-    """What a resumed run must keep. Files may move, so they are compared by content instead."""
+    """Return the values that a resumed run must keep. Files may move, so paths are left out.
+
+    Their contents are compared elsewhere.
+    """
     values = _fixed_values(settings) | {"federation": "sites" if settings.federation else ""}
     if not is_named_data(settings.data):
         values["data"] = "a file"
@@ -30,7 +33,7 @@ def identity(settings: Settings) -> dict[str, Any]:
 
 
 def default_out(settings: Settings) -> Path:
-    """The same for the same command, so that repeating it resumes."""
+    """Return a folder that depends only on the settings, so that a repeated command resumes."""
     defaults = _fixed_values(Settings.model_construct())
     values = {
         key: value
@@ -42,7 +45,7 @@ def default_out(settings: Settings) -> Path:
 
 
 def _fixed_values(settings: Settings) -> dict[str, Any]:
-    fixed = {"federation", *keys_where(lambda tags: tags.on_resume == "fixed")}
+    fixed = {"federation", *keys_where(lambda info: info.on_resume == "fixed")}
     values = settings.model_dump(mode="json", include=fixed)
     for key in ARGUMENT_KEYS:
         values |= {f"{key}.{name}": value for name, value in values.pop(key).items()}

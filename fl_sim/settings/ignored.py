@@ -1,16 +1,18 @@
-"""Flags that can have no effect beside the other settings, and the words that say so."""
+"""Warnings about flags that have no effect, given the other settings."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from fl_sim.settings.fields import Settings, about
+from fl_sim.settings.fields import Settings, setting_info
+from fl_sim.settings.metadata import DATA, SPLIT
 from fl_sim.settings.spelling import dashed
-from fl_sim.settings.tags import DATA, SPLIT
 from fl_sim.settings.values import is_named_data
 from fl_sim.utils.errors import listing
 
 
 class _Rule(NamedTuple):
+    """Space-separated keys that are ignored when `applies` holds, and the reason why."""
+
     keys: str
     applies: Callable[[Settings], object]
     reason: str
@@ -68,26 +70,31 @@ _RULES = (
     ),
 )
 # Through their defaults, a method or a model can change the split or the size of the images.
-_SHAPE_THE_SPLIT = {"method", "method_args", "model", "model_args", "weights", "head_init"}
-_SHAPE_THE_SPLIT |= {"image_size", "interpolation", "patience", "epsilon", "seed", "out"}
+_KEYS_AFFECTING_SPLIT = {"method", "method_args", "model", "model_args", "weights", "head_init"}
+_KEYS_AFFECTING_SPLIT |= {"image_size", "interpolation", "patience", "epsilon", "seed", "out"}
 
 
 def ignored_by_runs(flags: Collection[str], runs: Sequence[Settings]) -> list[str]:
-    """Name those of the flags that none of the runs will use."""
-    notes, left = [], list(flags)
+    """Return warnings about the flags that none of the runs will use."""
+    notes, remaining = [], list(flags)
     for rule in _RULES:
-        keys = [key for key in left if key in rule.keys.split()]
+        keys = [key for key in remaining if key in rule.keys.split()]
         if keys and all(map(rule.applies, runs)):
             notes.append(_note(keys, rule.reason))
-            left = [key for key in left if key not in keys]
+            remaining = [key for key in remaining if key not in keys]
     return notes
 
 
 def ignored_by_split(flags: Collection[str], settings: Settings) -> list[str]:
-    """Name those of the flags that `fl-sim data` will not use."""
-    used = [key for key in flags if about(key).group in (DATA, SPLIT) or key in _SHAPE_THE_SPLIT]
+    """Return warnings about the flags that `fl-sim data` will not use."""
+    used = [
+        key
+        for key in flags
+        if setting_info(key).group in (DATA, SPLIT) or key in _KEYS_AFFECTING_SPLIT
+    ]
     notes = ignored_by_runs(used, [settings])
-    if unused := [key for key in flags if key not in used]:
+    unused = [key for key in flags if key not in used]
+    if unused:
         notes.append(_note(unused, "this command only reads and splits the data"))
     return notes
 

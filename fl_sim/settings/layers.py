@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fl_sim.settings.fields import ARGUMENT_KEYS, PARTITIONS, RawSettings, Settings, about
+from fl_sim.settings.fields import ARGUMENT_KEYS, PARTITIONS, RawSettings, Settings, setting_info
 from fl_sim.settings.spelling import dashed, underscored
 from fl_sim.settings.values import is_weights_file
 from fl_sim.utils.errors import InputError, suggestion
 
 
 def normalize(given: Mapping[str, Any], base: Path) -> RawSettings:
-    """One layer of settings with its keys checked, and its paths made absolute from `base`."""
+    """Check one layer's keys, and make its paths absolute, taking them as relative to `base`."""
     layer: RawSettings = {}
     for spelling, value in given.items():
         key = underscored(spelling)
@@ -44,10 +44,10 @@ def _normalize_value(key: str, value: Any, base: Path) -> Any:
     if key == "partition" and is_word and value not in PARTITIONS and not (base / value).is_file():
         raise InputError(f"unknown partition '{value}'. {suggestion(value, PARTITIONS)}")
     if key == "data" and "_" in value and os.path.isdir(base / value):
-        return _absolute(value, base)  # pathmnist_224 was a folder before it was a name
+        return _absolute(value, base)  # a folder called pathmnist_224 wins over the named set
     if key == "weights" and value != "pretrained" and os.path.isdir(base / value):
         return _absolute(value, base)
-    return _absolute(value, base) if about(key).is_path(value) else value
+    return _absolute(value, base) if setting_info(key).is_path(value) else value
 
 
 def _absolute(value: str, base: Path) -> str:
@@ -60,7 +60,7 @@ def _absolute(value: str, base: Path) -> str:
 
 
 def parse_arguments(key: str, given: object) -> dict[str, Any]:
-    """`"hidden=64,scale=1.5"` or a table, as a dictionary."""
+    """Parse `"hidden=64,scale=1.5"`, or a table, into a dictionary."""
     if isinstance(given, Mapping):
         return {
             underscored(name): os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -79,18 +79,21 @@ def parse_arguments(key: str, given: object) -> dict[str, Any]:
 
 
 def _literal(text: str) -> Any:
+    """Parse a TOML value, or else return the text as it is."""
     if text.lstrip("+-") in ("nan", "inf"):
         return text
+    literal = text.lower() if text in ("True", "False") else text
     try:
-        return tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")[
-            "value"
-        ]
+        return tomllib.loads(f"value = {literal}")["value"]
     except tomllib.TOMLDecodeError:
         return text
 
 
 def merge(*layers: Mapping[str, Any]) -> RawSettings:
-    """Later layers win. Arguments add up, until what they belong to is replaced."""
+    """Merge layers, with later ones winning. `method_args` accumulate until `method` changes.
+
+    The other `_args` settings do likewise.
+    """
     merged: RawSettings = {}
     for layer in layers:
         for owner in (key.removesuffix("_args") for key in ARGUMENT_KEYS):
@@ -101,10 +104,10 @@ def merge(*layers: Mapping[str, Any]) -> RawSettings:
     return merged
 
 
-def shown(value: object) -> str:
-    """A setting's value, as it would be typed."""
+def format_value(value: object) -> str:
+    """Format a setting's value as it would be typed."""
     if isinstance(value, list):
-        return "+".join(map(shown, value))
+        return "+".join(map(format_value, value))
     if isinstance(value, dict):
-        return ",".join(f"{key}={shown(item)}" for key, item in value.items())
+        return ",".join(f"{key}={format_value(item)}" for key, item in value.items())
     return str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,4 +1,4 @@
-"""From a setting that names a class, and its `-args`, to an object of that class."""
+"""Creating the object that a setting such as `method` and its `-args` describe."""
 
 import dataclasses
 import sys
@@ -18,17 +18,21 @@ Base = TypeVar("Base")
 
 
 @dataclasses.dataclass(frozen=True)
-class Catalogue(Generic[Base]):
+class Registry(Generic[Base]):
+    """The built-in classes that one setting can name, and the loader of a user's own."""
+
     key: str
+    """The setting's name, such as "method"."""
     base: type[Base]
     """A frozen dataclass, whose subclasses' fields are their arguments."""
     built_in: Mapping[str, type[Base]]
     forms: Mapping[tuple[str, str], type[Base]] = dataclasses.field(default_factory=dict)
-    """By name and the argument `form`: classes that have other arguments and defaults."""
+    """Variants with other arguments and defaults, by name and the value of the argument `form`."""
 
     def find(self, settings: Settings, root: str = "") -> type[Base]:
-        """A user's module is looked for on Python's path, and then in `root`."""
-        if (name := getattr(settings, self.key)) in self.built_in:
+        """Return the class. A user's module is looked for on Python's path, then in `root`."""
+        name = getattr(settings, self.key)
+        if name in self.built_in:
             form = getattr(settings, f"{self.key}_args").get("form")
             return self.forms.get((name, str(form)), self.built_in[name])
         module, colon, attribute = name.partition(":")
@@ -49,50 +53,55 @@ class Catalogue(Generic[Base]):
         return found
 
     def create(self, settings: Settings, root: str = "") -> Base:
-        kind: Any = self.find(settings, root)
+        """Validate the arguments, and return an instance of the class."""
+        cls: Any = self.find(settings, root)
         name, arguments = getattr(settings, self.key), getattr(settings, f"{self.key}_args")
-        if self.is_built_in(settings) and kind is not self.built_in[name]:
+        if self.is_built_in(settings) and cls is not self.built_in[name]:
             name = f"{name} with form={arguments['form']}"
-        known = [field.name for field in dataclasses.fields(kind)]
+        known = [field.name for field in dataclasses.fields(cls)]
         for given in arguments:
             if given not in known:
                 hint = suggestion(dashed(given), map(dashed, known))
                 raise InputError(f"the {self.key} {name} has no argument '{dashed(given)}'. {hint}")
         try:
-            made: Base = TypeAdapter(kind).validate_python(arguments)
+            instance: Base = TypeAdapter(cls).validate_python(arguments)
         except ValidationError as error:
             raise InputError(f"{self.key}-args of {name}: {describe_invalid(error)}") from error
         except PydanticUserError as error:
             raise InputError(
                 f"the fields of {name} must be numbers, text or lists: {error}"
             ) from error
-        return made
+        return instance
 
     def is_built_in(self, settings: Settings) -> bool:
         return getattr(settings, self.key) in self.built_in
 
     def root(self, settings: Settings) -> str:
-        """The folder from which other processes can import a user's class."""
+        """Return the folder from which other processes can import a user's class."""
         if self.is_built_in(settings):
             return ""
         module = getattr(settings, self.key).partition(":")[0]
         file = Path(getattr(sys.modules[module], "__file__", None) or "main").absolute()
-        return str(file.parents[module.count(".") + (file.stem == "__init__")])
+        depth = module.count(".")
+        if file.stem == "__init__":
+            depth += 1
+        return str(file.parents[depth])
 
     def code(self, settings: Settings, root: str = "", as_loaded: bool = False) -> str:
-        """A hash of a user's class. A built-in one has none."""
-        read = loaded_code_digest if as_loaded else code_digest
-        name = getattr(settings, self.key)
-        return "" if self.is_built_in(settings) else read(self.find(settings, root), name)
+        """Return a hash of a user's class, or "" for a built-in one."""
+        if self.is_built_in(settings):
+            return ""
+        hash_code = loaded_code_digest if as_loaded else code_digest
+        return hash_code(self.find(settings, root), getattr(settings, self.key))
 
-    def spelt_out(self, settings: Settings, root: str = "") -> Settings:
-        """With a built-in class's defaults, so that a run records the values that it used."""
-        made: Any = self.create(settings, root)
+    def with_default_arguments(self, settings: Settings, root: str = "") -> Settings:
+        """Add a built-in class's default arguments, so that a run records the values it used."""
+        instance: Any = self.create(settings, root)
         if not self.is_built_in(settings):
             return settings
         arguments = {
             name: list(value) if isinstance(value, tuple) else value
-            for name, value in dataclasses.asdict(made).items()
+            for name, value in dataclasses.asdict(instance).items()
             if value is not None
         }
         return settings.model_copy(update={f"{self.key}_args": arguments})

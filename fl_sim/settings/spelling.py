@@ -1,4 +1,4 @@
-"""Keys as people type them, in what they give and in what they are told."""
+"""The dashed and underscored spellings of keys, and the wording of validation errors."""
 
 import re
 import reprlib
@@ -18,14 +18,13 @@ def underscored(key: str) -> str:
 
 
 def describe_invalid(error: ValidationError) -> str:
+    """Describe pydantic's first error in one sentence, with the key as a user types it."""
     first = error.errors()[0]
     problem = re.sub(r"^(Input |Value error, )", "", first["msg"])
     problem = problem.split(", unable to")[0]
     if not first["loc"]:
         return f"{problem}."
     key = dashed(str(first["loc"][0]))
-    return (
-        f"{key} is required."
-        if first["type"] == "missing"
-        else f"{key} = {_BRIEF.repr(first['input'])} {problem}."
-    )
+    if first["type"] == "missing":
+        return f"{key} is required."
+    return f"{key} = {_BRIEF.repr(first['input'])} {problem}."

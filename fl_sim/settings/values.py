@@ -1,4 +1,4 @@
-"""The kinds of value that settings and arguments take."""
+"""The validated types of settings and arguments, and the parsers behind them."""
 
 import re
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from fl_sim.utils.errors import suggestion
 from fl_sim.utils.names import name_key
 
 ROLES = ("path", "label", "client", "domain", "group", "split")
-"""What a column can say of an image."""
+"""The roles that a manifest's column, or a folder level, can have."""
 
 
 def is_named_data(value: str) -> bool:
@@ -41,18 +41,18 @@ def as_number(text: str) -> float | None:
         return None
 
 
-def _not_a_switch(value: object) -> object:
+def _refuse_bool(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
 
 
 def _off_as_none(value: object) -> object:
-    """TOML has no null, and a sweep may want a run without noise beside the others."""
+    """Read "off" as None. TOML has no null, and a sweep may mix runs with and without noise."""
     return None if value is False or str(value).strip().lower() in ("off", "none") else value
 
 
-def _split_commas(value: object) -> object:
+def _class_names(value: object) -> object:
     if isinstance(value, str):
         value = [name.strip() for name in value.split(",") if name.strip()]
     if isinstance(value, list | tuple) and len(value) > limits.CLASSES:
@@ -62,33 +62,35 @@ def _split_commas(value: object) -> object:
     return value
 
 
-def _listed_numbers(value: object) -> object:
+def _split_numbers(value: object) -> object:
     return re.findall(r"[^\s,;()\[\]]+", value) if isinstance(value, str) else value
 
 
 def _three_numbers(value: object) -> object:
-    items = _listed_numbers(value)
+    items = _split_numbers(value)
     items = list(items) if isinstance(items, list | tuple) else [items]
     if len(items) not in (1, 3):
         raise ValueError("should be one number or three, with decimal points")
     if any(abs(as_number(str(item)) or 0) > 1 for item in items):
         raise ValueError("should be for pixels from 0 to 1; divide it by 255")
-    return items * (3 // len(items))
+    return items * 3 if len(items) == 1 else items
 
 
 def _patterns(value: object) -> object:
     items = value.split(",") if isinstance(value, str) else value
     if not isinstance(items, list | tuple):
         items = [items]
-    return [pattern for item in items if (pattern := str(item).strip().replace("\\", "/"))]
+    patterns = [str(item).strip().replace("\\", "/") for item in items]
+    return [pattern for pattern in patterns if pattern]
 
 
 def _centre_and_width(value: Any) -> object:
     value = value.tolist() if hasattr(value, "tolist") else value
-    items = _listed_numbers(value)
+    items = _split_numbers(value)
     if not isinstance(items, list | tuple) or len(items) != 2:
         raise ValueError("should be a centre and a width, as 40,400, with decimal points")
-    if (width := as_number(str(items[1]))) is not None and width < 2:
+    width = as_number(str(items[1]))
+    if width is not None and width < 2:
         raise ValueError("should have a width of 2 or more")
     return items
 
@@ -106,7 +108,8 @@ def _roles(value: object) -> object:
         return value
     roles: dict[str, str] = {}
     for given, named in pairs:
-        if (role := name_key(str(given))) not in ROLES:
+        role = name_key(str(given))
+        if role not in ROLES:
             raise ValueError(f"has no role '{given}'. {suggestion(role, ROLES).rstrip('.')}")
         if role in roles:
             raise ValueError(f"gives the role {role} twice")
@@ -115,19 +118,19 @@ def _roles(value: object) -> object:
     return {role: roles[role] for role in ROLES if role in roles}
 
 
-Whole = Annotated[int, BeforeValidator(_not_a_switch)]
-Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_switch)]
+Integer = Annotated[int, BeforeValidator(_refuse_bool)]
+Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_refuse_bool)]
 Interpolation = Literal["bilinear", "bicubic"]
-Count = Annotated[Whole, Field(ge=1)]
+Count = Annotated[Integer, Field(ge=1)]
 Positive = Annotated[Real, Field(gt=0)]
 Share = Annotated[Real, Field(gt=0, le=1)]
+"""A fraction that may be 1, but not 0."""
 Part = Annotated[Real, Field(ge=0, lt=1)]
-
-
-Side = Annotated[Whole, Field(ge=4, le=2048)]
-Names = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
-ByChannel = Annotated[tuple[Real, Real, Real], BeforeValidator(_three_numbers)]
-Spread = Annotated[tuple[Positive, Positive, Positive], BeforeValidator(_three_numbers)]
+"""A fraction that may be 0, but not 1."""
+ImageSize = Annotated[Integer, Field(ge=4, le=2048)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_class_names)]
+ChannelMean = Annotated[tuple[Real, Real, Real], BeforeValidator(_three_numbers)]
+ChannelStd = Annotated[tuple[Positive, Positive, Positive], BeforeValidator(_three_numbers)]
 Arguments = dict[str, Any]
 Patterns = Annotated[tuple[str, ...], BeforeValidator(_patterns)]
 Window = Annotated[tuple[Real, Real], BeforeValidator(_centre_and_width)]
