@@ -22,33 +22,53 @@ if TYPE_CHECKING:
 
 
 def run(*, on_round: "OnRound | None" = None, **settings: Any) -> dict[str, Any]:
-    """Train, or resume, and return the contents of summary.json.
+    """Train a run, or resume it if its folder `out` already holds it.
 
-    The keys are those of `fl-sim run`, with underscores; `preset` names presets or TOML files.
-    `data` may also be a Dataset, or a mapping of clients' names to Datasets, and `model` a function
-    that builds a network from the number of classes. `on_round` gets each committed round's record.
-    Bad input raises InputError before training starts, and a run that stops raises RunError.
     Progress goes to the logger "fl_sim".
+
+    Args:
+        on_round: A function that is called with each committed round's record.
+        **settings: The settings of `fl-sim run`, with underscores in their names. `preset` names
+            presets or TOML files to start from. `data` may also be a Dataset, or a mapping of
+            clients' names to Datasets. `model` may also be a function that builds a network from
+            the number of classes.
+
+    Returns:
+        The contents of the run's summary.json.
+
+    Raises:
+        InputError: If the settings or the data are wrong. It is raised before training starts.
+        RunError: If the run stops before its end. The same call resumes it.
     """
     return launch(validate(_from_python(settings, on_round)), on_round)[0]
 
 
 def compare(*, on_round: "OnRound | None" = None, **settings: Any) -> dict[str, Any]:
-    """Do what `fl-sim compare` does, and return the contents of comparison.json.
+    """Compare a few federated methods with training alone and pooled, as `fl-sim compare` does.
 
-    It takes what `run` takes. Each record that `on_round` gets also names its `candidate`.
+    Args:
+        on_round: A function that is called with each committed round's record, which also names its
+            `candidate`.
+        **settings: The settings, as `run` takes them.
+
+    Returns:
+        The contents of comparison.json.
+
+    Raises:
+        InputError: If the settings or the data are wrong.
+        RunError: If the comparison stops before its end. The same call resumes it.
     """
     return launch_comparison(_from_python(settings, on_round), on_round)[0]
 
 
 def _from_python(settings: dict[str, Any], on_round: object) -> RawSettings:
-    """With a name in the place of each object."""
+    """Read any presets, and replace a Dataset or a model function with a name for it."""
     if on_round is not None and not callable(on_round):
         raise InputError("`on_round` should be a function that takes a round's record.")
     objects = {
-        key: value
+        key: settings[key]
         for key in ("data", "model")
-        if not isinstance(value := settings.get(key), str | os.PathLike | None)
+        if not isinstance(settings.get(key), str | os.PathLike | None)
     }
     raw = with_presets(settings | dict.fromkeys(objects), Path.cwd())
     if "model" in objects:
@@ -59,7 +79,8 @@ def _from_python(settings: dict[str, Any], on_round: object) -> RawSettings:
             logging.getLogger("fl_sim").info("only this process has the model: running inline")
             raw["engine"] = "inline"
     if "data" in objects:
-        if (checked := validate(raw)).federation:
+        checked = validate(raw)
+        if checked.federation:
             raise InputError("real sites hold their own images. Give the Dataset to fl_sim.Site.")
         with heavy_imports():
             from fl_sim.data.sources.torch_datasets import stored_for_simulation
@@ -85,7 +106,7 @@ def launch(
 def launch_comparison(
     given: RawSettings, on_round: "OnRound | None" = None
 ) -> tuple[dict[str, Any], Path]:
-    """The comparison, and its folder."""
+    """Run a comparison, and return the contents of comparison.json and its folder."""
     validate(given)
     with open_executor() as executor:
         from fl_sim.studies.compare.run import run_comparison
@@ -95,6 +116,10 @@ def launch_comparison(
 
 @contextmanager
 def open_executor(first: Settings | None = None) -> Iterator["Executor"]:
+    """Yield an Executor, and close its engine afterwards.
+
+    If the `first` run's settings are known, its engine starts while PyTorch is imported.
+    """
     with closing(EngineSlot()) as slot:
         if first:
             start_early(slot, first)

@@ -9,7 +9,7 @@ from typing import Any
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fl_sim.engines import link
+from fl_sim.engines import channel
 from fl_sim.runs.execute.requests import answer
 from fl_sim.runs.execute.round_loop import run_rounds
 from fl_sim.server.transports import Workers
@@ -27,7 +27,7 @@ def _main(grid: Grid, context: Context) -> None:
     config = context.run_config
     show_log(sys.stdout)
     if "link" in config:
-        link.serve(str(config["link"]), partial(answer, grid))
+        channel.serve(str(config["link"]), partial(answer, grid))
         return
     try:
         _run_from_config(grid, {key: value for key, value in config.items() if value != ""})
@@ -38,7 +38,7 @@ def _main(grid: Grid, context: Context) -> None:
 
 
 def _run_from_config(grid: Grid, given: dict[str, Any]) -> None:
-    """Under plain `flwr run` there is no launcher, so the ServerApp plans and reports too."""
+    """Plan, run and report, since under plain `flwr run` there is no launcher to do so."""
     from fl_sim.reports.run_report import write_run_report
     from fl_sim.runs.execute.lifecycle import execute_run
     from fl_sim.runs.plan.on_grid import plan_on_grid

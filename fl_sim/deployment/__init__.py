@@ -1,1 +1,1 @@
-"""Internal: the operator's side of real sites, which is the kits, the server and its proxy."""
+"""Internal: the operator's side of a real federation: the kits, the server and its proxy."""

@@ -31,7 +31,7 @@ def pem(key: Key) -> bytes:
 
 
 def openssh_pair(key: Key) -> tuple[bytes, bytes]:
-    """The private and the public half, as Flower's node authentication reads them."""
+    """Return the private and public keys in the format of Flower's node authentication."""
     return (
         key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()),
         key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH),
@@ -55,7 +55,7 @@ def authority_certificate(authority: Key) -> bytes:
 
 
 def server_certificate(key: Key, authority: Key, host: str) -> bytes:
-    """Valid for `host`, and for the loopback address at which the proxy finds the SuperLink."""
+    """Certify `host`, and the loopback address at which the proxy reaches the SuperLink."""
     names = x509.SubjectAlternativeName(
         [_general_name(name) for name in dict.fromkeys([host, "127.0.0.1"])]
     )

@@ -1,4 +1,4 @@
-"""Real sites, through the SuperLink that `fl-sim serve` keeps on this machine."""
+"""The engine for real sites, which uses the SuperLink of `fl-sim serve` on this machine."""
 
 import logging
 import time
@@ -21,19 +21,20 @@ class SitesEngine(FlowerEngine):
         self._launch = Launch.begin(kit)
 
     def ask(self, request: Json, on_event: OnEvent) -> Any:
-        """The request's `sites` go with their nodes."""
+        """Add the launch and the node ids of the request's `sites`, and send the request."""
         if "run" in request:
-            self._launch.plays(Path(request["run"]), request["id"])
-        more = {"launch": self._launch.name, "bell": str(self.kit.bell_file)}
-        return super().ask(request | more | {"nodes": self._nodes(request["sites"])}, on_event)
+            self._launch.record_run(Path(request["run"]), request["id"])
+        launch_fields = {"launch": self._launch.name, "bell": str(self.kit.bell_file)}
+        nodes = self._nodes(request["sites"])
+        return super().ask(request | launch_fields | {"nodes": nodes}, on_event)
 
     def close(self) -> None:
         super().close()
-        self._link.await_end()  # it is the child of `fl-sim serve`, and not of this launcher
+        self._channel.await_end()  # it is the child of `fl-sim serve`, and not of this launcher
         self._launch.end()
 
     def _while_waiting(self) -> None:
-        self._launch.heed_stop()
+        self._launch.raise_if_stopped()
 
     def _connect(self) -> list[str]:
         connection = {
@@ -44,22 +45,25 @@ class SitesEngine(FlowerEngine):
         return []
 
     def _nodes(self, sites: tuple[str, ...]) -> dict[str, int]:
-        """A site that was revoked during a run has the node 0, which is never online."""
+        """Return each site's node id. A site revoked during a run gets 0, which is never online."""
         nodes = self._serving()["nodes"]
         return {site: nodes.get(site, 0) for site in sites}
 
     def _serving(self) -> dict[str, Any]:
-        deadline, told = time.monotonic() + self._timeout, False
+        """Wait until a server has registered all the kit's sites, and return its serving.json."""
+        deadline = time.monotonic() + self._timeout
+        has_logged = False
         while True:
-            self._launch.heed_stop()
-            if (serving := self.kit.serving()) and sorted(serving["nodes"]) == self.kit.sites():
+            self._launch.raise_if_stopped()
+            serving = self.kit.serving()
+            if serving and sorted(serving["nodes"]) == self.kit.sites():
                 return serving
             if time.monotonic() > deadline:
                 raise RunError(
                     f"no server is running for {self.kit.path}. "
                     "Start `fl-sim serve` on this machine."
                 )
-            if not told:
+            if not has_logged:
                 log.info("waiting for `fl-sim serve %s`", self.kit.path)
-            told = True
+            has_logged = True
             time.sleep(0.5)

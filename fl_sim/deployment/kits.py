@@ -17,11 +17,13 @@ KIT_FORMAT = 1
 
 @dataclass(frozen=True)
 class Kit:
+    """A folder with the keys, certificates and address that one party of a federation needs."""
+
     path: Path
     role: ClassVar[str]
 
     @property
-    def about_file(self) -> Path:
+    def info_file(self) -> Path:
         return self.path / "kit.json"
 
     @property
@@ -29,25 +31,28 @@ class Kit:
         return self.path / "authority.crt"
 
     @cached_property
-    def about(self) -> dict[str, Any]:
-        if not self.about_file.is_file():
+    def info(self) -> dict[str, Any]:
+        """The contents of kit.json."""
+        if not self.info_file.is_file():
             raise InputError(
                 f"{self.path} is not a kit: it has no kit.json. `fl-sim provision` makes them."
             )
-        about = read_versioned(self.about_file, KIT_FORMAT)
-        if about.get("role") != self.role:
+        info = read_versioned(self.info_file, KIT_FORMAT)
+        if info.get("role") != self.role:
             raise InputError(
-                f"{self.path} is a {about.get('role')} kit, and this needs a {self.role} kit."
+                f"{self.path} is a {info.get('role')} kit, and this needs a {self.role} kit."
             )
-        return about
+        return info
 
     @property
     def address(self) -> str:
-        host = self.about["host"]
-        return f"[{host}]:{self.about['port']}" if ":" in host else f"{host}:{self.about['port']}"
+        host = self.info["host"]
+        return f"[{host}]:{self.info['port']}" if ":" in host else f"{host}:{self.info['port']}"
 
     def require(self, *files: Path) -> None:
-        for file in (self.authority_file, *files) if self.about else ():
+        """Raise unless this is a kit of the right role, with its certificate and these files."""
+        _ = self.info  # reading it checks the role
+        for file in (self.authority_file, *files):
             if not file.is_file():
                 raise InputError(
                     f"the kit {self.path} lacks {file.name}. Copy the whole folder again."
@@ -67,7 +72,7 @@ class ServerKit(Kit):
 
     @property
     def serving_file(self) -> Path:
-        """From `fl-sim serve`: its process and SuperLink, each site's node, and who is there."""
+        """The file in which `fl-sim serve` lists its process, port, nodes and connected sites."""
         return self.path / "serving.json"
 
     @property
@@ -76,7 +81,7 @@ class ServerKit(Kit):
 
     @property
     def bell_file(self) -> Path:
-        """Touched when there are new messages, so that the proxy need not keep asking."""
+        """A file that is touched when there are new messages, so the proxy need not poll."""
         return self.launches_folder / "bell"
 
     @property
@@ -84,13 +89,11 @@ class ServerKit(Kit):
         return self.path / "runs"
 
     def serving(self) -> dict[str, Any] | None:
+        """Return the contents of serving.json, or None unless its server is still running."""
         with suppress(InputError):  # no server has written the file yet
             serving: dict[str, Any] = read_json(self.serving_file)
-            return (
-                serving
-                if psutil.pid_exists(serving["pid"]) and is_listening(serving["port"])
-                else None
-            )
+            if psutil.pid_exists(serving["pid"]) and is_listening(serving["port"]):
+                return serving
         return None
 
     def public_key_file(self, site: str) -> Path:
@@ -105,7 +108,7 @@ class SiteKit(Kit):
 
     @property
     def name(self) -> str:
-        return str(self.about["name"])
+        return str(self.info["name"])
 
     @property
     def key_file(self) -> Path:
@@ -117,5 +120,5 @@ class SiteKit(Kit):
 
 
 def is_server_kit(folder: Path) -> bool:
-    file = ServerKit(folder).about_file
+    file = ServerKit(folder).info_file
     return file.is_file() and read_versioned(file, KIT_FORMAT).get("role") == ServerKit.role

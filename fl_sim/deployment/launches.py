@@ -1,4 +1,4 @@
-"""The operator's commands that use a server, as files in its kit: who runs, and who was stopped."""
+"""The operator's commands that use a server, recorded as files in the server's kit."""
 
 import os
 import time
@@ -23,7 +23,7 @@ def _this_process() -> dict[str, Any]:
 
 
 def _is_alive(record: dict[str, Any]) -> bool:
-    """Ids are used again, so the time of its start counts too."""
+    """Say whether a recorded process is running. Its start time guards against a reused pid."""
     with suppress(psutil.Error):
         process = psutil.Process(record["pid"])
         is_same = abs(process.create_time() - record["started"]) < 60  # clocks are adjusted
@@ -33,11 +33,14 @@ def _is_alive(record: dict[str, Any]) -> bool:
 
 @dataclass(frozen=True)
 class Launch:
+    """One command of the operator's on real sites: a run, or a whole sweep."""
+
     kit: ServerKit
     name: str
 
     @classmethod
     def begin(cls, kit: ServerKit) -> Self:
+        """Record this process as a new launch, and delete the files of old ones."""
         for file in kit.launches_folder.glob("*.*"):
             with suppress(OSError):
                 is_old = time.time() - file.stat().st_mtime > _REMEMBERED_SECONDS
@@ -47,21 +50,24 @@ class Launch:
         write_json(launch._file(".json"), _this_process())
         return launch
 
-    def plays(self, folder: Path, run_id: str) -> None:
+    def record_run(self, folder: Path, run_id: str) -> None:
         write_json(self._file(".json"), _this_process() | {"run": run_id})
         write_json(self.kit.runs_folder / f"{run_id}.json", {"folder": str(folder)})
 
     def record(self) -> dict[str, Any]:
-        """Empty once it has ended."""
+        """Return the launch's process and run, or {} once it has ended."""
         with suppress(InputError):
-            return record if _is_alive(record := read_json(self._file(".json"))) else {}
+            record: dict[str, Any] = read_json(self._file(".json"))
+            if _is_alive(record):
+                return record
         return {}
 
-    def heed_stop(self) -> None:
+    def raise_if_stopped(self) -> None:
         if self._file(".stop").exists():
             raise StopRequest
 
     def stop(self) -> None:
+        """Ask the launch to stop, and wait until its process has ended."""
         with writing(self._file(".stop")):
             self._file(".stop").touch()
         deadline = time.monotonic() + _STOP_SECONDS
@@ -85,7 +91,7 @@ def running(kit: ServerKit) -> list[Launch]:
     return [launch for launch in found if launch.record()]
 
 
-def standings(kit: ServerKit) -> dict[str, str]:
-    """Those that ended in any other way are left out."""
+def launch_states(kit: ServerKit) -> dict[str, str]:
+    """Map each launch to "running" or "stopped". Those that ended otherwise are left out."""
     alive = {launch.name: "running" for launch in running(kit)}
     return alive | {file.stem: "stopped" for file in kit.launches_folder.glob("*.stop")}

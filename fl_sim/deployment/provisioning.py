@@ -16,9 +16,9 @@ from fl_sim.utils.names import name_key
 def provision(
     out: Path, host: str | None, port: int | None, sites: Sequence[str], revoked: Sequence[str] = ()
 ) -> list[str]:
-    """Returns a line for each thing that it did. A site that exists is left as it is."""
+    """Make or update the kits, and return a line for each change. Existing sites are kept."""
     server = ServerKit(out / "server")
-    exists = server.about_file.exists()
+    exists = server.info_file.exists()
     if exists:
         _check_same_address(server, host, port)
     else:
@@ -39,7 +39,7 @@ def provision(
 
 
 def _check_same_address(server: ServerKit, host: str | None, port: int | None) -> None:
-    if host not in (None, server.about["host"]) or port not in (None, server.about["port"]):
+    if host not in (None, server.info["host"]) or port not in (None, server.info["port"]):
         raise InputError(
             f"{server.path} is for {server.address}. For another address, choose another --out."
         )
@@ -89,7 +89,7 @@ def _make_server_kit(kit: ServerKit, address: dict[str, object]) -> None:
     _write(
         kit.certificate_file, certificates.server_certificate(key, authority, str(address["host"]))
     )
-    write_json(kit.about_file, {"format": KIT_FORMAT, "role": kit.role, **address})
+    write_json(kit.info_file, {"format": KIT_FORMAT, "role": kit.role, **address})
 
 
 def _make_site_kit(kit: SiteKit, name: str, server: ServerKit) -> None:
@@ -97,7 +97,7 @@ def _make_site_kit(kit: SiteKit, name: str, server: ServerKit) -> None:
     _make_private_folder(kit)
     _write(kit.key_file, private, secret=True)
     _write(kit.authority_file, server.authority_file.read_bytes())
-    write_json(kit.about_file, {**server.about, "role": kit.role, "name": name})
+    write_json(kit.info_file, {**server.info, "role": kit.role, "name": name})
     _write(server.public_key_file(name), public)
 
 
@@ -109,7 +109,7 @@ def _make_private_folder(kit: Kit) -> None:
 def _write(path: Path, content: bytes, secret: bool = False) -> None:
     with replacing(path) as partial:
         partial.unlink(missing_ok=True)
-        with open(
-            os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if secret else 0o644), "wb"
-        ) as file:
+        mode = 0o600 if secret else 0o644
+        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        with open(descriptor, "wb") as file:
             file.write(content)

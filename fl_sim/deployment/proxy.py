@@ -1,6 +1,7 @@
-"""The public port. Flower serves its control routes, which need no login, beside those for sites.
+"""The proxy on the public port, which lets sites reach only the routes that they need.
 
-Nothing of a request's path is ever forwarded: it must equal a listed route byte for byte.
+Flower serves its control routes, which need no login, on the same port as the routes for sites. No
+part of a request's path is ever forwarded: it must equal a listed route byte for byte.
 """
 
 import asyncio
@@ -21,34 +22,31 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fl_sim import __version__
 from fl_sim.deployment.kits import ServerKit
-from fl_sim.deployment.launches import standings
+from fl_sim.deployment.launches import launch_states
 from fl_sim.deployment.presence import Presence
 
 KEY_HEADER = "flwr-public-key"
 REFUSED_HEADER = "fl-sim-refused"
 RELEASE_HEADER = "fl-sim-release"
-NEWS_ROUTE = "/v1/fl-sim/news"
+STATUS_ROUTE = "/v1/fl-sim/news"
 
-# Flower's routes for registering and unregistering a node are left out too.
-_ROUTES = {
-    route.encode(): route
-    for name in (
-        "activate-node",
-        "deactivate-node",
-        "send-node-heartbeat",
-        "pull-messages",
-        "push-messages",
-        "get-run",
-        "get-fab",
-        "push-object",
-        "pull-object",
-        "confirm-message-received",
-    )
-    for route in [f"/v1/fleet/{name}"]
-}
-_MOST_BODY_BYTES = 2**25  # Flower cuts arrays into pieces of 5 MB
+# Flower's routes for registering and unregistering a node are deliberately left out.
+_FLEET_ROUTES = (
+    "/v1/fleet/activate-node",
+    "/v1/fleet/deactivate-node",
+    "/v1/fleet/send-node-heartbeat",
+    "/v1/fleet/pull-messages",
+    "/v1/fleet/push-messages",
+    "/v1/fleet/get-run",
+    "/v1/fleet/get-fab",
+    "/v1/fleet/push-object",
+    "/v1/fleet/pull-object",
+    "/v1/fleet/confirm-message-received",
+)
+_ROUTES = {route.encode(): route for route in (STATUS_ROUTE, *_FLEET_ROUTES)}
+_MAX_BODY_BYTES = 2**25  # Flower cuts arrays into pieces of 5 MB
 _HOLD_SECONDS = 25  # a SuperNode gives a request up after 30
-_UNBIDDEN_SECONDS = 2
+_POLL_SECONDS = 2  # between pulls, if the bell file is not touched
 _HOP_HEADERS = (
     "host",
     "connection",
@@ -61,8 +59,8 @@ _HOP_HEADERS = (
 )
 
 
-class News(BaseModel):
-    """All that the public port tells without a signature."""
+class ServerStatus(BaseModel):
+    """The server's status, which is all that the public port reveals without a signature."""
 
     release: str
     time: float = 0
@@ -70,7 +68,7 @@ class News(BaseModel):
 
 
 def key_header(openssh_public_key: bytes) -> str:
-    """How a SuperNode with this key names itself in every request."""
+    """Return the header value by which a SuperNode with this key names itself."""
     key = load_ssh_public_key(openssh_public_key)
     return base64.b64encode(
         key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
@@ -80,7 +78,10 @@ def key_header(openssh_public_key: bytes) -> str:
 def fleet_proxy(
     port: int, kit: ServerKit, site_of: Callable[[str], str | None], presence: Presence
 ) -> ASGIApp:
-    """Strangers are turned away before their request is read. The SuperLink checks signatures."""
+    """Build the proxy's ASGI app.
+
+    An unknown key is refused before the request's body is read. The SuperLink checks signatures.
+    """
     upstream = httpx.AsyncClient(
         base_url=f"https://127.0.0.1:{port}",
         verify=ssl.create_default_context(cafile=kit.authority_file),
@@ -89,61 +90,69 @@ def fleet_proxy(
     )
 
     async def respond(request: Request) -> Response:
-        path = request.scope["raw_path"]
-        route = NEWS_ROUTE if path == NEWS_ROUTE.encode() else _ROUTES.get(path)
+        route = _ROUTES.get(request.scope["raw_path"])
         if route is None or request.method != "POST" or request.scope["query_string"]:
             return Response(status_code=404)
-        if not (site := site_of(request.headers.get(KEY_HEADER, ""))):
+        site = site_of(request.headers.get(KEY_HEADER, ""))
+        if not site:
             return Response(status_code=401, headers={REFUSED_HEADER: "key"})
-        if route == NEWS_ROUTE:
-            presence.asks_for_news(site, request.headers.get(RELEASE_HEADER, ""))
-            news = News(release=__version__, launches=standings(kit), time=time.time())
-            return Response(news.model_dump_json(), media_type="application/json")
+        if route == STATUS_ROUTE:
+            presence.note_status_request(site, request.headers.get(RELEASE_HEADER, ""))
+            status = ServerStatus(
+                release=__version__, launches=launch_states(kit), time=time.time()
+            )
+            return Response(status.model_dump_json(), media_type="application/json")
+        return await forward(request, route, site)
+
+    async def forward(request: Request, route: str, site: str) -> Response:
         body = bytearray()
         try:
             async for piece in request.stream():
                 body += piece
-                if len(body) > _MOST_BODY_BYTES:
+                if len(body) > _MAX_BODY_BYTES:
                     return Response(status_code=413)
             sent = [
                 (k, v) for k, v in request.headers.raw if k.decode("latin-1") not in _HOP_HEADERS
             ]
-            forward = partial(upstream.post, route, content=bytes(body), headers=sent)
-            is_pull = route.endswith("/pull-messages")
-            answer = await (_held(forward, request, kit.bell_file) if is_pull else forward())
+            post = partial(upstream.post, route, content=bytes(body), headers=sent)
+            if route.endswith("/pull-messages"):
+                answer = await _long_poll(post, request, kit.bell_file)
+            else:
+                answer = await post()
         except (httpx.TransportError, ClientDisconnect):
             return Response(status_code=503)
         if answer.is_success:
-            presence.was_answered(site, route.rpartition("/")[2])
+            presence.note_fleet_request(site, route.rpartition("/")[2])
         kept = {key: value for key, value in answer.headers.items() if key not in _HOP_HEADERS}
         return Response(answer.content, answer.status_code, kept)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        await (await respond(Request(scope, receive)))(scope, receive, send)
+        response = await respond(Request(scope, receive))
+        await response(scope, receive, send)
 
     return app
 
 
-async def _held(
+async def _long_poll(
     pull: Callable[[], Awaitable[httpx.Response]], request: Request, bell: Path
 ) -> httpx.Response:
-    """Until there is a message: a SuperNode sleeps for three seconds after an empty answer."""
+    """Repeat a pull until it has a message, since an empty one makes a SuperNode sleep for 3 s."""
     started, empty = time.monotonic(), None
     while True:
-        rung, asked_at = _last_rung(bell), time.monotonic()
+        modified_at, asked_at = _modified_at(bell), time.monotonic()
         answer = await pull()
-        if not answer.is_success:  # perhaps only since its signature has aged meanwhile
+        if not answer.is_success:  # perhaps only because its signature has expired by now
             return empty or answer
         if answer.content or asked_at - started > _HOLD_SECONDS:
             return answer
         empty = answer
-        while _last_rung(bell) == rung and time.monotonic() - asked_at < _UNBIDDEN_SECONDS:
+        while _modified_at(bell) == modified_at and time.monotonic() - asked_at < _POLL_SECONDS:
             await asyncio.sleep(0.02)
         if await request.is_disconnected():  # a message that is pulled for nobody is lost
             return empty
 
 
-def _last_rung(bell: Path) -> int:
+def _modified_at(bell: Path) -> int:
     with suppress(OSError):
         return bell.stat().st_mtime_ns
     return 0

@@ -1,1 +1,1 @@
-"""Internal: all that knows how Flower's and Ray's processes start and stop."""
+"""Internal: starting and stopping Flower's and Ray's processes."""

@@ -1,4 +1,4 @@
-"""What an engine is."""
+"""The interface of an engine, which runs the server's code on a Flower Grid."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -10,31 +10,32 @@ if TYPE_CHECKING:
 Json = dict[str, Any]
 OnEvent = Callable[[Json], None]
 Handler = Callable[["Grid", Json, OnEvent], Any]
-"""The server's code: it answers a request on a grid, and tells of events on the way."""
+"""The server's code, which answers a request on a Grid and reports events as it goes."""
 
 
 class Engine(ABC):
-    """Gives the server's code a grid for one request after another, and starts up only once."""
+    """A backend that starts once, and then runs the handler for one request after another."""
 
     @abstractmethod
     def ask(self, request: Json, on_event: OnEvent) -> Any:
-        """The handler's answer. Its InputError or RunError is raised here."""
+        """Return the handler's answer, or raise its InputError or RunError here."""
 
     @abstractmethod
     def close(self) -> None:
-        """Leave no process behind."""
+        """End all of the engine's processes."""
 
     def log_text(self) -> str:
         return ""
 
 
 class EngineSlot:
-    """Holds one engine at a time, for as long as the runs that come can use it."""
+    """Holds one engine at a time, and keeps it for as long as later runs can use it."""
 
     def __init__(self) -> None:
         self._engine: Engine | None = None
 
     def engine(self, suits: Callable[[Engine], bool], start: Callable[[], Engine]) -> Engine:
+        """Return the present engine if it `suits`, or else close it and `start` another."""
         if self._engine is None or not suits(self._engine):
             self.close()
             self._engine = start()

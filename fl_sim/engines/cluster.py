@@ -1,15 +1,15 @@
-"""What the nodes of an existing Ray cluster have. Run as a program, it asks one."""
+"""The resources of an existing Ray cluster. Run as a program, this module prints them."""
 
 import json
 import sys
 from contextlib import closing
 from dataclasses import dataclass
 
-from fl_sim.engines.processes import Supervised
+from fl_sim.engines.processes import SupervisedProcess
 from fl_sim.utils.errors import InputError, RunError
 
 _ANSWER_SECONDS = 90
-_MARK = "nodes: "
+_OUTPUT_PREFIX = "nodes: "
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,8 @@ class ClusterNode:
 
 
 def cluster_nodes(address: str) -> list[ClusterNode]:
-    """In a process of its own, which keeps Ray out of the caller's and quiet."""
-    with closing(Supervised()) as processes:
+    """List the cluster's nodes, from a subprocess that keeps Ray and its output out of this one."""
+    with closing(SupervisedProcess()) as processes:
         del processes.environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
         try:
             output = processes.call(
@@ -30,9 +30,10 @@ def cluster_nodes(address: str) -> list[ClusterNode]:
         except RunError as error:
             cause = str(error).strip().rpartition("\n")[2]
             raise InputError(f"cannot reach a Ray cluster at {address}: {cause}") from error
+    line = output.rpartition(_OUTPUT_PREFIX)[2].partition("\n")[0]
     return [
-        ClusterNode(int(one.get("CPU", 0)), int(one.get("GPU", 0)), one.get("memory", 0))
-        for one in json.loads(output.rpartition(_MARK)[2].partition("\n")[0])
+        ClusterNode(int(node.get("CPU", 0)), int(node.get("GPU", 0)), node.get("memory", 0))
+        for node in json.loads(line)
     ]
 
 
@@ -40,4 +41,4 @@ if __name__ == "__main__":
     import ray
 
     ray.init(sys.argv[1], log_to_driver=False)
-    print(_MARK + json.dumps([node["Resources"] for node in ray.nodes() if node["Alive"]]))
+    print(_OUTPUT_PREFIX + json.dumps([node["Resources"] for node in ray.nodes() if node["Alive"]]))

@@ -1,7 +1,8 @@
-"""A simulation's Flower programs, as copies of one process that imports Flower for them all.
+"""A simulation's Flower programs, forked from one process so that Flower is imported once.
 
-`python -m fl_sim.engines.flower_programs PORT` starts a SuperLink. Once the working folder has a
-SUBMISSION, it gives that to `flwr`, and starts the run as a SuperExec would. They end together.
+`python -m fl_sim.engines.flower_programs PORT` starts a SuperLink. Once the working folder has the
+file SUBMISSION, it passes the arguments in it to `flwr`, and starts the run as a SuperExec would.
+When the SuperLink or the run ends, so do the rest.
 """
 
 import gc
@@ -21,28 +22,29 @@ SUBMISSION = "submission.json"
 
 
 def _load(program: str) -> Any:
+    """Import one of Flower's console scripts, and return its main function."""
     with collector_paused():
         main = distribution("flwr").entry_points[program].load()
         gc.freeze()
     return main
 
 
-def _become(program: str, *words: str) -> None:
+def _run_program(program: str, *words: str) -> None:
     sys.argv = [program, *words]
     _load(program)()
 
 
 def _start(program: str, *words: str) -> BaseProcess:
     _load(program)
-    # Elsewhere, a forked copy may not use the system's own libraries.
+    # On macOS, system libraries are not safe to use after a fork.
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    process: BaseProcess = context.Process(target=_become, args=(program, *words))
+    process: BaseProcess = context.Process(target=_run_program, args=(program, *words))
     process.start()
     return process
 
 
-def _take_task(address: str) -> str:
-    """Flower documents the isolation mode `process`, but not these names."""
+def _acquire_task(address: str) -> str:
+    """Return the simulation task's token. Flower documents this mode, but not these names."""
     from flwr.proto.runtime_pb2 import AcquireTaskRequest
     from flwr.supercore.constant import TaskType
     from flwr.supercore.runtime import RuntimeHttpClient
@@ -54,16 +56,19 @@ def _take_task(address: str) -> str:
 
 
 def supervise(port: int) -> None:
-    place = ["--insecure", "--host", "127.0.0.1", "--port", str(port)]
-    superlink = _start("flower-superlink", "--simulation", "--isolation", "process", *place)
+    address_flags = ["--insecure", "--host", "127.0.0.1", "--port", str(port)]
+    superlink = _start("flower-superlink", "--simulation", "--isolation", "process", *address_flags)
     _load("flwr-simulation")
     while not (Path(SUBMISSION).exists() and is_listening(port)):
         if wait([superlink.sentinel], timeout=0.02):
             return
     _start("flwr", *json.loads(Path(SUBMISSION).read_text(encoding="utf-8"))).join()
-    if token := _take_task(address := f"127.0.0.1:{port}"):
+    address = f"127.0.0.1:{port}"
+    token = _acquire_task(address)
+    if token:
         flags = ["--insecure", "--runtime-api-address", address, "--token", token]
-        wait([superlink.sentinel, _start("flwr-simulation", *flags).sentinel])
+        simulation = _start("flwr-simulation", *flags)
+        wait([superlink.sentinel, simulation.sentinel])
 
 
 if __name__ == "__main__":

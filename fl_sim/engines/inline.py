@@ -1,4 +1,4 @@
-"""The same strategy and ClientApp in this process, for debuggers, notebooks and fast tests."""
+"""An engine that runs the ClientApp in this process, for debuggers, notebooks and fast tests."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -16,7 +16,7 @@ _NODE = 2  # Flower keeps 1 for the SuperLink
 
 
 class InlineGrid(Grid):
-    """One node, which answers a message when its reply is asked for."""
+    """A Grid of one node, which handles a message when its reply is pulled."""
 
     def __init__(self) -> None:
         self._run: Any = None
@@ -47,11 +47,12 @@ class InlineGrid(Grid):
         identifiers = []
         for message in messages:
             self._pushed += 1
-            identifiers.append(str(self._pushed))
+            identifier = str(self._pushed)
+            identifiers.append(identifier)
             node, kind = message.metadata.dst_node_id, message.metadata.message_type
             # It never expires: a person at a breakpoint is not a hung worker.
-            self._waiting[identifiers[-1]] = detached_message(
-                message.content, node, kind, float("inf"), identifiers[-1]
+            self._waiting[identifier] = detached_message(
+                message.content, node, kind, float("inf"), identifier
             )
         return identifiers
 

@@ -1,4 +1,4 @@
-"""Flower's programs as children: in a private home, silent to outside hosts, and never orphaned."""
+"""Running Flower's programs in a private home, without telemetry, and never as orphans."""
 
 import os
 import shutil
@@ -13,10 +13,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from fl_sim.engines import guardian
+from fl_sim.engines import reaper
 from fl_sim.utils.errors import EngineError, RunError
 
-_LONGEST_TEMP_PATH = 20  # Ray's sockets lie deep inside, and a socket's path may have 107 bytes
+_MAX_TEMP_PATH_LENGTH = 20  # Ray's sockets lie deep inside, and a socket's path may have 107 bytes
 _START_SECONDS = 180
 
 QUIET = {
@@ -30,43 +30,56 @@ QUIET = {
 
 
 def quiet_environment(home: Path) -> dict[str, str]:
-    """With `home` as its home, in which the user's caches and packages still work."""
+    """Return an environment with `home` as its home, and the user's caches and packages."""
     # Without this file in its home, Ray asks the cloud metadata addresses who hosts it.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
-    kept = {
-        "XDG_CACHE_HOME": cache,
+    defaults = {
+        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
         "XDG_STATE_HOME": str(Path.home() / ".local" / "state"),
         "PYTHONUSERBASE": site.getuserbase(),
+        "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.5",
     }
-    scripts = [sysconfig.get_path("scripts"), str(Path(site.getuserbase()) / "bin")]
-    imports = [
-        os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path
-    ]
-    if (root := Path(__file__).parents[2]).name != "site-packages":
-        imports.insert(0, str(root))
-    direct = ",".join(
-        filter(
-            None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1,localhost"]
-        )
-    )
+    expanded = {
+        key: os.path.expanduser(value)
+        for key, value in os.environ.items()
+        if value.startswith("~/")
+    }
+    no_proxy = _no_proxy()
     return {
-        **kept,
+        **defaults,
         **os.environ,
-        **{key: os.path.expanduser(path) for key, path in os.environ.items() if path[:2] == "~/"},
+        **expanded,
         **QUIET,
         "HOME": str(home),
         "FLWR_HOME": str(home / "flwr"),
         "RAY_TMPDIR": str(home),
-        "PATH": os.pathsep.join([scripts[0], os.environ.get("PATH", os.defpath), scripts[1]]),
-        "PYTHONPATH": os.pathsep.join(imports),
+        "PATH": _program_path(),
+        "PYTHONPATH": _python_path(),
         "PYTHONUNBUFFERED": "1",
-        "NO_PROXY": direct,
-        "no_proxy": direct,
-        "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": os.environ.get(
-            "FLWR_SUPEREXEC_TASK_POLL_INTERVAL", "0.5"
-        ),
+        "NO_PROXY": no_proxy,
+        "no_proxy": no_proxy,
     }
+
+
+def _program_path() -> str:
+    user_scripts = str(Path(site.getuserbase()) / "bin")
+    inherited = os.environ.get("PATH", os.defpath)
+    return os.pathsep.join([sysconfig.get_path("scripts"), inherited, user_scripts])
+
+
+def _python_path() -> str:
+    inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    paths = [os.path.abspath(path) for path in inherited if path]
+    root = Path(__file__).parents[2]
+    if root.name != "site-packages":  # a checkout, which the children must import too
+        paths.insert(0, str(root))
+    return os.pathsep.join(paths)
+
+
+def _no_proxy() -> str:
+    inherited = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    loopback = "127.0.0.1,localhost"
+    return f"{inherited},{loopback}" if inherited else loopback
 
 
 def free_port() -> int:
@@ -80,23 +93,23 @@ def is_listening(port: int) -> bool:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-class Supervised:
-    """One long-lived program, and short commands that share its home."""
+class SupervisedProcess:
+    """One long-lived program under a reaper process, and short commands that share its home."""
 
     def __init__(self) -> None:
-        short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH
+        short = len(tempfile.gettempdir()) <= _MAX_TEMP_PATH_LENGTH
         self.home = Path(tempfile.mkdtemp(prefix="fl", dir=None if short else "/tmp"))
         self.environment = quiet_environment(self.home)
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it outlives the home, until `close`
-        self._guardian: subprocess.Popen[bytes] | None = None
+        self._reaper: subprocess.Popen[bytes] | None = None
 
     def start(self, command: list[str], log: Path | None = None, grace: float = 0) -> None:
-        """With `grace`, it gets SIGTERM and that many seconds before it is killed."""
+        """Start the program. With `grace`, closing sends SIGTERM that long before it kills."""
         if log:
             self._log.close()
             self._log = log.open("a+b")
-        self._guardian = subprocess.Popen(
-            [sys.executable, "-P", guardian.__file__, str(self.home), str(grace), *command],
+        self._reaper = subprocess.Popen(
+            [sys.executable, "-P", reaper.__file__, str(self.home), str(grace), *command],
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=subprocess.STDOUT,
@@ -106,6 +119,7 @@ class Supervised:
         )
 
     def call(self, command: list[str], seconds: float | None = None) -> str:
+        """Run a short command and return its output, or raise a RunError."""
         try:
             done = subprocess.run(
                 command,
@@ -125,7 +139,7 @@ class Supervised:
         return done.stdout
 
     def has_exited(self) -> bool:
-        return self._guardian is not None and self._guardian.poll() is not None
+        return self._reaper is not None and self._reaper.poll() is not None
 
     def wait_until(self, ready: Callable[[], bool], what: str) -> None:
         deadline = time.monotonic() + _START_SECONDS
@@ -135,13 +149,14 @@ class Supervised:
             time.sleep(0.02)
 
     def log_text(self) -> str:
+        """Return the last megabyte of the program's output."""
         size = os.fstat(self._log.fileno()).st_size
         return os.pread(self._log.fileno(), 2**20, max(0, size - 2**20)).decode(errors="replace")
 
     def close(self) -> None:
-        if self._guardian:
+        if self._reaper:
             with suppress(BrokenPipeError):
-                self._guardian.communicate(b"stop")
-            self._guardian = None
+                self._reaper.communicate(b"stop")
+            self._reaper = None
         self._log.close()
         shutil.rmtree(self.home, ignore_errors=True)

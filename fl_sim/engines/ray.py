@@ -15,7 +15,7 @@ from fl_sim.settings.fields import Settings
 from fl_sim.utils.cores import usable_cores
 from fl_sim.utils.resource_limits import usable_memory
 
-# Or glibc hands a step's memory back to the system, and the next step faults it in page by page.
+# Otherwise glibc returns a step's memory to the system, and the next faults it in page by page.
 _ALLOCATOR = ":".join(
     f"glibc.malloc.{key}={value}"
     for key, value in {"mmap_threshold": 2**25, "trim_threshold": 2**28, "hugetlb": 1}.items()
@@ -26,18 +26,23 @@ _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 @dataclass(frozen=True)
 class Resources:
+    """How many workers a simulation has, and what each is given."""
+
     workers: int
     threads: int
     gpus: int = 0
     cluster: str = ""
     cpus_each: int = 0
-    """If more than `threads`: on a cluster, only this keeps too many workers off one node."""
+    """The CPUs to request, if above `threads`. On a cluster, only this limits workers per node."""
     room: int = field(default=0, compare=False)
-    """The most workers that would fit. So many will do, if they have been started already."""
+    """The most workers that would fit. A running engine with up to that many can be reused."""
 
     def simulation_config(self) -> str:
-        # Rounded down, or the last worker's share would not fit on its GPU.
-        share = math.floor(1e4 / math.ceil(self.workers / self.gpus)) / 1e4 if self.gpus else 0.0
+        share = 0.0
+        if self.gpus:
+            workers_per_gpu = math.ceil(self.workers / self.gpus)
+            # Rounded down, or the last worker's share would not fit on its GPU.
+            share = math.floor(1e4 / workers_per_gpu) / 1e4
         config = {
             "num-supernodes": self.workers,
             "client-resources-num-cpus": max(self.threads, self.cpus_each),
@@ -49,19 +54,20 @@ class Resources:
 
 
 def cluster_address(settings: Settings) -> str:
-    """Empty for a simulation on this machine alone, and for real sites."""
+    """Return the Ray cluster's address, or "" for a local simulation and for real sites."""
     address = settings.ray_address or os.environ.get("RAY_ADDRESS", "")
     on_ray = settings.engine == "ray" and not settings.federation
     return address if on_ray and address != "local" else ""
 
 
 class RayEngine(FlowerEngine):
-    """Its SuperLink starts at once, and Ray with `warm_up` or its first request."""
+    """An engine whose SuperLink starts at once, and Ray at `warm_up` or the first request."""
 
     def __init__(self, cluster: str, resources: Resources | None = None) -> None:
         super().__init__()
         self._cluster, self._resources = cluster, resources
-        self._port, environment = free_port(), self._processes.environment
+        self._port = free_port()
+        environment = self._processes.environment
         environment["RAY_ADDRESS"] = cluster or "local"
         if cluster:
             del environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
@@ -72,7 +78,10 @@ class RayEngine(FlowerEngine):
         self._processes.start([sys.executable, "-m", flower_programs.__name__, str(self._port)])
 
     def takes(self, resources: Resources) -> bool:
-        """One that was started before a run could be planned takes the first that it is offered."""
+        """Say whether the engine can serve a run that needs these resources.
+
+        An engine that was started before any run was planned adopts the first that it is offered.
+        """
         if self._resources is None and resources.cluster == self._cluster:
             self._resources = resources
         if self._resources and resources.workers <= self._resources.workers <= resources.room:
@@ -89,10 +98,11 @@ class RayEngine(FlowerEngine):
 
 
 def start_early(slot: EngineSlot, settings: Settings) -> None:
-    """So that Flower, and if it can be sized yet Ray, start while this process loads PyTorch."""
+    """Start Flower, and Ray if it can be sized yet, while this process imports PyTorch."""
     if settings.engine != "ray" or settings.federation:
         return
-    engine = RayEngine(cluster := cluster_address(settings))
+    cluster = cluster_address(settings)
+    engine = RayEngine(cluster)
     slot.engine(lambda _: False, lambda: engine)
     if not cluster and _is_without_gpu(settings):
         fitting = min(usable_cores() // settings.threads, usable_memory() // _GUESSED_WORKER_BYTES)
@@ -102,7 +112,7 @@ def start_early(slot: EngineSlot, settings: Settings) -> None:
 
 
 def _is_without_gpu(settings: Settings) -> bool:
-    """As far as can be told without PyTorch. A wrong guess costs only a restart."""
+    """Guess without PyTorch whether there is no GPU. A wrong guess costs only a restart."""
     if settings.device != "auto":
         return settings.device == "cpu"
     return sys.platform == "linux" and not any(map(os.path.exists, _GPU_DEVICES))

@@ -25,43 +25,48 @@ _Reference = tuple[str, str]
 """A module, and a name in it."""
 
 _loaded: dict[tuple[type, str], tuple[str, list[str]]] = {}
-"""By class and name: its hash when it was first read, and its bytecode then."""
+"""The hash and the bytecode that each class had when it was read, by class and name."""
 
 
-def code_digest(kind: type, name: str) -> str:
-    """From the files as they are now, of the class that `name` (module:Class) stands for."""
-    current, bytecode = digest(sorted(_code_of(kind, name))), list(_bytecode_of(kind))
-    if _file_of(kind.__module__) is None and (further := _further_reach(kind)):
-        current, bytecode = f"{current}-{digest(further)}", bytecode + further
-    first, first_bytecode = _loaded.get((kind, name), (current, bytecode))
+def code_digest(cls: type, name: str) -> str:
+    """Hash the class that `name` (module:Class) refers to, from its files as they are now."""
+    current = digest(sorted(_reachable_code(cls, name)))
+    bytecode = list(_bytecode_of(cls))
+    if _file_of(cls.__module__) is None:
+        others = _other_notebook_objects(cls)
+        if others:
+            current += f"-{digest(others)}"
+            bytecode += others
+    first, first_bytecode = _loaded.get((cls, name), (current, bytecode))
     if current != first and bytecode == first_bytecode:  # a notebook may patch a class in place
         raise InputError(
             f"{name} has changed since this process imported it, so the old code would run.\n"
             "Reload its module, or restart Python."
         )
-    _loaded[kind, name] = current, bytecode
+    _loaded[cls, name] = current, bytecode
     return current
 
 
 def may_be_same_code(stored: str, current: str) -> bool:
-    """Compare two hashes but for a notebook's further objects, which running may itself change.
+    """Compare two hashes, ignoring a notebook's other objects, which a run may itself change.
 
-    Release 0.1.0 stored no hash.
+    An empty `stored` matches anything, since release 0.1.0 stored no hash.
     """
     return stored.partition("-")[0] in ("", current.partition("-")[0])
 
 
-def loaded_code_digest(kind: type, name: str) -> str:
-    """As this process first read it: later edits do not reach a class that is imported already."""
-    return _loaded[kind, name][0] if (kind, name) in _loaded else code_digest(kind, name)
+def loaded_code_digest(cls: type, name: str) -> str:
+    """Return the hash as this process first read it. Edits do not affect an imported class."""
+    return _loaded[cls, name][0] if (cls, name) in _loaded else code_digest(cls, name)
 
 
-def _code_of(kind: type, given: str) -> Iterator[str]:
-    package = kind.__module__.partition(".")[0]
-    waiting = [(base.__module__, base.__qualname__.partition(".")[0]) for base in kind.__mro__]
+def _reachable_code(cls: type, given: str) -> Iterator[str]:
+    """Yield the source of each top-level statement that the class depends on."""
+    package = cls.__module__.partition(".")[0]
+    waiting = [(base.__module__, base.__qualname__.partition(".")[0]) for base in cls.__mro__]
     waiting.append((given.partition(":")[0], given.partition(":")[2]))  # a function may make it
-    if _file_of(kind.__module__) is None:  # typed into a notebook
-        for base in (base for base in kind.__mro__ if base.__module__ == kind.__module__):
+    if _file_of(cls.__module__) is None:  # typed into a notebook
+        for base in (base for base in cls.__mro__ if base.__module__ == cls.__module__):
             yield from _bytecode_of(base)
     seen: set[_Reference] = set()
     modules: dict[str, list[ast.stmt]] = {}
@@ -82,6 +87,7 @@ def _code_of(kind: type, given: str) -> Iterator[str]:
 
 
 def _file_of(module: str) -> Path | None:
+    """Return a module's source file, or None if it has none, as in a notebook."""
     file = getattr(sys.modules.get(module), "__file__", None)
     if module not in sys.modules and ("." not in module or _file_of(module.rpartition(".")[0])):
         with suppress(ImportError, ValueError, AttributeError):  # imported inside a function
@@ -90,9 +96,12 @@ def _file_of(module: str) -> Path | None:
 
 
 def is_users_own(module: str) -> bool:
-    """Whether it is neither a library's nor this package's. Nothing is imported to tell."""
+    """Say whether a module belongs to neither a library nor this package, without importing it."""
     top = module.partition(".")[0]
-    return bool(top != "fl_sim" and (file := _file_of(top)) and not _is_installed(file))
+    if top == "fl_sim":
+        return False
+    file = _file_of(top)
+    return file is not None and not _is_installed(file)
 
 
 def _is_installed(file: Path) -> bool:
@@ -101,11 +110,15 @@ def _is_installed(file: Path) -> bool:
 
 
 def _statements(module: str, package: str) -> list[ast.stmt]:
-    """None for a library, which is anything installed apart from the class's own package."""
+    """Return a module's statements without docstrings or its main block, or [] for a library.
+
+    A library is anything that is installed, apart from the class's own package.
+    """
     top = module.partition(".")[0]
-    if top == "fl_sim" or (file := _file_of(module)) is None:
+    if top == "fl_sim":
         return []
-    if top != package and _is_installed(file):
+    file = _file_of(module)
+    if file is None or (top != package and _is_installed(file)):
         return []
     try:
         tree = ast.parse(file.read_bytes())
@@ -113,8 +126,15 @@ def _statements(module: str, package: str) -> list[ast.stmt]:
         return []
     for node in ast.walk(tree):
         if isinstance(node, ast.Module | _Definition):
-            node.body = [one for one in node.body if not _is_docstring(one)] or [ast.Pass()]
-    return [part for one in tree.body if not _is_main_block(one) for part in _split_imports(one)]
+            node.body = [statement for statement in node.body if not _is_docstring(statement)] or [
+                ast.Pass()
+            ]
+    return [
+        part
+        for statement in tree.body
+        if not _is_main_block(statement)
+        for part in _split_imports(statement)
+    ]
 
 
 def _is_docstring(statement: ast.stmt) -> bool:
@@ -127,12 +147,14 @@ def _is_main_block(statement: ast.stmt) -> bool:
 
 def _split_imports(statement: ast.stmt) -> list[ast.stmt]:
     if isinstance(statement, ast.ImportFrom):
-        return [ast.ImportFrom(statement.module, [one], statement.level) for one in statement.names]
+        return [
+            ast.ImportFrom(statement.module, [alias], statement.level) for alias in statement.names
+        ]
     return [statement]
 
 
 def _bound_by(node: ast.AST) -> set[str]:
-    """The module's names that a statement defines or changes."""
+    """Return the module-level names that a statement defines or changes."""
     match node:
         case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
             return {node.name}
@@ -150,6 +172,7 @@ def _bound_by(node: ast.AST) -> set[str]:
 
 
 def _references(statement: ast.stmt, module: str) -> Iterator[_Reference]:
+    """Yield the global names that a statement reads, and everything that it imports."""
     scopes = [symtable.symtable(ast.unparse(statement), module, "exec")]
     for scope in scopes:
         scopes += scope.get_children()
@@ -158,34 +181,38 @@ def _references(statement: ast.stmt, module: str) -> Iterator[_Reference]:
                 yield module, symbol.get_name()
     for node in ast.walk(statement):
         if isinstance(node, ast.Import):
-            yield from ((one.name, _EVERYTHING) for one in node.names)
+            yield from ((alias.name, _EVERYTHING) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            is_package = (file := _file_of(module)) and file.stem == "__init__"
+            file = _file_of(module)
+            is_package = file is not None and file.stem == "__init__"
             anchor = module if is_package else module.rpartition(".")[0]
             with suppress(ImportError):
                 origin = resolve_name("." * node.level + (node.module or ""), anchor)
-                for one in node.names:
-                    yield origin, one.name
-                    yield f"{origin}.{one.name}", _EVERYTHING
+                for alias in node.names:
+                    yield origin, alias.name
+                    yield f"{origin}.{alias.name}", _EVERYTHING
 
 
-def _bytecode_of(kind: type) -> Iterator[str]:
-    """Of its functions and their module's that they call, with the plain values that they read."""
-    module = vars(sys.modules[kind.__module__]) if kind.__module__ in sys.modules else {}
-    named = [item for item in vars(kind).items() if not item[0].startswith("__")]
+def _bytecode_of(cls: type) -> Iterator[str]:
+    """Describe a class's methods, the module's functions they call, and the constants they read."""
+    module = vars(sys.modules[cls.__module__]) if cls.__module__ in sys.modules else {}
+    named = [item for item in vars(cls).items() if not item[0].startswith("__")]
     seen: set[str] = set()
     for name, value in named:
         if isinstance(value, int | float | str):
             yield f"{name} = {value!r}"
-        elif inspect.isfunction(value) and value.__module__ == kind.__module__:
+        elif inspect.isfunction(value) and value.__module__ == cls.__module__:
             yield f"{name}: {instructions(value.__code__)}"
             used = set(value.__code__.co_names) & module.keys() - seen
             seen |= used
             named += [(one, module[one]) for one in used]
 
 
-def _further_reach(kind: type) -> list[str]:
-    """Describe all else that a notebook's class reaches. With none, its hash is release 0.2.0's."""
-    bases = [base for base in kind.__mro__ if base.__module__ == kind.__module__]
+def _other_notebook_objects(cls: type) -> list[str]:
+    """Describe whatever else a notebook's class reaches.
+
+    If there is nothing, its hash is the same as in release 0.2.0.
+    """
+    bases = [base for base in cls.__mro__ if base.__module__ == cls.__module__]
     known = {line for base in bases for line in _bytecode_of(base)}
     return sorted(set(reached_from(bases)) - known)

@@ -1,4 +1,4 @@
-"""This machine's cores, for the server's work on whole models, which all workers wait for."""
+"""Using this machine's cores for the server's work on whole models, which all workers wait for."""
 
 import math
 import os
@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from fl_sim.utils.resource_limits import allotted_cores
 
-_MOST_THREADS = 8  # the work is bound by memory
+_MAX_THREADS = 8  # the work is bound by memory bandwidth
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -20,6 +20,6 @@ def usable_cores() -> int:
 
 
 def on_all_cores(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """In the items' order. It helps only work that frees the interpreter, as NumPy's does."""
-    with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
+    """Map over threads, keeping the order. It helps only work that releases the GIL."""
+    with ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS)) as pool:
         return list(pool.map(work, items))

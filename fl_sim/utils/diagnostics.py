@@ -1,4 +1,4 @@
-"""What a check has found, as data. Callers go by its `code` and `severity`, not its text."""
+"""The results of checks, as data. Callers go by their `code` and `severity`, not their text."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -11,10 +11,10 @@ Severity = Literal["note", "warning"]
 class Diagnostic:
     code: str
     severity: Severity
-    """A note says what was done. A warning bears on the result, and goes wherever that goes."""
+    """A note says what was done. A warning bears on the result, and is shown wherever that is."""
     message: str
     fix: dict[str, str] = field(default_factory=dict)
-    """The settings that would end it, if there are any. The message offers them too."""
+    """The settings that would fix it, if there are any. The message offers them too."""
     clients: tuple[str, ...] = ()
     """The clients that it is about, if it is about some."""
 
@@ -28,8 +28,8 @@ class Diagnostic:
 
 
 def messages(diagnostics: Iterable[Diagnostic], severity: Severity) -> list[str]:
-    return [one.message for one in diagnostics if one.severity == severity]
+    return [item.message for item in diagnostics if item.severity == severity]
 
 
 def clients_of(diagnostics: Iterable[Diagnostic], code: str) -> tuple[str, ...]:
-    return tuple(client for one in diagnostics if one.code == code for client in one.clients)
+    return tuple(client for item in diagnostics if item.code == code for client in item.clients)

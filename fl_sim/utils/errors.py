@@ -11,7 +11,10 @@ _PACKAGE = Path(__file__).parents[1]
 
 
 class InputError(ValueError):
-    """The settings or the data are wrong. Raised before training starts; exit status 2."""
+    """The settings or the data are wrong.
+
+    It is raised before training starts. The command line exits with status 2.
+    """
 
 
 class UndecidedError(InputError):
@@ -19,7 +22,10 @@ class UndecidedError(InputError):
 
 
 class RunError(RuntimeError):
-    """A run stopped. Its committed rounds are intact; exit status 1."""
+    """A run stopped before its end.
+
+    Its committed rounds are intact, so it can be resumed. The command line exits with status 1.
+    """
 
 
 class EngineError(RunError):
@@ -31,13 +37,14 @@ class MachineError(RunError):
 
 
 class StopRequest(KeyboardInterrupt):
-    """From `fl-sim stop`. It ends a whole sweep, as Ctrl-C does, and leaves as a RunError."""
+    """`fl-sim stop` was run. Like Ctrl-C it ends a whole sweep, but callers get a RunError."""
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """The sentence that follows "unknown ...": the nearest choice, or else all of them."""
+    """Return the sentence that follows "unknown ...": the nearest choice, or else all of them."""
     options = list(choices)
-    if close := get_close_matches(word.lower(), options, n=1):
+    close = get_close_matches(word.lower(), options, n=1)
+    if close:
         return f"Did you mean '{close[0]}'?"
     return f"Choose from: {listing(options, most=20)}." if options else "It takes none."
 
@@ -47,13 +54,14 @@ def plural(noun: str, count: int) -> str:
 
 
 def listing(names: Iterable[str], most: int = 8) -> str:
+    """Join names with commas, and count any beyond the first `most`."""
     items = list(names)
     rest = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + rest
 
 
 def describe_exception(error: BaseException) -> str:
-    """Give its type and text, and the last line of the user's own code that it came through."""
+    """Return an error's type and text, and the last line of a user's code in its traceback."""
     text = f"{type(error).__name__}: {error}"
     libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
     libraries += [site.getusersitepackages(), sysconfig.get_path("scripts"), str(_PACKAGE)]

@@ -1,4 +1,4 @@
-"""Importing PyTorch, timm and Flower: quickly, and leaving a host program as it was."""
+"""Importing PyTorch, timm and Flower quickly, and without side effects on a host program."""
 
 import gc
 import logging
@@ -16,7 +16,7 @@ from fl_sim.utils.errors import InputError
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For work that makes a million objects, and little garbage."""
+    """Pause the garbage collector, for work that makes a million objects and little garbage."""
     collecting = gc.isenabled()
     gc.disable()
     try:
@@ -28,6 +28,7 @@ def collector_paused() -> Iterator[None]:
 
 @contextmanager
 def heavy_imports() -> Iterator[None]:
+    """Speed up the imports in the block, and keep the state of Python's random generator."""
     state = random.getstate()
     try:
         with collector_paused():
@@ -48,7 +49,9 @@ def import_opacus() -> None:
 
 
 def require_extra(extra: str, *modules: str) -> None:
-    if missing := [name for name in modules if find_spec(name) is None]:
+    """Raise an InputError that names the extra to install, if any of its modules is missing."""
+    missing = [name for name in modules if find_spec(name) is None]
+    if missing:
         raise InputError(
             f"this needs {missing[0]}, which is not installed. In fl-sim's folder, run: "
             f"{shlex.quote(sys.executable)} -m pip install '.[{extra}]'"

@@ -1,4 +1,4 @@
-"""Names that people chose for classes, domains and clients."""
+"""Comparing, sorting and cleaning the names that people give to classes, domains and clients."""
 
 import re
 import unicodedata
@@ -7,8 +7,11 @@ from collections.abc import Iterable
 from fl_sim.utils.seeds import digest
 
 
-def _tidied(name: str) -> str:
-    """Python keeps undecodable bytes of a file name as surrogates, which JSON cannot hold."""
+def _normalized(name: str) -> str:
+    """Return a name in NFC form, without surrogates, which JSON cannot hold.
+
+    Python uses surrogates for the bytes of a file name that it cannot decode.
+    """
     raw = name.encode(errors="surrogateescape")
     try:
         text = raw.decode()
@@ -18,12 +21,12 @@ def _tidied(name: str) -> str:
 
 
 def name_key(name: str) -> str:
-    """Equal for two spellings of one name: macOS decomposes accents, and people vary the case."""
-    return _tidied(name).casefold()
+    """Return a key that ignores case, and accents' encoding, which macOS decomposes."""
+    return _normalized(name).casefold()
 
 
 def natural_order(names: Iterable[str]) -> list[str]:
-    """Sorted without regard to case, and with 2 before 10."""
+    """Sort without regard to case, and with 2 before 10."""
 
     def key(name: str) -> tuple[str, str]:
         return re.sub(r"\d+", lambda number: number[0].zfill(20), name_key(name)), name
@@ -32,23 +35,23 @@ def natural_order(names: Iterable[str]) -> list[str]:
 
 
 def unify(names: list[str]) -> list[str]:
-    """The same list, with one spelling for each name."""
+    """Return the same list with one spelling for each name."""
     spellings = {name: name_key(name) for name in sorted(set(names))}
-    chosen = {key: _tidied(name) for name, key in spellings.items()}
+    chosen = {key: _normalized(name) for name, key in spellings.items()}
     return [chosen[spellings[name]] for name in names]
 
 
 def path_parts(path: str) -> list[str]:
-    """Of a path as someone wrote it, with either kind of slash."""
+    """Split a path as someone wrote it, at either kind of slash."""
     return [part for part in path.replace("\\", "/").split("/") if part not in ("", ".")]
 
 
 def file_name(name: str) -> str:
-    """A name that is safe as one path component on any file system, and unique to `name`."""
+    """Return a name that is a safe path component on any file system, and unique to `name`."""
     plain = re.sub(r"[^a-z0-9_-]+", "_", name.lower()).lstrip("-")[:80]
     return plain if plain and plain == name else f"{plain}.{digest(name)[:8]}"
 
 
-def whole(cell: str) -> str:
-    """A spreadsheet may write 1 as 1.0, 1,00 or 1.0E+00. Three zeros could be a thousand."""
+def plain_integer(cell: str) -> str:
+    """Turn a spreadsheet's 1.0, 1,00 or 1.0E+00 into 1. Leave 1,000, which may be a thousand."""
     return re.sub(r"^(-?[0-9]+)[.,](00?|0+[Ee]\+00)$", r"\1", cell)

@@ -1,4 +1,4 @@
-"""The share of a machine that a container or a Slurm job may use. The system reports all of it."""
+"""The cores and memory that a container or a Slurm job may use, which the system overstates."""
 
 import math
 import os
@@ -12,37 +12,46 @@ ROOT = Path("/")
 
 
 def allotted_cores() -> float:
-    limits = [_slurm("SLURM_CPUS_PER_TASK") or _slurm("SLURM_CPUS_ON_NODE") or math.inf]
-    for group in _groups("cpu"):
+    """Return the CPU quota, or infinity if there is none."""
+    limits = [_slurm_cpus() or math.inf]
+    for group in _cgroups("cpu"):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with suppress(OSError, ValueError):  # no such file, or "max"
-                quota, period = map(int, " ".join((group / f).read_text() for f in files).split())
-                limits += [quota / period] * (quota > 0)
+                text = " ".join((group / file).read_text() for file in files)
+                quota, period = map(int, text.split())
+                if quota > 0:
+                    limits.append(quota / period)
     return min(limits)
 
 
 def usable_memory() -> int:
-    """In bytes."""
-    cpus = _slurm("SLURM_CPUS_PER_TASK") or _slurm("SLURM_CPUS_ON_NODE")
-    megabytes = _slurm("SLURM_MEM_PER_NODE") or cpus * _slurm("SLURM_MEM_PER_CPU")
-    limits = [int(psutil.virtual_memory().total), *[megabytes * 2**20] * bool(megabytes)]
-    for group in _groups("memory"):
+    """Return the memory that this process may use, in bytes."""
+    limits = [int(psutil.virtual_memory().total)]
+    megabytes = _slurm("SLURM_MEM_PER_NODE") or _slurm_cpus() * _slurm("SLURM_MEM_PER_CPU")
+    if megabytes:
+        limits.append(megabytes * 2**20)
+    for group in _cgroups("memory"):
         for file in ("memory.max", "memory.limit_in_bytes"):
             with suppress(OSError, ValueError):
                 limits.append(int((group / file).read_text()))
     return min(limits)
 
 
+def _slurm_cpus() -> int:
+    return _slurm("SLURM_CPUS_PER_TASK") or _slurm("SLURM_CPUS_ON_NODE")
+
+
 def _slurm(variable: str) -> int:
-    return int(text) if (text := os.environ.get(variable, "")).isdecimal() else 0
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else 0
 
 
-def _groups(controller: str) -> Iterator[Path]:
-    """This process's control groups, of either version, and those above them."""
+def _cgroups(controller: str) -> Iterator[Path]:
+    """Yield this process's control groups, of version 1 or 2, and their ancestors."""
     with suppress(OSError):
         for line in (ROOT / "proc/self/cgroup").read_text().splitlines():
             _, controllers, name = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
                 group = Path(name.lstrip("/"))
-                for one in (group, *group.parents):
-                    yield ROOT / "sys/fs/cgroup" / controllers / one
+                for ancestor in (group, *group.parents):
+                    yield ROOT / "sys/fs/cgroup" / controllers / ancestor

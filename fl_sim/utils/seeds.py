@@ -1,4 +1,4 @@
-"""Randomness is derived from what it is for, never carried, so order and resuming change no bit."""
+"""Seeds derived from their purpose, so that neither order nor resuming changes any result."""
 
 import hashlib
 import json
@@ -7,7 +7,7 @@ import numpy as np
 
 
 def digest(*parts: object) -> str:
-    """A short, stable hash of JSON-like values."""
+    """Return a short, stable hash of JSON-like values."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -1,4 +1,4 @@
-"""What a person sees in a terminal."""
+"""Terminal output: the log, the progress bar and plain tables."""
 
 import io
 import logging
@@ -14,9 +14,9 @@ from rich.text import Text
 
 
 def printable(text: str) -> str:
-    """Names and errors can come from other sites, and must not drive the terminal."""
+    """Escape control characters, since names and errors from other sites could drive a terminal."""
     return re.sub(
-        r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda odd: ascii(odd[0])[1:-1], text
+        r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text
     )
 
 
@@ -28,7 +28,7 @@ class _Formatter(logging.Formatter):
 
 @dataclass(frozen=True)
 class Bar:
-    """A log record's `bar`: how far a run is. Only a terminal draws it."""
+    """A run's progress, passed as a log record's `bar`. Only a terminal draws it."""
 
     done: int
     total: int
@@ -78,7 +78,7 @@ class _TerminalHandler(logging.Handler):
 
 
 def show_log(stream: TextIO, level: int = logging.INFO) -> None:
-    """For the programs that own their process. The library never configures logging."""
+    """Send the package's log to a stream. Only programs do this, never the library."""
     draws = stream.isatty() and Console(file=stream).is_interactive
     handler = _TerminalHandler(stream) if draws else logging.StreamHandler(stream)
     handler.setFormatter(_Formatter())
@@ -97,20 +97,19 @@ def percent(value: float | None) -> str:
 
 
 def coverage(scored: int, clients: int) -> str:
-    """The mark on a mean that leaves clients out, or nothing."""
+    """Return a note for a mean that leaves some clients out, or "" if it has them all."""
     return f"{scored} of {clients} clients" if scored < clients else ""
 
 
 def aligned(rows: Sequence[Sequence[object]], numbers: bool = True) -> str:
-    """A plain table: the first column to the left, and if they are numbers, the rest right."""
+    """Format a plain table. With `numbers`, all columns but the first are right-aligned."""
     table = Table(box=None, show_header=False, pad_edge=False)
     for column in range(len(rows[0])):
         table.add_column(justify="right" if column and numbers else "left", no_wrap=True)
     for row in rows:
         table.add_row(*(Text(printable(str(cell))) for cell in row))
     # Never wrapped to the terminal's width, since programs read these lines too.
-    console = Console(
-        file=(text := io.StringIO()), width=10**6, color_system=None, force_jupyter=False
-    )
+    text = io.StringIO()
+    console = Console(file=text, width=10**6, color_system=None, force_jupyter=False)
     console.print(table)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())

@@ -1,7 +1,7 @@
-"""How the launcher talks to its ServerApp: JSON over a socket in a private folder.
+"""The channel between the launcher and its ServerApp: JSON over a socket in a private folder.
 
-`flwr run` exits 0 when a ServerApp raises, and starts one engine for each run. Over this link, the
-launcher learns each run's true outcome, and a sweep's runs share one engine.
+`flwr run` exits 0 when a ServerApp raises, and starts one engine for each run. Over this channel,
+the launcher learns each run's true outcome, and a sweep's runs share one engine.
 """
 
 import json
@@ -25,10 +25,11 @@ from fl_sim.utils.errors import EngineError, InputError, MachineError, RunError
 log = logging.getLogger("fl_sim")
 
 _ERRORS = (InputError, EngineError, MachineError, RunError)
+"""The errors that cross the channel, by their index here. Any other arrives as the last."""
 
 
-class Link:
-    """The launcher's end."""
+class ServerAppChannel:
+    """The launcher's end of the channel."""
 
     def __init__(self, address: Path) -> None:
         self.address = address
@@ -37,6 +38,7 @@ class Link:
         self._server: psutil.Process | None = None
 
     def is_connected(self) -> bool:
+        """Accept the ServerApp's connection if it is waiting, and say whether there is one."""
         if not self._connection and wait([self._listener], timeout=0):
             self._connection = Connection(self._listener.accept()[0].detach())
             with suppress(psutil.Error):
@@ -44,8 +46,9 @@ class Link:
         return self._connection is not None
 
     def ask(self, request: Json, on_event: OnEvent, while_waiting: Callable[[], None]) -> Any:
+        """Send a request, pass on its events and log lines, and return its result."""
         assert self._connection
-        with suppress(OSError):  # receiving tells of it
+        with suppress(OSError):  # a dead connection is reported when receiving fails
             _send(self._connection, request)
         answer: Json = {}
         while not answer.keys() & {"error", "value"}:
@@ -60,15 +63,18 @@ class Link:
         return answer["value"]
 
     def close(self) -> None:
-        """The ServerApp ends when its link does."""
+        """Close the channel, which makes the ServerApp exit."""
         self._listener.close()
         if self._connection:
             self._connection.close()
 
     def await_end(self) -> None:
+        """Give the ServerApp's process two seconds to exit, and then kill it."""
         with suppress(psutil.Error):
-            if self._server and psutil.wait_procs([self._server], timeout=2)[1]:
-                self._server.kill()
+            if self._server:
+                _, alive = psutil.wait_procs([self._server], timeout=2)
+                if alive:
+                    self._server.kill()
 
     def _receive(self) -> Json:
         assert self._connection
@@ -78,8 +84,8 @@ class Link:
             raise EngineError("the ServerApp's process died.") from error
 
 
-class _Forwarding(logging.Handler):
-    """The ServerApp's own output goes to Flower's log, which nobody is watching."""
+class _LogForwarder(logging.Handler):
+    """Sends log records to the launcher, since nobody watches Flower's own log."""
 
     def __init__(self, connection: Connection) -> None:
         super().__init__()
@@ -90,8 +96,9 @@ class _Forwarding(logging.Handler):
 
 
 def serve(address: str, handle: Callable[[Json, OnEvent], object]) -> None:
-    """The ServerApp's end. It answers requests until the launcher closes the link or dies."""
-    connection, busy = Client(address, family="AF_UNIX"), threading.Event()
+    """Answer requests in the ServerApp, until the launcher closes the channel or dies."""
+    connection = Client(address, family="AF_UNIX")
+    busy = threading.Event()
     requests: queue.SimpleQueue[Json | None] = queue.SimpleQueue()
 
     def listen() -> None:
@@ -104,13 +111,15 @@ def serve(address: str, handle: Callable[[Json, OnEvent], object]) -> None:
         requests.put(None)
 
     _send(connection, {"pid": os.getpid()})
-    log.addHandler(_Forwarding(connection))
+    log.addHandler(_LogForwarder(connection))
     threading.Thread(target=listen, daemon=True).start()
     while request := requests.get():
         try:
             answer = {"value": handle(request, lambda event: _send(connection, {"event": event}))}
         except _ERRORS as error:
-            kind = next(at for at, one in enumerate(_ERRORS) if isinstance(error, one))
+            kind = next(
+                index for index, error_type in enumerate(_ERRORS) if isinstance(error, error_type)
+            )
             answer = {"error": kind, "text": str(error)}
         except Exception:
             answer = {"error": -1, "text": f"the server failed:\n{traceback.format_exc()}"}
