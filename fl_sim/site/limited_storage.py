@@ -247,7 +247,7 @@ class LimitedStorage(SiteStorage):
         logits, data = self._drop_non_finite(runner.predict(client, round_info, self._data))
         exact = score(self.job, round_info, data, logits)
         if exact.test:
-            metric = task_for(self.job.settings).metric.name
+            metric = task_for(self.job.settings).headline.name
             self._logged[f"own_{metric}"] = exact.test[metric]
         name = instruction_name(self._instruction, received)
         noised = {}

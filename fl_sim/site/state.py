@@ -99,7 +99,7 @@ class SiteState:
     def log_sent(self, kind: str, run: str = "", **fields: Any) -> None:
         """Append an entry to sent.jsonl."""
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        defaults = {
+        defaults: dict[str, Any] = {
             "time": now,
             "run": run,
             "round": None,
