@@ -32,3 +32,11 @@ def kept_defaults(plan: Plan) -> dict[str, Any]:
 def legacy_warnings(plan: Plan) -> tuple[str, ...]:
     own_method = plan.first_format == 1 and ":" in plan.settings.method
     return (_FORMER_APFL,) * bool(kept_defaults(plan)) + (_UNKNOWN_CODE,) * own_method
+
+
+def upgrade_sent_entry(entry: dict[str, Any]) -> dict[str, Any]:
+    """Convert a line of a site's sent.jsonl from 0.2.0, whose `charged` was a flag and not ids."""
+    charged = entry.get("charged")
+    if not isinstance(charged, bool):
+        return entry
+    return entry | {"charged": [], "charged_without_id": charged}

@@ -15,7 +15,7 @@ import tomli_w
 from measuring import Measurement, measure
 from workloads import IDLE
 
-from fl_sim.engines import guardian
+from fl_sim.engines import reaper
 from fl_sim.engines.processes import free_port, quiet_environment
 from fl_sim.protocol.plan import Plan
 from fl_sim.settings.fields import Settings
@@ -91,12 +91,12 @@ def _flower(entry: Entry) -> Measurement:
     config.write_text(tomli_w.dumps({"folder": str(entry.out)}))
     resources = f"num-supernodes={len(entry.plan.split_sizes)} client-resources-num-cpus=1"
     command = ["flwr", "run", RIVALS, "--stream", "-c", config, "--federation-config", resources]
-    home = Path(tempfile.mkdtemp(dir="/tmp"))  # short, for Ray's sockets; the guardian removes it
+    home = Path(tempfile.mkdtemp(dir="/tmp"))  # short, for Ray's sockets; the reaper removes it
     environment = quiet_environment(home) | {
         "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(free_port()),
         "RAY_ADDRESS": "local",
     }
-    guarded = [sys.executable, "-P", guardian.__file__, home, 0, *command]
+    guarded = [sys.executable, "-P", reaper.__file__, home, 0, *command]
     return entry.measure(guarded, env=environment, stdin=subprocess.PIPE)
 
 

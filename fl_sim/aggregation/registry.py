@@ -7,7 +7,7 @@ from fl_sim.aggregation.fedyogi import FedYogi
 from fl_sim.aggregation.mean import Mean
 from fl_sim.aggregation.median import Median
 from fl_sim.aggregation.trimmed_mean import TrimmedMean
-from fl_sim.settings.registries import Catalogue
+from fl_sim.settings.registries import Registry
 
 AGGREGATORS: dict[str, type[Aggregator]] = {
     "mean": Mean,
@@ -17,4 +17,4 @@ AGGREGATORS: dict[str, type[Aggregator]] = {
     "median": Median,
     "trimmed-mean": TrimmedMean,
 }
-aggregators = Catalogue("aggregator", Aggregator, AGGREGATORS)
+aggregators = Registry("aggregator", Aggregator, AGGREGATORS)

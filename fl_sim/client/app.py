@@ -64,7 +64,7 @@ def _answer(message: Message, state: SiteState | None) -> RecordDict:
     if is_greeting(message):
         if message.content["greeting"].get("warm"):
             load_libraries()
-        return introduction(state.read_about()["name"] if state else "")
+        return introduction(state.read_info()["name"] if state else "")
     instructions = read_instructions(message)
     load_libraries()
     from fl_sim.client.runtime import run_instruction

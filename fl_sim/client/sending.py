@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from fl_sim.client.storage import Storage
 from fl_sim.io.tensors import Tensors
-from fl_sim.privacy.secure_aggregation import masked, occasion
+from fl_sim.privacy.secure_aggregation import encode_upload, round_context
 from fl_sim.protocol.checks import check_finite
 from fl_sim.protocol.messages import Instruction
 from fl_sim.training.phases import InternalPhase
@@ -34,7 +34,7 @@ def _secure_aggregation(
         images = storage.data(client)["train"]
         size = images.stated.n_train if images.stated else len(images)
         weight = size if phase.trains else 1
-        context = occasion(instruction.job, instruction.round_info, received)
-        return masked(upload, received, weight, client, secrets, context, may_fail)
+        context = round_context(instruction.job, instruction.round_info, received)
+        return encode_upload(upload, received, weight, client, secrets, context, may_fail)
 
     return transform

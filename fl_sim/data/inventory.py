@@ -26,7 +26,7 @@ from fl_sim.protocol.record import Record
 from fl_sim.settings.fields import Settings
 from fl_sim.utils.diagnostics import Diagnostic
 from fl_sim.utils.errors import InputError, listing
-from fl_sim.utils.names import name_key, whole
+from fl_sim.utils.names import name_key, plain_integer
 from fl_sim.utils.seeds import digest
 
 _CHUNK_IMAGES = 256
@@ -111,7 +111,7 @@ def _labels_by_image(images: ImageCache, classes: tuple[str, ...]) -> list[tuple
 
 def _canonical_id(group: str) -> str:
     """Spell an id so that its patient keeps their split when a spreadsheet turns 007 into 7."""
-    plain = name_key(whole(group))
+    plain = name_key(plain_integer(group))
     return plain.lstrip("0") if plain.isdecimal() else plain
 
 

@@ -48,7 +48,7 @@ def export_model(
 ) -> ExportedModel:
     """`source` is a run folder, a site's state, or the kit that holds that state."""
     if state := site_state_in(source):
-        if client not in (None, name := state.read_about()["name"]):
+        if client not in (None, name := state.read_info()["name"]):
             raise InputError(f"{source} holds the state of '{name}', not of '{client}'.")
         return site_model(state, run, wanted)
     if (file := source / "comparison.json").is_file():
@@ -174,7 +174,7 @@ def site_model(
     run, runs = choose_run(state, run_id)
     folder = state.path / "runs" / run.id
     tensors, note = load_tensors(folder / SNAPSHOT)
-    name, round_info = state.read_about()["name"], RoundInfo.model_validate(note["turn"])
+    name, round_info = state.read_info()["name"], RoundInfo.model_validate(note["turn"])
     warnings = [shortfall] if (shortfall := run.shortfall(round_info)) else []
     if run_id is None and run is not runs[-1]:
         warnings.append(

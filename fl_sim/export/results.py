@@ -8,13 +8,13 @@ from fl_sim.export.description import Facts
 from fl_sim.metrics.assessment import Assessment, MetricScores
 from fl_sim.metrics.state import MetricState
 from fl_sim.metrics.thresholds import OperatingPoint, at_threshold, operating_point
-from fl_sim.privacy.statement import for_model_card
+from fl_sim.privacy.statement import model_card_guarantee
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import SERVER, SplitSizes
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.results.evaluation import is_tallied, results_of, scored_of
 from fl_sim.server.state import State
-from fl_sim.settings.layers import shown
+from fl_sim.settings.layers import format_value
 from fl_sim.tasks.registry import task_for
 from fl_sim.utils.errors import InputError, suggestion
 from fl_sim.utils.names import name_key
@@ -46,14 +46,14 @@ class Results:
         unused = _BY_GRADIENT if job.settings.method == "closed-form" else ()
         point = self._point(job, wanted) if wanted else None
         facts = Facts(
-            training={key: shown(written[key]) for key in _TRAINING if key not in unused},
+            training={key: format_value(written[key]) for key in _TRAINING if key not in unused},
             clients=len(job.clients),
             images=self.images.model_copy(update={"class_counts": {}}),
             scored_on=self.scored_on,
             scores=self._scores(job, point),
             at_threshold=bool(point),
             noised_sizes=self.noised_sizes,
-            privacy=for_model_card(job, unit),
+            privacy=model_card_guarantee(job, unit),
         )
         return {"facts": facts, "operating_point": point}
 

@@ -28,7 +28,7 @@ from fl_sim.methods.scaffold import Scaffold
 from fl_sim.methods.vanilla_attention import VanillaAttention
 from fl_sim.protocol.job import Job
 from fl_sim.settings.fields import Settings
-from fl_sim.settings.registries import Catalogue
+from fl_sim.settings.registries import Registry
 from fl_sim.training.method import Method
 from fl_sim.training.model_runner import ModelRunner
 
@@ -63,7 +63,7 @@ FORMS: dict[tuple[str, str], type[Method]] = {
     ("a2xp", "frame"): FrameExperts,
 }
 
-methods = Catalogue("method", Method, METHODS, FORMS)
+methods = Registry("method", Method, METHODS, FORMS)
 
 
 def create_runner(job: Job, device: torch.device, speedups: bool = True) -> ModelRunner:

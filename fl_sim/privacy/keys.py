@@ -16,7 +16,8 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from fl_sim.io.files import make_private, read_versioned, sync, write_json, writing
 from fl_sim.privacy.secure_random import KEY_BYTES
 from fl_sim.privacy.validation import MIN_SECAGG_SITES
-from fl_sim.protocol.plan import Job, Offer
+from fl_sim.protocol.job import Job
+from fl_sim.protocol.privacy import Offer
 from fl_sim.utils.errors import InputError, listing
 
 PINS_FORMAT = 1

@@ -9,7 +9,7 @@ from fl_sim.reports.table_formats import Table
 
 
 def privacy_parts(plan: Plan) -> list[Part]:
-    settings, promise = plan.settings, statement.promise(plan.settings, plan.privacy_unit)
+    settings, promise = plan.settings, statement.guarantee(plan.settings, plan.privacy_unit)
     if not (settings.epsilon or settings.uses_secagg):
         seen = "The server sees each site's update, and updates can reveal training images."
         return [
@@ -19,9 +19,9 @@ def privacy_parts(plan: Plan) -> list[Part]:
         ]
     sections = {
         "": [promise],
-        "What is covered": statement.covered(plan),
-        "What is outside the guarantee": statement.outside(plan, fine_tunes(settings)),
-        "Whom it trusts": statement.trusted(plan),
+        "What is covered": statement.what_is_covered(plan),
+        "What is outside the guarantee": statement.what_is_not_covered(plan, fine_tunes(settings)),
+        "Whom it trusts": statement.trust_assumptions(plan),
     }
     rows = [
         [

@@ -17,7 +17,7 @@ from fl_sim.reports.table_formats import Table, byte_size
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.results.evaluation import read_evaluation_results
 from fl_sim.runs.results.summary import sound_summary
-from fl_sim.settings.layers import shown
+from fl_sim.settings.layers import format_value
 from fl_sim.tasks.registry import task_for
 from fl_sim.utils.errors import plural
 from fl_sim.utils.terminal import coverage
@@ -220,6 +220,6 @@ def _traffic(plan: Plan, records: Records) -> list[Part]:
 def _settings(plan: Plan) -> Table:
     settings = plan.settings
     unused = ["engine", *["data"] * (not settings.target)] if settings.federation else []
-    written = {key: shown(value) for key, value in settings.as_written().items()}
+    written = {key: format_value(value) for key, value in settings.as_written().items()}
     rows = [[key, text] for key, text in written.items() if text and key not in unused]
     return Table("Settings", ["Key", "Value"], rows, [f"The run's id is {plan.job.run_id}."])

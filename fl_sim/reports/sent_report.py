@@ -8,7 +8,7 @@ from pathlib import Path
 from fl_sim.privacy.secure_aggregation import CHECK
 from fl_sim.reports.page import Part, Prose, write_page
 from fl_sim.reports.table_formats import Table
-from fl_sim.settings.layers import shown
+from fl_sim.settings.layers import format_value
 from fl_sim.site import provenance
 from fl_sim.site.history import SentEntry, sent_entries
 from fl_sim.site.ledger import Account
@@ -28,7 +28,7 @@ _NEVER_SENT = (
 
 def write_sent_report(state: SiteState) -> Path:
     entries, accounts = sent_entries(state), state.read_ledger().runs
-    policy = shown(state.read_policy().as_written()) or "none"
+    policy = format_value(state.read_policy().as_written()) or "none"
     runs: dict[str, list[SentEntry]] = {}
     for entry in entries:
         runs.setdefault(entry.run, []).append(entry)
@@ -42,7 +42,7 @@ def write_sent_report(state: SiteState) -> Path:
     count = f"{len(entries):,} {plural('message', len(entries))}"
     when = f", from {_time(entries[0])} to {_time(entries[-1])}" if entries else ""
     lead = [f"This site has sent {count}{when}. sent.jsonl has each of them.", _NEVER_SENT]
-    title = f"What has left the site {state.read_about()['name']}"
+    title = f"What has left the site {state.read_info()['name']}"
     warnings = list(filter(None, [provenance.warning(state)]))
     write_page(state.path / SENT_PAGE, title, lead, parts, warnings)
     return state.path / SENT_PAGE
@@ -99,7 +99,7 @@ def _items(entry: SentEntry) -> Iterator[tuple[str, str]]:
         yield "a public key for secure aggregation", _PUBLIC
     if entry.tensors:
         shapes = [one["shape"] for name, one in entry.tensors.items() if name != CHECK]
-        protection = _NOISED if entry.charged else _EXACT
+        protection = _NOISED if entry.is_charged else _EXACT
         if CHECK in entry.tensors:
             protection += ", and masked"
         yield f"weights or statistics: {sum(map(math.prod, shapes)):,} numbers", protection

@@ -34,7 +34,7 @@ def write_site_pages(state: SiteState, wanted: str | None) -> Path:
 
 
 def _write_run_page(state: SiteState, job: Job, results: EvaluationResults) -> Path:
-    folder, name = state.run(job.run_id), state.read_about()["name"]
+    folder, name = state.run(job.run_id), state.read_info()["name"]
     report = results.overall.task.report(results, name)
     report.write_numbers(folder)
     lead = [f"This site's own test images, under its model of the run {job.run_id}."]
@@ -61,7 +61,7 @@ def _results(state: SiteState, wanted: str | None) -> tuple[Job, EvaluationResul
     if shortfall := run.shortfall(RoundInfo.model_validate(note["turn"])):
         raise InputError(shortfall)
     job = Job.model_validate(note["job"])
-    if not (results := site_results(state.run(run.id), state.read_about()["name"], job)):
+    if not (results := site_results(state.run(run.id), state.read_info()["name"], job)):
         raise InputError(f"{state.run(run.id)} holds no results on test images.")
     return job, results
 

@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from fl_sim.io.tensors import byte_count
-from fl_sim.privacy.secure_aggregation import CHECK, unmasked_sum
+from fl_sim.privacy.secure_aggregation import CHECK, decode_sum
 from fl_sim.protocol.messages import ClientResult
 from fl_sim.server.receiving import Receiver
 from fl_sim.server.requests import Exchange, LoadUpload, Request, Responses
@@ -77,7 +77,7 @@ class SecureAggregationReceiver(Receiver):
         first = next(iter(weights))
         phase, _ = state.plan.phase_at(server_round)
         try:
-            changes = unmasked_sum(map(load, weights))
+            changes = decode_sum(map(load, weights))
         except FloatingPointError as error:
             raise DivergedError(f"in round {server_round}, {error}.", state.round) from error
         received = phase.receives.get(first, state.shared)

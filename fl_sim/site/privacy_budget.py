@@ -11,7 +11,7 @@ from fl_sim.privacy.gaussian import add_noise, size_noise, whole_noise
 from fl_sim.privacy.renyi import TOTAL_DELTA
 from fl_sim.privacy.secure_random import KEY_BYTES, Stream
 from fl_sim.privacy.statement import shares_noise
-from fl_sim.protocol.plan import Job
+from fl_sim.protocol.job import Job
 from fl_sim.protocol.privacy import Costs, Limit, NoisedSizes
 from fl_sim.site.charging import require_declared, with_reservation
 from fl_sim.site.ledger import ROUNDING, SPLITS, Account, Ledger, SizeRelease

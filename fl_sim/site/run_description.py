@@ -4,7 +4,8 @@ import math
 
 from fl_sim.methods.registry import fine_tunes, methods
 from fl_sim.privacy.statement import EXACT_SCORES, fine_tuning_warning, guarantee, shares_noise
-from fl_sim.protocol.plan import Job, TensorSpec
+from fl_sim.protocol.job import Job
+from fl_sim.protocol.plan import TensorSpec
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.layers import format_value
 from fl_sim.site import provenance

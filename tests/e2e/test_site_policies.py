@@ -14,7 +14,7 @@ from processes import wait_for
 from samples import TINY, TINY_A2XP, command, outcome, write_classes, write_tiny_weights
 
 import fl_sim
-from fl_sim.site.approval_prompts import Asker, ask_at_terminal
+from fl_sim.site.approval_prompts import ApprovalPrompter, ask_at_terminal
 from fl_sim.site.approvals import Approvals
 from fl_sim.site.state import SiteState
 
@@ -140,11 +140,11 @@ def test_an_approval_is_for_one_run_and_nothing_leaves_before_it(sites):
 
 @pytest.mark.parametrize(("approver", "joins"), [(lambda _: True, True), (lambda _: 1 / 0, False)])
 def test_a_callback_decides_and_one_that_fails_declines(sites, monkeypatch, approver, joins):
-    asker = Asker(SiteState(Path("a")), approver)
+    asker = ApprovalPrompter(SiteState(Path("a")), approver)
 
     def asking(self, ids, pull=LocalSites.pull_messages):
         replies = pull(self, ids)
-        asker.ask_what_is_new()
+        asker.prompt_for_new_requests()
         return replies
 
     monkeypatch.setattr(LocalSites, "pull_messages", asking)

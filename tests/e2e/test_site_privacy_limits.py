@@ -249,7 +249,7 @@ def test_a_starting_site_shows_its_public_classes_and_what_its_limit_does_not_do
     rows = data.read_text().replace("group", "lesion_id").splitlines()
     data.write_text("\n".join([f"{rows[0]},split", *(f"{row},train" for row in rows[1:])]))
     said = start(kit, monkeypatch, "--columns", "group=lesion_id")
-    for words in ("public classes: ill, well", "each value of 'lesion_id'", "marks of train, val"):
+    for words in ("public classes: ill, well", "each value of 'lesion_id'", "own train, val"):
         assert words in said
     assert "does not know the state" not in said
     assert "has had a privacy limit, and now has none" in start(kit, monkeypatch, policy="")

@@ -10,7 +10,7 @@ from fl_sim.data.sources.columns import flag_for
 from fl_sim.data.sources.file_search import without_image_suffix
 from fl_sim.data.sources.labels import is_mark
 from fl_sim.io.tables import Sheet
-from fl_sim.utils.names import path_parts, whole
+from fl_sim.utils.names import path_parts, plain_integer
 
 _NAMES = {
     "path": r"(image|img|file|isic)(path|name|id|index|filename)?|path|id(code)?|name",
@@ -73,7 +73,7 @@ def flags_to_try(sheet: Sheet, given: Mapping[str, str], task: str) -> str:
     if len(marks) > 1 and (multi_label or not guesses["label"]):
         guesses["label"] = [f"{marks[0]}..{marks[-1]}"]
         multi_label |= any(cell in ("", "-1.0", "-1") for name in marks for cell in cells[name])
-        rows_of_marks = zip(*(map(whole, cells[name]) for name in marks), strict=True)
+        rows_of_marks = zip(*(map(plain_integer, cells[name]) for name in marks), strict=True)
         multi_label |= any(row.count("1") > 1 for row in rows_of_marks)
     roles = {"path": "COLUMN", "label": "COLUMN"}
     roles |= {role: found[0] for role, found in guesses.items() if found}

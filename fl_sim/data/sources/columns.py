@@ -8,7 +8,7 @@ from fl_sim.data.sources.file_search import without_image_suffix
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.values import ROLES
 from fl_sim.utils.errors import InputError
-from fl_sim.utils.names import name_key, path_parts, whole
+from fl_sim.utils.names import name_key, path_parts, plain_integer
 
 PATIENT_ID = "PatientID"
 """As the group, it is DICOM's, unless a manifest has such a column."""
@@ -77,7 +77,8 @@ def filled_in(template: str, fields: Sequence[list[str]]) -> list[str]:
 
     def filled(row: tuple[str, ...]) -> str:
         cells = [
-            whole(cell).zfill(int(width or 0)) for cell, width in zip(row, widths, strict=True)
+            plain_integer(cell).zfill(int(width or 0))
+            for cell, width in zip(row, widths, strict=True)
         ]
         return texts[0] + "".join(cell + text for cell, text in zip(cells, texts[1:], strict=True))
 

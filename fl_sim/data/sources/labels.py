@@ -11,7 +11,7 @@ from fl_sim.io.tables import Table
 from fl_sim.io.workbooks import WORKBOOK_SUFFIXES
 from fl_sim.utils.diagnostics import Diagnostic
 from fl_sim.utils.errors import listing
-from fl_sim.utils.names import name_key, whole
+from fl_sim.utils.names import name_key, plain_integer
 
 _PRESENT, _ABSENT, _UNCERTAIN, _BLANK = range(4)
 _MARKS = {
@@ -29,7 +29,7 @@ _MULTI_LABEL = "For several findings in an image, give `--task multi-label`."
 
 
 def is_mark(cell: str) -> bool:
-    return whole(cell).casefold() in _MARKS
+    return plain_integer(cell).casefold() in _MARKS
 
 
 def read_one_label(table: Table) -> tuple[Labels, list[Diagnostic]]:
@@ -45,7 +45,7 @@ def read_label_sets(table: Table) -> tuple[Labels, list[Diagnostic]]:
 
 
 def _classes(table: Table, name: str) -> tuple[Labels, list[Diagnostic]]:
-    spelt = {cell: whole(cell) for cell in set(table.cells(name))}
+    spelt = {cell: plain_integer(cell) for cell in set(table.cells(name))}
     if {"", "-1", "1"} <= set(spelt.values()) <= {"", "-1", "0", "1"}:  # CheXpert's marks
         marks, notes = _marks(table, [name])
         return [str(int(mark == _PRESENT)) for mark in marks[:, 0]], notes
@@ -93,7 +93,7 @@ def _cut(cell: str, separator: str) -> list[str]:
 
 
 def _joined(table: Table, name: str) -> tuple[Labels, list[Diagnostic]]:
-    cells = [whole(cell).translate(_WIDE_SEPARATORS) for cell in table.cells(name)]
+    cells = [plain_integer(cell).translate(_WIDE_SEPARATORS) for cell in table.cells(name)]
     known = set(cells)
     if all(map(is_mark, known)):
         raise table.error(
@@ -147,7 +147,9 @@ def _marks(table: Table, names: list[str]) -> tuple[np.ndarray, list[Diagnostic]
     marks = np.empty((len(table.lines), len(names)), np.uint8)
     for at, name in enumerate(names):
         cells = table.cells(name)
-        meanings = {cell: _MARKS.get(whole(cell).casefold()) for cell in dict.fromkeys(cells)}
+        meanings = {
+            cell: _MARKS.get(plain_integer(cell).casefold()) for cell in dict.fromkeys(cells)
+        }
         for cell in (cell for cell, meaning in meanings.items() if meaning is None):
             problem = f"the column '{name}' has '{cell}', which is not 1, 0, -1 or blank."
             raise table.error(cells.index(cell), problem)

@@ -44,7 +44,7 @@ from fl_sim.settings.fields import Settings
 from fl_sim.settings.values import ROLES
 from fl_sim.utils.diagnostics import Diagnostic
 from fl_sim.utils.errors import InputError, listing
-from fl_sim.utils.names import name_key, whole
+from fl_sim.utils.names import name_key, plain_integer
 
 _NAMED = ("client", "domain", "group")
 
@@ -195,7 +195,7 @@ def _by_role(
 
 def _one_spelling_each(ids: list[str]) -> list[str]:
     """A spreadsheet may have made 7 or 7.0 of some of a patient's 007s."""
-    keys = {one: re.sub(r"^0+(?=[0-9]+$)", "", whole(one)) for one in sorted(set(ids))}
+    keys = {one: re.sub(r"^0+(?=[0-9]+$)", "", plain_integer(one)) for one in sorted(set(ids))}
     chosen = {key: one for one, key in reversed(keys.items())}
     return [chosen[keys[one]] for one in ids]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from fl_sim.io.locks import exclusive
 from fl_sim.models.factory import preprocessing
-from fl_sim.privacy.statement import promise
+from fl_sim.privacy.statement import guarantee
 from fl_sim.protocol.plan import Plan
 from fl_sim.runs.execute.progress import OnRound, Progress
 from fl_sim.runs.execute.resuming import check_resumable, is_complete, open_run
@@ -57,7 +57,7 @@ def execute_run(
                     pixels.interpolation,
                 )
             if settings.epsilon:
-                log.info("%s", promise(settings, plan.privacy_unit))
+                log.info("%s", guarantee(settings, plan.privacy_unit))
             progress = Progress(plan, watchers)
             progress.begin(len(folder.read_metrics()))
             if settings.federation:

@@ -28,9 +28,9 @@ def answer(grid: Grid, request: Json, on_commit: OnEvent) -> object:
 
 
 def _sites(grid: Grid, request: Json) -> SiteTransport:
-    from fl_sim.site.flower_runtime import hasten_pulls
+    from fl_sim.site.flower_runtime import shorten_pull_backoff
 
-    hasten_pulls()
+    shorten_pull_backoff()
     return SiteTransport(
         grid, request["nodes"], launch=request["launch"], wake_file=Path(request["bell"])
     )

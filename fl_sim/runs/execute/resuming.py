@@ -56,7 +56,7 @@ def check_resumable(plan: Plan, folder: RunFolder) -> Plan | None:
 
 def settings_changes(earlier: Settings, settings: Settings) -> list[str]:
     if earlier.method == settings.method:  # this release may have added arguments
-        earlier = methods.spelt_out(earlier)
+        earlier = methods.with_default_arguments(earlier)
     old, new = identity(earlier), identity(settings)
     if earlier.epsilon and settings.method != "closed-form":
         key = "rounds, for which the noise was sized,"

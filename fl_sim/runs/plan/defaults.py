@@ -55,7 +55,9 @@ def resolve(given: Settings) -> Settings:
     settings = _with_privacy(given.model_copy(update=unset))
     task.check_settings(consistent(settings))
     method.check_settings(settings)
-    settings = _as_it_began(aggregators.spelt_out(methods.spelt_out(settings), here), given)
+    settings = _as_it_began(
+        aggregators.with_default_arguments(methods.with_default_arguments(settings), here), given
+    )
     rule = aggregators.find(settings)
     if rule.update is Aggregator.update and not aggregators.is_built_in(settings):
         raise InputError(

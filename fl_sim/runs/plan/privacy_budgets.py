@@ -1,7 +1,7 @@
 """The noise that keeps each client's whole run within `epsilon`."""
 
 from fl_sim.methods.registry import fine_tunes
-from fl_sim.privacy.statement import about_tuning
+from fl_sim.privacy.statement import fine_tuning_warning
 from fl_sim.protocol.plan import Plan, SplitSizes
 from fl_sim.protocol.privacy import Budget, Mechanism
 from fl_sim.training.model_runner import ModelRunner
@@ -53,7 +53,9 @@ def with_budgets(plan: Plan, runner: ModelRunner, trainers: dict[str, SplitSizes
         )
     warnings = (
         *plan.warnings,
-        *filter(None, [about_tuning(settings, fine_tunes(settings)), _weak_delta(plan, budgets)]),
+        *filter(
+            None, [fine_tuning_warning(settings, fine_tunes(settings)), _weak_delta(plan, budgets)]
+        ),
     )
     job = plan.job.model_copy(update={"noise": noises})
     return plan.model_copy(update={"job": job, "budgets": budgets, "warnings": warnings})

@@ -4,7 +4,7 @@ import math
 
 from fl_sim.metrics.noised_tables import table_names
 from fl_sim.privacy import renyi
-from fl_sim.privacy.statement import about_noised_figures
+from fl_sim.privacy.statement import noised_figures_note
 from fl_sim.protocol.plan import Plan
 from fl_sim.settings.fields import Settings
 from fl_sim.site.ledger import ROUNDING
@@ -15,7 +15,7 @@ _ROUGH_SIZES = 0.5  # of the training units
 
 
 def with_remarks_on_limits(plan: Plan) -> Plan:
-    notes = [about_noised_figures(plan), *_about_shares(plan), _about_patience(plan)]
+    notes = [noised_figures_note(plan), *_about_shares(plan), _about_patience(plan)]
     warnings = [_about_rough_sizes(plan)]
     if plan.settings.patience:
         warnings.append(about_noisy_choice(plan))

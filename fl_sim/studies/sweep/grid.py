@@ -11,7 +11,7 @@ from typing import Any
 from fl_sim.protocol.record import Record
 from fl_sim.settings.fields import ARGUMENT_KEYS, RawSettings, Settings
 from fl_sim.settings.files import locate, read_toml, with_presets
-from fl_sim.settings.layers import merge, shown
+from fl_sim.settings.layers import format_value, merge
 from fl_sim.settings.spelling import dashed, underscored
 from fl_sim.utils import limits
 from fl_sim.utils.errors import InputError, suggestion
@@ -34,7 +34,9 @@ class Cell(Record):
 
     @property
     def label(self) -> str:
-        values = [f"{key}={shown(value)}" for key, value in (self.varied | self.searched).items()]
+        values = [
+            f"{key}={format_value(value)}" for key, value in (self.varied | self.searched).items()
+        ]
         return ", ".join([self.method, *values, f"seed={self.seed}"])
 
     @property
@@ -121,7 +123,7 @@ def _expand(table: dict[str, Any], path: Path, flags: RawSettings) -> Sweep:
             presets = with_presets({"preset": varied.get("preset", [])}, path.parent)
             if "method" in presets:
                 raise InputError(
-                    f"the preset {shown(varied['preset'])} sets a method, "
+                    f"the preset {format_value(varied['preset'])} sets a method, "
                     "so it cannot be in [grid]. "
                     "List the methods in `method`, and give each its `preset` in [methods.NAME]."
                 )
@@ -162,7 +164,7 @@ def _axes(parent: Mapping[str, Any], name: str, flags: RawSettings) -> Axes:
             key = dashed(underscored(f"{spelling}.{argument}" if argument else spelling))
             if not isinstance(options, list) or not options:
                 raise InputError(f"in [{name}], '{key}' should be a list with at least one value.")
-            if len(set(map(shown, options))) < len(options):
+            if len(set(map(format_value, options))) < len(options):
                 raise InputError(f"in [{name}], '{key}' has a value twice.")
             owner, _, inner = underscored(key).partition(".")
             if owner == "out":

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from fl_sim.io.files import write_text
-from fl_sim.privacy.statement import about_noised_figures, of_several
+from fl_sim.privacy.statement import describe_total_spending, noised_figures_note
 from fl_sim.reports import plots
 from fl_sim.reports.page import Link, Part, Plot, write_page
 from fl_sim.reports.run_report import split_plot
@@ -59,10 +59,10 @@ def write_sweep_report(out: Path) -> list[str]:
 
 def privacy_lead(runs: list[Run]) -> list[str]:
     plans = [run.plan for run in runs if run.folder.plan_file.exists()]
-    spending = of_several([plan.settings for plan in plans])
+    spending = describe_total_spending([plan.settings for plan in plans])
     if not spending:
         return []
-    marks = dict.fromkeys(filter(None, map(about_noised_figures, plans)))
+    marks = dict.fromkeys(filter(None, map(noised_figures_note, plans)))
     return [f"{spending} Each run's report says what that covers.", *(f"Note: {m}" for m in marks)]
 
 

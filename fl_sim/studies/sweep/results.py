@@ -15,7 +15,7 @@ from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.results.evaluation import results_of
 from fl_sim.runs.results.summary import sound_summary
 from fl_sim.server.state import State
-from fl_sim.settings.layers import shown
+from fl_sim.settings.layers import format_value
 from fl_sim.studies.sweep.grid import Cell
 from fl_sim.utils.terminal import coverage
 
@@ -109,7 +109,10 @@ class Row:
     @property
     def label(self) -> str:
         return ", ".join(
-            [self.method, *(f"{short(key)}={shown(value)}" for key, value in self.varied.items())]
+            [
+                self.method,
+                *(f"{short(key)}={format_value(value)}" for key, value in self.varied.items()),
+            ]
         )
 
     @cached_property
@@ -162,7 +165,7 @@ class Row:
             if len(numbers) > 1 and chosen in (numbers[0], numbers[-1]):
                 edge, way = ("least", "lower") if chosen == numbers[0] else ("greatest", "higher")
                 warnings.append(
-                    f"for {self.label}, the search chose {short(key)}={shown(chosen)}, the {edge} "
+                    f"for {self.label}, the search chose {short(key)}={format_value(chosen)}, the {edge} "
                     f"value at the edge of its grid. A {way} one may be better."
                 )
         return warnings
@@ -245,7 +248,11 @@ def read_results(out: Path) -> Results:
     record = read_record(out / SWEEP_FILE, SweepRecord, SWEEP_FORMAT)
     rows: dict[tuple[str, str], Row] = {}
     for cell in record.cells:
-        row = rows.setdefault((cell.method, shown(cell.varied)), Row(cell.method, cell.varied, {}))
-        point = ", ".join(f"{short(key)}={shown(value)}" for key, value in cell.searched.items())
+        row = rows.setdefault(
+            (cell.method, format_value(cell.varied)), Row(cell.method, cell.varied, {})
+        )
+        point = ", ".join(
+            f"{short(key)}={format_value(value)}" for key, value in cell.searched.items()
+        )
         row.candidates.setdefault(point, []).append(Run(cell, RunFolder(out / cell.folder)))
     return Results(record.name, record.baseline, list(rows.values()))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fl_sim.io.files import PARTIAL_SUFFIX, holds_other_things, write_text
 from fl_sim.io.locks import LOCK_NAME, exclusive
-from fl_sim.privacy.statement import of_several
+from fl_sim.privacy.statement import describe_total_spending
 from fl_sim.protocol.plan import Plan
 from fl_sim.runs.execute.executor import Executor
 from fl_sim.runs.execute.progress import OnRound
@@ -80,7 +80,7 @@ def check_sweep(
 
 def _announce_spending(runs: list[Prepared]) -> None:
     plans = [one.plan for one in runs]
-    spending = of_several([plan.settings for plan in plans])
+    spending = describe_total_spending([plan.settings for plan in plans])
     if not spending:
         return
     # A run that has begun has reserved its cost already.

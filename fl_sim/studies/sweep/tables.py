@@ -5,7 +5,7 @@ from typing import Any
 from fl_sim.io.text import csv_text
 from fl_sim.reports.table_formats import Table, byte_size
 from fl_sim.server.summary_metrics import mean_of_defined
-from fl_sim.settings.layers import shown
+from fl_sim.settings.layers import format_value
 from fl_sim.studies.sweep.results import Results, Row, coverage_of
 from fl_sim.studies.sweep.rows import OVERALL_SCORES, spread
 from fl_sim.utils.terminal import percent
@@ -23,7 +23,7 @@ def rows_csv(by_row: Values) -> str:
 
 
 def _csv_value(value: object) -> object:
-    return value if type(value) in (int, float) else shown(value)
+    return value if type(value) in (int, float) else format_value(value)
 
 
 def clients_csv(results: Results) -> str:

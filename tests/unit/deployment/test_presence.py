@@ -5,12 +5,12 @@ from fl_sim.deployment.presence import Presence
 def test_the_server_logs_who_comes_goes_falls_silent_or_has_another_release(caplog, monkeypatch):
     caplog.set_level("INFO", "fl_sim")
     presence = Presence()
-    presence.asks_for_news("a", fl_sim.__version__)
+    presence.note_status_request("a", fl_sim.__version__)
     for site, route in (("a", "activate-node"), ("a", "get-fab"), ("old", "activate-node")):
-        presence.was_answered(site, route)
+        presence.note_fleet_request(site, route)
     assert list(presence.connected()) == ["a", "old"]
-    presence.was_answered("old", "get-fab")
-    presence.was_answered("old", "deactivate-node")
+    presence.note_fleet_request("old", "get-fab")
+    presence.note_fleet_request("old", "deactivate-node")
     monkeypatch.setattr("fl_sim.deployment.presence._SILENCE_SECONDS", 0)
     assert presence.connected() == {}
     assert [message.split(",")[0] for message in caplog.messages] == [

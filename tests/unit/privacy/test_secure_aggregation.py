@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import fl_sim
-from fl_sim.privacy.secure_aggregation import masked, unmasked_sum
+from fl_sim.privacy.secure_aggregation import decode_sum, encode_upload
 
 
 def test_the_sum_is_exact_up_to_the_limit_and_an_overflow_is_refused():
@@ -10,11 +10,11 @@ def test_the_sum_is_exact_up_to_the_limit_and_an_overflow_is_refused():
         secrets = {
             other: "".join(sorted(client + other)).encode() for other in "abc" if other != client
         }
-        return masked({"w": np.array([value, -0.25])}, {}, 2, client, secrets, on)
+        return encode_upload({"w": np.array([value, -0.25])}, {}, 2, client, secrets, on)
 
     most = 2.0**35 / 3 / 2 - 1
-    assert unmasked_sum(upload(one, most) for one in "abc")["w"] == pytest.approx([6 * most, -1.5])
+    assert decode_sum(upload(one, most) for one in "abc")["w"] == pytest.approx([6 * most, -1.5])
     with pytest.raises(FloatingPointError, match="overflow"):
         upload("a", most + 2)
     with pytest.raises(fl_sim.RunError, match="do not cancel"):
-        unmasked_sum([upload("a", 1), upload("b", 1), upload("c", 1, on="other weights")])
+        decode_sum([upload("a", 1), upload("b", 1), upload("c", 1, on="other weights")])

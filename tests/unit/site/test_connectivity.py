@@ -11,7 +11,7 @@ import pytest
 from samples import command, kit
 
 import fl_sim
-from fl_sim.site.connectivity import Correspondent, UnreachableError
+from fl_sim.site.connectivity import StatusClient, UnreachableError
 
 
 @contextmanager
@@ -43,16 +43,16 @@ def test_a_proxys_refusal_is_named_without_its_password(monkeypatch, shapes, sta
 
 
 def test_a_name_that_does_not_resolve_and_a_closed_port_are_told_apart(monkeypatch):
-    server = Correspondent(kit("localhost"))
+    server = StatusClient(kit("localhost"))
     with pytest.raises(UnreachableError, match="nothing listens on its port"):
-        server.ask()
+        server.fetch_status()
 
     def unknown(*_):
         raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
 
     monkeypatch.setattr(socket, "getaddrinfo", unknown)
     with pytest.raises(UnreachableError, match="the name localhost does not resolve"):
-        server.ask()
+        server.fetch_status()
 
 
 @pytest.mark.parametrize(
