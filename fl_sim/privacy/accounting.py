@@ -5,27 +5,18 @@ Two data sets are neighbours if one has one more unit (an image or a patient) th
 
 import math
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import cache
 
 from scipy.optimize import brentq
 from scipy.special import log_ndtr
 
-from fl_sim.protocol.privacy import Mechanism
+from fl_sim.protocol.privacy import Mechanism, merged
 from fl_sim.utils.imports import import_opacus
 
 _MAX_PRV_EPSILON = 100  # beyond it, the numerical accountant's grid takes gigabytes
 _ORDERS = [*range(2, 33), 64, 128, 256, 512]
 _MAX_TRIALS = 16
-
-
-def merged(mechanisms: Iterable[Mechanism]) -> tuple[Mechanism, ...]:
-    """Join the mechanisms that have the same noise and rate, by adding their steps."""
-    steps = Counter[tuple[float, float]]()
-    for mechanism in mechanisms:
-        steps[mechanism.noise, mechanism.rate] += mechanism.steps
-    return tuple(Mechanism(noise=noise, rate=rate, steps=n) for (noise, rate), n in steps.items())
 
 
 def epsilon_of(mechanisms: Iterable[Mechanism], delta: float) -> float:

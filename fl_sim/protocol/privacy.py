@@ -1,5 +1,7 @@
 """What the server and the sites exchange for differential privacy and secure aggregation."""
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -75,3 +77,11 @@ class Offer(Record):
     signer: str = Field(pattern="^[0-9a-f]{64}$")
     key: str = Field(pattern="^[0-9a-f]{64}$")
     signature: str = Field(pattern="^[0-9a-f]{128}$")
+
+
+def merged(mechanisms: Iterable[Mechanism]) -> tuple[Mechanism, ...]:
+    """Join the mechanisms that have the same noise and rate, by adding their steps."""
+    steps = Counter[tuple[float, float]]()
+    for mechanism in mechanisms:
+        steps[mechanism.noise, mechanism.rate] += mechanism.steps
+    return tuple(Mechanism(noise=noise, rate=rate, steps=n) for (noise, rate), n in steps.items())

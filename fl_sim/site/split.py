@@ -50,11 +50,6 @@ def stored_split(state: SiteState) -> SiteSplit | None:
     return read_record(file, SiteSplit, SPLIT_FORMAT) if file.exists() else None
 
 
-def split_id(state: SiteState) -> str:
-    split = stored_split(state)
-    return split.id if split else ""
-
-
 def open_own_images(settings: Settings, policy: Policy) -> ImageCache:
     """Read a site's data as it does on starting, and refuse what its policy cannot work with."""
     update: dict[str, object] = {"dicom_decoding": "standard"}

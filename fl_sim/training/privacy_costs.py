@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fl_sim.data.selections import Selection
-from fl_sim.privacy.accounting import merged
 from fl_sim.privacy.gaussian import head_noise, release_noise
 from fl_sim.privacy.secure_random import Stream
-from fl_sim.protocol.privacy import Costs, Limit, Mechanism
+from fl_sim.protocol.privacy import Costs, Limit, Mechanism, merged
 from fl_sim.training.dp_sgd import DpSgd
 from fl_sim.training.phases import InternalPhase
 
