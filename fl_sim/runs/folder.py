@@ -1,4 +1,4 @@
-"""The run folder, and its one commit point."""
+"""A run's folder. A round is committed by one rename of its checkpoint."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from typing import Any
 
 import tomli_w
 
-from fl_sim.compat import migrated
+from fl_sim import compat
 from fl_sim.io.files import read_json, read_record, replacing, write_json, write_text, writing
 from fl_sim.io.tensors import load_tensors, save_tensors
 from fl_sim.protocol.plan import RUN_FORMAT, Plan
@@ -24,6 +24,8 @@ _RECORD_KEYS = {"phase", "seconds", "train_loss", "bytes_up", "bytes_down", "lef
 
 
 class RunFolder(SharedFolder):
+    """The files of one run, as the server reads and writes them."""
+
     @property
     def plan_file(self) -> Path:
         return self.path / "run.json"
@@ -51,14 +53,14 @@ class RunFolder(SharedFolder):
     def read_plan(self) -> Plan:
         if not self.plan_file.is_file():
             raise InputError(f"{self.path} is not a run folder: it has no {self.plan_file.name}.")
-        return migrated(read_record(self.plan_file, Plan, RUN_FORMAT))
+        return compat.upgrade_plan(read_record(self.plan_file, Plan, RUN_FORMAT))
 
     def write_plan(self, plan: Plan) -> None:
         write_text(self.plan_file, plan.model_dump_json() + "\n")
         write_text(self.path / "config.toml", tomli_w.dumps(plan.settings.as_written()))
 
     def read_summary(self) -> dict[str, Any]:
-        """Empty if it is missing or damaged, since the checkpoint holds all that it says."""
+        """Return summary.json, or {} if it is missing or damaged. The checkpoint can rebuild it."""
         with suppress(InputError, KeyError, TypeError):
             summary = read_json(self.summary_file)
             if summary["status"] != "completed" or summary.keys() >= self._result_keys():
@@ -73,17 +75,16 @@ class RunFolder(SharedFolder):
         write_json(self.summary_file, summary)
 
     def commit(self, state: State) -> None:
-        """The rename inside `save_tensors` is the instant at which a round has happened."""
+        """Save the state. The round is committed by the rename inside `save_tensors`."""
         checkpoint = state.checkpoint
-        pinned = {self._pinned_file(retain.round) for retain in checkpoint.retained.values()}
-        if (
-            previous := self._pinned_file(checkpoint.round - 1)
-        ) in pinned and not previous.exists():
+        retained_files = {self._retained_file(one.round) for one in checkpoint.retained.values()}
+        previous = self._retained_file(checkpoint.round - 1)
+        if previous in retained_files and not previous.exists():
             self._keep_checkpoint_as(previous)
         save_tensors(
             self.checkpoint_file, state.stored_tensors(), checkpoint.model_dump(mode="json")
         )
-        for file in set(self.path.glob("checkpoint-*")) - pinned:
+        for file in set(self.path.glob("checkpoint-*")) - retained_files:
             file.unlink()
 
     def append_metrics(self, checkpoint: Checkpoint) -> None:
@@ -92,29 +93,35 @@ class RunFolder(SharedFolder):
             file.flush()
             os.fsync(file.fileno())
 
-    def read_state(self, pinned_round: int | None = None) -> State:
-        file = self.checkpoint_file if pinned_round is None else self._pinned_file(pinned_round)
+    def read_state(self, retained_round: int | None = None) -> State:
+        """Load the last committed state, or that of an earlier round that was retained."""
+        file = self.checkpoint_file
+        if retained_round is not None:
+            file = self._retained_file(retained_round)
         return State.from_stored(self.read_plan(), *load_tensors(file))
 
     def reported_state(self, state: State) -> State:
-        """Of a run that is over: the state whose models it reports, as a last round's."""
+        """Return the state whose models a finished run reports, as though it were the last."""
         if reports_its_last_round(state):
             return state
-        number = getattr(state.checkpoint.retained.get(CHOSEN), "round", state.round)
-        chosen = state if number == state.round else self.read_state(number)
-        # The clients keep the newest round's tensors too, from which more rounds would go on.
-        kept = state.checkpoint.retained | {"newest": state.retain()}
-        chosen = replace(chosen, plan=state.plan.cut_at(number)).noting(retained=kept)
-        if not (result := state.checkpoint.result):
-            return chosen
-        return chosen.noting(evaluations=result.evaluations, totals=result.totals, final=True)
+        best = state.checkpoint.retained.get(CHOSEN)
+        reported_round = best.round if best else state.round
+        reported = state if reported_round == state.round else self.read_state(reported_round)
+        # The clients also keep the newest round's tensors, from which more rounds would continue.
+        retained = state.checkpoint.retained | {"newest": state.retain()}
+        reported = replace(reported, plan=state.plan.cut_at(reported_round))
+        reported = reported.noting(retained=retained)
+        result = state.checkpoint.result
+        if not result:
+            return reported
+        return reported.noting(evaluations=result.evaluations, totals=result.totals, final=True)
 
-    def begun_plan(self) -> Plan | None:
-        """The plan of a run that has something to resume."""
+    def resumable_plan(self) -> Plan | None:
+        """Return the stored plan, or None if the folder has nothing to resume."""
         return self.read_plan() if self.plan_file.exists() and self.has_progress() else None
 
     def has_progress(self) -> bool:
-        """Whether it holds rounds that a run can go on from."""
+        """Say whether the folder holds rounds that a run can continue from."""
         if self.plan_file.exists() and self.read_plan().own_loop:
             return False
         if self.metrics_file.exists():
@@ -125,37 +132,34 @@ class RunFolder(SharedFolder):
         return checkpoint.round > 0 or checkpoint.reserved
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """Up to the first line that is damaged, or in the middle of being written."""
+        """Read metrics.jsonl up to the first line that is damaged or is still being written."""
         records: list[dict[str, Any]] = []
         with suppress(FileNotFoundError, ValueError, TypeError, KeyError):
             for line in self.metrics_file.read_bytes().split(b"\n")[:-1]:
-                if (record := json.loads(line))["round"] != len(records) + 1 or _RECORD_KEYS - set(
-                    record
-                ):
+                record = json.loads(line)
+                if record["round"] != len(records) + 1 or _RECORD_KEYS - set(record):
                     break
                 records.append(record)
         return records
 
     def repair_metrics(self, checkpoint: Checkpoint) -> None:
-        """Make the file end as the checkpoint does, after a kill, a power cut or going back."""
+        """Make metrics.jsonl end as the checkpoint does, after a crash or a rollback."""
         if not checkpoint.round:
             self.metrics_file.unlink(missing_ok=True)
-        elif (text := self.mended_metrics(checkpoint)) is not None:
-            write_text(self.metrics_file, text)
-
-    def mended_metrics(self, checkpoint: Checkpoint) -> str | None:
-        """None if the file needs no mending."""
-        last, records = [*checkpoint.earlier_records, checkpoint.record], self.read_metrics()
-        if len(records) < (before := checkpoint.round - len(last)):
+            return
+        records = self.read_metrics()
+        latest = [*checkpoint.earlier_records, checkpoint.record]
+        older_count = checkpoint.round - len(latest)
+        if len(records) < older_count:
             raise MachineError(
                 f"{self.metrics_file} is damaged from line {len(records) + 1}, which is further "
                 "back than the checkpoint can rebuild. Restore it from a backup."
             )
-        text = "".join(json.dumps(record) + "\n" for record in [*records[:before], *last])
-        whole = self.metrics_file.exists() and self.metrics_file.read_bytes() == text.encode()
-        return None if whole else text
+        text = "".join(json.dumps(record) + "\n" for record in [*records[:older_count], *latest])
+        if not self.metrics_file.exists() or self.metrics_file.read_bytes() != text.encode():
+            write_text(self.metrics_file, text)
 
-    def _pinned_file(self, server_round: int) -> Path:
+    def _retained_file(self, server_round: int) -> Path:
         return self.path / f"checkpoint-{server_round:06}.safetensors"
 
     def _keep_checkpoint_as(self, path: Path) -> None:

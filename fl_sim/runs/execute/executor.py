@@ -1,4 +1,4 @@
-"""Plans runs and takes them to their reports, on an engine that it keeps between them."""
+"""The executor, which plans and runs one run after another on the same engine."""
 
 import logging
 from contextlib import suppress
@@ -21,7 +21,7 @@ from fl_sim.protocol.messages import SiteInfo
 from fl_sim.protocol.plan import Job
 from fl_sim.runs.execute.lifecycle import Reporter, execute_run
 from fl_sim.runs.execute.progress import OnRound, Progress
-from fl_sim.runs.execute.requests import answer
+from fl_sim.runs.execute.requests import handle_request
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.plan.defaults import resolve
 from fl_sim.runs.plan.on_sites import plan_on_sites
@@ -33,44 +33,47 @@ log = logging.getLogger("fl_sim")
 
 
 class Executor:
+    """Plans and executes runs. It keeps its engine between them, and restarts one that fails."""
+
     def __init__(self, slot: EngineSlot, report: Reporter) -> None:
-        self._slot, self._report = slot, report
+        self._slot = slot
+        self._report = report
         self._cluster_nodes = cache(cluster_nodes)
 
     def prepare(self, given: Settings) -> Prepared:
+        """Resolve the settings and plan a run, without writing its folder."""
         settings = resolve(given)
-        here_only = [n for n in (settings.method, settings.aggregator) if n.startswith("__main__:")]
-        if is_own(settings.model) and not own_network.is_importable(settings.model):
-            here_only.append(settings.model)
-        for name in here_only:
-            if settings.engine == "ray" or settings.federation:
-                raise InputError(
-                    f"other processes cannot import {name}. Move it to a module, "
-                    "or use the engine inline."
-                )
-        if address := cluster_address(settings):
+        if settings.engine == "ray" or settings.federation:
+            _require_importable_code(settings)
+        address = cluster_address(settings)
+        if address:
             return self._plan_on_cluster(settings, address)
         if not settings.federation:
             return plan_simulation(settings)
-        (kit := ServerKit(Path(settings.federation))).require()
+        kit = ServerKit(Path(settings.federation))
+        kit.require()
         log.info("asking the sites %s", listing(kit.sites()))
-        return plan_on_sites(settings, kit.sites(), self._survey)
+        return plan_on_sites(settings, kit.sites(), self._query_sites)
 
     def run(self, prepared: Prepared, on_round: OnRound | None = None) -> dict[str, Any]:
-        return execute_run(prepared, partial(self._play, prepared), self._report, on_round)
+        """Run or resume a prepared run, and return its summary."""
+        run_rounds = partial(self._run_with_restarts, prepared)
+        return execute_run(prepared, run_rounds, self._report, on_round)
 
     def _plan_on_cluster(self, settings: Settings, address: str) -> Prepared:
-        device = cluster_device(settings, nodes := self._cluster_nodes(address))
+        nodes = self._cluster_nodes(address)
+        device = cluster_device(settings, nodes)
         prepared = plan_simulation(settings.model_copy(update={"ray_address": address}))
-        cluster_resources(plan := prepared.plan.model_copy(update={"device": device}), nodes)
+        plan = prepared.plan.model_copy(update={"device": device})
+        cluster_resources(plan, nodes)  # it raises if the run does not fit
         return replace(prepared, plan=plan)
 
-    def _survey(self, kind: str, job: Job) -> dict[str, SiteInfo]:
+    def _query_sites(self, kind: str, job: Job) -> dict[str, SiteInfo]:
         request = {"survey": kind, "job": job.model_dump(mode="json"), "sites": job.clients}
-        answers = self._sites(job.settings).ask(request, lambda _: None)
-        return {site: SiteInfo.model_validate(one) for site, one in answers.items()}
+        replies = self._sites_engine(job.settings).ask(request, lambda _: None)
+        return {site: SiteInfo.model_validate(reply) for site, reply in replies.items()}
 
-    def _play(self, prepared: Prepared, folder: RunFolder, progress: Progress) -> None:
+    def _run_with_restarts(self, prepared: Prepared, folder: RunFolder, progress: Progress) -> None:
         restarts = prepared.plan.settings.restarts
         for attempt in range(restarts + 1):
             try:
@@ -85,7 +88,7 @@ class Executor:
                 log.warning("%s\nRestarting the engine (%d of %d).", error, attempt + 1, restarts)
             except BaseException as error:
                 if not isinstance(error, RunError):
-                    self._slot.close()  # it must not write on once the folder's lock is released
+                    self._slot.close()  # it must not write after the folder's lock is released
                 raise
 
     def _attempt(self, prepared: Prepared, folder: RunFolder, progress: Progress) -> None:
@@ -96,31 +99,46 @@ class Executor:
             engine.ask(request, progress.show)
         except RunError:
             with suppress(MachineError):
-                if text := engine.log_text():
+                text = engine.log_text()
+                if text:
                     write_text(folder.path / "engine.log", text)
             raise
 
     def _engine_for(self, prepared: Prepared) -> Engine:
         settings = prepared.plan.settings
         if settings.federation:
-            return self._sites(settings)
+            return self._sites_engine(settings)
         if settings.engine == "inline":
             return self._slot.engine(
-                lambda held: isinstance(held, InlineEngine), lambda: InlineEngine(answer)
+                lambda current: isinstance(current, InlineEngine),
+                lambda: InlineEngine(handle_request),
             )
-        resources = (
-            cluster_resources(prepared.plan, self._cluster_nodes(address))
-            if (address := cluster_address(settings))
-            else choose_resources(prepared.plan, prepared.data)
-        )
+        address = cluster_address(settings)
+        if address:
+            resources = cluster_resources(prepared.plan, self._cluster_nodes(address))
+        else:
+            resources = choose_resources(prepared.plan, prepared.data)
         return self._slot.engine(
-            lambda held: isinstance(held, RayEngine) and held.takes(resources),
+            lambda current: isinstance(current, RayEngine) and current.takes(resources),
             lambda: RayEngine(resources.cluster, resources),
         )
 
-    def _sites(self, settings: Settings) -> Engine:
+    def _sites_engine(self, settings: Settings) -> Engine:
         kit = ServerKit(Path(settings.federation))
         return self._slot.engine(
-            lambda held: isinstance(held, SitesEngine) and held.kit == kit,
+            lambda current: isinstance(current, SitesEngine) and current.kit == kit,
             lambda: SitesEngine(kit, settings.site_timeout),
+        )
+
+
+def _require_importable_code(settings: Settings) -> None:
+    """Refuse a method, an aggregator or a network that exists only in this process."""
+    names = [settings.method, settings.aggregator]
+    local_names = [name for name in names if name.startswith("__main__:")]
+    if is_own(settings.model) and not own_network.is_importable(settings.model):
+        local_names.append(settings.model)
+    if local_names:
+        raise InputError(
+            f"other processes cannot import {local_names[0]}. Move it to a module, "
+            "or use the engine inline."
         )

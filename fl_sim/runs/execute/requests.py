@@ -1,4 +1,4 @@
-"""What the launcher can ask of the server, on whichever engine that runs."""
+"""The requests that the launcher sends to the server, on any engine."""
 
 from pathlib import Path
 
@@ -12,8 +12,11 @@ from fl_sim.server.site_queries import query_sites
 from fl_sim.server.transports import Sites, Workers, warm_workers
 
 
-def answer(grid: Grid, request: Json, on_commit: OnEvent) -> object:
-    """The transport is chosen here, once: real sites if the request has their nodes."""
+def handle_request(grid: Grid, request: Json, on_commit: OnEvent) -> object:
+    """Warm the workers, query the sites, or run a folder's rounds, as the request says.
+
+    The clients are real sites if the request has their nodes, and otherwise simulated.
+    """
     if "warm" in request:
         warm_workers(grid)
         return None

@@ -1,11 +1,11 @@
-"""Starting a run folder, or taking one up again if it is the same run."""
+"""Starting a run in its folder, or resuming it if the folder holds the same run."""
 
 import logging
 import shutil
 import uuid
 from typing import Any
 
-from fl_sim.compat import legacy_warnings
+from fl_sim import compat
 from fl_sim.data.selections import save_selections
 from fl_sim.io.files import PARTIAL_SUFFIX, holds_other_things
 from fl_sim.io.locks import LOCK_NAME
@@ -14,12 +14,9 @@ from fl_sim.protocol.plan import Plan
 from fl_sim.protocol.shared_folder import DATA_PAGE, PLOTS
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.plan.planning import Prepared
-from fl_sim.runs.results.summary import mend, unfinished
+from fl_sim.runs.results.summary import rebuild_outputs, unfinished_summary
 from fl_sim.server.state import State
-from fl_sim.settings.fields import (
-    Settings,
-    keys_where,
-)
+from fl_sim.settings.fields import Settings, keys_where
 from fl_sim.settings.identity import identity
 from fl_sim.training.fingerprints import describe_weights
 from fl_sim.utils.errors import InputError, listing
@@ -28,7 +25,10 @@ log = logging.getLogger("fl_sim")
 
 
 def check_resumable(plan: Plan, folder: RunFolder) -> Plan | None:
-    """The plan of the run that `plan` continues, or None if it is a fresh start."""
+    """Return the stored plan that `plan` continues, or None for a fresh start.
+
+    Raise an InputError if the folder holds another run, or anything else.
+    """
     if not folder.plan_file.exists():
         ours = (LOCK_NAME, DATA_PAGE, PLOTS, folder.plan_file.name + PARTIAL_SUFFIX)
         if holds_other_things(folder.path, ours):
@@ -38,23 +38,32 @@ def check_resumable(plan: Plan, folder: RunFolder) -> Plan | None:
     if not folder.has_progress():
         return None
     refuse_changes(settings_changes(earlier.settings, plan.settings), folder)
-    if earlier.job.method_code not in ("", plan.job.method_code):
-        refuse_changes(
-            [f"the method {plan.settings.method} has changed: its code was edited"], folder
-        )
-    if earlier.aggregator_code != plan.aggregator_code:
-        name = plan.settings.aggregator
-        refuse_changes([f"the aggregator {name} has changed: its code was edited"], folder)
-    old, new = earlier.fingerprints, plan.fingerprints
-    if plan.job.model_code and old["weights"] != new["weights"]:
-        refuse_changes([f"{describe_weights(plan.settings)} have changed"], folder)
-    if changed := [key for key in old | new if old.get(key) != new.get(key)]:
-        refuse_changes([f"its data has changed: {listing(changed)}"], folder)
+    refuse_changes(_code_changes(earlier, plan), folder)
+    refuse_changes(_data_changes(earlier, plan), folder)
     _check_rounds(earlier, plan, folder)
     return earlier
 
 
+def _code_changes(earlier: Plan, plan: Plan) -> list[str]:
+    """Describe the first edit, if any, to a user's own method, aggregator or network."""
+    settings = plan.settings
+    if earlier.job.method_code not in ("", plan.job.method_code):
+        return [f"the method {settings.method} has changed: its code was edited"]
+    if earlier.aggregator_code != plan.aggregator_code:
+        return [f"the aggregator {settings.aggregator} has changed: its code was edited"]
+    if plan.job.model_code and earlier.fingerprints["weights"] != plan.fingerprints["weights"]:
+        return [f"{describe_weights(settings)} have changed"]
+    return []
+
+
+def _data_changes(earlier: Plan, plan: Plan) -> list[str]:
+    old, new = earlier.fingerprints, plan.fingerprints
+    changed = [key for key in old | new if old.get(key) != new.get(key)]
+    return [f"its data has changed: {listing(changed)}"] if changed else []
+
+
 def settings_changes(earlier: Settings, settings: Settings) -> list[str]:
+    """Describe each changed setting that makes this another run."""
     if earlier.method == settings.method:  # this release may have added arguments
         earlier = methods.spelt_out(earlier)
     old, new = identity(earlier), identity(settings)
@@ -78,6 +87,7 @@ def refuse_changes(changes: list[str], folder: RunFolder) -> None:
 
 
 def _check_rounds(earlier: Plan, plan: Plan, folder: RunFolder) -> None:
+    """Refuse a new number of rounds that does not fit the rounds that are committed."""
     if plan.rounds == earlier.rounds:
         return
     change = f"rounds was {earlier.settings.rounds}, and is now {plan.settings.rounds}"
@@ -102,24 +112,23 @@ def _check_rounds(earlier: Plan, plan: Plan, folder: RunFolder) -> None:
 
 
 def is_complete(plan: Plan, summary: dict[str, Any]) -> bool:
+    """Say whether the summary is of a run that has done all that `plan` asks."""
     if summary.get("status") != "completed":
         return False
     return bool(summary["rounds"] == plan.rounds or summary.get("stopped_early"))
 
 
 def open_run(prepared: Prepared, folder: RunFolder) -> Plan:
-    """Make the folder ready for the round loop. The caller holds its lock."""
-    earlier = check_resumable(plan := prepared.plan, folder)
+    """Make the folder ready for the round loop, and return its plan. The caller holds its lock."""
+    plan = prepared.plan
+    earlier = check_resumable(plan, folder)
     run_id = (earlier or plan).job.run_id or uuid.uuid4().hex
     plan = plan.model_copy(update={"job": plan.job.model_copy(update={"run_id": run_id})})
     if earlier:
-        mend(folder)
-        warnings = (*legacy_warnings(earlier), *plan.warnings)
-        plan = plan.model_copy(update={"first_format": earlier.first_format, "warnings": warnings})
-        if plan.job.noise != earlier.job.noise:  # release 0.2.0 sized it for every round
-            job = plan.job.model_copy(update={"noise": earlier.job.noise})
-            plan = plan.model_copy(update={"job": job, "budgets": earlier.budgets})
-        _warn_of_changed_bits(earlier, plan)
+        rebuild_outputs(folder)
+        plan = compat.keep_first_format(plan, earlier)
+        plan = compat.keep_noise(plan, earlier)
+        _warn_of_numerical_changes(earlier, plan)
         log.info("resuming %s after round %d", folder.path, len(folder.read_metrics()))
     elif folder.metrics_file.exists():
         log.warning("replacing the run that a ServerApp of your own left in %s.", folder.path)
@@ -131,15 +140,16 @@ def open_run(prepared: Prepared, folder: RunFolder) -> Plan:
     if not earlier:
         folder.commit(State(plan, prepared.initial))
     if not (earlier and is_complete(plan, folder.read_summary())):
-        folder.write_summary(unfinished(plan, folder, "running"))
+        folder.write_summary(unfinished_summary(plan, folder, "running"))
     return plan
 
 
-def _warn_of_changed_bits(earlier: Plan, plan: Plan) -> None:
+def _warn_of_numerical_changes(earlier: Plan, plan: Plan) -> None:
     for key in keys_where(lambda tags: tags.on_resume == "warn"):
-        old, new = (
-            getattr(one if key == "device" else one.settings, key) for one in (earlier, plan)
-        )
+        if key == "device":  # the setting may be "auto", and the plan has what that chose
+            old, new = earlier.device, plan.device
+        else:
+            old, new = getattr(earlier.settings, key), getattr(plan.settings, key)
         if old != new:
             log.warning(
                 "%s was %s, and is now %s: results may differ in their last bits.", key, old, new

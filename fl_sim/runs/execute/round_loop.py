@@ -1,4 +1,4 @@
-"""The loop that plays and commits rounds. Flower's own starts at round 1 and saves nothing."""
+"""The loop that runs and commits rounds. Flower's own starts at round 1 and saves nothing."""
 
 import shlex
 import shutil
@@ -33,57 +33,62 @@ def run_rounds(folder: RunFolder, transport: Transport, on_commit: OnCommit | No
     exchange: Exchange = MessageExchange(transport, folder.split_file)
     exchange = receiver_for(state.plan.settings).wrap_exchange(exchange, transport)
     folder.repair_metrics(state.checkpoint)
+    on_sites = bool(state.plan.settings.federation)
     try:
-        if not (is_over(state) and state.plan.settings.federation):  # planning has just waited
+        if not (on_sites and is_over(state)):  # in that case, planning has just waited for them
             transport.await_clients(state.plan, resuming=bool(state.round))
         if state.plan.limits and not state.round:
-            state = _reserved(folder, state, transport)
-        catches_up = is_concluded(state) and bool(state.plan.settings.federation)
+            state = _reserve_budget(folder, state, transport)
+        sites_may_have_missed_end = on_sites and is_concluded(state)
         while not is_over(state):
-            folder.commit(state := run_round(state, exchange))
+            state = run_round(state, exchange)
+            folder.commit(state)
             folder.append_metrics(state.checkpoint)
             if on_commit:
                 on_commit(state.checkpoint.record)
-        if catches_up or not is_concluded(state):
-            _replace_last_round(folder, state := _concluded(folder, state, exchange))
+        if sites_may_have_missed_end or not is_concluded(state):
+            state = _evaluate_reported_models(folder, state, exchange)
+            _replace_last_round(folder, state)
         reported = folder.reported_state(state)
         exchange(finishing_request(reported, warnings_about(reported, folder.read_metrics())))
         write_results(folder, state)
     except DivergedError as error:
-        transport.cancel(state.plan)  # it cannot go on, so the rest of its budget is free again
-        raise RunError(_go_back(folder, state, error)) from error
+        transport.cancel(state.plan)  # the run cannot continue, so the rest of its budget is freed
+        last_good = _roll_back(folder, state, error)
+        raise RunError(_divergence_message(folder, error, state, last_good)) from error
     finally:
         shutil.rmtree(folder.exchange, ignore_errors=True)
 
 
-def _reserved(folder: RunFolder, state: State, transport: Transport) -> State:
+def _reserve_budget(folder: RunFolder, state: State, transport: Transport) -> State:
     """Reserve the run's cost on every site with a limit, or on none, before any spends on it."""
     was_reserved = state.checkpoint.reserved
-    folder.commit(state := state.noting(reserved=True))
+    state = state.noting(reserved=True)
+    folder.commit(state)
     try:
         transport.reserve(state.plan)
     except InputError:
-        if not was_reserved:  # or a site may have trained already
+        if not was_reserved:  # otherwise a site may have trained already
             transport.cancel(state.plan)
             folder.commit(state.noting(reserved=False))
         raise
     return state
 
 
-def _concluded(folder: RunFolder, state: State, exchange: Exchange) -> State:
-    """With a final evaluation of the reported models, or with the scores that it lacked."""
+def _evaluate_reported_models(folder: RunFolder, state: State, exchange: Exchange) -> State:
+    """Give the reported models their final evaluation, or collect the scores that it lacked."""
+    was_concluded = is_concluded(state)
     before = folder.reported_state(state)
-    after = (catch_up if is_concluded(state) else end_here)(before, exchange)
+    after = catch_up(before, exchange) if was_concluded else end_here(before, exchange)
     if reports_its_last_round(state):
-        # Ending at a round that was evaluated already gives what a run of that length would.
-        counted = state.checkpoint.evaluations and not is_concluded(state)
-        return (
-            after.recording(bytes_down=state.checkpoint.record["bytes_down"]) if counted else after
-        )
-    earlier = state.checkpoint.result.bytes_down if state.checkpoint.result else 0
+        if state.checkpoint.evaluations and not was_concluded:
+            # The round was evaluated already. Count that once, as a run of this length would.
+            return after.recording(bytes_down=state.checkpoint.record["bytes_down"])
+        return after
+    sent_earlier = state.checkpoint.result.bytes_down if state.checkpoint.result else 0
     sent = after.checkpoint.record["bytes_down"] - before.checkpoint.record["bytes_down"]
-    scored = after.checkpoint.model_dump(include={"round", "evaluations", "totals"})
-    return state.noting(result=Result(**scored, bytes_down=earlier + sent))
+    scores = after.checkpoint.model_dump(include={"round", "evaluations", "totals"})
+    return state.noting(result=Result(**scores, bytes_down=sent_earlier + sent))
 
 
 def _replace_last_round(folder: RunFolder, state: State) -> None:
@@ -91,18 +96,28 @@ def _replace_last_round(folder: RunFolder, state: State) -> None:
     folder.repair_metrics(state.checkpoint)
 
 
-def _go_back(folder: RunFolder, state: State, error: DivergedError) -> str:
-    """Leave the folder at its last good round, and say what can be done from there."""
-    lines, checkpoint = [str(error)], state.checkpoint
-    for client, why in checkpoint.record.get("out_of_line", {}).items():
-        lines.append(f"In round {state.round}, {client} was counted although {why}.")
-    if error.weights_of == state.round and (good := checkpoint.retained.get(LAST_GOOD)):
-        state = folder.read_state(good.round)
-        _replace_last_round(folder, state := proven(state))
+def _roll_back(folder: RunFolder, state: State, error: DivergedError) -> State:
+    """Leave the folder at its last good round, and return that round's state."""
+    last_good = state.checkpoint.retained.get(LAST_GOOD)
+    if error.weights_of != state.round or not last_good:
+        return state
+    state = proven(folder.read_state(last_good.round))
+    _replace_last_round(folder, state)
+    return state
+
+
+def _divergence_message(
+    folder: RunFolder, error: DivergedError, last: State, last_good: State
+) -> str:
+    """Say why the run diverged, and what can be done from its last good round."""
+    lines = [str(error)]
+    for client, reason in last.checkpoint.record.get("out_of_line", {}).items():
+        lines.append(f"In round {last.round}, {client} was counted although {reason}.")
     lines.append("Start again in another `out`, with a lower `lr` or without the cause.")
-    if state.round:
-        lines.append(f"Round {state.round} is the last good one, and the run is kept there.")
-    if ending := state.plan.ending_at(state.round):
+    if last_good.round:
+        lines.append(f"Round {last_good.round} is the last good one, and the run is kept there.")
+    shorter_plan = last_good.plan.ending_at(last_good.round)
+    if shorter_plan:
         out = shlex.quote(str(folder.path))
-        lines[-1] += f" To end it there, add: --rounds {ending.settings.rounds} --out {out}"
+        lines[-1] += f" To end it there, add: --rounds {shorter_plan.settings.rounds} --out {out}"
     return "\n".join(lines)

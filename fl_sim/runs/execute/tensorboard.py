@@ -1,4 +1,4 @@
-"""TensorBoard's events, kept equal to metrics.jsonl, so that each round is there once."""
+"""TensorBoard's event files, which mirror metrics.jsonl so that each round appears once."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,20 +20,23 @@ _MOST_CLIENTS = 100
 
 
 @contextmanager
-def watched_by_tensorboard(folder: RunFolder) -> Iterator[OnRound]:
-    events = _Events(folder)
+def tensorboard_callback(folder: RunFolder) -> Iterator[OnRound]:
+    """Yield a callback that writes each committed round to TensorBoard."""
+    events = _EventWriter(folder)
     try:
         events.catch_up()
         yield events.add
     finally:
-        events.catch_up()  # a run that ends early scores its last round again, or goes back
+        events.catch_up()  # a run that ends early scores its last round again, or rolls back
         events.close()
 
 
-class _Events:
+class _EventWriter:
     def __init__(self, run: RunFolder) -> None:
-        self._run, self._folder = run, run.path / "tensorboard"
-        self._metric = metric = task_for(run.read_plan().settings).headline
+        metric = task_for(run.read_plan().settings).headline
+        self._run = run
+        self._folder = run.path / "tensorboard"
+        self._metric = metric
         self._tags = _TAGS | {
             metric.mean_key: f"test/{metric.mean_key}",
             metric.worst_key: f"test/{metric.worst_key}",
@@ -45,20 +48,21 @@ class _Events:
     def add(self, record: dict[str, Any]) -> None:
         if record["round"] == len(self._written) + 1:
             self._write([record])
-        elif record["round"] > len(self._written):  # an engine died before it told of a round
+        elif record["round"] > len(self._written):  # an engine died before it reported a round
             self.catch_up()
 
     def catch_up(self) -> None:
+        """Write the rounds that are missing, or all of them again if any has changed."""
         records = self._run.read_metrics()
         if not self._writer or records[: len(self._written)] != self._written:
-            self._start_afresh()
+            self._restart()
         self._write(records[len(self._written) :])
 
     def close(self) -> None:
         if self._writer:
             self._writer.close()
 
-    def _start_afresh(self) -> None:
+    def _restart(self) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         self.close()
@@ -66,13 +70,15 @@ class _Events:
             for file in self._folder.glob("events.out.tfevents.*"):
                 file.unlink()
             # `purge_step` makes a TensorBoard that is open forget what it has read.
-            self._writer, self._written = SummaryWriter(str(self._folder), purge_step=0), []
+            self._writer = SummaryWriter(str(self._folder), purge_step=0)
+            self._written = []
 
     def _write(self, records: list[dict[str, Any]]) -> None:
         with writing(self._folder):
             for record in records:
                 scalars = {tag: record.get(key) for key, tag in self._tags.items()}
-                if len(by_client := record.get(self._metric.by_client_key, {})) <= _MOST_CLIENTS:
+                by_client = record.get(self._metric.by_client_key, {})
+                if len(by_client) <= _MOST_CLIENTS:
                     scalars |= {f"clients/{name}": value for name, value in by_client.items()}
                 for tag, value in scalars.items():
                     if value is not None:

@@ -1,1 +1,1 @@
-"""Internal: all that is checked and decided before a run starts."""
+"""Internal: the checks and decisions that are made before a run starts."""

@@ -1,4 +1,4 @@
-"""From the settings that were given to those that a run uses."""
+"""Resolving settings: filling in the defaults that depend on the task, method and weights."""
 
 import logging
 import re
@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from fl_sim import compat
 from fl_sim.aggregation.aggregator import Aggregator
 from fl_sim.aggregation.registry import AGGREGATORS, aggregators
-from fl_sim.compat import FORMER_DEFAULTS, kept_defaults
 from fl_sim.methods.registry import METHODS, methods
 from fl_sim.models import own_network
 from fl_sim.models.configurations import brought_settings
@@ -28,47 +28,56 @@ from fl_sim.training.method import Method
 from fl_sim.utils.errors import InputError
 from fl_sim.utils.imports import require_extra
 
+log = logging.getLogger("fl_sim")
+
 _VAL_FRACTION = 0.1
-# They change no shape, so another `model` would load the weights without them, and be wrong.
-_UNSEEN = ("num_heads", "act_layer", "norm_eps", "antialias_positions")
+# These change no shape, so another `model` would load the weights without them, and be wrong.
+_SHAPELESS_VIT_ARGUMENTS = ("num_heads", "act_layer", "norm_eps", "antialias_positions")
 _HUB_PREFIX = re.compile(r"^hf[-_]hub:")
 
 
 def resolve(given: Settings) -> Settings:
-    """With the defaults that depend on other settings filled in."""
-    here = str(Path.cwd())
+    """Check the settings, and fill in the defaults that depend on other settings."""
+    working_folder = str(Path.cwd())
     given = _without_hub_prefix(given)
     if is_own(given.model):
         _check_own_network(given)
-        own_network.look_in(here)
+        own_network.look_in(working_folder)
     if given.tensorboard:
         require_extra("tensorboard", "tensorboard")
-    method = methods.create(given, here)
+    method = methods.create(given, working_folder)
     task = task_for(given)
     task.check_method(method, given)
-    defaults = task.default_settings() | _method_defaults(method, given)
-    if model := model_implied_by(given.weights):
-        defaults["model"] = model
+    settings = _with_privacy(_with_defaults(given, method))
+    task.check_settings(consistent(settings))
+    method.check_settings(settings)
+    settings = aggregators.spelt_out(methods.spelt_out(settings), working_folder)
+    settings = _with_former_defaults(settings, given)
+    _check_aggregator(settings)
+    for warning in methods.create(settings).argument_warnings(given.method_args):
+        log.warning("%s", warning)
+    # The folder is named before the weights' configuration is read, which may need the network.
+    settings = settings.model_copy(update={"out": settings.out or str(default_out(settings))})
+    earlier_plan = RunFolder(Path(settings.out)).resumable_plan()
+    earlier = earlier_plan.settings if earlier_plan else None
+    settings = compat.keep_dicom_decoding(settings, earlier)
+    if not settings.weights:
+        return settings
+    if not earlier or compat.began_with_weights_configuration(earlier):
+        settings = _with_weights_configuration(settings, given)
+    return _with_weights_file(settings)
+
+
+def _with_defaults(given: Settings, method: Method) -> Settings:
+    """Fill in what was not given from the task, the method and the name of the weights."""
+    defaults = task_for(given).default_settings() | _method_defaults(method, given)
+    implied_model = model_implied_by(given.weights)
+    if implied_model:
+        defaults["model"] = implied_model
     if given.patience or (given.starts_in_closed_form and not given.epsilon):
         defaults.setdefault("val_fraction", _VAL_FRACTION)
     unset = {key: value for key, value in defaults.items() if key not in given.model_fields_set}
-    settings = _with_privacy(given.model_copy(update=unset))
-    task.check_settings(consistent(settings))
-    method.check_settings(settings)
-    settings = _as_it_began(aggregators.spelt_out(methods.spelt_out(settings), here), given)
-    rule = aggregators.find(settings)
-    if rule.update is Aggregator.update and not aggregators.is_built_in(settings):
-        raise InputError(
-            f"the aggregator {settings.aggregator} defines no `update`, so it would be the mean."
-        )
-    for remark in methods.create(settings).argument_warnings(given.method_args):
-        logging.getLogger("fl_sim").warning("%s", remark)
-    # Before the weights are asked, so that the folder does not depend on the network being up.
-    settings = settings.model_copy(update={"out": settings.out or str(default_out(settings))})
-    begun = RunFolder(Path(settings.out)).begun_plan()
-    earlier = begun.settings if begun else None
-    settings = _with_its_dicom_decoding(settings, earlier)
-    return _as_the_weights_say(settings, given, earlier) if settings.weights else settings
+    return given.model_copy(update=unset)
 
 
 def _method_defaults(method: Method, given: Settings) -> RawSettings:
@@ -85,6 +94,7 @@ def _method_defaults(method: Method, given: Settings) -> RawSettings:
 
 
 def _with_privacy(settings: Settings) -> Settings:
+    """Check the privacy settings, and apply the values that they require."""
     require_sound_settings(settings, METHODS, AGGREGATORS)
     if settings.epsilon and settings.method == "closed-form":
         settings = settings.model_copy(
@@ -93,10 +103,12 @@ def _with_privacy(settings: Settings) -> Settings:
     return settings.model_copy(update={"quorum": 1.0}) if settings.uses_secagg else settings
 
 
-def _with_its_dicom_decoding(settings: Settings, earlier: Settings | None) -> Settings:
-    kept = earlier.dicom_decoding if earlier else "standard"
-    is_kept = settings.dicom_decoding in (None, kept or "linear")
-    return settings.model_copy(update={"dicom_decoding": kept}) if is_kept else settings
+def _check_aggregator(settings: Settings) -> None:
+    aggregator = aggregators.find(settings)
+    if aggregator.update is Aggregator.update and not aggregators.is_built_in(settings):
+        raise InputError(
+            f"the aggregator {settings.aggregator} defines no `update`, so it would be the mean."
+        )
 
 
 def _check_own_network(given: Settings) -> None:
@@ -113,38 +125,49 @@ def _check_own_network(given: Settings) -> None:
 
 
 def _without_hub_prefix(given: Settings) -> Settings:
-    """timm writes a repository as hf-hub:NAME, in the place of a model."""
-    if (name := _HUB_PREFIX.sub("", given.model)) != given.model:
+    """Convert timm's way to name a repository, `model = hf-hub:NAME`, to `weights = NAME`."""
+    name = _HUB_PREFIX.sub("", given.model)
+    if name != given.model:
         kept = {key: getattr(given, key) for key in given.model_fields_set - {"model"}}
         if is_weights_path(given.weights):
             raise InputError(
                 f"model = {given.model} brings its own weights. Leave out one of the two."
             )
-        given = validate(kept | {"weights": name})  # in the place of a preset's
+        given = validate(kept | {"weights": name})  # this replaces a preset's weights
     return given.model_copy(update={"weights": _HUB_PREFIX.sub("", given.weights)})
 
 
-def _as_the_weights_say(settings: Settings, given: Settings, earlier: Settings | None) -> Settings:
-    brought = RawSettings()
-    # A run that began without the weights' configuration keeps the values that it trained with.
-    if not earlier or earlier.mean or "norm_eps" in earlier.model_args:
-        brought = brought_settings(settings)
-    if "model" in given.model_fields_set and not _is_same_network(
-        brought.get("model", ""), given.model
-    ):
-        arguments = (
-            brought.get("model_args", {}) if given.model.startswith(("vit_", "deit")) else {}
-        )
-        brought = {key: brought[key] for key in ("mean", "std", "interpolation") if key in brought}
-        brought["model_args"] = {key: arguments[key] for key in _UNSEEN if key in arguments}
-    if brought:
-        try:
-            checked = validate(brought)
-        except InputError as error:
-            raise InputError(f"the configuration of {settings.weights}: {error}") from error
-        update = {key: getattr(checked, key) for key in brought.keys() - given.model_fields_set}
-        update["model_args"] = checked.model_args | given.model_args
-        settings = settings.model_copy(update=update)
+def _with_weights_configuration(settings: Settings, given: Settings) -> Settings:
+    """Apply the configuration that comes with the weights, wherever the user gave no value."""
+    configuration = brought_settings(settings)
+    is_same_network = _is_same_network(configuration.get("model", ""), given.model)
+    if "model" in given.model_fields_set and not is_same_network:
+        configuration = _configuration_for_other_network(configuration, given.model)
+    if not configuration:
+        return settings
+    try:
+        checked = validate(configuration)
+    except InputError as error:
+        raise InputError(f"the configuration of {settings.weights}: {error}") from error
+    update = {key: getattr(checked, key) for key in configuration.keys() - given.model_fields_set}
+    update["model_args"] = checked.model_args | given.model_args
+    return settings.model_copy(update=update)
+
+
+def _configuration_for_other_network(configuration: RawSettings, model: str) -> RawSettings:
+    """Keep the part of the weights' configuration that holds under another `model`."""
+    preprocessing = ("mean", "std", "interpolation")
+    kept = {key: configuration[key] for key in preprocessing if key in configuration}
+    is_vit = model.startswith(("vit_", "deit"))
+    arguments = configuration.get("model_args", {}) if is_vit else {}
+    kept["model_args"] = {
+        key: arguments[key] for key in _SHAPELESS_VIT_ARGUMENTS if key in arguments
+    }
+    return kept
+
+
+def _with_weights_file(settings: Settings) -> Settings:
+    """Replace a folder of weights by the file in it, and refuse a pickle on real sites."""
     if Path(settings.weights).is_absolute() and Path(settings.weights).is_dir():
         file = file_in_folder(Path(settings.weights))  # which sites then look for by name
         settings = settings.model_copy(update={"weights": str(file)})
@@ -156,19 +179,23 @@ def _as_the_weights_say(settings: Settings, given: Settings, earlier: Settings |
     return settings
 
 
-def defaults_kept_in(folder: RunFolder) -> dict[str, Any]:
-    return kept_defaults(plan) if (plan := folder.begun_plan()) else {}
+def former_defaults_in(folder: RunFolder) -> dict[str, Any]:
+    """Return the method arguments that the run in a folder keeps at their former defaults."""
+    plan = folder.resumable_plan()
+    return compat.former_defaults_of(plan) if plan else {}
 
 
-def _as_it_began(settings: Settings, given: Settings) -> Settings:
-    """With a method's former defaults, if this command began a run when they held."""
-    changed = FORMER_DEFAULTS.get(settings.method, {})
+def _with_former_defaults(settings: Settings, given: Settings) -> Settings:
+    """Use a method's former defaults, if the same command began a run while they held."""
+    changed = compat.FORMER_DEFAULTS.get(settings.method, {})
     former = {name: value for name, value in changed.items() if name not in given.method_args}
-    then = settings.model_copy(update={"method_args": settings.method_args | former})
-    kept = former and defaults_kept_in(RunFolder(Path(then.out or default_out(then))))
-    return then if kept == former else settings
+    if not former:
+        return settings
+    old_settings = settings.model_copy(update={"method_args": settings.method_args | former})
+    old_folder = RunFolder(Path(old_settings.out or default_out(old_settings)))
+    return old_settings if former_defaults_in(old_folder) == former else settings
 
 
 def _is_same_network(one: str, other: str) -> bool:
-    """After a dot, a timm name says which weights."""
+    """Compare two timm names up to the dot, after which they only name the weights."""
     return one.partition(".")[0] == other.partition(".")[0]

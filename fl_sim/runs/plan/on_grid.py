@@ -21,11 +21,16 @@ _FEDERATION = "(Flower's SuperNodes)"
 def plan_on_grid(
     grid: Grid, given: RawSettings, wire: Wire | None = None
 ) -> tuple[Prepared, StockNodes | None]:
-    """With real sites, `clients` is the number to wait for."""
-    settings, nodes = validate(given), StockNodes(grid, wire)
-    resumes = settings.out and RunFolder(Path(settings.out)).begun_plan()
+    """Plan on the grid's real sites, or plan a simulation if it has none.
+
+    With real sites, `clients` is the number to wait for, and their nodes are also returned.
+    """
+    settings = validate(given)
+    nodes = StockNodes(grid, wire)
+    resumes = settings.out and RunFolder(Path(settings.out)).resumable_plan()
     expected = settings.clients if "clients" in given and not resumes else None
-    if not (sites := nodes.gather(expected, settings.site_timeout)):
+    sites = nodes.gather(expected, settings.site_timeout)
+    if not sites:
         return plan_simulation(resolve(settings)), None
     rest = {key: value for key, value in given.items() if key != "clients"}
     settings = resolve(validate(rest | {"federation": _FEDERATION}))

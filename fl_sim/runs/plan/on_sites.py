@@ -18,8 +18,8 @@ from fl_sim.protocol.privacy import Limit
 from fl_sim.runs.execute.resuming import refuse_changes, settings_changes
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.plan.planning import Prepared, make_job, plan_job
-from fl_sim.runs.plan.site_limits import with_remarks_on_limits
-from fl_sim.runs.plan.splitting import servers_own_images
+from fl_sim.runs.plan.site_limits import with_limit_warnings
+from fl_sim.runs.plan.splitting import load_server_data
 from fl_sim.settings.fields import Settings
 from fl_sim.tasks.registry import task_for
 from fl_sim.training.fingerprints import specs_digest
@@ -29,28 +29,36 @@ from fl_sim.utils.errors import InputError, listing
 from fl_sim.utils.names import name_key, natural_order, unify
 
 Ask = Callable[[str, Job], dict[str, SiteInfo]]
+"""A function that sends a kind of query to a job's sites, and returns their replies."""
 
 
 def plan_on_sites(settings: Settings, sites: list[str], ask: Ask) -> Prepared:
-    """A run that resumes keeps its sites and classes, whoever has been added, revoked or lost."""
+    """Plan a run on real sites.
+
+    A run that resumes keeps its sites and classes, whichever sites were added, revoked or lost.
+    """
     folder = RunFolder(Path(settings.out))
-    earlier = folder.begun_plan()
-    clients = tuple(site for site in sites if name_key(site) != name_key(settings.target))
-    clients = earlier.job.clients if earlier else clients
+    earlier = folder.resumable_plan()
+    if earlier:
+        clients = earlier.job.clients
+    else:
+        clients = tuple(site for site in sites if name_key(site) != name_key(settings.target))
     notes = _check_settings(settings, clients)
     settings = settings.model_copy(update={"clients": len(clients), "partition": "domain"})
-    if not earlier and (stopped := _stopped_in_first_round(folder, settings, clients)):
+    stopped = None if earlier else _stopped_in_first_round(folder, settings, clients)
+    if stopped:
         # It keeps its id, and with that its approvals, unless it has become another run.
-        prepared = _agree(settings, clients, notes, stopped, ask)
-        has_its_code = prepared.plan.job.method_code == stopped.job.method_code
-        if has_its_code and prepared.plan.fingerprints == stopped.fingerprints:
+        prepared = _plan_with_sites(settings, clients, notes, stopped, ask)
+        has_same_code = prepared.plan.job.method_code == stopped.job.method_code
+        if has_same_code and prepared.plan.fingerprints == stopped.fingerprints:
             return prepared
-    return _agree(settings, clients, notes, earlier, ask)
+    return _plan_with_sites(settings, clients, notes, earlier, ask)
 
 
 def _stopped_in_first_round(
     folder: RunFolder, settings: Settings, clients: tuple[str, ...]
 ) -> Plan | None:
+    """Return the stored plan of the same run, if it stopped before it committed a round."""
     if not folder.plan_file.exists():
         return None
     plan = folder.read_plan()
@@ -61,92 +69,107 @@ def _stopped_in_first_round(
     return plan
 
 
-def _agree(
+def _plan_with_sites(
     settings: Settings, clients: tuple[str, ...], notes: list[str], earlier: Plan | None, ask: Ask
 ) -> Prepared:
-    if earlier:
-        refuse_changes(settings_changes(earlier.settings, settings), RunFolder(Path(settings.out)))
-        job = make_job(settings, earlier.job.classes, clients, earlier.job.image_size)
-        kept = ("run_id", "noise", "sizes", "whole_noise")
-        job = job.model_copy(update={key: getattr(earlier.job, key) for key in kept})
-    else:
-        job = _new_job(settings, clients, ask)
-    server = _target_images(job) | servers_own_images(settings, job.image_size, job.classes)
+    """Ask the sites to join a new job or the earlier one, and plan from their replies."""
+    job = _resumed_job(settings, clients, earlier) if earlier else _new_job(settings, clients, ask)
+    server = _target_images(job) | load_server_data(settings, job.image_size, job.classes)
     joined = ask("join", job)
     split_sizes = {
-        site: held for site, one in joined.items() if (held := one.split_sizes) and held.n_train
+        site: info.split_sizes
+        for site, info in joined.items()
+        if info.split_sizes and info.split_sizes.n_train
     }
-    images = {f"images of {site}": one.images for site, one in joined.items()}
-    limits = {site: one.limit for site, one in sorted(joined.items()) if one.limit}
+    fingerprints = {f"images of {site}": info.images for site, info in joined.items()}
+    limits = {site: info.limit for site, info in sorted(joined.items()) if info.limit}
     if earlier:
-        split_sizes, limits = earlier.split_sizes | split_sizes, earlier.limits | limits
-        images = earlier.fingerprints | {key: one for key, one in images.items() if one}
+        split_sizes = earlier.split_sizes | split_sizes
+        limits = earlier.limits | limits
+        disclosed = {key: digest for key, digest in fingerprints.items() if digest}
+        fingerprints = earlier.fingerprints | disclosed
     else:
-        job = _within_limits(job, joined, limits)
-        split_sizes |= {
-            s: SplitSizes.from_noised(one, limits[s].unit) for s, one in job.sizes.items()
-        }
-    diagnostics = list(_about_sites(job, joined))
+        job = _with_site_limits(job, joined, limits)
+        for site, noised_sizes in job.sizes.items():
+            split_sizes[site] = SplitSizes.from_noised(noised_sizes, limits[site].unit)
+    diagnostics = list(_site_diagnostics(job, joined))
     warnings = messages(diagnostics, "warning")
     split_sizes = dict(sorted(split_sizes.items()))
-    plan, initial = plan_job(job, split_sizes, server, images, notes, warnings, limits=limits)
-    for site, one in joined.items():
-        if site not in split_sizes:
-            raise InputError(f"site '{site}' has no training images.")
-        if one.layout != specs_digest(plan.tensors):
-            raise InputError(
-                f"site '{site}' builds a model with other tensors. "
-                "Install the same timm and the same method there."
-            )
-        if one.weights != plan.fingerprints["weights"]:
-            raise InputError(
-                f"site '{site}' has other pretrained weights than the server. "
-                "Give it the same file."
-            )
-    doubts = {
+    plan, initial = plan_job(job, split_sizes, server, fingerprints, notes, warnings, limits=limits)
+    for site, info in joined.items():
+        _check_site(site, info, plan)
+    data_checks = {
         "one_class_clients": clients_of(diagnostics, class_checks.ONE_CLASS),
-        "leaks": Leaks(count=sum(one.leaked for one in joined.values())),
+        "leaks": Leaks(count=sum(info.leaked for info in joined.values())),
     }
-    plan = with_remarks_on_limits(plan.model_copy(update=doubts))
+    plan = with_limit_warnings(plan.model_copy(update=data_checks))
     return Prepared(plan, {SERVER: server}, initial)
 
 
-def _about_sites(job: Job, joined: dict[str, SiteInfo]) -> Iterator[Diagnostic]:
-    if unlike := [site for site, one in joined.items() if one.code != job.method_code]:
-        text = f"the method's code differs from the server's on {listing(unlike)}."
+def _check_site(site: str, info: SiteInfo, plan: Plan) -> None:
+    """Refuse a site that has no training images, or whose model differs from the server's."""
+    if site not in plan.split_sizes:
+        raise InputError(f"site '{site}' has no training images.")
+    if info.layout != specs_digest(plan.tensors):
+        raise InputError(
+            f"site '{site}' builds a model with other tensors. "
+            "Install the same timm and the same method there."
+        )
+    if info.weights != plan.fingerprints["weights"]:
+        raise InputError(
+            f"site '{site}' has other pretrained weights than the server. Give it the same file."
+        )
+
+
+def _site_diagnostics(job: Job, joined: dict[str, SiteInfo]) -> Iterator[Diagnostic]:
+    with_other_code = [site for site, info in joined.items() if info.code != job.method_code]
+    if with_other_code:
+        text = f"the method's code differs from the server's on {listing(with_other_code)}."
         yield Diagnostic.warning("other-code", text)
-    yield from about_grey_levels({site: one.grey_span for site, one in joined.items()})
+    yield from about_grey_levels({site: info.grey_span for site, info in joined.items()})
     yield from class_checks.about_names(job.classes)
-    if leaked := [f"{site} ({one.leaked:,})" for site, one in joined.items() if one.leaked]:
+    leaked = [f"{site} ({info.leaked:,})" for site, info in joined.items() if info.leaked]
+    if leaked:
         text = (
             "test images have copies among the training or validation images, which inflates the "
             f"scores, on {listing(leaked)}. `fl-sim site` lists them there."
         )
         yield Diagnostic.warning("duplicates", text)
-    held = {site: one.classes for site, one in joined.items()}
-    yield from task_for(job.settings).site_diagnostics(held, job)
+    classes_by_site = {site: info.classes for site, info in joined.items()}
+    yield from task_for(job.settings).site_diagnostics(classes_by_site, job)
 
 
-def _within_limits(job: Job, joined: dict[str, SiteInfo], limits: dict[str, Limit]) -> Job:
-    sizes = {site: own for site in limits if (own := joined[site].sizes)}
-    whole_noise = tuple(site for site, one in limits.items() if not one.allows_shared_noise)
+def _with_site_limits(job: Job, joined: dict[str, SiteInfo], limits: dict[str, Limit]) -> Job:
+    """Record the sites' noised sizes, and which sites must add the whole noise themselves."""
+    reported = {site: joined[site].sizes for site in limits}
+    sizes = {site: noised for site, noised in reported.items() if noised}
+    whole_noise = tuple(site for site, limit in limits.items() if not limit.allows_shared_noise)
     return job.model_copy(update={"sizes": sizes, "whole_noise": whole_noise})
 
 
+def _resumed_job(settings: Settings, clients: tuple[str, ...], earlier: Plan) -> Job:
+    refuse_changes(settings_changes(earlier.settings, settings), RunFolder(Path(settings.out)))
+    job = make_job(settings, earlier.job.classes, clients, earlier.job.image_size)
+    kept = ("run_id", "noise", "sizes", "whole_noise")
+    return job.model_copy(update={key: getattr(earlier.job, key) for key in kept})
+
+
 def _new_job(settings: Settings, clients: tuple[str, ...], ask: Ask) -> Job:
-    # With stand-ins for what only the sites know, a mistake shows before anyone is waited for.
-    side = fixed_side(settings)
-    draft = make_job(settings, settings.classes or ("0", "1"), clients, side or MINI_MOST_SIDE)
+    """Make a job whose classes and image size follow from the sites' descriptions."""
+    fixed_size = fixed_side(settings)
+    # Plan with placeholders first, so that a mistake shows before any site is waited for.
+    draft_classes = settings.classes or ("0", "1")
+    draft = make_job(settings, draft_classes, clients, fixed_size or MINI_MOST_SIDE)
     plan_job(draft, {}, {}, {}, [])
     described = ask("describe", draft)
-    classes = agree_on_classes(
-        {site: one.classes for site, one in described.items()}, settings.classes
-    )
-    largest = min(MINI_MOST_SIDE, max(one.image_size for one in described.values()))
-    return make_job(settings, classes, clients, side or largest)
+    classes_by_site = {site: info.classes for site, info in described.items()}
+    classes = agree_on_classes(classes_by_site, settings.classes)
+    largest_size = min(MINI_MOST_SIDE, max(info.image_size for info in described.values()))
+    return make_job(settings, classes, clients, fixed_size or largest_size)
 
 
 def _check_settings(settings: Settings, clients: tuple[str, ...]) -> list[str]:
+    """Refuse settings that real sites cannot use, and return a note on those that they ignore."""
     if not clients:
         raise InputError(
             f"{settings.federation} has no site to train on. Add one with `fl-sim provision`."
@@ -159,25 +182,27 @@ def _check_settings(settings: Settings, clients: tuple[str, ...]) -> list[str]:
             "the server tests the target itself: "
             f"give `data` with a folder {settings.target}/ in it."
         )
-    unused = [
-        key for key in ("clients", "alpha", *(() if settings.target else ("data",))) if key in given
-    ]
-    return (
-        [f"real sites hold their own data, so these are ignored: {listing(unused)}."]
-        if unused
-        else []
-    )
+    simulation_only = ["clients", "alpha"]
+    if not settings.target:
+        simulation_only.append("data")
+    ignored = [key for key in simulation_only if key in given]
+    if not ignored:
+        return []
+    return [f"real sites hold their own data, so these are ignored: {listing(ignored)}."]
 
 
 def agree_on_classes(
-    held: dict[str, tuple[str, ...]], declared: tuple[str, ...]
+    classes_by_site: dict[str, tuple[str, ...]], declared: tuple[str, ...]
 ) -> tuple[str, ...]:
-    """Unless `classes` lists them, a class counts if two sites have it: one alone may be a slip."""
-    holders = Counter(unify([name for names in held.values() for name in names]))
-    classes = declared or tuple(
-        natural_order(name for name, sites in holders.items() if sites >= min(2, len(held)))
-    )
-    for site, names in sorted(held.items()):
+    """Return the declared classes, or else those that at least two sites have.
+
+    A name that only one site has may be a typo, so it is refused.
+    """
+    site_counts = Counter(unify([name for names in classes_by_site.values() for name in names]))
+    min_sites = min(2, len(classes_by_site))
+    common = [name for name, count in site_counts.items() if count >= min_sites]
+    classes = declared or tuple(natural_order(common))
+    for site, names in sorted(classes_by_site.items()):
         for name in unknown_classes(names, classes, bool(declared)):
             raise InputError(
                 f"site '{site}' has the class '{name}', "
@@ -192,9 +217,11 @@ def agree_on_classes(
 
 
 def _target_images(job: Job) -> ClientData:
+    """Load the target domain's images, which the server tests itself."""
     if not job.settings.target:
         return {}
     images, _ = open_for_model(job.settings.model_copy(update={"image_size": job.image_size}))
     task_for(job.settings).check_labels(images, job.classes, job.settings.data, job.settings)
-    domains, none = thinned_domains(images.samples(False), job.settings), np.empty(0, np.int64)
-    return select(images, ClientSplit(none, none, take_target(domains, job.settings.target)))
+    domains = thinned_domains(images.samples(False), job.settings)
+    empty = np.empty(0, np.int64)
+    return select(images, ClientSplit(empty, empty, take_target(domains, job.settings.target)))

@@ -1,4 +1,4 @@
-"""Everything that can be checked and decided before an engine starts. It writes no run folder."""
+"""Planning: the checks and decisions before an engine starts. It writes no run folder."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,9 +21,9 @@ from fl_sim.models.devices import choose_device
 from fl_sim.privacy.validation import require_enough_sites
 from fl_sim.protocol.plan import POOL, RUN_FORMAT, Job, Leaks, PhasePlan, Plan, SplitSizes
 from fl_sim.protocol.privacy import Limit
-from fl_sim.runs.plan.preflight import notes_on, warnings_on
+from fl_sim.runs.plan.preflight import preflight_notes, preflight_warnings
 from fl_sim.runs.plan.privacy_budgets import with_budgets
-from fl_sim.runs.plan.server_images import notes_on_server_images, refuse_target_images
+from fl_sim.runs.plan.server_images import refuse_target_images, server_data_notes
 from fl_sim.runs.plan.splitting import split_data
 from fl_sim.settings.fields import Settings
 from fl_sim.training.closed_form import head_names
@@ -45,29 +45,32 @@ from fl_sim.utils.seeds import digest
 
 @dataclass(frozen=True)
 class Prepared:
+    """A run that is ready to start: its plan, its images and its initial weights."""
+
     plan: Plan
     data: dict[str, ClientData]
-    """The images that this machine holds: in simulation, everyone's."""
-    held_initial: Tensors | None
+    """The images that this machine holds. In a simulation, those are everyone's."""
+    cached_initial: Tensors | None
 
     @property
     def initial(self) -> Tensors:
-        """The shared tensors' first values."""
-        if self.held_initial is not None:
-            return self.held_initial
-        runner = _first_bench(job := self.plan.job)
+        """The shared tensors' initial values. They are built again if they were released."""
+        if self.cached_initial is not None:
+            return self.cached_initial
+        job = self.plan.job
+        runner = _initial_runner(job)
         if weights_fingerprint(runner.method, job) != self.plan.fingerprints["weights"]:
             raise InputError(f"{describe_weights(job.settings)} have changed since the check.")
         return runner.weights.read(runner.weights.names("shared"))
 
-    def lightened(self) -> Self:
-        """For a sweep, which cannot hold a model for each of its cells."""
-        return replace(self, held_initial=None)
+    def without_weights(self) -> Self:
+        """Release the initial weights, since a sweep cannot hold a model for each of its cells."""
+        return replace(self, cached_initial=None)
 
 
 def plan_simulation(settings: Settings) -> Prepared:
-    """From resolved settings."""
-    _own_device(settings)
+    """Split the data and plan a simulation. The settings must be resolved."""
+    _local_device(settings)  # a missing device is reported before any image is decoded
     split = split_data(settings)
     job = make_job(split.settings, split.classes, tuple(split.clients), split.image_size)
     split_sizes = {
@@ -80,12 +83,12 @@ def plan_simulation(settings: Settings) -> Prepared:
     plan, initial = plan_job(
         job, split_sizes, split.server, fingerprints, split.notes, split.warnings, stored_size, pool
     )
-    found = {
+    data_checks = {
         "patients": split.patients,
         "one_class_clients": clients_of(split.diagnostics, ONE_CLASS),
         "leaks": Leaks(indices=tuple(split.duplicates.leaked.tolist())),
     }
-    return Prepared(plan.model_copy(update=found), parties, initial)
+    return Prepared(plan.model_copy(update=data_checks), parties, initial)
 
 
 def make_job(
@@ -115,16 +118,15 @@ def plan_job(
     pool: SplitSizes | None = None,
     limits: dict[str, Limit] | None = None,
 ) -> tuple[Plan, Tensors]:
-    """The plan, and the shared tensors' first values."""
+    """Build and check the model, and return the plan with the shared tensors' initial values."""
     settings = job.settings
     refuse_target_images(job, server)
     require_enough_sites(settings, len(job.clients))
     require_room(methods.create(settings, job.method_root), job)
-    runner = _first_bench(job)
-    initial = {
-        name: t.copy() for name, t in runner.weights.read(runner.weights.names("shared")).items()
-    }
-    activation_bytes = _try_a_batch(runner)
+    runner = _initial_runner(job)
+    shared = runner.weights.read(runner.weights.names("shared"))
+    initial = {name: tensor.copy() for name, tensor in shared.items()}
+    activation_bytes = _check_forward_pass(runner)
     phases = list(runner.phases.values())
     if settings.server_data and not any(phase.on_server for phase in phases):
         raise InputError(
@@ -151,9 +153,9 @@ def plan_job(
         phases=tuple(_plan_phase(runner, phase) for phase in phases),
         fingerprints=fingerprints,
         stored_size=stored_size or (job.image_size, job.image_size),
-        device=_own_device(settings),
+        device=_local_device(settings),
         activation_bytes=activation_bytes,
-        notes=(*notes, *notes_on(runner), *notes_on_server_images(job, server)),
+        notes=(*notes, *preflight_notes(runner), *server_data_notes(job, server)),
         warnings=tuple(warnings),
         limits=limits or {},
     )
@@ -163,13 +165,13 @@ def plan_job(
         )
     _require_aggregator_used(plan)
     if settings.uses_secagg:
-        _require_maskable(plan, runner)
-    plan = plan.model_copy(update={"warnings": (*warnings, *warnings_on(runner, plan))})
+        _require_secagg_support(plan, runner)
+    plan = plan.model_copy(update={"warnings": (*warnings, *preflight_warnings(runner, plan))})
     return with_budgets(plan, runner, {POOL: pool} if pool else split_sizes), initial
 
 
 def _require_aggregator_used(plan: Plan) -> None:
-    """The aggregator gets only the weights that every client sends, and the rest get the mean."""
+    """Refuse a user's aggregator that would be unused. It gets only what every client sends."""
     settings = plan.settings
     if settings.scope != "federated" or aggregators.is_built_in(settings):
         return
@@ -180,7 +182,7 @@ def _require_aggregator_used(plan: Plan) -> None:
         )
 
 
-def _require_maskable(plan: Plan, runner: ModelRunner) -> None:
+def _require_secagg_support(plan: Plan, runner: ModelRunner) -> None:
     start = f"`secure-aggregation` cannot be used: {plan.settings.method}"
     for phase in plan.phases:
         if any(len(set(names.values())) > 1 for names in (phase.sends, phase.receives)):
@@ -189,23 +191,24 @@ def _require_maskable(plan: Plan, runner: ModelRunner) -> None:
         raise InputError(f"{start} has a rule of its own, which may read each site's statistics.")
 
 
-def _own_device(settings: Settings) -> str:
-    """With real sites or a cluster, `device` is for them: this machine need not have it."""
+def _local_device(settings: Settings) -> str:
+    """Choose this machine's device. With real sites or a cluster, `device` applies only to them."""
     is_for_others = (settings.federation or cluster_address(settings)) and settings.device != "cpu"
     return choose_device("auto" if is_for_others else settings.device).type
 
 
-def _first_bench(job: Job) -> ModelRunner:
+def _initial_runner(job: Job) -> ModelRunner:
     runner = create_runner(job, torch.device("cpu"), speedups=False)
     initialize(runner.method, runner.model, job)
     return runner
 
 
-def _try_a_batch(runner: ModelRunner) -> int:
-    """Returns the bytes of one image's activations."""
-    job, sizes = runner.job, []
+def _check_forward_pass(runner: ModelRunner) -> int:
+    """Check the model's output for one image, and return the bytes of its activations."""
+    job = runner.job
+    sizes = []
 
-    def count(layer: nn.Module, inputs: tuple[object, ...], output: object) -> None:
+    def record_size(layer: nn.Module, inputs: tuple[object, ...], output: object) -> None:
         is_leaf = next(layer.children(), None) is None
         if is_leaf and isinstance(output, Tensor) and not any(output is one for one in inputs):
             sizes.append(output.nbytes)
@@ -214,14 +217,15 @@ def _try_a_batch(runner: ModelRunner) -> int:
         with (
             torch.no_grad(),
             torch.random.fork_rng(devices=[]),
-            register_module_forward_hook(count),
+            register_module_forward_hook(record_size),
         ):
             output = runner.model.eval()(torch.zeros(1, 3, job.image_size, job.image_size))
     except (RuntimeError, AssertionError, ValueError) as error:
         raise InputError(
             f"{job.settings.model} cannot take images of image-size {job.image_size}: {error}"
         ) from error
-    if (shape := tuple(getattr(output, "shape", ()))) != (1, len(job.classes)):
+    shape = tuple(getattr(output, "shape", ()))
+    if shape != (1, len(job.classes)):
         raise InputError(
             f"{job.settings.model} gives outputs shaped {shape}, not one score for each class."
         )
@@ -231,20 +235,27 @@ def _try_a_batch(runner: ModelRunner) -> int:
 
 
 def _plan_phase(runner: ModelRunner, phase: InternalPhase) -> PhasePlan:
-    parties, settings = runner.job.clients, runner.job.settings
-    # A2XP's experts are each a domain's own, however the rest is trained.
-    pooled = (
-        settings.scope == "pooled"
-        and len({tuple(runner.weights.sent_by(c, phase)) for c in parties}) == 1
-    )
-    senders = (POOL,) if pooled else parties
-    for select in filter(None, (phase.sends, phase.receives)):
-        if unknown := sorted(
-            {name for one in parties for name in select(one)} - set(runner.weights.specs)
-        ):
+    clients, settings, weights = runner.job.clients, runner.job.settings, runner.weights
+    pooled = False
+    if settings.scope == "pooled":
+        # A phase in which clients send different tensors, such as A2XP's experts, is never pooled.
+        pooled = len({tuple(weights.sent_by(client, phase)) for client in clients}) == 1
+    senders = (POOL,) if pooled else clients
+    for tensor_names in filter(None, (phase.sends, phase.receives)):
+        named = {name for client in clients for name in tensor_names(client)}
+        unknown = sorted(named - set(weights.specs))
+        if unknown:
             raise InputError(
                 f"the phase '{phase.name}' names tensors that the model lacks: {listing(unknown)}."
             )
+    receives, sends = {}, {}
+    if phase.receives:
+        receives = {
+            name: tuple(weights.received_by(name, phase))
+            for name in dict.fromkeys(clients + senders)
+        }
+    if phase.sends:
+        sends = {name: tuple(weights.sent_by(name, phase)) for name in senders}
     return PhasePlan(
         name=phase.name,
         rounds=phase.rounds,
@@ -253,10 +264,6 @@ def _plan_phase(runner: ModelRunner, phase: InternalPhase) -> PhasePlan:
         scheduled=phase.scheduled or settings.schedule != "constant",
         pooled=pooled,
         solves=phase.solves,
-        receives={
-            name: tuple(runner.weights.received_by(name, phase))
-            for name in dict.fromkeys(parties + senders)
-            if phase.receives
-        },
-        sends={name: tuple(runner.weights.sent_by(name, phase)) for name in senders if phase.sends},
+        receives=receives,
+        sends=sends,
     )

@@ -1,8 +1,8 @@
-"""What can be said of a run before it starts."""
+"""Preflight checks: the warnings and notes that are given before a run starts."""
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,82 +24,104 @@ from fl_sim.utils.errors import listing
 _SAFE_RATES = {(True, False): 1e-4, (True, True): 5e-3, (False, False): 2e-3, (False, True): 0.1}
 
 
-def warnings_on(runner: ModelRunner, plan: Plan) -> list[str]:
-    settings, warnings = plan.settings, []
-    sizes = {n: math.prod(s.shape) for n, s in plan.tensors.items() if s.kind == "parameter"}
+def preflight_warnings(runner: ModelRunner, plan: Plan) -> list[str]:
+    """List the warnings that bear on the run's result."""
+    return [
+        *_weights_warnings(runner, plan),
+        *_closed_form_warnings(plan),
+        *_aggregator_warnings(plan),
+    ]
 
-    def size(names: Iterable[str]) -> int:
-        return sum(sizes.get(name, 0) for name in names)
 
-    # By what one client trains: the experts of many would outweigh a frozen network.
-    sent = [names for one in plan.phases for names in one.sends.values() or [plan.names("shared")]]
-    mostly_frozen = size(plan.names("frozen")) > size(plan.names("private")) + max(map(size, sent))
+def _weights_warnings(runner: ModelRunner, plan: Plan) -> Iterator[str]:
+    settings = plan.settings
+    mostly_frozen = _is_mostly_frozen(plan)
     if mostly_frozen and not (settings.weights or plan.job.model_code):
-        warnings.append(
+        yield (
             f"{settings.method} freezes a network whose weights are random. "
             "Set `weights` for a real result."
         )
     for module in runner.model.modules():
-        warnings += getattr(module, LOADING_WARNINGS, ())
-    if (
-        settings.weights
-        and settings.model != MINI
-        and not (settings.mean and settings.std)
-        and not model_implied_by(settings.weights)
-    ):
-        warnings.append(
+        yield from getattr(module, LOADING_WARNINGS, ())
+    if not settings.weights:
+        return
+    vits = [module for module in runner.model.modules() if isinstance(module, VisionTransformer)]
+    has_normalization = settings.mean and settings.std
+    if settings.model != MINI and not has_normalization and not model_implied_by(settings.weights):
+        yield (
             f"no normalization was found with {Path(settings.weights).name}, so it is the default "
             f"for {settings.model}. If the weights expect another, set `mean` and `std`."
-            + _about_heads(runner)
+            + _assumed_attention_heads(vits, settings)
         )
-    is_vit = any(isinstance(module, VisionTransformer) for module in runner.model.modules())
-    safe = _SAFE_RATES[is_vit, settings.optimizer == "sgd"]
-    if settings.weights and not mostly_frozen and settings.lr > safe:
-        warnings.append(
+    safe_rate = _SAFE_RATES[bool(vits), settings.optimizer == "sgd"]
+    if not mostly_frozen and settings.lr > safe_rate:
+        yield (
             f"{settings.method} fine-tunes all of a pretrained network at lr = {settings.lr:g}, "
-            f"which can wreck its features. Try {safe / 5:g}, or the preset `pretrained`."
+            f"which can wreck its features. Try {safe_rate / 5:g}, or the preset `pretrained`."
         )
-    if (
-        plan.heads
-        and not plan.has_validation
-        and task_for(settings).closed_form_head(plan.job).validates
-    ):
-        warnings.append(
-            "there are no validation images, so the closed-form head's shrinkage and temperature "
-            "are not chosen, and its probabilities will be poor. Raise `val-fraction`."
-        )
-    if settings.scope == "federated":
-        warnings += aggregators.create(settings).client_count_warnings(plan.clients_per_round)
-        if settings.aggregator != "mean" and not (plan.uses_aggregator or plan.heads):
-            warnings.append(
-                f"no weight is sent by every client, so {settings.aggregator} is not used."
-            )
-        if plan.heads and settings.aggregator != "mean":
-            warnings.append(
-                f"a closed-form head comes from plain sums, without {settings.aggregator}."
-            )
-    for phase in plan.phases if settings.aggregator != "mean" else ():
-        senders = Counter(name for sent in phase.sends.values() for name in sent)
-        if some := [name for name, count in senders.items() if 1 < count < len(phase.sends)]:
-            warnings.append(
-                f"in the phase '{phase.name}', only some clients send {listing(some, most=3)}, "
-                f"so those get the mean, and not {settings.aggregator}."
-            )
-    return warnings
 
 
-def _about_heads(runner: ModelRunner) -> str:
-    networks = [one for one in runner.model.modules() if isinstance(one, VisionTransformer)]
-    if not networks or "num_heads" in runner.job.settings.model_args:
+def _is_mostly_frozen(plan: Plan) -> bool:
+    """Compare the frozen parameters with those that one client trains.
+
+    Counting what all the clients train would let many experts outweigh a frozen network.
+    """
+
+    def count(names: Iterable[str]) -> int:
+        specs = [plan.tensors[name] for name in names if name in plan.tensors]
+        return sum(math.prod(spec.shape) for spec in specs if spec.kind == "parameter")
+
+    uploads: list[tuple[str, ...]] = []
+    for phase in plan.phases:
+        uploads += phase.sends.values() or [plan.names("shared")]
+    trained = count(plan.names("private")) + max(map(count, uploads))
+    return count(plan.names("frozen")) > trained
+
+
+def _assumed_attention_heads(vits: list[VisionTransformer], settings: Settings) -> str:
+    if not vits or "num_heads" in settings.model_args:
         return ""
-    attention: Any = networks[0].blocks[0].attn
+    attention: Any = vits[0].blocks[0].attn
     return (
         f" It is also taken to have {attention.num_heads} attention heads, which no tensor can "
         "confirm. If it was trained with another number, set `num_heads` in `model-args`."
     )
 
 
-def notes_on(runner: ModelRunner) -> list[str]:
+def _closed_form_warnings(plan: Plan) -> Iterator[str]:
+    if not plan.heads or plan.has_validation:
+        return
+    if task_for(plan.settings).closed_form_head(plan.job).validates:
+        yield (
+            "there are no validation images, so the closed-form head's shrinkage and temperature "
+            "are not chosen, and its probabilities will be poor. Raise `val-fraction`."
+        )
+
+
+def _aggregator_warnings(plan: Plan) -> Iterator[str]:
+    settings = plan.settings
+    federated = settings.scope == "federated"
+    if federated:
+        yield from aggregators.create(settings).client_count_warnings(plan.clients_per_round)
+    if settings.aggregator == "mean":
+        return
+    if federated and plan.heads:
+        yield f"a closed-form head comes from plain sums, without {settings.aggregator}."
+    elif federated and not plan.uses_aggregator:
+        yield f"no weight is sent by every client, so {settings.aggregator} is not used."
+    for phase in plan.phases:
+        senders = Counter(name for sent in phase.sends.values() for name in sent)
+        partly_sent = [name for name, count in senders.items() if 1 < count < len(phase.sends)]
+        if partly_sent:
+            yield (
+                f"in the phase '{phase.name}', only some clients send "
+                f"{listing(partly_sent, most=3)}, so those get the mean, and not "
+                f"{settings.aggregator}."
+            )
+
+
+def preflight_notes(runner: ModelRunner) -> list[str]:
+    """List the notes on settings that may not do what the user expects."""
     settings = runner.job.settings
     federated = settings.scope == "federated"
     notes = [phase.notice for phase in runner.phases.values() if phase.notice and federated]
@@ -109,11 +131,14 @@ def notes_on(runner: ModelRunner) -> list[str]:
             "so the target is left out but not scored."
         )
     if (settings.epsilon or settings.uses_secagg) and not settings.federation:
-        notes.append("in a simulation, noise and masks follow from `seed`, and so are no secret.")
-    if not settings.epsilon and (settings.delta, settings.clip) != (
-        Settings.model_fields["delta"].default,
-        Settings.model_fields["clip"].default,
-    ):
+        notes.append(
+            "in a simulation, the noise and secure aggregation follow from `seed`, and so are no "
+            "secret."
+        )
+    sets_delta_or_clip = any(
+        getattr(settings, key) != Settings.model_fields[key].default for key in ("delta", "clip")
+    )
+    if sets_delta_or_clip and not settings.epsilon:
         notes.append("`delta` and `clip` do nothing without `epsilon`: this run adds no noise.")
     if settings.epsilon and has_random_layers(runner.model):
         notes.append("under `epsilon`, dropout and stochastic depth are off.")

@@ -1,4 +1,4 @@
-"""From settings to each simulated client's images."""
+"""Splitting a simulation's data among its clients, and checking the result."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,6 +28,8 @@ from fl_sim.utils.names import name_key
 
 @dataclass(frozen=True)
 class Split:
+    """The images of each client and of the server, with what the data checks found."""
+
     settings: Settings
     classes: tuple[str, ...]
     image_size: int
@@ -47,22 +49,26 @@ class Split:
     @cached_property
     def patients(self) -> int | None:
         """The number of patients among the clients and the target, if the data names them."""
-        held = [one for data in self.clients.values() for one in data.values()]
-        if "group" not in held[0].cache.columns:
+        selections = [images for data in self.clients.values() for images in data.values()]
+        if "group" not in selections[0].cache.columns:
             return None
-        held.append(self.server["test"])
-        return len(np.unique(np.concatenate([one.patients() for one in held])))
+        selections.append(self.server["test"])
+        return len(np.unique(np.concatenate([images.patients() for images in selections])))
 
     def everyone(self) -> dict[str, ClientData]:
         return {**self.clients, SERVER: self.server}
 
     def parties(self) -> dict[str, ClientData]:
-        pooled = self.settings.scope == "pooled"
-        return self.everyone() | ({POOL: pool_of(self.clients)} if pooled else {})
+        """Return everyone's images, and under `scope` pooled also the pool's."""
+        parties = self.everyone()
+        if self.settings.scope == "pooled":
+            parties[POOL] = pool_of(self.clients)
+        return parties
 
 
 def split_data(settings: Settings) -> Split:
-    images, side = open_for_model(settings)
+    """Open the images, partition them among the clients, and run the data checks."""
+    images, image_size = open_for_model(settings)
     samples = images.samples(settings.keep_splits)
     given = settings.model_fields_set
     if samples.clients is not None and "partition" not in given:
@@ -76,11 +82,11 @@ def split_data(settings: Settings) -> Split:
         )
     paths = images.columns.get("path", ())
     refuse_ids_in_two_splits(samples, paths, settings)
-    dealt = partition(samples, settings)
-    if POOL in dealt.clients:
+    partitioned = partition(samples, settings)
+    if POOL in partitioned.clients:
         raise InputError(f"'{POOL}' cannot name a client. Rename it.")
-    clients = {name: select(images, split) for name, split in dealt.clients.items()}
-    server = select(images, dealt.server) | servers_own_images(settings, side, classes)
+    clients = {name: select(images, split) for name, split in partitioned.clients.items()}
+    server = select(images, partitioned.server) | load_server_data(settings, image_size, classes)
     duplicates = Duplicates({**clients, SERVER: server})
     diagnostics = [
         *images.diagnostics,
@@ -88,23 +94,22 @@ def split_data(settings: Settings) -> Split:
         *task.split_diagnostics(images, clients, classes, settings),
         *duplicates.diagnostics(),
         *about_clients(clients),
-        *_about_settings(images, settings, len(clients)),
+        *_settings_diagnostics(images, settings, len(clients)),
     ]
     settings = settings.model_copy(update={"clients": len(clients)})
-    return Split(settings, classes, side, clients, server, diagnostics, duplicates)
+    return Split(settings, classes, image_size, clients, server, diagnostics, duplicates)
 
 
-def _about_settings(images: ImageCache, settings: Settings, clients: int) -> Iterator[Diagnostic]:
+def _settings_diagnostics(
+    images: ImageCache, settings: Settings, clients: int
+) -> Iterator[Diagnostic]:
     if settings.window and "path" not in images.columns:
         yield WINDOW_UNUSED
     if is_named_data(settings.data) and Path(settings.data).is_dir():
         text = f"this is the named set {settings.data}. For the folder, write ./{settings.data}."
         yield Diagnostic.note("named-set", text, data=f"./{settings.data}")
-    listed = images.columns.get("client")
-    if settings.partition.startswith("domain") and listed not in (
-        None,
-        images.columns.get("domain"),
-    ):
+    has_other_clients = images.columns.get("client") not in (None, images.columns.get("domain"))
+    if settings.partition.startswith("domain") and has_other_clients:
         text = (
             f"the partition is {settings.partition}, so the column `client` is not used. "
             "To keep those clients, set `partition` to manifest."
@@ -120,20 +125,22 @@ def _about_settings(images: ImageCache, settings: Settings, clients: int) -> Ite
         yield Diagnostic.note("ignored-setting", text)
 
 
-def servers_own_images(settings: Settings, side: int, classes: tuple[str, ...]) -> ClientData:
-    """The train and val splits of `server-data`, if it is a path."""
+def load_server_data(settings: Settings, image_size: int, classes: tuple[str, ...]) -> ClientData:
+    """Load the train and val splits of `server-data`, if it is a path."""
     if not settings.server_data or settings.server_fraction:
         return {}
     if Path(settings.server_data).suffix.lower() != Path(settings.data).suffix.lower():
         settings = settings.model_copy(update={key: LOCAL_DEFAULTS[key] for key in LAYOUT_KEYS})
     task = task_for(settings)
-    images = open_images(settings.server_data, Decoding.of(settings, side), settings, task)
+    images = open_images(settings.server_data, Decoding.of(settings, image_size), settings, task)
     task.check_labels(images, classes, settings.server_data, settings)
     samples = images.samples(settings.keep_splits)
-    held = np.arange(len(samples.labels))
+    indices = np.arange(len(samples.labels))
     if settings.target and samples.domains is not None:
-        held = held[[name_key(domain) != name_key(settings.target) for domain in samples.domains]]
-    split = split_server(samples, held, settings)
+        indices = indices[
+            [name_key(domain) != name_key(settings.target) for domain in samples.domains]
+        ]
+    split = split_server(samples, indices, settings)
     if not len(split.train):
         raise InputError(
             f"server-data {settings.server_data} has no training images outside the target."

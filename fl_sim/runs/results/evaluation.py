@@ -1,9 +1,10 @@
-"""A finished run's results on its images: each image's in a simulation, and otherwise sums."""
+"""A finished run's evaluation results: predictions in a simulation, and sums from real sites."""
 
 import math
 from contextlib import suppress
 from pathlib import Path
 
+from fl_sim import compat
 from fl_sim.io.tensors import load_transient
 from fl_sim.metrics import noised_tables
 from fl_sim.metrics.noised import is_noised
@@ -17,108 +18,131 @@ from fl_sim.server.totals import summed, summed_state
 from fl_sim.tasks.registry import task_for
 from fl_sim.utils.errors import MachineError
 
-_MOST_LOGITS = 2**26
+_MAX_LOGITS = 2**26
 
 
-def read_predictions(file: Path, split: str, job: Job) -> Predictions | None:
-    with suppress(MachineError, KeyError):
-        stored, prefix = load_transient(file), PREDICTION_PREFIXES[split]
-        logits, labels, indices = (stored[prefix + key] for key in ("logits", "labels", "indices"))
-        patients = stored.get(f"{prefix}patients", indices)  # release 0.1.0 kept none
-        arrays = (one.copy() for one in (logits, labels, indices, patients))
-        return Predictions(task_for(job.settings), *arrays)
-    return None
-
-
-def scored_predictions(folder: SharedFolder, state: State) -> dict[str, Predictions]:
-    """Those behind every client's test scores, or none at all."""
-    plan, scored = state.plan, state.checkpoint.evaluations
-    size = sum(held.n_test for held in plan.split_sizes.values()) * len(plan.job.classes)
-    if plan.settings.federation or size > _MOST_LOGITS:
-        return {}
-    names = [name for name in plan.split_sizes if name in scored and scored[name].test]
-    found = {name: one for name in names if (one := scored_of(folder, state, name, "test"))}
-    return found if len(found) == len(names) else {}
-
-
-def scored_of(folder: SharedFolder, state: State, party: str, split: str) -> Predictions | None:
-    """Only if they give the scores on record: they may be of a round that was never committed."""
-    scores = getattr(state.checkpoint.evaluations.get(party), split, None)
-    if not scores or not (
-        stored := read_predictions(folder.predictions_file(party), split, state.plan.job)
-    ):
-        return None
-    again = stored.task.score(stored)
-    return stored if _agree(again, scores) else None
-
-
-def _agree(one: Scores, other: Scores) -> bool:
-    """Another processor's logarithms may differ in their last bits."""
-    return all(math.isclose(one[key] or 0, other.get(key) or 0, abs_tol=1e-9) for key in one)
-
-
-def _validation(folder: SharedFolder, state: State) -> MetricState | None:
-    """The server's if it has validation images, and otherwise all the clients'."""
-    parties = [name for name, one in state.checkpoint.evaluations.items() if one.val]
-    stored = [
-        scored_of(folder, state, n, "val") for n in ([SERVER] * (SERVER in parties) or parties)
-    ]
-    if stored and all(stored):
-        return Predictions.joined([one for one in stored if one])
-    sums = summed(state, "val")
-    return None if is_noised(sums) else sums
-
-
-def is_tallied(job: Job) -> bool:
+def has_summed_tables(job: Job) -> bool:
     """Say whether the task has tables that add up. With too many classes, it has none."""
     return bool(task_for(job.settings).table_shapes(len(job.classes)))
 
 
-def results_of(folder: SharedFolder, state: State) -> EvaluationResults | None:
-    """`state` is the reported round's."""
-    plan, classes = state.plan, state.plan.job.classes
-    if not is_tallied(plan.job):
+def evaluation_results(folder: SharedFolder, reported: State) -> EvaluationResults | None:
+    """Gather the results of a run's reported round, or return None if it has no overall ones."""
+    plan, classes = reported.plan, reported.plan.job.classes
+    if not has_summed_tables(plan.job):
         return None
-    overall: MetricState | None = summed(state, "test")
+    overall: MetricState | None = summed(reported, "test")
     if is_noised(overall) and len(classes) > noised_tables.MOST_CLASSES:
         return None
-    clients: dict[str, MetricState] = {
-        name: summed_state(plan, one.sums["test"])
-        for name, one in state.checkpoint.evaluations.items()
-        if plan.settings.federation and name != SERVER and "test" in one.sums
-    }
-    clients |= noised_sums(state.checkpoint.evaluations, plan.job, "test")
-    clients = {name: clients[name] for name in plan.split_sizes if name in clients}
-    if images := scored_predictions(folder, state):
-        overall, clients = Predictions.joined(list(images.values())), dict(images)
+    clients = _test_sums_by_client(reported)
+    predictions = client_test_predictions(folder, reported)
+    if predictions:
+        overall = Predictions.joined(list(predictions.values()))
+        clients = dict(predictions)
     if not overall:
         return None
-    target = scored_of(folder, state, SERVER, "test")
-    own: dict[str, MetricState] = {
-        name: one for name in images if (one := scored_of(folder, state, name, "val"))
-    }
-    for name in clients.keys() - own.keys():
-        if packed := state.checkpoint.evaluations[name].sums.get("val"):
-            own[name] = summed_state(plan, packed)
-    own = {name: own[name] for name in clients if name in own}
-    validation = _validation(folder, state)
+    validation_by_client: dict[str, MetricState] = {}
+    for name in clients:
+        stored = verified_predictions(folder, reported, name, "val") if predictions else None
+        sums = reported.checkpoint.evaluations[name].sums.get("val")
+        if stored:
+            validation_by_client[name] = stored
+        elif sums:
+            validation_by_client[name] = summed_state(plan, sums)
+    validation = _validation_results(folder, reported)
+    target = verified_predictions(folder, reported, SERVER, "test")
     return EvaluationResults(
-        classes, overall, clients, validation, target, own, plan.has_personal_models
+        classes,
+        overall,
+        clients,
+        validation,
+        target,
+        validation_by_client,
+        plan.has_personal_models,
     )
 
 
 def read_evaluation_results(folder: RunFolder) -> EvaluationResults | None:
-    """Of a run that is complete."""
+    """Load the results of a completed run, if its folder has a checkpoint."""
     if not folder.checkpoint_file.exists():
         return None
-    return results_of(folder, folder.reported_state(folder.read_state()))
+    return evaluation_results(folder, folder.reported_state(folder.read_state()))
 
 
 def site_results(folder: Path, name: str, job: Job) -> EvaluationResults | None:
-    """From the folder that a site keeps for a run."""
-    test, val = (read_predictions(folder / PREDICTIONS, split, job) for split in ("test", "val"))
-    return (
-        EvaluationResults(job.classes, test, {name: test}, val)
-        if test and is_tallied(job)
-        else None
-    )
+    """Load a real site's own results from the folder that it keeps for a run."""
+    test = _read_predictions(folder / PREDICTIONS, "test", job)
+    val = _read_predictions(folder / PREDICTIONS, "val", job)
+    if not (test and has_summed_tables(job)):
+        return None
+    return EvaluationResults(job.classes, test, {name: test}, val)
+
+
+def client_test_predictions(folder: SharedFolder, state: State) -> dict[str, Predictions]:
+    """Load the predictions behind every client's test scores, or none if any are missing."""
+    plan, evaluations = state.plan, state.checkpoint.evaluations
+    logits = sum(sizes.n_test for sizes in plan.split_sizes.values()) * len(plan.job.classes)
+    if plan.settings.federation or logits > _MAX_LOGITS:
+        return {}
+    by_client = {}
+    for name in plan.split_sizes:
+        if name in evaluations and evaluations[name].test:
+            predictions = verified_predictions(folder, state, name, "test")
+            if not predictions:
+                return {}
+            by_client[name] = predictions
+    return by_client
+
+
+def verified_predictions(
+    folder: SharedFolder, state: State, party: str, split: str
+) -> Predictions | None:
+    """Load a party's predictions, if they give the recorded scores.
+
+    Otherwise they may be of a round that was never committed.
+    """
+    recorded = getattr(state.checkpoint.evaluations.get(party), split, None)
+    if not recorded:
+        return None
+    predictions = _read_predictions(folder.predictions_file(party), split, state.plan.job)
+    if predictions and _scores_agree(predictions.task.score(predictions), recorded):
+        return predictions
+    return None
+
+
+def _read_predictions(file: Path, split: str, job: Job) -> Predictions | None:
+    with suppress(MachineError, KeyError):
+        prefix = PREDICTION_PREFIXES[split]
+        stored = compat.upgrade_predictions(load_transient(file), prefix)
+        keys = ("logits", "labels", "indices", "patients")
+        return Predictions(task_for(job.settings), *(stored[prefix + key].copy() for key in keys))
+    return None
+
+
+def _scores_agree(one: Scores, other: Scores) -> bool:
+    """Compare with a tolerance, since another processor's logarithms may round differently."""
+    return all(math.isclose(one[key] or 0, other.get(key) or 0, abs_tol=1e-9) for key in one)
+
+
+def _test_sums_by_client(state: State) -> dict[str, MetricState]:
+    """Return the exact or noised sums that each real site sent, in the plan's order."""
+    plan, evaluations = state.plan, state.checkpoint.evaluations
+    sums: dict[str, MetricState] = {}
+    if plan.settings.federation:
+        for name, evaluation in evaluations.items():
+            if name != SERVER and "test" in evaluation.sums:
+                sums[name] = summed_state(plan, evaluation.sums["test"])
+    sums |= noised_sums(evaluations, plan.job, "test")
+    return {name: sums[name] for name in plan.split_sizes if name in sums}
+
+
+def _validation_results(folder: SharedFolder, state: State) -> MetricState | None:
+    """Return the results on the server's validation images, or else on all the clients'."""
+    parties = [name for name, evaluation in state.checkpoint.evaluations.items() if evaluation.val]
+    if SERVER in parties:
+        parties = [SERVER]
+    stored = [verified_predictions(folder, state, name, "val") for name in parties]
+    if stored and all(stored):
+        return Predictions.joined(list(filter(None, stored)))
+    sums = summed(state, "val")
+    return None if is_noised(sums) else sums

@@ -11,6 +11,7 @@ _MOST_CLIENTS_LISTED = 100
 
 
 def describe_result(summary: dict[str, Any], settings: Settings) -> str:
+    """Tabulate each client's headline score, and summarize them."""
     metric, clients = task_for(settings).headline, summary["clients"]
     lines = []
     if len(clients) <= _MOST_CLIENTS_LISTED:

@@ -1,16 +1,20 @@
-"""A run's results: summary.json and shared.safetensors, which both follow from the checkpoint."""
+"""A run's outputs, summary.json and shared.safetensors.
+
+Both are derived from the checkpoint. One that is damaged or outdated is written again whole.
+"""
 
 import logging
 from contextlib import suppress
 from typing import Any
 
+from fl_sim import compat
 from fl_sim.io.locks import exclusive
 from fl_sim.io.tensors import load_tensors, load_transient, save_tensors
 from fl_sim.metrics.metric import LOSS
 from fl_sim.metrics.state import Predictions
 from fl_sim.protocol.plan import Evaluation, Plan
 from fl_sim.runs.folder import RunFolder
-from fl_sim.runs.results.evaluation import scored_predictions
+from fl_sim.runs.results.evaluation import client_test_predictions
 from fl_sim.runs.results.warnings import warnings_about
 from fl_sim.server.state import State
 from fl_sim.server.stopping import is_concluded
@@ -24,106 +28,118 @@ log = logging.getLogger("fl_sim")
 
 
 def write_results(folder: RunFolder, state: State) -> None:
-    save_tensors(folder.shared_file, (reported := folder.reported_state(state)).shared)
-    folder.write_summary(completed(folder, state, reported))
+    """Write the outputs of a run that has had its final evaluation."""
+    reported = folder.reported_state(state)
+    save_tensors(folder.shared_file, reported.shared)
+    folder.write_summary(_completed_summary(folder, state, reported))
 
 
-def mend(folder: RunFolder) -> None:
-    """Rebuild from the checkpoint whatever is damaged. The caller holds the folder's lock."""
+def load_summary(folder: RunFolder) -> dict[str, Any]:
+    """Return a run's summary in the current format. It writes only if an output is damaged."""
+    plan = folder.read_plan()
+    summary = folder.read_summary()
+    if folder.checkpoint_file.exists() and not _outputs_are_intact(folder, plan, summary):
+        # The lock fails if the run is in progress, or if its folder is read-only.
+        with suppress(InputError), exclusive(folder.path):
+            rebuild_outputs(folder)
+        summary = folder.read_summary()
+
+    def find_warnings(scored_clients: list[str]) -> list[str]:
+        state = State(plan, {}).noting(evaluations=dict.fromkeys(scored_clients, Evaluation()))
+        return warnings_about(state, folder.read_metrics())
+
+    return compat.upgrade_summary(summary, find_warnings)
+
+
+def rebuild_outputs(folder: RunFolder) -> None:
+    """Write any damaged or outdated output again from the checkpoint. The caller holds the lock."""
     state = folder.read_state()
     folder.repair_metrics(state.checkpoint)
     stored = folder.read_summary()
     if not is_concluded(state):
         if not stored:
-            folder.write_summary(unfinished(state.plan, folder, "interrupted"))
-    elif stored.get("status", "completed") == "completed":
-        reported = folder.reported_state(state)
-        if not _has_shared_file(folder, state.plan):
-            log.warning("%s is damaged; rebuilding it from the checkpoint.", folder.shared_file)
-            save_tensors(folder.shared_file, reported.shared)
-        if not stored:
-            log.warning("%s is damaged; rebuilding it from the checkpoint.", folder.summary_file)
-        if (summary := completed(folder, state, reported)).keys() - stored.keys():
-            folder.write_summary(summary | stored)
+            folder.write_summary(unfinished_summary(state.plan, folder, "interrupted"))
+        return
+    if stored and stored["status"] != "completed":  # resuming the run will write the outputs
+        return
+    reported = folder.reported_state(state)
+    if not _has_shared_file(folder, state.plan):
+        log.warning("%s is damaged; rebuilding it from the checkpoint.", folder.shared_file)
+        save_tensors(folder.shared_file, reported.shared)
+    if not stored:
+        log.warning("%s is damaged; rebuilding it from the checkpoint.", folder.summary_file)
+    summary = _completed_summary(folder, state, reported)
+    if summary.keys() - stored.keys():
+        folder.write_summary(summary)
 
 
-def sound_summary(folder: RunFolder) -> dict[str, Any]:
-    """For those who only read a run. The folder is written to only if it is damaged."""
-    plan, summary = folder.read_plan(), folder.read_summary()
-    done = summary.get("status") == "completed"
-    if folder.checkpoint_file.exists() and not (summary and _is_whole(folder, plan, summary)):
-        with suppress(InputError), exclusive(folder.path):  # else it is running, or read-only
-            mend(folder)
-        summary = folder.read_summary()
-    if done and "warnings" not in summary:  # release 0.1.0 wrote none
-        scored = [name for name, one in summary["clients"].items() if one["accuracy"] is not None]
-        state = State(plan, {}).noting(evaluations=dict.fromkeys(scored, Evaluation()))
-        return summary | {
-            "warnings": warnings_about(state, folder.read_metrics()),
-            "clients_scored": len(scored),
-            "val_score": summary["val_accuracy"],
-            "overall": None,
-            "privacy": None,
-            "reported_round": summary["rounds"],
-        }
-    return summary
-
-
-def _is_whole(folder: RunFolder, plan: Plan, summary: dict[str, Any]) -> bool:
-    lines = folder.metrics_file.read_bytes() if folder.metrics_file.exists() else b""
-    records = len(folder.read_metrics())
-    if records != len(lines.splitlines()):
+def _outputs_are_intact(folder: RunFolder, plan: Plan, summary: dict[str, Any]) -> bool:
+    if not summary:
         return False
-    done = summary["status"] == "completed"
-    return not done or (records == summary["rounds"] and _has_shared_file(folder, plan))
+    metrics = folder.metrics_file.read_bytes() if folder.metrics_file.exists() else b""
+    valid_lines = len(folder.read_metrics())
+    if valid_lines != len(metrics.splitlines()):
+        return False
+    if summary["status"] != "completed":
+        return True
+    return valid_lines == summary["rounds"] and _has_shared_file(folder, plan)
 
 
 def _has_shared_file(folder: RunFolder, plan: Plan) -> bool:
+    # A user's ServerApp may have saved its own, which has no checksum.
+    load = load_transient if plan.own_loop else load_tensors
     with suppress(MachineError):
-        # A user's ServerApp may have saved its own, which has no checksum.
-        (load_transient if plan.own_loop else load_tensors)(folder.shared_file)
+        load(folder.shared_file)
         return True
     return False
 
 
-def unfinished(plan: Plan, folder: RunFolder, status: str, error: str = "") -> dict[str, Any]:
+def unfinished_summary(
+    plan: Plan, folder: RunFolder, status: str, error: str = ""
+) -> dict[str, Any]:
+    """Make the summary of a run that is running, was interrupted or has failed."""
     summary = {
         "status": status,
         "method": plan.settings.method,
         "rounds": len(folder.read_metrics()),
     }
-    return summary | ({"error": error} if error else {})
+    if error:
+        summary["error"] = error
+    return summary
 
 
-def completed(folder: RunFolder, state: State, reported: State) -> dict[str, Any]:
-    records, scores = folder.read_metrics(), _overall(folder, reported)
-    plan, checkpoint, result = state.plan, reported.checkpoint, state.checkpoint.result
+def _completed_summary(folder: RunFolder, last: State, reported: State) -> dict[str, Any]:
+    plan = last.plan
+    records = folder.read_metrics()
+    evaluations = reported.checkpoint.evaluations
     task = task_for(plan.settings)
     headline = task.headline
     clients = {
-        name: _client_scores(checkpoint.evaluations.get(name, Evaluation()), task)
-        | held.model_dump(exclude={"class_counts", "n_patients"})
-        for name, held in plan.split_sizes.items()
+        name: _client_scores(evaluations.get(name, Evaluation()), task)
+        | sizes.model_dump(exclude={"class_counts", "n_patients"})
+        for name, sizes in plan.split_sizes.items()
     }
+    costs = {
+        key: sum(record[key] for record in records) for key in ("bytes_up", "bytes_down", "seconds")
+    }
+    if last.checkpoint.result:  # a final evaluation that belongs to no round
+        costs["bytes_down"] += last.checkpoint.result.bytes_down
     return {
         "status": "completed",
         "method": plan.settings.method,
-        "rounds": state.round,
+        "rounds": last.round,
         "reported_round": reported.round,
-        "stopped_early": state.round < plan.rounds,
+        "stopped_early": last.round < plan.rounds,
         "warnings": warnings_about(reported, records),
-        "overall": scores,
+        "overall": _overall(folder, reported),
         "privacy": _privacy(plan),
-        **summary_metrics(headline, checkpoint.evaluations),
-        "clients_scored": sum(one[headline.name] is not None for one in clients.values()),
+        **summary_metrics(headline, evaluations),
+        "clients_scored": sum(client[headline.name] is not None for client in clients.values()),
         **_other_means(plan, task, clients),
         "val_score": validation_score(reported),
-        headline.target_key: target_score(headline, checkpoint.evaluations),
+        headline.target_key: target_score(headline, evaluations),
         "clients": clients,
-        **{
-            key: sum(record[key] for record in records) + getattr(result, key, 0)
-            for key in ("bytes_up", "bytes_down", "seconds")
-        },
+        **costs,
         "left_out": [
             {"round": record["round"], "client": client, "reason": reason}
             for record in records
@@ -137,9 +153,9 @@ def _privacy(plan: Plan) -> dict[str, Any] | None:
         return None
     return {
         "unit": plan.privacy_unit,
-        "epsilon": max(one.epsilon for one in plan.budgets.values()),
+        "epsilon": max(budget.epsilon for budget in plan.budgets.values()),
         "delta": plan.settings.delta,
-        "clients": {name: one.model_dump(mode="json") for name, one in plan.budgets.items()},
+        "clients": {name: budget.model_dump(mode="json") for name, budget in plan.budgets.items()},
         "noised_sizes": list(plan.job.sizes),
         "noised_scores": plan.sites_with_noised_scores,
     }
@@ -153,19 +169,19 @@ def _other_means(plan: Plan, task: Task, clients: dict[str, dict[str, Any]]) -> 
             continue
         # A site with a privacy limit sends only the reported metrics.
         is_partial = plan.sites_with_noised_scores and metric not in task.reported_metrics
-        scores = [] if is_partial else [one[metric.name] for one in clients.values()]
+        scores = [] if is_partial else [client[metric.name] for client in clients.values()]
         means[metric.mean_key] = mean_of_defined(scores)
     return means
 
 
 def _overall(folder: RunFolder, state: State) -> dict[str, Any] | None:
-    """Score all the test images together. A simulation has their logits, which beat histograms."""
+    """Score all the test images together, from logits if they exist and else from histograms."""
     scores = overall_scores(state, "test")
-    by_client = scored_predictions(folder, state) if scores else {}
+    by_client = client_test_predictions(folder, state) if scores else {}
     if not by_client:
         return scores
-    whole = Predictions.joined(list(by_client.values()))
-    return whole.task.overall(whole, state.plan.job.classes)
+    predictions = Predictions.joined(list(by_client.values()))
+    return predictions.task.overall(predictions, state.plan.job.classes)
 
 
 def _client_scores(evaluation: Evaluation, task: Task) -> dict[str, float | None]:

@@ -1,4 +1,4 @@
-"""The warnings that go out with a result."""
+"""The warnings that are shown with a run's result."""
 
 from typing import Any
 
@@ -13,54 +13,54 @@ Records = list[dict[str, Any]]
 
 _DIVERGED_LOSS = 3  # times that of the first round, and that of guessing
 _HUGE_TEST_LOSS = 10  # times that of guessing
+_MAX_CLIENTS_LISTED = 8
 
 
 def warnings_about(state: State, records: Records) -> list[str]:
-    checks = (
-        _survivors,
-        _left_out,
-        _out_of_line,
-        _rising_loss,
-        _huge_test_loss,
-        _of_the_method,
-        _of_the_task,
-        _untrained,
-    )
-    return [*state.plan.warnings, *(text for check in checks for text in check(state, records))]
-
-
-def _survivors(state: State, records: Records) -> list[str]:
-    held, scored = state.plan.split_sizes, state.checkpoint.evaluations
-    tested = [name for name in held if held[name].n_test]
-    drowned = {name for name in state.plan.limits if name in scored and not scored[name].test}
-    if not (lost := [name for name in tested if name not in scored or name in drowned]):
-        return []
+    """List the warnings about a result, given the reported round's state and metrics.jsonl."""
     return [
-        f"the means are over {len(tested) - len(lost)} of {len(held)} clients: the last round has "
-        f"no score for {listing(lost)}."
+        *state.plan.warnings,
+        *_unscored_clients(state),
+        *_events_by_client(records, "left_out", "was left out of"),
+        *_events_by_client(records, "out_of_line", "was counted, but is suspect, in"),
+        *_rising_loss(state, records),
+        *_huge_test_loss(state),
+        *_method_warnings(state),
+        *_task_warnings(state),
+        *_training_did_not_help(state, records),
     ]
 
 
-def _left_out(state: State, records: Records) -> list[str]:
-    return _by_client(records, "left_out", "was left out of")
+def _unscored_clients(state: State) -> list[str]:
+    split_sizes, evaluations = state.plan.split_sizes, state.checkpoint.evaluations
+    tested = [name for name, sizes in split_sizes.items() if sizes.n_test]
+    too_noisy = {
+        name for name in state.plan.limits if name in evaluations and not evaluations[name].test
+    }
+    unscored = [name for name in tested if name not in evaluations or name in too_noisy]
+    if not unscored:
+        return []
+    return [
+        f"the means are over {len(tested) - len(unscored)} of {len(split_sizes)} clients: the last "
+        f"round has no score for {listing(unscored)}."
+    ]
 
 
-def _out_of_line(state: State, records: Records) -> list[str]:
-    return _by_client(records, "out_of_line", "was counted, but is suspect, in")
-
-
-def _by_client(records: Records, key: str, verb: str, most: int = 8) -> list[str]:
+def _events_by_client(records: Records, key: str, verb: str) -> list[str]:
+    """List the rounds in which each client appears under `key`, with the first round's reason."""
     events: dict[str, dict[int, str]] = {}
     for record in records:
-        for client, why in record.get(key, {}).items():
-            events.setdefault(client, {})[record["round"]] = why
+        for client, reason in record.get(key, {}).items():
+            events.setdefault(client, {})[record["round"]] = reason
     lines = [
         f"{client} {verb} {plural('round', len(rounds))} {listing(map(str, rounds))}: "
         f"{rounds[min(rounds)].rstrip('.')}."
         for client, rounds in sorted(events.items())
     ]
-    rest = [f"so were {len(lines) - most} more clients: see `{key}` in metrics.jsonl."]
-    return lines[:most] + (rest if len(lines) > most else [])
+    if len(lines) <= _MAX_CLIENTS_LISTED:
+        return lines
+    rest = f"so were {len(lines) - _MAX_CLIENTS_LISTED} more clients: see `{key}` in metrics.jsonl."
+    return [*lines[:_MAX_CLIENTS_LISTED], rest]
 
 
 def _guessing_loss(state: State) -> float | None:
@@ -82,13 +82,11 @@ def _rising_loss(state: State, records: Records) -> list[str]:
     ]
 
 
-def _huge_test_loss(state: State, records: Records) -> list[str]:
-    """The training loss misses a divergence in the first round, or in the server's last step."""
-    tests = [one.test for one in state.checkpoint.evaluations.values() if one.test]
-    loss, guessing = (
-        mean_of_defined(one.get("loss") for one in tests),
-        _guessing_loss(state),
-    )
+def _huge_test_loss(state: State) -> list[str]:
+    """Catch what the training loss misses: divergence in round 1, or in the server's last step."""
+    evaluations = state.checkpoint.evaluations.values()
+    loss = mean_of_defined(one.test.get("loss") for one in evaluations if one.test)
+    guessing = _guessing_loss(state)
     if loss is None or guessing is None or loss <= _HUGE_TEST_LOSS * guessing:
         return []
     return [
@@ -97,7 +95,7 @@ def _huge_test_loss(state: State, records: Records) -> list[str]:
     ]
 
 
-def _of_the_method(state: State, records: Records) -> list[str]:
+def _method_warnings(state: State) -> list[str]:
     clients: dict[str, list[str]] = {}
     for name, evaluation in state.checkpoint.evaluations.items():
         if evaluation.warning:
@@ -109,7 +107,7 @@ def _of_the_method(state: State, records: Records) -> list[str]:
     ]
 
 
-def _of_the_task(state: State, records: Records) -> list[str]:
+def _task_warnings(state: State) -> list[str]:
     plan, overall = state.plan, summed(state, "test")
     if overall is None:
         return []
@@ -121,13 +119,10 @@ def _of_the_task(state: State, records: Records) -> list[str]:
     return overall.task.result_warnings(overall, clients, plan)
 
 
-def _untrained(state: State, records: Records) -> list[str]:
-    """`state` is the reported round's."""
-    if not (
-        state.plan.phases[-1].solves
-        and records
-        and records[-1]["phase"] != state.plan.phases[-1].name
-    ):
+def _training_did_not_help(state: State, records: Records) -> list[str]:
+    """Warn if the reported round solved for the head, although the run went on to train."""
+    reported_phase = state.plan.phases[-1]
+    if not (reported_phase.solves and records and records[-1]["phase"] != reported_phase.name):
         return []
     return [
         "no trained round beat the closed-form head on validation images, so that is the result."
