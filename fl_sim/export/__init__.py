@@ -1,1 +1,1 @@
-"""Internal: standalone models, to take home from a run."""
+"""Internal: exporting a run's models, to be used without the run."""

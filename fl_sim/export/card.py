@@ -1,4 +1,4 @@
-"""model-card.md: what a model is, how it fared, how to feed it, and what it cannot do."""
+"""The model card, model-card.md: a model's origin, scores, preprocessing and limits."""
 
 from fl_sim.export.description import Description, Facts
 from fl_sim.protocol.plan import SERVER
@@ -18,60 +18,65 @@ _NO_PRIVACY = (
 
 
 def model_card(about: Description, task: Task, onnx_error: float | None) -> str:
-    facts, point = about.facts, about.operating_point
-    privacy = facts.privacy if facts else ""
-    tables = [_origin(about, facts)]
+    """Write the card in Markdown. `onnx_error` is None if the export has no ONNX file."""
+    facts = about.facts
+    warnings = list(about.warnings)
+    tables = [_origin_table(about)]
     if facts and facts.scores:
         tables += task.card_tables(facts.scores, facts.scored_on, facts.at_threshold)
-    tables += (
-        [threshold_table("Operating point", [(about.client or "all the clients", point)])]
-        if point
-        else []
-    )
-    unscored = [] if facts and facts.scores else ["This very model has not been scored."]
-    warnings = [f"Warning: {text}" for text in (*about.warnings, *unscored)]
-    steps = [f"{at}. {markdown_text(step)}" for at, step in enumerate(_steps(about, task), 1)]
-    limits = *_LIMITS, *task.card_limits(), markdown_text(privacy) or _NO_PRIVACY
+    else:
+        warnings.append("This very model has not been scored.")
+    if about.operating_point:
+        owner = about.client or "all the clients"
+        tables.append(threshold_table("Operating point", [(owner, about.operating_point)]))
+    steps = enumerate(_steps(about, task), 1)
     blocks = [
         f"# Model card: {markdown_text(str(about.settings['method']))}",
-        *map(markdown_text, warnings),
+        *(markdown_text(f"Warning: {text}") for text in warnings),
         markdown(tables).rstrip(),
         "## From an image to an answer",
-        "\n".join(steps),
-        *([] if onnx_error is None else [_onnx(about, onnx_error)]),
-        "## Limits",
-        "\n".join(f"- {limit}" for limit in limits),
+        "\n".join(f"{number}. {markdown_text(step)}" for number, step in steps),
     ]
+    if onnx_error is not None:
+        blocks.append(_onnx_note(about, onnx_error))
+    privacy = markdown_text(facts.privacy) if facts and facts.privacy else _NO_PRIVACY
+    limits = [*_LIMITS, *task.card_limits(), privacy]
+    blocks += ["## Limits", "\n".join(f"- {limit}" for limit in limits)]
     return "\n\n".join(blocks) + "\n"
 
 
-def _origin(about: Description, facts: Facts | None) -> Table:
-    rows: dict[str, object] = {
-        "Exported": about.date and f"{about.date}, by fl-sim {about.release}",
-        "Run": about.run,
-        "Round": about.round and f"{about.round}{'' if about.finished else ', not the last'}",
-        "Model of": "all the clients" if about.client == SERVER else about.client,
-        "Classes, in the order of the logits": ", ".join(about.classes),
-    }
-    if facts:
-        held = facts.images
-        rows |= {
-            "Clients in the run": facts.clients,
-            "Their images" if about.client == SERVER else "Its images": (
-                f"{held.n_train:,} training, {held.n_val:,} validation, {held.n_test:,} test"
-                + (
-                    ", by noised counts in which a patient counts once"
-                    if facts.noised_sizes
-                    else ""
-                )
-            ),
-            **facts.training,
-        }
-    return Table("Origin", ["", "Value"], [[key, str(one)] for key, one in rows.items() if one])
+def _origin_table(about: Description) -> Table:
+    is_shared = about.client == SERVER
+    rows = []
+    if about.date:
+        rows.append(["Exported", f"{about.date}, by fl-sim {about.release}"])
+    if about.run:
+        rows.append(["Run", about.run])
+    if about.round:
+        rows.append(
+            ["Round", str(about.round) if about.finished else f"{about.round}, not the last"]
+        )
+    rows.append(["Model of", "all the clients" if is_shared else about.client])
+    rows.append(["Classes, in the order of the logits", ", ".join(about.classes)])
+    if about.facts:
+        rows.append(["Clients in the run", str(about.facts.clients)])
+        rows.append(["Their images" if is_shared else "Its images", _describe_images(about.facts)])
+        rows += [[key, value] for key, value in about.facts.training.items() if value]
+    return Table("Origin", ["", "Value"], rows)
+
+
+def _describe_images(facts: Facts) -> str:
+    sizes = facts.images
+    text = f"{sizes.n_train:,} training, {sizes.n_val:,} validation, {sizes.n_test:,} test"
+    if facts.noised_sizes:
+        text += ", by noised counts in which a patient counts once"
+    return text
 
 
 def _steps(about: Description, task: Task) -> list[str]:
-    pixels, (height, width) = about.preprocessing, about.stored_size
+    """List the steps from an image file to a prediction, for a reader without this package."""
+    pixels = about.preprocessing
+    height, width = about.stored_size
     sizes = dict.fromkeys([f"{width} × {height}", f"{pixels.side} × {pixels.side}"])
     outputs, decision = task.describe_prediction(about.operating_point)
     return [
@@ -87,18 +92,21 @@ def _steps(about: Description, task: Task) -> list[str]:
 
 
 def _grey_levels(about: Description) -> str:
-    if isinstance(window := about.settings.get("window"), list):
+    window = about.settings.get("window")
+    if isinstance(window, list):
         return (
             f"Show DICOM, after its rescale, and 16-bit images through a linear window with the "
             f"centre {window[0]:g} and the width {window[1]:g}."
         )
-    own = "rescale and VOI table or window" if about.dicom_decoding == "standard" else "window"
-    return f"Scale {about.settings['bit_depth']}-bit values linearly, or by a DICOM file's {own}."
+    dicom = "rescale and VOI table or window" if about.dicom_decoding == "standard" else "window"
+    return f"Scale {about.settings['bit_depth']}-bit values linearly, or by a DICOM file's {dicom}."
 
 
-def _onnx(about: Description, error: float) -> str:
-    rounded = about.settings["precision"] == "bf16"
-    return (
+def _onnx_note(about: Description, error: float) -> str:
+    text = (
         "`model.onnx` is the network alone, from `images` to `logits`, at fp32. On random inputs, "
         f"ONNX Runtime's logits were within {error:.1g} of PyTorch's."
-    ) + " The scores above are at bf16, which rounds more." * rounded
+    )
+    if about.settings["precision"] == "bf16":
+        text += " The scores above are at bf16, which rounds more."
+    return text

@@ -1,9 +1,10 @@
-"""What model.json says of an exported model."""
+"""The contents of an exported model's model.json."""
 
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from fl_sim import compat
 from fl_sim.data.preprocessing import Preprocessing
 from fl_sim.metrics.assessment import Assessment, MetricScores
 from fl_sim.metrics.thresholds import OperatingPoint
@@ -12,8 +13,6 @@ from fl_sim.protocol.record import Record
 from fl_sim.settings.values import DicomDecoding
 
 EXPORT_FORMAT = 2
-LATER_KEYS = {"task", "window"}
-"""Settings that format 1 lacks. They are stored only if they are not at their defaults."""
 
 
 def _distinct(classes: tuple[str, ...]) -> tuple[str, ...]:
@@ -22,11 +21,11 @@ def _distinct(classes: tuple[str, ...]) -> tuple[str, ...]:
     return classes
 
 
-_Side = Annotated[int, Field(ge=1)]
+_Pixels = Annotated[int, Field(ge=1)]
 
 
 class Origin(Record):
-    """Where a model comes from. Release 0.1.0 did not say."""
+    """The run and the round that a model comes from. Release 0.1.0 did not store them."""
 
     run: str | None = None
     round: int | None = None
@@ -36,40 +35,42 @@ class Origin(Record):
 
 
 class Facts(Record):
-    """For the model card: how it was trained, and how it fared."""
+    """How a model was trained and how it scored, for its card."""
 
     training: dict[str, str]
-    """Settings, as they would be typed."""
+    """The training settings, as they would be typed."""
     clients: int
     images: SplitSizes
-    """Of whoever it was scored on."""
+    """The split sizes of the model's client, or of all the clients together."""
     noised_sizes: bool = False
     scored_on: str
     scores: Assessment | MetricScores | None
     at_threshold: bool = False
-    """Whether the scores go by the operating point. Those of release 0.2.0 never did."""
+    """Whether the scores are at the operating point. Those of release 0.2.0 never did."""
     privacy: str = ""
     """The guarantee that holds for this model, if one does."""
 
 
 class Description(Origin):
+    """Everything that is needed to rebuild, use and describe a model, apart from its weights."""
+
     format: int = EXPORT_FORMAT
     date: str = ""
     release: str = ""
-    """When, and by which version of this package, it was exported. Until 0.2.0, none said."""
+    """The date of the export, and this package's version. Older exports have neither."""
     method_code: str = ""
     model_code: str = ""
     classes: Annotated[tuple[str, ...], AfterValidator(_distinct)]
-    stored_size: tuple[_Side, _Side]
+    stored_size: tuple[_Pixels, _Pixels]
     """The height and width at which training images were held, before resizing to `side`."""
     preprocessing: Preprocessing
     settings: dict[str, object]
-    """Those that decide the architecture, and how an image is read."""
+    """The settings that decide the architecture, and how an image is read."""
     dicom_decoding: DicomDecoding = "linear"
     client: str
     phase: str
     clients: tuple[str, ...]
-    """For a method with a part for each client; otherwise empty."""
+    """The run's clients, if the method has a part for each of them, and otherwise empty."""
     facts: Facts | None = None
     operating_point: OperatingPoint | None = None
 
@@ -80,13 +81,6 @@ class Description(Origin):
             raise ValueError("the operating point's `positive` should be one of two classes")
         return self
 
-    @property
-    def oldest_format(self) -> int:
-        """A reader of format 1 would ignore these, and so give other answers."""
-        is_newer = self.operating_point or self.settings.keys() & LATER_KEYS
-        return 2 if is_newer or self.preprocessing.interpolation != "bilinear" else 1
-
     def stored(self) -> dict[str, object]:
-        # Programs pass format 1's `preprocessing` on as arguments, so it gets no further key.
-        newer = {"preprocessing": {"interpolation"}} if self.oldest_format == 1 else None
-        return self.model_dump(mode="json", exclude=newer) | {"format": self.oldest_format}
+        """Return the contents of model.json, in the oldest format that can express this model."""
+        return compat.to_oldest_export_format(self.model_dump(mode="json"))

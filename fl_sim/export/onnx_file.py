@@ -1,4 +1,4 @@
-"""A network as ONNX, checked against PyTorch in ONNX Runtime."""
+"""Converting a network to ONNX, and checking the result against PyTorch in ONNX Runtime."""
 
 import io
 import json
@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from fl_sim.export.description import LATER_KEYS, Description
+from fl_sim import compat
+from fl_sim.export.description import Description
 from fl_sim.utils.errors import InputError, RunError
 from fl_sim.utils.imports import require_extra
 
@@ -24,13 +25,14 @@ def require_onnx() -> None:
 
 
 def to_onnx(network: nn.Module, about: Description) -> tuple[bytes, float]:
-    """The file, and the largest gap between its logits and the network's at fp32."""
+    """Return the ONNX file, and the largest gap between its logits and the network's at fp32."""
     require_onnx()
     arguments = about.settings.get("method_args")
     if isinstance(arguments, dict) and arguments.get("mixing") == "random":
         raise InputError("mixing=random draws its weights anew, so no ONNX file can equal it.")
-    network, side = deepcopy(network).cpu().eval(), about.preprocessing.side
-    images = torch.randn(5, 3, side, side, generator=torch.Generator().manual_seed(0))
+    network = deepcopy(network).cpu().eval()
+    image_size = about.preprocessing.side
+    images = torch.randn(5, 3, image_size, image_size, generator=torch.Generator().manual_seed(0))
     try:
         with _quiet(), torch.no_grad():
             program = torch.onnx.export(
@@ -54,28 +56,29 @@ def to_onnx(network: nn.Module, about: Description) -> tuple[bytes, float]:
 
 
 def _metadata(about: Description) -> dict[str, str]:
-    """So that the file can travel alone."""
+    """Return what a user needs in order to use the ONNX file without model.json."""
     stored = about.settings | about.model_dump(mode="json")
     keys = ("classes", "stored_size", "preprocessing", "operating_point", "run", "warnings")
-    return {key: json.dumps(stored[key]) for key in (*keys, *sorted(LATER_KEYS & stored.keys()))}
+    settings = sorted(compat.NEWER_EXPORT_SETTINGS & stored.keys())
+    return {key: json.dumps(stored[key]) for key in (*keys, *settings)}
 
 
 def _compare(file: bytes, network: nn.Module, images: torch.Tensor) -> tuple[float, float]:
-    """In batches of other sizes than the one that was traced."""
+    """Return the largest gap and the largest logit, at batch sizes other than the traced one."""
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
     batches = [images, images[:1]]
-    given = np.concatenate([session.run(None, {"images": one.numpy()})[0] for one in batches])
+    actual = np.concatenate([session.run(None, {"images": batch.numpy()})[0] for batch in batches])
     with torch.no_grad():
-        wanted = torch.cat([network(one) for one in batches]).numpy()
-    return float(np.abs(given - wanted).max()), float(np.abs(wanted).max())
+        expected = torch.cat([network(batch) for batch in batches]).numpy()
+    return float(np.abs(actual - expected).max()), float(np.abs(expected).max())
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter talks of its own internals."""
+    """Silence the exporter, whose messages are about its own internals."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

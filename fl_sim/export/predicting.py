@@ -1,4 +1,4 @@
-"""`fl-sim predict`: image files to labels."""
+"""`fl-sim predict`, which gives an exported model's prediction for each image file."""
 
 import logging
 import os
@@ -15,7 +15,9 @@ from fl_sim.settings.fields import Settings, validate
 from fl_sim.tasks.registry import task_for
 from fl_sim.utils.errors import InputError
 
-_BATCH = 64
+log = logging.getLogger("fl_sim")
+
+_BATCH_SIZE = 64
 
 
 def _images_at(path: str) -> list[str]:
@@ -25,7 +27,7 @@ def _images_at(path: str) -> list[str]:
     if not images:
         raise InputError(f"the folder {path} has no images.")
     for note in describe_skipped(skipped):
-        logging.getLogger("fl_sim").warning("%s: %s", path, note.message)
+        log.warning("%s: %s", path, note.message)
     return [os.path.join(path, image.name) for image in images]
 
 
@@ -38,40 +40,44 @@ def predict(
     probabilities: bool = False,
     skip_unreadable: bool = False,
 ) -> list[tuple[object, ...]]:
-    """A header, and a row for each image. Unreadable images are named together, at the end."""
+    """Return a header and a row for each image. Unreadable images are named together at the end."""
     about = model.description
     settings = validate(about.settings)
     task = task_for(settings)
     experts = _mixed_experts(model, settings) if expert_weights else []
+    torch_device = choose_device(device)
+    model.to(torch_device)
+    files = [file for path in paths for file in _images_at(path)]
     rows: list[tuple[object, ...]] = []
-    model.to(place := choose_device(device))
-    files, problems = [file for path in paths for file in _images_at(path)], []
-    for start in range(0, len(files), _BATCH):
-        batch, images = [], []
-        for file in files[start : start + _BATCH]:
+    problems: list[str] = []
+    for start in range(0, len(files), _BATCH_SIZE):
+        batch_files, images = [], []
+        for file in files[start : start + _BATCH_SIZE]:
             try:
                 images.append(model.preprocess(file))
-                batch.append(file)
+                batch_files.append(file)
             except InputError as error:
-                is_report = isinstance(error.__cause__, NoPixelsError) and file not in paths
-                if is_report or skip_unreadable:
-                    logging.getLogger("fl_sim").warning("skipped %s", error)
+                # A folder of DICOM may hold files without pixels, such as reports.
+                is_not_an_image = isinstance(error.__cause__, NoPixelsError) and file not in paths
+                if is_not_an_image or skip_unreadable:
+                    log.warning("skipped %s", error)
                 else:
                     problems.append(str(error))
-        if images and not problems:
-            stacked = torch.stack(images).to(place)
-            logits = model(stacked).cpu()
-            if not logits.isfinite().all():
-                raise InputError("the model's outputs are not finite. Was its model.json edited?")
-            columns: dict[str, Any] = {"path": batch}
-            columns |= task.prediction_columns(
-                logits, about.classes, about.operating_point, probabilities
-            )
-            if experts:
-                columns |= _weight_columns(model, settings, experts, stacked)
-            if not rows:
-                rows.append(tuple(columns))
-            rows += zip(*columns.values(), strict=True)
+        if problems or not images:
+            continue
+        batch = torch.stack(images).to(torch_device)
+        logits = model(batch).cpu()
+        if not logits.isfinite().all():
+            raise InputError("the model's outputs are not finite. Was its model.json edited?")
+        columns: dict[str, Any] = {"path": batch_files}
+        columns |= task.prediction_columns(
+            logits, about.classes, about.operating_point, probabilities
+        )
+        if experts:
+            columns |= _weight_columns(model, settings, experts, batch)
+        if not rows:
+            rows.append(tuple(columns))
+        rows += zip(*columns.values(), strict=True)
     if problems:
         raise InputError(
             f"{len(problems)} of the {len(files)} images cannot be read:\n" + "\n".join(problems)
@@ -84,10 +90,8 @@ def predict(
 def _mixed_experts(model: ExportedModel, settings: Settings) -> list[str]:
     """Name the clients whose experts an A2XP mixer weighs."""
     if getattr(model.network, "route", None) != "mixed" or settings.method != "a2xp":
-        raise InputError(
-            "only an A2XP mixer has weights to show, and this model "
-            + ("has one expert." if settings.method == "a2xp" else "is not one.")
-        )
+        problem = "has one expert" if settings.method == "a2xp" else "is not one"
+        raise InputError(f"only an A2XP mixer has weights to show, and this model {problem}.")
     if settings.method_args.get("mixing") == "random":
         raise InputError("mixing=random draws its weights anew, so it has none to show.")
     return list(model.description.clients[: settings.method_args.get("experts")])

@@ -1,92 +1,109 @@
-"""How the model that is being exported fared, and the threshold that follows from that."""
+"""The results of a model that is being exported, and the threshold that follows from them."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
-from fl_sim.data.selections import Selection, load_selections
 from fl_sim.export.description import Facts
 from fl_sim.metrics.assessment import Assessment, MetricScores
 from fl_sim.metrics.state import MetricState
 from fl_sim.metrics.thresholds import OperatingPoint, at_threshold, operating_point
 from fl_sim.privacy.statement import for_model_card
-from fl_sim.protocol.plan import SERVER, Job, SplitSizes
-from fl_sim.runs.folder import RunFolder
-from fl_sim.runs.results.evaluation import is_tallied, results_of, scored_of
-from fl_sim.server.state import State
+from fl_sim.protocol.plan import Job, SplitSizes
+from fl_sim.runs.results.evaluation import (
+    has_summed_tables,
+)
 from fl_sim.settings.layers import shown
 from fl_sim.tasks.registry import task_for
 from fl_sim.utils.errors import InputError, suggestion
 from fl_sim.utils.names import name_key
 
-_TRAINING = """method method-args aggregator scope model weights head-init rounds local-epochs
-batch-size lr class-weights seed""".split()  # noqa: SIM905
-_BY_GRADIENT = {"aggregator", "rounds", "local-epochs", "batch-size", "lr"}
-_MOST_SHORTFALL = 15  # points of sensitivity that the validation images may leave in doubt
+_TRAINING_SETTINGS = (
+    "method",
+    "method-args",
+    "aggregator",
+    "scope",
+    "model",
+    "weights",
+    "head-init",
+    "rounds",
+    "local-epochs",
+    "batch-size",
+    "lr",
+    "class-weights",
+    "seed",
+)
+_GRADIENT_SETTINGS = {"aggregator", "rounds", "local-epochs", "batch-size", "lr"}
+_MAX_SENSITIVITY_MARGIN = 15  # points by which its interval may reach below the requested value
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ThresholdRequest:
+    """The sensitivity, in percent, that a threshold should reach for the class `positive`."""
+
     sensitivity: float
-    """In percent."""
     positive: str | None
 
 
 @dataclass(frozen=True)
-class Results:
+class ModelResults:
+    """One model's results, and the images that they come from."""
+
     images: SplitSizes
     scored_on: str
+    """Whose test images they are, in words for the card."""
     test: MetricState | None = None
     validation: MetricState | None = None
     noised_sizes: bool = False
 
-    def described(self, job: Job, wanted: Wanted | None, unit: str = "") -> dict[str, Any]:
-        """As fields of a Description. `unit` is empty if it was also trained without noise."""
+    def facts(self, job: Job, point: OperatingPoint | None, privacy_unit: str) -> Facts:
+        """Gather what the model card says of training, scores and privacy."""
         written = job.portable().settings.as_written()
-        unused = _BY_GRADIENT if job.settings.method == "closed-form" else ()
-        point = self._point(job, wanted) if wanted else None
-        facts = Facts(
-            training={key: shown(written[key]) for key in _TRAINING if key not in unused},
+        unused = _GRADIENT_SETTINGS if job.settings.method == "closed-form" else ()
+        return Facts(
+            training={key: shown(written[key]) for key in _TRAINING_SETTINGS if key not in unused},
             clients=len(job.clients),
             images=self.images.model_copy(update={"class_counts": {}}),
             scored_on=self.scored_on,
             scores=self._scores(job, point),
             at_threshold=bool(point),
             noised_sizes=self.noised_sizes,
-            privacy=for_model_card(job, unit),
+            privacy=for_model_card(job, privacy_unit),
         )
-        return {"facts": facts, "operating_point": point}
 
-    def doubts(self, job: Job) -> list[str]:
-        doubts = []
-        if self.test and is_tallied(job):
-            doubts += self.test.task.card_warnings(self.test, job.classes)
+    def warnings(self, job: Job, point: OperatingPoint | None) -> list[str]:
+        warnings = []
+        if self.test and has_summed_tables(job):
+            warnings += self.test.task.card_warnings(self.test, job.classes)
         if job.settings.method_args.get("mixing") == "random":
-            doubts.append("mixing=random draws anew, so no two predictions or scores will agree.")
-        return doubts
+            warnings.append("mixing=random draws anew, so no two predictions or scores will agree.")
+        if point:
+            warnings += _threshold_warnings(point)
+        return warnings
+
+    def choose_threshold(self, job: Job, request: ThresholdRequest) -> OperatingPoint:
+        """Choose on validation images the threshold that reaches the requested sensitivity."""
+        classes = job.classes
+        task_for(job.settings).require_binary(len(classes))
+        positive = request.positive or ""
+        keys = [name_key(name) for name in classes]
+        if name_key(positive) not in keys:
+            problem = f"there is no class '{positive}'. " if positive else ""
+            raise InputError(
+                f"{problem}--positive names the class to detect. {suggestion('', classes)}"
+            )
+        label = keys.index(name_key(positive))
+        if not (self.validation and self.validation.counts[label]):
+            raise InputError(self._no_threshold_message(classes[label]))
+        return operating_point(classes, label, request.sensitivity, self.validation, self.test)
 
     def _scores(self, job: Job, point: OperatingPoint | None) -> Assessment | MetricScores | None:
-        if not (self.test and is_tallied(job)):
+        if not (self.test and has_summed_tables(job)):
             return None
         test = self.test
         if point:
             test = at_threshold(test, job.classes.index(point.positive), point.threshold)
         return test.task.card_scores(test, job.classes)
 
-    def _point(self, job: Job, wanted: Wanted) -> OperatingPoint:
-        classes = job.classes
-        task_for(job.settings).require_binary(len(classes))
-        keys = list(map(name_key, classes))
-        if name_key(positive := wanted.positive or "") not in keys:
-            raise InputError(
-                (f"there is no class '{positive}'. " if positive else "")
-                + f"--positive names the class to detect. {suggestion('', classes)}"
-            )
-        label = keys.index(name_key(positive))
-        if not (self.validation and self.validation.counts[label]):
-            raise InputError(self._why_none(classes[label]))
-        return operating_point(classes, label, wanted.sensitivity, self.validation, self.test)
-
-    def _why_none(self, positive: str) -> str:
+    def _no_threshold_message(self, positive: str) -> str:
         start = "a threshold is chosen on validation images, and "
         if self.noised_sizes:
             return f"{start}sites with a privacy limit send too little of those. Export on a site."
@@ -101,44 +118,11 @@ class Results:
         )
 
 
-def doubts_about(point: OperatingPoint | None) -> list[str]:
-    found = point.validation["sensitivity"] if point else None
-    if not (point and found) or found.low >= point.wanted_sensitivity - _MOST_SHORTFALL:
+def _threshold_warnings(point: OperatingPoint) -> list[str]:
+    sensitivity = point.validation["sensitivity"]
+    if not sensitivity or sensitivity.low >= point.wanted_sensitivity - _MAX_SENSITIVITY_MARGIN:
         return []
     return [
         f"the threshold rests on {point.validation_positives} validation images of "
-        f"'{point.positive}', so its true sensitivity may be as low as {found.low:.0f}%."
+        f"'{point.positive}', so its true sensitivity may be as low as {sensitivity.low:.0f}%."
     ]
-
-
-def in_run(folder: RunFolder, state: State, client: str, was_scored: bool) -> Results:
-    """`was_scored` is false if each client changed this model before scoring it."""
-    plan = state.plan
-    if client != SERVER:
-        test, val = (scored_of(folder, state, client, split) for split in ("test", "val"))
-        return Results(plan.split_sizes[client], client, test, val)
-    counts = {
-        key: sum(getattr(held, key) for held in plan.split_sizes.values())
-        for key in ("n_train", "n_val", "n_test")
-    }
-    results = Results(SplitSizes.model_validate(counts), "", noised_sizes=bool(plan.job.sizes))
-    found = results_of(folder, state)
-    results = replace(results, validation=found.validation if found and was_scored else None)
-    if plan.server.n_test:
-        name = f"{plan.settings.target}, an unseen domain"
-        return replace(results, scored_on=name, test=scored_of(folder, state, SERVER, "test"))
-    was_scored &= not plan.phase_at(state.round)[0].on_server  # clients scored their own experts
-    overall = found.overall if found and was_scored else None
-    return replace(results, scored_on="All the clients", test=overall)
-
-
-def images_in_run(folder: RunFolder, state: State, client: str) -> dict[str, list[Selection]]:
-    """Give by split the images that a model is judged on, as far as this machine holds them."""
-    plan, everyone = state.plan, load_selections(folder.split_file)
-    if client != SERVER:
-        return {split: [everyone[client][split]] for split in ("val", "test")}
-    images = {}
-    for split in ("val", "test"):
-        parties = [SERVER] if len(everyone[SERVER].get(split, ())) else plan.split_sizes
-        images[split] = [everyone[name][split] for name in parties if name in everyone]
-    return images

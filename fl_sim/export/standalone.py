@@ -1,4 +1,4 @@
-"""An exported model: its folder, and the module that it loads as. Neither needs a run folder."""
+"""The exported model, and how it is saved and loaded. It needs no run folder."""
 
 import logging
 import os
@@ -22,23 +22,35 @@ from fl_sim.methods.registry import methods
 from fl_sim.models import own_network
 from fl_sim.models.devices import autocast
 from fl_sim.protocol.plan import SERVER, Job
-from fl_sim.settings.fields import validate
+from fl_sim.settings.fields import Settings, validate
 from fl_sim.tasks.registry import task_for
 from fl_sim.training.closed_form import own_names
+from fl_sim.training.method import Method
 from fl_sim.training.model_building import build_model, phases_of
 from fl_sim.utils.code_hashes import may_be_same_code
 from fl_sim.utils.errors import InputError, MachineError
 
-_ABOUT, _WEIGHTS, _CARD = "model.json", "model.safetensors", "model-card.md"
+_DESCRIPTION_FILE = "model.json"
+_WEIGHTS_FILE = "model.safetensors"
+_CARD_FILE = "model-card.md"
 
 
 class ExportedModel(nn.Module):
-    """Maps a batch of preprocessed images to one logit for each of `classes`."""
+    """A trained model that maps preprocessed images to one logit for each of `classes`.
+
+    Attributes:
+        classes: The names of the outputs, in the order of the logits.
+        network: The PyTorch network.
+        run: The id of the run that the model comes from, if it is known.
+        round: The round that the model comes from, if it is known.
+        warnings: The warnings about the run and about this model.
+        positive: The class that `threshold` is for, or None.
+        threshold: The probability from which an image is called positive, or None.
+    """
 
     def __init__(self, about: Description, tensors: Tensors, method_root: str = "") -> None:
         super().__init__()
         self.classes: list[str] = list(about.classes)
-        self._code_warnings: list[str] = []
         self._settings = validate(about.settings | {"dicom_decoding": about.dicom_decoding})
         job = Job(
             run_id="",
@@ -51,30 +63,12 @@ class ExportedModel(nn.Module):
         task_for(job.settings).check_output_names(about.classes)
         method = methods.create(job.settings, method_root or str(Path.cwd()))
         self.network = build_model(method, job, pretrained=False)
-        phases = {phase.name: phase for phase in phases_of(method, self.network, job)}
-        if about.phase not in phases:
-            raise InputError(f"its phase '{about.phase}' is not one of {job.settings.method}'s.")
-        if route := phases[about.phase].route:
-            if about.client not in (SERVER, *about.clients):
-                raise InputError(f"its client '{about.client}' is not one of its clients.")
-            route(about.client)
-        if not may_be_same_code(about.method_code, methods.code(job.settings, as_loaded=True)):
-            self._code_warnings.append(
-                f"the method {job.settings.method} has changed since the export."
-            )
-        model, arguments = job.settings.model, job.settings.model_args
-        if about.model_code != own_network.code_of(model, arguments, len(about.classes)):
-            self._code_warnings.append(f"the network {model} has changed since the export.")
+        _route_to_client(self.network, method, job, about)
+        self._code_warnings = _code_warnings(about, job.settings)
         method.prepare_export(self.network)
-        if own_names(self.network):
+        if own_names(self.network):  # only the closed-form head's training needs that part
             delattr(self.network, PART)
-        for name, tensor in self.network.state_dict().items():
-            if name not in tensors or tensors[name].shape != tensor.shape:
-                raise InputError(
-                    f"its weights lack {name} {tuple(tensor.shape)}. "
-                    "Were its classes, side or settings edited, or was timm changed?"
-                )
-            tensor.copy_(torch.from_numpy(tensors[name]))
+        _copy_weights(self.network, tensors)
         self.description = about
         self.eval()
 
@@ -85,19 +79,39 @@ class ExportedModel(nn.Module):
 
     @description.setter
     def description(self, about: Description) -> None:
-        self._about, point = about, about.operating_point
-        self.run, self.round = about.run, about.round
+        point = about.operating_point
+        self._about = about
+        self.run = about.run
+        self.round = about.round
         self.warnings = [*about.warnings, *self._code_warnings]
         self.positive: str | None = point.positive if point else None
         self.threshold: float | None = point.threshold if point else None
 
     def forward(self, images: Tensor) -> Tensor:
+        """Compute the logits, at the precision that the run used.
+
+        Args:
+            images: A batch of the results of `preprocess`, on the model's device.
+
+        Returns:
+            Float32 logits shaped (images, classes).
+        """
         with autocast(images.device, self._settings.precision):
             logits: Tensor = self.network(images)
         return logits.float()
 
     def preprocess(self, image: object) -> Tensor:
-        """A path, a PIL image or uint8 pixels, as training saw it: (3, side, side) on the CPU."""
+        """Decode, resize and normalize one image, as training did.
+
+        Args:
+            image: A path, a PIL image, or an array of uint8 pixels.
+
+        Returns:
+            A tensor shaped (3, image size, image size), on the CPU.
+
+        Raises:
+            InputError: If the image cannot be read.
+        """
         name = str(image) if isinstance(image, str | os.PathLike) else "the image"
         try:
             if isinstance(image, str | os.PathLike):
@@ -110,35 +124,87 @@ class ExportedModel(nn.Module):
         return Preprocessor(self._about.preprocessing, torch.device("cpu"))(pixels[None])[0]
 
     def save(self, folder: str | os.PathLike[str], onnx: bool = False) -> None:
-        """Write a folder that `fl_sim.load` and `fl-sim predict` read, with a model card."""
-        require_unused(folder := Path(folder))
+        """Write a folder that `fl_sim.load` and `fl-sim predict` read, with a model card.
+
+        Args:
+            folder: A folder that is new or empty.
+            onnx: Whether to write model.onnx too.
+
+        Raises:
+            InputError: If the folder is in use, or ONNX is not installed or cannot hold the model.
+            RunError: If the conversion to ONNX fails or gives other logits.
+        """
+        folder = Path(folder)
+        require_unused(folder)
         about, onnx_error = self._about, None
         if onnx:  # first, so that a network that cannot be converted leaves nothing behind
             program, onnx_error = to_onnx(self.network, about)
             with replacing(folder / "model.onnx") as partial:
                 partial.write_bytes(program)
-        save_tensors(
-            folder / _WEIGHTS,
-            {name: t.cpu().numpy() for name, t in self.network.state_dict().items()},
-        )
-        write_text(folder / _CARD, model_card(about, task_for(self._settings), onnx_error))
-        write_json(folder / _ABOUT, about.stored())
+        weights = {name: tensor.cpu().numpy() for name, tensor in self.network.state_dict().items()}
+        save_tensors(folder / _WEIGHTS_FILE, weights)
+        write_text(folder / _CARD_FILE, model_card(about, task_for(self._settings), onnx_error))
+        write_json(folder / _DESCRIPTION_FILE, about.stored())
 
 
 def load(folder: str | os.PathLike[str]) -> ExportedModel:
-    """The model in a folder that `fl-sim export` or `fl-sim onboard` wrote, in evaluation mode."""
+    """Load an exported model, and log its warnings.
+
+    Args:
+        folder: A folder that `fl-sim export` or `fl-sim onboard` wrote.
+
+    Returns:
+        The model, on the CPU and in evaluation mode.
+
+    Raises:
+        InputError: If the folder holds no exported model, a damaged one, or one of a newer format.
+    """
     folder = Path(folder).expanduser()
-    if not (folder / _ABOUT).is_file():
+    if not (folder / _DESCRIPTION_FILE).is_file():
         raise InputError(
-            f"{folder} is not an exported model: it has no {_ABOUT}. `fl-sim export` makes one."
+            f"{folder} is not an exported model: it has no {_DESCRIPTION_FILE}. "
+            "`fl-sim export` makes one."
         )
-    about = read_record(folder / _ABOUT, Description, EXPORT_FORMAT)
+    about = read_record(folder / _DESCRIPTION_FILE, Description, EXPORT_FORMAT)
     try:
-        model = ExportedModel(about, load_tensors(folder / _WEIGHTS)[0])
+        model = ExportedModel(about, load_tensors(folder / _WEIGHTS_FILE)[0])
     except MachineError as error:
         raise InputError(str(error)) from error
     except InputError as error:
-        raise InputError(f"{folder / _ABOUT}: {error}") from error
+        raise InputError(f"{folder / _DESCRIPTION_FILE}: {error}") from error
     for warning in model.warnings:
         logging.getLogger("fl_sim").warning("%s: %s", folder, warning)
     return model
+
+
+def _route_to_client(network: nn.Module, method: Method, job: Job, about: Description) -> None:
+    """Select the exported client's part, in a network that has a part for each client."""
+    phases = {phase.name: phase for phase in phases_of(method, network, job)}
+    if about.phase not in phases:
+        raise InputError(f"its phase '{about.phase}' is not one of {job.settings.method}'s.")
+    route = phases[about.phase].route
+    if route:
+        if about.client not in (SERVER, *about.clients):
+            raise InputError(f"its client '{about.client}' is not one of its clients.")
+        route(about.client)
+
+
+def _code_warnings(about: Description, settings: Settings) -> list[str]:
+    """Warn if a user's own method or network was edited after the export."""
+    warnings = []
+    if not may_be_same_code(about.method_code, methods.code(settings, as_loaded=True)):
+        warnings.append(f"the method {settings.method} has changed since the export.")
+    model_code = own_network.code_of(settings.model, settings.model_args, len(about.classes))
+    if about.model_code != model_code:
+        warnings.append(f"the network {settings.model} has changed since the export.")
+    return warnings
+
+
+def _copy_weights(network: nn.Module, tensors: Tensors) -> None:
+    for name, tensor in network.state_dict().items():
+        if name not in tensors or tensors[name].shape != tensor.shape:
+            raise InputError(
+                f"its weights lack {name} {tuple(tensor.shape)}. "
+                "Were its classes, side or settings edited, or was timm changed?"
+            )
+        tensor.copy_(torch.from_numpy(tensors[name]))
