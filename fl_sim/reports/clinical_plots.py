@@ -21,16 +21,17 @@ Line = tuple[np.ndarray, np.ndarray]
 
 
 def confusion(counts: np.ndarray, classes: Sequence[str]) -> Picture:
-    side = min(8.0, 2.6 + 0.3 * len(classes))
+    """Draw a confusion matrix, shaded by the share of each true class."""
+    inches = min(8.0, 2.6 + 0.3 * len(classes))
     shares = 100 * counts / counts.sum(axis=1, keepdims=True).clip(1)
-    with drawing(side, side + 1.5) as (figure, picture):
+    with drawing(inches, inches + 1.5) as (figure, picture):
         axes = figure.subplots()
         shading = axes.imshow(shares, cmap="Blues", vmin=0, vmax=100, interpolation="nearest")
         figure.colorbar(shading, label="% of the true class", shrink=0.8)
         print_counts(axes, counts, shares > 55)
         name_ticks(axes, classes)
         name_ticks(axes, classes, vertical=True)
-        if len(classes) * max(map(len, classes)) > 9 * side:
+        if len(classes) * max(map(len, classes)) > 9 * inches:
             axes.tick_params("x", labelrotation=90)
         axes.set(xlabel="predicted", ylabel="true")
     return picture
@@ -47,48 +48,53 @@ def curves_by_client(clients: Mapping[str, MetricState], classes: Sequence[str])
 
 
 def _lines(metric_state: MetricState, label: int) -> list[Line]:
-    false, true, precision = curves(metric_state, label)
-    kept = np.unique(np.linspace(0, len(true) - 1, _MOST_POINTS).round().astype(int))
-    return [(false[kept], true[kept]), (true[kept], precision[kept])]
+    """Return one class's ROC and precision-recall curves, thinned for drawing."""
+    fpr, tpr, precision = curves(metric_state, label)
+    kept = np.unique(np.linspace(0, len(tpr) - 1, _MOST_POINTS).round().astype(int))
+    return [(fpr[kept], tpr[kept]), (tpr[kept], precision[kept])]
 
 
 def _mean_lines(metric_state: MetricState) -> list[Line]:
-    """Over the classes that it has. Of two, one class's curves say it all: the second's."""
+    """Average the curves of a client's classes. With two classes, the second's are enough."""
     labels = metric_state.rankable()
-    if not labels or metric_state.task.is_binary(len(metric_state.counts)):
-        return _lines(metric_state, 1) if labels else []
+    if not labels:
+        return []
+    if metric_state.task.is_binary(len(metric_state.counts)):
+        return _lines(metric_state, 1)
     by_class = [curves(metric_state, label) for label in labels]
-    roc = [np.interp(_GRID, false, true) for false, true, _ in by_class]
-    precisions = [precision[np.searchsorted(true, _GRID)] for _, true, precision in by_class]
+    roc = [np.interp(_GRID, fpr, tpr) for fpr, tpr, _ in by_class]
+    precisions = [precision[np.searchsorted(tpr, _GRID)] for _, tpr, precision in by_class]
     return [(_GRID, np.mean(roc, axis=0)), (_GRID, np.mean(precisions, axis=0))]
 
 
 def _three_panels(
     lines: Mapping[str, list[Line]], calibrated: Mapping[str, MetricState], classes: Sequence[str]
 ) -> Picture:
-    named, handles = len(lines) <= _MOST_NAMED, {}
+    """Draw ROC, precision-recall and reliability curves. A state named "" is drawn in black."""
+    named = len(lines) <= _MOST_NAMED
+    handles = {}
 
     def style(number: int) -> dict[str, Any]:
         return {"color": f"C{number}"} if named else {"color": BLUE, "alpha": 0.3, "lw": 0.8}
 
     with drawing(3.7) as (figure, picture):
         roc, precision, reliability = figure.subplots(1, 3)
-        for number, (name, own) in enumerate(lines.items()):
-            for axes, (x, y) in zip((roc, precision), own, strict=False):
+        for number, (name, pair) in enumerate(lines.items()):
+            for axes, (x, y) in zip((roc, precision), pair, strict=False):
                 steps = "steps-pre" if axes is precision else "default"
                 (handles[name],) = axes.plot(100 * x, 100 * y, ds=steps, **style(number))
-        for number, (name, one) in enumerate(calibrated.items()):
-            claimed, held, images = reliability_curve(one)
+        for number, (name, state) in enumerate(calibrated.items()):
+            predicted, observed, images = reliability_curve(state)
             look = style(number) if name else {"color": "black"}
-            reliability.plot(100 * claimed, 100 * held, **look | {"lw": 0.8})
+            reliability.plot(100 * predicted, 100 * observed, **look | {"lw": 0.8})
             if named or not name:
                 sizes = 6 + 90 * images / images.sum()
-                reliability.scatter(100 * claimed, 100 * held, sizes, clip_on=False, **look)
-        some = next(iter(calibrated.values()))
-        claim = clipped(some.classification.describe_claims(classes), 37)
+                reliability.scatter(100 * predicted, 100 * observed, sizes, clip_on=False, **look)
+        task = next(iter(calibrated.values())).classification
+        predicted_label = clipped(task.describe_claims(classes), 37)
         _label(roc, "ROC", "100 - specificity", "sensitivity")
         _label(precision, "Precision and recall", "sensitivity", "positive predictive value")
-        _label(reliability, "Reliability", claim, "borne out")
+        _label(reliability, "Reliability", predicted_label, "observed frequency")
         for axes in (roc, reliability):
             axes.plot([0, 100], [0, 100], color="grey", ls=":", lw=1)
         if named and handles:
@@ -104,7 +110,9 @@ def _label(axes: Axes, title: str, x: str, y: str) -> None:
 
 
 def intervals(rows: Mapping[str, Estimate], label: str, reference: float) -> Picture:
-    with drawing(0.9 + (0.3 if len(rows) < 24 else 0.16) * len(rows)) as (figure, picture):
+    """Draw a forest plot: each row's estimate and interval, against a reference line."""
+    row_height = 0.3 if len(rows) < 24 else 0.16
+    with drawing(0.9 + row_height * len(rows)) as (figure, picture):
         axes = figure.subplots()
         values, lows, highs = np.array(list(rows.values())).T
         axes.hlines(range(len(rows)), lows, highs, color=BLUE)

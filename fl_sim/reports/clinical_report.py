@@ -12,17 +12,21 @@ from fl_sim.reports.score_report import MOST_CLIENTS, ScoreReport
 from fl_sim.reports.score_tables import class_table, headline_table, threshold_table
 from fl_sim.reports.table_formats import Table
 
-_MOST_CLASSES_CROSSED = 12
+_MOST_CLASSES_TABULATED = 12
 _USUAL_SENSITIVITIES: tuple[int, ...] = (80, 90, 95)
 
 
 class ClinicalReport(ScoreReport):
+    """A classifier's scores by class and by client, with its curves and thresholds."""
+
     def parts(self) -> list[Part]:
         state, classes = self.results.overall, self.results.classes
         task = state.classification
         overall = {self.everyone: self.overall, **self.unseen}
         return [
-            headline_table("Scores on the test images", overall, task.score_notes),
+            headline_table(
+                "Scores on the test images", task.reported_metrics, overall, task.score_notes
+            ),
             class_table("By class", self.overall, task.describe_decision(at_threshold=False)),
             *(class_table(f"{name}, by class", scores) for name, scores in self.unseen.items()),
             task.confusion_section(state, classes),
@@ -46,37 +50,52 @@ class ClinicalReport(ScoreReport):
         return [Plot("ROC, precision and reliability", picture, note)]
 
     def _thresholds(self) -> Table:
-        """Those that an export can store: a client's own model has its own threshold."""
-        found = self.results
-        sets = [(self.everyone, found.validation, found.overall, _USUAL_SENSITIVITIES)]
-        sets = [] if found.personal else sets
-        if len(found.clients) <= MOST_CLIENTS and found.personal:
-            sets += [(n, v, found.clients[n], (90,)) for n, v in found.own_validation.items()]
-        points = [
-            (whose, operating_point(found.classes, label, wanted, val, test))
-            for label in (range(2) if self._is_binary else ())
-            for whose, val, test, sensitivities in sets
-            for wanted in sensitivities
-            if val and val.counts[label]
-        ]
+        """List thresholds that an export can store. A personalized model has its own."""
+        results = self.results
+        points = []
+        for label in range(2) if self._is_binary else ():
+            for owner, validation, test, sensitivities in self._threshold_rows():
+                if not (validation and validation.counts[label]):
+                    continue
+                for sensitivity in sensitivities:
+                    point = operating_point(results.classes, label, sensitivity, validation, test)
+                    points.append((owner, point))
         table = threshold_table("Operating points", points)
-        flags = "--sensitivity 90 --positive CLASS" + " --client NAME" * found.personal
+        flags = "--sensitivity 90 --positive CLASS"
+        if results.personal:
+            flags += " --client NAME"
         table.notes.append(f"To store one in a model, give fl-sim export {flags}.")
         return table
+
+    def _threshold_rows(self) -> list[tuple[str, MetricState | None, MetricState, Sequence[int]]]:
+        """List each model's owner, validation and test results, and the sensitivities to show."""
+        results = self.results
+        if not results.personal:
+            return [(self.everyone, results.validation, results.overall, _USUAL_SENSITIVITIES)]
+        if len(results.clients) > MOST_CLIENTS:
+            return []
+        return [
+            (name, validation, results.clients[name], (90,))
+            for name, validation in results.own_validation.items()
+        ]
 
     def _by_client(self) -> list[Part]:
         if len(self.clients) < 2:
             return []
         classes = self.results.classes
-        of = f"for the class {classes[1]}" if self._is_binary else "averaged over its classes"
+        metrics = self.results.overall.task.reported_metrics
+        which = f"for the class {classes[1]}" if self._is_binary else "averaged over its classes"
         details = {
-            name: [class_table("", one), *_crossed(one)] for name, one in self.clients.items()
+            name: [class_table("", scores), *_confusion_table(scores)]
+            for name, scores in self.clients.items()
         }
-        parts: list[Part] = [headline_table("Each client's scores", self.clients)]
-        exact = {name: one for name, one in self.results.clients.items() if not is_noised(one)}
+        parts: list[Part] = [headline_table("Each client's scores", metrics, self.clients)]
+        exact = {
+            name: state for name, state in self.results.clients.items() if not is_noised(state)
+        }
         if exact:
             picture = clinical_plots.curves_by_client(exact, classes)
-            parts.append(Plot("Each client's curves", picture, f"A line for each client, {of}."))
+            parts.append(Plot("Each client's curves", picture, f"A line for each client, {which}."))
         return [*parts, Folds("Each client by class", details)]
 
 
@@ -96,11 +115,13 @@ def _counted(state: MetricState) -> str:
     return "Noised counts" if is_noised(state) else "Test images"
 
 
-def _crossed(assessed: Assessment) -> list[Table]:
-    if (
-        len(classes := assessed.per_class) > _MOST_CLASSES_CROSSED
-        or not assessed.has_confusion_matrix
-    ):
+def _confusion_table(assessed: Assessment) -> list[Table]:
+    """Tabulate the confusion matrix, if there is one and it is small enough to read."""
+    classes = assessed.per_class
+    if len(classes) > _MOST_CLASSES_TABULATED or not assessed.has_confusion_matrix:
         return []
-    rows = [[name, *(str(one.called.get(c, 0)) for c in classes)] for name, one in classes.items()]
-    return [Table("", ["True class", *(f"Called {name}" for name in classes)], rows)]
+    rows = [
+        [name, *(str(scores.called.get(predicted, 0)) for predicted in classes)]
+        for name, scores in classes.items()
+    ]
+    return [Table("", ["True class", *(f"Predicted {name}" for name in classes)], rows)]

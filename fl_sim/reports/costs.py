@@ -1,4 +1,4 @@
-"""What a method costs a client in storage and arithmetic, counted on the plain computation."""
+"""A method's cost to a client in parameters and FLOPs, counted without any speed-up."""
 
 import math
 from collections.abc import Iterator
@@ -27,10 +27,10 @@ _IMAGES, _BATCH = 4, 2  # two batches, since Per-FedAvg takes them in pairs
 
 @dataclass(frozen=True)
 class Flops:
-    """For one image, in matrix products and convolutions, a multiply-add counting as two."""
+    """The FLOPs of one image's matrix products and convolutions. A multiply-add counts as two."""
 
     training: float
-    """In one round of one local epoch, in the method's last phase."""
+    """The FLOPs in one round of one local epoch, in the method's last phase."""
     inference: float
 
 
@@ -38,11 +38,12 @@ def parameter_count(plan: Plan, role: Role) -> int:
     return sum(math.prod(plan.tensors[name].shape) for name in plan.names(role))
 
 
-class _BlankFeed(BatchLoader):
-    """Images that have a shape and no values, so that counting computes nothing."""
+class _ShapeOnlyLoader(BatchLoader):
+    """A loader of images that have a shape and no values, so that counting computes nothing."""
 
     def __init__(self, job: Job) -> None:
-        self.job, self.device = job, torch.device("meta")
+        self.job = job
+        self.device = torch.device("meta")
         self.task = task_for(job.settings)
         self.targets = self.task.blank_targets(_IMAGES, len(job.classes))
 
@@ -55,8 +56,8 @@ class _BlankFeed(BatchLoader):
         )
 
 
-class _ByEpoch(Trainer):
-    """A number of steps does not grow with the images, so it is counted as one pass over them."""
+class _OneEpochTrainer(Trainer):
+    """A trainer that turns a fixed number of steps into one epoch, to count FLOPs per image."""
 
     def fit(self, model: nn.Module, *, steps: int | None = None, **options: Any) -> int:
         if steps:
@@ -68,7 +69,8 @@ class _ByEpoch(Trainer):
 
 
 def count_flops(plan: Plan) -> Flops | None:
-    """None for a user's method that cannot be imported here, or that needs real values."""
+    """Count the FLOPs, or return None if a user's method cannot be imported or needs real values."""
+    # Runs that differ only in these settings share one count.
     neutral = {
         "local_epochs": 1,
         "batch_size": _BATCH,
@@ -90,7 +92,8 @@ def count_flops(plan: Plan) -> Flops | None:
 def _count(job_json: str, frozen: tuple[str, ...]) -> Flops:
     job = Job.model_validate_json(job_json)
     method = methods.create(job.settings, job.method_root)
-    model, loader = build_model(method, job, pretrained=False).to("meta"), _BlankFeed(job)
+    model = build_model(method, job, pretrained=False).to("meta")
+    loader = _ShapeOnlyLoader(job)
     locked = [tensors_of(model)[name].requires_grad_(False) for name in frozen]
     phase = phases_of(method, model, job)[-1]
     client = SERVER if phase.on_server else job.clients[0]
@@ -109,7 +112,7 @@ def _count(job_json: str, frozen: tuple[str, ...]) -> Flops:
                     rng=np.random.default_rng(0),
                     locked=locked,
                 )
-                phase.train(model, _ByEpoch(context))
+                phase.train(model, _OneEpochTrainer(context))
         with FlopCounterMode(display=False) as inference, torch.no_grad():
             model.eval()(loader.images(np.arange(1)))
     return Flops(training.get_total_flops() / _IMAGES, inference.get_total_flops())

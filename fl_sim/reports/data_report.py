@@ -1,4 +1,4 @@
-"""What `fl-sim data` shows: the split, what is odd about it, and a contact sheet."""
+"""The output of `fl-sim data`: the split, its warnings, and a contact sheet."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from fl_sim.utils.terminal import aligned, printable
 _MOST_DUPLICATES_PRINTED = 20
 _MOST_CLASSES_SHOWN = 200
 _SAMPLES_PER_CLASS = 8
-_SAMPLE_SIDE = 56
+_SAMPLE_SIZE = 56
 
 
 def as_json(split: Split) -> dict[str, object]:
@@ -40,8 +40,9 @@ def _clients_table(split: Split) -> Table:
         ]
         for name, data in split.clients.items()
     ]
-    if any(sizes := [len(selection) for selection in split.server.values()]):
-        rows.append(["(server and target)", *map(str, sizes), ""])
+    server_sizes = [len(selection) for selection in split.server.values()]
+    if any(server_sizes):
+        rows.append(["(server and target)", *map(str, server_sizes), ""])
     return Table("Clients", ["client", "train", "val", "test", "classes missing from train"], rows)
 
 
@@ -52,7 +53,8 @@ def _overview(split: Split) -> str:
 
 
 def as_text(split: Split) -> str:
-    table, duplicates = _clients_table(split), split.duplicates.lines()
+    table = _clients_table(split)
+    duplicates = split.duplicates.lines()
     lines = [
         _overview(split),
         aligned([table.header, *table.rows]),
@@ -67,15 +69,16 @@ def as_text(split: Split) -> str:
 
 
 def _contact_sheet(split: Split) -> page.Gallery:
+    """Show a few training images of each class."""
     trained = [data["train"] for data in split.clients.values()]
-    indices, labels = np.hstack([one.of_each_class(split.classes) for one in trained])
+    indices, labels = np.hstack([images.of_each_class(split.classes) for images in trained])
     pictures = []
     for label in np.unique(labels)[:_MOST_CLASSES_SHOWN]:
         chosen = np.random.default_rng(0).permutation(indices[labels == label])[:_SAMPLES_PER_CLASS]
         strip = np.concatenate(list(trained[0].cache.pixels[chosen]), axis=1)
         picture = Image.fromarray(strip if strip.shape[2] == 3 else strip[..., 0])
-        picture = picture.resize((len(chosen) * _SAMPLE_SIDE, _SAMPLE_SIDE), Image.Resampling.BOX)
-        pictures.append((split.classes[label], page.picture_address(picture)))
+        picture = picture.resize((len(chosen) * _SAMPLE_SIZE, _SAMPLE_SIZE), Image.Resampling.BOX)
+        pictures.append((split.classes[label], page.picture_url(picture)))
     return page.Gallery(
         "Contact sheet",
         pictures,
@@ -84,7 +87,8 @@ def _contact_sheet(split: Split) -> page.Gallery:
 
 
 def write_page(split: Split) -> Path:
-    from fl_sim.reports import plots  # --json draws nothing
+    """Write the page about the data, and return its path."""
+    from fl_sim.reports import plots  # imported late, since --json draws nothing
 
     split_sizes = {name: count(data, split.classes) for name, data in split.clients.items()}
     parts: list[page.Part] = [

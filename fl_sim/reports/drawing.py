@@ -1,6 +1,7 @@
-"""A figure in the product's style, saved as PNG for a page, and as PDF and SVG for a paper."""
+"""Figures in one style, saved as PNG for a page, and as PDF and SVG for a paper."""
 
 import io
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -41,12 +42,13 @@ _MOST_COUNTED = 20, 24  # rows and columns in which a count is still legible
 
 @contextmanager
 def drawing(height: float = 3.4, width: float = _WIDTH) -> Iterator[tuple[Figure, Picture]]:
-    """The picture is filled when the block ends."""
-    figure, picture = Figure((width, height), dpi=120, layout="constrained"), Picture()
+    """Yield a figure to draw on, and the picture that holds its files once the block ends."""
+    figure = Figure((width, height), dpi=120, layout="constrained")
+    picture = Picture()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the tables still show such names
         yield figure, picture
-        for suffix in _METADATA:  # imported here once, and not in each copy
+        for suffix in _METADATA:  # imported here once, and not in each forked process
             get_registered_canvas_class(suffix)
         picture.files = in_background(partial(_files, figure))
 
@@ -54,20 +56,25 @@ def drawing(height: float = 3.4, width: float = _WIDTH) -> Iterator[tuple[Figure
 def _files(figure: Figure) -> dict[str, bytes]:
     files = {}
     for suffix, metadata in _METADATA.items():
-        figure.savefig(file := io.BytesIO(), format=suffix, metadata=metadata)
+        file = io.BytesIO()
+        figure.savefig(file, format=suffix, metadata=metadata)
         figure.set_layout_engine(None)  # laying out takes longer than drawing
         files[suffix] = file.getvalue()
     return files
 
 
 def clipped(name: str, most: int = _LONGEST_LABEL) -> str:
+    """Shorten a long name by leaving out its middle."""
     name = printable(name).replace("\n", " ")  # XML has no place for control characters
     return name if len(name) <= most else f"{name[: most // 2 - 1]}…{name[-most // 2 :]}"
 
 
 def name_ticks(axes: Axes, names: Sequence[str], vertical: bool = False) -> None:
-    step = -(-len(names) // (MOST_LABELS // 2 if vertical else MOST_LABELS))
-    positions, labels = range(0, len(names), step), [clipped(name, 22) for name in names[::step]]
+    """Label an axis with names, skipping some if there are too many to read."""
+    room = MOST_LABELS // 2 if vertical else MOST_LABELS
+    step = math.ceil(len(names) / room)
+    positions = range(0, len(names), step)
+    labels = [clipped(name, 22) for name in names[::step]]
     if vertical:
         axes.set_yticks(positions, labels, fontsize=7 if len(labels) > 12 else 9)
     else:
@@ -78,7 +85,7 @@ def name_ticks(axes: Axes, names: Sequence[str], vertical: bool = False) -> None
 
 
 def print_counts(axes: Axes, counts: np.ndarray, dark: np.ndarray) -> None:
-    """In the cells of a heatmap, if they are large enough."""
+    """Write the counts in the cells of a heatmap, if the cells are large enough."""
     if all(np.less_equal(counts.shape, _MOST_COUNTED)):
         for row, column in np.argwhere(counts > 0).tolist():
             axes.text(

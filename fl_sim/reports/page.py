@@ -17,7 +17,7 @@ from fl_sim.io.files import replacing, write_text
 from fl_sim.protocol.shared_folder import PLOTS
 from fl_sim.reports.table_formats import Table
 
-# Held here because Flower's app bundle drops .html files.
+# The template is a string because Flower's app bundle drops .html files.
 _TEMPLATE = """\
 {% macro text(words) %}
 {% if words.address is defined %}<a href="{{ words.address | urlencode }}">{{ words }}</a>
@@ -95,11 +95,11 @@ figure img { display: block; image-rendering: pixelated }
 <h2 id="{{ anchor }}">{{ part.title }}</h2>
 {% if part.header is defined %}{{ table(part) }}
 {% elif part.picture is defined %}
-<img alt="{{ part.title }}" src="{{ png_address(part.picture.files().png) }}">
+<img alt="{{ part.title }}" src="{{ png_url(part.picture.files().png) }}">
 <p class="note">{{ part.note }}
 <a href="{{ plots }}/{{ anchor }}.pdf">PDF</a> <a href="{{ plots }}/{{ anchor }}.svg">SVG</a></p>
 {% else %}<div class="samples">{% for caption, address in part.pictures %}
-<figure{% if part.side %} class="fixed" style="width: {{ part.side }}px"{% endif %}><img
+<figure{% if part.width %} class="fixed" style="width: {{ part.width }}px"{% endif %}><img
 alt="" src="{{ address }}"><figcaption>{{ caption }}</figcaption></figure>
 {% endfor %}</div>
 <p class="note">{{ part.note }}</p>
@@ -112,8 +112,10 @@ alt="" src="{{ address }}"><figcaption>{{ caption }}</figcaption></figure>
 
 @dataclass
 class Picture:
+    """A figure, which may still be rendering in the background."""
+
     files: Callable[[], dict[str, bytes]] = dict
-    """By suffix: png, pdf and svg. It waits until they are drawn."""
+    """A function that waits for the png, pdf and svg files, and returns them by suffix."""
 
 
 class Link(str):
@@ -138,37 +140,41 @@ class Plot:
 class Gallery:
     title: str
     pictures: list[tuple[str, str]]
-    """Captions and addresses."""
+    """Each picture's caption and data URL."""
     note: str = ""
-    side: int | None = None
-    """The width at which they are shown; by default, their own."""
+    width: int | None = None
+    """The width in pixels at which the pictures are shown. By default, it is their own."""
 
 
 @dataclass(frozen=True)
 class Folds:
+    """Groups of tables that are collapsed until the reader opens them."""
+
     title: str
     folded: dict[str, list[Table]]
-    """By the line that opens them."""
+    """The tables, by the line that opens them."""
 
 
 @dataclass(frozen=True)
 class Prose:
     title: str
     sections: dict[str, list[str]]
-    """By heading, the items of a list; under "", paragraphs."""
+    """The items of a list under each heading. Those under the heading "" are paragraphs."""
 
 
 Part = Table | Plot | Gallery | Folds | Prose
 
 
-def png_address(png: bytes) -> str:
+def png_url(png: bytes) -> str:
     return f"data:image/png;base64,{base64.b64encode(png).decode()}"
 
 
-def picture_address(picture: Image.Image | np.ndarray) -> str:
+def picture_url(picture: Image.Image | np.ndarray) -> str:
+    if not isinstance(picture, Image.Image):
+        picture = Image.fromarray(picture)
     png = io.BytesIO()
-    (picture if isinstance(picture, Image.Image) else Image.fromarray(picture)).save(png, "PNG")
-    return png_address(png.getvalue())
+    picture.save(png, "PNG")
+    return png_url(png.getvalue())
 
 
 @cache
@@ -184,15 +190,19 @@ def write_page(
     warnings: Sequence[str] = (),
     verdict: Sequence[str] = (),
 ) -> None:
-    """Each plot is also written beside it, in `plots/`."""
+    """Write a page, leaving out empty tables. Each plot is also saved beside it, in `plots/`."""
     shown: dict[str, Part] = {}
-    for part in (part for part in parts if not isinstance(part, Table) or part.rows):
+    for part in parts:
+        if isinstance(part, Table) and not part.rows:
+            continue
         anchor = "-".join(re.findall("[a-z0-9]+", part.title.lower().replace("'", "")))[:80]
-        shown[anchor + f"-{len(shown)}" * (anchor in shown)] = part
+        if anchor in shown:
+            anchor += f"-{len(shown)}"
+        shown[anchor] = part
     for anchor, part in shown.items():
         if isinstance(part, Plot):
             for suffix in ("pdf", "svg"):
                 with replacing(path.parent / PLOTS / f"{anchor}.{suffix}", durable=False) as file:
                     file.write_bytes(part.picture.files()[suffix])
     text = {"title": title, "verdict": verdict, "warnings": warnings, "lead": lead}
-    write_text(path, _template().render(text, parts=shown, plots=PLOTS, png_address=png_address))
+    write_text(path, _template().render(text, parts=shown, plots=PLOTS, png_url=png_url))

@@ -1,5 +1,6 @@
-"""The plots of training: each function draws one."""
+"""The plots of runs and sweeps. Each public function draws one."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from fl_sim.reports.drawing import BLUE, MOST_LABELS, clipped, drawing, name_tic
 from fl_sim.reports.page import Picture
 
 Curve = tuple[Sequence[float], Sequence[float] | Sequence[Sequence[float]]]
-"""At each x: a y, or one for each seed. Seeds give a line at their mean, in a band."""
+"""The xs, and at each a y or one for each seed. Seeds are drawn as their mean, in a band."""
 
 _DASHES = ("-", "--", ":", "-.")
 
@@ -22,8 +23,11 @@ def _lines(axes: Axes, curves: Mapping[str, Curve]) -> list[Any]:
     axes.grid(alpha=0.25)
     lines: list[Any] = []
     for i, (xs, ys) in enumerate(curves.values()):
-        color, marker = f"C{i % 10}", "o" if len(xs) < 30 else ""
-        mean, least, most = ([float(of(y)) for y in ys] for of in (np.mean, np.min, np.max))
+        color = f"C{i % 10}"
+        marker = "o" if len(xs) < 30 else ""
+        mean = [float(np.mean(y)) for y in ys]
+        least = [float(np.min(y)) for y in ys]
+        most = [float(np.max(y)) for y in ys]
         lines += axes.plot(xs, mean, color=color, ls=_DASHES[i // 10 % 4], marker=marker, ms=3)
         if least != most:
             axes.fill_between(xs, least, most, color=color, alpha=0.18, lw=0, gid=f"band-{i}")
@@ -35,7 +39,7 @@ def curves(named: Mapping[str, Curve], x_label: str, y_label: str, log_x: bool =
         axes = figure.subplots()
         lines = _lines(axes, named)
         axes.set(xlabel=x_label, ylabel=y_label, xscale="log" if log_x else "linear")
-        if log_x:  # the default labels are mathematics, which is switched off
+        if log_x:  # the default labels are mathtext, which is switched off
             axes.xaxis.set_major_formatter("{x:g}")
             axes.xaxis.set_minor_formatter("")
         elif all(float(x).is_integer() for xs, _ in named.values() for x in xs):
@@ -45,12 +49,14 @@ def curves(named: Mapping[str, Curve], x_label: str, y_label: str, log_x: bool =
 
 
 def learning_curves(scores: Mapping[str, Curve], loss: Curve, metric: Metric) -> Picture:
+    panels = {}
+    if scores:
+        panels[metric.axis_label] = scores
+    if loss[0]:
+        panels["training loss"] = {"loss": loss}
     with drawing() as (figure, picture):
-        panels = {metric.axis_label: scores, "training loss": {"loss": loss} if loss[0] else {}}
-        panels = {label: curves for label, curves in panels.items() if curves}
-        for axes, label in zip(
-            figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
-        ):
+        all_axes = figure.subplots(1, len(panels), squeeze=False)[0]
+        for axes, label in zip(all_axes, panels, strict=True):
             lines = _lines(axes, panels[label])
             if panels[label] is scores:
                 figure.legend(lines, list(scores), loc="outside upper left", ncols=3, frameon=False)
@@ -77,14 +83,13 @@ def client_bars(scores: Mapping[str, float], metric: Metric) -> Picture:
 
 
 def split(split_sizes: Mapping[str, SplitSizes], classes: Sequence[str]) -> Picture:
-    names = list(split_sizes)[
-        :: -(-len(split_sizes) // 1000)
-    ]  # more columns than pixels would not show
+    """Draw a heatmap of each client's number of images of each class."""
+    step = math.ceil(len(split_sizes) / 1000)  # more columns than pixels would not show
+    names = list(split_sizes)[::step]
     counts = np.full((len(classes), len(names)), np.nan, np.float32)
     for column, name in enumerate(names):
-        counts[list(split_sizes[name].class_counts), column] = list(
-            split_sizes[name].class_counts.values()
-        )
+        for label, count in split_sizes[name].class_counts.items():
+            counts[label, column] = count
     with drawing(min(5.5, 2.0 + 0.2 * len(classes))) as (figure, picture):
         axes = figure.subplots()
         shading = axes.imshow(
@@ -97,7 +102,8 @@ def split(split_sizes: Mapping[str, SplitSizes], classes: Sequence[str]) -> Pict
     return picture
 
 
-def gains(by_row: Mapping[str, Sequence[float]]) -> Picture:
+def gains(by_row: Mapping[str, Sequence[float]], x_label: str) -> Picture:
+    """Draw a strip of dots for each row, with a bar at their mean."""
     with drawing(1 + 0.38 * len(by_row)) as (figure, picture):
         axes = figure.subplots()
         for position, values in enumerate(by_row.values()):
@@ -106,23 +112,21 @@ def gains(by_row: Mapping[str, Sequence[float]]) -> Picture:
             axes.vlines(float(np.mean(values)), position - 0.38, position + 0.38, color="black")
         axes.axvline(0, color="grey", lw=1)
         axes.set_yticks(range(len(by_row)), list(map(clipped, by_row)))
-        axes.set(xlabel="points of accuracy over Local", ylim=(len(by_row) - 0.5, -0.5))
+        axes.set(xlabel=x_label, ylim=(len(by_row) - 0.5, -0.5))
     return picture
 
 
 def violins(histograms: Mapping[str, Sequence[Sequence[float]]], experts: Sequence[str]) -> Picture:
-    """For each set of images, each expert's histogram of weights from -1 to 1."""
+    """Draw a panel for each set of images, with each expert's weights from -1 to 1."""
     columns = min(4, len(histograms))
-    rows = -(-len(histograms) // columns)
+    rows = math.ceil(len(histograms) / columns)
     with drawing(3.0 * rows) as (figure, picture):
         grid = figure.subplots(rows, columns, sharey=True, squeeze=False)
         for axes, (name, by_expert) in zip(grid.flat, histograms.items(), strict=False):
             for position, counts in enumerate(by_expert):
                 smooth = np.convolve(counts, [0.25, 0.5, 0.25], "same")
-                width, heights = (
-                    0.45 * smooth / smooth.max(),
-                    (np.arange(len(counts)) + 0.5) * 2 / len(counts) - 1,
-                )
+                width = 0.45 * smooth / smooth.max()
+                heights = (np.arange(len(counts)) + 0.5) * 2 / len(counts) - 1
                 axes.fill_betweenx(
                     heights, position - width, position + width, color=f"C{position % 10}", lw=0
                 )

@@ -12,70 +12,80 @@ from fl_sim.io.files import write_text
 from fl_sim.io.text import csv_text
 from fl_sim.metrics.state import Predictions
 from fl_sim.protocol.plan import SERVER
-from fl_sim.reports.page import Gallery, Link, picture_address, write_page
+from fl_sim.reports.page import Gallery, Link, picture_url, write_page
 from fl_sim.utils.errors import InputError, MachineError
 
 PREDICTIONS_CSV, MISTAKES = "predictions.csv", "mistakes.html"
 _MOST_MISTAKES = 48
-_SIDE = 160
+_THUMBNAIL_SIZE = 160
 
 
 def write_cases(
     split_file: Path, classes: Sequence[str], results: Mapping[str, Predictions], target: str = ""
 ) -> list[str]:
-    """Beside the split, from the results of those in it. Returns links to the files that exist."""
-    folder, whole = split_file.parent, Predictions.joined(list(results.values()))
-    owners = [
-        target if name == SERVER else name for name, one in results.items() for _ in one.labels
-    ]
+    """Write both files beside the split file, and return links to those that exist.
+
+    `results` has the predictions of parties in that split. The server's are named `target`.
+    """
+    folder = split_file.parent
+    predictions = Predictions.joined(list(results.values()))
+    owners = []
+    for name, own in results.items():
+        owners += [target if name == SERVER else name] * own.images
     try:
         cache = load_selections(split_file)[next(iter(results))]["test"].cache
-        write_text(folder / PREDICTIONS_CSV, csv_text(_rows(whole, owners, cache, classes)))
-        _write_mistakes(folder / MISTAKES, whole, owners, cache, classes)
+        write_text(folder / PREDICTIONS_CSV, csv_text(_rows(predictions, owners, cache, classes)))
+        _write_mistakes(folder / MISTAKES, predictions, owners, cache, classes)
     except (InputError, MachineError, FileNotFoundError) as error:
         logging.getLogger("fl_sim").warning(
             "%s and %s need the decoded images, and are left as they were: %s",
             *(PREDICTIONS_CSV, MISTAKES, error),
         )
-    about = {
+    captions = {
         PREDICTIONS_CSV: "each test image's prediction",
         MISTAKES: "the most confident mistakes",
     }
-    return [Link(f"{name}: {about[name]}", name) for name in about if (folder / name).exists()]
+    return [
+        Link(f"{name}: {captions[name]}", name) for name in captions if (folder / name).exists()
+    ]
 
 
 def _rows(
-    whole: Predictions, owners: list[str], cache: ImageCache, classes: Sequence[str]
+    predictions: Predictions, owners: list[str], cache: ImageCache, classes: Sequence[str]
 ) -> list[list[object]]:
-    indices = whole.indices.tolist()
+    indices = predictions.indices.tolist()
     columns: dict[str, Sequence[object]] = {
         "client": owners,
         "path": [cache.describe(index) for index in indices],
     }
     if "group" in cache.columns:
         columns["group"] = [cache.columns["group"][index] for index in indices]
-    columns |= whole.task.case_columns(whole, classes)
+    columns |= predictions.task.case_columns(predictions, classes)
     return [list(columns), *map(list, zip(*columns.values(), strict=True))]
 
 
 def _write_mistakes(
-    path: Path, whole: Predictions, owners: list[str], cache: ImageCache, classes: Sequence[str]
+    path: Path,
+    predictions: Predictions,
+    owners: list[str],
+    cache: ImageCache,
+    classes: Sequence[str],
 ) -> None:
-    wrong = whole.task.mistakes(whole, classes)
+    wrong = predictions.task.mistakes(predictions, classes)
     if wrong is None:
         return
     pictures = []
     for row, mistake in wrong[:_MOST_MISTAKES]:
-        index = whole.indices[row]
+        index = predictions.indices[row]
         pixels = cache.pixels[index]
         picture = Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0])
         caption = f"{mistake}\n{owners[row]}: {cache.describe(index)}"
-        picture.thumbnail((_SIDE, _SIDE))
-        pictures.append((caption, picture_address(picture)))
+        picture.thumbnail((_THUMBNAIL_SIZE, _THUMBNAIL_SIZE))
+        pictures.append((caption, picture_url(picture)))
     lead = [
         f"The model is wrong on {len(wrong):,} of {len(owners):,} test images. "
         "Where it is very sure, check the label too.",
         "This page holds images and their file names: keep it where the images are kept.",
     ]
-    gallery = Gallery("The most confident first", pictures, side=_SIDE)
+    gallery = Gallery("The most confident first", pictures, width=_THUMBNAIL_SIZE)
     write_page(path, "Mistakes", lead, [gallery] if pictures else [])

@@ -1,4 +1,4 @@
-"""A run's privacy, for an officer to read."""
+"""The part of a run's report that a privacy officer reads."""
 
 from fl_sim.methods.registry import fine_tunes
 from fl_sim.privacy import statement
@@ -9,14 +9,14 @@ from fl_sim.reports.table_formats import Table
 
 
 def privacy_parts(plan: Plan) -> list[Part]:
-    settings, promise = plan.settings, statement.promise(plan.settings, plan.privacy_unit)
+    settings = plan.settings
+    promise = statement.promise(settings, plan.privacy_unit)
     if not (settings.epsilon or settings.uses_secagg):
-        seen = "The server sees each site's update, and updates can reveal training images."
-        return [
-            Prose(
-                "Privacy", {"": [f"{promise} {seen}" if settings.scope == "federated" else promise]}
+        if settings.scope == "federated":
+            promise += (
+                " The server sees each site's update, and updates can reveal training images."
             )
-        ]
+        return [Prose("Privacy", {"": [promise]})]
     sections = {
         "": [promise],
         "What is covered": statement.covered(plan),
@@ -26,13 +26,13 @@ def privacy_parts(plan: Plan) -> list[Part]:
     rows = [
         [
             name,
-            one.unit,
-            f"{one.units:,}, noised" if name in plan.job.sizes else f"{one.units:,}",
-            f"{one.epsilon:.3g}",
+            budget.unit,
+            f"{budget.units:,}, noised" if name in plan.job.sizes else f"{budget.units:,}",
+            f"{budget.epsilon:.3g}",
             f"{settings.delta:g}",
-            _how(one, plan.job.sizes.get(name)),
+            _describe_budget(budget, plan.job.sizes.get(name)),
         ]
-        for name, one in plan.budgets.items()
+        for name, budget in plan.budgets.items()
     ]
     note = (
         "ε is for all the rounds in which the site was to train, so one that trained in fewer has "
@@ -43,16 +43,16 @@ def privacy_parts(plan: Plan) -> list[Part]:
     return [Prose("Privacy", sections), Table("Privacy by site", header, rows, [note])]
 
 
-def _how(budget: Budget, sizes: NoisedSizes | None) -> str:
-    parts = [_described(one) for one in budget.mechanisms]
+def _describe_budget(budget: Budget, sizes: NoisedSizes | None) -> str:
+    parts = [_describe_mechanism(mechanism) for mechanism in budget.mechanisms]
     if sizes and sizes.unpaid:
         parts.append(f"sizes with noise {sizes.noise:.4g}")
     for split, mechanisms in budget.scores.items():
-        parts += [f"{split} scores: {_described(one)}" for one in mechanisms]
+        parts += [f"{split} scores: {_describe_mechanism(mechanism)}" for mechanism in mechanisms]
     return "; ".join(parts) or "it was never drawn to train"
 
 
-def _described(one: Mechanism) -> str:
-    if (one.steps, one.rate) == (1, 1):
-        return f"one release with noise {one.noise:.4g}"
-    return f"{one.steps:,} steps with noise {one.noise:.4g}, sampling rate {one.rate:.4g}"
+def _describe_mechanism(mechanism: Mechanism) -> str:
+    if (mechanism.steps, mechanism.rate) == (1, 1):
+        return f"one release with noise {mechanism.noise:.4g}"
+    return f"{mechanism.steps:,} steps with noise {mechanism.noise:.4g}, sampling rate {mechanism.rate:.4g}"

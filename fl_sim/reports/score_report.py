@@ -25,6 +25,7 @@ class ScoreReport:
 
     results: EvaluationResults
     everyone: str = "All the clients"
+    """The label of the row that has all the test images."""
 
     def _assess(self, state: MetricState) -> Any:
         return state.task.assess(state, self.results.classes)
@@ -64,7 +65,11 @@ class ScoreReport:
 
 def metric_table(title: str, metrics: Sequence[Metric], rows: Mapping[str, MetricScores]) -> Table:
     cells = [
-        [name, str(row.images or ""), *(_cell(one, row.scores[one.name]) for one in metrics)]
+        [
+            name,
+            str(row.images or ""),
+            *(_cell(metric, row.scores[metric.name]) for metric in metrics),
+        ]
         for name, row in rows.items()
     ]
     header = ["Images of", "Number", *(metric.title for metric in metrics)]

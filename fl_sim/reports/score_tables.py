@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 
 from fl_sim.metrics.assessment import Assessment
 from fl_sim.metrics.confidence_intervals import Estimate
+from fl_sim.metrics.metric import Metric
 from fl_sim.metrics.thresholds import OperatingPoint
 from fl_sim.reports.table_formats import Table
 from fl_sim.utils.errors import listing
 from fl_sim.utils.terminal import percent
 
-SCORE_NAMES = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy", "auc": "AUC"}
 _INTERVALS = (
     "In percent, with 95% intervals that count a patient's images together where the data has a "
-    "group column. They show the doubt that comes from these test images, not that from training."
+    "group column. They show the uncertainty from these test images, and not that from training."
 )
 _FROM_SUMS = (
     "Made from sums, since no image's result leaves a real site: the AUC and the curves come from "
@@ -29,37 +29,52 @@ _NOISED = (
 )
 
 
-def with_interval(estimate: Estimate | None, sign: str = "") -> str:
-    """`sign` is "+" for a difference."""
+def with_interval(estimate: Estimate | None, sign: str = "", digits: str = ".1f") -> str:
+    """Write an estimate as "63.6 (55.0 to 71.4)". `sign` is "+" for a difference."""
     if estimate is None:
         return "n/a"
-    value, low, high = (f"{one:{sign}z.1f}" for one in estimate)
+    value, low, high = (f"{number:{sign}z{digits}}" for number in estimate)
     return f"{value} ({low} to {high})"
 
 
+def digits_of(metric: Metric) -> str:
+    """Return the format specification with which `Metric.number` writes a value."""
+    return ".1f" if metric.unit == "%" else ".4g"
+
+
+def with_unit(heading: str, metric: Metric) -> str:
+    return f"{heading}, {metric.unit}" if metric.unit else heading
+
+
 def headline_table(
-    title: str, assessed: Mapping[str, Assessment], task_notes: Sequence[str] | None = None
+    title: str,
+    metrics: Sequence[Metric],
+    assessed: Mapping[str, Assessment],
+    task_notes: Sequence[str] | None = None,
 ) -> Table:
-    """Tabulate the scores over all classes. Given the task's notes, it explains them too."""
+    """Tabulate a classifier's overall scores. Given the task's notes, it explains them too."""
     rows = [
         [
-            f"{name} (noised)" if one.noised else name,
-            str(one.images),
-            *(with_interval(getattr(one, key)) for key in SCORE_NAMES),
-            percent(one.calibration_error),
+            f"{name} (noised)" if scores.noised else name,
+            str(scores.images),
+            *(with_interval(getattr(scores, metric.name)) for metric in metrics),
+            percent(scores.calibration_error),
         ]
-        for name, one in assessed.items()
+        for name, scores in assessed.items()
     ]
+    header = ["Images of", "Number", *(metric.title for metric in metrics), "Calibration error"]
+    if task_notes is None:
+        return Table(title, header, rows)
     notes = [
         _INTERVALS,
         "The calibration error is the mean gap between stated and observed probability.",
-        *(task_notes or ()),
-        *[_FROM_SUMS] * any(one.from_sums and not one.noised for one in assessed.values()),
+        *task_notes,
     ]
-    if any(one.noised for one in assessed.values()):
+    if any(scores.from_sums and not scores.noised for scores in assessed.values()):
+        notes.append(_FROM_SUMS)
+    if any(scores.noised for scores in assessed.values()):
         notes.append(_NOISED)
-    header = ["Images of", "Number", *SCORE_NAMES.values(), "Calibration error"]
-    return Table(title, header, rows, [] if task_notes is None else notes)
+    return Table(title, header, rows, notes)
 
 
 def class_table(title: str, assessed: Assessment, decision: str = "") -> Table:
@@ -70,11 +85,11 @@ def class_table(title: str, assessed: Assessment, decision: str = "") -> Table:
     if has_mistakes:
         header.append("Mistaken for")
     rows = []
-    for name, one in assessed.per_class.items():
-        estimates = one.sensitivity, one.specificity, one.ppv, one.npv, one.auc
-        rows.append([name, str(one.images), *map(with_interval, estimates)])
+    for name, scores in assessed.per_class.items():
+        estimates = scores.sensitivity, scores.specificity, scores.ppv, scores.npv, scores.auc
+        rows.append([name, str(scores.images), *map(with_interval, estimates)])
         if has_mistakes:
-            rows[-1].append(_mistaken_for(name, one.called))
+            rows[-1].append(_mistaken_for(name, scores.called))
     note = (
         f"{decision} The positive and negative predictive values hold only where the classes are "
         "as common as they are here."
@@ -83,6 +98,7 @@ def class_table(title: str, assessed: Assessment, decision: str = "") -> Table:
 
 
 def _mistaken_for(own: str, called: Mapping[str, int]) -> str:
+    """Name the classes that one class was most often mistaken for."""
     others = sorted(called.keys() - {own}, key=lambda name: (-called[name], name))
     return listing([f"{name} ({called[name]})" for name in others], most=3)
 
@@ -91,17 +107,17 @@ def threshold_table(title: str, points: Sequence[tuple[str, OperatingPoint]]) ->
     rows = [
         [
             point.positive,
-            whose,
+            owner,
             f"{point.wanted_sensitivity:g}",
             f"{point.threshold:.4g}",
             str(point.validation_positives),
             *(with_interval(point.test.get(key)) for key in ("sensitivity", "specificity")),
         ]
-        for whose, point in points
+        for owner, point in points
     ]
     header = ["Positive class", "For", "Wanted sensitivity", "Threshold", "Validation positives"]
     note = (
-        "An image is called positive from that probability up. Each threshold is the highest that "
-        "reaches the wanted sensitivity on validation images."
+        "An image is called positive if its probability is at least the threshold. Each threshold "
+        "is the highest that reaches the wanted sensitivity on validation images."
     )
     return Table(title, [*header, "Test sensitivity", "Test specificity"], rows, [note])

@@ -43,8 +43,8 @@ def write_sent_report(state: SiteState) -> Path:
     when = f", from {_time(entries[0])} to {_time(entries[-1])}" if entries else ""
     lead = [f"This site has sent {count}{when}. sent.jsonl has each of them.", _NEVER_SENT]
     title = f"What has left the site {state.read_about()['name']}"
-    warnings = list(filter(None, [provenance.warning(state)]))
-    write_page(state.path / SENT_PAGE, title, lead, parts, warnings)
+    warning = provenance.warning(state)
+    write_page(state.path / SENT_PAGE, title, lead, parts, [warning] if warning else [])
     return state.path / SENT_PAGE
 
 
@@ -55,13 +55,17 @@ def _time(entry: SentEntry) -> str:
 def _runs(runs: dict[str, list[SentEntry]], accounts: dict[str, Account]) -> Table:
     rows = []
     for run, entries in runs.items():
-        if run:
-            account = accounts.get(run)
-            cost = f"{account.epsilon:.3g}" if account else "no guarantee"
-            if not (account or any(one.tensors or one.has_exact_scores for one in entries)):
-                cost = "0"
-            methods = listing(dict.fromkeys(one.method for one in entries if one.method))
-            rows.append([run[:8], methods, _time(entries[0]), _time(entries[-1]), cost])
+        if not run:
+            continue
+        account = accounts.get(run)
+        if account:
+            cost = f"{account.epsilon:.3g}"
+        elif any(entry.tensors or entry.has_exact_scores for entry in entries):
+            cost = "no guarantee"
+        else:
+            cost = "0"
+        methods = listing(dict.fromkeys(entry.method for entry in entries if entry.method))
+        rows.append([run[:8], methods, _time(entries[0]), _time(entries[-1]), cost])
     note = (
         "A run's ε covers what the next table marks as noised, and nothing that it marks exact. A "
         "round is charged before its work, so a run that was stopped may have an ε and no reply."
@@ -80,7 +84,17 @@ def _contents(runs: dict[str, list[SentEntry]]) -> Table:
 
 def _items(entry: SentEntry) -> Iterator[tuple[str, str]]:
     """List what one reply held, each with how it was protected."""
-    site_info, evaluation = (entry.report.get(key) or {} for key in ("survey", "evaluation"))
+    yield from _site_info_items(entry)
+    yield from _training_items(entry)
+    yield from _evaluation_items(entry)
+    if entry.report.get("undecided"):
+        yield "that the run awaits approval", _PUBLIC
+    elif "error" in entry.report:
+        yield "a refusal or an error", "its words are below"
+
+
+def _site_info_items(entry: SentEntry) -> Iterator[tuple[str, str]]:
+    site_info = entry.report.get("survey") or {}
     if "classes" in site_info:
         yield f"class names: {listing(site_info['classes'], most=30)}", "treated as public"
     if "image_size" in site_info:
@@ -97,31 +111,31 @@ def _items(entry: SentEntry) -> Iterator[tuple[str, str]]:
         yield "hashes of the model, and any terms of the site's limit", _PUBLIC
     if "offer" in site_info:
         yield "a public key for secure aggregation", _PUBLIC
+
+
+def _training_items(entry: SentEntry) -> Iterator[tuple[str, str]]:
     if entry.tensors:
-        shapes = [one["shape"] for name, one in entry.tensors.items() if name != CHECK]
+        shapes = [tensor["shape"] for name, tensor in entry.tensors.items() if name != CHECK]
         protection = _NOISED if entry.charged else _EXACT
         if CHECK in entry.tensors:
-            protection += ", and masked"
+            protection += ", under secure aggregation"
         yield f"weights or statistics: {sum(map(math.prod, shapes)):,} numbers", protection
     if "loss" in entry.report:
         yield "the training loss", _EXACT
     if "peak_memory" in entry.report:
         yield "the peak memory of training", _EXACT
+
+
+def _evaluation_items(entry: SentEntry) -> Iterator[tuple[str, str]]:
+    evaluation = entry.report.get("evaluation") or {}
     for split, name in (("val", "validation"), ("test", "test")):
         if split in evaluation:
             yield f"{name} scores", _EXACT
         if split in evaluation.get("sums", {}):
             yield f"a confusion matrix and histograms of the {name} images", _EXACT
         if split in evaluation.get("noised", {}):
-            tables = evaluation["noised"][split]["tables"]
-            yield (
-                f"counts of the {name} results: {listing(map(_TABLES.__getitem__, tables))}",
-                _NOISED,
-            )
-    if entry.report.get("undecided"):
-        yield "that the run awaits approval", _PUBLIC
-    elif "error" in entry.report:
-        yield "a refusal or an error", "its words are below"
+            tables = [_TABLES[table] for table in evaluation["noised"][split]["tables"]]
+            yield f"counts of the {name} results: {listing(tables)}", _NOISED
 
 
 def _sizes(entries: list[SentEntry]) -> Table:
@@ -131,15 +145,15 @@ def _sizes(entries: list[SentEntry]) -> Table:
         if "sizes" in site_info:
             sizes = site_info["sizes"]
             counts = [sizes[split] for split in ("train", "val", "test")]
-            how = f"noised by about {sizes['noise']:.0f}"
+            protection = f"noised by about {sizes['noise']:.0f}"
         elif "holding" in site_info:
             counts = [
                 site_info["holding"].get(f"n_{split}", 0) for split in ("train", "val", "test")
             ]
-            how = _EXACT
+            protection = _EXACT
         else:
             continue
-        cells = (*(f"{count:,}" for count in counts), how)
+        cells = (*(f"{count:,}" for count in counts), protection)
         rows.setdefault(cells, [_time(entry), *cells])
     header = ["First sent", "Training", "Validation", "Test", "Protection"]
     return Table("Sizes that were sent", header, list(rows.values()))

@@ -1,4 +1,4 @@
-"""What a real site can see of its own results, and the server cannot."""
+"""A real site's report of its own results, which the server cannot see."""
 
 import logging
 from pathlib import Path
@@ -18,14 +18,14 @@ from fl_sim.utils.errors import InputError, MachineError
 log = logging.getLogger("fl_sim")
 
 
-def write_site_pages(state: SiteState, wanted: str | None) -> Path:
+def write_site_pages(state: SiteState, run_id: str | None) -> Path:
     """Write the page of what has left the site, and a run's report. Return the one to open."""
     sent = write_sent_report(state)
     log.info("what has left this site, for its privacy officer: %s", sent)
     try:
-        job, results = _results(state, wanted)
+        job, results = _results(state, run_id)
     except InputError as error:
-        if wanted is not None:
+        if run_id is not None:
             raise
         log.warning("there is no report of a run: %s", error)
         return sent
@@ -44,7 +44,10 @@ def _write_run_page(state: SiteState, job: Job, results: EvaluationResults) -> P
 
 
 def write_cases_on_finishing(state: SiteState, entry: dict[str, Any]) -> None:
-    """Given each entry of a site's log. It draws no plot, since a host's thread may be drawing."""
+    """Write the site's predictions and mistakes, if this entry of its log ends a run.
+
+    It draws no plot, since another thread of the host program may be drawing.
+    """
     if entry["kind"] == "finish":
         try:
             _write_cases(state.run(entry["run"]), _results(state, entry["run"])[1])
@@ -54,17 +57,21 @@ def write_cases_on_finishing(state: SiteState, entry: dict[str, Any]) -> None:
             log.info("this site's predictions and mistakes are in %s", state.run(entry["run"]))
 
 
-def _results(state: SiteState, wanted: str | None) -> tuple[Job, EvaluationResults]:
-    run = choose_run(state, wanted)[0]
-    note = load_tensors(state.run(run.id) / SNAPSHOT)[1]
-    if shortfall := run.shortfall(RoundInfo.model_validate(note["turn"])):
+def _results(state: SiteState, run_id: str | None) -> tuple[Job, EvaluationResults]:
+    run = choose_run(state, run_id)[0]
+    metadata = load_tensors(state.run(run.id) / SNAPSHOT)[1]
+    shortfall = run.shortfall(RoundInfo.model_validate(metadata["turn"]))
+    if shortfall:
         raise InputError(shortfall)
-    job = Job.model_validate(note["job"])
-    if not (results := site_results(state.run(run.id), state.read_about()["name"], job)):
+    job = Job.model_validate(metadata["job"])
+    results = site_results(state.run(run.id), state.read_about()["name"], job)
+    if not results:
         raise InputError(f"{state.run(run.id)} holds no results on test images.")
     return job, results
 
 
 def _write_cases(folder: Path, results: EvaluationResults) -> list[str]:
-    own = {name: one for name, one in results.clients.items() if isinstance(one, Predictions)}
-    return write_cases(folder / "split.safetensors", results.classes, own)
+    predictions = {
+        name: own for name, own in results.clients.items() if isinstance(own, Predictions)
+    }
+    return write_cases(folder / "split.safetensors", results.classes, predictions)

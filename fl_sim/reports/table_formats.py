@@ -1,4 +1,4 @@
-"""A table of text as Markdown and as LaTeX, in which every cell stays text."""
+"""Tables as Markdown and as LaTeX. Every cell is escaped, so that it stays text."""
 
 import re
 from dataclasses import dataclass, field
@@ -14,10 +14,11 @@ _LATEX = {
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     "±": r"$\pm$",
+    # After a row's \\, LaTeX would read a bracket or a star as an option.
     "[": "{[}",
     "]": "{]}",
     "*": "{*}",
-    "\n": " ",  # after \\, a bracket or a star is an option
+    "\n": " ",
 }
 
 
@@ -47,7 +48,7 @@ def markdown_text(text: str) -> str:
 
 
 def latex(tables: list[Table]) -> str:
-    """It needs no package."""
+    """Write the tables as LaTeX that needs no package."""
 
     def text(words: str) -> str:
         return "".join(_LATEX.get(character, character) for character in words)
