@@ -3,12 +3,13 @@
 import csv
 import io
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
-from samples import TINY
+from samples import TINY, command, flags, read_csv
 
 import fl_sim
 from fl_sim.cli import main
@@ -90,6 +91,51 @@ def test_it_trains_reports_exports_and_predicts(sizes, capsys):
     assert main(["predict", "model", *(case["path"] for case in cases)]) == 0
     printed = [float(row["size"]) for row in csv.DictReader(io.StringIO(capsys.readouterr().out))]
     assert printed == pytest.approx([float(case["predicted size"]) for case in cases], abs=1e-4)
+
+
+def test_a_sweep_tabulates_and_plots_its_metric_and_knows_that_lower_is_better(sizes, monkeypatch):
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+    Path("grid.toml").write_text(
+        'grid = { method = ["fedavg", "local"], seed = [0, 1] }\nsearch.lr = [1e-7, 0.01]'
+    )
+    given = {key: value for key, value in SETTINGS.items() if key != "lr"} | {"rounds": 4}
+    status, _, errors = command("sweep", "grid.toml", *flags(given), "--out", "sweep")
+    assert status == 0, errors
+
+    def client_errors(method):
+        """Return the errors at the higher learning rate, shaped (seeds, clients)."""
+        files = sorted(Path("sweep/cells").glob(f"{method}-lr-0.01-*/summary.json"))
+        by_seed = [json.loads(file.read_text())["clients"].values() for file in files]
+        return np.array([[client["mae"] for client in clients] for clients in by_seed])
+
+    fedavg, local = client_errors("fedavg"), client_errors("local")
+    rows = {row["method"]: row for row in read_csv("sweep/table.csv")}
+    assert [row["chosen"] for row in rows.values()] == ["lr=0.01", "lr=0.01"]
+    assert float(rows["local"]["mae_mean"]) == pytest.approx(local.mean())
+    assert float(rows["local"]["worst_tenth"]) == pytest.approx(local.max(axis=1).mean())
+    assert float(rows["local"]["gain_over_baseline"]) == pytest.approx((fedavg - local).mean())
+    beat_local = float(rows["fedavg"]["beat_local_percent"])
+    assert beat_local == pytest.approx(100 * (fedavg < local).mean())
+
+    table = Path("sweep/table.md").read_text()
+    assert "## Mean absolute error, cm" in table and f"| {local.mean():.4g} |" in table
+    assert "Each score minus that of fedavg" in table
+    assert Path("sweep/plots/mean-absolute-error-over-rounds.svg").exists()
+    for name in ("table.md", "table.csv", "clients.csv", "report.html"):
+        assert not re.search("accuracy|auc", Path("sweep", name).read_text(), re.IGNORECASE)
+
+
+def test_a_sweep_refuses_tasks_whose_metrics_differ(sizes):
+    Path("grid.toml").write_text('grid.task = ["regression", "single-label"]')
+    given = {key: value for key, value in SETTINGS.items() if key != "task"}
+    status, _, errors = command("sweep", "grid.toml", *flags(given), "--out", "sweep")
+    assert (status, "have different metrics" in errors) == (2, True)
+
+
+def test_compare_refuses_it_and_points_to_a_sweep(sizes):
+    with pytest.raises(fl_sim.InputError, match=r"regression is not classification.*fl-sim sweep"):
+        fl_sim.compare(**SETTINGS, out="comparison")
+    assert not Path("comparison").exists()
 
 
 @pytest.mark.parametrize(

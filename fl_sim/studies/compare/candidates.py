@@ -1,4 +1,4 @@
-"""Which methods are worth trying on a network, cheapest first."""
+"""The candidates of a comparison: the methods worth trying on a network, cheapest first."""
 
 from dataclasses import dataclass, field
 
@@ -8,14 +8,16 @@ from timm.models import VisionTransformer
 from fl_sim.models.factory import create_network
 from fl_sim.models.naming import MINI_MOST_SIDE, fixed_side
 from fl_sim.runs.plan.defaults import resolve
-from fl_sim.settings.fields import RawSettings, validate
+from fl_sim.settings.fields import RawSettings, Settings, validate
 from fl_sim.settings.files import read_preset
 from fl_sim.settings.layers import merge
 from fl_sim.studies.sweep.grid import Cell, Sweep
+from fl_sim.tasks.classification import Classification
+from fl_sim.tasks.registry import task_for
 from fl_sim.utils.cores import usable_cores
 from fl_sim.utils.errors import InputError
 
-_FOR_ANY = {
+_COMMON_SETTINGS = {
     "blind_split": True,
     "val_fraction": 0.15,
     "select_by": "auc",
@@ -28,6 +30,8 @@ _EVERY_SCOPE = ("federated", "alone", "pooled")
 
 @dataclass(frozen=True)
 class _Entry:
+    """A method with its own settings. It gives one candidate for each of its scopes."""
+
     method: str
     scopes: tuple[str, ...] = ("federated",)
     settings: RawSettings = field(default_factory=dict)
@@ -52,40 +56,62 @@ _TRAINED = {
 
 
 def candidates(given: RawSettings) -> Sweep:
-    """What was given overrides every candidate's own settings, and a `method` joins the list."""
-    _refuse_what_is_compared(given)
-    common = {key: one for key, one in given.items() if key not in ("method", "method_args", "out")}
-    is_noised = validate(given).epsilon is not None
-    base = _recipe(given) | ({"class_weights": "none"} if is_noised else {})
+    """List the candidates as a sweep.
+
+    The given settings override every candidate's own, and a given `method` joins the list.
+    """
+    _check_comparable(given)
+    own_keys = ("method", "method_args", "out")
+    common = {key: value for key, value in given.items() if key not in own_keys}
+    base = _base_settings(given)
+    is_private = validate(given).epsilon is not None
+    if is_private:
+        base["class_weights"] = "none"
     settings = resolve(validate(merge(base, common, {"method": "fedavg"})))
-    with torch.device("meta"):
-        side = fixed_side(settings) or MINI_MOST_SIDE
-        network = create_network(settings.model, settings.model_args, 2, side)
-    entries = [_HEAD] if settings.weights else []
-    # A prior moves all of a site's scores alike, so it cannot change the site's AUC.
-    has_prior = settings.weights and settings.select_by != "auc" and not is_noised
-    entries += [_OWN_PRIOR] if has_prior else []
-    is_vit = isinstance(network, VisionTransformer)
-    if is_vit or not (is_noised and entries):  # under noise, only a ViT's body can be trained
-        entries += _TRAINED[bool(settings.weights), is_vit]
+    entries = _entries_for(settings, is_private)
     if "method" in given and given["method"] not in (entry.method for entry in entries):
         entries.append(_Entry(given["method"]))
     cells = []
     for entry in entries:
-        asked = entry.method == given.get("method")
-        arguments = (
-            {"method_args": given["method_args"]} if asked and "method_args" in given else {}
-        )
+        name = f"{entry.method} with {entry.name}" if entry.name else entry.method
+        arguments = {}
+        if entry.method == given.get("method") and "method_args" in given:
+            arguments["method_args"] = given["method_args"]
         for scope in entry.scopes:
-            if not (scope == "pooled" and settings.federation):
-                own = {"method": entry.method, "scope": scope} | _threads(entry, scope, given)
-                name = " with ".join(filter(None, [entry.method, entry.name]))
-                cell = Cell(method=name, varied={"scope": scope}, searched={}, seed=settings.seed)
-                cells.append((cell, merge(base, own, entry.settings, common, arguments)))
+            if scope == "pooled" and settings.federation:  # no image leaves a real site
+                continue
+            own = {"method": entry.method, "scope": scope} | _threads(entry, scope, given)
+            cell = Cell(method=name, varied={"scope": scope}, searched={}, seed=settings.seed)
+            cells.append((cell, merge(base, own, entry.settings, common, arguments)))
     return Sweep("candidates", entries[0].method, cells)
 
 
-def _refuse_what_is_compared(given: RawSettings) -> None:
+def _entries_for(settings: Settings, is_private: bool) -> list[_Entry]:
+    """Choose the methods that suit the network."""
+    with torch.device("meta"):
+        image_size = fixed_side(settings) or MINI_MOST_SIDE
+        network = create_network(settings.model, settings.model_args, 2, image_size)
+    is_vit = isinstance(network, VisionTransformer)
+    is_pretrained = bool(settings.weights)
+    entries = []
+    if is_pretrained:
+        entries.append(_HEAD)
+        # A prior moves all of a site's scores alike, so it cannot change the site's AUC.
+        if settings.select_by != "auc" and not is_private:
+            entries.append(_OWN_PRIOR)
+    if is_pretrained and is_private and not is_vit:  # under noise, only a ViT's body can be trained
+        return entries
+    return entries + _TRAINED[is_pretrained, is_vit]
+
+
+def _check_comparable(given: RawSettings) -> None:
+    """Refuse a task or a setting that a comparison cannot work with."""
+    task = task_for(validate(given))
+    if not isinstance(task, Classification):
+        raise InputError(
+            f"compare judges classifiers by their AUC, and the task {task.name} is not "
+            "classification. To compare methods on it, use `fl-sim sweep`."
+        )
     if given.get("scope", "federated") != "federated":
         raise InputError("compare runs every scope itself. Leave out `scope`.")
     if given.get("target") or given.get("server_data"):
@@ -96,18 +122,24 @@ def _refuse_what_is_compared(given: RawSettings) -> None:
         raise InputError("compare runs several methods. Give the `method` that method-args is for.")
 
 
-def _recipe(given: RawSettings) -> RawSettings:
-    """A `model` that comes without `weights` is trained from its first values."""
+def _base_settings(given: RawSettings) -> RawSettings:
+    """Return the settings that every candidate starts from.
+
+    A `model` that comes without `weights` is trained from scratch.
+    """
     model = str(given.get("model", ""))
-    if not given.get("weights", not model or model.startswith(("hf-hub:", "hf_hub:"))):
-        return dict(_FOR_ANY)
-    recipe = read_preset("pretrained") | {"rounds": _PRETRAINED_ROUNDS}
-    unwanted = ("method", *("weights", "image_size") * bool(model))
-    return _FOR_ANY | {key: value for key, value in recipe.items() if key not in unwanted}
+    is_pretrained = not model or model.startswith(("hf-hub:", "hf_hub:"))
+    if "weights" in given:
+        is_pretrained = bool(given["weights"])
+    if not is_pretrained:
+        return dict(_COMMON_SETTINGS)
+    preset = read_preset("pretrained") | {"rounds": _PRETRAINED_ROUNDS}
+    unwanted = ("method", "weights", "image_size") if model else ("method",)
+    return _COMMON_SETTINGS | {key: value for key, value in preset.items() if key not in unwanted}
 
 
 def _threads(entry: _Entry, scope: str, given: RawSettings) -> RawSettings:
-    """One pooled party would leave the other cores idle."""
+    """Give a pooled run more threads, since its one party would leave the other cores idle."""
     if scope != "pooled" or entry is _HEAD or given.keys() & {"workers", "ray_address"}:
         return {}
     return {"threads": min(usable_cores(), _MOST_POOLED_THREADS)}

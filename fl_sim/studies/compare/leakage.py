@@ -9,32 +9,35 @@ from dataclasses import replace
 import numpy as np
 
 from fl_sim.metrics.confidence_intervals import Estimate
+from fl_sim.metrics.metric import Metric
 from fl_sim.metrics.state import EvaluationResults, MetricState, Predictions
 from fl_sim.protocol.plan import Leaks
 
 
-def without_leaked(found: EvaluationResults, leaks: Leaks) -> EvaluationResults | None:
-    """Leave out the leaked test images. If that leaves none, there are no findings."""
+def without_leaked(results: EvaluationResults, leaks: Leaks) -> EvaluationResults | None:
+    """Leave out the leaked test images. Return None if that leaves none."""
     if not leaks.indices:
-        return found
+        return results
     kept = {}
-    for name, own in found.clients.items():
-        assert isinstance(own, Predictions)
-        is_clean = ~np.isin(own.indices, leaks.indices)
+    for name, predictions in results.clients.items():
+        assert isinstance(predictions, Predictions)
+        is_clean = ~np.isin(predictions.indices, leaks.indices)
         if is_clean.any():
-            kept[name] = own.subset(is_clean)
+            kept[name] = predictions.subset(is_clean)
     if not kept:
         return None
-    validation = {name: one for name, one in found.own_validation.items() if name in kept}
+    validation = {name: state for name, state in results.own_validation.items() if name in kept}
     overall = Predictions.joined(list(kept.values()))
-    return replace(found, overall=overall, clients=dict(kept), own_validation=validation)
+    return replace(results, overall=overall, clients=dict(kept), own_validation=validation)
 
 
-def reach(leaks: Leaks, images: MetricState, score: str) -> float:
+def max_effect(leaks: Leaks, state: MetricState, metric: Metric) -> float:
     """Bound the points of a score that the leaked images of real sites could account for."""
-    sides = np.minimum(images.counts, images.images - images.counts)
-    is_by_class = score != "accuracy" and sides.any()
-    fewest = sides[sides > 0].min() if is_by_class else images.images
+    # A metric that weighs the classes alike rests on each one's positives or negatives, if fewer.
+    smaller_groups = np.minimum(state.counts, state.images - state.counts)
+    fewest = state.images
+    if metric.needs_every_class and smaller_groups.any():
+        fewest = smaller_groups[smaller_groups > 0].min()
     return min(100, 100 * leaks.count / max(1, float(fewest)))
 
 
@@ -42,7 +45,8 @@ def widened(gap: Estimate, points: float) -> Estimate:
     return Estimate(gap.value, max(-100, gap.low - points), min(100, gap.high + points))
 
 
-def about_leaks(leaks: Leaks) -> str:
+def describe_leaks(leaks: Leaks) -> str:
+    """Say how the answer allows for leaked images, or return "" if there are none."""
     start = "test images have copies among the training or validation images"
     if leaks.indices:
         return f"{len(leaks.indices):,} {start}, so this answer leaves them out."

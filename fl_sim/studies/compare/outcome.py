@@ -1,13 +1,13 @@
-"""What the test images say of the candidates that validation chose."""
+"""The outcome of a comparison: the test scores of the candidates that validation chose."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from fl_sim.metrics.auc import beats_chance
+from fl_sim.metrics.auc import AUC, beats_chance
 from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.differences import difference
-from fl_sim.metrics.metric import Metric
+from fl_sim.metrics.metric import LOSS, Metric
 from fl_sim.metrics.state import EvaluationResults
 from fl_sim.protocol.plan import Leaks, Plan
 from fl_sim.studies.compare import leakage
@@ -15,16 +15,18 @@ from fl_sim.studies.compare.selection import name_of, ranked, validation_score
 from fl_sim.studies.sweep.paired import on_the_same_images
 from fl_sim.studies.sweep.results import Run
 from fl_sim.tasks.classification import Classification
-from fl_sim.tasks.registry import task_for
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """The candidates of a comparison, ranked on validation images and compared on test images."""
+
     runs: list[Run]
-    """At least one is complete, with a validation score, and is not pooled."""
+    """The candidates. At least one is complete, has a validation score, and is not pooled."""
 
     @cached_property
     def deployable(self) -> list[Run]:
+        """The federated and alone candidates, best first."""
         runs = ranked(self.runs, ("federated", "alone"))
         if self.one_class_sites:  # by itself, such a site learns to give one answer
             runs.sort(key=lambda run: run.cell.varied["scope"] == "alone")
@@ -32,7 +34,7 @@ class Outcome:
 
     @cached_property
     def _plan(self) -> Plan | None:
-        """That of any candidate, since all have the same split."""
+        """The plan of any completed candidate, since all have the same split."""
         return next((run.plan for run in self.runs if run.status == "completed"), None)
 
     @property
@@ -57,19 +59,16 @@ class Outcome:
         return next(iter(ranked(self.runs, [scope])), None)
 
     @property
-    def score_name(self) -> str:
-        name = self.winner.plan.settings.select_by.replace("-", "_")
-        return "auc" if name == "loss" else name
+    def metric(self) -> Metric:
+        """The metric that test results are compared on. A loss has no interval, so it is the AUC."""
+        metric = self.winner.selection_metric
+        return AUC if metric is LOSS else metric
 
     @property
     def task(self) -> Classification:
-        task = task_for(self.winner.plan.settings)
+        task = self.winner.task
         assert isinstance(task, Classification)
         return task
-
-    def metric(self, name: str = "") -> Metric:
-        """Find a metric by its name. By default, it is the one that the candidates compete on."""
-        return next(one for one in self.task.metrics if one.name == (name or self.score_name))
 
     @property
     def sites(self) -> list[str]:
@@ -80,41 +79,49 @@ class Outcome:
         return self.beats_chance(self.winner)
 
     def beats_chance(self, run: Run | None) -> bool:
-        if not (found := self.results(run)) or not beats_chance(*found.clients.values()):
+        results = self.results(run)
+        if not results or not beats_chance(*results.clients.values()):
             return False
-        area = self.score(run, "auc")
-        doubt = leakage.reach(self.leaks, found.overall, "auc")
-        return not doubt or bool(area and area.low - doubt > 50)
+        leak_effect = leakage.max_effect(self.leaks, results.overall, AUC)
+        if not leak_effect:
+            return True
+        auc = self.score(run, AUC)
+        return bool(auc and auc.low - leak_effect > 50)
 
     def results(self, run: Run | None, site: str = "") -> EvaluationResults | None:
-        """Give a run's results on the test images that count, or on one site's."""
-        found = self._clean_findings.get(name_of(run)) if run else None
-        if not (found and site):
-            return found
-        own = found.clients.get(site)
-        return EvaluationResults(found.classes, own, {site: own}) if own else None
+        """Give a run's results on the test images that were not leaked, or on one site's."""
+        results = self._results_without_leaks.get(name_of(run)) if run else None
+        if not (results and site):
+            return results
+        state = results.clients.get(site)
+        return EvaluationResults(results.classes, state, {site: state}) if state else None
 
     @cached_property
-    def _clean_findings(self) -> dict[str, EvaluationResults | None]:
+    def _results_without_leaks(self) -> dict[str, EvaluationResults | None]:
         return {
             name_of(run): leakage.without_leaked(run.results, self.leaks)
             for run in self.runs
             if run.results and run.results.clients
         }
 
-    def score(self, run: Run | None, name: str = "", site: str = "") -> Estimate | None:
-        found = self.results(run, site)
-        return self.metric(name).estimate(*found.clients.values()) if found else None
+    def score(
+        self, run: Run | None, metric: Metric | None = None, site: str = ""
+    ) -> Estimate | None:
+        """Estimate a run's test score, by default in the metric that is compared."""
+        results = self.results(run, site)
+        return (metric or self.metric).estimate(*results.clients.values()) if results else None
 
     def gap(self, run: Run | None, other: Run | None, site: str = "") -> Estimate | None:
+        """Estimate one run's test score minus another's."""
         ours, theirs = self.results(run, site), self.results(other, site)
         if not (ours and theirs):
             return None
         # On a site with one class, a model that has learnt nothing is always right.
-        sides = on_the_same_images(ours, theirs, apart_from=self.one_class_sites)
-        if not (sides[0] and (gap := difference(self.metric(), *sides))):
+        paired = on_the_same_images(ours, theirs, apart_from=self.one_class_sites)
+        gap = difference(self.metric, *paired) if paired[0] else None
+        if not gap:
             return None
-        return leakage.widened(gap, leakage.reach(self.leaks, ours.overall, self.score_name))
+        return leakage.widened(gap, leakage.max_effect(self.leaks, ours.overall, self.metric))
 
     @cached_property
     def over_alone(self) -> Estimate | None:
@@ -137,7 +144,7 @@ class Outcome:
         return {
             "winner": name_of(self.winner),
             "learned": self.learned,
-            "score": self.score_name,
+            "score": self.metric.name,
             "federated_minus_alone": self.over_alone,
             "federated_minus_pooled": self.over_pooled,
             "federated_minus_alone_by_client": self.over_alone_by_site,

@@ -5,18 +5,20 @@ from pathlib import Path
 from typing import Any
 
 from fl_sim.io.files import write_json
+from fl_sim.metrics.auc import AUC
 from fl_sim.reports import clinical_plots
 from fl_sim.reports.page import Link, Part, Plot, write_page
 from fl_sim.reports.run_report import split_plot
-from fl_sim.reports.score_tables import SCORE_NAMES, with_interval
+from fl_sim.reports.score_tables import with_interval
 from fl_sim.reports.table_formats import Table, byte_size
 from fl_sim.runs.execute.progress import duration
-from fl_sim.runs.plan.site_limits import about_noisy_choice
-from fl_sim.studies.compare.answer import SCORE_WORDS, answer, direction
+from fl_sim.runs.plan.site_limits import noisy_choice_warning
+from fl_sim.studies.compare.answer import answer, direction
 from fl_sim.studies.compare.outcome import Outcome
 from fl_sim.studies.compare.selection import name_of, validation_score
 from fl_sim.studies.sweep.report import privacy_lead
 from fl_sim.studies.sweep.results import Run, read_results
+from fl_sim.studies.sweep.tables import validation_text
 from fl_sim.utils.errors import RunError
 
 CANDIDATES, WINNER, NUMBERS = "candidates", "winner.toml", "comparison.json"
@@ -35,8 +37,7 @@ _METHODS = {
 
 
 def read_outcome(out: Path) -> Outcome:
-    rows = read_results(out / CANDIDATES).rows
-    outcome = Outcome([run for row in rows for runs in row.candidates.values() for run in runs])
+    outcome = Outcome(read_results(out / CANDIDATES).all_runs)
     if not outcome.deployable:
         raise RunError(
             f"no candidate has a result on validation images: see {out / CANDIDATES}/report.html."
@@ -45,11 +46,15 @@ def read_outcome(out: Path) -> Outcome:
 
 
 def write_comparison(out: Path, outcome: Outcome) -> dict[str, Any]:
-    winner, sentences, warnings = outcome.winner, answer(outcome), _warnings(outcome)
+    """Write report.html and comparison.json, and return the latter's contents."""
+    winner = outcome.winner
+    sentences = answer(outcome)
+    warnings = _warnings(outcome)
     numbers = {"format": _FORMAT, "answer": sentences, "warnings": warnings, **outcome.as_json()}
     write_json(out / NUMBERS, numbers)
     parts = [*_candidates(outcome), *_sites(outcome)]
-    if results := outcome.results(winner) or winner.results:
+    results = outcome.results(winner) or winner.results
+    if results:
         parts += results.overall.task.report(results, f"All the clients: {name_of(winner)}").parts()
     whose = "the winner's" if outcome.learned else "that candidate's"
     lead = [
@@ -76,23 +81,26 @@ def _warnings(outcome: Outcome) -> list[str]:
         for run in outcome.runs
         if run.status != "completed"
     ]
-    if noisy := about_noisy_choice(outcome.winner.plan):
+    noisy = noisy_choice_warning(outcome.winner.plan)
+    if noisy:
         warnings.append(noisy)
-    best = [outcome.best(scope) for scope in ("federated", "alone", "pooled")]
-    names: dict[str, list[str]] = {}
-    for run in filter(None, best):
+    best = list(filter(None, map(outcome.best, ("federated", "alone", "pooled"))))
+    names_by_warning: dict[str, list[str]] = {}
+    for run in best:
         for warning in run.summary["warnings"]:
-            names.setdefault(warning, []).append(f"({name_of(run)})")
-    everywhere = [text for text in names if len(names[text]) == sum(map(bool, best))]
-    return warnings + [
-        text if text in everywhere else f"in {' and '.join(names[text])}, {text}" for text in names
-    ]
+            names_by_warning.setdefault(warning, []).append(f"({name_of(run)})")
+    for warning, names in names_by_warning.items():
+        is_everywhere = len(names) == len(best)
+        warnings.append(warning if is_everywhere else f"in {' and '.join(names)}, {warning}")
+    return warnings
 
 
 def _candidates(outcome: Outcome) -> list[Part]:
-    settings, done = outcome.winner.plan.settings, [r for r in outcome.runs if r.results]
-    words, chosen_by = SCORE_WORDS[outcome.score_name], settings.select_by.replace("-", "_")
-    header = [f"Validation {SCORE_WORDS.get(chosen_by, chosen_by)}", *SCORE_NAMES.values()]
+    settings = outcome.winner.plan.settings
+    done = [run for run in outcome.runs if run.results]
+    words = outcome.metric.words
+    header = [f"Validation {outcome.winner.selection_metric.words}"]
+    header += [metric.title for metric in outcome.task.reported_metrics]
     used = {run.cell.method: _METHODS.get(run.cell.method) for run in outcome.runs}
     notes = [
         "The winner, and the best of each kind, are chosen by the validation column alone. The "
@@ -104,42 +112,46 @@ def _candidates(outcome: Outcome) -> list[Part]:
     ]
     rows = [_row(outcome, run) for run in done]
     table = Table("Candidates", ["Candidate", *header, "Uploaded", "Time"], rows, notes)
-    scored = {name_of(run): score for run in done if (score := outcome.score(run))}
+    scores = {name_of(run): outcome.score(run) for run in done}
+    scored = {name: score for name, score in scores.items() if score}
     if not scored:
         return [table]
     choices = outcome.task.choices(len(outcome.winner.plan.job.classes))
-    chance = 50 if outcome.score_name == "auc" else 100 / choices
+    chance = 50 if outcome.metric is AUC else 100 / choices
     picture = clinical_plots.intervals(scored, f"test {words}, %", chance)
     note = (
-        "The grey line is guessing. Two intervals can overlap though one candidate is surely "
+        "The grey line is guessing. Two intervals can overlap though one candidate is clearly "
         "better, since both saw the same images: the answer above allows for that."
     )
     return [table, Plot(f"Each candidate's {words}", picture, note)]
 
 
 def _row(outcome: Outcome, run: Run) -> list[str]:
-    mark = " (winner)" if outcome.learned else " (best on validation)"
-    name, score = name_of(run) + mark * (run is outcome.winner), validation_score(run)
-    digits = 3 if run.plan.settings.select_by == "loss" else 1
+    name = name_of(run)
+    if run is outcome.winner:
+        name += " (winner)" if outcome.learned else " (best on validation)"
     federated = run.plan.settings.scope == "federated"
     return [
         Link(name, f"{CANDIDATES}/{run.cell.folder}/report.html"),
-        "n/a" if score is None else f"{score:.{digits}f}",
-        *(with_interval(outcome.score(run, key)) for key in SCORE_NAMES),
+        validation_text(run.selection_metric, validation_score(run)),
+        *(with_interval(outcome.score(run, metric)) for metric in outcome.task.reported_metrics),
         byte_size(run.summary["bytes_up"]) if federated else "",
         duration(run.summary["seconds"]),
     ]
 
 
 def _sites(outcome: Outcome) -> list[Part]:
-    federated, alone, words = outcome.best("federated"), outcome.best("alone"), outcome.score_name
+    """Compare the best federated and the best alone candidate, site by site."""
+    federated, alone = outcome.best("federated"), outcome.best("alone")
+    words = outcome.metric.words
     if not (federated and alone):
         return []
-    gaps, held = outcome.over_alone_by_site, outcome.winner.plan.split_sizes
+    gaps = outcome.over_alone_by_site
+    sizes = outcome.winner.plan.split_sizes
     rows = [
         [
             site,
-            *map(str, (held[site].n_train, held[site].n_test)),
+            *map(str, (sizes[site].n_train, sizes[site].n_test)),
             *(with_interval(outcome.score(run, site=site)) for run in (federated, alone)),
             with_interval(gap, "+"),
             {1: "helps", 0: "cannot tell", -1: "harms"}[direction(gap)],
@@ -154,15 +166,15 @@ def _sites(outcome: Outcome) -> list[Part]:
         "where the data has no group column."
     )
     notes = [
-        f"The {SCORE_WORDS[words]} of {name_of(federated)} and of {name_of(alone)}. {how} "
-        "Where federating changes nothing, luck still marks about one site in twenty."
+        f"The {words} of {name_of(federated)} and of {name_of(alone)}. {how} "
+        "Where federating changes nothing, chance alone still shows a difference at about "
+        "one site in twenty."
     ]
     header = ["Site", "Training", "Test", "Federated", "Alone", "Difference", "Federating"]
     parts: list[Part] = [Table("Each site, federated and alone", header, rows, notes)]
-    drawn = dict(
-        sorted(((s, gap) for s, gap in gaps.items() if gap), key=lambda one: -one[1].value)
-    )
+    known = {site: gap for site, gap in gaps.items() if gap}
+    drawn = dict(sorted(known.items(), key=lambda item: -item[1].value))
     if 0 < len(drawn) <= _MOST_SITES_DRAWN:
-        label = f"points of {SCORE_WORDS[words]} over training alone"
+        label = f"points of {words} over training alone"
         parts.append(Plot("What each site gains", clinical_plots.intervals(drawn, label, 0)))
     return parts

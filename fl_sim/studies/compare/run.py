@@ -1,4 +1,4 @@
-"""From settings to a finished comparison. Repeating it resumes."""
+"""Running a comparison, or resuming one that was interrupted."""
 
 import logging
 from pathlib import Path
@@ -24,7 +24,7 @@ from fl_sim.studies.compare.report import (
     read_outcome,
     write_comparison,
 )
-from fl_sim.studies.compare.time_estimate import seconds_for
+from fl_sim.studies.compare.time_estimate import estimate_seconds
 from fl_sim.studies.sweep.grid import Cell
 from fl_sim.studies.sweep.run import check_sweep, failure, run_cells
 from fl_sim.utils.errors import InputError, plural
@@ -35,26 +35,30 @@ log = logging.getLogger("fl_sim")
 def run_comparison(
     given: RawSettings, executor: Executor, on_round: OnRound | None
 ) -> tuple[dict[str, Any], Path]:
+    """Run the candidates, and return the contents of comparison.json with its folder."""
     out = Path(given.get("out") or _default_out(given))
     if not (out / CANDIDATES).is_dir() and holds_other_things(out, [LOCK_NAME]):
         raise InputError(f"{out} exists and is not a comparison's folder. Choose another `out`.")
     sweep = candidates(given)
     unfinished = check_sweep(sweep, out / CANDIDATES, executor, _require_validation)
-    left = seconds_for([one.plan for _, one in unfinished]) if unfinished else []
+    left = estimate_seconds([prepared.plan for _, prepared in unfinished])
     if left:
         how_many = f"{len(left)} {plural('candidate', len(left))}"
         log.info("%s to run, which will take about %s", how_many, duration(sum(left)))
 
     def begin(cell: Cell) -> OnRound | None:
-        log.info(
-            "about %s left, of which %s for this one", *map(duration, (sum(left), left.pop(0)))
-        )
+        total = sum(left)
+        this_one = left.pop(0)
+        log.info("about %s left, of which %s for this one", duration(total), duration(this_one))
+        if not on_round:
+            return None
         name = f"{cell.method}, {cell.varied['scope']}"
-        return on_round and (lambda record: on_round(record | {"candidate": name}))
+        return lambda record: on_round(record | {"candidate": name})
 
     with exclusive(out):
-        for name in (WINNER, NUMBERS, "report.html") if unfinished else ():
-            (out / name).unlink(missing_ok=True)  # they would answer for other candidates
+        if unfinished:  # any earlier answer was for other candidates
+            for name in (WINNER, NUMBERS, "report.html"):
+                (out / name).unlink(missing_ok=True)
         failed = run_cells(sweep, unfinished, out / CANDIDATES, executor, begin)
         outcome = read_outcome(out)
         _write_winner(out, next(raw for cell, raw in sweep.cells if cell == outcome.winner.cell))
@@ -80,14 +84,15 @@ def _require_validation(plan: Plan) -> None:
 
 
 def _write_winner(out: Path, raw: RawSettings) -> None:
-    """Only the keys that were set, so that the rest suit wherever it is run."""
+    """Write only the settings that were set, so that the defaults suit wherever it is run."""
     written = {
-        key: one for key, one in validate(raw).as_written().items() if underscored(key) in raw
+        key: value for key, value in validate(raw).as_written().items() if underscored(key) in raw
     }
     heading = (
         "# The best candidate on validation images. Read report.html before deploying it.\n"
         f"# On real sites: fl-sim run {WINNER} --federation kits/server\n"
     )
-    if is_own(model := written.get("model", "")) and not is_importable(model):
+    model = written.get("model", "")
+    if is_own(model) and not is_importable(model):
         log.warning("%s names a function of this process. To run it, put that in a module.", WINNER)
     write_text(out / WINNER, heading + tomli_w.dumps(written))

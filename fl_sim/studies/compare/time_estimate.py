@@ -1,4 +1,4 @@
-"""How long runs will take, from the time that this machine needs for a few images."""
+"""Estimating how long runs will take, from the time that this machine needs for a few images."""
 
 import math
 import time
@@ -17,47 +17,66 @@ _USUAL_TRAINING_COST = 3  # forward passes
 _OVERHEAD_SECONDS = {"inline": (4, 0.1), "ray": (12, 0.5), "sites": (8, 1.5)}
 
 
-def seconds_for(plans: list[Plan]) -> list[float]:
-    """Real sites are taken to be as fast as this machine."""
-    each, estimates, has_features = _seconds_per_image(plans[0]), [], False
+def estimate_seconds(plans: list[Plan]) -> list[float]:
+    """Estimate each run's duration. Real sites are assumed to be as fast as this machine."""
+    if not plans:
+        return []
+    seconds_per_pass = _seconds_per_image(plans[0])
+    estimates = []
+    has_features = False
     for plan in plans:
-        passes = _trained_passes(plan)
-        if plan.heads and not (has_features and plan.settings.scope != "pooled"):
-            passes += sum(one.n_train + one.n_val + one.n_test for one in plan.split_sizes.values())
+        passes = _training_passes(plan)
+        reuses_features = has_features and plan.settings.scope != "pooled"
+        if plan.heads and not reuses_features:
+            split_sizes = plan.split_sizes.values()
+            passes += sum(sizes.n_train + sizes.n_val + sizes.n_test for sizes in split_sizes)
             has_features = True
-        where = "sites" if plan.settings.federation else plan.settings.engine
-        start, by_round = _OVERHEAD_SECONDS[where]
-        estimates.append(start + by_round * plan.rounds + each * passes / _speed_up(plan, plans[0]))
+        engine = "sites" if plan.settings.federation else plan.settings.engine
+        per_run, per_round = _OVERHEAD_SECONDS[engine]
+        computing = seconds_per_pass * passes / _speed_up(plan, plans[0])
+        estimates.append(per_run + per_round * plan.rounds + computing)
     return estimates
 
 
-def _trained_passes(plan: Plan) -> float:
-    """In forward passes of one image."""
-    if not (rounds := sum(phase.rounds for phase in plan.phases if not phase.solves)):
+def _training_passes(plan: Plan) -> float:
+    """Estimate the cost of a run's training rounds, in forward passes of one image."""
+    rounds = sum(phase.rounds for phase in plan.phases if not phase.solves)
+    if not rounds:
         return 0
-    settings, held, flops = plan.settings, plan.split_sizes.values(), count_flops(plan)
+    settings = plan.settings
+    flops = count_flops(plan)
     cost = flops.training / flops.inference if flops and flops.inference else _USUAL_TRAINING_COST
     share = settings.fraction if settings.scope == "federated" else 1
-    training = rounds * settings.local_epochs * share * cost * sum(one.n_train for one in held)
-    evaluations = math.ceil(rounds / settings.eval_every) + plan.chooses_round
-    return training + evaluations * sum(one.n_val + one.n_test for one in held)
+    trained_images = sum(sizes.n_train for sizes in plan.split_sizes.values())
+    scored_images = sum(sizes.n_val + sizes.n_test for sizes in plan.split_sizes.values())
+    evaluations = math.ceil(rounds / settings.eval_every)
+    if plan.chooses_round:  # the chosen round is evaluated again
+        evaluations += 1
+    training = rounds * settings.local_epochs * share * cost * trained_images
+    return training + evaluations * scored_images
 
 
 def _speed_up(plan: Plan, timed: Plan) -> float:
-    settings, sizes = plan.settings, [one.n_train for one in plan.split_sizes.values()]
+    """Estimate how many times as fast a run works as the one process that was timed."""
+    settings = plan.settings
+    images = [sizes.n_train for sizes in plan.split_sizes.values()]
+    parallelism = sum(images) / max(images)  # a round waits for its largest client
     if settings.federation:
-        return sum(sizes) / max(sizes)
+        return parallelism
     if plan.device != "cpu":
         return 1
-    alone = settings.engine == "inline" or settings.scope == "pooled"
-    workers = 1 if alone else settings.workers or max(1, usable_cores() // settings.threads)
+    if settings.engine == "inline" or settings.scope == "pooled":
+        workers = 1
+    else:
+        workers = settings.workers or max(1, usable_cores() // settings.threads)
     by_threads: float = (settings.threads / timed.settings.threads) ** 0.8
-    return by_threads * min(workers, sum(sizes) / max(sizes))
+    return by_threads * min(workers, parallelism)
 
 
 @torch.no_grad()
 def _seconds_per_image(plan: Plan) -> float:
-    device, job = choose_device("cpu" if plan.device == "cpu" else "auto"), plan.job
+    job = plan.job
+    device = choose_device("cpu" if plan.device == "cpu" else "auto")
     with borrowed_process():
         torch.set_num_threads(job.settings.threads)
         plain = job.settings.model_copy(update={"compile": False})

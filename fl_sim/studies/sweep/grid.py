@@ -1,9 +1,9 @@
-"""From a sweep file to its cells."""
+"""Reading a sweep file, and expanding its grid into cells."""
 
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,16 +18,18 @@ from fl_sim.utils.errors import InputError, suggestion
 from fl_sim.utils.seeds import digest
 
 SEARCH_VAL_FRACTION = 0.1
+_UNSEARCHABLE = ("seed", "method", "target", "scope", "select-by")
 _SWEEP_KEYS = ("grid", "search", "methods", "baseline")
 
 Axes = dict[str, list[Any]]
+"""The values to try, by setting."""
 
 
 class Cell(Record):
     """One run of a sweep. Cells that differ only in `seed` and `searched` make one row."""
 
     method: str
-    """A method, or the name of one of the file's [methods] tables."""
+    """The name of a method, or of one of the file's [methods] tables."""
     varied: dict[str, Any]
     searched: dict[str, Any]
     seed: int
@@ -45,13 +47,15 @@ class Cell(Record):
 
 @dataclass(frozen=True)
 class Sweep:
+    """A sweep's cells, each with its settings, and the method that rows are compared with."""
+
     name: str
     baseline: str
     cells: list[tuple[Cell, RawSettings]]
 
 
 def read_sweep(file: str, flags: RawSettings) -> Sweep:
-    """Flags override everything in the file, and replace an axis of the same name."""
+    """Read a sweep file. Flags override everything in it, and replace an axis of the same name."""
     path = locate(file, Path.cwd())
     table = read_toml(path)
     try:
@@ -67,81 +71,100 @@ def _expand(table: dict[str, Any], path: Path, flags: RawSettings) -> Sweep:
     base = with_presets(settings, path.parent)
     written = with_presets({**settings, "preset": []}, path.parent)
     grid = _axes(table, "grid", flags)
-    overrides = {
-        name: _lowered(_table(_table(table, "methods"), name)) for name in _table(table, "methods")
-    }
-    default = flags.get("method", base.get("method", Settings.model_fields["method"].default))
-    methods = [str(name) for name in grid.pop("method", [default])]
-    for name in overrides if "method" not in flags else ():
-        if name not in methods:
-            raise InputError(
-                f"[methods.{name}] is not in the grid's `method`. {suggestion(name, methods)}"
-            )
-    seeds = grid.pop("seed", [flags.get("seed", base.get("seed", 0))])
-    if not all(re.fullmatch(r"[0-9]+", str(seed)) for seed in seeds):
-        raise InputError(f"seed = {seeds} should be whole numbers from 0.")
-    axes = {
-        name: (
-            grid | _axes(overrides.get(name, {}), "grid", flags),
-            _axes(table, "search", flags) | _axes(overrides.get(name, {}), "search", flags),
-        )
-        for name in methods
-    }
-    total = len(seeds) * sum(
-        math.prod(map(len, [*v.values(), *s.values()])) for v, s in axes.values()
-    )
-    if total > limits.GRID_CELLS:
-        raise InputError(f"the grid has {total:,} cells; the limit is {limits.GRID_CELLS:,}.")
+    method_tables = _table(table, "methods")
+    overrides = {name: _lowered(_table(method_tables, name)) for name in method_tables}
+    default_method = (base | flags).get("method", Settings.model_fields["method"].default)
+    methods = [str(name) for name in grid.pop("method", [default_method])]
+    if "method" not in flags:
+        _require_in_grid(overrides, methods)
+    seeds = _seeds(grid.pop("seed", [(base | flags).get("seed", 0)]))
+    axes = {}
+    for name in methods:
+        own = overrides.get(name, {})
+        varying = grid | _axes(own, "grid", flags)
+        searching = _axes(table, "search", flags) | _axes(own, "search", flags)
+        axes[name] = varying, searching
+    _check_size(axes.values(), len(seeds))
     # Every method gets the validation split, or they would train on different images.
-    defaults = (
-        {"val_fraction": SEARCH_VAL_FRACTION} if any(search for _, search in axes.values()) else {}
-    )
+    has_search = any(searching for _, searching in axes.values())
+    defaults = {"val_fraction": SEARCH_VAL_FRACTION} if has_search else {}
     flags = {key: value for key, value in flags.items() if key != "method"}
     cells = []
     for name, (varying, searching) in axes.items():
-        if clash := [
-            key
-            for key in searching
-            if key in varying or key in ("seed", "method", "target", "scope", "select-by")
-        ]:
-            raise InputError(
-                f"'{clash[0]}' cannot be searched: it is part of the grid, or not a hyperparameter."
-            )
-        if clash := [key for key in ("seed", "method") if key in varying]:
-            raise InputError(f"'{clash[0]}' belongs in [grid], not in the grid of {name}.")
-        own = {
-            key: value
-            for key, value in overrides.get(name, {}).items()
-            if key not in ("grid", "search")
-        }
+        _check_axes(name, varying, searching)
+        own = overrides.get(name, {})
+        own = {key: value for key, value in own.items() if key not in ("grid", "search")}
         layer = {"method": name} | with_presets(own, path.parent)
         for varied, searched, seed in itertools.product(
             _points(varying), _points(searching), seeds
         ):
-            presets = with_presets({"preset": varied.get("preset", [])}, path.parent)
-            if "method" in presets:
-                raise InputError(
-                    f"the preset {shown(varied['preset'])} sets a method, "
-                    "so it cannot be in [grid]. "
-                    "List the methods in `method`, and give each its `preset` in [methods.NAME]."
-                )
+            presets = _varied_presets(varied, path.parent)
             point = [
                 _as_settings(key, value, path.parent)
                 for key, value in (varied | searched).items()
                 if key != "preset"
             ]
-            raw = merge(defaults, base, presets, written, layer, *point, flags, {"seed": int(seed)})
-            cells.append((Cell(method=name, varied=varied, searched=searched, seed=int(seed)), raw))
+            raw = merge(defaults, base, presets, written, layer, *point, flags, {"seed": seed})
+            cells.append((Cell(method=name, varied=varied, searched=searched, seed=seed), raw))
+    return Sweep(path.stem, _baseline(table, methods), cells)
+
+
+def _require_in_grid(names: Iterable[str], methods: list[str]) -> None:
+    for name in names:
+        if name not in methods:
+            raise InputError(
+                f"[methods.{name}] is not in the grid's `method`. {suggestion(name, methods)}"
+            )
+
+
+def _seeds(values: list[Any]) -> list[int]:
+    if not all(re.fullmatch(r"[0-9]+", str(value)) for value in values):
+        raise InputError(f"seed = {values} should be whole numbers from 0.")
+    return [int(value) for value in values]
+
+
+def _check_size(axes_by_method: Iterable[tuple[Axes, Axes]], seeds: int) -> None:
+    total = 0
+    for varying, searching in axes_by_method:
+        total += seeds * math.prod(map(len, [*varying.values(), *searching.values()]))
+    if total > limits.GRID_CELLS:
+        raise InputError(f"the grid has {total:,} cells; the limit is {limits.GRID_CELLS:,}.")
+
+
+def _check_axes(method: str, varying: Axes, searching: Axes) -> None:
+    for key in searching:
+        if key in varying or key in _UNSEARCHABLE:
+            raise InputError(
+                f"'{key}' cannot be searched: it is part of the grid, or not a hyperparameter."
+            )
+    for key in ("seed", "method"):
+        if key in varying:
+            raise InputError(f"'{key}' belongs in [grid], not in the grid of {method}.")
+
+
+def _varied_presets(varied: dict[str, Any], folder: Path) -> RawSettings:
+    """Read the preset that a point of the grid names, if it names one."""
+    presets = with_presets({"preset": varied.get("preset", [])}, folder)
+    if "method" in presets:
+        raise InputError(
+            f"the preset {shown(varied['preset'])} sets a method, so it cannot be in [grid]. "
+            "List the methods in `method`, and give each its `preset` in [methods.NAME]."
+        )
+    return presets
+
+
+def _baseline(table: dict[str, Any], methods: list[str]) -> str:
     baseline = str(table.get("baseline", "fedavg" if "fedavg" in methods else methods[0]))
     if baseline not in methods and len(methods) > 1:
         raise InputError(
             f"the baseline '{baseline}' is not in the grid's `method`. "
             f"{suggestion(baseline, methods)}"
         )
-    return Sweep(path.stem, baseline, cells)
+    return baseline
 
 
 def _lowered(table: Mapping[str, Any]) -> dict[str, Any]:
+    """Lower the case of the keys that a sweep reads itself."""
     return {
         key.lower() if key.lower() in (*_SWEEP_KEYS, "preset") else key: value
         for key, value in table.items()
@@ -149,12 +172,14 @@ def _lowered(table: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _table(parent: Mapping[str, Any], key: str) -> dict[str, Any]:
-    if not isinstance(child := parent.get(key, {}), dict):
+    child = parent.get(key, {})
+    if not isinstance(child, dict):
         raise InputError(f"'{key}' should be a table.")
     return child
 
 
 def _axes(parent: Mapping[str, Any], name: str, flags: RawSettings) -> Axes:
+    """Read a [grid] or [search] table, without the axes that a flag replaces."""
     axes: Axes = {}
     for spelling, values in _table(parent, name).items():
         nested = values.items() if isinstance(values, dict) else [("", values)]
@@ -169,7 +194,8 @@ def _axes(parent: Mapping[str, Any], name: str, flags: RawSettings) -> Axes:
                 raise InputError(
                     f"`out` cannot be in [{name}]: the sweep gives each cell its folder."
                 )
-            if not (inner in flags.get(owner, {}) if inner else owner in flags):
+            has_flag = inner in flags.get(owner, {}) if inner else owner in flags
+            if not has_flag:
                 axes[key] = options
     return axes
 

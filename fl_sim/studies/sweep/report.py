@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from fl_sim.io.files import write_text
+from fl_sim.metrics.metric import Metric
 from fl_sim.privacy.statement import about_noised_figures, of_several
 from fl_sim.reports import plots
 from fl_sim.reports.page import Link, Part, Plot, write_page
 from fl_sim.reports.run_report import split_plot
 from fl_sim.reports.table_formats import Table, latex, markdown
 from fl_sim.studies.sweep.paired import paired_tables
-from fl_sim.studies.sweep.results import Results, Row, Run, read_results, short
+from fl_sim.studies.sweep.results import Row, Run, SweepResults, read_results, row_label, short_key
 from fl_sim.studies.sweep.rows import row_values
 from fl_sim.studies.sweep.tables import clients_csv, rows_csv, sweep_tables
 from fl_sim.utils.errors import listing
@@ -21,9 +23,12 @@ _MOST_LINES = 40
 _MOST_SPLITS = 4
 _MOST_WARNINGS = 12
 
+_Lines = dict[str, dict[float, list[float]]]
+"""For each line of a plot, the scores at each x."""
+
 
 def write_sweep_report(out: Path) -> list[str]:
-    """Returns the warnings that head it."""
+    """Write a sweep's tables and report.html, and return the warnings at the top of that page."""
     results = read_results(out)
     by_row = [(row, row_values(row, results)) for row in results.rows]
     tables = sweep_tables(results, by_row) + paired_tables(results)
@@ -31,7 +36,7 @@ def write_sweep_report(out: Path) -> list[str]:
     write_text(out / "table.tex", latex(tables))
     write_text(out / "table.csv", rows_csv(by_row))
     write_text(out / "clients.csv", clients_csv(results))
-    runs = [run for row in results.rows for runs in row.candidates.values() for run in runs]
+    runs = results.all_runs
     unfinished = [
         [_linked(run), run.status, run.summary.get("error", "")]
         for run in runs
@@ -40,7 +45,7 @@ def write_sweep_report(out: Path) -> list[str]:
     parts = [
         Table("Unfinished cells", ["Cell", "Status", "Cause"], unfinished),
         *tables,
-        *_curves(results),
+        *_learning_curves(results),
         *_gains(results),
         *_cost_of_privacy(results),
         *_swept_numbers(results),
@@ -58,12 +63,14 @@ def write_sweep_report(out: Path) -> list[str]:
 
 
 def privacy_lead(runs: list[Run]) -> list[str]:
+    """Say what the runs spend together, if they have `epsilon`."""
     plans = [run.plan for run in runs if run.folder.plan_file.exists()]
     spending = of_several([plan.settings for plan in plans])
     if not spending:
         return []
-    marks = dict.fromkeys(filter(None, map(about_noised_figures, plans)))
-    return [f"{spending} Each run's report says what that covers.", *(f"Note: {m}" for m in marks)]
+    lines = [f"{spending} Each run's report says what that covers."]
+    notes = dict.fromkeys(about_noised_figures(plan) for plan in plans)
+    return lines + [f"Note: {note}" for note in notes if note]
 
 
 def _linked(run: Run) -> str:
@@ -72,132 +79,154 @@ def _linked(run: Run) -> str:
 
 
 def _warnings_of(runs: list[Run]) -> list[str]:
+    """List each of the cells' warnings once, with the cells that have it."""
     cells: dict[str, list[str]] = {}
     for run in runs:
         for warning in run.summary.get("warnings", ()):
             cells.setdefault(warning, []).append(f"({run.cell.label})")
-    lines = [
-        f"in {'every cell' if len(labels) == len(runs) > 1 else listing(labels, most=3)}, {warning}"
-        for warning, labels in cells.items()
-    ]
-    rest = [f"the cells' own reports have {len(lines) - _MOST_WARNINGS} more warnings."]
-    return lines[:_MOST_WARNINGS] + (rest if len(lines) > _MOST_WARNINGS else [])
+    lines = []
+    for warning, labels in cells.items():
+        is_everywhere = len(runs) > 1 and len(labels) == len(runs)
+        where = "every cell" if is_everywhere else listing(labels, most=3)
+        lines.append(f"in {where}, {warning}")
+    if len(lines) <= _MOST_WARNINGS:
+        return lines
+    rest = f"the cells' own reports have {len(lines) - _MOST_WARNINGS} more warnings."
+    return [*lines[:_MOST_WARNINGS], rest]
 
 
-def _by_seed(row: Row) -> np.ndarray:
-    """Rounds, megabytes and accuracy, each shaped (evaluations, seeds)."""
+def _history(row: Row, metric: Metric) -> np.ndarray:
+    """Return the rounds, megabytes and scores of a row, each shaped (evaluations, seeds)."""
     by_seed = []
     for run in row.runs.values():
-        records = run.folder.read_metrics()
-        megabytes = (
-            np.cumsum([record["bytes_up"] + record["bytes_down"] for record in records]) / 1e6
-        )
-        by_seed.append(
-            {
-                r["round"]: (r["round"], mb, r["accuracy_mean"])
-                for r, mb in zip(records, megabytes, strict=True)
-                if r.get("accuracy_mean") is not None
-            }
-        )
+        points = {}
+        sent = 0
+        for record in run.folder.read_metrics():
+            sent += record["bytes_up"] + record["bytes_down"]
+            score = record.get(metric.mean_key)
+            if score is not None:
+                points[record["round"]] = record["round"], sent / 1e6, score
+        by_seed.append(points)
     common = [number for number in by_seed[0] if all(number in points for points in by_seed)]
     return np.array([[points[number] for number in common] for points in by_seed]).T
 
 
-def _curves(results: Results) -> Iterator[Part]:
+def _learning_curves(results: SweepResults) -> Iterator[Part]:
+    metric = results.task.headline
     rows = [row for row in results.rows if row.runs]
-    curves = {row.label: _by_seed(row) for row in rows[:_MOST_LINES]}
-    note = "Means over clients and seeds. A band runs from the lowest seed to the highest." + (
-        f" The first {_MOST_LINES} rows." if len(rows) > _MOST_LINES else ""
-    )
-    for title, label, column in (
-        (("rounds", "round", 0), ("bytes", "megabytes sent, both ways", 1)) if curves else ()
-    ):
-        lines = {name: (curve[column].mean(axis=1), curve[2]) for name, curve in curves.items()}
-        yield Plot(f"Accuracy over {title}", plots.curves(lines, label, "accuracy, %"), note)
+    if not rows:
+        return
+    note = "Means over clients and seeds. A band runs from the lowest seed to the highest."
+    if len(rows) > _MOST_LINES:
+        note += f" The first {_MOST_LINES} rows."
+    by_round: dict[str, plots.Curve] = {}
+    by_bytes: dict[str, plots.Curve] = {}
+    for row in rows[:_MOST_LINES]:
+        rounds, megabytes, scores = _history(row, metric)
+        by_round[row.label] = rounds.mean(axis=1), scores
+        by_bytes[row.label] = megabytes.mean(axis=1), scores
+    picture = plots.curves(by_round, "round", metric.axis_label)
+    yield Plot(f"{metric.title} over rounds", picture, note)
+    picture = plots.curves(by_bytes, "megabytes sent, both ways", metric.axis_label)
+    yield Plot(f"{metric.title} over bytes", picture, note)
 
 
-def _gains(results: Results) -> Iterator[Part]:
-    gains = {
-        row.label: values
-        for row in results.rows[:_MOST_LINES]
-        if (values := results.gains_over_local(row))
-    }
-    if gains:
-        yield Plot(
-            "Each client's gain over Local",
-            plots.gains(gains),
-            "A dot is one client in one seed; the bar is the mean.",
-        )
+def _gains(results: SweepResults) -> Iterator[Part]:
+    gains = {row.label: results.gains_over_local(row) for row in results.rows[:_MOST_LINES]}
+    gains = {label: values for label, values in gains.items() if values}
+    if not gains:
+        return
+    metric = results.task.headline
+    if metric.unit == "%":
+        x_label = f"points of {metric.words} over Local"
+    else:
+        x_label = f"gain over Local in {metric.axis_label}"
+    note = "A dot is one client in one seed; the bar is the mean."
+    yield Plot("Each client's gain over Local", plots.gains(gains, x_label), note)
 
 
-def _cost_of_privacy(results: Results) -> Iterator[Part]:
+def _cost_of_privacy(results: SweepResults) -> Iterator[Part]:
+    """Plot the headline score against epsilon, with a flat line for a row without noise."""
+    metric = results.task.headline
     lines: dict[str, dict[float | None, list[float]]] = {}
-    for row in (row for row in results.rows if "epsilon" in row.varied and row.runs):
-        rest = {key: value for key, value in row.varied.items() if key != "epsilon"}
-        epsilon = next(iter(row.runs.values())).plan.settings.epsilon
-        lines.setdefault(Row(row.method, rest, {}).label, {})[epsilon] = row.values("accuracy_mean")
+    for row in results.rows:
+        if "epsilon" in row.varied and row.first_run:
+            line = lines.setdefault(row_label(row.method, row.varied, without="epsilon"), {})
+            line[row.first_run.plan.settings.epsilon] = row.values(metric.mean_key)
     budgets = sorted({epsilon for line in lines.values() for epsilon in line if epsilon})
+    if not budgets:
+        return
     curves: dict[str, plots.Curve] = {}
-    for label, line in list(lines.items())[: _MOST_LINES // 2] if budgets else ():
-        if own := [epsilon for epsilon in budgets if epsilon in line]:
-            curves[label] = own, [line[epsilon] for epsilon in own]
+    for label, line in list(lines.items())[: _MOST_LINES // 2]:
+        epsilons = [epsilon for epsilon in budgets if epsilon in line]
+        if epsilons:
+            curves[label] = epsilons, [line[epsilon] for epsilon in epsilons]
         if None in line:
             curves[f"{label}, no noise"] = budgets, [line[None]] * len(budgets)
-    if curves:
-        yield Plot(
-            "The cost of privacy",
-            plots.curves(curves, "epsilon", "accuracy, %", log_x=20 * budgets[0] <= budgets[-1]),
-            "A smaller epsilon is more private. Runs on the same patients add theirs up.",
-        )
+    picture = plots.curves(curves, "epsilon", metric.axis_label, log_x=_needs_log_axis(budgets))
+    note = "A smaller epsilon is more private. Runs on the same patients add theirs up."
+    yield Plot("The cost of privacy", picture, note)
 
 
-def _swept_numbers(results: Results) -> Iterator[Part]:
-    """A line for each number: on test data if in the grid, and on validation if searched."""
-    points: dict[tuple[str, str], dict[str, dict[float, list[float]]]] = {}
-    for row in results.rows:
-        for point, runs in row.candidates.items():
-            for run in (run for run in runs if run.status == "completed"):
-                cell = run.cell
-                tested = (
-                    "target_accuracy"
-                    if run.summary["target_accuracy"] is not None
-                    else "accuracy_mean"
-                )
-                swept = [(key, tested) for key in cell.varied if point == row.chosen]
-                for key, metric in [*swept, *((key, "val_accuracy") for key in cell.searched)]:
-                    values = cell.varied | (cell.searched if key in cell.searched else {})
-                    if type(value := values.pop(key)) in (int, float) and key != "epsilon":
-                        values.pop("target", None)  # averaged, as in the table's Mean
-                        line = points.setdefault((key, metric), {}).setdefault(
-                            Row(cell.method, values, {}).label, {}
-                        )
-                        line.setdefault(value, []).append(run.summary[metric])
-    labels = {
-        "accuracy_mean": "accuracy, %",
-        "target_accuracy": "target accuracy, %",
-        "val_accuracy": "validation accuracy, %",
+def _needs_log_axis(xs: list[float]) -> bool:
+    return 0 < 20 * min(xs) <= max(xs)
+
+
+def _swept_numbers(results: SweepResults) -> Iterator[Part]:
+    """Plot the headline score against each numeric setting that was varied or searched."""
+    metric = results.task.headline
+    y_labels = {
+        metric.mean_key: metric.axis_label,
+        metric.target_key: f"target {metric.axis_label}",
+        metric.val_key: f"validation {metric.axis_label}",
     }
-    for (key, metric), lines in points.items():
+    for (key, score_key), lines in _swept_lines(results).items():
         curves = {
-            name: (sorted(line), [line[x] for x in sorted(line)])
-            for name, line in list(lines.items())[:_MOST_LINES]
+            label: (sorted(line), [line[x] for x in sorted(line)])
+            for label, line in list(lines.items())[:_MOST_LINES]
         }
-        xs = [x for line in lines.values() for x in line]
-        yield Plot(
-            f"The effect of {short(key)}",
-            plots.curves(curves, short(key), labels[metric], log_x=0 < 20 * min(xs) <= max(xs)),
-        )
+        log_x = _needs_log_axis([x for line in lines.values() for x in line])
+        picture = plots.curves(curves, short_key(key), y_labels[score_key], log_x=log_x)
+        yield Plot(f"The effect of {short_key(key)}", picture)
 
 
-def _splits(results: Results) -> Iterator[Part]:
+def _swept_lines(results: SweepResults) -> dict[tuple[str, str], _Lines]:
+    """Gather the lines of each plot, by its setting and its key in the summary.
+
+    A setting in the grid is shown on test images, and a searched one on validation images.
+    """
+    metric = results.task.headline
+    by_plot: dict[tuple[str, str], _Lines] = {}
+
+    def add(run: Run, settings: dict[str, Any], key: str, score_key: str) -> None:
+        x = settings[key]
+        if type(x) not in (int, float) or key == "epsilon":  # epsilon has a plot of its own
+            return
+        # The targets are averaged, as in the table's Mean.
+        others = {name: value for name, value in settings.items() if name not in (key, "target")}
+        lines = by_plot.setdefault((key, score_key), {})
+        line = lines.setdefault(row_label(run.cell.method, others), {})
+        line.setdefault(x, []).append(run.summary[score_key])
+
+    for row in results.rows:
+        for run in row.all_runs:
+            if run.status != "completed":
+                continue
+            cell = run.cell
+            if run in row.runs.values():
+                has_target = run.summary[metric.target_key] is not None
+                for key in cell.varied:
+                    add(run, cell.varied, key, metric.target_key if has_target else metric.mean_key)
+            for key in cell.searched:
+                add(run, cell.varied | cell.searched, key, metric.val_key)
+    return by_plot
+
+
+def _splits(results: SweepResults) -> Iterator[Part]:
     distinct: dict[str, Run] = {}
     for row in results.rows:
-        if run := next(iter(row.runs.values()), None):
-            distinct.setdefault(repr(run.plan.split_sizes), run)
+        if row.first_run:
+            distinct.setdefault(repr(row.first_run.plan.split_sizes), row.first_run)
     for run in list(distinct.values())[:_MOST_SPLITS]:
-        yield from split_plot(
-            run.plan,
-            f"The split of {run.cell.label}"
-            if len(distinct) > 1
-            else f"The split of seed {run.cell.seed}",
-        )
+        which = run.cell.label if len(distinct) > 1 else f"seed {run.cell.seed}"
+        yield from split_plot(run.plan, f"The split of {which}")

@@ -8,15 +8,19 @@ from typing import Any
 import numpy as np
 
 from fl_sim.io.files import read_record
+from fl_sim.metrics.metric import Metric
 from fl_sim.metrics.state import EvaluationResults
 from fl_sim.protocol.plan import Plan
 from fl_sim.protocol.record import Record
 from fl_sim.runs.folder import RunFolder
-from fl_sim.runs.results.evaluation import results_of
-from fl_sim.runs.results.summary import sound_summary
+from fl_sim.runs.results.evaluation import evaluation_results
+from fl_sim.runs.results.summary import load_summary
 from fl_sim.server.state import State
+from fl_sim.settings.fields import Settings
 from fl_sim.settings.layers import shown
 from fl_sim.studies.sweep.grid import Cell
+from fl_sim.tasks.registry import task_for
+from fl_sim.tasks.task import Task
 from fl_sim.utils.terminal import coverage
 
 SWEEP_FILE = "sweep.json"
@@ -24,6 +28,8 @@ SWEEP_FORMAT = 1
 
 
 class SweepRecord(Record):
+    """The contents of sweep.json."""
+
     format: int = SWEEP_FORMAT
     name: str
     baseline: str
@@ -32,12 +38,14 @@ class SweepRecord(Record):
 
 @dataclass
 class Run:
+    """A cell, and whatever its run folder holds so far."""
+
     cell: Cell
     folder: RunFolder
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        return sound_summary(self.folder) if self.folder.plan_file.exists() else {}
+        return load_summary(self.folder) if self.folder.plan_file.exists() else {}
 
     @cached_property
     def plan(self) -> Plan:
@@ -45,105 +53,147 @@ class Run:
 
     @cached_property
     def state(self) -> State:
-        """The reported round's, without its tensors."""
+        """The reported round's state, without its tensors."""
         reported = self.folder.reported_state(self.folder.read_state())
         return State(reported.plan, {}, reported.checkpoint)
 
     @cached_property
     def results(self) -> EvaluationResults | None:
-        kept = self.status == "completed" and self.folder.checkpoint_file.exists()
-        return results_of(self.folder, self.state) if kept else None
+        if self.status != "completed" or not self.folder.checkpoint_file.exists():
+            return None
+        return evaluation_results(self.folder, self.state)
+
+    @property
+    def task(self) -> Task:
+        return task_for(self.plan.settings)
+
+    @property
+    def selection_metric(self) -> Metric:
+        """The metric that `select-by` names."""
+        return self.task.selection_metric(self.plan.settings)
 
     @property
     def status(self) -> str:
         return str(self.summary.get("status", "not run"))
 
     @cached_property
-    def accuracies(self) -> dict[str, float]:
-        return self.by_client("accuracy")
+    def scores(self) -> dict[str, float]:
+        """The headline test score of each client that has one."""
+        return self.by_client(self.task.headline.name)
 
     @property
     def val_score(self) -> Any:
-        """The one that `select-by` names."""
-        if self.status != "completed":
-            return None
-        by_default = self.plan.settings.select_by == "accuracy"
-        return self.summary["val_accuracy" if by_default else "val_score"]
+        """The validation score that `select-by` names, or None."""
+        return self.summary["val_score"] if self.status == "completed" else None
 
-    def by_client(self, score: str) -> dict[str, float]:
+    def by_client(self, key: str) -> dict[str, float]:
         clients = self.summary["clients"].items()
-        return {name: one[score] for name, one in clients if one[score] is not None}
+        return {name: client[key] for name, client in clients if client[key] is not None}
 
     @property
-    def lost(self) -> int:
-        """The clients that have images to be scored on, and no score."""
+    def lost_clients(self) -> int:
+        """The number of clients that have images to be scored on, and no score."""
+        metric = self.task.headline
         return sum(
-            (one["n_test"] and one["accuracy"] is None)
-            or (one["n_val"] and one["val_accuracy"] is None)
-            for one in self.summary["clients"].values()
+            (client["n_test"] > 0 and client[metric.name] is None)
+            or (client["n_val"] > 0 and client[metric.val_key] is None)
+            for client in self.summary["clients"].values()
         )
 
     def has_split_of(self, other: "Run") -> bool:
-        """Clients of one name hold the same images only if the settings dealt them alike."""
-        own, others = (
-            {name: run.plan.fingerprints[f"images of {name}"] for name in run.plan.split_sizes}
-            for run in (self, other)
-        )
-        return own == others
+        """Say whether each client has the same images in both runs, and not just the same name."""
+        return self._client_fingerprints() == other._client_fingerprints()
+
+    def _client_fingerprints(self) -> dict[str, str]:
+        return {name: self.plan.fingerprints[f"images of {name}"] for name in self.plan.split_sizes}
 
 
 def coverage_of(runs: list[Run]) -> str:
-    """Of the run that has scores for the smallest share of its clients."""
-    counts = [(len(run.accuracies), len(run.summary["clients"])) for run in runs]
+    """Say how many clients were scored in the run that scored the fewest, or "" if all were."""
+    counts = [(len(run.scores), len(run.summary["clients"])) for run in runs]
     scored, clients = min(counts, key=lambda pair: pair[0] / pair[1], default=(0, 0))
-    return coverage(scored, clients) + " in a seed" * (scored < clients and len(set(counts)) > 1)
+    text = coverage(scored, clients)
+    if text and len(set(counts)) > 1:
+        text += " in a seed"
+    return text
+
+
+def short_key(key: str) -> str:
+    return key.removeprefix("method-args.")
+
+
+def row_label(method: str, varied: dict[str, Any], without: str = "") -> str:
+    """Name a method and its settings, leaving out the setting `without`."""
+    kept = {key: value for key, value in varied.items() if key != without}
+    return ", ".join([method, *_assignments(kept)])
+
+
+def _assignments(settings: dict[str, Any]) -> list[str]:
+    return [f"{short_key(key)}={shown(value)}" for key, value in settings.items()]
 
 
 @dataclass
 class Row:
+    """One row of a sweep's table: the cells that differ only in seed and searched values."""
+
     method: str
     varied: dict[str, Any]
-    candidates: dict[str, list[Run]]
-    """The runs of each searched point, one for each seed."""
+    runs_by_point: dict[str, list[Run]]
+    """The runs of each searched point, one for each seed. Without a search, the point is ""."""
 
     @property
     def label(self) -> str:
-        return ", ".join(
-            [self.method, *(f"{short(key)}={shown(value)}" for key, value in self.varied.items())]
-        )
+        return row_label(self.method, self.varied)
+
+    @property
+    def all_runs(self) -> list[Run]:
+        return [run for runs in self.runs_by_point.values() for run in runs]
 
     @cached_property
     def validation(self) -> dict[str, float]:
         """The mean validation score of each point at which every seed finished."""
         return {
             point: float(np.mean([run.val_score for run in runs]))
-            for point, runs in self.candidates.items()
+            for point, runs in self.runs_by_point.items()
             if all(run.val_score is not None for run in runs)
         }
 
     @cached_property
     def chosen(self) -> str:
-        """Losing a client can raise a mean, so the best of the points that lost the fewest."""
-        lost = {point: sum(run.lost for run in self.candidates[point]) for point in self.validation}
-        fewest = {p: self.candidates[p] for p in lost if lost[p] == min(lost.values())}
-        if not fewest:
-            return next(iter(self.candidates))
-        plan = next(iter(fewest.values()))[0].plan
-        by_client = plan.settings.select_by == "accuracy" and not plan.server.n_val
-        scores = _on_common(fewest) if by_client and any(map(lost.get, fewest)) else self.validation
-        return (min if plan.settings.select_by == "loss" else max)(fewest, key=scores.__getitem__)
+        """The best of the points that lost the fewest clients, since losing one can raise a mean."""
+        if not self.validation:
+            return next(iter(self.runs_by_point))
+        lost = {
+            point: sum(run.lost_clients for run in self.runs_by_point[point])
+            for point in self.validation
+        }
+        fewest = min(lost.values())
+        eligible = {point: self.runs_by_point[point] for point in lost if lost[point] == fewest}
+        run = next(iter(eligible.values()))[0]
+        metric = run.selection_metric
+        # Of the validation scores, a summary has only the headline's for each client.
+        is_known_by_client = metric is run.task.headline and not run.plan.server.n_val
+        scores = self.validation
+        if fewest and is_known_by_client:
+            scores = _sums_over_common_clients(eligible, metric)
+        best = max if metric.higher_is_better else min
+        return best(eligible, key=scores.__getitem__)
 
     @cached_property
     def runs(self) -> dict[int, Run]:
-        """By seed, the chosen point's completed runs."""
-        return {
-            run.cell.seed: run for run in self.candidates[self.chosen] if run.status == "completed"
-        }
+        """The chosen point's completed runs, by seed."""
+        runs = self.runs_by_point[self.chosen]
+        return {run.cell.seed: run for run in runs if run.status == "completed"}
+
+    @property
+    def first_run(self) -> Run | None:
+        return next(iter(self.runs.values()), None)
 
     @property
     def status(self) -> str:
-        statuses = [run.status for runs in self.candidates.values() for run in runs]
-        if failed := statuses.count("failed"):
+        statuses = [run.status for run in self.all_runs]
+        failed = statuses.count("failed")
+        if failed:
             return f"failed ({failed} of {len(statuses)} cells)"
         missing = len(statuses) - statuses.count("completed")
         return f"unfinished ({missing} of {len(statuses)} cells)" if missing else "completed"
@@ -152,51 +202,68 @@ class Row:
         """Say where a search chose its least or greatest value, since a better may lie beyond."""
         if not self.validation:
             return []
-        points = [runs[0].cell.searched for runs in self.candidates.values()]
+        points = [runs[0].cell.searched for runs in self.runs_by_point.values()]
         warnings = []
-        for key, chosen in self.candidates[self.chosen][0].cell.searched.items():
+        for key, chosen in self.runs_by_point[self.chosen][0].cell.searched.items():
             tried: list[Any] = [point.get(key) for point in points]
-            if not all(type(one) in (int, float) for one in tried) or not chosen:
-                continue  # nothing lies below 0
+            if not all(type(value) in (int, float) for value in tried):
+                continue
+            if not chosen:  # nothing lies below 0
+                continue
             numbers = sorted(set(tried))
             if len(numbers) > 1 and chosen in (numbers[0], numbers[-1]):
                 edge, way = ("least", "lower") if chosen == numbers[0] else ("greatest", "higher")
                 warnings.append(
-                    f"for {self.label}, the search chose {short(key)}={shown(chosen)}, the {edge} "
-                    f"value at the edge of its grid. A {way} one may be better."
+                    f"for {self.label}, the search chose {short_key(key)}={shown(chosen)}, the "
+                    f"{edge} value at the edge of its grid. A {way} one may be better."
                 )
         return warnings
 
     def values(self, key: str) -> list[float]:
+        """List one key of the summaries over the seeds, where it is defined."""
         return [run.summary[key] for run in self.runs.values() if run.summary[key] is not None]
 
 
-def _on_common(points: dict[str, list[Run]]) -> dict[str, float]:
-    """Each point's validation accuracy, summed over the clients that all the points have scored."""
+def _sums_over_common_clients(points: dict[str, list[Run]], metric: Metric) -> dict[str, float]:
+    """Sum each point's validation scores over the clients that all the points have scored."""
     scores = {
         point: {
             (run.cell.seed, client): value
             for run in runs
-            for client, value in run.by_client("val_accuracy").items()
+            for client, value in run.by_client(metric.val_key).items()
         }
         for point, runs in points.items()
     }
     common = sorted(set.intersection(*map(set, scores.values())))
-    return {point: sum(own[key] for key in common) for point, own in scores.items()}
-
-
-def short(key: str) -> str:
-    return key.removeprefix("method-args.")
+    return {point: sum(by_client[key] for key in common) for point, by_client in scores.items()}
 
 
 @dataclass
-class Results:
+class SweepResults:
+    """The rows of a sweep, and the comparisons between them."""
+
     name: str
     baseline: str
     rows: list[Row]
 
+    @property
+    def all_runs(self) -> list[Run]:
+        return [run for row in self.rows for run in row.all_runs]
+
+    @property
+    def chosen_runs(self) -> list[Run]:
+        return [run for row in self.rows for run in row.runs.values()]
+
+    @cached_property
+    def task(self) -> Task:
+        """The task whose metrics every cell reports. If none has started, it is the default."""
+        for run in self.all_runs:
+            if run.folder.plan_file.exists():
+                return run.task
+        return task_for(Settings())
+
     def partner(self, row: Row, method: str) -> Row | None:
-        """The one row of `method` that was run under the same conditions as `row`."""
+        """Find the one other row of `method` that was run under the same conditions as `row`."""
         matches = [
             other
             for other in self.rows
@@ -205,18 +272,22 @@ class Results:
         ]
         return matches[0] if len(matches) == 1 and matches[0] is not row else None
 
+    def pairs(self, row: Row, method: str) -> list[tuple[Run, Run]]:
+        """Pair each of a row's runs with the run of `method` that has the same seed."""
+        partner = self.partner(row, method)
+        others = partner.runs if partner else {}
+        return [(run, others[seed]) for seed, run in row.runs.items() if seed in others]
+
     def gains(self, row: Row, method: str) -> list[list[float]]:
-        """By seed, each client's accuracy minus its own under `method`, on the same images."""
-        gains = [
-            [
-                own - other.accuracies[c]
-                for c, own in run.accuracies.items()
-                if c in other.accuracies
-            ]
-            for run, other in self.pairs(row, method)
-            if run.has_split_of(other)
-        ]
-        return [one for one in gains if one]
+        """List by seed how much better each client scores than under `method`, on the same images."""
+        by_seed = []
+        for run, other in self.pairs(row, method):
+            clients = [client for client in run.scores if client in other.scores]
+            if not (clients and run.has_split_of(other)):
+                continue
+            sign = 1 if self.task.headline.higher_is_better else -1
+            by_seed.append([sign * (run.scores[name] - other.scores[name]) for name in clients])
+        return by_seed
 
     def gains_over_local(self, row: Row) -> list[float]:
         return [gain for of_seed in self.gains(row, "local") for gain in of_seed]
@@ -230,22 +301,18 @@ class Results:
                     warnings.append(
                         f"{row.label} and {method} have different splits, so they are not compared."
                     )
-                elif any(run.accuracies.keys() != other.accuracies.keys() for run, other in pairs):
+                elif any(run.scores.keys() != other.scores.keys() for run, other in pairs):
                     warnings.append(
                         f"{row.label} is compared with {method} on the clients that both scored."
                     )
         return warnings
 
-    def pairs(self, row: Row, method: str) -> list[tuple[Run, Run]]:
-        others = partner.runs if (partner := self.partner(row, method)) else {}
-        return [(run, others[seed]) for seed, run in row.runs.items() if seed in others]
 
-
-def read_results(out: Path) -> Results:
+def read_results(out: Path) -> SweepResults:
     record = read_record(out / SWEEP_FILE, SweepRecord, SWEEP_FORMAT)
     rows: dict[tuple[str, str], Row] = {}
     for cell in record.cells:
         row = rows.setdefault((cell.method, shown(cell.varied)), Row(cell.method, cell.varied, {}))
-        point = ", ".join(f"{short(key)}={shown(value)}" for key, value in cell.searched.items())
-        row.candidates.setdefault(point, []).append(Run(cell, RunFolder(out / cell.folder)))
-    return Results(record.name, record.baseline, list(rows.values()))
+        point = ", ".join(_assignments(cell.searched))
+        row.runs_by_point.setdefault(point, []).append(Run(cell, RunFolder(out / cell.folder)))
+    return SweepResults(record.name, record.baseline, list(rows.values()))

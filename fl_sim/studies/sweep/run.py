@@ -1,9 +1,10 @@
-"""Runs a sweep's cells, and keeps the folder that records them."""
+"""Checking and running a sweep's cells, in the folder that records them."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from fl_sim import compat
 from fl_sim.io.files import PARTIAL_SUFFIX, holds_other_things, write_text
 from fl_sim.io.locks import LOCK_NAME, exclusive
 from fl_sim.privacy.statement import of_several
@@ -12,16 +13,17 @@ from fl_sim.runs.execute.executor import Executor
 from fl_sim.runs.execute.progress import OnRound
 from fl_sim.runs.execute.resuming import check_resumable, is_complete
 from fl_sim.runs.folder import RunFolder
-from fl_sim.runs.plan.defaults import defaults_kept_in
+from fl_sim.runs.plan.defaults import former_defaults_in
 from fl_sim.runs.plan.planning import Prepared
 from fl_sim.runs.plan.site_limits import require_room_for, validation_noise
-from fl_sim.runs.results.summary import sound_summary
-from fl_sim.settings.fields import RawSettings, validate
+from fl_sim.runs.results.summary import load_summary
+from fl_sim.settings.fields import RawSettings, Settings, validate
 from fl_sim.settings.ignored import ignored_by_runs
 from fl_sim.settings.spelling import dashed
 from fl_sim.studies.sweep.grid import Cell, Sweep
 from fl_sim.studies.sweep.report import write_sweep_report
 from fl_sim.studies.sweep.results import SWEEP_FILE, SweepRecord
+from fl_sim.tasks.registry import task_for
 from fl_sim.utils.errors import InputError, RunError, listing
 from fl_sim.utils.terminal import warn
 
@@ -43,34 +45,24 @@ def check_sweep(
     if not (out / SWEEP_FILE).exists() and holds_other_things(out, ours):
         raise InputError(f"{out} exists and is not a sweep folder. Choose another `out`.")
     unfinished, requested = [], []
-    defaulted: dict[tuple[str, bool], object] = {}
-    kept: dict[str, RawSettings] = {}  # so that no method's row mixes two of its forms
-    for cell, _ in sweep.cells:
-        kept.setdefault(cell.method, {}).update(defaults_kept_in(RunFolder(out / cell.folder)))
-    for cell, raw in sweep.cells:
-        raw, folder = raw | {"out": str(out / cell.folder)}, RunFolder(out / cell.folder)
-        if not folder.has_progress() or folder.read_plan().first_format > 1:
-            raw["method_args"] = kept[cell.method] | raw.get("method_args", {})
+    split_defaults: dict[tuple[str, bool], object] = {}
+    for cell, raw in _with_folders(sweep, out):
+        folder = RunFolder(out / cell.folder)
         try:
             requested.append(validate(raw))
+            _require_same_metrics(requested[0], requested[-1])
             prepared = executor.prepare(requested[-1])
-            check(plan := prepared.plan)
+            plan = prepared.plan
+            check(plan)
             if cell.searched and not plan.has_validation:
                 raise InputError(
                     "a search chooses on the validation split, and there is none. "
                     "Raise `val-fraction`."
                 )
-            for key in _SPLIT_DEFAULTS.difference(raw):
-                kind = key, bool(plan.settings.epsilon)  # noise has a split of its own anyway
-                if defaulted.setdefault(kind, value := getattr(plan.settings, key)) != value:
-                    raise InputError(
-                        f"the methods differ in their default {dashed(key)} ({defaulted[kind]} "
-                        f"and {value}), "
-                        "so they would see different splits. Set it in the file."
-                    )
-            finished = check_resumable(plan, folder) and is_complete(plan, sound_summary(folder))
+            _require_same_split(plan, raw, split_defaults)
+            finished = check_resumable(plan, folder) and is_complete(plan, load_summary(folder))
             if not (finished and folder.report_file.exists()):
-                unfinished.append((cell, prepared.lightened()))
+                unfinished.append((cell, prepared.without_weights()))
         except InputError as error:
             raise InputError(f"in the cell {cell.label}: {error}") from error
     warn(ignored_by_runs(flags or {}, requested))
@@ -78,18 +70,57 @@ def check_sweep(
     return unfinished
 
 
+def _with_folders(sweep: Sweep, out: Path) -> Iterator[tuple[Cell, RawSettings]]:
+    """Give each cell its folder, and any former defaults that its method's other cells keep.
+
+    Without those, a row would mix two forms of one method.
+    """
+    former: dict[str, RawSettings] = {}
+    for cell, _ in sweep.cells:
+        former.setdefault(cell.method, {}).update(former_defaults_in(RunFolder(out / cell.folder)))
+    for cell, given in sweep.cells:
+        folder = RunFolder(out / cell.folder)
+        raw = given | {"out": str(folder.path)}
+        if not (folder.has_progress() and compat.began_in_format_1(folder.read_plan())):
+            raw["method_args"] = former[cell.method] | raw.get("method_args", {})
+        yield cell, raw
+
+
+def _require_same_metrics(first: Settings, settings: Settings) -> None:
+    if task_for(settings).metrics != task_for(first).metrics:
+        raise InputError(
+            f"the tasks {first.task} and {settings.task} have different metrics, so they cannot "
+            "share a table. Give each its own sweep."
+        )
+
+
+def _require_same_split(plan: Plan, raw: RawSettings, seen: dict[tuple[str, bool], object]) -> None:
+    """Refuse a default that gives this cell another split. `seen` collects the earlier cells'."""
+    for key in _SPLIT_DEFAULTS.difference(raw):
+        value = getattr(plan.settings, key)
+        is_private = bool(plan.settings.epsilon)  # such runs have a split of their own anyway
+        first = seen.setdefault((key, is_private), value)
+        if first != value:
+            raise InputError(
+                f"the methods differ in their default {dashed(key)} ({first} and {value}), "
+                "so they would see different splits. Set it in the file."
+            )
+
+
 def _announce_spending(runs: list[Prepared]) -> None:
-    plans = [one.plan for one in runs]
+    """Say how much privacy the runs will spend, and refuse them if a site cannot afford it."""
+    plans = [prepared.plan for prepared in runs]
     spending = of_several([plan.settings for plan in plans])
     if not spending:
         return
     # A run that has begun has reserved its cost already.
-    new = [plan for plan in plans if not RunFolder(Path(plan.settings.out)).begun_plan()]
+    new = [plan for plan in plans if not RunFolder(Path(plan.settings.out)).resumable_plan()]
     totals = require_room_for(new, latest=plans[-1])
     log.info("%s", spending)
     if totals:
         log.info("Added up as the sites do, they will bring %s.", listing(totals, most=30))
-    if sites := plans[0].sites_with_noised_scores:
+    sites = plans[0].sites_with_noised_scores
+    if sites:
         log.info(
             "On %s, each run's scores spend its epsilon on the validation and test patients too, "
             "and %s.",
@@ -128,6 +159,7 @@ def run_cells(
 
 
 def failure(failed: list[str], sweep: Sweep) -> RunError:
+    """Make the error that ends a sweep in which some cells failed."""
     labels = listing((f"({label})" for label in failed), most=4)
     return RunError(
         f"{len(failed)} of {len(sweep.cells)} cells failed: {labels}. "
