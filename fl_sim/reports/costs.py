@@ -69,7 +69,7 @@ class _OneEpochTrainer(Trainer):
 
 
 def count_flops(plan: Plan) -> Flops | None:
-    """Count the FLOPs, or return None if a user's method cannot be imported or needs real values."""
+    """Count the FLOPs. Return None if a user's method cannot be imported or needs real values."""
     # Runs that differ only in these settings share one count.
     neutral = {
         "local_epochs": 1,

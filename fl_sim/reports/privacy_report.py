@@ -55,4 +55,7 @@ def _describe_budget(budget: Budget, sizes: NoisedSizes | None) -> str:
 def _describe_mechanism(mechanism: Mechanism) -> str:
     if (mechanism.steps, mechanism.rate) == (1, 1):
         return f"one release with noise {mechanism.noise:.4g}"
-    return f"{mechanism.steps:,} steps with noise {mechanism.noise:.4g}, sampling rate {mechanism.rate:.4g}"
+    return (
+        f"{mechanism.steps:,} steps with noise {mechanism.noise:.4g}, "
+        f"sampling rate {mechanism.rate:.4g}"
+    )

@@ -60,7 +60,7 @@ class Outcome:
 
     @property
     def metric(self) -> Metric:
-        """The metric that test results are compared on. A loss has no interval, so it is the AUC."""
+        """The metric that test results are compared on. The AUC stands in for a loss."""
         metric = self.winner.selection_metric
         return AUC if metric is LOSS else metric
 

@@ -102,10 +102,11 @@ class Run:
 
     def has_split_of(self, other: "Run") -> bool:
         """Say whether each client has the same images in both runs, and not just the same name."""
-        return self._client_fingerprints() == other._client_fingerprints()
+        return _client_fingerprints(self.plan) == _client_fingerprints(other.plan)
 
-    def _client_fingerprints(self) -> dict[str, str]:
-        return {name: self.plan.fingerprints[f"images of {name}"] for name in self.plan.split_sizes}
+
+def _client_fingerprints(plan: Plan) -> dict[str, str]:
+    return {name: plan.fingerprints[f"images of {name}"] for name in plan.split_sizes}
 
 
 def coverage_of(runs: list[Run]) -> str:
@@ -160,7 +161,7 @@ class Row:
 
     @cached_property
     def chosen(self) -> str:
-        """The best of the points that lost the fewest clients, since losing one can raise a mean."""
+        """The best of the points that lost the fewest clients. Losing one can improve a mean."""
         if not self.validation:
             return next(iter(self.runs_by_point))
         lost = {
@@ -279,7 +280,7 @@ class SweepResults:
         return [(run, others[seed]) for seed, run in row.runs.items() if seed in others]
 
     def gains(self, row: Row, method: str) -> list[list[float]]:
-        """List by seed how much better each client scores than under `method`, on the same images."""
+        """List by seed how much better each client does than under `method`, on the same split."""
         by_seed = []
         for run, other in self.pairs(row, method):
             clients = [client for client in run.scores if client in other.scores]

@@ -80,7 +80,7 @@ def _with_folders(sweep: Sweep, out: Path) -> Iterator[tuple[Cell, RawSettings]]
         former.setdefault(cell.method, {}).update(former_defaults_in(RunFolder(out / cell.folder)))
     for cell, given in sweep.cells:
         folder = RunFolder(out / cell.folder)
-        raw = given | {"out": str(folder.path)}
+        raw: RawSettings = given | {"out": str(folder.path)}
         if not (folder.has_progress() and compat.began_in_format_1(folder.read_plan())):
             raw["method_args"] = former[cell.method] | raw.get("method_args", {})
         yield cell, raw
