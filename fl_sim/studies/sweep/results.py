@@ -84,7 +84,10 @@ class Run:
     @property
     def val_score(self) -> Any:
         """The validation score that `select-by` names, or None."""
-        return self.summary["val_score"] if self.status == "completed" else None
+        if self.status != "completed":
+            return None
+        metric = self.selection_metric
+        return self.summary[metric.val_key if metric is self.task.headline else "val_score"]
 
     def by_client(self, key: str) -> dict[str, float]:
         clients = self.summary["clients"].items()
