@@ -147,8 +147,8 @@ def _varied_presets(varied: dict[str, Any], folder: Path) -> RawSettings:
     presets = with_presets({"preset": varied.get("preset", [])}, folder)
     if "method" in presets:
         raise InputError(
-            f"the preset {shown(varied['preset'])} sets a method, so it cannot be in [grid]. "
-            "List the methods in `method`, and give each its `preset` in [methods.NAME]."
+            f"the preset {shown(varied['preset'])} sets a method, so it cannot be "
+            "in [grid]. List the methods in `method`, and give each its `preset` in [methods.NAME]."
         )
     return presets
 

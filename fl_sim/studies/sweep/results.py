@@ -218,8 +218,8 @@ class Row:
             if len(numbers) > 1 and chosen in (numbers[0], numbers[-1]):
                 edge, way = ("least", "lower") if chosen == numbers[0] else ("greatest", "higher")
                 warnings.append(
-                    f"for {self.label}, the search chose {short_key(key)}={shown(chosen)}, the "
-                    f"{edge} value at the edge of its grid. A {way} one may be better."
+                    f"for {self.label}, the search chose {short_key(key)}={shown(chosen)}, "
+                    f"the {edge} value at the edge of its grid. A {way} one may be better."
                 )
         return warnings
 
