@@ -10,7 +10,7 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fl_sim.engines import channel
-from fl_sim.runs.execute.requests import answer
+from fl_sim.runs.execute.requests import handle_request
 from fl_sim.runs.execute.round_loop import run_rounds
 from fl_sim.server.transports import WorkerTransport
 from fl_sim.settings.layers import normalize
@@ -27,7 +27,7 @@ def _main(grid: Grid, context: Context) -> None:
     config = context.run_config
     show_log(sys.stdout)
     if "link" in config:
-        channel.serve(str(config["link"]), partial(answer, grid))
+        channel.serve(str(config["link"]), partial(handle_request, grid))
         return
     try:
         _run_from_config(grid, {key: value for key, value in config.items() if value != ""})

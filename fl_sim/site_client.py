@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 from fl_sim.data.decoding.grey_levels import Greys
 from fl_sim.data.sources.torch_datasets import copy_dataset
 from fl_sim.deployment.kits import SiteKit
-from fl_sim.export.exporting import site_model
+from fl_sim.export.from_site import site_model
 from fl_sim.export.standalone import ExportedModel
 from fl_sim.io.locks import exclusive
 from fl_sim.reports.site_report import write_cases_on_finishing

@@ -60,7 +60,7 @@ def export(
 
     if onnx:
         onnx_file.require_onnx()
-    wanted = results.Wanted(sensitivity, positive) if sensitivity else None
+    wanted = results.ThresholdRequest(sensitivity, positive) if sensitivity else None
     model = exporting.export_model(source, client, run, wanted)
     model.save(out, onnx)
     log.info("exported round %d of the run %s", model.round, model.run)

@@ -14,7 +14,7 @@ from flwr.serverapp.strategy import Result, Strategy
 from fl_sim.io.locks import exclusive
 from fl_sim.protocol.wires import Wire
 from fl_sim.runs.folder import RunFolder
-from fl_sim.runs.results.summary import unfinished, write_results
+from fl_sim.runs.results.summary import unfinished_summary, write_results
 from fl_sim.runs.results.warnings import warnings_about
 from fl_sim.server import round as rounds
 from fl_sim.server.exchange import MessageExchange, Outgoing
@@ -188,7 +188,7 @@ class Federated(Strategy):
         try:
             return step(self._state, self._exchange.read(self._outgoing, replies))
         except RunError as error:
-            summary = unfinished(self._state.plan, self._folder, "failed", str(error))
+            summary = unfinished_summary(self._state.plan, self._folder, "failed", str(error))
             self._folder.write_summary(summary)
             raise
 
@@ -204,7 +204,7 @@ class Federated(Strategy):
                 self._exchange(rounds.finishing_request(state, warnings))
             write_results(folder, state)
         else:
-            folder.write_summary(unfinished(state.plan, folder, "running"))
+            folder.write_summary(unfinished_summary(state.plan, folder, "running"))
 
 
 def _metrics(**values: float | None) -> MetricRecord:

@@ -360,7 +360,7 @@ class Classification(Task):
         if at_threshold:
             title += ", at the threshold below"
         return [
-            headline_table(title, {scored_on: scores}, self.score_notes),
+            headline_table(title, self.reported_metrics, {scored_on: scores}, self.score_notes),
             class_table("By class", scores, self.describe_decision(at_threshold)),
         ]
 

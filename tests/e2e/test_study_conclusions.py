@@ -11,6 +11,8 @@ from PIL import Image
 from samples import TINY, command, flags, page_text, write_patients
 
 import fl_sim
+from fl_sim.metrics.accuracy import ACCURACY
+from fl_sim.metrics.auc import AUC
 from fl_sim.tasks.single_label import SingleLabel
 
 
@@ -96,8 +98,8 @@ def test_real_sites_count_their_leaked_images_and_intervals_widen_by_them(sites)
     images = leakage.Predictions(
         SingleLabel(), np.zeros((100, 2)), np.arange(100) // 80, *[np.arange(100)] * 2
     )
-    assert leakage.reach(prepared.plan.leaks, images, "accuracy") == count
-    assert leakage.reach(prepared.plan.leaks, images, "auc") == 100 * count / 20
+    assert leakage.max_effect(prepared.plan.leaks, images, ACCURACY) == count
+    assert leakage.max_effect(prepared.plan.leaks, images, AUC) == 100 * count / 20
 
 
 def test_a_site_with_one_class_is_not_told_to_train_alone(pretrained, heads_only):
