@@ -1,1 +1,1 @@
-"""Internal: what runs a method: the workbench, the step, and its batches. No Flower."""
+"""Internal: local training and evaluation of a method's model. Nothing here uses Flower."""

@@ -14,7 +14,11 @@ from fl_sim.training.phases import InternalPhase
 
 
 class ClientWeights:
-    """It skips the copies that it knows to be in place, since most clients load the same."""
+    """The loader of clients' tensors into one model.
+
+    It skips the copies that it knows to be in place, since most clients load the same values.
+    `implied` maps the loaded tensors to the values that follow from them for other tensors.
+    """
 
     def __init__(
         self,
@@ -23,7 +27,6 @@ class ClientWeights:
         initial: dict[str, Tensor],
         implied: Callable[[Tensors], Tensors],
     ) -> None:
-        """`implied` gives the values that loaded tensors imply for others, which were not given."""
         self.specs = specs
         self.tensors = tensors_of(model)
         self._model = model

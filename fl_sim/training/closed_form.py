@@ -1,4 +1,4 @@
-"""The client's side of a closed-form head, which is a method and a start for any other."""
+"""The client's side of a closed-form head, which is both a method and a start for any other."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,7 +16,7 @@ from fl_sim.models.layers import body_names, classifiers, names_of, overwrite, t
 from fl_sim.protocol.plan import SERVER, Job, Solving
 from fl_sim.tasks.registry import task_for
 from fl_sim.training.context import TrainingContext
-from fl_sim.training.data_loader import FeatureCache, weights_key
+from fl_sim.training.feature_cache import FeatureCache, weights_key
 from fl_sim.training.phases import ByClient, InternalPhase
 from fl_sim.training.trainer import Trainer
 from fl_sim.utils.errors import InputError
@@ -27,28 +27,27 @@ _PHASE_NAMES = {"statistics": "closed-form", "losses": "closed-form choice"}
 
 def attach(model: nn.Module, job: Job) -> None:
     """Give the model the buffers in which statistics and solutions travel."""
-    head, *_ = heads = classifiers(model)
-    if not all(isinstance(one, nn.Linear) and one.bias is not None for one in heads):
+    heads = classifiers(model)
+    if not all(isinstance(head, nn.Linear) and head.bias is not None for head in heads):
         raise InputError("a closed-form head needs a linear classifier with a bias.")
-    model.add_module(PART, part := nn.Module())
-    shapes = (
-        task_for(job.settings)
-        .closed_form_head(job)
-        .shapes(len(job.classes), head.get_parameter("weight").shape[1])
-    )
-    for name, shape in shapes.items():
+    part = nn.Module()
+    model.add_module(PART, part)
+    solver = task_for(job.settings).closed_form_head(job)
+    width = heads[0].get_parameter("weight").shape[1]
+    for name, shape in solver.shapes(len(job.classes), width).items():
         part.register_buffer(name, torch.zeros(shape))
 
 
-def own_names(model: nn.Module) -> set[str]:
+def closed_form_names(model: nn.Module) -> set[str]:
+    """Name the buffers that `attach` added, if it was called."""
     return {name for name in tensors_of(model) if name.startswith(f"{PART}.")}
 
 
 def head_names(model: nn.Module) -> tuple[tuple[str, str], ...]:
-    """Of each classifier, a second model's included."""
-    if not own_names(model):
+    """Name the weight and the bias of each classifier, including a personal copy's."""
+    if not closed_form_names(model):
         return ()
-    owners = [one for one in model.children() if type(one) is type(model)]
+    owners = [child for child in model.children() if type(child) is type(model)]
     heads = [head for owner in (model, *owners) for head in classifiers(owner)]
     return tuple(
         (min(names_of(model, [head.weight])), min(names_of(model, [head.bias]))) for head in heads
@@ -60,67 +59,79 @@ def solved_classifiers(names: tuple[tuple[str, str], ...], given: Tensors) -> Te
     return as_classifiers(given[HEAD], names) if HEAD in given else {}
 
 
-def with_solving(
+def prepend_solving_phases(
     phases: list[InternalPhase],
     model: nn.Module,
     job: Job,
-    key: Callable[[], str] | None,
+    cache_key: Callable[[], str] | None,
     heads_shared: bool,
 ) -> list[InternalPhase]:
-    """The rounds that solve for the head, and then a method's own.
+    """Put the rounds that solve for the head before a method's phases.
 
-    `key` adds to the name under which features are cached. Without it they are not, and a client
-    is evaluated through the model's own `forward`.
+    `cache_key` adds to the key under which features are cached on disk. Without it they are not
+    cached, and a client is evaluated through the model's own `forward`.
     """
-    rule, own = task_for(job.settings).closed_form_head(job), own_names(model)
-    embed = partial(_classifier_input, model)
-
-    replaced = next((one for one in phases if one.fits_head), None)
+    solver = task_for(job.settings).closed_form_head(job)
+    buffers = closed_form_names(model)
+    replaced = next((phase for phase in phases if phase.fits_head), None)
 
     @cache
     def feature_cache() -> FeatureCache:
-        if replaced and replaced.feature_cache and (plain := replaced.feature_cache(SERVER)):
-            return plain
-        name = weights_key(model, body_names(model) - own) + key() if key else ""
-        return FeatureCache(embed, lambda _, features: classifiers(model)[0](features), name)
+        inherited = replaced.feature_cache(SERVER) if replaced and replaced.feature_cache else None
+        if inherited:
+            return inherited
+        return FeatureCache(
+            embed=partial(_classifier_input, model),
+            finish=lambda _, features: classifiers(model)[0](features),
+            key=weights_key(model, body_names(model) - buffers) + cache_key() if cache_key else "",
+        )
 
-    def solving(step: Solving) -> InternalPhase:
-        needed = ["head", "log_prior", "choice", *["candidates"] * (step == "losses")]
+    def solving_phase(step: Solving) -> InternalPhase:
+        needed = ["head", "log_prior", "choice"]
+        if step == "losses":
+            needed.append("candidates")
+        is_alone = job.settings.scope == "alone"
         return InternalPhase(
             _PHASE_NAMES[step],
             1,
             train=lambda *_: None,
-            collect=partial(_contribute, rule, step, feature_cache, job.settings.scope == "alone"),
-            personalize=partial(_add_own_prior, rule) if rule.prior == "own" else None,
-            sends=lambda _: {f"{PART}.{name}" for name in rule.sent[step]},
+            collect=partial(_collect, solver, step, feature_cache, is_alone),
+            personalize=partial(_add_own_prior, solver) if solver.prior == "own" else None,
+            sends=lambda _: {f"{PART}.{name}" for name in solver.sent[step]},
             receives=lambda _: {f"{PART}.{name}" for name in needed},
             route=phases[0].route if phases else None,
-            feature_cache=lambda _: feature_cache() if key else None,
+            feature_cache=lambda _: feature_cache() if cache_key else None,
             everyone=True,
             scheduled=True,
             solves=step,
         )
 
-    rest = set(tensors_of(model)) - own
-
-    def narrowed(select: ByClient | None, *more: str) -> ByClient:
-        return lambda client: {*(rest.intersection(select(client)) if select else rest), *more}
-
+    result = [solving_phase("statistics")]
+    if solver.validates:
+        result.append(solving_phase("losses"))
+    weights = set(tensors_of(model)) - buffers
     # A head that is private or frozen takes the solution as its initial value, on the client.
-    start = () if heads_shared else (HEAD,)
-    return [
-        solving("statistics"),
-        *([solving("losses")] if rule.validates else []),
-        *(
-            replace(one, sends=narrowed(one.sends), receives=narrowed(one.receives, *start))
-            for one in phases
-            if one is not replaced
-        ),
-    ]
+    solution = set() if heads_shared else {HEAD}
+    for phase in phases:
+        if phase is not replaced:
+            sends = _restrict(phase.sends, weights, always=set())
+            receives = _restrict(phase.receives, weights, always=solution)
+            result.append(replace(phase, sends=sends, receives=receives))
+    return result
+
+
+def _restrict(select: ByClient | None, allowed: set[str], always: set[str]) -> ByClient:
+    """Limit a phase's `sends` or `receives` to the allowed names, and then add some."""
+    if select is None:
+        return lambda _: allowed | always
+    return lambda client: allowed.intersection(select(client)) | always
 
 
 def _classifier_input(model: nn.Module, images: Tensor) -> Tensor:
-    """Through the model's own `forward`. Distilled DeiT's two classifiers act on their mean."""
+    """Capture the features that the model's own `forward` gives to its classifier.
+
+    Distilled DeiT has two classifiers, and the features are then the mean of their inputs.
+    """
     seen: list[Tensor] = []
     hooks = [
         head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
@@ -134,49 +145,56 @@ def _classifier_input(model: nn.Module, images: Tensor) -> Tensor:
     return torch.stack(seen).mean(dim=0)
 
 
-def _held(model: nn.Module) -> Tensors:
-    return {name: one.cpu().numpy() for name, one in model.get_submodule(PART).named_buffers()}
+def _read_buffers(model: nn.Module) -> Tensors:
+    buffers = model.get_submodule(PART).named_buffers()
+    return {name: buffer.cpu().numpy() for name, buffer in buffers}
 
 
 def _store(module: nn.Module, tensors: Tensors) -> None:
     overwrite(module, {name: torch.from_numpy(values) for name, values in tensors.items()})
 
 
-def _contribute(
-    rule: ClosedFormHead,
+def _collect(
+    solver: ClosedFormHead,
     step: Solving,
     feature_cache: Callable[[], FeatureCache],
-    alone: bool,
+    is_alone: bool,
     model: nn.Module,
     context: TrainingContext,
 ) -> None:
-    part, held = model.get_submodule(PART), _held(model)
+    """Write a client's sums for one step into the buffers. A client alone also solves them."""
+    part = model.get_submodule(PART)
+    buffers = _read_buffers(model)
     loader = context.loader if step == "statistics" else context.validation
-    classes = len(held["log_prior"])
+    classes = len(buffers["log_prior"])
     if loader is None:
         return
     features = loader.embeddings(model, feature_cache()).cpu().numpy()
     with threadpool_limits(1, "blas"):  # or the last bits would follow the number of cores
-        if isinstance(rule, PrivateRidge):
+        if isinstance(solver, PrivateRidge):
             dp_sgd = context.dp_sgd
             assert dp_sgd
             dp_sgd.non_finite += int((~np.isfinite(features).all(axis=1)).sum())
             targets = loader.task.ridge_targets(loader.targets, classes)
             sums = clipped_sums(features, targets, dp_sgd.units)
-            _store(part, rule.released(sums, context.client, dp_sgd.stream))
+            _store(part, solver.released(sums, context.client, dp_sgd.stream))
         elif step == "statistics":
-            _store(part, rule.statistics(features, loader.targets, classes))
+            _store(part, solver.statistics(features, loader.targets, classes))
         else:
-            counts = rule.counts(context.loader.targets, classes)
-            _store(part, rule.losses(held, features, loader.targets, counts))
-        if alone:
-            _store(part, solved := rule.solved(_held(model), step))
+            counts = solver.counts(context.loader.targets, classes)
+            _store(part, solver.losses(buffers, features, loader.targets, counts))
+        if is_alone:
+            solved = solver.solved(_read_buffers(model), step)
+            _store(part, solved)
             _store(model, as_classifiers(solved["head"], head_names(model)))
 
 
-def _add_own_prior(rule: ClosedFormHead, model: nn.Module, trainer: Trainer) -> None:
-    held = _held(model)
-    counts = rule.counts(trainer.targets, len(held["log_prior"]))
-    head = held["head"].copy()
-    head[:, -1] += rule.own_log_prior(held, counts, held["choice"][2]) - held["log_prior"]
+def _add_own_prior(solver: ClosedFormHead, model: nn.Module, trainer: Trainer) -> None:
+    """Replace the common class prior in the head's bias with the client's own."""
+    buffers = _read_buffers(model)
+    counts = solver.counts(trainer.targets, len(buffers["log_prior"]))
+    head = buffers["head"].copy()
+    head[:, -1] += (
+        solver.own_log_prior(buffers, counts, buffers["choice"][2]) - buffers["log_prior"]
+    )
     _store(model, as_classifiers(head, head_names(model)))

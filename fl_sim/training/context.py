@@ -1,4 +1,4 @@
-"""All that one client's round of training is given."""
+"""The inputs of one client's round of training."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -6,14 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from fl_sim.models.speedups.replay import Replayer
-from fl_sim.training.data_loader import BatchLoader, FeatureCache
+from fl_sim.models.speedups.cuda_graphs import CudaGraphs
+from fl_sim.training.data_loader import BatchLoader
 from fl_sim.training.dp_sgd import DpSgd
+from fl_sim.training.feature_cache import FeatureCache
 from fl_sim.training.schedules import Cosine
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingContext:
+    """Internal: what `ModelRunner` gives to a `Trainer`. A method sees only the trainer."""
+
     client: str
     round: int
     loader: BatchLoader
@@ -27,4 +30,4 @@ class TrainingContext:
     feature_cache: FeatureCache | None = None
     may_cache_features: bool = False
     """Whether `fit` may compute the features once, when it trains only the head."""
-    replayer: Replayer | None = None
+    cuda_graphs: CudaGraphs | None = None

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,17 +13,16 @@ from torch import Tensor, nn
 
 from fl_sim.data.preprocessing import Preprocessor, augment, to_device
 from fl_sim.data.selections import Selection
-from fl_sim.io.tensors import checksum, load_tensors, save_tensors
+from fl_sim.io.tensors import load_tensors, save_tensors
 from fl_sim.models.devices import autocast
-from fl_sim.models.layers import classifier
-from fl_sim.models.speedups.class_token import pre_logits
 from fl_sim.protocol.plan import Job
 from fl_sim.tasks.registry import task_for
+from fl_sim.training.feature_cache import FeatureCache
 from fl_sim.utils.errors import MachineError
 from fl_sim.utils.seeds import digest
 
 _IMAGES_PER_PASS = 64
-_MOST_IMAGES_PER_GPU_PASS = 256
+_MAX_IMAGES_PER_GPU_PASS = 256
 
 
 class Batch(NamedTuple):
@@ -33,36 +32,9 @@ class Batch(NamedTuple):
     targets: Tensor
 
 
-@dataclass(frozen=True)
-class FeatureCache:
-    """A model as a fixed function of the image, computed once, and the rest."""
-
-    embed: Callable[[Tensor], Tensor]
-    finish: Callable[[Callable[[], Tensor], Tensor], Tensor]
-    """From a way to get the images, and their embeddings, to logits."""
-    key: str = ""
-    """Identifies `embed`. With one, embeddings are kept on disk for later rounds and runs."""
-    beside: Callable[["BatchLoader"], np.ndarray] | None = None
-    """More columns for each image's embedding, which its pixels do not tell."""
-
-
-def weights_key(network: nn.Module, names: set[str] | None = None) -> str:
-    state = {
-        n: t.cpu().numpy() for n, t in network.state_dict().items() if names is None or n in names
-    }
-    return digest(checksum(state), repr(network))
-
-
-def cache_backbone(network: nn.Module, key: str = "") -> FeatureCache:
-    """For training or evaluating the classifier of a timm network alone."""
-    return FeatureCache(
-        embed=lambda images: pre_logits(network, images),
-        finish=lambda _, features: classifier(network)(features),
-        key=key,
-    )
-
-
 class BatchLoader:
+    """The loader of one split's batches. An image's position is its number within the split."""
+
     def __init__(
         self, selection: Selection, split: str, job: Job, preprocessor: Preprocessor
     ) -> None:
@@ -80,7 +52,7 @@ class BatchLoader:
         return self.task.targets(self._selection, self.job.classes)
 
     def column(self, name: str) -> list[str]:
-        """Each image's `domain` or `client`, as its source gives it, or ""."""
+        """Return each image's `domain` or `client` as its source gives it, or else ""."""
         values = self._selection.cache.columns.get(name)
         return [values[index] if values else "" for index in self._selection.indices]
 
@@ -88,7 +60,7 @@ class BatchLoader:
         return autocast(self.device, self.job.settings.precision)
 
     def images(self, positions: np.ndarray, rng: np.random.Generator | None = None) -> Tensor:
-        """Given a generator, they are augmented if the settings say so."""
+        """Load preprocessed images. With a generator, they get the run's augmentation too."""
         pixels = self._selection.cache.pixels[self._selection.indices[positions]]
         if rng is not None and self.job.settings.augment != "none":
             pixels = augment(pixels, self.job.settings.augment, rng)
@@ -102,15 +74,19 @@ class BatchLoader:
 
     @property
     def _pass_size(self) -> int:
-        """Never from free memory, since a batch's size can change the last bit of its results."""
+        """The batch size for forward passes without gradients.
+
+        It never depends on free memory, since a batch's size can change the last bit of results.
+        """
         if self._selection.is_isolated:
             return 1
         # Without gradients, four batches take less memory than one does in training.
         fits = max(_IMAGES_PER_PASS, 4 * self.job.settings.batch_size)
         on_gpu = self.device.type == "cuda"
-        return min(fits, _MOST_IMAGES_PER_GPU_PASS) if on_gpu else _IMAGES_PER_PASS
+        return min(fits, _MAX_IMAGES_PER_GPU_PASS) if on_gpu else _IMAGES_PER_PASS
 
     def passes(self) -> Iterator[np.ndarray]:
+        """Yield the positions of all the images in order, in batches for evaluation."""
         for start in range(0, len(self), self._pass_size):
             yield np.arange(start, min(start + self._pass_size, len(self)))
 
@@ -120,36 +96,40 @@ class BatchLoader:
         feature_cache: FeatureCache | None,
         rng: np.random.Generator | None = None,
     ) -> Callable[[np.ndarray], Tensor]:
-        """A function from positions in this split to the model's logits."""
+        """Make a function from positions in this split to the model's logits."""
         if feature_cache is None:
             return lambda positions: model(self.images(positions, rng))
         embeddings = self.embeddings(model, feature_cache)
-        if feature_cache.beside:
-            embeddings = torch.cat(
-                [embeddings, to_device(feature_cache.beside(self), self.device)], dim=1
-            )
+        if feature_cache.extra_columns:
+            extra = to_device(feature_cache.extra_columns(self), self.device)
+            embeddings = torch.cat([embeddings, extra], dim=1)
         return lambda positions: feature_cache.finish(
             lambda: self.images(positions, rng), embeddings[to_device(positions, self.device)]
         )
 
     def embeddings(self, model: nn.Module, feature_cache: FeatureCache) -> Tensor:
+        """Return every image's embedding, from disk if the cache has a key and they are there."""
         if not (feature_cache.key and len(self)):
             return self._embed(model, feature_cache)
-        settings = self.job.settings
-        where = (self.device.type, settings.threads, torch.__version__)
-        how = (*where, settings.precision, self._pass_size)
-        # Arguments such as num_heads change what a network computes, and none of its tensors.
-        kind = settings.model + self.job.model_code
-        network = (feature_cache.key, kind, repr(settings.model_args), timm.__version__)
-        images = (self._selection.fingerprint(), repr(self._preprocessor.preprocessing))
-        name = digest(network, images, how)
-        path = self._selection.cache.folder / "embeddings" / f"{name}.safetensors"
+        path = self._embeddings_file(feature_cache.key)
         with suppress(MachineError):  # missing or damaged: compute them again
             return torch.from_numpy(load_tensors(path)[0]["embeddings"]).to(self.device, copy=True)
         embeddings = self._embed(model, feature_cache)
         with suppress(MachineError):  # another run may be writing the same file
             save_tensors(path, {"embeddings": embeddings.cpu().numpy()})
         return embeddings
+
+    def _embeddings_file(self, key: str) -> Path:
+        """Name the file by everything that can change a bit of the embeddings."""
+        settings = self.job.settings
+        machine = (self.device.type, settings.threads, torch.__version__)
+        arithmetic = (*machine, settings.precision, self._pass_size)
+        # Arguments such as num_heads change what a network computes, and none of its tensors.
+        architecture = settings.model + self.job.model_code
+        network = (key, architecture, repr(settings.model_args), timm.__version__)
+        images = (self._selection.fingerprint(), repr(self._preprocessor.preprocessing))
+        name = digest(network, images, arithmetic)
+        return self._selection.cache.folder / "embeddings" / f"{name}.safetensors"
 
     @torch.no_grad()
     def _embed(self, model: nn.Module, feature_cache: FeatureCache) -> Tensor:

@@ -1,6 +1,6 @@
-"""What a round under `epsilon` does and costs, and which models it can train."""
+"""The state of a round of DP-SGD, and the check of which models it can train."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,20 +15,20 @@ from fl_sim.protocol.plan import TensorSpec
 from fl_sim.protocol.privacy import Mechanism
 from fl_sim.utils.errors import InputError
 
-_LAYERS = (nn.Linear, LoraLinear, nn.Conv2d, nn.LayerNorm, LayerNorm, LayerScale)
+_SUPPORTED_LAYERS = (nn.Linear, LoraLinear, nn.Conv2d, nn.LayerNorm, LayerNorm, LayerScale)
 
 
 @dataclass
 class DpSgd:
-    """One client's, for one round."""
+    """The parameters and counters of one client's DP-SGD, for one round."""
 
     stream: Stream
     units: np.ndarray
-    """Each training image's, numbered from 0."""
+    """The privacy unit of each training image, numbered from 0: its patient, or else itself."""
     cost: Mechanism
     clip: float
     stated_units: int
-    """The number of units as the server knows it, which sets the rate and the divisor."""
+    """The number of units as the server knows it, which sets the sampling rate and the divisor."""
     images_per_pass: int
     steps_taken: int = 0
     non_finite: int = 0
@@ -53,18 +53,23 @@ class DpSgd:
 
 
 def token_names(model: nn.Module) -> set[str]:
-    """A ViT's class token and positions belong to no layer, so Opacus has no hook for them."""
-    own = model.parameters(recurse=False) if isinstance(model, VisionTransformer) else ()
-    return names_of(model, own)
+    """Name a ViT's class token and positions, which are in no layer that Opacus can hook."""
+    if not isinstance(model, VisionTransformer):
+        return set()
+    return names_of(model, model.parameters(recurse=False))
 
 
-def require_hookable(model: nn.Module, specs: Mapping[str, TensorSpec]) -> None:
-    trained = {n for n, s in specs.items() if s.role != "frozen" and s.kind == "parameter"}
-    for reason in _against(model, trained):
-        raise InputError(f"`epsilon` cannot be guaranteed: {reason}")
+def check_dp_support(model: nn.Module, specs: Mapping[str, TensorSpec]) -> None:
+    """Raise an InputError unless every trained tensor can have a per-sample gradient."""
+    trained = {
+        name for name, spec in specs.items() if spec.role != "frozen" and spec.kind == "parameter"
+    }
+    obstacle = next(_obstacles(model, trained), None)
+    if obstacle:
+        raise InputError(f"`epsilon` cannot be guaranteed: {obstacle}")
 
 
-def _against(model: nn.Module, trained: set[str]) -> Iterable[str]:
+def _obstacles(model: nn.Module, trained: set[str]) -> Iterator[str]:
     remedy = "Choose a ViT, or train only the head, with closed-form or linear-probe."
     for layer in model.modules():
         is_batch_norm = isinstance(layer, BATCH_NORMS)
@@ -73,5 +78,6 @@ def _against(model: nn.Module, trained: set[str]) -> Iterable[str]:
     if not isinstance(model, VisionTransformer) and trained - layer_names(model, "head"):
         yield f"the network is no plain ViT, so its body cannot be trained. {remedy}"
     for name in sorted(trained):
-        if type(layer := model.get_submodule(name.rpartition(".")[0])) not in _LAYERS:
-            yield f"there is no gradient by image for {name}, a {type(layer).__name__}. {remedy}"
+        layer = model.get_submodule(name.rpartition(".")[0])
+        if type(layer) not in _SUPPORTED_LAYERS:
+            yield f"there is no per-sample gradient for {name}, a {type(layer).__name__}. {remedy}"

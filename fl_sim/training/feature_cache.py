@@ -1,26 +1,49 @@
-"""When a network's features can be computed once, and kept on disk."""
+"""Features of a fixed network, which are computed once for each image."""
 
-from torch import nn
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from fl_sim.models.layers import body_names, classifiers
-from fl_sim.protocol.plan import Job, TensorSpec
-from fl_sim.training.data_loader import FeatureCache, cache_backbone, weights_key
-from fl_sim.training.method import Method
-from fl_sim.training.model_building import code_key
-from fl_sim.training.phases import InternalPhase
+import numpy as np
+from torch import Tensor, nn
+
+from fl_sim.io.tensors import checksum
+from fl_sim.models.layers import classifier
+from fl_sim.models.speedups.class_token import pre_logits
+from fl_sim.utils.seeds import digest
+
+if TYPE_CHECKING:
+    from fl_sim.training.data_loader import BatchLoader
 
 
-def fixed_features(
-    method: Method, model: nn.Module, job: Job, specs: dict[str, TensorSpec], phase: InternalPhase
-) -> FeatureCache | None:
-    """If all the clients have one and the same body throughout the phase."""
-    if phase.personalize or not hasattr(model, "forward_features") or len(classifiers(model)) > 1:
-        return None
-    body = {name for name in body_names(model) if specs[name].kind != "statistic"}
-    if unfrozen := {name for name in body if specs[name].role != "frozen"}:
-        common = job.settings.scope != "alone" and all(specs[n].role == "shared" for n in unfrozen)
-        if not (common and phase.sends) or phase.receives:
-            return None
-        if any(unfrozen.intersection(phase.sends(client)) for client in job.clients):
-            return None
-    return cache_backbone(model, weights_key(model, body) + code_key(method, job))
+@dataclass(frozen=True)
+class FeatureCache:
+    """A model split in two: a fixed function of the image, and the part that may be trained."""
+
+    embed: Callable[[Tensor], Tensor]
+    """The fixed part, which maps images to embeddings."""
+    finish: Callable[[Callable[[], Tensor], Tensor], Tensor]
+    """The rest, which maps a function that loads the images, and their embeddings, to logits."""
+    key: str = ""
+    """A name for `embed`. With one, embeddings are kept on disk for later rounds and runs."""
+    extra_columns: Callable[["BatchLoader"], np.ndarray] | None = None
+    """Columns to append to each image's embedding, with what its pixels do not tell."""
+
+
+def weights_key(network: nn.Module, names: set[str] | None = None) -> str:
+    """Hash a network's structure and its tensors, or only those that are named."""
+    state = {
+        name: tensor.cpu().numpy()
+        for name, tensor in network.state_dict().items()
+        if names is None or name in names
+    }
+    return digest(checksum(state), repr(network))
+
+
+def cache_backbone(network: nn.Module, key: str = "") -> FeatureCache:
+    """Split a timm network before its classifier, to train or evaluate the classifier alone."""
+    return FeatureCache(
+        embed=lambda images: pre_logits(network, images),
+        finish=lambda _, features: classifier(network)(features),
+        key=key,
+    )

@@ -25,7 +25,8 @@ def fingerprint(data: ClientData) -> str:
 
 
 def argument_files(settings: Settings) -> dict[str, str]:
-    return {k: v for k, v in settings.method_args.items() if is_weights_file(v)}
+    """Select the `method-args` that name a file of weights."""
+    return {name: value for name, value in settings.method_args.items() if is_weights_file(value)}
 
 
 def specs_digest(tensors: dict[str, TensorSpec]) -> str:
@@ -33,14 +34,15 @@ def specs_digest(tensors: dict[str, TensorSpec]) -> str:
 
 
 def weights_fingerprint(method: Method, job: Job) -> str:
+    """Hash the pretrained weights, and the code and initial weights of a user's own network."""
     files = [
         file_digest(weights_file(*source)) for source in method.pretrained_weights(Outline.of(job))
     ]
     if not is_own(job.settings.model):
         return digest(files)
-    own_network.look_in(job.model_root)
+    own_network.add_import_root(job.model_root)
     call = job.settings.model, job.settings.model_args, len(job.classes)
-    return digest(files, own_network.code_of(*call), own_network.start_of(*call))
+    return digest(files, own_network.code_hash(*call), own_network.initial_weights_hash(*call))
 
 
 def describe_weights(settings: Settings) -> str:
@@ -57,5 +59,6 @@ def file_digest(path: Path) -> str:
 
 @cache
 def _stamped_digest(path: Path, stamp: str) -> str:
+    """Hash a file. `stamp` is only in the cache's key, so that a changed file is read again."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

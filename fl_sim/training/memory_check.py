@@ -17,18 +17,23 @@ _COPIES = 3  # the model, its initial values, and its gradients or its upload
 
 
 class _TooLargeError(BaseException):
-    """Not an Exception, so that it passes whatever a model's own code catches."""
+    """The signal to stop building. It is no Exception, so that a model's code cannot catch it."""
 
 
-def require_room(method: Method, job: Job) -> None:
-    """Builds the model with no values, and stops as soon as it has grown too large."""
+def check_model_fits(method: Method, job: Job) -> None:
+    """Build the model on the meta device, and raise an InputError once it has grown too large."""
     settings, memory = job.settings, usable_memory()
-    sizes: dict[str, int] = {}
+    sizes: dict[str, int] = {}  # bytes, by the setting that causes them
 
     def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         is_head = len(job.classes) > 1000 and parameter.shape[:1] == (len(job.classes),)
-        part = "`classes`" if is_head else "`image-size`" if name == "pos_embed" else stage
-        sizes[part] = sizes.get(part, 0) + parameter.nbytes
+        if is_head:
+            setting = "`classes`"
+        elif name == "pos_embed":
+            setting = "`image-size`"
+        else:
+            setting = stage
+        sizes[setting] = sizes.get(setting, 0) + parameter.nbytes
         if _COPIES * sum(sizes.values()) > memory:
             raise _TooLargeError
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from fl_sim.aggregation.aggregator import Aggregator
 from fl_sim.aggregation.mean import Mean
-from fl_sim.models.layers import drop_twin
+from fl_sim.models.layers import drop_personal_copy
 from fl_sim.settings.fields import Settings
 from fl_sim.training.phases import Outline, Phase
 from fl_sim.training.trainer import Trainer
@@ -26,8 +26,8 @@ class Method:
     or sends a tensor, so it cannot leak one.
 
     Attributes:
-        allowed_speedups: Any of "features", "layers" and "replay". Each bypasses a module's
-            `forward`, so a method must ask for it.
+        allowed_speedups: Any of "features", "layers" and "replay" (CUDA graphs). Each bypasses a
+            module's `forward`, so a method must ask for it.
         multi_label: Whether the method's own training takes a 0/1 label for each class.
         default_settings: Values for the settings that a user does not give, such as `{"lr": 0.05}`.
     """
@@ -47,7 +47,18 @@ class Method:
     # The model and the roles of its tensors
 
     def build(self, model: nn.Module) -> nn.Module:
-        """Add to the network or wrap it, and return the model that clients train."""
+        """Add to the network or wrap it.
+
+        Args:
+            model: The network that the setting `model` names, with any pretrained weights loaded.
+
+        Returns:
+            The model that clients train. A wrapper needs `get_classifier()` for the layer kind
+            `head`, and for `head-init`.
+
+        Raises:
+            InputError: If the method cannot work with this network.
+        """
         return model
 
     def build_for_run(self, network: nn.Module, run: Outline, pretrained: bool) -> nn.Module:
@@ -64,71 +75,165 @@ class Method:
         return self.build(network)
 
     def initialize_shared(self, model: nn.Module) -> None:
-        """Set the first values of shared tensors, in place. The server alone calls this."""
+        """Set the first values of shared tensors, in place.
+
+        Only the server calls this, or each client under `scope` alone, which has no server.
+
+        Args:
+            model: The model that `build` returned.
+        """
 
     def pretrained_weights(self, run: Outline) -> list[tuple[str, str]]:
-        """List the `weights` and the `model` of each pretrained network that the model loads.
+        """List the pretrained networks that the model loads.
 
         A site's policy checks them, and a resumed run checks that they have not changed.
+
+        Args:
+            run: The run's clients, classes, image size and settings.
+
+        Returns:
+            A `(weights, model)` pair for each, spelt as the settings of those names are.
         """
         return [(run.settings.weights, run.settings.model)] if run.settings.weights else []
 
     def private(self, model: nn.Module) -> set[str]:
-        """Name the tensors that stay on the client, as `model.state_dict()` names them."""
+        """Name the tensors that stay on the client.
+
+        Args:
+            model: The model that `build` returned.
+
+        Returns:
+            Keys of `model.state_dict()`. A tensor that is neither private nor frozen is shared.
+        """
         return set()
 
     def frozen(self, model: nn.Module) -> set[str]:
-        """Name the tensors that keep their initial values. Those with no other role are shared."""
+        """Name the tensors that keep their initial values, and are never sent.
+
+        Args:
+            model: The model that `build` returned.
+
+        Returns:
+            Keys of `model.state_dict()`, none of them private. Integer buffers that are not private
+            are frozen without being named.
+        """
         return set()
 
     def statistic_names(self, model: nn.Module) -> set[str]:
-        """Name the buffers that are not weights. The run's aggregator leaves them alone."""
+        """Name the buffers that are not weights, such as control variates.
+
+        The run's aggregator leaves them alone. A shared one must be float32, and a private one must
+        not affect `forward`.
+
+        Args:
+            model: The model that `build` returned.
+
+        Returns:
+            Keys of `model.state_dict()`.
+        """
         return set()
 
     def statistics_rule(self) -> Aggregator:
-        """Return the aggregator that combines the shared buffers of `statistic_names`."""
+        """Choose how the server combines the shared buffers of `statistic_names`.
+
+        Returns:
+            An aggregator. By default, it takes their weighted mean.
+        """
         return Mean()
 
     # Training
 
     def plan_phases(self, model: nn.Module, run: Outline) -> list[Phase]:
-        """Divide the run into phases, each of which trains the same tensors in all its rounds."""
+        """Divide the run into phases, each of which trains the same tensors in all its rounds.
+
+        Args:
+            model: The model that `build` returned.
+            run: The run's clients, classes, image size and settings.
+
+        Returns:
+            The phases in order, with distinct names. By default, one phase has all the rounds.
+        """
         return [Phase("train", run.rounds)]
 
     def train(self, model: nn.Module, trainer: Trainer) -> None:
-        """Train one client's model in place for one round, on the images that `trainer` holds."""
+        """Train one client's model in place for one round.
+
+        Args:
+            model: The model, with the shared tensors and this client's private ones loaded.
+            trainer: The client's training images, and the means to train on them.
+        """
         trainer.fit(model)
 
     def personalize(self, model: nn.Module, trainer: Trainer) -> None:
-        """Change the client's model into the one that is evaluated. The change is not kept."""
+        """Change a client's model, in place, into the one that is evaluated.
+
+        Args:
+            model: The client's model. Changes to it are discarded after the evaluation.
+            trainer: The client's training images, for fine-tuning.
+        """
 
     def epochs_per_round(self, settings: Settings) -> int:
-        """Count the passes over a client's images in one round, for privacy accounting."""
+        """Count the passes over a client's images in one round, for privacy accounting.
+
+        Args:
+            settings: The run's settings.
+
+        Returns:
+            The total over all the calls of `fit` that `train` makes.
+        """
         return settings.local_epochs
 
     # Checks
 
     def check_settings(self, settings: Settings) -> None:
-        """Check the run's settings, such as `settings.optimizer`, before anything is trained.
+        """Check the run's settings before anything is trained.
+
+        Args:
+            settings: The run's settings, as attributes such as `settings.optimizer`.
 
         Raises:
             InputError: If the method cannot work with them.
         """
 
     def argument_warnings(self, given: Collection[str]) -> list[str]:
-        """Warn about the `method-args` whose names are `given`, such as one that has no effect."""
+        """Warn about the `method-args`, such as one that has no effect.
+
+        Args:
+            given: The names of the arguments that the user gave.
+
+        Returns:
+            The warnings to show. By default there are none.
+        """
         return []
 
     def model_warning(self, model: nn.Module) -> str:
-        """Say why a client's trained model is not what the method promises, or return ""."""
+        """Say why a client's trained model is not what the method promises.
+
+        Args:
+            model: The client's model, before `personalize`.
+
+        Returns:
+            A warning that is reported with the result, or "" if there is none.
+        """
         return ""
 
     # Export
 
     def merged_tensors(self, model: nn.Module) -> dict[str, np.ndarray]:
-        """Give the values that tensors must take once `prepare_export` has removed others."""
+        """Give the values that tensors must take once `prepare_export` has removed others.
+
+        Args:
+            model: The trained model, before `prepare_export`.
+
+        Returns:
+            The new values by `state_dict` key, such as weights with LoRA's factors merged in.
+        """
         return {}
 
     def prepare_export(self, model: nn.Module) -> None:
-        """Remove, in place, what an exported model does not need."""
-        drop_twin(model)
+        """Remove, in place, what an exported model does not need.
+
+        Args:
+            model: The model that is being exported.
+        """
+        drop_personal_copy(model)

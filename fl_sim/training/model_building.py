@@ -1,12 +1,11 @@
 """Building a method's model, and giving each of its tensors a role."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fl_sim.io.tensors import Tensors
 from fl_sim.models import own_network
@@ -17,19 +16,19 @@ from fl_sim.protocol.plan import Job, Role, TensorSpec
 from fl_sim.training import closed_form
 from fl_sim.training.dp_sgd import token_names
 from fl_sim.training.method import SPEEDUPS, Method
-from fl_sim.training.phases import ByClient, InternalPhase, Outline
+from fl_sim.training.phases import ByClient, InternalPhase, Outline, Phase
 from fl_sim.utils.code_hashes import loaded_code_digest
 from fl_sim.utils.errors import InputError, listing, suggestion
 from fl_sim.utils.seeds import derive_seed
 
 LOADING_WARNINGS = "loading_warnings"
-"""The attribute in which a pretrained network keeps them, for the planner."""
+"""The attribute in which a network keeps the warnings from loading its weights."""
 
 
 def build_model(method: Method, job: Job, pretrained: bool = True) -> nn.Module:
-    """The model at its initial values, which are the same in every process."""
+    """Build the model at its initial values, which are the same in every process."""
     settings = job.settings
-    own_network.look_in(job.model_root)
+    own_network.add_import_root(job.model_root)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(settings.seed, "weights"))
         network = create_network(
@@ -55,105 +54,135 @@ def implied_values(model: nn.Module) -> Callable[[Tensors], Tensors]:
     return partial(closed_form.solved_classifiers, closed_form.head_names(model))
 
 
-def label_tensors(method: Method, model: nn.Module, job: Job) -> dict[str, TensorSpec]:
-    """As the method has them, whatever the scope."""
-    tensors, name, solving = tensors_of(model), job.settings.method, closed_form.own_names(model)
-    try:
-        private, frozen = set(method.private(model)) - solving, set(method.frozen(model)) - solving
-        statistics = set(method.statistic_names(model)) | solving
-    except InputError as error:
-        raise InputError(f"{name} on {job.settings.model}: {error}") from error
-    if unknown := sorted((private | frozen | statistics) - set(tensors)):
-        raise InputError(f"{name} selects tensors that the model lacks: {listing(unknown)}.")
-    if both := sorted(private & frozen):
-        raise InputError(f"{name} calls these both private and frozen: {listing(both)}.")
-    if whole := sorted(key for key in statistics - private if tensors[key].dtype != torch.float32):
-        raise InputError(f"{name} shares statistics that are not float32: {listing(whole)}.")
+def assign_roles(method: Method, model: nn.Module, job: Job) -> dict[str, TensorSpec]:
+    """Give each tensor the role that the method chooses. `roles_in_scope` applies `scope`."""
+    tensors = tensors_of(model)
+    private, frozen, statistics = _selected_names(method, model, job)
     if job.settings.epsilon:
-        private, frozen = private - token_names(model), frozen | token_names(model)
-    secret = {id(tensors[key]) for key in private}
-    if tied := [key for key in tensors if id(tensors[key]) in secret and key not in private]:
-        raise InputError(
-            f"{name} leaves these shared, though they are tied to private ones: {listing(tied)}."
-        )
+        private -= token_names(model)
+        frozen |= token_names(model)
 
-    def role(key: str) -> Role:
-        is_integer = not tensors[key].is_floating_point()
-        if key in private and not (is_integer and job.settings.scope == "pooled"):
+    def role(name: str) -> Role:
+        is_integer = not tensors[name].is_floating_point()
+        if name in private and not (is_integer and job.settings.scope == "pooled"):
             return "private"
-        return "frozen" if key in frozen or is_integer else "shared"
+        return "frozen" if name in frozen or is_integer else "shared"
 
-    odd = [key for key in tensors if role(key) == "shared" and tensors[key].dtype != torch.float32]
-    if odd:
-        raise InputError(f"{name} shares tensors that are not float32: {listing(odd)}.")
-
-    def kind(key: str) -> Literal["parameter", "buffer", "statistic"]:
-        if key in statistics:
+    def kind(name: str) -> Literal["parameter", "buffer", "statistic"]:
+        if name in statistics:
             return "statistic"
-        return "parameter" if isinstance(tensors[key], nn.Parameter) else "buffer"
+        return "parameter" if isinstance(tensors[name], nn.Parameter) else "buffer"
 
+    private_ids = {id(tensors[name]) for name in private}
+    tied = [name for name in tensors if id(tensors[name]) in private_ids and name not in private]
+    _refuse_tensors(job, "leaves these shared, though they are tied to private ones", tied)
+    shared = [name for name in tensors if role(name) == "shared"]
+    _refuse_tensors(job, "shares tensors that are not float32", _not_float32(tensors, shared))
     return {
-        key: TensorSpec(shape=tuple(tensor.shape), role=role(key), kind=kind(key))
-        for key, tensor in tensors.items()
+        name: TensorSpec(shape=tuple(tensor.shape), role=role(name), kind=kind(name))
+        for name, tensor in tensors.items()
     }
 
 
-def phases_of(method: Method, model: nn.Module, job: Job) -> list[InternalPhase]:
-    phases, name = list(method.plan_phases(model, Outline.of(job)) or ()), job.settings.method
-    if (not phases and name != "closed-form") or len({phase.name for phase in phases}) < len(
-        phases
-    ):
-        raise InputError(f"{name}: plan_phases() must return phases with distinct names.")
+def _selected_names(
+    method: Method, model: nn.Module, job: Job
+) -> tuple[set[str], set[str], set[str]]:
+    """Ask the method for its private tensors, frozen tensors and statistics, and check them."""
+    tensors = tensors_of(model)
+    solver_buffers = closed_form.closed_form_names(model)
+    try:
+        private = set(method.private(model)) - solver_buffers
+        frozen = set(method.frozen(model)) - solver_buffers
+        statistics = set(method.statistic_names(model)) | solver_buffers
+    except InputError as error:
+        raise InputError(f"{job.settings.method} on {job.settings.model}: {error}") from error
+    unknown = (private | frozen | statistics) - set(tensors)
+    _refuse_tensors(job, "selects tensors that the model lacks", sorted(unknown))
+    _refuse_tensors(job, "calls these both private and frozen", sorted(private & frozen))
+    wrong_type = _not_float32(tensors, sorted(statistics - private))
+    _refuse_tensors(job, "shares statistics that are not float32", wrong_type)
+    return private, frozen, statistics
+
+
+def _not_float32(tensors: dict[str, Tensor], names: list[str]) -> list[str]:
+    return [name for name in names if tensors[name].dtype != torch.float32]
+
+
+def _refuse_tensors(job: Job, problem: str, names: list[str]) -> None:
+    if names:
+        raise InputError(f"{job.settings.method} {problem}: {listing(names)}.")
+
+
+def build_phases(method: Method, model: nn.Module, job: Job) -> list[InternalPhase]:
+    """Make the run's phases: those that solve for a closed-form head, and then the method's."""
+    planned = list(method.plan_phases(model, Outline.of(job)) or ())
+    _check_phases(planned, job.settings.method)
+    phases = [_with_hooks(phase, method) for phase in planned]
+    if not closed_form.closed_form_names(model):
+        return phases
+    heads = {name for pair in closed_form.head_names(model) for name in pair}
+    heads_shared = heads.isdisjoint({*method.private(model), *method.frozen(model)})
+    cache_key = partial(code_key, method, job) if "features" in permitted_speedups(method) else None
+    return closed_form.prepend_solving_phases(phases, model, job, cache_key, heads_shared)
+
+
+def _check_phases(phases: list[Phase], method: str) -> None:
+    is_missing = not phases and method != "closed-form"
+    if is_missing or len({phase.name for phase in phases}) < len(phases):
+        raise InputError(f"{method}: plan_phases() must return phases with distinct names.")
     for phase in phases:
         if not isinstance(phase.rounds, int) or phase.rounds < 1:
-            raise InputError(f"{name}: the phase '{phase.name}' has {phase.rounds} rounds.")
-        if not all(one is None or callable(one) for one in (phase.sends, phase.receives)):
-            raise InputError(f"{name}: `sends` and `receives` are functions of a client's name.")
-    personalizes = type(method).personalize is not Method.personalize
-    own = {"personalize": method.personalize} if personalizes else {}
-    fields: list[dict[str, Any]] = [
-        vars(phase) | own | {"train": phase.train or method.train} for phase in phases
-    ]
-    wired = [InternalPhase(**one) for one in fields]
-    wired = [
-        replace(one, sends=_as_sets(one.sends), receives=_as_sets(one.receives)) for one in wired
-    ]
-    if not closed_form.own_names(model):
-        return wired
-    heads = {one for pair in closed_form.head_names(model) for one in pair}
-    heads_shared = not heads & {*method.private(model), *method.frozen(model)}
-    key = partial(code_key, method, job) if "features" in speedups_of(method) else None
-    return closed_form.with_solving(wired, model, job, key, heads_shared)
+            raise InputError(f"{method}: the phase '{phase.name}' has {phase.rounds} rounds.")
+        if not all(select is None or callable(select) for select in (phase.sends, phase.receives)):
+            raise InputError(f"{method}: `sends` and `receives` are functions of a client's name.")
+
+
+def _with_hooks(phase: Phase, method: Method) -> InternalPhase:
+    """Complete a phase with the method's `train` and `personalize`."""
+    fields: dict[str, Any] = vars(phase) | {
+        "train": phase.train or method.train,
+        "sends": _as_sets(phase.sends),
+        "receives": _as_sets(phase.receives),
+    }
+    if type(method).personalize is not Method.personalize:
+        fields["personalize"] = method.personalize
+    return InternalPhase(**fields)
 
 
 def _as_sets(select: ByClient | None) -> ByClient | None:
-    return select and (lambda client: set(select(client)))
+    if select is None:
+        return None
+    return lambda client: set(select(client))
 
 
-def in_scope(specs: dict[str, TensorSpec], scope: str) -> dict[str, TensorSpec]:
-    """A client alone shares nothing, and one pooled party has nobody to keep anything from."""
-    roles = {"alone": {"shared": "private"}, "pooled": {"private": "shared"}}.get(scope, {})
+def roles_in_scope(specs: dict[str, TensorSpec], scope: str) -> dict[str, TensorSpec]:
+    """Adapt the roles to `scope`: a client alone shares nothing, and a pool has no secrets."""
+    changes = {"alone": {"shared": "private"}, "pooled": {"private": "shared"}}.get(scope, {})
     return {
-        name: spec.model_copy(update={"role": roles.get(spec.role, spec.role)})
+        name: spec.model_copy(update={"role": changes.get(spec.role, spec.role)})
         for name, spec in specs.items()
     }
 
 
 def initialize(method: Method, model: nn.Module, job: Job) -> None:
+    """Call the method's `initialize_shared`, with a seed of its own."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(job.settings.seed, "shared start"))
         method.initialize_shared(model)
 
 
 def code_key(method: Method, job: Job) -> str:
-    """What a user's method adds to the name under which its network's features are cached."""
+    """Return what a user's method adds to the key of its cached features."""
     if is_built_in(type(method)):
         return ""
     return f"{method} {loaded_code_digest(type(method), job.settings.method)}"
 
 
-def speedups_of(method: Method) -> set[str]:
-    """A user's subclass may change `forward`, so it does not inherit a built-in method's."""
+def permitted_speedups(method: Method) -> set[str]:
+    """Name the speed-ups that a method allows.
+
+    A user's subclass does not inherit those of a built-in method, since it may change `forward`.
+    """
     asked = method.allowed_speedups
     names = {asked} if isinstance(asked, str) else set(asked)
     for name in names.difference(SPEEDUPS):

@@ -17,17 +17,18 @@ from fl_sim.models.factory import preprocessing
 from fl_sim.protocol.plan import POOL, SERVER, Evaluation, Job, RoundInfo
 from fl_sim.training.client_weights import ClientWeights
 from fl_sim.training.context import TrainingContext
-from fl_sim.training.data_loader import BatchLoader, FeatureCache
-from fl_sim.training.dp_sgd import require_hookable
+from fl_sim.training.data_loader import BatchLoader
+from fl_sim.training.dp_sgd import check_dp_support
+from fl_sim.training.feature_cache import FeatureCache
 from fl_sim.training.method import Method
 from fl_sim.training.model_building import (
+    assign_roles,
     build_model,
+    build_phases,
     implied_values,
-    in_scope,
     initialize,
     is_built_in,
-    label_tensors,
-    phases_of,
+    roles_in_scope,
 )
 from fl_sim.training.phases import InternalPhase
 from fl_sim.training.privacy_costs import dp_sgd_for
@@ -50,27 +51,27 @@ class TrainingResult(NamedTuple):
 
 
 class ModelRunner:
-    """It runs a method's phases on whichever client's tensors `weights` has loaded."""
+    """The runner of a method's phases, on whichever client's tensors `weights` has loaded."""
 
     def __init__(self, method: Method, job: Job, device: torch.device, speedups: bool) -> None:
         self.method, self.job, self.device = method, job, device
         self.model = build_model(method, job)
-        self._roles = label_tensors(method, self.model, job)
+        self._roles = assign_roles(method, self.model, job)
         if job.settings.epsilon:
-            require_hookable(self.model, self._roles)
+            check_dp_support(self.model, self._roles)
         if job.settings.scope == "alone":  # there is no server to do it
             initialize(method, self.model, job)
         initial = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
         implied = implied_values(self.model)
         self._speedups = Speedups(method, job, device, enabled=speedups)
         self._speedups.prepare(self.model)
-        specs = in_scope(self._roles, job.settings.scope)
+        specs = roles_in_scope(self._roles, job.settings.scope)
         self.weights = ClientWeights(self.model, specs, initial, implied)
-        self.phases = {phase.name: phase for phase in phases_of(method, self.model, job)}
+        self.phases = {phase.name: phase for phase in build_phases(method, self.model, job)}
         if not is_built_in(type(method)):
             self.weights.guard_against_changes()
         self.repeatable = True
-        self._chooses_kernels = device.type == "cuda"  # all of a CPU's are repeatable
+        self._chooses_kernels = device.type == "cuda"  # a CPU's kernels are all deterministic
         self._is_in_eval_mode = False
 
     @cached_property
@@ -112,7 +113,7 @@ class ModelRunner:
                 rng=self._enter_train_mode(client, round_info, "evaluate", party),
                 loader=self.loader(data, "train"),
                 may_cache_features=self._speedups.may_cache_features,
-                replayer=self._speedups.replayer,
+                cuda_graphs=self._speedups.cuda_graphs,
             )
             self.weights.mark_changed(frozen_too=True)
             personalize(self.model, Trainer(context))
@@ -177,7 +178,7 @@ class ModelRunner:
             dp_sgd=dp_sgd,
             feature_cache=self._feature_cache(client, phase),
             may_cache_features=self._speedups.may_cache_features,
-            replayer=self._speedups.replayer,
+            cuda_graphs=self._speedups.cuda_graphs,
         )
 
     def _locked_tensors(self, client: str, phase: InternalPhase) -> list[Tensor]:
@@ -219,7 +220,7 @@ class ModelRunner:
         return derive_rng(self.job.settings.seed, purpose, round_info.round, party)
 
     def _repeatably(self, attempt: Callable[[], T]) -> T:
-        """Use kernels that give the same bits each time, unless PyTorch has none for the model."""
+        """Run with deterministic kernels, or start again without them if the model needs others."""
         if self._chooses_kernels and self.repeatable:
             try:
                 with repeatable_kernels():

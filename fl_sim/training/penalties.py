@@ -6,7 +6,15 @@ import torch
 from torch import Tensor, nn
 
 
-def proximal(pulled: nn.Module, anchor: nn.Module, strength: float) -> Callable[[], Tensor]:
-    """strength/2 times the squared distance from `anchor`'s parameters, as they are now."""
-    pairs = [(v, anchor.get_parameter(n).detach().clone()) for n, v in pulled.named_parameters()]
-    return lambda: strength / 2 * torch.stack([(v - w).square().sum() for v, w in pairs]).sum()
+def proximal(model: nn.Module, anchor: nn.Module, strength: float) -> Callable[[], Tensor]:
+    """Make the penalty strength/2 ||model - anchor||², from a copy of the anchor's values."""
+    pairs = [
+        (parameter, anchor.get_parameter(name).detach().clone())
+        for name, parameter in model.named_parameters()
+    ]
+
+    def penalty() -> Tensor:
+        distances = [(parameter - fixed).square().sum() for parameter, fixed in pairs]
+        return strength / 2 * torch.stack(distances).sum()
+
+    return penalty

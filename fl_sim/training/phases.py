@@ -9,7 +9,8 @@ from torch import nn
 from fl_sim.protocol.plan import Job, Solving
 from fl_sim.settings.fields import Settings
 from fl_sim.training.context import TrainingContext
-from fl_sim.training.data_loader import BatchLoader, FeatureCache
+from fl_sim.training.data_loader import BatchLoader
+from fl_sim.training.feature_cache import FeatureCache
 from fl_sim.training.trainer import Trainer
 
 Work = Callable[[nn.Module, Trainer], None]
@@ -41,38 +42,49 @@ class Outline:
 
 @dataclass(frozen=True)
 class Phase:
+    """A stretch of rounds that train the same tensors, as `Method.plan_phases` returns them.
+
+    Attributes:
+        name: A name that no other phase of the run has.
+        rounds: The number of rounds, at least 1.
+        train: A function of `(model, trainer)` that trains one client for one round. By default,
+            the method's `train`.
+        sends: A function from a client's name to the names of the shared tensors that it uploads.
+            `Trainer.fit` leaves the other shared tensors as they are. By default, all are sent.
+        receives: A function from a client's name to the names of the shared tensors that it gets.
+            The others have their initial values. By default, it gets all.
+        everyone: Whether every client trains in every round, whatever `fraction` is.
+    """
+
     name: str
     rounds: int
     train: Work | None = None
-    """By default, the method's own."""
     _: KW_ONLY
     sends: ByClient | None = None
-    """From a client's name to the shared tensors that it trains and uploads; by default, all."""
     receives: ByClient | None = None
-    """Likewise, those that it gets. The others have their initial values."""
     everyone: bool = False
-    """Every client trains in every round, whatever `fraction` is."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class InternalPhase(Phase):
-    """Internal: a phase as the workbench runs it. Each `str` argument is a client's name."""
+    """Internal: a phase as `ModelRunner` runs it. Each `str` argument is a client's name."""
 
     train: Work
     personalize: Work | None = None
     route: Callable[[str], None] | None = None
-    """Sets what the model computes for a client, without changing a tensor."""
+    """A function that selects what the model computes for a client, and changes no tensor."""
     feature_cache: Callable[[str], FeatureCache | None] | None = None
     observe: Callable[[str, BatchLoader], dict[str, list[float]]] | None = None
+    """A function that summarizes the model's behaviour on the test images, for the report."""
     on_server: bool = False
     scheduled: bool = False
-    """What a round does depends on how many there are, so a run cannot be extended."""
+    """Whether a round depends on the number of rounds, so that a run cannot be extended."""
     notice: str = ""
     solves: Solving | None = None
     collect: Callable[[nn.Module, TrainingContext], None] | None = None
     """If given, it replaces `train`, and computes statistics for the server to sum."""
     fits_head: bool = False
-    """It does nothing else, so a closed-form head takes its place, with its route and reuse."""
+    """Whether it only trains the head. A closed-form head replaces it, and keeps its cache."""
 
     @property
     def trains(self) -> bool:

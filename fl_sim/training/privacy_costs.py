@@ -1,4 +1,4 @@
-"""The mechanisms that a whole run will use. The server plans with them, and a site checks them."""
+"""The DP mechanisms of a whole run. The server plans with them, and a site checks them."""
 
 import math
 from collections import Counter
@@ -42,14 +42,16 @@ def dp_sgd_for(
         cost=round_cost(runner, phase, stated_units, runner.job.noise[client]),
         clip=settings.clip,
         stated_units=stated_units,
-        # A drawn batch is as often over its expected size as under.
+        # A Poisson batch exceeds its expected size half of the time, so leave room.
         images_per_pass=1 if images.is_isolated else 2 * settings.batch_size,
     )
 
 
 def rounds_trained(runner: "ModelRunner", parties: list[str]) -> dict[str, tuple[int, ...]]:
     """Count, for each party and phase, the rounds in which the seed has it train."""
-    job, first, by_phase = runner.job, 1, []
+    job = runner.job
+    first = 1
+    by_phase = []
     is_sampled = job.settings.scope == "federated" and job.clients_per_round < len(job.clients)
     for phase in runner.phases.values():
         if is_sampled and not phase.everyone:
@@ -64,17 +66,24 @@ def rounds_trained(runner: "ModelRunner", parties: list[str]) -> dict[str, tuple
 def training_costs(
     runner: "ModelRunner", rounds: tuple[int, ...], units: int, noise: float
 ) -> tuple[Mechanism, ...]:
-    """`rounds` has the party's number for each phase, and `noise` is that of its gradients."""
+    """List the mechanisms of one party's training.
+
+    `rounds` has the number of rounds that it trains in each phase, and `noise` is the noise
+    multiplier of its gradients.
+    """
     mechanisms = []
     for phase, count in zip(runner.phases.values(), rounds, strict=True):
         if count:
-            one = round_cost(runner, phase, units, noise)
-            mechanisms.append(one.model_copy(update={"steps": one.steps * count}))
+            per_round = round_cost(runner, phase, units, noise)
+            mechanisms.append(per_round.model_copy(update={"steps": per_round.steps * count}))
     return merged(mechanisms)
 
 
 def score_costs(runner: "ModelRunner", limit: Limit) -> Costs:
-    """The test scores spend the run's epsilon once, and the validation scores share it."""
+    """List the mechanisms that release a site's scores, by split.
+
+    The test scores spend the run's epsilon once. All the validation scores together spend it once.
+    """
     if limit.exact_scores:
         return {}
     noise = release_noise(runner.job)
@@ -86,7 +95,7 @@ def score_costs(runner: "ModelRunner", limit: Limit) -> Costs:
 
 
 def _evaluations(runner: "ModelRunner") -> int:
-    """Count every `eval-every`th round, and each phase's last."""
+    """Count the evaluated rounds: every `eval-every`th one, and the last of each phase."""
     every = runner.job.settings.eval_every
     ends = list(accumulate(phase.rounds for phase in runner.phases.values()))
     return ends[-1] // every + sum(end % every != 0 for end in ends)

@@ -8,14 +8,14 @@ _WARM_UP = 0.1
 
 @dataclass(frozen=True)
 class Cosine:
-    """A linear warm-up, then half a cosine down to 0. Each round plays its own stretch of it."""
+    """A linear warm-up, then half a cosine down to 0. Each round covers its share of it."""
 
     round: int
-    """Counted from 1, within the phase."""
+    """The round's number within its phase, from 1."""
     rounds: int
 
     def factor(self, step: int, steps: int) -> float:
-        """At the middle of a step, so that neither the first nor the last is wasted."""
+        """Return the factor at the middle of a step, so that no step has a rate of 0."""
         done = min(1, (self.round - 1 + (step + 0.5) / steps) / self.rounds)
         if done < _WARM_UP:
             return done / _WARM_UP

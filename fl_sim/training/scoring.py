@@ -1,4 +1,4 @@
-"""From a client's logits to the scores and sums that it sends, and to the file that it keeps."""
+"""The scores and sums that a client sends, and the predictions that it keeps."""
 
 from pathlib import Path
 
@@ -25,8 +25,8 @@ def predictions_of(job: Job, images: Selection, logits: np.ndarray) -> Predictio
 def score(job: Job, round_info: RoundInfo, data: ClientData, logits: Logits) -> Evaluation:
     task = task_for(job.settings)
     scores, sums = {}, {}
-    for split, own in logits.items():
-        predictions = predictions_of(job, data[split], own)
+    for split, split_logits in logits.items():
+        predictions = predictions_of(job, data[split], split_logits)
         scores[split] = task.score(predictions)
         if task.table_shapes(len(job.classes)) and _server_needs_sums(job, round_info, split):
             sums[split] = pack_counts(task.tables(predictions))
@@ -34,7 +34,7 @@ def score(job: Job, round_info: RoundInfo, data: ClientData, logits: Logits) -> 
 
 
 def _server_needs_sums(job: Job, round_info: RoundInfo, split: str) -> bool:
-    """Sums tell more than scores do, so they are sent only when something reads them."""
+    """Say whether anything reads a split's sums, which disclose more than its scores do."""
     if split == "test":
         return round_info.final
     task = task_for(job.settings)
@@ -45,8 +45,9 @@ def _server_needs_sums(job: Job, round_info: RoundInfo, split: str) -> bool:
 def save_predictions(folder: Path, job: Job, data: ClientData, logits: Logits) -> None:
     """Store each example's result after the final evaluation, on the machine that holds it."""
     tensors = {}
-    for split, own in logits.items():
-        prefix, predictions = PREDICTION_PREFIXES[split], predictions_of(job, data[split], own)
+    for split, split_logits in logits.items():
+        prefix = PREDICTION_PREFIXES[split]
+        predictions = predictions_of(job, data[split], split_logits)
         tensors[f"{prefix}logits"] = predictions.logits
         tensors[f"{prefix}labels"] = predictions.labels
         tensors[f"{prefix}indices"] = predictions.indices

@@ -3,15 +3,15 @@
 import torch
 from torch import nn
 
+from fl_sim.models.layers import body_names, classifiers
 from fl_sim.models.speedups.class_token import use_class_token
+from fl_sim.models.speedups.cuda_graphs import CudaGraphs
 from fl_sim.models.speedups.lean_layers import use_lean_layers
 from fl_sim.models.speedups.onednn import use_onednn
-from fl_sim.models.speedups.replay import Replayer
 from fl_sim.protocol.plan import Job, TensorSpec
-from fl_sim.training.data_loader import FeatureCache
-from fl_sim.training.feature_cache import fixed_features
+from fl_sim.training.feature_cache import FeatureCache, cache_backbone, weights_key
 from fl_sim.training.method import Method
-from fl_sim.training.model_building import speedups_of
+from fl_sim.training.model_building import code_key, permitted_speedups
 from fl_sim.training.phases import InternalPhase
 
 
@@ -19,13 +19,13 @@ class Speedups:
     """The speed-ups of one model. With `enabled` false, it has none."""
 
     def __init__(self, method: Method, job: Job, device: torch.device, enabled: bool) -> None:
-        allowed = speedups_of(method)
+        allowed = permitted_speedups(method)
         self._method, self._job, self._device = method, job, device
         self._names = allowed if enabled else set()
         self._compiles = enabled and job.settings.compile
         self._feature_caches: dict[str, FeatureCache | None] = {}
-        replays = "replay" in self._names and device.type == "cuda" and not self._compiles
-        self.replayer = Replayer() if replays else None
+        uses_graphs = "replay" in self._names and device.type == "cuda" and not self._compiles
+        self.cuda_graphs = CudaGraphs() if uses_graphs else None
         self.may_cache_features = "features" in self._names
 
     def prepare(self, model: nn.Module) -> None:
@@ -45,6 +45,24 @@ class Speedups:
         if phase.feature_cache:
             return phase.feature_cache(client)
         if self.may_cache_features and phase.name not in self._feature_caches:
-            cache = fixed_features(self._method, model, self._job, roles, phase)
+            cache = _fixed_backbone_cache(self._method, model, self._job, roles, phase)
             self._feature_caches[phase.name] = cache
         return self._feature_caches.get(phase.name)
+
+
+def _fixed_backbone_cache(
+    method: Method, model: nn.Module, job: Job, specs: dict[str, TensorSpec], phase: InternalPhase
+) -> FeatureCache | None:
+    """Make a cache on disk, if all the clients have the same body throughout the phase."""
+    if phase.personalize or not hasattr(model, "forward_features") or len(classifiers(model)) > 1:
+        return None
+    body = {name for name in body_names(model) if specs[name].kind != "statistic"}
+    unfrozen = {name for name in body if specs[name].role != "frozen"}
+    if unfrozen:
+        # They still stay fixed if they are shared, every client receives them, and none sends them.
+        are_shared = all(specs[name].role == "shared" for name in unfrozen)
+        if job.settings.scope == "alone" or not are_shared or phase.receives or not phase.sends:
+            return None
+        if any(unfrozen.intersection(phase.sends(client)) for client in job.clients):
+            return None
+    return cache_backbone(model, weights_key(model, body) + code_key(method, job))

@@ -1,4 +1,4 @@
-"""The one step by which every method's weights move, and the state that a model is in for it."""
+"""The optimizer step that every method takes, and the modes that a model is in for it."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from fl_sim.models.layers import RUNNING_NORMS
 
 
 def take_step(optimizer: Optimizer, backward: Callable[[], Tensor]) -> Tensor:
-    """`backward` gives the parameters their gradients, and returns the loss."""
+    """Take one step and return the loss. `backward` computes the gradients and that loss."""
     loss = backward()
     optimizer.step()
     optimizer.zero_grad()
@@ -19,6 +19,7 @@ def take_step(optimizer: Optimizer, backward: Callable[[], Tensor]) -> Tensor:
 
 @contextmanager
 def fixed_statistics(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Keep the normalization layers among `modules` from updating their running statistics."""
     norms = [module for module in modules if isinstance(module, RUNNING_NORMS) and module.training]
     for norm in norms:
         norm.eval()
@@ -31,7 +32,7 @@ def fixed_statistics(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 @contextmanager
 def training_only(model: nn.Module, trained: list[nn.Parameter]) -> Iterator[None]:
-    """The rest gets no gradient, so the backward pass stops at the lowest trained layer."""
+    """Train only these parameters, so that the backward pass stops at the lowest of them."""
     before = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     wanted = set(map(id, trained))
     for parameter, _ in before:
@@ -46,7 +47,7 @@ def training_only(model: nn.Module, trained: list[nn.Parameter]) -> Iterator[Non
 
 
 def untrained_norms(model: nn.Module) -> list[nn.Module]:
-    """Their running statistics must stay as fixed as their weights."""
+    """List the frozen normalization layers, whose running statistics must stay fixed too."""
     return [
         module
         for module in model.modules()

@@ -1,4 +1,4 @@
-"""What a method trains with: one client's training images, for one round."""
+"""The trainer, through which a method trains on one client's images for one round."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -13,16 +13,27 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from fl_sim.data.preprocessing import to_device
 from fl_sim.models.layers import classifier, classifiers, has_random_layers
-from fl_sim.models.speedups.replay import can_replay
+from fl_sim.models.speedups.cuda_graphs import supports_cuda_graphs
 from fl_sim.training.context import TrainingContext
-from fl_sim.training.data_loader import Batch, FeatureCache, cache_backbone
+from fl_sim.training.data_loader import Batch
+from fl_sim.training.feature_cache import FeatureCache, cache_backbone
 from fl_sim.training.gradient_clipping import private_backward
 from fl_sim.training.sampler import sample_batches, sample_units
 from fl_sim.training.step import fixed_statistics, take_step, training_only
 
 
 class Trainer:
-    """Handed to `Method.train` and `Method.personalize`; never constructed by a method."""
+    """One client's training images for one round, and the means to train on them.
+
+    `Method.train` and `Method.personalize` receive one. A method never constructs it. Most methods
+    need only `fit`. For a loop of your own, use `batches`, `optimizer`, `loss` and `step`.
+
+    Attributes:
+        client: The client's name.
+        round: The round's number in the run, from 1.
+        round_in_phase: The round's number in its phase, from 1.
+        lr: The setting `lr`, before any schedule scales it.
+    """
 
     def __init__(self, context: TrainingContext) -> None:
         self.client = context.client
@@ -36,11 +47,11 @@ class Trainer:
         self._locked = set(map(id, context.locked))
         self._schedule = context.schedule
         self._dp_sgd = context.dp_sgd
-        self._groups: dict[int, tuple[dict[str, Any], float]] = {}  # with their full rates
-        self._rate_sum = 0.0  # of the steps taken, as multiples of the full rate
-        self._loss_sum = torch.zeros(
-            (), device=context.loader.device
-        )  # read once: reading waits for a GPU
+        # Each scheduled parameter group and its unscaled learning rate, by the group's id.
+        self._base_rates: dict[int, tuple[dict[str, Any], float]] = {}
+        self._lr_factor_sum = 0.0
+        # It stays on the device until the end, because reading it waits for the GPU.
+        self._loss_sum = torch.zeros((), device=context.loader.device)
         self._images_seen = 0
 
     @property
@@ -51,7 +62,7 @@ class Trainer:
     @property
     def lr_sum(self) -> float:
         """The sum of `lr` over the batches drawn so far, as the schedule has scaled it for each."""
-        return self._rate_sum * self.lr
+        return self._lr_factor_sum * self.lr
 
     @property
     def mean_loss(self) -> float | None:
@@ -68,49 +79,68 @@ class Trainer:
         optimizer: Callable[[list[nn.Parameter]], Optimizer] | None = None,
         penalty: Callable[[], Tensor] | None = None,
     ) -> int:
-        """Minimize the run's loss plus `penalty()`, over the parameters named in `only` or all.
+        """Train a model in place on the client's images, by minimizing the run's loss.
 
-        It runs for `steps` batches, or `epochs` passes, or else the run's `local-epochs`, and
-        returns the number of steps that it took.
+        Args:
+            model: The model to train, or a part of it that maps images to logits.
+            only: The names of the parameters to train, as `model.named_parameters()` gives them.
+                By default, all that require a gradient. Frozen tensors, and shared ones that the
+                client does not send in this phase, are left out in either case.
+            epochs: The number of passes over the images. By default, `local-epochs`.
+            steps: The number of batches. If given, it overrides `epochs`.
+            optimizer: A function from the list of trained parameters to an optimizer, which then
+                follows the run's `schedule`. By default, `Trainer.optimizer`.
+            penalty: A function of no arguments, whose scalar result is added to each batch's loss.
+                It does not count in the reported `train_loss`.
+
+        Returns:
+            The number of optimizer steps that were taken.
+
+        Raises:
+            ValueError: If no parameter is left to train.
         """
-        parameters = [
-            parameter
-            for name, parameter in model.named_parameters()
-            if (parameter.requires_grad if only is None else name in only)
-            and id(parameter) not in self._locked
-        ]
-        if not parameters:
-            raise ValueError("nothing to train: no parameter that `only` names may change")
+        parameters = self._trained_parameters(model, only)
         feature_cache = self._feature_cache_for(model, parameters, epochs, steps)
         predict = self._loader.predictor(model, feature_cache, self._rng)
-        mover = self._scheduled((optimizer or self.optimizer)(parameters))
+        make_optimizer = optimizer or self.optimizer
+        scheduled = self._follow_schedule(make_optimizer(parameters))
         if self._dp_sgd:
-            return self._fit_privately(model, parameters, predict, mover, penalty, epochs, steps)
-        # A recording would keep the first client's class weights.
-        plain = feature_cache or penalty or self._class_weights is not None
-        replayer = self._context.replayer if not plain and can_replay(model) else None
+            return self._fit_with_dp_sgd(
+                model, parameters, predict, scheduled, penalty, epochs, steps
+            )
+        # A CUDA graph would keep the first client's class weights.
+        is_eager = feature_cache or penalty or self._class_weights is not None
+        use_graphs = not is_eager and supports_cuda_graphs(model)
+        cuda_graphs = self._context.cuda_graphs if use_graphs else None
 
         def loss_of(images: Tensor, labels: Tensor) -> Tensor:
-            return self._loss_of(model, lambda: model(images), labels)
+            return self._compute_loss(model, lambda: model(images), labels)
 
         def backward(positions: np.ndarray) -> Tensor:
             labels = self._loader.targets_at(positions)
-            if replayer and len(positions) == self._settings.batch_size:
+            if cuda_graphs and len(positions) == self._settings.batch_size:
                 images = self._loader.images(positions, self._rng)
-                return replayer.backward(loss_of, (images, labels), parameters)
-            loss = self._loss_of(model, lambda: predict(positions), labels)
-            (loss if penalty is None else loss + penalty()).backward()
+                return cuda_graphs.backward(loss_of, (images, labels), parameters)
+            loss = self._compute_loss(model, lambda: predict(positions), labels)
+            objective = loss if penalty is None else loss + penalty()
+            objective.backward()
             return loss
 
-        taken = 0
+        steps_taken = 0
         with training_only(model, parameters):
             for positions in self._positions(epochs, steps):
-                self.record_loss(take_step(mover, partial(backward, positions)), len(positions))
-                taken += 1
-        return taken
+                loss = take_step(scheduled, partial(backward, positions))
+                self.record_loss(loss, len(positions))
+                steps_taken += 1
+        return steps_taken
 
     def step(self, optimizer: Optimizer, loss: Tensor) -> None:
-        """Take one step down `loss`, in a method's own loop."""
+        """Backpropagate a loss, step the optimizer and clear its gradients, as `fit` does.
+
+        Args:
+            optimizer: The optimizer of the parameters to update.
+            loss: The scalar to minimize.
+        """
 
         def backward() -> Tensor:
             loss.backward()
@@ -119,7 +149,15 @@ class Trainer:
         take_step(optimizer, backward)
 
     def batches(self, *, epochs: int | None = None, steps: int | None = None) -> Iterator[Batch]:
-        """Shuffled (images, labels) on the model's device, for a method's own loop."""
+        """Draw shuffled batches for a loop of your own. Each one advances the run's `schedule`.
+
+        Args:
+            epochs: The number of passes over the images. By default, `local-epochs`.
+            steps: The number of batches. If given, it overrides `epochs`.
+
+        Yields:
+            Pairs of preprocessed images and their labels, on the model's device.
+        """
         for positions in self._positions(epochs, steps):
             yield self._loader.batch(positions, self._rng)
 
@@ -131,50 +169,86 @@ class Trainer:
         *,
         weights: dict[str, Tensor] | None = None,
     ) -> Tensor:
-        """The run's loss in its precision, with `weights` standing in for the model's own."""
+        """Compute a batch's loss, and count it in the reported `train_loss`.
+
+        Args:
+            model: The model to call.
+            images: A batch's images, from `batches`.
+            labels: Their labels.
+            weights: Tensors by name, which stand in for the model's own in this call.
+
+        Returns:
+            The task's mean loss, with the run's precision and class weights.
+        """
         forward = model if weights is None else partial(torch.func.functional_call, model, weights)
-        loss = self._loss_of(model, lambda: forward(images), labels)
+        loss = self._compute_loss(model, lambda: forward(images), labels)
         self.record_loss(loss, len(labels))
         return loss
 
     def record_loss(self, loss: Tensor, images: int) -> None:
-        """Count a batch's mean loss in the run's `train_loss`, as `fit` and `loss` do."""
+        """Count a loss of your own in the reported `train_loss`, as `fit` and `loss` do.
+
+        Args:
+            loss: A batch's mean loss.
+            images: The number of images in that batch.
+        """
         self._loss_sum.add_(loss.detach(), alpha=images)
         self._images_seen += images
 
     def optimizer(self, parameters: Iterable[Any], *, lr: float | None = None) -> Optimizer:
-        """A new optimizer of the run's kind."""
+        """Create an optimizer from the settings `optimizer`, `momentum` and `weight-decay`.
+
+        Args:
+            parameters: Parameters or parameter groups, as PyTorch's optimizers take them.
+            lr: The learning rate. By default, the run's.
+
+        Returns:
+            A new optimizer, whose learning rate follows the run's `schedule`.
+        """
         options: dict[str, Any] = {
             "lr": self.lr if lr is None else lr,
             "weight_decay": self._settings.weight_decay,
             "fused": self._loader.device.type in ("cpu", "cuda") or None,
         }
         if self._settings.optimizer == "sgd":
-            return self._scheduled(SGD(parameters, momentum=self._settings.momentum, **options))
+            sgd = SGD(parameters, momentum=self._settings.momentum, **options)
+            return self._follow_schedule(sgd)
         kind = AdamW if self._settings.optimizer == "adamw" else Adam
-        return self._scheduled(kind(parameters, **options))
+        return self._follow_schedule(kind(parameters, **options))
 
-    def _fit_privately(
+    def _trained_parameters(
+        self, model: nn.Module, only: Collection[str] | None
+    ) -> list[nn.Parameter]:
+        parameters = []
+        for name, parameter in model.named_parameters():
+            is_wanted = parameter.requires_grad if only is None else name in only
+            if is_wanted and id(parameter) not in self._locked:
+                parameters.append(parameter)
+        if not parameters:
+            raise ValueError("nothing to train: no parameter that `only` names may change")
+        return parameters
+
+    def _fit_with_dp_sgd(
         self,
         model: nn.Module,
         parameters: list[nn.Parameter],
         predict: Callable[[np.ndarray], Tensor],
-        mover: Optimizer,
+        optimizer: Optimizer,
         penalty: Callable[[], Tensor] | None,
         epochs: int | None,
         steps: int | None,
     ) -> int:
-        """It records no loss, which would leave without noise."""
+        """Train by DP-SGD. No loss is recorded, since it would leave the client without noise."""
         assert self._dp_sgd
 
         def loss_of(positions: np.ndarray) -> Tensor:
-            return self._loss_of(
+            return self._compute_loss(
                 model, lambda: predict(positions), self._loader.targets_at(positions)
             )
 
         def backward(positions: np.ndarray) -> Tensor:
             noisy_backward(positions)
-            if penalty:  # of the weights alone, so it needs no noise
+            if penalty:  # it depends on the weights alone, so it needs no noise
                 penalty().backward()
             return self._loss_sum
 
@@ -184,12 +258,13 @@ class Trainer:
             private_backward(model, parameters, self._dp_sgd, loss_of) as noisy_backward,
         ):
             for positions in self._positions(epochs, steps):
-                take_step(mover, partial(backward, positions))
+                take_step(optimizer, partial(backward, positions))
         return self._dp_sgd.steps_taken - before
 
-    def _scheduled(self, optimizer: Optimizer) -> Optimizer:
-        for group in optimizer.param_groups if self._schedule else ():
-            self._groups.setdefault(id(group), (group, group["lr"]))
+    def _follow_schedule(self, optimizer: Optimizer) -> Optimizer:
+        if self._schedule:
+            for group in optimizer.param_groups:
+                self._base_rates.setdefault(id(group), (group, group["lr"]))
         return optimizer
 
     @cached_property
@@ -204,8 +279,10 @@ class Trainer:
         return self._settings.local_epochs if epochs is None else epochs
 
     def _positions(self, epochs: int | None, steps: int | None) -> Iterator[np.ndarray]:
-        """Drawing a batch moves the schedule on, so it reaches a method's own loop too."""
-        images, size, epochs = len(self._loader), self._settings.batch_size, self._epochs(epochs)
+        """Yield batches of positions, and advance the schedule, also for a method's own loop."""
+        images = len(self._loader)
+        size = self._settings.batch_size
+        epochs = self._epochs(epochs)
         if self._dp_sgd:
             total = steps or epochs * self._dp_sgd.steps_per_epoch
             batches = sample_units(self._dp_sgd, total)
@@ -214,14 +291,17 @@ class Trainer:
             batches = sample_batches(images, size, epochs, steps, self._rng)
         for step, positions in enumerate(batches):
             factor = self._schedule.factor(step, total) if self._schedule else 1
-            for group, rate in self._groups.values():
+            for group, rate in self._base_rates.values():
                 group["lr"] = factor * rate
-            self._rate_sum += factor
+            self._lr_factor_sum += factor
             yield positions
 
-    def _loss_of(self, model: nn.Module, predict: Callable[[], Tensor], labels: Tensor) -> Tensor:
+    def _compute_loss(
+        self, model: nn.Module, predict: Callable[[], Tensor], labels: Tensor
+    ) -> Tensor:
         # One image has no batch statistics, so BatchNorm uses its running ones.
-        with fixed_statistics(model.modules() if len(labels) == 1 else ()), self._loader.autocast():
+        fixed = model.modules() if len(labels) == 1 else ()
+        with fixed_statistics(fixed), self._loader.autocast():
             return self._loader.task.loss(predict().float(), labels, self._class_weights)
 
     def _feature_cache_for(
@@ -231,28 +311,23 @@ class Trainer:
         epochs: int | None,
         steps: int | None,
     ) -> FeatureCache | None:
-        if self._settings.augment != "none":  # only what pixels do not tell is still needed
-            return (
-                self._context.feature_cache
-                if self._context.feature_cache and self._context.feature_cache.beside
-                else None
-            )
-        repeats = self._context.may_cache_features and steps is None and self._epochs(epochs) > 1
-        if (
-            self._context.feature_cache is None
-            and repeats
-            and _is_fixed_below_head(model, parameters)
-        ):
+        given = self._context.feature_cache
+        if self._settings.augment != "none":
+            # Augmentation changes the features, so a cache is needed only for its extra columns.
+            return given if given and given.extra_columns else None
+        if given is not None or not self._context.may_cache_features:
+            return given
+        has_several_epochs = steps is None and self._epochs(epochs) > 1
+        if has_several_epochs and _has_fixed_features(model, parameters):
             return cache_backbone(model)
-        return self._context.feature_cache
+        return None
 
 
-def _is_fixed_below_head(model: nn.Module, trained: list[nn.Parameter]) -> bool:
-    if (
-        not isinstance(model, VisionTransformer | ResNet)
-        or getattr(model, "drop_rate", False)
-        or len(classifiers(model)) > 1
-    ):
+def _has_fixed_features(model: nn.Module, trained: list[nn.Parameter]) -> bool:
+    """Say whether the classifier's input for an image stays the same throughout training."""
+    if not isinstance(model, VisionTransformer | ResNet) or len(classifiers(model)) > 1:
+        return False
+    if getattr(model, "drop_rate", False) or has_random_layers(model):
         return False
     head = set(map(id, classifier(model).parameters()))
-    return not has_random_layers(model) and set(map(id, trained)) <= head
+    return set(map(id, trained)) <= head
