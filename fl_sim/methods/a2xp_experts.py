@@ -1,4 +1,4 @@
-"""A2XP with experts that can move the network, and a mixer that is trained for an unseen domain."""
+"""Our forms of A2XP, with stronger experts and a mixer that is trained for an unseen domain."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,7 +17,8 @@ from fl_sim.models.layers import classifier, layer_names, names_of
 from fl_sim.protocol.plan import POOL, SERVER
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.values import Count, Positive, Real
-from fl_sim.training.data_loader import BatchLoader, FeatureCache
+from fl_sim.training.data_loader import BatchLoader
+from fl_sim.training.feature_cache import FeatureCache
 from fl_sim.training.method import SPEEDUPS, Method
 from fl_sim.training.phases import InternalPhase, Outline, Phase
 from fl_sim.training.trainer import Trainer
@@ -37,13 +38,18 @@ _PATIENCE = 3
 
 @dataclass(frozen=True)
 class Experts(Method):
-    """Each client trains an expert against the closed-form head, which stays as it is."""
+    """The base of the forms `prefix` and `frame`, which depart from the A2XP paper.
+
+    Each client trains an expert against the closed-form head, which stays as it is. The head, the
+    experts and the mixer's keys are shared, the network is frozen, and nothing is private.
+    """
 
     form: str = ""
     expert_steps: Count = 30
     expert_lr: Positive = 1e-3
     prompts: Literal["trained", "random", "averaged"] = "trained"
-    """The controls: untrained experts, or one that all train, for `expert_steps` in each round."""
+    """Two controls: `random` experts are untrained, and `averaged` has all the clients train one
+    expert, for `expert_steps` in each round."""
     mixing: Literal["attention", "constant", "chosen"] = "attention"
     """`chosen` scores equal weights before it trains attention, and `patience` keeps the better."""
     temperature: Positive = 1.0
@@ -53,14 +59,14 @@ class Experts(Method):
 
     @property
     def default_settings(self) -> Mapping[str, Any]:  # type: ignore[override]
-        return _DEFAULTS | ({"patience": _PATIENCE} if self._chooses else {})
+        return _DEFAULTS | {"patience": _PATIENCE} if self._chooses else _DEFAULTS
 
     @property
     def _chooses(self) -> bool:
         return self.mixing == "chosen" and self.prompts != "averaged"
 
-    def kind(self, network: nn.Module, run: Outline, times: int) -> Prefixes | Frames:
-        """Of experts that are so many times their usual size, if they can be."""
+    def expert_type(self, network: nn.Module, run: Outline, size_factor: int) -> Prefixes | Frames:
+        """Make the module that defines the experts, `size_factor` times as large if it can."""
         raise NotImplementedError
 
     def frozen(self, model: nn.Module) -> set[str]:
@@ -80,20 +86,21 @@ class Experts(Method):
             raise InputError("prompts=averaged has no mixer to train. Leave out `server-data`.")
 
     def build_for_run(self, network: nn.Module, run: Outline, pretrained: bool) -> nn.Module:
-        require_sources(_domains_of_experts(run))
+        require_sources(_expert_domains(run))
         sources = len(run.clients)
         if self.prompts == "averaged":
-            return ExpertMixture(network, self.kind(network, run, sources), 1, None)
+            return ExpertMixture(network, self.expert_type(network, run, sources), 1, None)
         width = classifier(network).get_parameter("weight").shape[1]
         keys = Keys(sources, width, self.temperature) if self.mixing != "constant" else None
-        return ExpertMixture(network, self.kind(network, run, 1), sources, keys)
+        return ExpertMixture(network, self.expert_type(network, run, 1), sources, keys)
 
     def initialize_shared(self, model: nn.Module) -> None:
         assert isinstance(model, ExpertMixture)
-        # As far as Adam would go in as many steps of random sign.
-        spread = self.expert_lr * self.expert_steps**0.5
-        for parameter in model.experts.parameters() if self.prompts == "random" else ():
-            parameter.detach().add_(torch.randn_like(parameter), alpha=spread)
+        if self.prompts == "random":
+            # Adam would move this far in as many steps of random sign.
+            std = self.expert_lr * self.expert_steps**0.5
+            for parameter in model.experts.parameters():
+                parameter.detach().add_(torch.randn_like(parameter), alpha=std)
 
     def plan_phases(self, model: nn.Module, run: Outline) -> list[Phase]:
         assert isinstance(model, ExpertMixture)
@@ -103,70 +110,86 @@ class Experts(Method):
         if self.prompts == "averaged":
             return [head, training("averaged", run.settings.rounds, lambda _: 0)]
         experts = [training("experts", 1, run.clients.index)] if self.prompts == "trained" else []
-        return [head, *experts, _blinded_mixer(model, run, head, idle=int(self._chooses))]
+        return [
+            head,
+            *experts,
+            _leave_one_domain_out_phase(model, run, head, idle_rounds=int(self._chooses)),
+        ]
 
 
 @dataclass(frozen=True)
 class PrefixExperts(Experts):
+    """The form `prefix`, in which an expert is a set of FedPerfix adapters."""
+
     hidden: Annotated[Count, Field(le=65536)] = 32
     scale: Annotated[Real, Field(gt=0)] = 1.5
     depth: Count | None = None
 
-    def kind(self, network: nn.Module, run: Outline, times: int) -> Prefixes:
-        return Prefixes(network, times * self.hidden, self.scale, self.depth)
+    def expert_type(self, network: nn.Module, run: Outline, size_factor: int) -> Prefixes:
+        return Prefixes(network, size_factor * self.hidden, self.scale, self.depth)
 
 
 @dataclass(frozen=True)
 class FrameExperts(Experts):
+    """The form `frame`, in which an expert is a pixel prompt."""
+
     expert_lr: Positive = 0.03
     width: Count | None = None
 
-    def kind(self, network: nn.Module, run: Outline, times: int) -> Frames:
+    def expert_type(self, network: nn.Module, run: Outline, size_factor: int) -> Frames:
         return Frames(run.image_size, self.width)
 
 
-def _blinded_mixer(
-    model: ExpertMixture, run: Outline, head: InternalPhase, idle: int
+def _leave_one_domain_out_phase(
+    model: ExpertMixture, run: Outline, head: InternalPhase, idle_rounds: int
 ) -> InternalPhase:
-    """An unseen domain has no expert of its own, so in training and validation no image has.
+    """Make the mixer's phase, which hides from each image the experts of its own domain.
 
-    In its first `idle` rounds it trains nothing, so that equal weights are scored.
+    An unseen domain has no expert either, so training and validation then resemble it. The first
+    `idle_rounds` train nothing, so that equal weights are scored.
     """
-    trained, count = names_of(model, [model.keys]), len(model.experts)
+    trained = names_of(model, [model.keys])
+    count = len(model.experts)
 
-    def finish(images: Any, rows: Tensor) -> Tensor:
+    def finish(load_images: Any, rows: Tensor) -> Tensor:
+        # Each row is an embedding, followed by the columns of `_visible_experts`.
         weights = model.expert_weights(rows[:, :-count], visible=rows[:, -count:])
-        return model.classify_mixed(images(), weights)
+        return model.classify_mixed(load_images(), weights)
 
     def feature_cache(client: str) -> FeatureCache:
         # The query is the feature that the head was solved from, so it is on disk already.
         plain = head.feature_cache(client) if head.feature_cache and trained else None
         queries = plain or FeatureCache(model.embed, finish)
-        return replace(queries, finish=finish, beside=partial(_visible, client))
+        return replace(queries, finish=finish, extra_columns=partial(_visible_experts, client))
 
     def train(_: nn.Module, trainer: Trainer) -> None:
-        if trained and trainer.round_in_phase > idle:
+        if trained and trainer.round_in_phase > idle_rounds:
             trainer.fit(model, only=trained)
 
-    rounds, mixed = idle + run.settings.rounds if trained else 1, names_of(model, [model.experts])
+    rounds = idle_rounds + run.settings.rounds if trained else 1
+    mixed = names_of(model, [model.experts])
     return mixer_phase(model, run, rounds, mixed, trained, train, feature_cache, scheduled=False)
 
 
-def _domains_of_experts(run: Outline) -> list[str]:
+def _expert_domains(run: Outline) -> list[str]:
     if run.settings.partition == "domain-dirichlet" and not run.settings.federation:
         return [client.rpartition("-")[0] for client in run.clients]
     return list(run.clients)
 
 
-def _visible(party: str, loader: BatchLoader) -> np.ndarray:
-    """Shaped (images, experts): 0 where the expert is of the image's own domain, but in a test."""
-    run, domains = loader.job, _domains_of_experts(loader.job)
+def _visible_experts(party: str, loader: BatchLoader) -> np.ndarray:
+    """Flag the experts that each image may use: all in the test split, else other domains'."""
+    job = loader.job
+    domains = _expert_domains(Outline.of(job))
     if loader.split == "test":
         return np.ones((len(loader), len(domains)), np.float32)
     if party in (SERVER, POOL):
-        own = loader.column("client" if run.settings.partition == "manifest" else "domain")
+        image_domains = loader.column(
+            "client" if job.settings.partition == "manifest" else "domain"
+        )
     else:
-        own = [domains[run.clients.index(party)]] * len(loader)
-    keys = [np.array([name_key(name) for name in names]) for names in (own, domains)]
-    visible: np.ndarray = keys[0][:, None] != keys[1]
+        image_domains = [domains[job.clients.index(party)]] * len(loader)
+    image_keys = np.array([name_key(name) for name in image_domains])
+    expert_keys = np.array([name_key(name) for name in domains])
+    visible: np.ndarray = image_keys[:, None] != expert_keys
     return visible.astype(np.float32)

@@ -1,3 +1,5 @@
+"""APFL, which interpolates between a personal model and the shared one."""
+
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Annotated
@@ -6,7 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from fl_sim.models.layers import add_twin, names_of, overwrite, twin
+from fl_sim.models.layers import add_personal_copy, names_of, overwrite, personal_copy
 from fl_sim.settings.values import Real
 from fl_sim.training.method import SPEEDUPS, Method
 from fl_sim.training.trainer import Trainer
@@ -14,42 +16,58 @@ from fl_sim.training.trainer import Trainer
 
 @dataclass(frozen=True)
 class APFL(Method):
-    """Clients use alpha v + (1 - alpha) w, with v private and w shared (Deng et al., 2020)."""
+    """APFL (Deng et al., 2020): a client's model is the mixture alpha v + (1 - alpha) w.
+
+    The model w is shared. A full copy v and the number alpha are private.
+    """
 
     alpha: Annotated[Real, Field(ge=0, le=1)] = 0.25
     adaptive: bool = True
     """Whether alpha is learned. It does not apply to `apart`, whose alpha is fixed."""
     apart: bool = True
-    """As in FedPerfix's baseline: v trains alone, takes the mixture after a round, and is used."""
+    """Whether to follow the FedPerfix paper's baseline: v trains alone, becomes the mixture after
+    each round, and is the model that is evaluated."""
 
     allowed_speedups = SPEEDUPS
 
     def build(self, model: nn.Module) -> nn.Module:
-        add_twin(model).alpha = nn.Parameter(torch.tensor([self.alpha]))
+        add_personal_copy(model)
+        model.alpha = nn.Parameter(torch.tensor([self.alpha]))
         return model
 
     def private(self, model: nn.Module) -> set[str]:
-        return names_of(model, [twin(model), model.alpha])
+        return names_of(model, [personal_copy(model), model.alpha])
 
     def train(self, model: nn.Module, trainer: Trainer) -> None:
         if self.apart:
-            trainer.fit(model, only=twin(model).state_dict().keys())
-            trainer.fit(twin(model))
-            overwrite(twin(model), _mixture(model))
-            return
+            self._train_apart(model, trainer)
+        else:
+            self._train_together(model, trainer)
+
+    def _train_apart(self, model: nn.Module, trainer: Trainer) -> None:
+        personal = personal_copy(model)
+        # The copy's own keys are the names that the shared tensors have in `model`.
+        trainer.fit(model, only=personal.state_dict().keys())
+        trainer.fit(personal)
+        overwrite(personal, _mixture(model))
+
+    def _train_together(self, model: nn.Module, trainer: Trainer) -> None:
         alpha = model.get_parameter("alpha")
         optimizer = trainer.optimizer(p for p in model.parameters() if p is not alpha)
         for images, labels in trainer.batches():
             # Both gradients are taken before either model moves.
-            mixed_loss = trainer.loss(twin(model), images, labels, weights=_mixture(model))
+            mixed_loss = trainer.loss(personal_copy(model), images, labels, weights=_mixture(model))
             trainer.step(optimizer, trainer.loss(model, images, labels) + mixed_loss)
             if self.adaptive and alpha.grad is not None:
                 alpha.detach().sub_(alpha.grad, alpha=trainer.lr).clamp_(0, 1)
             alpha.grad = None
 
     def personalize(self, model: nn.Module, trainer: Trainer) -> None:
-        # The mixture has run with v's BatchNorm statistics, so they describe it.
-        overwrite(model, twin(model).state_dict() | ({} if self.apart else _mixture(model)))
+        values = personal_copy(model).state_dict()
+        if not self.apart:
+            # The buffers stay v's, since the mixture has run with v's BatchNorm statistics.
+            values |= _mixture(model)
+        overwrite(model, values)
 
     def model_warning(self, model: nn.Module) -> str:
         if self.apart or model.get_parameter("alpha").item() >= self.alpha / 5:
@@ -66,8 +84,10 @@ class APFL(Method):
 
 
 def _mixture(model: nn.Module) -> dict[str, Tensor]:
-    alpha, shared = model.get_parameter("alpha"), dict(model.named_parameters())
+    """Mix the parameters, so that gradients reach v and alpha, and not w."""
+    alpha = model.get_parameter("alpha")
+    shared = dict(model.named_parameters())
     return {
         name: torch.lerp(shared[name].detach(), v, alpha)
-        for name, v in twin(model).named_parameters()
+        for name, v in personal_copy(model).named_parameters()
     }

@@ -1,3 +1,5 @@
+"""A closed-form head on a frozen network."""
+
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -12,7 +14,10 @@ from fl_sim.training.phases import Outline, Phase
 
 @dataclass(frozen=True)
 class ClosedForm(ClosedFormHead, Method):
-    """A frozen network under the head that `head-init closed-form` solves for, and no training."""
+    """A frozen network under the head that `head-init closed-form` solves for, with no training.
+
+    Clients share sums of their features, and the server solves for one head. Nothing is private.
+    """
 
     allowed_speedups = SPEEDUPS
     supports_dp = True

@@ -1,10 +1,12 @@
+"""Ditto, which trains a personal model beside the shared one."""
+
 from dataclasses import dataclass
 from typing import Annotated
 
 from pydantic import Field
 from torch import nn
 
-from fl_sim.models.layers import add_twin, names_of, overwrite, twin
+from fl_sim.models.layers import add_personal_copy, names_of, overwrite, personal_copy
 from fl_sim.settings.values import Real
 from fl_sim.training.method import SPEEDUPS, Method
 from fl_sim.training.penalties import proximal
@@ -13,25 +15,29 @@ from fl_sim.training.trainer import Trainer
 
 @dataclass(frozen=True)
 class Ditto(Method):
-    """A private model, pulled toward the shared one that the client received (Li et al., 2021)."""
+    """Ditto (Li et al., 2021): a personal model that is pulled toward the shared one.
+
+    The shared model trains as in FedAvg. A full copy is private, and is the one that is evaluated.
+    Its loss adds pull/2 times its squared distance from the weights that the client received.
+    """
 
     pull: Annotated[Real, Field(ge=0)] = 0.1
-    """The paper's lambda."""
+    """The strength of the penalty, which is the paper's lambda."""
 
     allowed_speedups = SPEEDUPS
 
     def build(self, model: nn.Module) -> nn.Module:
-        return add_twin(model)
+        return add_personal_copy(model)
 
     def private(self, model: nn.Module) -> set[str]:
-        return names_of(model, [twin(model)])
+        return names_of(model, [personal_copy(model)])
 
     def train(self, model: nn.Module, trainer: Trainer) -> None:
-        pull = proximal(twin(model), model, self.pull)
-        trainer.fit(
-            model, only=twin(model).state_dict().keys()
-        )  # the same names, in the shared one
-        trainer.fit(twin(model), penalty=pull)
+        personal = personal_copy(model)
+        penalty = proximal(personal, model, self.pull)
+        # The copy's own keys are the names that the shared tensors have in `model`.
+        trainer.fit(model, only=personal.state_dict().keys())
+        trainer.fit(personal, penalty=penalty)
 
     def personalize(self, model: nn.Module, trainer: Trainer) -> None:
-        overwrite(model, twin(model).state_dict())
+        overwrite(model, personal_copy(model).state_dict())

@@ -11,7 +11,8 @@ from fl_sim.models.attention_statistics import describe_attention
 from fl_sim.models.layers import body_names, layer_names, names_of
 from fl_sim.models.prompts import FrozenNetwork
 from fl_sim.protocol.plan import SERVER
-from fl_sim.training.data_loader import BatchLoader, FeatureCache, cache_backbone, weights_key
+from fl_sim.training.data_loader import BatchLoader
+from fl_sim.training.feature_cache import FeatureCache, cache_backbone, weights_key
 from fl_sim.training.phases import InternalPhase, Outline, Work
 from fl_sim.training.trainer import Trainer
 from fl_sim.utils.errors import InputError
@@ -28,7 +29,9 @@ def require_sources(domains: list[str]) -> None:
 
 
 def head_phase(model: FrozenNetwork, rounds: int, lr: float) -> InternalPhase:
-    head, network = layer_names(model, "head"), model.network
+    """Make the phase that trains one shared head, on images with no prompt."""
+    head = layer_names(model, "head")
+    network = model.network
     features = cache(lambda: cache_backbone(network, weights_key(network, body_names(network))))
 
     def train(_: nn.Module, trainer: Trainer) -> None:
@@ -50,26 +53,29 @@ def experts_phase(
     model: Any,
     name: str,
     rounds: int,
-    slot: Callable[[str], int],
+    expert_of: Callable[[str], int],
     steps: int,
     optimizer: Callable[[list[nn.Parameter]], Optimizer],
 ) -> InternalPhase:
-    """A client trains its slot's expert against the fixed head, and uploads only it."""
+    """Make the phase in which a client trains one expert against the fixed head, and uploads it.
+
+    `expert_of` maps a client's name to the index of its expert.
+    """
     head = layer_names(model, "head")
 
-    def own(client: str) -> set[str]:
-        return names_of(model, [model.experts[slot(client)]])
+    def own_expert(client: str) -> set[str]:
+        return names_of(model, [model.experts[expert_of(client)]])
 
     def train(_: nn.Module, trainer: Trainer) -> None:
-        trainer.fit(model, only=own(trainer.client), steps=steps, optimizer=optimizer)
+        trainer.fit(model, only=own_expert(trainer.client), steps=steps, optimizer=optimizer)
 
     return InternalPhase(
         name,
         rounds,
         train=train,
-        route=lambda client: setattr(model, "route", slot(client)),
-        receives=lambda client: head | own(client),
-        sends=own,
+        route=lambda client: setattr(model, "route", expert_of(client)),
+        receives=lambda client: head | own_expert(client),
+        sends=own_expert,
         everyone=True,
     )
 
@@ -78,14 +84,18 @@ def mixer_phase(
     model: Any,
     run: Outline,
     rounds: int,
-    mixed: set[str],
-    trained: set[str],
+    expert_names: set[str],
+    mixer_names: set[str],
     train: Work,
     feature_cache: Callable[[str], FeatureCache],
     scheduled: bool,
 ) -> InternalPhase:
-    """`mixed` names the experts' tensors. On the server, a client sees no expert but its own."""
-    head, on_server = layer_names(model, "head"), bool(run.settings.server_data)
+    """Make the phase that trains the mixer, on the server if there is `server-data`.
+
+    A client then receives no expert but its own. Otherwise clients train the mixer, and need all.
+    """
+    head = layer_names(model, "head")
+    on_server = bool(run.settings.server_data)
 
     def mixes(client: str) -> bool:
         return client == SERVER or not on_server
@@ -95,7 +105,7 @@ def mixer_phase(
 
     def receives(client: str) -> set[str]:
         if mixes(client):
-            return head | mixed | trained
+            return head | expert_names | mixer_names
         return head | names_of(model, [model.experts[run.clients.index(client)]])
 
     def observe(client: str, loader: BatchLoader) -> dict[str, list[float]]:
@@ -110,7 +120,7 @@ def mixer_phase(
         train=train,
         route=route,
         receives=receives,
-        sends=lambda client: trained if mixes(client) else set(),
+        sends=lambda client: mixer_names if mixes(client) else set(),
         feature_cache=lambda client: feature_cache(client) if mixes(client) else None,
         observe=observe,
         on_server=on_server,

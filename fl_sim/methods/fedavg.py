@@ -1,3 +1,5 @@
+"""FedAvg, the baseline with one shared model."""
+
 from dataclasses import dataclass
 
 from fl_sim.training.method import SPEEDUPS, Method
@@ -5,7 +7,10 @@ from fl_sim.training.method import SPEEDUPS, Method
 
 @dataclass(frozen=True)
 class FedAvg(Method):
-    """One model, averaged by the clients' numbers of images (McMahan et al., 2017)."""
+    """FedAvg (McMahan et al., 2017): one model, averaged by the clients' numbers of images.
+
+    Everything is shared, and nothing is private.
+    """
 
     allowed_speedups = SPEEDUPS
     supports_dp = True

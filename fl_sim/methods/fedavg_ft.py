@@ -1,3 +1,5 @@
+"""FedAvg with local fine-tuning."""
+
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,12 +13,15 @@ from fl_sim.training.trainer import Trainer
 
 @dataclass(frozen=True)
 class FedAvgFineTuned(Method):
-    """FedAvg, evaluated after each client fine-tunes a copy on its training images."""
+    """FedAvg, evaluated after each client fine-tunes a copy on its training images.
+
+    Everything is shared. The fine-tuned copy is discarded after each evaluation.
+    """
 
     finetune: Literal["head", "all"] = "all"
     finetune_epochs: Count = 1
     finetune_steps: Count | None = None
-    """If given, it replaces `finetune_epochs`."""
+    """A number of batches, which overrides `finetune_epochs` if it is given."""
 
     allowed_speedups = SPEEDUPS
     supports_dp = True

@@ -1,3 +1,5 @@
+"""FedBABU, which trains only the body."""
+
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,7 +11,10 @@ from fl_sim.models.layers import layer_names
 
 @dataclass(frozen=True)
 class FedBABU(FedAvgFineTuned):
-    """The body trains against a fixed random head, tuned only for evaluation (Oh et al., 2022)."""
+    """FedBABU (Oh et al., 2022): the body trains against a fixed random head.
+
+    The body is shared. The head is frozen, and is fine-tuned only in the copy that is evaluated.
+    """
 
     finetune: Literal["head", "all"] = "head"
 

@@ -1,3 +1,5 @@
+"""FedBN, which keeps normalization layers private."""
+
 from dataclasses import dataclass
 
 from torch import nn
@@ -8,7 +10,11 @@ from fl_sim.training.method import SPEEDUPS, Method
 
 @dataclass(frozen=True)
 class FedBN(Method):
-    """Private normalization layers, statistics included; LayerNorm in a ViT (Li et al., 2021)."""
+    """FedBN (Li et al., 2021): each client has its own normalization layers.
+
+    Those layers are private, with their running statistics, and the rest is shared. In a ViT they
+    are the LayerNorms.
+    """
 
     allowed_speedups = SPEEDUPS
     supports_dp = True

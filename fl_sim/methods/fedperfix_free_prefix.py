@@ -1,3 +1,5 @@
+"""FedPerfix with a linear adapter."""
+
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,7 +10,11 @@ from fl_sim.methods.fedperfix import PrefixMethod
 
 @dataclass(frozen=True)
 class FedPerfixFreePrefix(PrefixMethod):
-    """FedPerfix's "vanilla prefix" ablation: one linear layer, with no bottleneck."""
+    """The "vanilla prefix" ablation of FedPerfix (Sun et al., 2023).
+
+    An adapter is one linear layer, with no bottleneck. As in FedPerfix, the adapters, the final
+    norm and the head are private, and the rest is shared.
+    """
 
     init: Literal["zero", "random"] = "zero"
 

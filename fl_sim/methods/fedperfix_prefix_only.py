@@ -1,3 +1,5 @@
+"""FedPerfix's adapters, shared on a frozen backbone."""
+
 from dataclasses import dataclass
 
 from torch import nn
@@ -9,7 +11,10 @@ from fl_sim.models.prefix import adapters
 
 @dataclass(frozen=True)
 class FedPerfixPrefixOnly(FedPerfix):
-    """FedPerfix's converse, for little bandwidth: a frozen backbone, and only adapters averaged."""
+    """A variant of FedPerfix that needs little bandwidth.
+
+    Only the adapters are shared. The final norm and the head are private, and the rest is frozen.
+    """
 
     def private(self, model: nn.Module) -> set[str]:
         return layer_names(model, "final-norm", "head")

@@ -1,3 +1,5 @@
+"""FedProx, which limits the clients' drift with a penalty."""
+
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -12,7 +14,10 @@ from fl_sim.training.trainer import Trainer
 
 @dataclass(frozen=True)
 class FedProx(Method):
-    """FedAvg, with each client held near the weights that it received (Li et al., 2020)."""
+    """FedProx (Li et al., 2020): FedAvg, with each client held near the weights that it received.
+
+    Everything is shared. The loss adds mu/2 times the squared distance from those weights.
+    """
 
     mu: Annotated[Real, Field(ge=0)] = 0.01
 

@@ -1,3 +1,5 @@
+"""FedRep, which keeps the head private."""
+
 from dataclasses import dataclass
 
 from torch import nn
@@ -11,10 +13,14 @@ from fl_sim.training.trainer import Trainer
 
 @dataclass(frozen=True)
 class FedRep(Method):
-    """A shared body and a private head, trained in turn (Collins et al., 2021)."""
+    """FedRep (Collins et al., 2021): a client trains its head first, and then the body.
+
+    The head is private, and the body is shared.
+    """
 
     head_epochs: Count = 1
     joint: bool = False
+    """Whether to train both parts at once, as the FedPerfix paper's baseline does."""
 
     allowed_speedups = SPEEDUPS
     supports_dp = True

@@ -1,3 +1,5 @@
+"""FedSA-LoRA, which shares one of LoRA's two factors."""
+
 from dataclasses import dataclass
 
 from torch import nn
@@ -8,7 +10,10 @@ from fl_sim.models.layers import layer_names
 
 @dataclass(frozen=True)
 class FedSaLora(Lora):
-    """A is averaged, and B and the head stay private (Guo et al., 2025)."""
+    """FedSA-LoRA (Guo et al., 2025): LoRA in which only the factor A is shared.
+
+    B and the head are private, and the backbone is frozen.
+    """
 
     def private(self, model: nn.Module) -> set[str]:
         return factor_names(model, "b") | layer_names(model, "head")

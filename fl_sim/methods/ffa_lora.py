@@ -1,3 +1,5 @@
+"""FFA-LoRA, which freezes one of LoRA's two factors."""
+
 from dataclasses import dataclass
 
 from torch import nn
@@ -7,7 +9,10 @@ from fl_sim.methods.lora import Lora, factor_names
 
 @dataclass(frozen=True)
 class FfaLora(Lora):
-    """A stays at its common random start, so the mean of the Bs is exact (Sun et al., 2024)."""
+    """FFA-LoRA (Sun et al., 2024): LoRA in which the factor A keeps its common random start.
+
+    B and the head are shared, and nothing is private. With A frozen, averaging B averages B A.
+    """
 
     def frozen(self, model: nn.Module) -> set[str]:
         return super().frozen(model) | factor_names(model, "a")

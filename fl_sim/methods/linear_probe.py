@@ -1,3 +1,5 @@
+"""A linear probe on a frozen network."""
+
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -14,7 +16,10 @@ PROBE_LR = 3e-3
 
 @dataclass(frozen=True)
 class LinearProbe(Method):
-    """One averaged head on a frozen network, whose features are computed once."""
+    """A linear probe: a head is trained on a frozen network, whose features are computed once.
+
+    The head is shared, and nothing is private.
+    """
 
     allowed_speedups = SPEEDUPS
     supports_dp = True

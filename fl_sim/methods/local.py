@@ -1,3 +1,5 @@
+"""Local training, the baseline with no federation."""
+
 from dataclasses import dataclass
 
 from torch import nn
@@ -7,7 +9,10 @@ from fl_sim.training.method import SPEEDUPS, Method
 
 @dataclass(frozen=True)
 class Local(Method):
-    """No federation: each client trains its own model, in the rounds when it is sampled."""
+    """No federation: each client trains its own model, in the rounds when it is sampled.
+
+    Everything is private, and nothing is shared.
+    """
 
     allowed_speedups = SPEEDUPS
     supports_dp = True

@@ -1,3 +1,5 @@
+"""Federated LoRA."""
+
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -13,11 +15,16 @@ from fl_sim.training.method import SPEEDUPS, Method
 
 @dataclass(frozen=True)
 class Lora(Method):
-    """A frozen ViT with low-rank changes B A, averaged with the head (Hu et al., 2022)."""
+    """LoRA (Hu et al., 2022): a frozen ViT learns low-rank changes B A to its queries and values.
+
+    A, B and the head are shared, and nothing is private.
+    """
 
     rank: Annotated[Count, Field(le=65536)] = 8
     alpha: Positive = 16.0
+    """The change B A is multiplied by alpha / rank."""
     depth: Count | None = None
+    """How many of the last attention layers are adapted. By default, all are."""
 
     allowed_speedups = SPEEDUPS
     supports_dp = True
@@ -39,4 +46,6 @@ class Lora(Method):
 
 
 def factor_names(model: nn.Module, factor: str) -> set[str]:
-    return names_of(model, [getattr(one, f"lora_{factor}") for one in lora_layers(model).values()])
+    """Name the tensors of the factor "a" or "b" in every LoRA layer."""
+    factors = [getattr(layer, f"lora_{factor}") for layer in lora_layers(model).values()]
+    return names_of(model, factors)

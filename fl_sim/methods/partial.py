@@ -1,3 +1,5 @@
+"""Partial personalization, by kind of layer."""
+
 import re
 from dataclasses import dataclass
 from typing import Annotated
@@ -15,7 +17,10 @@ def _as_list(kinds: object) -> object:
 
 @dataclass(frozen=True)
 class Partial(Method):
-    """The named kinds of layer stay private, as in FedPerfix's study of layers."""
+    """Partial personalization, as in the study of layers in FedPerfix (Sun et al., 2023).
+
+    The kinds of layer in `layers` are private, and the rest is shared.
+    """
 
     layers: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_as_list)] = ("head",)
 

@@ -1,4 +1,7 @@
+"""Per-FedAvg, which meta-learns the shared weights."""
+
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn
@@ -10,7 +13,10 @@ from fl_sim.training.trainer import Trainer
 
 @dataclass(frozen=True)
 class PerFedAvg(Method):
-    """First-order MAML: shared weights that one local step adapts well (Fallah et al., 2020)."""
+    """Per-FedAvg (Fallah et al., 2020): first-order MAML, for weights that one step adapts well.
+
+    Everything is shared. A client is evaluated on a copy that has taken `finetune_steps` steps.
+    """
 
     beta: Positive | None = None
     """The size of the real step. By default, `lr`, which is the size of the trial step."""
@@ -23,17 +29,16 @@ class PerFedAvg(Method):
         optimizer = trainer.optimizer(weights.values(), lr=self.beta)
         batches = trainer.batches()
         for first in batches:
-            second = next(batches, first)  # an odd batch out serves as both
-            slopes = torch.autograd.grad(trainer.loss(model, *first), list(weights.values()))
+            second = next(batches, first)  # an unpaired last batch serves as both
+            gradients = torch.autograd.grad(trainer.loss(model, *first), list(weights.values()))
             trial = {
-                name: weight.sub(slope, alpha=trainer.lr)
-                for (name, weight), slope in zip(weights.items(), slopes, strict=True)
+                name: weight.sub(gradient, alpha=trainer.lr)
+                for (name, weight), gradient in zip(weights.items(), gradients, strict=True)
             }
-            # The slopes are constants, so the gradient at the trial weights lands on the originals.
+            # `gradients` are constants, so the gradient at the trial weights reaches the originals.
             trainer.step(optimizer, trainer.loss(model, *second, weights=trial))
 
     def personalize(self, model: nn.Module, trainer: Trainer) -> None:
-        # The step that training prepared for, whatever the run's optimizer.
-        trainer.fit(
-            model, steps=self.finetune_steps, optimizer=lambda p: torch.optim.SGD(p, trainer.lr)
-        )
+        # Training prepared for a step of plain SGD, whatever the run's optimizer is.
+        sgd = partial(torch.optim.SGD, lr=trainer.lr)
+        trainer.fit(model, steps=self.finetune_steps, optimizer=sgd)

@@ -1,4 +1,4 @@
-"""The first two steps of the A2XP paper, which also make a meta prompt: a head, then frames."""
+"""The first two steps of A2XP, which also make a meta prompt: train a head, then prompts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,10 +20,10 @@ from fl_sim.training.method import SPEEDUPS, Method
 from fl_sim.training.phases import InternalPhase
 from fl_sim.utils.errors import InputError
 
-INITIAL_SPREAD = 0.03
+INITIAL_SCALE = 0.03
 
 
-def _known_start(init: str) -> str:
+def _check_init(init: str) -> str:
     if init not in ("zero", "uniform", "normal") and not init.endswith(".safetensors"):
         raise ValueError("should be zero, uniform, normal or a meta prompt's .safetensors file")
     return init
@@ -31,9 +31,12 @@ def _known_start(init: str) -> str:
 
 @dataclass(frozen=True)
 class Prompting(Method):
+    """The base of the methods that train pixel prompts for a frozen network."""
+
     width: Count | None = None
-    """Of the frame, in pixels. By default, 30 in 224."""
-    init: Annotated[str, AfterValidator(_known_start)] = "zero"
+    """The width of the prompt's frame, in pixels. By default, 30 for an image of 224."""
+    init: Annotated[str, AfterValidator(_check_init)] = "zero"
+    """How prompts start: zero, uniform, normal, or the path of a meta prompt."""
     head_rounds: Count = PROBE_ROUNDS
     head_lr: Positive = PROBE_LR
     expert_steps: Count = 40
@@ -51,20 +54,20 @@ class Prompting(Method):
         assert isinstance(model, PromptedNetwork)
         for expert in model.experts:
             if self.init == "uniform":
-                expert.uniform_(-INITIAL_SPREAD, INITIAL_SPREAD)
+                expert.uniform_(-INITIAL_SCALE, INITIAL_SCALE)
             elif self.init == "normal":
-                expert.normal_(0, INITIAL_SPREAD)
+                expert.normal_(0, INITIAL_SCALE)
             elif self.init != "zero":
                 expert.copy_(_read_meta_prompt(Path(self.init), len(expert)))
 
-    def _head_phase(self, model: PromptedNetwork) -> InternalPhase:
+    def plan_head_phase(self, model: PromptedNetwork) -> InternalPhase:
         return head_phase(model, self.head_rounds, self.head_lr)
 
-    def _prompt_phase(
-        self, model: PromptedNetwork, name: str, rounds: int, slot: Callable[[str], int]
+    def plan_prompt_phase(
+        self, model: PromptedNetwork, name: str, rounds: int, expert_of: Callable[[str], int]
     ) -> InternalPhase:
         sgd = partial(torch.optim.SGD, lr=self.expert_lr, momentum=self.expert_momentum)
-        return experts_phase(model, name, rounds, slot, self.expert_steps, sgd)
+        return experts_phase(model, name, rounds, expert_of, self.expert_steps, sgd)
 
 
 def _read_meta_prompt(path: Path, size: int) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""From the settings `method` and `method-args` to a method."""
+"""The built-in methods, and the lookup of one by the settings `method` and `method-args`."""
 
 import torch
 

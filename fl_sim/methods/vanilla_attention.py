@@ -1,3 +1,5 @@
+"""Personalized attention layers, without prefixes."""
+
 from dataclasses import dataclass
 
 from torch import nn
@@ -8,7 +10,10 @@ from fl_sim.training.method import SPEEDUPS, Method
 
 @dataclass(frozen=True)
 class VanillaAttention(Method):
-    """Private attention layers and head: FedPerfix's baseline without prefixes."""
+    """The baseline without prefixes in FedPerfix (Sun et al., 2023).
+
+    The attention layers and the head are private, and the rest is shared.
+    """
 
     allowed_speedups = SPEEDUPS
     supports_dp = True
