@@ -1,22 +1,20 @@
-"""How A2XP's mixer weighs its experts in numbers that describe no single image."""
+"""Statistics of how A2XP's mixer weighs its experts, which describe no single image."""
 
 import numpy as np
 
 HISTOGRAM_BINS = 40
-_FEWEST_IMAGES = 10
+_MIN_IMAGES = 10
 
 
 def describe_attention(weights: np.ndarray) -> dict[str, list[float]]:
-    """From (images, experts) weights. Each image's are normalized so that their sizes sum to 1."""
-    if len(weights) < _FEWEST_IMAGES:
+    """Summarize (images, experts) weights, after scaling each image's to an L1 norm of 1."""
+    if len(weights) < _MIN_IMAGES:
         return {}
     shares = weights / np.abs(weights).sum(axis=1, keepdims=True).clip(min=1e-12)
-    histograms = {
-        f"histogram.{expert}": np.histogram(column, HISTOGRAM_BINS, (-1, 1))[0]
-        .astype(float)
-        .tolist()
-        for expert, column in enumerate(shares.T)
-    }
+    histograms = {}
+    for expert, column in enumerate(shares.T):
+        counts, _ = np.histogram(column, HISTOGRAM_BINS, (-1, 1))
+        histograms[f"histogram.{expert}"] = counts.astype(float).tolist()
     return {
         **histograms,
         "mean_size": [float(np.abs(weights).mean())],
@@ -25,7 +23,7 @@ def describe_attention(weights: np.ndarray) -> dict[str, list[float]]:
 
 
 def repeated_measures_anova(table: np.ndarray) -> list[float]:
-    """F and p for a difference between the columns, each row being one subject; [] if undefined."""
+    """Test whether the columns differ, with a subject in each row. Return [F, p], or else []."""
     from scipy.special import fdtrc
 
     subjects, conditions = table.shape
@@ -33,8 +31,9 @@ def repeated_measures_anova(table: np.ndarray) -> list[float]:
     residuals = table - table.mean(axis=1, keepdims=True) - effects
     if conditions < 2 or np.square(residuals).sum() < 1e-12:
         return []
-    freedom, residual_freedom = conditions - 1, (conditions - 1) * (subjects - 1)
-    ratio = (subjects * np.square(effects).sum() / freedom) / (
-        np.square(residuals).sum() / residual_freedom
-    )
-    return [float(ratio), float(fdtrc(freedom, residual_freedom, ratio))]
+    effect_df = conditions - 1
+    residual_df = (conditions - 1) * (subjects - 1)
+    effect_variance = subjects * np.square(effects).sum() / effect_df
+    residual_variance = np.square(residuals).sum() / residual_df
+    f_ratio = effect_variance / residual_variance
+    return [float(f_ratio), float(fdtrc(effect_df, residual_df, f_ratio))]

@@ -33,20 +33,19 @@ def device_name(device: torch.device) -> str:
 
 
 @contextmanager
-def borrowed_process() -> Iterator[None]:
-    """Leave a caller's thread count and random state as they were."""
+def preserve_torch_state() -> Iterator[None]:
+    """Restore the caller's thread count and PyTorch's random state afterwards."""
     threads = torch.get_num_threads()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     try:
-        with torch.random.fork_rng(
-            range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-        ):
+        with torch.random.fork_rng(gpus):
             yield
     finally:
         torch.set_num_threads(threads)
 
 
 def seed_device(device: torch.device, seed: int) -> None:
-    """`torch.manual_seed` also seeds absent devices, which costs as much as a small step."""
+    """Seed the CPU and one device. `torch.manual_seed` seeds all, at the cost of a small step."""
     torch.default_generator.manual_seed(seed)
     if device.type in ("cuda", "mps"):
         getattr(torch, device.type).manual_seed(seed)
@@ -54,11 +53,12 @@ def seed_device(device: torch.device, seed: int) -> None:
 
 @contextmanager
 def repeatable_kernels() -> Iterator[None]:
-    """Left to itself, a GPU sums attention's gradients in whatever order its threads finish."""
-    if torch.__version__ < "2.10":  # it refuses to multiply matrices without this
+    """Require deterministic kernels. A GPU otherwise sums attention's gradients in any order."""
+    if torch.__version__ < "2.10":  # older releases refuse to multiply matrices without this
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     settings: Any = torch.utils.deterministic
-    mode, fills = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
+    mode = torch.get_deterministic_debug_mode()
+    fills = settings.fill_uninitialized_memory
     torch.set_deterministic_debug_mode("error")  # "warn" would leave attention as it is
     settings.fill_uninitialized_memory = False
     try:
@@ -69,7 +69,7 @@ def repeatable_kernels() -> Iterator[None]:
 
 
 def is_unrepeatable(error: RuntimeError) -> bool:
-    """Whether `repeatable_kernels` refused an operation."""
+    """Say whether an error is `repeatable_kernels` refusing an operation."""
     return "use_deterministic_algorithms" in str(error)
 
 
@@ -78,14 +78,13 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[obj
 
 
 def peak_memory(device: torch.device) -> int:
-    """In bytes, since this process began."""
+    """Return the most bytes that this process has used on the device."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    import resource  # Windows lacks it, and can load a model and predict
+    import resource  # late, because Windows lacks it and can still load a model and predict
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def is_out_of_memory(error: BaseException) -> bool:

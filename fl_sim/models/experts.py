@@ -1,4 +1,4 @@
-"""Experts of two kinds, and the frozen network that mixes them under weights near to equal."""
+"""Prefix and frame experts, and the frozen network that mixes them with near-equal weights."""
 
 from contextvars import ContextVar
 from typing import Any
@@ -12,27 +12,29 @@ from fl_sim.models.prompts import Frame, FrozenNetwork
 from fl_sim.models.speedups.class_token import pre_logits
 from fl_sim.utils.errors import InputError
 
-# timm's blocks pass nothing but tokens on. An attribute would be shared by a host's threads.
-_mixed: ContextVar[tuple[Tensor, list[tuple[Tensor, ...]]] | None] = ContextVar(
+# The mixing weights, and each layer's stacked expert tensors, during a forward pass. timm's blocks
+# pass on nothing but tokens, and an attribute would be shared by a host program's threads.
+_active_experts: ContextVar[tuple[Tensor, list[tuple[Tensor, ...]]] | None] = ContextVar(
     "mixed prefixes", default=None
 )
 
 
 class Prefixes(nn.Module):
-    """An expert is a FedPerfix adapter for each attention layer, stacked by layer."""
+    """Experts that each have a FedPerfix adapter for every attention layer, stacked by layer."""
 
     def __init__(self, network: nn.Module, hidden: int, scale: float, depth: int | None) -> None:
         super().__init__()
         layers = last_attention_layers(network, depth, "prefixes")
         if len({layer.qkv.weight.shape for layer in layers}) > 1:
             raise InputError("prefix experts need attention layers of one width. Lower `depth`.")
-        self.layers, self.hidden, qkv = len(layers), hidden, layers[0].qkv
+        qkv = layers[0].qkv
+        self.layers, self.hidden = len(layers), hidden
         self.width, self.prefixes_width = qkv.in_features, 2 * qkv.out_features // 3
-        numbers = iter(range(len(layers)))
-        add_prefixes(network, lambda *_: _MixedAdapter(next(numbers)), scale, "add", depth)
+        layer_indices = iter(range(len(layers)))
+        add_prefixes(network, lambda *_: _MixedAdapter(next(layer_indices)), scale, "add", depth)
 
     def new_expert(self) -> nn.ParameterDict:
-        """W_up is zero, so it starts as the network itself. W_down is as in nn.Linear."""
+        """Create an expert that changes nothing: W_up is zero, and W_down is as in nn.Linear."""
         bound = self.width**-0.5
         tensors = {
             "down": torch.empty(self.layers, self.hidden, self.width).uniform_(-bound, bound),
@@ -40,7 +42,7 @@ class Prefixes(nn.Module):
             "up": torch.zeros(self.layers, self.hidden, self.prefixes_width),
             "up_bias": torch.zeros(self.layers, self.prefixes_width),
         }
-        return nn.ParameterDict({name: nn.Parameter(one) for name, one in tensors.items()})
+        return nn.ParameterDict({name: nn.Parameter(tensor) for name, tensor in tensors.items()})
 
     def forward(
         self, network: nn.Module, images: Tensor, experts: list[Any], weights: Tensor
@@ -49,36 +51,38 @@ class Prefixes(nn.Module):
             torch.stack([expert[name] for expert in experts], dim=1).unbind()
             for name in ("down", "down_bias", "up", "up_bias")
         ]
-        token = _mixed.set((weights, list(zip(*parts, strict=True))))
+        token = _active_experts.set((weights, list(zip(*parts, strict=True))))
         try:
             return pre_logits(network, images)
         finally:
-            _mixed.reset(token)
+            _active_experts.reset(token)
 
 
 class _MixedAdapter(nn.Module):
-    """The weighted sum of the experts' prefixes, in two products however many there are."""
+    """The weighted sum of the experts' prefixes, in two matrix products for any number of them."""
 
     def __init__(self, layer: int) -> None:
         super().__init__()
         self.layer = layer
 
     def forward(self, x: Tensor) -> Tensor | None:
-        if (mixed := _mixed.get()) is None:
+        active = _active_experts.get()
+        if active is None:
             return None
-        weights, (down, down_bias, up, up_bias) = mixed[0], mixed[1][self.layer]
+        weights, by_layer = active
+        down, down_bias, up, up_bias = by_layer[self.layer]
         hidden = functional.linear(x, down.flatten(0, 1), down_bias.flatten()).tanh()
-        by_unit = weights.to(hidden.dtype).repeat_interleave(down.shape[1], dim=1)
-        prefixes: Tensor = (hidden * by_unit[:, None]) @ up.flatten(0, 1)
+        per_hidden_unit = weights.to(hidden.dtype).repeat_interleave(down.shape[1], dim=1)
+        prefixes: Tensor = (hidden * per_hidden_unit[:, None]) @ up.flatten(0, 1)
         return prefixes + (weights @ up_bias)[:, None]
 
 
 class Frames(nn.Module):
-    """An expert is a frame that is added to the normalized image."""
+    """Experts that are each a frame of pixels, which is added to the normalized image."""
 
-    def __init__(self, side: int, width: int | None) -> None:
+    def __init__(self, image_size: int, width: int | None) -> None:
         super().__init__()
-        self.frame = Frame(side, width)
+        self.frame = Frame(image_size, width)
 
     def new_expert(self) -> nn.ParameterDict:
         return nn.ParameterDict({"frame": nn.Parameter(torch.zeros(len(self.frame.border)))})
@@ -91,7 +95,7 @@ class Frames(nn.Module):
 
 
 class Keys(nn.Module):
-    """One for each expert. They start at zero, and so the weights start equal."""
+    """The mixer's attention key for each expert. They start at zero, so weights start equal."""
 
     def __init__(self, experts: int, width: int, temperature: float) -> None:
         super().__init__()
@@ -100,22 +104,26 @@ class Keys(nn.Module):
         self.temperature = temperature
 
     def forward(self, features: Tensor) -> Tensor:
-        """The keys' length is bounded, and not the scores, so that no image saturates the tanh."""
+        """Score the experts. Bounding the keys' L2 norm keeps any image from saturating tanh."""
         width = features.shape[1]
         queries = functional.normalize(features.float(), dim=1) / width**0.5
-        length = (1 + self.bias.square() + self.weight.square().mean(dim=1)).sqrt()
-        scores: Tensor = (queries @ self.weight.T + self.bias) / (length * self.temperature)
+        norms = (1 + self.bias.square() + self.weight.square().mean(dim=1)).sqrt()
+        scores: Tensor = (queries @ self.weight.T + self.bias) / (norms * self.temperature)
         return scores
 
 
 class ExpertMixture(FrozenNetwork):
-    """Without keys, the weights are equal, and an image needs no plain pass for its query."""
+    """A frozen network that applies a weighted mixture of experts to each image.
+
+    Without keys the weights are equal, and an image needs no first pass to compute its query.
+    """
 
     def __init__(
         self, network: nn.Module, kind: Prefixes | Frames, experts: int, keys: Keys | None
     ) -> None:
         super().__init__(network)
-        self.kind, self.keys = kind, keys
+        self.kind = kind
+        self.keys = keys
         self.experts = nn.ModuleList(kind.new_expert() for _ in range(experts))
 
     def forward(self, images: Tensor) -> Tensor:
@@ -124,8 +132,10 @@ class ExpertMixture(FrozenNetwork):
         elif self.route == "mixed":
             return self.classify_mixed(images, self.expert_weights(self.embed(images)))
         else:
-            own = [self.experts[self.route]]
-            features = self.kind(self.network, images, own, images.new_ones(images.shape[0], 1))
+            selected = [self.experts[self.route]]
+            features = self.kind(
+                self.network, images, selected, images.new_ones(images.shape[0], 1)
+            )
         logits: Tensor = self.get_classifier()(features)
         return logits
 
@@ -136,7 +146,10 @@ class ExpertMixture(FrozenNetwork):
             return pre_logits(self.network, images)
 
     def expert_weights(self, embeddings: Tensor, visible: Tensor | None = None) -> Tensor:
-        """Shaped (images, experts), as `visible` is. Each is (1 + tanh(score)) / those visible."""
+        """Give each visible expert the weight (1 + tanh(score)) / the number that are visible.
+
+        The result is shaped (images, experts), as `visible` is.
+        """
         if visible is None:
             visible = embeddings.new_ones(
                 embeddings.shape[0], len(self.experts), dtype=torch.float32

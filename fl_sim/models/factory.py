@@ -1,4 +1,4 @@
-"""timm networks by name, and the input that each expects."""
+"""Creating a network by its name, and describing the input that it expects."""
 
 import re
 from functools import partial
@@ -16,13 +16,17 @@ from fl_sim.models.naming import MINI, is_own, timm_config
 from fl_sim.settings.fields import Settings
 from fl_sim.utils.errors import InputError
 
-SET_ELSEWHERE = re.compile(
+RESERVED_MODEL_ARGS = re.compile(
     r"pretrained.*|checkpoint_path|cache_dir|num_classes|img_size|in_chans|device|dtype"
 )
 
 
-def preprocessing(settings: Settings, side: int) -> Preprocessing:
-    """Without `mean` and `std`, what timm says of the model, or [-1, 1] for random weights."""
+def preprocessing(settings: Settings, image_size: int) -> Preprocessing:
+    """Describe the model's input.
+
+    Unless `mean` and `std` are set, pretrained weights get timm's values for them, and random
+    weights get pixels in [-1, 1].
+    """
     mean: tuple[float, ...] = (0.5,) * 3
     std = mean
     if settings.weights and settings.model != MINI:
@@ -30,38 +34,40 @@ def preprocessing(settings: Settings, side: int) -> Preprocessing:
         config = timm_config(
             named_by_weights if timm.is_model(named_by_weights) else settings.model
         )
-        mean, std = ((*values, *values, *values)[:3] for values in (config.mean, config.std))
+        # A network for grey images has one value, which serves all three channels.
+        mean, std = (tuple(config.mean) * 3)[:3], (tuple(config.std) * 3)[:3]
     return Preprocessing(
-        side, settings.mean or mean, settings.std or std, settings.interpolation or "bilinear"
+        image_size, settings.mean or mean, settings.std or std, settings.interpolation or "bilinear"
     )
 
 
-def create_network(name: str, arguments: dict[str, Any], classes: int, side: int) -> nn.Module:
-    """With random weights, drawn from PyTorch's global generator."""
+def create_network(
+    name: str, arguments: dict[str, Any], classes: int, image_size: int
+) -> nn.Module:
+    """Create a network whose random weights are drawn from PyTorch's global generator."""
     if is_own(name):
         network = own_network.build(name, arguments, classes)
     else:
-        network = _timm_network(name, arguments, classes, side)
+        network = _timm_network(name, arguments, classes, image_size)
     for module in network.modules():
         if isinstance(module, BATCH_NORMS) and module.momentum is not None:
-            module.num_batches_tracked = None  # unused with a momentum, and it has no mean
+            module.num_batches_tracked = None  # unused with a momentum, and it cannot be averaged
     return network
 
 
-def _timm_network(name: str, arguments: dict[str, Any], classes: int, side: int) -> nn.Module:
-    for key in filter(SET_ELSEWHERE.fullmatch, arguments):
+def _timm_network(name: str, arguments: dict[str, Any], classes: int, image_size: int) -> nn.Module:
+    for key in filter(RESERVED_MODEL_ARGS.fullmatch, arguments):
         raise InputError(
             f"model-args cannot set '{key}', which other settings and the data decide."
         )
-    sized = name == MINI or timm_config(name).fixed_input_size
-    given: dict[str, Any] = {**arguments, "num_classes": classes} | (
-        {"img_size": side} if sized else {}
-    )
-    given.pop("antialias_positions", None)  # for loading weights
-    if "norm_eps" in given:  # timm takes no number for it
+    given: dict[str, Any] = {**arguments, "num_classes": classes}
+    if name == MINI or timm_config(name).fixed_input_size:
+        given["img_size"] = image_size
+    given.pop("antialias_positions", None)  # only `load_weights` reads it
+    if "norm_eps" in given:  # timm takes a layer, and not a number
         given["norm_layer"] = partial(LayerNorm, eps=given.pop("norm_eps"))
     try:
-        network = _mini(side, given) if name == MINI else timm.create_model(name, **given)
+        network = _mini(image_size, given) if name == MINI else timm.create_model(name, **given)
     except (
         TypeError,
         ValueError,
@@ -72,25 +78,27 @@ def _timm_network(name: str, arguments: dict[str, Any], classes: int, side: int)
     ) as error:
         raise InputError(f"cannot build {name} with model-args {arguments}: {error}") from error
     for module in network.modules():
-        if isinstance(module, PatchEmbed) and side % module.patch_size[0]:
+        if isinstance(module, PatchEmbed) and image_size % module.patch_size[0]:
             raise InputError(
-                f"image-size {side} is not a multiple of {name}'s patch size, "
+                f"image-size {image_size} is not a multiple of {name}'s patch size, "
                 f"{module.patch_size[0]}."
             )
     return network
 
 
-def _mini(side: int, given: dict[str, Any]) -> nn.Module:
-    shape = {"patch_size": max(4, side // 4), "embed_dim": 128, "depth": 4, "num_heads": 4}
+def _mini(image_size: int, given: dict[str, Any]) -> nn.Module:
+    shape = {"patch_size": max(4, image_size // 4), "embed_dim": 128, "depth": 4, "num_heads": 4}
     return VisionTransformer(**{**shape, **given})
 
 
 def model_implied_by(weights: str) -> str | None:
-    """The timm name of the network that a well-known repository holds."""
+    """Return timm's name for the network in a well-known repository, or else None."""
     if weights.startswith("timm/") and timm.is_model(weights.removeprefix("timm/")):
         return weights.removeprefix("timm/")
-    if match := re.fullmatch(r"facebook/dinov2-(small|base|large)", weights):
+    match = re.fullmatch(r"facebook/dinov2-(small|base|large)", weights)
+    if match:
         return f"vit_{match[1]}_patch14_dinov2"
-    if match := re.fullmatch(r"google/vit-(base|large)-patch(16|32)-(224|384)", weights):
+    match = re.fullmatch(r"google/vit-(base|large)-patch(16|32)-(224|384)", weights)
+    if match:
         return f"vit_{match[1]}_patch{match[2]}_{match[3]}"
     return None

@@ -21,7 +21,7 @@ from fl_sim.utils.errors import InputError, suggestion
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 RUNNING_NORMS = (*BATCH_NORMS, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
-"""Those that can keep running statistics."""
+"""The normalization layers that can keep running statistics."""
 
 _TYPES: dict[str, tuple[type[nn.Module], ...]] = {
     "patch": (PatchEmbed,),
@@ -38,22 +38,31 @@ _TYPES: dict[str, tuple[type[nn.Module], ...]] = {
 }
 KINDS = (*_TYPES, "position", "final-norm", "head")
 CLASSIFIER_NAME = "classifier_name"
-"""The attribute in which a user's own network is told which of its layers that is."""
-HOOKED = "gives_gradients_by_image"
-"""The attribute that marks a layer whose `forward` no speed-up may bypass for now."""
+"""The attribute that holds the name of the classifier in a user's own network."""
+HAS_DP_HOOKS = "has_dp_hooks"
+"""The attribute that a layer has while Opacus hooks it. No speed-up may then bypass it."""
 
 
 def layer_names(model: nn.Module, *kinds: str) -> set[str]:
-    """The names of the parameters and buffers in the given kinds of layer.
+    """Name the parameters and buffers in some kinds of layer.
 
-    The kinds are patch, position, norm, attention, mlp, final-norm and head. One that the model
-    lacks is an error, since a method that selects nothing would silently become FedAvg.
+    Args:
+        model: The model to look in.
+        *kinds: Any of "patch", "position", "norm", "attention", "mlp", "final-norm" and "head".
+
+    Returns:
+        Keys of `model.state_dict()`, as `Method.private` and `Trainer.fit` take them.
+
+    Raises:
+        InputError: If a kind is unknown, or the model has no layer of it. A method that selected
+            nothing would silently become FedAvg.
     """
     names: set[str] = set()
     for kind in kinds:
         if kind not in KINDS:
             raise InputError(f"unknown kind of layer '{kind}'. {suggestion(kind, KINDS)}")
-        if not (found := names_of(model, _layers(model, kind))):
+        found = names_of(model, _layers(model, kind))
+        if not found:
             raise InputError(
                 f"the model has no {kind} layers. Choose a model that has, such as a ViT."
             )
@@ -72,13 +81,13 @@ def _layers(model: nn.Module, kind: str) -> list[object]:
 
 
 def classifiers(model: nn.Module) -> tuple[nn.Module, ...]:
-    """Distilled DeiT has two."""
-    if not hasattr(model, "get_classifier"):
-        if hasattr(model, CLASSIFIER_NAME):
-            return (model.get_submodule(getattr(model, CLASSIFIER_NAME)),)
-        raise InputError("the model has no `get_classifier()`, which a wrapper must pass on.")
-    heads = model.get_classifier()  # type: ignore[operator]
-    return heads if isinstance(heads, tuple) else (heads,)
+    """Return the model's classifiers. Distilled DeiT has two, and other networks have one."""
+    if hasattr(model, "get_classifier"):
+        heads = model.get_classifier()  # type: ignore[operator]
+        return heads if isinstance(heads, tuple) else (heads,)
+    if hasattr(model, CLASSIFIER_NAME):
+        return (model.get_submodule(getattr(model, CLASSIFIER_NAME)),)
+    raise InputError("the model has no `get_classifier()`, which a wrapper must pass on.")
 
 
 def classifier(model: nn.Module) -> nn.Module:
@@ -97,15 +106,16 @@ def has_random_layers(model: nn.Module) -> bool:
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    """Every parameter and stored buffer: the live ones, not copies."""
+    """Return every parameter and persistent buffer by name. They are not copies."""
     return model.state_dict(keep_vars=True)
 
 
 def names_of(model: nn.Module, parts: Iterable[object]) -> set[str]:
-    """The names under which `model` holds the tensors of some of its modules or parameters."""
+    """Return the names that the tensors of some modules or parameters have in `model`."""
     wanted: set[int] = set()
     for part in parts:
-        wanted.update(map(id, tensors_of(part).values() if isinstance(part, nn.Module) else [part]))
+        tensors = tensors_of(part).values() if isinstance(part, nn.Module) else [part]
+        wanted.update(map(id, tensors))
     return {name for name, tensor in tensors_of(model).items() if id(tensor) in wanted}
 
 
@@ -114,21 +124,22 @@ def body_names(model: nn.Module) -> set[str]:
 
 
 def overwrite(model: nn.Module, values: Mapping[str, Tensor]) -> None:
-    own = model.state_dict()
+    """Copy values, in place, into the model's tensors of the same names."""
+    tensors = model.state_dict()
     for name, value in values.items():
-        own[name].copy_(value.detach())
+        tensors[name].copy_(value.detach())
 
 
-def add_twin(model: nn.Module) -> nn.Module:
+def add_personal_copy(model: nn.Module) -> nn.Module:
     """Give the model a second copy of itself, leaving its own tensors under timm's names."""
     model.personal = deepcopy(model)
     return model
 
 
-def twin(model: nn.Module) -> nn.Module:
+def personal_copy(model: nn.Module) -> nn.Module:
     return model.get_submodule("personal")
 
 
-def drop_twin(model: nn.Module) -> None:
+def drop_personal_copy(model: nn.Module) -> None:
     if type(getattr(model, "personal", None)) is type(model):
         del model.personal

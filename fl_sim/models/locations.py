@@ -15,7 +15,7 @@ _FILE_NAMES = ("model.safetensors", "open_clip_model.safetensors")
 
 
 def weights_file(weights: str, model: str) -> Path:
-    """The local file that the setting means, downloaded if need be."""
+    """Return the local file that the setting `weights` means, and download it if need be."""
     if is_weights_path(weights):
         return _existing(Path(weights))
     if weights == "pretrained":
@@ -32,9 +32,11 @@ def weights_file(weights: str, model: str) -> Path:
 
 
 def companion_file(weights: str, name: str) -> Path | None:
-    """A file that is kept with the weights, if it can be had."""
+    """Find a file that is kept with the weights, such as config.json, or return None."""
     if is_weights_path(weights):
-        file = (Path(weights) if Path(weights).is_dir() else Path(weights).parent) / name
+        path = Path(weights)
+        folder = path if path.is_dir() else path.parent
+        file = folder / name
         return file if file.is_file() else None
     with suppress(Exception):  # the hub's client has no common base for its network errors
         found = try_to_load_from_cache(weights, name)
@@ -50,15 +52,14 @@ def _existing(file: Path) -> Path:
 
 
 def file_in_folder(folder: Path) -> Path:
+    """Choose a folder's weights: the file with a usual name, or else its only checkpoint."""
     files = sorted(file for file in folder.iterdir() if not file.name.startswith("."))
-    usual = [
-        folder / name for name in (*_FILE_NAMES, "pytorch_model.bin") if (folder / name).is_file()
-    ]
-    found = (
-        usual[:1]
-        or [file for file in files if is_weights_file(file.name)]
-        or [file for file in files if is_pickle(file.name)]
-    )
+    for name in (*_FILE_NAMES, "pytorch_model.bin"):
+        if (folder / name).is_file():
+            return folder / name
+    found = [file for file in files if is_weights_file(file.name)]
+    if not found:
+        found = [file for file in files if is_pickle(file.name)]
     if len(found) != 1:
         held = listing(file.name for file in found) or "no .safetensors, .pth or .bin file"
         raise InputError(f"the folder {folder} holds {held}. Give one file as `weights`.")
@@ -67,8 +68,9 @@ def file_in_folder(folder: Path) -> Path:
 
 def _download(repository: str) -> Path:
     for name in _FILE_NAMES:
-        if isinstance(found := try_to_load_from_cache(repository, name), str):
-            return Path(found)
+        cached = try_to_load_from_cache(repository, name)
+        if isinstance(cached, str):
+            return Path(cached)
     cause = "it has no safetensors file, and another party's pickle is never loaded."
     remedy = "If you trust it, download its checkpoint, and give that file as `weights`."
     for name in _FILE_NAMES:

@@ -11,17 +11,17 @@ from fl_sim.models.prefix import last_attention_layers
 
 
 class LoraLinear(nn.Linear):
-    """Made by converting timm's `qkv` in place, so that its tensors keep timm's names."""
+    """A `qkv` layer with LoRA. timm's is converted in place, so its tensors keep their names."""
 
     lora_a: nn.Parameter
-    """(2, rank, width): for the queries, and for the values."""
+    """The factors A of the queries and of the values, shaped (2, rank, width)."""
     lora_b: nn.Parameter
-    """(2, width, rank)"""
+    """The factors B, shaped (2, width, rank)."""
     scale: float
     product: Callable[[Tensor, Tensor, Tensor | None], Tensor] = staticmethod(functional.linear)
 
     def forward(self, input: Tensor) -> Tensor:
-        # Through the factors, so that no gradient as large as W is ever computed.
+        # Apply the factors in turn, so that no gradient as large as W is ever computed.
         low = functional.linear(input, self.lora_a.flatten(0, 1))
         return self.product(input, self.weight, self.bias) + functional.linear(low, self._up())
 
@@ -29,8 +29,9 @@ class LoraLinear(nn.Linear):
         return self.weight + self._up() @ self.lora_a.flatten(0, 1)
 
     def _up(self) -> Tensor:
-        """Both Bs, with zeros where the keys are."""
-        (query, value), zeros = self.scale * self.lora_b, torch.zeros_like(self.lora_b[0])
+        """Join both scaled Bs into one matrix, with zeros in the keys' rows."""
+        query, value = self.scale * self.lora_b
+        zeros = torch.zeros_like(self.lora_b[0])
         return torch.cat(
             [torch.cat([query, zeros, zeros]), torch.cat([zeros, zeros, value])], dim=1
         )
@@ -49,7 +50,7 @@ def add_lora(model: nn.Module, rank: int, alpha: float, depth: int | None) -> nn
 
 
 def lora_layers(model: nn.Module) -> dict[str, LoraLinear]:
-    return {name: one for name, one in model.named_modules() if isinstance(one, LoraLinear)}
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLinear)}
 
 
 def remove_lora(model: nn.Module) -> None:

@@ -15,17 +15,21 @@ PROJECTION_WIDTH = 512
 
 @dataclass(frozen=True)
 class Mixing:
+    """The options of the mixer, from the `method-args` of A2XP."""
+
     weights: Literal["attention", "constant", "random"] = "attention"
     activation: Literal["tanh", "softmax", "none"] = "tanh"
     temperature: float = 1.0
     normalize: bool = True
     gain: float = 0.0
-    """If not 0, the mixed prompt starts at this share of the experts' mean norm, and learns it."""
+    """If not 0, the prompt's scale is learned, starting at this share of the experts' mean norm."""
     experts: int | None = None
     """How many of the experts are mixed."""
 
 
 class MixedNetwork(PromptedNetwork):
+    """A prompted network that can also add a mixture of its experts to each image."""
+
     def __init__(
         self, network: nn.Module, frame: Frame, experts: int, embedder: Any, mixing: Mixing
     ) -> None:
@@ -42,6 +46,7 @@ class MixedNetwork(PromptedNetwork):
             nn.init.zeros_(parameter)
 
     def trained_in_mixing(self) -> list[object]:
+        """List the modules and parameters that the mixer's phase trains."""
         attending = self.mixing.weights == "attention"
         projections = [self.image_projection, self.expert_projection] if attending else []
         return [*projections, self.head_change, self.log_gain]
@@ -66,7 +71,7 @@ class MixedNetwork(PromptedNetwork):
         return logits
 
     def expert_weights(self, embeddings: Tensor) -> Tensor:
-        """Shaped (images, experts)."""
+        """Return the mixing weights, shaped (images, experts)."""
         experts = self._normalized(self._mixed_experts())
         shape = (embeddings.shape[0], len(experts))
         if self.mixing.weights == "constant":

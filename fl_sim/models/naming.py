@@ -1,4 +1,7 @@
-"""What a model's name tells. Only timm's own names load timm, so that checking data is quick."""
+"""What a model's name says about it.
+
+timm is imported only for its own names, so that checking data stays quick.
+"""
 
 import re
 from typing import TYPE_CHECKING
@@ -10,11 +13,12 @@ if TYPE_CHECKING:
     from timm.models import PretrainedCfg
 
 MINI = "vit_mini"
-MINI_MOST_SIDE = 32
-_OWN_MOST_SIDE = 224
+MINI_MAX_IMAGE_SIZE = 32
+_OWN_MAX_IMAGE_SIZE = 224
 
 
 def is_own(model: str) -> bool:
+    """Say whether a name is a user's `module:function`, and not one of timm's."""
     return re.fullmatch(r"(?!hf_hub:)[\w.]+:[\w.<>]+", model) is not None
 
 
@@ -29,13 +33,13 @@ def timm_config(name: str) -> "PretrainedCfg":
         raise InputError(f"unknown model '{name}': {error}") from error
 
 
-def fixed_side(settings: Settings) -> int | None:
-    """The side of the model's input, or None if the data decides it."""
+def fixed_image_size(settings: Settings) -> int | None:
+    """Return the image size that the model takes, or None if the data decides it."""
     if settings.image_size or settings.model == MINI or is_own(settings.model):
         return settings.image_size
     return timm_config(settings.model).input_size[-1]
 
 
-def most_side(settings: Settings) -> int:
-    """If the data decides it."""
-    return MINI_MOST_SIDE if settings.model == MINI else _OWN_MOST_SIDE
+def max_image_size(settings: Settings) -> int:
+    """Return the largest image size that the data may decide on."""
+    return MINI_MAX_IMAGE_SIZE if settings.model == MINI else _OWN_MAX_IMAGE_SIZE

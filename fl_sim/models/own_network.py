@@ -26,7 +26,10 @@ _in_this_process: dict[str, Builder] = {}
 
 
 class _Chain(nn.Sequential):
-    """A plain one would also run the parts that a method attaches to it."""
+    """A Sequential that runs only its original layers, and not those that a method attaches.
+
+    Its name is in the network's `repr`, so renaming it would change the hashes that runs store.
+    """
 
     length: int
 
@@ -36,22 +39,21 @@ class _Chain(nn.Sequential):
         return x
 
 
-def _keep_to_its_own_layers(network: Any) -> None:
+def _fix_sequential_length(network: Any) -> None:
     if type(network) is nn.Sequential:
         network.__class__ = _Chain
         cast(_Chain, network).length = len(network)
 
 
 def register(builder: object) -> str:
-    """Its name. This process finds it by that even if no other could import it."""
-    if isinstance(builder, nn.Module) or not (
-        inspect.isfunction(builder) or inspect.isclass(builder)
-    ):
+    """Return a builder's name, by which this process finds it even if no other can import it."""
+    if not (inspect.isfunction(builder) or inspect.isclass(builder)):
         raise InputError(
             "`model` should be a name, or a function or a class that builds a network from the "
             f"number of classes, and not a {type(builder).__name__}: each client needs its own."
         )
-    _in_this_process[name := f"{builder.__module__}:{builder.__qualname__}"] = builder
+    name = f"{builder.__module__}:{builder.__qualname__}"
+    _in_this_process[name] = builder
     return name
 
 
@@ -60,24 +62,27 @@ def is_importable(model: str) -> bool:
     return module != "__main__" and attribute.isidentifier() and is_users_own(module)
 
 
-def look_in(root: str) -> None:
+def add_import_root(root: str) -> None:
     if root and root not in sys.path:
         sys.path.append(root)
 
 
-def root_of(model: str) -> str:
-    """The folder from which other processes can import it."""
+def import_root(model: str) -> str:
+    """Return the folder from which other processes can import a model, or "" if there is none."""
     if not (is_own(model) and is_importable(model)):
         return ""
     module = model.partition(":")[0]
     file = Path(import_module(module).__file__ or "").absolute()
-    return str(file.parents[module.count(".") + (file.stem == "__init__")])
+    depth = module.count(".")
+    if file.stem == "__init__":
+        depth += 1
+    return str(file.parents[depth])
 
 
 def _find(model: str) -> Builder:
     if model in _in_this_process:
         return _in_this_process[model]
-    # Or another party's model.json could have any library's function called, with its arguments.
+    # Otherwise another party's model.json could call any library's function, with any arguments.
     if not is_importable(model):
         raise InputError(
             f"the model '{model}' is no function at the top of a module of your own, in the "
@@ -94,56 +99,66 @@ def _find(model: str) -> Builder:
 
 
 def build(model: str, arguments: dict[str, Any], classes: int) -> nn.Module:
+    """Call a user's builder, and record the last linear layer of the right size as the head."""
     builder = _find(model)
     try:
-        network = builder(*[classes] * bool(inspect.signature(builder).parameters), **arguments)
+        positional = [classes] if inspect.signature(builder).parameters else []
+        network = builder(*positional, **arguments)
     except Exception as error:
         raise InputError(f"{model}({classes}) failed: {error!r}") from error
     if not isinstance(network, nn.Module):
         raise InputError(f"{model} should return an nn.Module, not a {type(network).__name__}.")
-    if any(isinstance(one, nn.UninitializedParameter) for one in network.parameters()):
+    if any(isinstance(tensor, nn.UninitializedParameter) for tensor in network.parameters()):
         raise InputError(f"{model} has lazy layers. Give them their sizes, or run a batch in it.")
-    _keep_to_its_own_layers(network)
-    linear = [name for name, layer in network.named_modules() if isinstance(layer, nn.Linear)]
-    if heads := [name for name in linear if network.get_submodule(name).out_features == classes]:
+    _fix_sequential_length(network)
+    heads = [
+        name
+        for name, layer in network.named_modules()
+        if isinstance(layer, nn.Linear) and layer.out_features == classes
+    ]
+    if heads:
         setattr(network, CLASSIFIER_NAME, heads[-1])
     return network
 
 
-def code_of(model: str, arguments: dict[str, Any], classes: int) -> str:
-    """A hash of the function, of the user's classes in its network, and of that one's shape."""
+def code_hash(model: str, arguments: dict[str, Any], classes: int) -> str:
+    """Hash a user's builder, the user's classes in its network, and the network's structure."""
     if not is_own(model):
         return ""
-    builder, network = _find(model), _seeded(model, arguments, classes)
+    builder = _find(model)
+    network = _build_seeded(model, arguments, classes)
     kinds = {type(layer) for layer in network.modules()}
     own = [kind for kind in kinds if kind.__module__ == "__main__" or is_users_own(kind.__module__)]
     enclosed = inspect.getclosurevars(builder).nonlocals if inspect.isfunction(builder) else {}
     return digest(
         code_digest(_as_class(builder), model),
         sorted(code_digest(kind, f"{kind.__module__}:{kind.__name__}") for kind in own),
-        {name: one for name, one in enclosed.items() if isinstance(one, int | float | str)},
+        {name: value for name, value in enclosed.items() if isinstance(value, int | float | str)},
         re.sub(r" at 0x\w+", "", repr(network)),
     )
 
 
-def start_of(model: str, arguments: dict[str, Any], classes: int) -> int:
-    """A hash of its first weights, which it may load from a file."""
-    first, second = (_seeded(model, arguments, classes) for _ in range(2))
+def initial_weights_hash(model: str, arguments: dict[str, Any], classes: int) -> int:
+    """Hash a network's initial weights, which its builder may load from a file."""
+    first = _build_seeded(model, arguments, classes)
+    second = _build_seeded(model, arguments, classes)
     if first is second:
         raise InputError(f"{model} returns the same network each time. It should build a new one.")
-    sums = {
-        checksum({name: t.detach().cpu().double().numpy() for name, t in one.state_dict().items()})
-        for one in (first, second)
-    }
-    if len(sums) > 1:
+    result = _weights_checksum(first)
+    if result != _weights_checksum(second):
         raise InputError(
             f"{model} gives other weights each time, so clients would not start alike. "
             "Draw them from PyTorch's own generator, which the run seeds."
         )
-    return sums.pop()
+    return result
 
 
-def _seeded(model: str, arguments: dict[str, Any], classes: int) -> nn.Module:
+def _weights_checksum(network: nn.Module) -> int:
+    tensors = network.state_dict().items()
+    return checksum({name: tensor.detach().cpu().double().numpy() for name, tensor in tensors})
+
+
+def _build_seeded(model: str, arguments: dict[str, Any], classes: int) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         return build(model, arguments, classes)
@@ -151,6 +166,7 @@ def _seeded(model: str, arguments: dict[str, Any], classes: int) -> nn.Module:
 
 @cache
 def _as_class(builder: Builder) -> type:
+    """Wrap a function in a class, since `code_digest` hashes classes."""
     if inspect.isclass(builder):
         return builder
     names = {"__module__": builder.__module__, "__qualname__": builder.__qualname__}

@@ -14,9 +14,10 @@ PrefixMode = Literal["add", "concat"]
 
 
 class LeanAttention(Attention):
-    """Made by converting timm's layer in place, so that its tensors keep timm's names.
+    """timm's attention with a cheaper split into queries, keys and values.
 
-    timm's way of parting queries, keys and values costs the backward pass one more copy.
+    timm's own split costs the backward pass one more copy. Its layer is converted in place, so that
+    the tensors keep timm's names.
     """
 
     def forward(
@@ -29,19 +30,23 @@ class LeanAttention(Attention):
 
 
 class PrefixAttention(LeanAttention):
+    """Attention with an adapter, whose output is the prefixes of the keys and the values."""
+
     adapter: nn.Module
     prefix_scale: float
     prefix_mode: PrefixMode
 
 
 def attend(layer: Attention, x: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """timm's attention from its projections on, with the prefixes if the layer has them."""
+    """Compute timm's attention from its projections on, with any prefixes of the layer."""
 
     def by_head(tokens: Tensor) -> Tensor:
         return torch.unflatten(tokens, -1, (layer.num_heads, -1)).transpose(1, 2)
 
     query, key, value = layer.q_norm(by_head(query)), layer.k_norm(by_head(key)), by_head(value)
-    if isinstance(layer, PrefixAttention) and (prefixes := layer.adapter(x)) is not None:
+    prefixes = layer.adapter(x) if isinstance(layer, PrefixAttention) else None
+    if prefixes is not None:
+        assert isinstance(layer, PrefixAttention)
         prefix_key, prefix_value = map(by_head, prefixes.chunk(2, dim=-1))
         scale = layer.prefix_scale
         if layer.prefix_mode == "add":
@@ -56,12 +61,13 @@ def attend(layer: Attention, x: Tensor, query: Tensor, key: Tensor, value: Tenso
 
 
 def is_plain(layer: nn.Module) -> bool:
-    """Whether `attend` computes what this layer does."""
+    """Say whether `attend` computes what this layer does."""
     kinds = (Attention, LeanAttention, PrefixAttention)
     return type(layer) in kinds and getattr(layer, "gate", None) is None
 
 
 def last_attention_layers(model: nn.Module, depth: int | None, addition: str) -> list[Attention]:
+    """Return the last `depth` attention layers, or all. `addition` is named in the error."""
     layers = [
         module for module in model.modules() if isinstance(module, Attention) and is_plain(module)
     ]

@@ -9,34 +9,36 @@ from fl_sim.models.layers import classifier
 from fl_sim.models.speedups.class_token import pre_logits
 from fl_sim.utils.errors import InputError
 
-_PAPER_WIDTH, _PAPER_SIDE = 30, 224
+_PAPER_WIDTH, _PAPER_IMAGE_SIZE = 30, 224
 
 
 class Frame(nn.Module):
-    """Paints a prompt's numbers on the border of an empty image."""
+    """A layer that paints each prompt's numbers on the border of an empty image."""
 
     border: Tensor
 
-    def __init__(self, side: int, width: int | None) -> None:
+    def __init__(self, image_size: int, width: int | None) -> None:
         super().__init__()
-        width = width or max(1, round(_PAPER_WIDTH * side / _PAPER_SIDE))
-        if 2 * width > side:
+        width = width or max(1, round(_PAPER_WIDTH * image_size / _PAPER_IMAGE_SIZE))
+        if 2 * width > image_size:
             raise InputError(
-                f"a frame of width {width} is wider than half of the {side}-pixel image. "
-                f"Lower `width` to {side // 2} or less."
+                f"a frame of width {width} is wider than half of the {image_size}-pixel image. "
+                f"Lower `width` to {image_size // 2} or less."
             )
-        self.side = side
-        mask = torch.ones(3, side, side, dtype=torch.bool, device="cpu")
-        mask[:, width : side - width, width : side - width] = False
-        self.register_buffer("border", mask.flatten().nonzero().flatten(), persistent=False)
+        self.image_size = image_size
+        is_border = torch.ones(3, image_size, image_size, dtype=torch.bool, device="cpu")
+        is_border[:, width : image_size - width, width : image_size - width] = False
+        self.register_buffer("border", is_border.flatten().nonzero().flatten(), persistent=False)
 
     def forward(self, prompts: Tensor) -> Tensor:
-        canvas = prompts.new_zeros(prompts.shape[0], 3 * self.side**2)
-        return canvas.index_copy(1, self.border, prompts).view(-1, 3, self.side, self.side)
+        canvas = prompts.new_zeros(prompts.shape[0], 3 * self.image_size**2)
+        return canvas.index_copy(1, self.border, prompts).view(
+            -1, 3, self.image_size, self.image_size
+        )
 
 
 class FrozenNetwork(nn.Module):
-    """A network that sees an image with no prompt, with one expert's, or with a mixture."""
+    """A network that sees images as `route` says: "plain", with one expert, or "mixed"."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
@@ -55,7 +57,7 @@ class FrozenNetwork(nn.Module):
 
 
 class PromptedNetwork(FrozenNetwork):
-    """Its experts are frames."""
+    """A frozen network whose experts are frames of pixels."""
 
     def __init__(self, network: nn.Module, frame: Frame, experts: int) -> None:
         super().__init__(network)

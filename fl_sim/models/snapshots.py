@@ -8,25 +8,24 @@ from torch import nn
 
 
 class Snapshot:
-    """A model's layers, hooks, attributes and unsaved buffers, as they are now.
+    """A record of a model's layers, hooks, attributes and non-persistent buffers.
 
     A copy of the model would not do: a hook that closes over a layer would keep the original's.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self._attributes = [(module, dict(vars(module))) for module in model.modules()]
+        values = [value for _, attributes in self._attributes for value in attributes.values()]
         self._containers: list[tuple[Any, Any]] = [
-            (value, copy(value))
-            for _, attributes in self._attributes
-            for value in attributes.values()
-            if isinstance(value, dict | list | set)
+            (value, copy(value)) for value in values if isinstance(value, dict | list | set)
         ]
-        self._parameters = [(one, one.data, one.requires_grad) for one in model.parameters()]
+        self._parameters = [
+            (parameter, parameter.data, parameter.requires_grad) for parameter in model.parameters()
+        ]
         stored = set(map(id, model.state_dict(keep_vars=True).values()))
-        loose = [value for _, attributes in self._attributes for value in attributes.values()]
         self._unsaved = [
             (tensor, tensor.clone())
-            for tensor in (*model.buffers(), *loose)
+            for tensor in (*model.buffers(), *values)
             if isinstance(tensor, torch.Tensor) and id(tensor) not in stored
         ]
 
@@ -37,7 +36,10 @@ class Snapshot:
             vars(module).update(attributes)
         for container, contents in self._containers:
             container.clear()
-            (container.extend if isinstance(container, list) else container.update)(contents)
+            if isinstance(container, list):
+                container.extend(contents)
+            else:
+                container.update(contents)
         for parameter, storage, trainable in self._parameters:
             parameter.data = storage
             parameter.requires_grad_(trainable)

@@ -1,9 +1,10 @@
-"""Pretrained weights: read, renamed to timm's names, and loaded strictly."""
+"""Reading pretrained weights, renaming them to timm's names, and loading them strictly."""
 
 import argparse
 import pickle
 import re
 import sys
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -20,14 +21,14 @@ from fl_sim.models.locations import weights_file
 from fl_sim.settings.values import is_pickle
 from fl_sim.utils.errors import InputError, listing
 
-Stored = dict[str, Tensor]
+StateDict = dict[str, Tensor]
 
-_PATCHES = "patch_embed.proj.weight"
-_TRANSFORMERS_MARK = "embeddings.cls_token"
-_OF_ANOTHER_TASK = re.compile(
+_PATCH_WEIGHT = "patch_embed.proj.weight"
+_TRANSFORMERS_KEY = "embeddings.cls_token"
+_TASK_SPECIFIC = re.compile(
     r"(head|head_dist|fc|classifier)\.|decoder|mask_token$|.*num_batches_tracked$"
 )
-_TELLTALES = {
+_REMEDY_BY_KEY = {
     "fc_norm.": "add model-args global_pool=avg",
     "ls1.gamma": "add model-args init_values=1",
     "dist_token": "choose a distilled DeiT as `model`",
@@ -53,8 +54,8 @@ _TRANSFORMERS_TO_TIMM = (
 _TRANSFORMERS_UNUSED = ("classifier.", "pooler.")
 
 
-def read_weights(path: Path) -> Stored:
-    _refuse_stand_in(path)
+def read_weights(path: Path) -> StateDict:
+    _refuse_placeholder(path)
     if is_pickle(path.name):
         stored = dict(_flattened(_unpickled(path), ""))
         if not stored:
@@ -66,14 +67,14 @@ def read_weights(path: Path) -> Stored:
         raise InputError(f"{path} is not a readable safetensors file: {error}.") from error
 
 
-def _refuse_stand_in(path: Path) -> None:
-    """Name the files that a download leaves in the place of the weights."""
+def _refuse_placeholder(path: Path) -> None:
+    """Raise an InputError for the files that a failed download leaves instead of weights."""
     with suppress(OSError), path.open("rb") as file:
         start = file.read(64).lstrip().lower()
         if start.startswith(b"version https://git-lfs"):
-            raise InputError(f"{path} is a Git LFS pointer, and no weights. Run `git lfs pull`.")
+            raise InputError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull`.")
         if start.startswith((b"<!doctype html", b"<html")):
-            raise InputError(f"{path} is a web page, and no weights. Download the file itself.")
+            raise InputError(f"{path} is a web page, not weights. Download the file itself.")
 
 
 def _unpickled(path: Path) -> object:
@@ -86,7 +87,7 @@ def _unpickled(path: Path) -> object:
         if not named:
             raise InputError(f"{path} is damaged, or was not written by `torch.save`.") from error
         raise InputError(
-            f"{path} is no checkpoint of plain tensors: it also holds a {named[1]}, and loading "
+            f"{path} is not a checkpoint of plain tensors: it also holds a {named[1]}, and loading "
             "that could run code.\nWhere it was made, save only `model.state_dict()`."
         ) from error
     except Exception as error:  # a damaged archive raises all kinds
@@ -99,84 +100,117 @@ def _unpickled(path: Path) -> object:
 
 
 def _flattened(value: object, name: str) -> Iterator[tuple[str, Tensor]]:
+    """Yield the tensors in nested mappings, under dotted names."""
     if isinstance(value, Tensor):
         yield name, value
-    for key, item in value.items() if isinstance(value, Mapping) else ():
-        yield from _flattened(item, f"{name}.{key}" if name else str(key))
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _flattened(item, f"{name}.{key}" if name else str(key))
 
 
 def load_weights(network: nn.Module, weights: str, model: str, antialias: bool = True) -> list[str]:
     """Load all but the classifier, which belongs to another task, and return any warnings."""
     head = names_of(network, classifiers(network))
-    own = {name: tensor for name, tensor in network.state_dict().items() if name not in head}
-    stored = read_weights(weights_file(weights, model))
-    if isinstance(network, VisionTransformer):  # DINOv2's training code saves blocks in chunks
-        stored = {re.sub(r"\bblocks\.\d+\.(?=\d+\.)", "blocks.", k): v for k, v in stored.items()}
-    stored = _unwrapped(stored, own, weights)
-    if _TRANSFORMERS_MARK in stored:
-        stored = _from_transformers(stored)
-    as_stored, patches = stored, [one.get(_PATCHES) for one in (stored, own)]
+    wanted = {name: tensor for name, tensor in network.state_dict().items() if name not in head}
+    stored = _with_timm_names(read_weights(weights_file(weights, model)), network, wanted, weights)
     try:
-        stored = _fitted(stored, network, antialias)
+        adapted = _adapt_with_timm(stored, network, antialias)
     except (RuntimeError, ValueError, IndexError, KeyError, AssertionError) as error:
         raise InputError(
-            f"the weights {weights} do not fit {model}: {error}\n{_remedy(as_stored, own)}"
+            f"the weights {weights} do not fit {model}: {error}\n{_remedy(stored, wanted)}"
         ) from error
-    stored = {
-        k: v for k, v in stored.items() if k in own or not (k in head or _OF_ANOTHER_TASK.match(k))
+    values = {}
+    for name, tensor in adapted.items():
+        if name in wanted:
+            values[name] = _for_three_channels(tensor, wanted[name])
+        elif name not in head and not _TASK_SPECIFIC.match(name):
+            values[name] = tensor
+    mismatches = _describe_mismatches(values, wanted)
+    if mismatches:
+        remedy = _remedy(stored, wanted)
+        raise InputError(f"the weights {weights} do not fit {model} ({mismatches}).\n{remedy}")
+    for name, tensor in wanted.items():
+        tensor.copy_(values[name])
+    return _patch_size_warnings(stored, wanted, model)
+
+
+def _with_timm_names(
+    stored: StateDict, network: nn.Module, wanted: StateDict, weights: str
+) -> StateDict:
+    if isinstance(network, VisionTransformer):  # DINOv2's training code saves blocks in chunks
+        chunk = re.compile(r"\bblocks\.\d+\.(?=\d+\.)")
+        stored = {chunk.sub("blocks.", name): tensor for name, tensor in stored.items()}
+    stored = _strip_prefix(stored, wanted, weights)
+    return _from_transformers(stored) if _TRANSFORMERS_KEY in stored else stored
+
+
+def _describe_mismatches(values: StateDict, wanted: StateDict) -> str:
+    common = [name for name in wanted if name in values]
+    problems = {
+        "missing": [name for name in wanted if name not in values],
+        "unexpected": [name for name in values if name not in wanted],
+        "of another shape": [name for name in common if wanted[name].shape != values[name].shape],
     }
-    stored = {k: _for_three_channels(v, own[k]) if k in own else v for k, v in stored.items()}
-    misfits = {
-        "missing": [name for name in own if name not in stored],
-        "unexpected": [name for name in stored if name not in own],
-        "of another shape": [n for n in own if n in stored and own[n].shape != stored[n].shape],
-    }
-    if found := [f"{kind}: {listing(names, most=3)}" for kind, names in misfits.items() if names]:
-        remedy = _remedy(as_stored, own)
-        raise InputError(
-            f"the weights {weights} do not fit {model} ({'; '.join(found)}).\n{remedy}"
-        )
-    for name, tensor in own.items():
-        tensor.copy_(stored[name])
-    sizes = [one.shape[-1] for one in patches if one is not None and one.ndim == 4]
+    return "; ".join(
+        f"{problem}: {listing(names, most=3)}" for problem, names in problems.items() if names
+    )
+
+
+def _patch_size_warnings(stored: StateDict, wanted: StateDict, model: str) -> list[str]:
+    kernels = (stored.get(_PATCH_WEIGHT), wanted.get(_PATCH_WEIGHT))
+    sizes = [kernel.shape[-1] for kernel in kernels if kernel is not None and kernel.ndim == 4]
     if len(set(sizes)) < 2:
         return []
     return [
         f"the weights have patches of {sizes[0]} pixels, and were resampled to {model}'s "
-        f"{sizes[1]}. If that is a slip, choose the `model` that they were trained as."
+        f"{sizes[1]}. If that is a mistake, choose the `model` that they were trained as."
     ]
 
 
-def _unwrapped(stored: Stored, own: Collection[str], weights: str) -> Stored:
-    """Without the prefix, such as `module.`, under which most of the network's names stand."""
-    wanted, found = {*own, _TRANSFORMERS_MARK}, dict[str, int]()
-    for key in stored:
-        for start in (0, *(dot.end() for dot in re.finditer(r"\.", key))):
-            if key[start:] in wanted:
-                # A part of a Transformers name can be one of timm's.
-                worth = len(own) if key[start:] == _TRANSFORMERS_MARK else 1
-                found[key[:start]] = found.get(key[:start], 0) + worth
-    most = max(found.values(), default=0)
-    if 2 * most <= len(own):  # timm may know this naming, or else the error shows it whole
-        return {re.sub(r"^((state_dict|model|module)\.)+", "", k): v for k, v in stored.items()}
-    first, *others = [
-        {key.removeprefix(prefix): one for key, one in stored.items() if key.startswith(prefix)}
-        for prefix in sorted(found, key=len)
-        if found[prefix] == most
-    ]
-    if any(
-        not torch.equal(first[k], other[k]) for other in others for k in first.keys() & other.keys()
-    ):
-        prefixes = listing(f"'{prefix}'" for prefix in found if found[prefix] == most)
-        raise InputError(
-            f"the weights {weights} hold several networks, under {prefixes}.\n"
-            "Save the tensors of the one that you want in a file of their own."
-        )
+def _strip_prefix(stored: StateDict, wanted: Collection[str], weights: str) -> StateDict:
+    """Remove the prefix, such as `module.`, that most of the network's names have in the file."""
+    matches = _matches_by_prefix(stored, wanted)
+    most = max(matches.values(), default=0)
+    if 2 * most <= len(wanted):  # timm may know this naming, or else the error shows it whole
+        wrappers = re.compile(r"^((state_dict|model|module)\.)+")
+        return {wrappers.sub("", name): tensor for name, tensor in stored.items()}
+    best = [prefix for prefix, count in matches.items() if count == most]
+    first, *others = [_under_prefix(stored, prefix) for prefix in sorted(best, key=len)]
+    for other in others:
+        if not all(torch.equal(first[name], other[name]) for name in first.keys() & other.keys()):
+            prefixes = listing(f"'{prefix}'" for prefix in best)
+            raise InputError(
+                f"the weights {weights} hold several networks, under {prefixes}.\n"
+                "Save the tensors of the one that you want in a file of their own."
+            )
     return first
 
 
-def _fitted(stored: Stored, network: nn.Module, antialias: bool) -> Stored:
-    """timm renames what it knows, and fits positions to the image size."""
+def _matches_by_prefix(stored: StateDict, wanted: Collection[str]) -> Counter[str]:
+    """Count, for each prefix, the wanted names that the file has after it."""
+    matches = Counter[str]()
+    for key in stored:
+        starts = [0, *(dot.end() for dot in re.finditer(r"\.", key))]
+        for start in starts:
+            prefix, name = key[:start], key[start:]
+            if name == _TRANSFORMERS_KEY:
+                # It counts for all, since the end of a Transformers name can be one of timm's.
+                matches[prefix] += len(wanted)
+            elif name in wanted:
+                matches[prefix] += 1
+    return matches
+
+
+def _under_prefix(stored: StateDict, prefix: str) -> StateDict:
+    return {
+        name.removeprefix(prefix): tensor
+        for name, tensor in stored.items()
+        if name.startswith(prefix)
+    }
+
+
+def _adapt_with_timm(stored: StateDict, network: nn.Module, antialias: bool) -> StateDict:
+    """Let timm rename the tensors that it knows, and fit the positions to the image size."""
     if isinstance(network, VisionTransformer):
         return checkpoint_filter_fn(stored, network, adapt_layer_scale=True, antialias=antialias)
     if isinstance(network, Beit | Eva | SwinTransformer | SwinTransformerV2):
@@ -184,23 +218,30 @@ def _fitted(stored: Stored, network: nn.Module, antialias: bool) -> Stored:
     return stored
 
 
-def _for_three_channels(stored: Tensor, own: Tensor) -> Tensor:
-    """A first layer that was trained on grey images gets the mean of the three channels."""
-    is_grey = stored.ndim == own.ndim == 4 and (stored.shape[1], own.shape[1]) == (1, 3)
+def _for_three_channels(stored: Tensor, wanted: Tensor) -> Tensor:
+    """Make a first layer that was trained on grey images act on the mean of three channels."""
+    is_grey = stored.ndim == wanted.ndim == 4 and (stored.shape[1], wanted.shape[1]) == (1, 3)
     return stored.float().expand(-1, 3, -1, -1) / 3 if is_grey else stored
 
 
-def _remedy(stored: Stored, own: Stored) -> str:
-    blocks = {match[1] for key in stored if (match := re.match(r"blocks\.(\d+)\.", key))}
+def _block_numbers(names: Collection[str]) -> set[str]:
+    matches = (re.match(r"blocks\.(\d+)\.", name) for name in names)
+    return {match[1] for match in matches if match}
+
+
+def _remedy(stored: StateDict, wanted: StateDict) -> str:
+    """Advise on how to load weights that do not fit the network."""
+    blocks = _block_numbers(stored)
     advice = "Set `model` to the network that they were trained as"
-    if not blocks or _PATCHES not in stored or _PATCHES not in own:
+    if not blocks or _PATCH_WEIGHT not in stored or _PATCH_WEIGHT not in wanted:
         return f"{advice}, or set `weights` to `pretrained` for this model's own."
-    patches = stored[_PATCHES]
-    for mark, cure in _TELLTALES.items() if len(patches) == len(own[_PATCHES]) else ():
-        if any(mark in name for name in stored) and not any(mark in name for name in own):
-            return f"To load them, {cure}."
-    own_blocks = {match[1] for key in own if (match := re.match(r"blocks\.(\d+)\.", key))}
-    if blocks == own_blocks and patches.shape == own[_PATCHES].shape:
+    patches = stored[_PATCH_WEIGHT]
+    has_same_width = len(patches) == len(wanted[_PATCH_WEIGHT])
+    if has_same_width:
+        for part, remedy in _REMEDY_BY_KEY.items():
+            if any(part in name for name in stored) and not any(part in name for name in wanted):
+                return f"To load them, {remedy}."
+    if blocks == _block_numbers(wanted) and patches.shape == wanted[_PATCH_WEIGHT].shape:
         return (
             "Their width, depth and patches are this model's, so they differ in the parts named "
             "above. Give the `model-args` that they were trained with, or rename those tensors."
@@ -212,6 +253,7 @@ def _remedy(stored: Stored, own: Stored) -> str:
 
 
 def _from_transformers(stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Rename a Transformers ViT's tensors to timm's, and join its queries, keys and values."""
     renamed = {}
     for key, tensor in stored.items():
         for pattern, replacement in _TRANSFORMERS_TO_TIMM:

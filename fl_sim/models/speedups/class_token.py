@@ -1,4 +1,4 @@
-"""A ViT classifies from its class token alone, so its last block need not update the others."""
+"""A ViT that skips work: its last block updates only the class token, which the head reads."""
 
 from typing import Any
 
@@ -7,13 +7,15 @@ from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fl_sim.models.layers import HOOKED
+from fl_sim.models.layers import HAS_DP_HOOKS
 from fl_sim.models.lora import LoraLinear
 from fl_sim.models.prefix import PrefixAttention, attend, is_plain
 from fl_sim.models.speedups.onednn import linear
 
 
 class ClassTokenViT(VisionTransformer):
+    """A timm ViT, converted in place, that computes only the class token in its last block."""
+
     def forward(
         self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False
     ) -> Tensor:
@@ -36,36 +38,40 @@ def _first_token_of(block: Any, x: Tensor) -> Tensor:
 
 
 def _attend_from_first(layer: Any, x: Tensor) -> Tensor:
+    """Compute attention with the first token as the only query."""
     qkv = layer.qkv
-    if hasattr(qkv, HOOKED):
+    if hasattr(qkv, HAS_DP_HOOKS):
         queries, keys, values = qkv(x).chunk(3, dim=-1)
         return attend(layer, x, queries[:, :1], keys, values)
     sizes = [qkv.out_features // 3, 2 * qkv.out_features // 3]
-    weights = (qkv.merged_weight() if isinstance(qkv, LoraLinear) else qkv.weight).split(sizes)
-    biases = (None, None) if qkv.bias is None else qkv.bias.split(sizes)
-    query = functional.linear(x[:, :1], weights[0], biases[0])
+    weight = qkv.merged_weight() if isinstance(qkv, LoraLinear) else qkv.weight
+    query_weight, kv_weight = weight.split(sizes)
+    query_bias, kv_bias = (None, None) if qkv.bias is None else qkv.bias.split(sizes)
+    query = functional.linear(x[:, :1], query_weight, query_bias)
     linear_in_tokens = not isinstance(layer, PrefixAttention) and type(layer.k_norm) is nn.Identity
-    if linear_in_tokens and not layer.attn_drop.p and not _pays_by_the_kernel(x):
-        return _attend_unprojected(layer, x, query, weights[1], biases[1])
-    return attend(layer, x, query, *linear(x, weights[1], biases[1]).chunk(2, dim=-1))
+    if linear_in_tokens and not layer.attn_drop.p and not _is_launch_bound(x):
+        return _attend_unprojected(layer, x, query, kv_weight, kv_bias)
+    keys, values = linear(x, kv_weight, kv_bias).chunk(2, dim=-1)
+    return attend(layer, x, query, keys, values)
 
 
-def _pays_by_the_kernel(x: Tensor) -> bool:
-    """On a GPU, launching several small products costs more than one large one does."""
+def _is_launch_bound(x: Tensor) -> bool:
+    """Say whether several small products cost more than one large one, as they do on a GPU."""
     return x.is_cuda
 
 
 def _attend_unprojected(
     layer: Any, x: Tensor, query: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
-    """For one query, no token needs a key or a value: q.(Kx) = (qK).x, and sum(a Vx) = V sum(a x).
+    """Attend without projecting the tokens to keys and values.
 
-    The keys' bias moves all of a query's scores alike, so the softmax does not see it.
+    For one query, q.(Kx) = (qK).x and sum(a Vx) = V sum(a x). The keys' bias moves all of a
+    query's scores alike, so the softmax does not see it.
     """
     to_keys, to_values = weight.unflatten(0, (2, layer.num_heads, -1))
     by_head = (layer.scale * query).view(len(x), layer.num_heads, -1).transpose(0, 1)
-    shares = ((by_head @ to_keys).transpose(0, 1) @ x.mT).softmax(dim=-1)
-    mixed = ((shares @ x).transpose(0, 1) @ to_values.mT).transpose(0, 1).reshape_as(query)
+    attention = ((by_head @ to_keys).transpose(0, 1) @ x.mT).softmax(dim=-1)
+    mixed = ((attention @ x).transpose(0, 1) @ to_values.mT).transpose(0, 1).reshape_as(query)
     if bias is not None:
         mixed = mixed + bias.chunk(2)[1]
     output: Tensor = layer.proj_drop(layer.proj(layer.norm(mixed)))
@@ -84,7 +90,7 @@ def use_class_token(model: nn.Module) -> None:
 
 
 def pre_logits(network: Any, images: Tensor) -> Tensor:
-    """What a timm network's classifier receives."""
+    """Compute the features that a timm network's classifier receives."""
     shortened = isinstance(network, ClassTokenViT)
     tokens = network.class_token(images) if shortened else network.forward_features(images)
     features: Tensor = network.forward_head(tokens, pre_logits=True)

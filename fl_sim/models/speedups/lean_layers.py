@@ -4,16 +4,16 @@ from timm.layers import Attention, PatchEmbed
 from timm.models import VisionTransformer
 from torch import Tensor, nn
 
-from fl_sim.models.layers import HOOKED
+from fl_sim.models.layers import HAS_DP_HOOKS
 from fl_sim.models.prefix import LeanAttention, is_plain
 from fl_sim.models.speedups.onednn import linear
 
 
 class LeanPatchEmbed(PatchEmbed):
-    """Patches do not overlap, so one matrix product does what timm's convolution does."""
+    """A patch embedding by one matrix product, which suffices since patches do not overlap."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if hasattr(self.proj, HOOKED):
+        if hasattr(self.proj, HAS_DP_HOOKS):
             plain: Tensor = PatchEmbed.forward(self, x)
             return plain
         height, width = self.patch_size
@@ -24,7 +24,7 @@ class LeanPatchEmbed(PatchEmbed):
 
 
 def use_lean_layers(model: nn.Module) -> None:
-    """In plain ViTs alone, since other networks may give these layers masks or odd sizes."""
+    """Convert the layers of plain ViTs only. Other networks may pass them masks or odd sizes."""
     vits = [module for module in model.modules() if type(module) is VisionTransformer]
     for module in nn.ModuleList(vits).modules():
         if type(module) is Attention and is_plain(module):

@@ -1,4 +1,4 @@
-"""Linear layers through oneDNN, on the processors where PyTorch's default leaves half idle.
+"""Linear layers through oneDNN, on the processors where PyTorch's default runs at half width.
 
 PyTorch multiplies float32 matrices with MKL, which keeps to 256-bit vectors on AMD's processors.
 oneDNN, which PyTorch also ships, uses AVX-512 there. The choice follows the processor's make and
@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from fl_sim.models.lora import LoraLinear
 
-_LEAST_MULTIPLICATIONS = 2_000_000  # below this, oneDNN's set-up costs more than it saves
+_MIN_MULTIPLICATIONS = 2_000_000  # below this, oneDNN's set-up costs more than it saves
 
 
 @cache
@@ -30,7 +30,7 @@ def onednn_is_faster() -> bool:
 
 
 def product_works() -> bool:
-    """The operator is private, so a new PyTorch may drop it or change its arguments."""
+    """Test the private operator, since a new PyTorch may drop it or change its arguments."""
     try:
         one = torch.ones(1, 1, device="cpu")
         return _product(2 * one, 3 * one, one[0]).item() == 7
@@ -39,7 +39,7 @@ def product_works() -> bool:
 
 
 def _product(rows: Tensor, columns: Tensor, bias: Tensor | None = None) -> Tensor:
-    """rows @ columns.T + bias"""
+    """Compute rows @ columns.T + bias."""
     product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, columns, bias, "none", [], "")  # noqa: SLF001
     return product
 
@@ -71,11 +71,12 @@ def _weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute `functional.linear`, through oneDNN where that is faster."""
     if (
         not torch.compiler.is_compiling()
         and x.is_cpu
         and x.dtype == torch.float32
-        and x.numel() * len(weight) >= _LEAST_MULTIPLICATIONS
+        and x.numel() * len(weight) >= _MIN_MULTIPLICATIONS
         and not torch.is_autocast_enabled("cpu")
         and onednn_is_faster()
     ):
@@ -93,6 +94,5 @@ def use_onednn(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__ = OneDnnLinear
-
         elif type(module) is LoraLinear:
             module.product = linear

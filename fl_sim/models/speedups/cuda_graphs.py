@@ -1,4 +1,4 @@
-"""A step's forward and backward passes as one CUDA graph.
+"""CUDA graphs of a step's forward and backward passes, for the speed-up "replay".
 
 Python takes longer to launch a ViT-S step's kernels than a fast GPU takes to run them. A graph
 launches the same kernels at once, so no result depends on whether a step was replayed.
@@ -12,19 +12,20 @@ from timm.models import ResNet, VisionTransformer
 from torch import Tensor, nn
 
 Loss = Callable[[Tensor, Tensor], Tensor]
-"""From images and labels."""
+"""A function from images and labels to their loss."""
 
 
-def can_replay(model: nn.Module) -> bool:
-    """Whether its kernels are known to be the same for every batch of one size."""
+def supports_cuda_graphs(model: nn.Module) -> bool:
+    """Say whether a model is known to launch the same kernels for every batch of one size."""
     return isinstance(model, VisionTransformer | ResNet)
 
 
-class _Recording:
+class _CapturedStep:
     def __init__(
         self, loss: Loss, batch: tuple[Tensor, Tensor], parameters: list[nn.Parameter], pool: Any
     ) -> None:
-        self._graph, self._batch = torch.cuda.CUDAGraph(), batch
+        self._graph = torch.cuda.CUDAGraph()
+        self._batch = batch
         # A host program's other threads may use the GPU meanwhile.
         with torch.cuda.graph(self._graph, pool, capture_error_mode="thread_local"):
             value = loss(*batch)
@@ -33,36 +34,41 @@ class _Recording:
         self._gradients = [(parameter, parameter.grad) for parameter in parameters]
 
     def replay(self, batch: tuple[Tensor, Tensor]) -> Tensor:
-        for recorded, given in zip(self._batch, batch, strict=True):
-            recorded.copy_(given)
+        for static, given in zip(self._batch, batch, strict=True):
+            static.copy_(given)
         self._graph.replay()
         for parameter, gradient in self._gradients:
             parameter.grad = gradient
         return self._loss
 
 
-class Replayer:
-    """One workbench's recordings. They share their memory, since they never run together."""
+class CudaGraphs:
+    """One model's graphs, one for each set of trained parameters.
+
+    They share a memory pool, since they never run together.
+    """
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
-        self._recordings: dict[tuple[int, ...], _Recording | None] = {}
+        self._steps: dict[tuple[int, ...], _CapturedStep | None] = {}
 
     def backward(
         self, loss: Loss, batch: tuple[Tensor, Tensor], parameters: list[nn.Parameter]
     ) -> Tensor:
         """Give the parameters their gradients, and return the loss."""
         key = tuple(map(id, parameters))
-        if key not in self._recordings:
-            self._recordings[key] = None  # the first step runs plainly, to set up CUDA's libraries
-        elif self._recordings[key] is None and _has_room():
-            self._recordings[key] = _Recording(loss, batch, parameters, self._pool)
-        if recording := self._recordings[key]:
-            return recording.replay(batch)
-        (value := loss(*batch)).backward()
+        if key not in self._steps:
+            self._steps[key] = None  # the first step runs eagerly, to set up CUDA's libraries
+        elif self._steps[key] is None and _has_room():
+            self._steps[key] = _CapturedStep(loss, batch, parameters, self._pool)
+        step = self._steps[key]
+        if step:
+            return step.replay(batch)
+        value = loss(*batch)
+        value.backward()
         return value.detach()
 
 
 def _has_room() -> bool:
-    """A recording keeps a step's memory, and an epoch's short last batch needs as much again."""
+    """Say whether the GPU has memory for a graph, and as much again for a short last batch."""
     return torch.cuda.mem_get_info()[0] > 2 * torch.cuda.memory_reserved()
