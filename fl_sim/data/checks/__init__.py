@@ -1,1 +1,1 @@
-"""Internal: guesses at what is wrong with the data, or with how it was read."""
+"""Internal: heuristic checks of the data, and of how it was read."""

@@ -1,4 +1,4 @@
-"""Signs that the classes are not the ones that were meant."""
+"""Checks for signs that the classes are not the ones that were meant."""
 
 import re
 from collections import Counter
@@ -14,20 +14,30 @@ from fl_sim.utils.names import name_key
 
 ONE_CLASS = "one-class"
 """The code of a diagnostic whose clients have training images of only one class."""
-_SHORTEST_WORD, _SHORTEST_MISTYPED = 5, 8
-_FEWEST_CLASSES = 10
+# Shorter words can differ by one letter, and still be different words.
+_MIN_LENGTH_FOR_DROPPED_LETTER = 6
+_MIN_LENGTH_FOR_WRONG_LETTER = 8
+_MANY_CLASSES = 10
 _RUNNING_NUMBER = re.compile(r"(study|series|visit|exam|scan|patient|case)[ _-]?[0-9]+")
 
 
-def about_names(classes: Sequence[str]) -> list[Diagnostic]:
-    found = []
-    pairs = [f"'{one}' and '{other}'" for one, other in _near_spellings(classes)]
-    if pairs:
-        text = (
-            f"these are different classes, though they are spelt nearly alike: "
-            f"{'; '.join(pairs[:8])}. If a pair is one class, give it one name."
-        )
-        found.append(Diagnostic.warning("near-spellings", text))
+def diagnose_class_names(classes: Sequence[str]) -> list[Diagnostic]:
+    """Warn of classes that look like misspellings of others, or like several others joined."""
+    return _diagnose_spellings(classes) + _diagnose_joined_names(classes)
+
+
+def _diagnose_spellings(classes: Sequence[str]) -> list[Diagnostic]:
+    pairs = [f"'{first}' and '{second}'" for first, second in _near_spellings(classes)]
+    if not pairs:
+        return []
+    text = (
+        f"these are different classes, though they are spelt nearly alike: "
+        f"{'; '.join(pairs[:8])}. If a pair is one class, give it one name."
+    )
+    return [Diagnostic.warning("near-spellings", text)]
+
+
+def _diagnose_joined_names(classes: Sequence[str]) -> list[Diagnostic]:
     known = set(map(name_key, classes))
     for name in classes:
         for separator in set(re.findall(r"\s*[^\w\s]+\s*|_| and | und | et ", name_key(name))):
@@ -38,51 +48,55 @@ def about_names(classes: Sequence[str]) -> list[Diagnostic]:
                     f"'{name}' is one class, though it joins other classes with '{separator}'. If "
                     "it means several, join them with | and give `--task multi-label`."
                 )
-                return [*found, Diagnostic.warning("unknown-separator", text)]
-    return found
+                return [Diagnostic.warning("unknown-separator", text)]
+    return []
 
 
 def _near_spellings(classes: Sequence[str]) -> list[tuple[str, str]]:
     """Pair the names that share a key. Comparing every pair would be slow for many classes."""
-    first = {_key(_words(name)): name for name in reversed(classes)}
-    pairs = {name: first[key] for name in classes if first[key := _key(_words(name))] != name}
-    mistyped: dict[str, str] = {}
+    first_with_key: dict[str, str] = {}
+    similar = {}
     for name in classes:
-        for shorter, masked in _slips(_words(name)):
-            others = [first.get(shorter, name), *(mistyped.setdefault(key, name) for key in masked)]
+        first = first_with_key.setdefault("".join(_words(name)), name)
+        if first != name:
+            similar[name] = first
+    first_with_pattern: dict[str, str] = {}
+    for name in classes:
+        for shorter, patterns in _typo_keys(_words(name)):
+            others = [first_with_key.get(shorter, name)]
+            others += [first_with_pattern.setdefault(pattern, name) for pattern in patterns]
             for other in others:
-                if other != name and pairs.get(other) != name:
-                    pairs.setdefault(name, other)
-    return sorted((min(pair), max(pair)) for pair in pairs.items())
+                if other != name and similar.get(other) != name:
+                    similar.setdefault(name, other)
+    return sorted((min(pair), max(pair)) for pair in similar.items())
 
 
 def _words(name: str) -> list[str]:
-    """Drop the punctuation, but for a sign, a comparison or a decimal point, which can matter."""
+    """Split a name into words. The only punctuation kept is a sign, a comparison or a decimal."""
     plain = _RUNNING_NUMBER.sub(r"\1", name_key(name))
     return re.findall(r"[^\W\d_]+|[0-9]+(?:[.,_ -][0-9]+)*|[+<>=±]|-$|^-", plain) or [plain]
 
 
-def _key(words: list[str]) -> str:
-    return "".join(words)
-
-
-def _slips(words: list[str]) -> Iterator[tuple[str, list[str]]]:
-    """For each letter, yield the key without it, and the keys that hide a wrong or swapped one."""
-    for at, word in enumerate(words):
-        if not word.isalpha() or len(word) <= _SHORTEST_WORD:
+def _typo_keys(words: list[str]) -> Iterator[tuple[str, list[str]]]:
+    """For each letter, yield the key without it, and patterns for a wrong or a swapped letter."""
+    for index, word in enumerate(words):
+        if not word.isalpha() or len(word) < _MIN_LENGTH_FOR_DROPPED_LETTER:
             continue
-        before, after = _key(words[:at]), _key(words[at + 1 :])
-        for cut in range(1, len(word)):  # a first letter can negate, as in atypical
+        before, after = "".join(words[:index]), "".join(words[index + 1 :])
+        for cut in range(1, len(word)):  # not the first letter, which can negate, as in atypical
             start, end = before + word[:cut], word[cut + 1 :] + after
-            swapped = "".join(sorted(word[cut : cut + 2]))
-            masked = [f"{start}?{end}", f"{start}({swapped}){word[cut + 2 :]}{after}"]
-            yield start + end, masked if len(word) >= _SHORTEST_MISTYPED else []
+            patterns = []
+            if len(word) >= _MIN_LENGTH_FOR_WRONG_LETTER:
+                swapped = "".join(sorted(word[cut : cut + 2]))
+                patterns = [f"{start}?{end}", f"{start}({swapped}){word[cut + 2 :]}{after}"]
+            yield start + end, patterns
 
 
-def about_counts(images: ImageCache) -> list[Diagnostic]:
+def diagnose_class_counts(images: ImageCache) -> list[Diagnostic]:
+    """Warn if there are many classes, and most have only one or two images."""
     classes, count = len(images.classes), len(images.labels)
     sizes = np.bincount(images.label_pairs()[1], minlength=classes)
-    if classes < _FEWEST_CLASSES or np.median(sizes) > 2:
+    if classes < _MANY_CLASSES or np.median(sizes) > 2:
         return []
     text = (
         f"there are {classes:,} classes in {count:,} images, and most have one or two. The labels "
@@ -91,13 +105,13 @@ def about_counts(images: ImageCache) -> list[Diagnostic]:
     return [Diagnostic.warning("too-many-classes", text)]
 
 
-def about_sites(held: Mapping[str, Sequence[str]]) -> list[Diagnostic]:
-    """Warn of classes that only one site has. `held` has each site's, as the data names sites."""
-    holders = Counter(name_key(name) for own in held.values() for name in own)
+def diagnose_site_classes(held: Mapping[str, Sequence[str]]) -> list[Diagnostic]:
+    """Warn of classes that only one site has. `held` lists the classes of each site."""
+    holders = Counter(name_key(name) for names in held.values() for name in names)
     lone = [
         f"'{name}' ({site})"
-        for site, own in held.items()
-        for name in own
+        for site, names in held.items()
+        for name in names
         if holders[name_key(name)] == 1
     ]
     if len(held) < 2 or not lone:
@@ -109,25 +123,25 @@ def about_sites(held: Mapping[str, Sequence[str]]) -> list[Diagnostic]:
     return [Diagnostic.warning("class-of-one-site", text)]
 
 
-def about_splits(
+def diagnose_split_classes(
     clients: Mapping[str, ClientData], classes: Sequence[str], is_prescribed: bool
 ) -> list[Diagnostic]:
     """Warn of classes that are never trained on, or that the data's own split never tests."""
-    trained, tested = (
-        {name for data in clients.values() for name in classes_in(data[split], classes)}
-        for split in ("train", "test")
-    )
-    found = []
-    if untrained := [name for name in classes if name in tested - trained]:
+    trained = {name for data in clients.values() for name in classes_in(data["train"], classes)}
+    tested = {name for data in clients.values() for name in classes_in(data["test"], classes)}
+    untrained = [name for name in classes if name in tested and name not in trained]
+    untested = [name for name in classes if name in trained and name not in tested]
+    diagnostics = []
+    if untrained:
         text = f"the test images have classes that no training image has: {listing(untrained)}."
-        found.append(Diagnostic.warning("class-of-one-split", text))
-    if is_prescribed and (untested := [name for name in classes if name in trained - tested]):
+        diagnostics.append(Diagnostic.warning("class-of-one-split", text))
+    if is_prescribed and untested:
         text = f"no test image has these classes, so no score covers them: {listing(untested)}."
-        found.append(Diagnostic.warning("class-of-one-split", text))
-    return found
+        diagnostics.append(Diagnostic.warning("class-of-one-split", text))
+    return diagnostics
 
 
-def about_single_classes(clients: Sequence[str]) -> list[Diagnostic]:
+def diagnose_one_class_clients(clients: Sequence[str]) -> list[Diagnostic]:
     if not clients:
         return []
     text = (

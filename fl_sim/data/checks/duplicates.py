@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,108 +14,157 @@ from fl_sim.utils.errors import listing
 _SEE = "`fl-sim data` lists them."
 
 
+class _Images(NamedTuple):
+    """All the parties' images together. Each array has one entry for each image."""
+
+    cache_index: np.ndarray
+    part: np.ndarray
+    """The number of the image's party and split, in `Duplicates._parts`."""
+    in_main_cache: np.ndarray
+    is_test: np.ndarray
+    is_train: np.ndarray
+    label: np.ndarray
+    exact: np.ndarray
+    """An id that exact copies share."""
+    near: np.ndarray
+    """An id that near copies share."""
+
+
 @dataclass(frozen=True)
 class Duplicates:
-    """All the parties' images, in one row each."""
+    """A search for exact and near copies among all the parties' images."""
 
     parties: Mapping[str, ClientData]
 
     @cached_property
-    def _places(self) -> list[tuple[str, str]]:
-        held = self.parties.items()
-        return [(name, split) for name, data in held for split, one in data.items() if len(one)]
-
-    @cached_property
-    def _rows(self) -> dict[str, np.ndarray]:
-        selections = [self.parties[name][split] for name, split in self._places]
-        cache = selections[0].cache
-        indices = np.concatenate([one.indices for one in selections])
-        place = np.repeat(np.arange(len(selections)), list(map(len, selections)))
-        # Near copies are known within one cache, and `server-data` can have its own.
-        is_main = np.array([one.cache == cache for one in selections])[place]
-        main = np.where(is_main, indices, 0)
-        digests = np.concatenate([one.cache.digests[one.indices] for one in selections])
-        return {
-            "index": indices,
-            "place": place,
-            "is_main": is_main,
-            "is_test": np.array([split == "test" for _, split in self._places])[place],
-            "is_train": np.array([split == "train" for _, split in self._places])[place],
-            "label": np.where(is_main, cache.labels[main], -1),
-            "exact": np.unique(digests, return_inverse=True)[1],
-            "near": np.where(is_main, cache.copies[main], len(cache.labels) + np.arange(len(main))),
-        }
-
-    @cached_property
     def leaked(self) -> np.ndarray:
         """The test images that have an exact or near copy among anyone's other images."""
-        rows = self._rows
-        seen = self._has_copy("exact", ~rows["is_test"]) | self._has_copy("near", ~rows["is_test"])
-        return np.asarray(rows["index"][rows["is_test"] & seen])
+        images = self._images
+        others = ~images.is_test
+        is_seen = _has_copy(images.exact, others) | _has_copy(images.near, others)
+        return np.asarray(images.cache_index[images.is_test & is_seen])
 
     def diagnostics(self) -> list[Diagnostic]:
-        rows, found = self._rows, []
-        if across := len(self._varying("exact", "place")):
-            text = (
-                f"{across} {'image has' if across == 1 else 'images have'} duplicates in other "
-                f"splits or clients, which inflates accuracy. {_SEE}"
-            )
-            found.append(Diagnostic.warning("duplicates", text))
-        near = self._has_copy("near", rows["is_train"]) & ~self._has_copy("exact", rows["is_train"])
-        counts = {"test": near & rows["is_test"], "validation": near & ~rows["is_test"]}
-        if which := [f"{mask.sum():,} {name}" for name, mask in counts.items() if mask.any()]:
-            text = (
-                f"{' and '.join(which)} images have near copies in train, such as recompressed or "
-                f"mirrored ones, which inflates the scores. {_SEE}"
-            )
-            found.append(Diagnostic.warning("near-copies", text))
-        if conflicts := len(self._conflicting):
-            subject = "image is" if conflicts == 1 else "images are"
-            text = f"{conflicts:,} {subject} stored under two or more labels. {_SEE}"
-            found.append(Diagnostic.warning("conflicting-labels", text))
-        pairs = rows["exact"] * len(self._places) + rows["place"]
-        if repeats := len(pairs) - len(np.unique(pairs)):
-            text = (
-                f"{repeats:,} of the {len(pairs):,} images repeat another in the same split. They "
-                f"weigh more in training and in the scores, but intervals count them once. {_SEE}"
-            )
-            found.append(Diagnostic.warning("repeats", text))
-        return found
+        """Warn of each kind of copy that there is."""
+        texts = {
+            "duplicates": self._describe_across_splits(),
+            "near-copies": self._describe_near_copies(),
+            "conflicting-labels": self._describe_conflicts(),
+            "repeats": self._describe_repeats(),
+        }
+        return [Diagnostic.warning(code, f"{text} {_SEE}") for code, text in texts.items() if text]
 
     def lines(self) -> list[str]:
         """Describe each set of copies that a diagnostic is about."""
-        rows = self._rows
-        exact = np.flatnonzero(np.bincount(rows["exact"]) > 1)
-        near = np.intersect1d(self._varying("near", "is_train"), self._varying("near", "exact"))
+        images = self._images
+        repeated = np.flatnonzero(np.bincount(images.exact) > 1)
         conflicting = set(self._conflicting.tolist())
-        lines = [
-            text + (", under different labels" if number in conflicting else "")
-            for number, text in self._described("exact", exact).items()
+        exact_lines = [
+            f"{text}, under different labels" if number in conflicting else text
+            for number, text in self._list_members(images.exact, repeated).items()
         ]
-        return sorted(lines) + sorted(
-            f"{text}, nearly" for text in self._described("near", near).values()
+        across_train = _ids_that_vary(images.near, images.is_train)
+        near = np.intersect1d(across_train, _ids_that_vary(images.near, images.exact))
+        near_lines = [f"{text}, nearly" for text in self._list_members(images.near, near).values()]
+        return sorted(exact_lines) + sorted(near_lines)
+
+    @cached_property
+    def _parts(self) -> list[tuple[str, str]]:
+        """Each party and split that has images."""
+        return [
+            (name, split)
+            for name, data in self.parties.items()
+            for split, selection in data.items()
+            if len(selection)
+        ]
+
+    @cached_property
+    def _images(self) -> _Images:
+        selections = [self.parties[name][split] for name, split in self._parts]
+        cache = selections[0].cache
+        indices = np.concatenate([selection.indices for selection in selections])
+        part = np.repeat(np.arange(len(selections)), list(map(len, selections)))
+        splits = np.array([split for _, split in self._parts])[part]
+        digests = [selection.cache.digests[selection.indices] for selection in selections]
+        # Near copies are known only within one cache, and `server-data` can have its own.
+        in_main_cache = np.array([selection.cache == cache for selection in selections])[part]
+        main_indices = np.where(in_main_cache, indices, 0)
+        unique_ids = len(cache.labels) + np.arange(len(indices))
+        return _Images(
+            cache_index=indices,
+            part=part,
+            in_main_cache=in_main_cache,
+            is_test=splits == "test",
+            is_train=splits == "train",
+            label=np.where(in_main_cache, cache.labels[main_indices], -1),
+            exact=np.unique(np.concatenate(digests), return_inverse=True)[1],
+            near=np.where(in_main_cache, cache.copies[main_indices], unique_ids),
         )
 
     @cached_property
     def _conflicting(self) -> np.ndarray:
-        return self._varying("exact", "label", self._rows["is_main"])
+        """The ids of the exact copies that have different labels."""
+        images = self._images
+        known = images.in_main_cache
+        return _ids_that_vary(images.exact[known], images.label[known])
 
-    def _has_copy(self, kind: str, among: np.ndarray) -> np.ndarray:
-        return np.isin(self._rows[kind], self._rows[kind][among])
+    def _describe_across_splits(self) -> str:
+        count = len(_ids_that_vary(self._images.exact, self._images.part))
+        if not count:
+            return ""
+        subject = "image has" if count == 1 else "images have"
+        return f"{count} {subject} duplicates in other splits or clients, which inflates accuracy."
 
-    def _varying(self, kind: str, column: str, among: np.ndarray | None = None) -> np.ndarray:
-        """List the sets of copies in which a column has more than one value."""
-        sets, values = (self._rows[key][... if among is None else among] for key in (kind, column))
-        order = np.lexsort((values, sets))
-        sets, values = sets[order], values[order]
-        return np.unique(sets[1:][(sets[1:] == sets[:-1]) & (values[1:] != values[:-1])])
+    def _describe_near_copies(self) -> str:
+        images = self._images
+        near = _has_copy(images.near, images.is_train) & ~_has_copy(images.exact, images.is_train)
+        counts = {
+            "test": (near & images.is_test).sum(),
+            "validation": (near & ~images.is_test).sum(),
+        }
+        which = " and ".join(f"{count:,} {split}" for split, count in counts.items() if count)
+        if not which:
+            return ""
+        return (
+            f"{which} images have near copies in train, such as recompressed or mirrored ones, "
+            "which inflates the scores."
+        )
 
-    def _described(self, kind: str, sets: np.ndarray) -> dict[int, str]:
-        rows, members = self._rows, dict[int, list[str]]()
-        for at in np.flatnonzero(np.isin(rows[kind], sets)).tolist():
-            name, split = self._places[rows["place"][at]]
-            path = self.parties[name][split].cache.describe(rows["index"][at])
-            members.setdefault(int(rows[kind][at]), []).append(
-                f"{path} ({name or 'server'}, {split})"
-            )
-        return {number: listing(own, most=4) for number, own in members.items()}
+    def _describe_conflicts(self) -> str:
+        count = len(self._conflicting)
+        if not count:
+            return ""
+        subject = "image is" if count == 1 else "images are"
+        return f"{count:,} {subject} stored under two or more labels."
+
+    def _describe_repeats(self) -> str:
+        pairs = self._images.exact * len(self._parts) + self._images.part
+        count = len(pairs) - len(np.unique(pairs))
+        if not count:
+            return ""
+        return (
+            f"{count:,} of the {len(pairs):,} images repeat another in the same split. They "
+            "weigh more in training and in the scores, but intervals count them once."
+        )
+
+    def _list_members(self, ids: np.ndarray, wanted: np.ndarray) -> dict[int, str]:
+        """Name the images that have each wanted id, with their parties and splits."""
+        members: dict[int, list[str]] = {}
+        for row in np.flatnonzero(np.isin(ids, wanted)).tolist():
+            name, split = self._parts[self._images.part[row]]
+            path = self.parties[name][split].cache.describe(self._images.cache_index[row])
+            members.setdefault(int(ids[row]), []).append(f"{path} ({name or 'server'}, {split})")
+        return {number: listing(names, most=4) for number, names in members.items()}
+
+
+def _has_copy(ids: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """Flag the images that share an id with one of the flagged images `among`."""
+    return np.isin(ids, ids[among])
+
+
+def _ids_that_vary(ids: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """List the ids whose images have more than one value."""
+    order = np.lexsort((values, ids))
+    ids, values = ids[order], values[order]
+    varies = (ids[1:] == ids[:-1]) & (values[1:] != values[:-1])
+    return np.unique(ids[1:][varies])

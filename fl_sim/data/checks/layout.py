@@ -1,4 +1,4 @@
-"""Folders that would be read as the wrong task. What is sure is refused, and the rest warned of."""
+"""Checks for folders that would be misread. Sure mistakes are errors, and others are warnings."""
 
 import glob
 import os
@@ -36,68 +36,75 @@ _BYTES_COMPARED = 2**24
 _COPY = re.compile(r"(.+?)( - copy| copy| - kopie| - copie| \([0-9]\))+")
 _LIST_NAME = re.compile(r"label|list|train|test|val|truth|annot|meta", re.IGNORECASE)
 
-Place = tuple[str, ...]
+Folder = tuple[str, ...]
+"""The names in a folder's path, from the data's root."""
 
 
-class Meaning(NamedTuple):
-    """Of a folder that holds images."""
+class FolderInfo(NamedTuple):
+    """What a folder's path says of the images in it."""
 
     domain: str
     label: str
     split: int
     level: int
-    """Of the class's folder, from 1."""
+    """The depth of the class's folder, from 1."""
 
 
-def _exclude(patterns: Iterable[str], settings: Settings) -> str:
+def _exclude_value(patterns: Iterable[str], settings: Settings) -> str:
+    """Write the value of `exclude` that adds these patterns. A comma would split a pattern."""
     safe = [pattern.replace(",", "?") for pattern in sorted(set(patterns))]
     return ",".join([*settings.exclude, *safe])
 
 
-def _excluding(patterns: Iterable[str], settings: Settings) -> str:
-    return f"`--exclude {shlex.quote(_exclude(patterns, settings))}`"
+def _exclude_flag(patterns: Iterable[str], settings: Settings) -> str:
+    return f"`--exclude {shlex.quote(_exclude_value(patterns, settings))}`"
 
 
 def refuse_nested_copy(root: Path, images: list[ImageFile], settings: Settings) -> None:
-    files, held = {file.name: file for file in images}, Counter[str]()
+    """Raise an InputError if a folder repeats the images beside it, as a bad archive's may."""
+    files = {file.name: file for file in images}
+    sizes = Counter[str]()
     copies: dict[str, list[tuple[ImageFile, ImageFile]]] = {}
     for file in images:
         parts = file.name.split("/")
-        for at in range(len(parts) - 2):
-            held[folder := "/".join(parts[: at + 1])] += 1
-            if (
-                twin := files.get("/".join(parts[:at] + parts[at + 1 :]))
-            ) and twin.size == file.size:
-                copies.setdefault(folder, []).append((file, twin))
+        for depth in range(len(parts) - 2):
+            folder = "/".join(parts[: depth + 1])
+            sizes[folder] += 1
+            original = files.get("/".join(parts[:depth] + parts[depth + 1 :]))
+            if original and original.size == file.size:
+                copies.setdefault(folder, []).append((file, original))
     for folder, pairs in copies.items():
-        # A split that repeats another is named among the duplicates.
+        # A split that repeats another is reported with the duplicates.
         is_split = split_code(folder.rpartition("/")[2]) is not None
-        if len(pairs) > 0.9 * held[folder] and not is_split and _are_equal(*pairs[len(pairs) // 2]):
+        is_mostly_copies = len(pairs) > 0.9 * sizes[folder]
+        if is_mostly_copies and not is_split and _are_equal(*pairs[len(pairs) // 2]):
+            flag = _exclude_flag(["/" + glob.escape(folder)], settings)
             raise InputError(
                 f"{root / folder} is a second copy of {len(pairs):,} images beside it. "
-                f"Leave it out with {_excluding(['/' + glob.escape(folder)], settings)}."
+                f"Leave it out with {flag}."
             )
 
 
-def _are_equal(file: ImageFile, twin: ImageFile) -> bool:
-    """Uncompressed images all have one size."""
+def _are_equal(file: ImageFile, other: ImageFile) -> bool:
+    """Compare two files' contents, since uncompressed images can all have one size."""
     with (
         suppress(OSError, RuntimeError, zipfile.BadZipFile),
-        file.open() as one,
-        twin.open() as other,
+        file.open() as first,
+        other.open() as second,
     ):
-        return one.read(_BYTES_COMPARED) == other.read(_BYTES_COMPARED)
+        return first.read(_BYTES_COMPARED) == second.read(_BYTES_COMPARED)
     return False
 
 
 def refuse_hidden_classes(
-    root: Path, places: Counter[Place], meanings: Mapping[Place, Meaning], settings: Settings
+    root: Path, sizes: Counter[Folder], infos: Mapping[Folder, FolderInfo], settings: Settings
 ) -> None:
-    """A stray folder inside each class would be taken for the class."""
-    inner = [place for place in meanings if place[:-1] and place[:-1] in places]
-    above = sum(places[place] for place in {place[:-1] for place in inner} - meanings.keys())
-    if 2 * above > sum(places[place] for place in meanings):
-        flag = _excluding((glob.escape(place[-1]) for place in inner), settings)
+    """Raise an InputError if a stray folder inside each class would be taken for the class."""
+    inner = [folder for folder in infos if folder[:-1] and folder[:-1] in sizes]
+    outer = {folder[:-1] for folder in inner} - infos.keys()
+    above = sum(sizes[folder] for folder in outer)
+    if 2 * above > sum(sizes[folder] for folder in infos):
+        flag = _exclude_flag((glob.escape(folder[-1]) for folder in inner), settings)
         raise InputError(
             f"{root} has {above:,} images in folders such as {'/'.join(inner[0][:-1])}/, and more "
             f"in folders inside those. Leave the inner ones out with {flag}, or count them to the "
@@ -105,15 +112,17 @@ def refuse_hidden_classes(
         )
 
 
-def label_files(skipped: Skipped) -> list[Diagnostic]:
-    tables = [
-        name
-        for name, reason in skipped.items()
-        if reason.startswith("of type")
-        and name.count("/") < 3
-        and (suffix := os.path.splitext(name)[1].lower()) in (*TABLE_SUFFIXES, ".xls", ".ods")
-        and (suffix != ".txt" or _LIST_NAME.search(os.path.basename(name)))
-    ]
+def _may_hold_labels(path: str) -> bool:
+    suffix = os.path.splitext(path)[1].lower()
+    if path.count("/") >= 3 or suffix not in (*TABLE_SUFFIXES, ".xls", ".ods"):
+        return False
+    return suffix != ".txt" or bool(_LIST_NAME.search(os.path.basename(path)))
+
+
+def diagnose_label_files(skipped: Skipped) -> list[Diagnostic]:
+    """Warn of tables near the top of the folder, which may hold the real labels."""
+    other_files = [name for name, reason in skipped.items() if reason.startswith("of type")]
+    tables = list(filter(_may_hold_labels, other_files))
     if not tables:
         return []
     text = (
@@ -123,24 +132,30 @@ def label_files(skipped: Skipped) -> list[Diagnostic]:
     return [Diagnostic.warning("unread-label-file", text)]
 
 
-def refuse_wrong_classes(root: Path, meanings: Mapping[Place, Meaning], settings: Settings) -> None:
-    labels = sorted({one.label for one in meanings.values()})
-    level = max((one.level for one in meanings.values()), default=1)
+def refuse_wrong_classes(
+    root: Path, infos: Mapping[Folder, FolderInfo], settings: Settings
+) -> None:
+    """Raise an InputError if folders of masks or of splits would be taken for classes."""
+    labels = sorted({info.label for info in infos.values()})
+    level = max((info.level for info in infos.values()), default=1)
     anyway = f"If those are the classes, give {flag_for({'label': f'folder{level}'})}."
-    masked = [name for name in labels if MASK_FOLDER.fullmatch(name)]
-    if masked and any(map(means_images, labels)):
+    mask_folders = [name for name in labels if MASK_FOLDER.fullmatch(name)]
+    if mask_folders and any(map(means_images, labels)):
+        flag = _exclude_flag(map(glob.escape, mask_folders), settings)
         raise InputError(
-            f"{root} would be read as the classes {listing(labels)}, but {masked[0]}/ holds masks. "
-            f"Leave it out with {_excluding(map(glob.escape, masked), settings)}.\n{anyway}"
+            f"{root} would be read as the classes {listing(labels)}, but {mask_folders[0]}/ holds "
+            f"masks. Leave it out with {flag}.\n{anyway}"
         )
-    unsplit = {place: one for place, one in meanings.items() if one.split == UNDECIDED}
-    splits = sorted({one.label for one in unsplit.values() if split_meant(one.label) is not None})
-    if splits and len(unsplit) < len(meanings):
-        folders = ["/".join(place) for place, one in unsplit.items() if one.label in splits]
+    unsplit = {folder: info for folder, info in infos.items() if info.split == UNDECIDED}
+    splits = sorted(
+        {info.label for info in unsplit.values() if split_meant(info.label) is not None}
+    )
+    if splits and len(unsplit) < len(infos):
+        folders = ["/".join(folder) for folder, info in unsplit.items() if info.label in splits]
         patterns = ["/" + glob.escape(folder) for folder in folders]
         raise InputError(
             f"{root / folders[0]} is a split with no class folders inside it, so its images have "
-            f"no labels. Leave it out with {_excluding(patterns, settings)}."
+            f"no labels. Leave it out with {_exclude_flag(patterns, settings)}."
         )
     if splits and 2 * len(splits) > len(labels):
         inside = {"label": f"folder{level - 1}", "split": f"folder{level}"}
@@ -152,87 +167,116 @@ def refuse_wrong_classes(root: Path, meanings: Mapping[Place, Meaning], settings
         )
 
 
-def masks(names: list[str], confirmed: Collection[str], settings: Settings) -> list[Diagnostic]:
-    """Files that are named as masks, and after another image. `confirmed` folders are classes."""
-    marked: dict[str, list[str]] = {}
-    plain = set()
-    for name in names:
-        *folders, stem = without_image_suffix(name).split("/")
-        folders = [folder for folder in folders if folder not in confirmed]
-        affix = MASK_AFFIX.search(stem)
-        if folder := next(filter(MASK_FOLDER.fullmatch, reversed(folders)), None):
-            marked.setdefault(glob.escape(folder), []).append(MASK_AFFIX.sub("", stem))
-        elif affix:
-            pattern = f"*{affix[0].rstrip('0123456789 _-')}*" if affix[1] else f"{affix[0]}*"
-            marked.setdefault(pattern, []).append(MASK_AFFIX.sub("", stem))
+def diagnose_masks(
+    paths: list[str], confirmed: Collection[str], settings: Settings
+) -> list[Diagnostic]:
+    """Warn of files that are named as other images' masks. `confirmed` folders are classes."""
+    mask_stems: dict[str, list[str]] = {}  # by the pattern that would exclude them
+    image_stems = set()
+    for path in paths:
+        *folders, stem = without_image_suffix(path).split("/")
+        pattern = _mask_pattern([name for name in folders if name not in confirmed], stem)
+        if pattern:
+            mask_stems.setdefault(pattern, []).append(MASK_AFFIX.sub("", stem))
         else:
-            plain.add(stem)
+            image_stems.add(stem)
     paired = {
         pattern: len(stems)
-        for pattern, stems in marked.items()
-        if 2 * sum(stem in plain for stem in stems) > len(stems)
+        for pattern, stems in mask_stems.items()
+        if 2 * sum(stem in image_stems for stem in stems) > len(stems)
     }
     if not paired:
         return []
     text = (
-        f"{sum(paired.values()):,} of the {len(names):,} files look like masks, and would be "
-        f"classified as images. Leave them out with {_excluding(paired, settings)}."
+        f"{sum(paired.values()):,} of the {len(paths):,} files look like masks, and would be "
+        f"classified as images. Leave them out with {_exclude_flag(paired, settings)}."
     )
-    return [Diagnostic.warning("masks", text, exclude=_exclude(paired, settings))]
+    return [Diagnostic.warning("masks", text, exclude=_exclude_value(paired, settings))]
 
 
-def about_classes(meanings: Mapping[Place, Meaning], settings: Settings) -> list[Diagnostic]:
-    pairs = {(name_key(one.domain), name_key(one.label)) for one in meanings.values()}
-    domains, spread = {domain for domain, _ in pairs}, Counter(label for _, label in pairs)
-    place, first = min(meanings.items())
-    above = f"folder{place.index(first.domain) + 1}" if first.domain else ""
-    own = f"folder{first.level}"
-    found = []
+def _mask_pattern(folders: list[str], stem: str) -> str | None:
+    """Return a pattern for `exclude`, if a file or one of its folders is named as a mask."""
+    for folder in reversed(folders):
+        if MASK_FOLDER.fullmatch(folder):
+            return glob.escape(folder)
+    affix = MASK_AFFIX.search(stem)
+    if not affix:
+        return None
+    is_suffix = bool(affix[1])
+    return f"*{affix[0].rstrip('0123456789 _-')}*" if is_suffix else f"{affix[0]}*"
 
-    def warn(code: str, text: str, **roles: str) -> None:
-        """End the text with the flag for those roles, beside any that were given."""
+
+def diagnose_class_folders(
+    infos: Mapping[Folder, FolderInfo], settings: Settings
+) -> list[Diagnostic]:
+    """Warn if the folders that were guessed to be classes or domains look like something else."""
+    return _diagnose_levels(infos, settings) + _diagnose_odd_classes(infos, settings)
+
+
+def _diagnose_levels(infos: Mapping[Folder, FolderInfo], settings: Settings) -> list[Diagnostic]:
+    pairs = {(name_key(info.domain), name_key(info.label)) for info in infos.values()}
+    domains = {domain for domain, _ in pairs}
+    classes = Counter(label for _, label in pairs)  # with the number of domains that have each
+    folder, first = min(infos.items())
+    outer = f"folder{folder.index(first.domain) + 1}" if first.domain else ""
+    inner = f"folder{first.level}"
+
+    def warning(code: str, text: str, **roles: str) -> list[Diagnostic]:
+        """End the text with the flag for these roles, beside any that were given."""
         roles = settings.columns | roles
-        message = f"{text} {flag_for(roles)}."
-        found.append(Diagnostic.warning(code, message, columns=as_columns(roles)))
+        return [Diagnostic.warning(code, f"{text} {flag_for(roles)}.", columns=as_columns(roles))]
 
-    alone = sum(count == 1 for count in spread.values())
-    is_upside_down = like_diagnoses(domains) and not like_diagnoses(spread)
-    are_splits = len(domains) > 1 and None not in map(split_meant, domains)
-    are_scattered = 4 * alone > 3 * len(spread) or like_patients(spread) or is_upside_down
-    if are_splits and not like_patients(spread):
+    has_domains = len(domains) > 1
+    domains_are_splits = has_domains and None not in map(split_meant, domains)
+    classes_are_patients = like_patients(classes)
+    in_one_domain = sum(count == 1 for count in classes.values())
+    are_scattered = 4 * in_one_domain > 3 * len(classes)
+    is_inverted = like_diagnoses(domains) and not like_diagnoses(classes)
+    if domains_are_splits and not classes_are_patients:
         text = (
             f"{listing(sorted(domains))} are taken for domains, and their images are split anew. "
             "To keep them as the splits, give"
         )
-        warn("splits-as-domains", text, label=own, split=above)
-    elif len(domains) > 1 and not are_splits and are_scattered:
+        return warning("splits-as-domains", text, label=inner, split=outer)
+    domains_may_be_classes = are_scattered or classes_are_patients or is_inverted
+    if has_domains and not domains_are_splits and domains_may_be_classes:
         text = (
             "the class folders look like patients. They were read as <domain>/<class>/. If they "
-            f"are <class>/<patient>/, give {flag_for({'label': above, 'group': own})}; if not,"
+            f"are <class>/<patient>/, give {flag_for({'label': outer, 'group': inner})}; if not,"
         )
-        warn(CLASSES_LIKE_PATIENTS, text, label=own, domain=above)
-    elif like_patients(spread):
+        return warning(CLASSES_LIKE_PATIENTS, text, label=inner, domain=outer)
+    if classes_are_patients:
         text = (
             "the class folders look like patients. If the labels are in a table, give that as "
             "`data`. If they are the classes, give"
         )
-        warn(CLASSES_LIKE_PATIENTS, text, label=own)
-    elif len(domains) > 1 and "group" not in settings.columns and like_patients(domains):
+        return warning(CLASSES_LIKE_PATIENTS, text, label=inner)
+    if has_domains and "group" not in settings.columns and like_patients(domains):
         text = (
             "the folders above the classes look like patients, who can be in both train and test. "
-            "To keep each on one side, give"
+            "To keep each in one split, give"
         )
-        warn("unused-patients", text, label=own, group=above)
-    if odd := sorted({one.label for one in meanings.values() if _is_no_class(one.label, spread)}):
-        patterns = [glob.escape(name) for name in odd]
-        text = (
-            f"{listing(f'{name}/' for name in odd)} would be taken for a class. If that is wrong, "
-            f"give {_excluding(patterns, settings)}."
-        )
-        found.append(Diagnostic.warning("odd-class", text, exclude=_exclude(patterns, settings)))
-    return found
+        return warning("unused-patients", text, label=inner, group=outer)
+    return []
 
 
-def _is_no_class(folder: str, classes: Collection[str]) -> bool:
+def _diagnose_odd_classes(
+    infos: Mapping[Folder, FolderInfo], settings: Settings
+) -> list[Diagnostic]:
+    labels = {info.label for info in infos.values()}
+    keys = set(map(name_key, labels))
+    odd = sorted(label for label in labels if _is_split_or_copy(label, keys))
+    if not odd:
+        return []
+    patterns = [glob.escape(name) for name in odd]
+    text = (
+        f"{listing(f'{name}/' for name in odd)} would be taken for a class. If that is wrong, "
+        f"give {_exclude_flag(patterns, settings)}."
+    )
+    return [Diagnostic.warning("odd-class", text, exclude=_exclude_value(patterns, settings))]
+
+
+def _is_split_or_copy(folder: str, classes: Collection[str]) -> bool:
+    """Say whether a folder is named as a split other than train, or as in "benign - Copy"."""
     copied = _COPY.fullmatch(name_key(folder))
     return split_code(folder) not in (None, TRAIN) or bool(copied and copied[1] in classes)

@@ -1,4 +1,4 @@
-"""What the names of folders, files and columns suggest that they hold."""
+"""Guessing what folders, files and columns hold from their names."""
 
 import re
 from collections import Counter
@@ -16,13 +16,13 @@ _DIAGNOSIS = re.compile(
     re.IGNORECASE,
 )
 _PATIENT = re.compile(r"(patient|pat|pt|case|subject|subj|sub|person|mrn)[ _#-]*[0-9]+", re.I)
-_OF_ONE_PATIENT = re.compile(r"(study|series|slide)[ _#-]*[0-9]|tcga-|([0-9]+\.){4}", re.I)
+_STUDY = re.compile(r"(study|series|slide)[ _#-]*[0-9]|tcga-|([0-9]+\.){4}", re.I)
 _SERIAL = re.compile(
     r"(?!n[0-9]{8}$|class|label|cat|grade|type|site|cent|hosp|dom|client|lab)"
     r"(p[ _-]?(?=[0-9]+$)|[a-z_-]{0,12}(?=[0-9]{3,}$))|(?=[0-9a-f-]{10,}$)",
     re.IGNORECASE,
 )
-_FEWEST_SERIALS = 5
+_MIN_SERIALS = 5
 _ID_COLUMN = re.compile(
     r"patient|subj|participant|^(pat|pt|p|person|case|lesion|study|slide)(id|no|nr|number|uid|code)?$"
     r"|mrn|empi|medicalrecord|accession|studyinstanceuid|^(nhs|hospital)(no|number)$"
@@ -38,11 +38,12 @@ def means_images(folder: str) -> bool:
 
 
 def split_meant(folder: str) -> int | None:
-    """Also by train_images, Test Set and test1."""
+    """Return the split that a folder's name means, as with train_images, Test Set or test1."""
     return split_code(re.sub(r"images?|imgs?|data|set|input|seg|[0-9 _-]", "", folder, flags=re.I))
 
 
 def like_diagnoses(folders: Collection[str]) -> bool:
+    """Say whether at least half of the names are words such as benign or normal."""
     return 2 * sum(_DIAGNOSIS.fullmatch(name) is not None for name in folders) >= len(folders)
 
 
@@ -51,24 +52,28 @@ def is_patient(name: str) -> bool:
 
 
 def like_patients(folders: Collection[str]) -> bool:
-    """Most say so, or are many serial numbers or hashes after one prefix."""
-    if 2 * sum(bool(_PATIENT.match(n) or _OF_ONE_PATIENT.match(n)) for n in folders) > len(folders):
+    """Say whether most folders are named as patients, or many are serials with one prefix."""
+    explicit = [name for name in folders if _PATIENT.match(name) or _STUDY.match(name)]
+    if 2 * len(explicit) > len(folders):
         return True
-    if all(
-        name.isdecimal() and len(name) < 9 and int(name) <= 2 * len(folders) for name in folders
-    ):
-        return False  # classes with numbers
-    prefixes = Counter(found[0] for name in folders if (found := _SERIAL.match(name)))
-    return max(prefixes.values(), default=0) >= max(_FEWEST_SERIALS, len(folders) / 2)
+    if all(_is_class_number(name, len(folders)) for name in folders):
+        return False
+    prefixes = Counter(match[0] for match in map(_SERIAL.match, folders) if match)
+    return max(prefixes.values(), default=0) >= max(_MIN_SERIALS, len(folders) / 2)
+
+
+def _is_class_number(name: str, classes: int) -> bool:
+    return name.isdecimal() and len(name) < 9 and int(name) <= 2 * classes
 
 
 def named_as_patients(names: Collection[str]) -> list[str]:
     """List the names that say outright that they are patients, if more than a few do."""
     found = [name for name in names if _PATIENT.match(name)]
-    return found if len(found) >= min(_FEWEST_SERIALS, len(names) / 2 + 1) else []
+    return found if len(found) >= min(_MIN_SERIALS, len(names) / 2 + 1) else []
 
 
 def is_patients_id(column: str) -> bool:
+    """Say whether a column's name suggests a patient's id, and not an attribute such as age."""
     plain = re.sub(r"[\W_]", "", column).lower()
     return bool(_ID_COLUMN.search(plain)) and not _ATTRIBUTE.search(plain.replace("image", ""))
 

@@ -1,4 +1,4 @@
-"""The setting `columns`: what it can name, and how a message spells it."""
+"""The setting `columns`: the values that it can name, and how messages write it."""
 
 import re
 import shlex
@@ -11,13 +11,13 @@ from fl_sim.utils.errors import InputError
 from fl_sim.utils.names import name_key, path_parts, whole
 
 PATIENT_ID = "PatientID"
-"""As the group, it is DICOM's, unless a manifest has such a column."""
+"""As the group, this name means DICOM's attribute, unless a manifest has such a column."""
 FIELD = re.compile(r"\{([^{}:]+)(?::0?([0-9]{1,2})d?)?\}")
-"""In a template: {column}, or {column:03} to pad with zeros."""
+"""A field of a template: {column}, or {column:03} to pad with zeros."""
 AWAITS_PATIENT_ID = "\N{OBJECT REPLACEMENT CHARACTER}"
-"""It stands in a group for DICOM's PatientID, until the file has been read."""
+"""The placeholder for DICOM's PatientID in a group, until the file has been read."""
 NO_ID = "(no id) "
-"""An image whose patient is not given has a group of its own, which starts with this."""
+"""The prefix of the group that an image has to itself if its patient is not given."""
 _UNKNOWN = ("", "na", "n/a", "nan", "null", "none", "unknown", "?", "-", "<na>")
 
 
@@ -26,6 +26,7 @@ def as_columns(roles: Mapping[str, str]) -> str:
 
 
 def flag_for(roles: Mapping[str, str], more: str = "") -> str:
+    """Write the `--columns` flag that gives these roles, followed by `more`."""
     return f"`--columns {shlex.quote(as_columns(roles))}{more}`"
 
 
@@ -39,7 +40,7 @@ def wants_patient_ids(settings: Settings) -> bool:
 
 
 def folder_level(name: str) -> int | None:
-    """folder1 is the first folder of an image's path."""
+    """Return the number in a name such as folder1, which is the first folder of a path."""
     return _numbered("folder", name)
 
 
@@ -49,15 +50,16 @@ def name_parts(path: str) -> list[str]:
     return [part for part in re.split(r"[_\s-]+", stem) if part]
 
 
-def is_of_the_file(name: str, role: str) -> bool:
+def is_file_field(name: str, role: str) -> bool:
     """Say whether a name stands for a part of an image's path, or for DICOM's PatientID."""
     is_patient_id = role == "group" and name_key(name) == name_key(PATIENT_ID)
     return role != "path" and bool(folder_level(name) or _numbered("name", name) or is_patient_id)
 
 
 def values_of_files(name: str, paths: list[str]) -> list[str]:
-    """Give each image its value of a name for which `is_of_the_file` holds."""
-    if level := folder_level(name):
+    """Give each image its value of a name for which `is_file_field` holds."""
+    level = folder_level(name)
+    if level:
         return folders_at(level, paths)
     number = _numbered("name", name)
     if number is None:
@@ -66,14 +68,15 @@ def values_of_files(name: str, paths: list[str]) -> list[str]:
         if len(name_parts(path)) < number:
             raise InputError(
                 f"`columns` names name{number}, and the name of {path} has fewer parts. If it is "
-                "no image to classify, leave it out with `exclude`."
+                "not an image to classify, leave it out with `exclude`."
             )
     return [name_parts(path)[number - 1] for path in paths]
 
 
-def filled_in(template: str, fields: Sequence[list[str]]) -> list[str]:
+def fill_template(template: str, fields: Sequence[list[str]]) -> list[str]:
     """Fill a template from each of its fields' values. A row that lacks one is left blank."""
-    texts, widths = FIELD.split(template)[::3], [one[2] for one in FIELD.finditer(template)]
+    texts = FIELD.split(template)[::3]  # what stands before, between and after the fields
+    widths = [field[2] for field in FIELD.finditer(template)]
 
     def filled(row: tuple[str, ...]) -> str:
         cells = [
@@ -95,7 +98,7 @@ def folders_at(level: int, paths: list[str]) -> list[str]:
         if len(folders) < level:
             raise InputError(
                 f"`columns` names folder{level}, and {path} has {len(folders)} folders above it. "
-                "If it is no image to classify, leave it out with `exclude`."
+                "If it is not an image to classify, leave it out with `exclude`."
             )
         names.append(folders[level - 1])
     return names

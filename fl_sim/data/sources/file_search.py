@@ -1,4 +1,4 @@
-"""The image files in a folder or a zip file, and those that are passed over."""
+"""Finding the image files in a folder or a zip file, and noting those that are skipped."""
 
 import fnmatch
 import os
@@ -22,14 +22,17 @@ _SYSTEM_NAMES = ("__macosx", "thumbs.db", "desktop.ini", "dicomdir", "@eadir", "
 EXCLUDED = "excluded"
 
 Skipped = dict[str, str]
-"""Each file's name, with the reason."""
+"""The reason why each file was skipped, by its name."""
 
 
 def images_under(root: Path, exclude: Sequence[str] = ()) -> tuple[list[ImageFile], Skipped]:
-    """In path order."""
-    images, skipped, is_excluded = [], {}, matcher(exclude)
-    for file in sorted(_walk(root) if root.is_dir() else _unzip(root), key=lambda file: file.name):
-        if reason := EXCLUDED if is_excluded(file.name) else _reason_to_skip(file):
+    """List the images in a folder or a zip file in path order, and the files that are skipped."""
+    is_excluded = matcher(exclude)
+    files = _walk(root) if root.is_dir() else _unzip(root)
+    images, skipped = [], {}
+    for file in sorted(files, key=lambda file: file.name):
+        reason = EXCLUDED if is_excluded(file.name) else _reason_to_skip(file)
+        if reason:
             skipped[file.name] = reason
         else:
             images.append(file)
@@ -37,31 +40,36 @@ def images_under(root: Path, exclude: Sequence[str] = ()) -> tuple[list[ImageFil
 
 
 def files_at(locations: Sequence[tuple[str, str]], names: Sequence[str]) -> list[ImageFile]:
-    """Find listed files again. One that has gone is returned too, and fails when it is opened."""
+    """Find files again from their names and locations. One that is gone fails when it is opened."""
     archives = {path for path, member in locations if member}
     members = {file.location: file for path in archives for file in _unzip(Path(path))}
-    return [
-        replace(members[location], name=name)
-        if location in members
-        else on_disk(Path(*location), name)
-        for location, name in zip(locations, names, strict=True)
-    ]
+    files = []
+    for location, name in zip(locations, names, strict=True):
+        if location in members:
+            files.append(replace(members[location], name=name))
+        else:
+            files.append(on_disk(Path(*location), name))
+    return files
 
 
 def matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
-    """A pattern matches a file or a folder at any depth or, after a slash, only at the top."""
+    """Make a function that says whether a path matches one of the patterns of `exclude`.
 
-    def whole(pattern: str) -> str:
-        inner = re.sub(
-            r"^(\*+/)+", "", pattern.removeprefix(".") if pattern[:2] == "./" else pattern
-        )
-        return fnmatch.translate(f"{'*' * (inner[:1] != '/')}/{inner.strip('/')}/*")
-
-    expression = re.compile("|".join(map(whole, patterns)))
+    A pattern matches a file or a folder at any depth, or only at the top if it starts with a slash.
+    """
+    expression = re.compile("|".join(map(_pattern_regex, patterns)))
     return lambda name: bool(patterns and expression.match(f"/{name}/"))
 
 
-def idle_patterns(patterns: Sequence[str], excluded: Sequence[str]) -> list[Diagnostic]:
+def _pattern_regex(pattern: str) -> str:
+    if pattern.startswith("./"):
+        pattern = pattern.removeprefix(".")
+    pattern = re.sub(r"^(\*+/)+", "", pattern)
+    parents = "" if pattern.startswith("/") else "*"
+    return fnmatch.translate(f"{parents}/{pattern.strip('/')}/*")
+
+
+def diagnose_unused_patterns(patterns: Sequence[str], excluded: Sequence[str]) -> list[Diagnostic]:
     """Warn of each pattern that left nothing out."""
     return [
         Diagnostic.warning(
@@ -92,17 +100,14 @@ def _walk(root: Path) -> Iterator[ImageFile]:
 
     for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
         here = Path(folder)
-        # A link to a folder above would be followed for ever.
-        subfolders[:] = [
-            name
-            for name in subfolders
-            if not (
-                (here / name).is_symlink()
-                and here.resolve().is_relative_to((here / name).resolve())
-            )
-        ]
+        subfolders[:] = [name for name in subfolders if not _is_link_to_parent(here / name)]
         prefix = "".join(f"{part}/" for part in here.relative_to(root).parts)
         yield from (on_disk(here / name, prefix + name) for name in names)
+
+
+def _is_link_to_parent(path: Path) -> bool:
+    """Say whether a path links to a folder above it, which a walk would follow for ever."""
+    return path.is_symlink() and path.parent.resolve().is_relative_to(path.resolve())
 
 
 def _unzip(path: Path) -> Iterator[ImageFile]:
@@ -123,7 +128,8 @@ def _reason_to_skip(file: ImageFile) -> str:
     suffix = os.path.splitext(file.name)[1].strip().lower()
     if suffix in IMAGE_SUFFIXES:
         return ""
-    if file.size:  # scanners name DICOM files anyhow. A pipe has no size, and would never answer.
+    # Scanners give DICOM files any name. A pipe has no size, and reading it would block.
+    if file.size:
         with suppress(OSError, RuntimeError, zipfile.BadZipFile), file.open() as opened:
             if is_dicom(opened):
                 return ""

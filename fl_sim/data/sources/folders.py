@@ -4,19 +4,24 @@ from collections import Counter
 from pathlib import Path
 
 from fl_sim.data.checks import layout
-from fl_sim.data.checks.layout import Meaning, Place
+from fl_sim.data.checks.layout import Folder, FolderInfo
 from fl_sim.data.checks.names import means_images, split_meant
-from fl_sim.data.checks.patients import in_file_names
+from fl_sim.data.checks.patients import diagnose_ids_in_file_names
 from fl_sim.data.partitions.samples import TRAIN, UNDECIDED, split_code
 from fl_sim.data.sources.columns import (
     fields_of,
-    filled_in,
+    fill_template,
     folder_level,
     folders_at,
-    is_of_the_file,
+    is_file_field,
     values_of_files,
 )
-from fl_sim.data.sources.file_search import EXCLUDED, describe_skipped, idle_patterns, images_under
+from fl_sim.data.sources.file_search import (
+    EXCLUDED,
+    describe_skipped,
+    diagnose_unused_patterns,
+    images_under,
+)
 from fl_sim.data.sources.listing import Entries, ImageFile
 from fl_sim.settings.fields import Settings
 from fl_sim.utils.errors import InputError
@@ -28,57 +33,69 @@ _LAYOUTS = (
 
 
 def folder_entries(root: Path, settings: Settings) -> Entries:
+    """List a folder's images, with what the names of the folders above each say of it."""
     images, skipped = images_under(root, settings.exclude)
-    levels = _levels(root, settings)
-    doubts = idle_patterns(settings.exclude, [n for n, why in skipped.items() if why == EXCLUDED])
-    tables = layout.label_files(skipped) if "label" not in levels else []
+    levels = _named_levels(root, settings)
+    guesses_labels = "label" not in levels
+    excluded = [name for name, reason in skipped.items() if reason == EXCLUDED]
+    warnings = diagnose_unused_patterns(settings.exclude, excluded)
+    unread_tables = layout.diagnose_label_files(skipped) if guesses_labels else []
     try:
         layout.refuse_nested_copy(root, images, settings)
-        meanings = _meanings(root, images, levels, settings)
+        folders = _read_folders(root, images, levels, settings)
     except InputError as error:
-        raise InputError("\n".join([str(error), *(one.message for one in tables)])) from error
-    files = [file for file in images if _place(file) in meanings]
-    skipped |= {f.name: "outside the class folders" for f in images if _place(f) not in meanings}
-    names, own = [file.name for file in files], [meanings[_place(file)] for file in files]
-    confirmed = {one.label for one in own} if "label" in levels else set()
-    doubts += tables + layout.masks(names, confirmed, settings)
-    if "label" not in levels:
-        doubts += layout.about_classes(meanings, settings)
-    values = {
-        role: _values(named, role, names) for role, named in settings.columns.items() if named
-    }
-    labels = values.pop("label", None) or [one.label for one in own]
+        hints = [warning.message for warning in unread_tables]
+        raise InputError("\n".join([str(error), *hints])) from error
+
+    files = []
+    for file in images:
+        if _folder_of(file) in folders:
+            files.append(file)
+        else:
+            skipped[file.name] = "outside the class folders"
+    paths = [file.name for file in files]
+    infos = [folders[_folder_of(file)] for file in files]
+    confirmed = set() if guesses_labels else {info.label for info in infos}
+    warnings += unread_tables + layout.diagnose_masks(paths, confirmed, settings)
+    if guesses_labels:
+        warnings += layout.diagnose_class_folders(folders, settings)
+
+    given = {role: _values(named, paths) for role, named in settings.columns.items() if named}
+    labels = given.pop("label", None) or [info.label for info in infos]
     if "group" not in settings.columns:
-        doubts += in_file_names(names, len(set(labels)), settings)
-    columns = {"domain": [one.domain for one in own]} if own[0].domain else {}
-    splits = [one.split for one in own]
-    if "split" in values:
-        splits = [_split_named(name) for name in values.pop("split")]
-    return Entries(files, labels, splits, columns | values, describe_skipped(skipped) + doubts)
+        warnings += diagnose_ids_in_file_names(paths, len(set(labels)), settings)
+    splits = [info.split for info in infos]
+    if "split" in given:
+        splits = [_split_named(name) for name in given.pop("split")]
+    columns = {"domain": [info.domain for info in infos]} if infos[0].domain else {}
+    return Entries(files, labels, splits, columns | given, describe_skipped(skipped) + warnings)
 
 
-def _values(named: str, role: str, paths: list[str]) -> list[str]:
-    if fields := fields_of(named):
-        return filled_in(named, [values_of_files(field, paths) for field in fields])
+def _values(named: str, paths: list[str]) -> list[str]:
+    """Give each path its value of a name or a template in `columns`."""
+    fields = fields_of(named)
+    if fields:
+        return fill_template(named, [values_of_files(field, paths) for field in fields])
     return values_of_files(named, paths)
 
 
-def _place(file: ImageFile) -> Place:
+def _folder_of(file: ImageFile) -> Folder:
     return tuple(file.name.split("/")[:-1])
 
 
-def _levels(root: Path, settings: Settings) -> dict[str, int]:
+def _named_levels(root: Path, settings: Settings) -> dict[str, int]:
+    """Check `columns`, and return the folder level of each role that it gives one."""
     if settings.image_root:
         raise InputError(
             f"`image-root` needs a table of labels as `data`, and {root} holds folders."
         )
     levels = {}
     for role, name in settings.columns.items():
-        if (level := folder_level(name)) and role != "path":
+        level = folder_level(name)
+        is_from_file = all(is_file_field(field, role) for field in fields_of(name) or [name])
+        if level and role != "path":
             levels[role] = level
-        elif role == "label" or (
-            name and not all(is_of_the_file(one, role) for one in fields_of(name) or [name])
-        ):
+        elif role == "label" or (name and not is_from_file):
             raise InputError(
                 f"`columns` has {role}={name}, but {root} is not a table. Name the levels of its "
                 "folders, as in label=folder1,group=folder2, or give the table as `data`."
@@ -87,68 +104,82 @@ def _levels(root: Path, settings: Settings) -> dict[str, int]:
 
 
 def _split_named(name: str) -> int:
-    if (code := split_meant(name)) is None:
+    code = split_meant(name)
+    if code is None:
         raise InputError(f"`columns` takes '{name}' for a split, which is not train, val or test.")
     return code
 
 
-def _meanings(
+def _read_folders(
     root: Path, images: list[ImageFile], levels: dict[str, int], settings: Settings
-) -> dict[Place, Meaning]:
-    sizes = Counter(map(_place, images))
-    places = sizes.keys() - {()}
-    if level := levels.get("label"):
-        folders_at(level, [file.name for file in images if _place(file)])
-        meanings = {}
-        for place in places:
-            unnamed = [name for at, name in enumerate(place, 1) if at not in levels.values()]
-            meanings[place] = Meaning(
-                "", place[level - 1], _without_split((*unnamed, ""))[1], level
-            )
+) -> dict[Folder, FolderInfo]:
+    """Find the domain, the class and the split of each folder that holds labelled images."""
+    sizes = Counter(map(_folder_of, images))
+    folders = sizes.keys() - {()}
+    level = levels.get("label")
+    if level:
+        folders_at(level, [file.name for file in images if _folder_of(file)])  # raises if too deep
+        infos = {}
+        for folder in folders:
+            unnamed = [name for depth, name in enumerate(folder, 1) if depth not in levels.values()]
+            _, split = _without_split((*unnamed, ""))
+            infos[folder] = FolderInfo("", folder[level - 1], split, level)
     else:
-        meanings = _interpret(root, places)
-        layout.refuse_hidden_classes(root, sizes, meanings, settings)
-        layout.refuse_wrong_classes(root, meanings, settings)
-    if not meanings:
+        infos = _guess_layout(root, folders)
+        layout.refuse_hidden_classes(root, sizes, infos, settings)
+        layout.refuse_wrong_classes(root, infos, settings)
+    if not infos:
         raise InputError(f"{root} has no images in class folders. {_LAYOUTS}")
-    return meanings
+    return infos
 
 
-def _interpret(root: Path, places: set[Place]) -> dict[Place, Meaning]:
-    # VLCS repeats train/ and crossval/ in a folder named full/.
-    trains = {place[:-2] for place in places if len(place) > 1 and split_code(place[-2]) == TRAIN}
-    places -= {place for place in places if place[-2:-1] == ("full",) and place[:-2] in trains}
-    in_a_box = all(len(place) > 1 and means_images(place[-1]) for place in places)
-    classed = {place: place[: len(place) - in_a_box] for place in sorted(places)}
-    stripped = {place: _without_split(own) for place, own in classed.items()}
-    rests = [rest for rest, _ in stripped.values()]
-    wrappers = 0  # an archive usually unpacks into one folder that holds everything
-    while (
-        rests
-        and len({rest[: wrappers + 1] for rest in rests}) == 1
-        and max(map(len, rests)) > wrappers + 2
-    ):
-        wrappers += 1
-    parents = {rest[:length] for rest in rests for length in range(len(rest))}
-    depths = Counter(len(rest) - wrappers for rest in rests if rest not in parents)
+def _guess_layout(root: Path, folders: set[Folder]) -> dict[Folder, FolderInfo]:
+    """Read the folders as `[<domain>/]<class>/`, once splits and wrappers are set aside."""
+    folders = _without_full_copies(folders)
+    # Some sets keep each class's files one level down, as in <class>/images/.
+    is_nested = all(len(folder) > 1 and means_images(folder[-1]) for folder in folders)
+    class_folders = {folder: folder[:-1] if is_nested else folder for folder in sorted(folders)}
+    stripped = {folder: _without_split(path) for folder, path in class_folders.items()}
+    paths = [path for path, _ in stripped.values()]
+    wrappers = _count_wrappers(paths)
+    parents = {path[:length] for path in paths for length in range(len(path))}
+    depths = Counter(len(path) - wrappers for path in paths if path not in parents)
     depth = depths.most_common(1)[0][0] if depths else 1
-    meanings = {}
-    for place, (rest, split) in stripped.items():
-        if rest in parents and len(rest) - wrappers < depth:
-            continue
-        if len(rest) - wrappers != depth or depth > 2:
+    infos = {}
+    for folder, (path, split) in stripped.items():
+        if path in parents and len(path) - wrappers < depth:
+            continue  # stray images above the class folders
+        if len(path) - wrappers != depth or depth > 2:
             raise InputError(
-                f"cannot tell the class of the images in {root.joinpath(*place)}. If they are not "
+                f"cannot tell the class of the images in {root.joinpath(*folder)}. If they are not "
                 f"to be classified, leave them out with `exclude`.\n{_LAYOUTS}"
             )
-        domain = rest[-2] if depth == 2 else ""
-        meanings[place] = Meaning(domain, rest[-1], split, len(classed[place]))
-    return meanings
+        domain = path[-2] if depth == 2 else ""
+        infos[folder] = FolderInfo(domain, path[-1], split, len(class_folders[folder]))
+    return infos
 
 
-def _without_split(place: Place) -> tuple[Place, int]:
-    """The last folder is never a split: DomainNet has a class named train."""
-    for position, name in enumerate(place[:-1]):
-        if (code := split_code(name)) is not None:
-            return place[:position] + place[position + 1 :], code
-    return place, UNDECIDED
+def _without_full_copies(folders: set[Folder]) -> set[Folder]:
+    """Drop a full/ that is beside a train/, since VLCS repeats train/ and crossval/ in it."""
+    nested = [folder for folder in folders if len(folder) > 1]
+    with_train = {folder[:-2] for folder in nested if split_code(folder[-2]) == TRAIN}
+    copies = {folder for folder in nested if folder[-2] == "full" and folder[:-2] in with_train}
+    return folders - copies
+
+
+def _count_wrappers(paths: list[Folder]) -> int:
+    """Count the top folders that hold everything, as when an archive unpacks into one."""
+    deepest = max(map(len, paths), default=0)
+    count = 0
+    while deepest > count + 2 and len({path[: count + 1] for path in paths}) == 1:
+        count += 1
+    return count
+
+
+def _without_split(folder: Folder) -> tuple[Folder, int]:
+    """Take the split out of a path. The last name is never one: DomainNet has a class "train"."""
+    for position, name in enumerate(folder[:-1]):
+        code = split_code(name)
+        if code is not None:
+            return folder[:position] + folder[position + 1 :], code
+    return folder, UNDECIDED

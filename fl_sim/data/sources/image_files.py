@@ -1,6 +1,7 @@
 """A source made of image files, whether a folder or a manifest listed them."""
 
 import hashlib
+import math
 import os
 import warnings
 import zipfile
@@ -14,7 +15,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from fl_sim.data.checks.pixels import Traits, about_pixels
+from fl_sim.data.checks.pixels import ImageTraits, diagnose_pixels
 from fl_sim.data.decoding.grey_levels import (
     Decoded,
     Greys,
@@ -33,39 +34,51 @@ from fl_sim.utils.errors import InputError
 from fl_sim.utils.names import natural_order, unify
 
 _DECODER_VERSION = 2
-"""It is raised when a file decodes to other pixels than before, so that no cache keeps those."""
-_CHUNK = 32
+"""Raise this when a change makes files decode to other pixels, so that caches are rebuilt."""
+_CHUNK_IMAGES = 32
 _THREADS = min(8, os.cpu_count() or 1)
-_MOST_SKIPPED = 0.02  # without a warning about the result
+_MAX_SKIPPED_SHARE = 0.02  # above this, skipping is a warning and not a note
 
-Outcome = Traits | UnreadableImageError
+Outcome = ImageTraits | UnreadableImageError
+"""The result of decoding one file."""
 
 
 @dataclass(frozen=True)
 class Decoding:
-    side: int
+    """The options with which image files are decoded into a cache."""
+
+    image_size: int
     scaling: Greys
     shrink_to_fit: bool
-    """Store at the images' own size if all are smaller than `side`."""
+    """Whether to store the images at their own size if all are smaller than `image_size`."""
     interpolation: str
 
     @classmethod
-    def of(cls, settings: Settings, side: int, shrink_to_fit: bool = False) -> Self:
-        return cls(side, Greys.of(settings), shrink_to_fit, settings.interpolation or "bilinear")
+    def of(cls, settings: Settings, image_size: int, shrink_to_fit: bool = False) -> Self:
+        return cls(
+            image_size, Greys.of(settings), shrink_to_fit, settings.interpolation or "bilinear"
+        )
 
     @property
     def key(self) -> str:
-        """What names a cache. Those that release 0.1.0 made keep their names."""
-        scaling = self.scaling
-        return (
-            f"Decoding(side={self.side}, bit_depth={scaling.bit_depth}, "
-            f"shrink_to_fit={self.shrink_to_fit}){self.interpolation.removeprefix('bilinear')}"
-        ) + (repr(scaling) if scaling.window or scaling.standard_dicom else "")
+        """The part of a cache's name that these options decide.
+
+        It leaves out the defaults of later options, so that 0.1.0's caches keep their names.
+        """
+        key = (
+            f"Decoding(side={self.image_size}, bit_depth={self.scaling.bit_depth}, "
+            f"shrink_to_fit={self.shrink_to_fit})"
+        )
+        if self.interpolation != "bilinear":
+            key += self.interpolation
+        if self.scaling.window or self.scaling.standard_dicom:
+            key += repr(self.scaling)
+        return key
 
 
-def own_side(longest: int, most: int) -> int:
-    """The data's own size, up to `most`, as a multiple of 4 so that patches tile it."""
-    return min(most, -(-longest // 4) * 4)
+def native_image_size(longest: int, limit: int) -> int:
+    """Round the data's own size up to a multiple of 4, so that patches tile it, within a limit."""
+    return min(limit, 4 * math.ceil(longest / 4))
 
 
 def read_image(file: ImageFile, scaling: Greys) -> Decoded:
@@ -82,28 +95,31 @@ def from_files(
     origin: Path, entries: Entries, decoding: Decoding, settings: Settings, reader: LabelReader
 ) -> Source:
     files = entries.files
-    said = (_DECODER_VERSION, entries.labels, entries.splits, entries.columns, entries.left_out)
-    stamp = hashlib.sha256(repr(said).encode())
+    metadata = (_DECODER_VERSION, entries.labels, entries.splits, entries.columns, entries.left_out)
+    stamp = hashlib.sha256(repr(metadata).encode())
     for file in files:
         stamp.update(repr((file.name, file.stamp)).encode())
 
     def chunks(listing: Listing) -> Iterator[np.ndarray]:
+        """Yield the pixels, and then complete `listing` with what decoding has shown."""
         outcomes: list[Outcome] = []
         yield from decode_all(files, decoding, outcomes)
-        skipped = _skipped(origin, files, outcomes, settings.skip_unreadable)
-        traits = {row: one for row, one in enumerate(outcomes) if isinstance(one, Traits)}
-        if len(traits) < len(files):
-            before = set(listing.classes)
-            vars(listing).update(vars(_listing(entries, list(traits), reader)))
-            if lost := len(before) - len(listing.classes):
-                text = f"{lost} of the {len(before)} classes have no image that can be read."
-                skipped.append(Diagnostic.warning("lost-classes", text))
-        decoded = list(traits.values())
+        diagnostics = _diagnose_skipped(origin, files, outcomes, settings.skip_unreadable)
+        readable = {
+            row: outcome for row, outcome in enumerate(outcomes) if isinstance(outcome, ImageTraits)
+        }
+        if len(readable) < len(files):
+            classes = len(set(listing.classes))
+            listing.replace_with(_listing(entries, list(readable), reader))
+            lost = classes - len(listing.classes)
+            if lost:
+                text = f"{lost} of the {classes} classes have no image that can be read."
+                diagnostics.append(Diagnostic.warning("lost-classes", text))
+        traits = list(readable.values())
         if "group" in listing.columns:
-            listing.columns["group"] = _groups(listing.columns, decoded)
-        listing.diagnostics = skipped + about_pixels(
-            listing, decoded, entries.diagnostics, settings
-        )
+            listing.columns["group"] = _groups(listing.columns, traits)
+        diagnostics += diagnose_pixels(listing, traits, entries.diagnostics, settings)
+        listing.diagnostics = diagnostics
 
     def read() -> tuple[Listing, Iterator[np.ndarray]]:
         listing = _listing(entries, range(len(files)), reader)
@@ -113,92 +129,104 @@ def from_files(
 
 
 def _listing(entries: Entries, rows: Sequence[int], reader: LabelReader) -> Listing:
-    def of(values: Sequence[Any]) -> list[Any]:
+    """List the given rows of the entries, with their labels numbered."""
+
+    def select(values: Sequence[Any]) -> list[Any]:
         return [values[row] for row in rows]
 
-    labels = [(own,) if isinstance(own, str) else own for own in of(entries.labels)]
-    names = unify([name for own in labels for name in own])
+    labels = [(label,) if isinstance(label, str) else label for label in select(entries.labels)]
+    names = unify([name for image_labels in labels for name in image_labels])
     classes = natural_order(set(names))
     code = {name: label for label, name in enumerate(classes)}
     codes = (code[name] for name in names)
-    by_image = [[next(codes) for _ in own] for own in labels]
-    listing = reader.listing(classes, by_image, np.array(of(entries.splits)))
-    listing.columns = {"path": [file.name for file in of(entries.files)]}
-    listing.columns |= {key: unify(of(values)) for key, values in entries.columns.items()}
+    by_image = [[next(codes) for _ in image_labels] for image_labels in labels]
+    listing = reader.listing(classes, by_image, np.array(select(entries.splits)))
+    listing.columns = {"path": [file.name for file in select(entries.files)]}
+    listing.columns |= {key: unify(select(values)) for key, values in entries.columns.items()}
     listing.left_out = entries.left_out + len(entries.files) - len(rows)
     return listing
 
 
-def _stored_side(files: list[ImageFile], decoding: Decoding) -> int:
+def _stored_size(files: list[ImageFile], decoding: Decoding) -> int:
     if not decoding.shrink_to_fit:
-        return decoding.side
+        return decoding.image_size
     longest = 1
     for file in files:
         with suppress(UnreadableImageError):  # named later, with all the others
             longest = max(longest, *read_image(file, decoding.scaling).image.size)
-        if longest >= decoding.side:
+        if longest >= decoding.image_size:
             break
-    return own_side(longest, decoding.side)
+    return native_image_size(longest, decoding.image_size)
 
 
 def decode_all(
     files: list[ImageFile], decoding: Decoding, outcomes: list[Outcome]
 ) -> Iterator[np.ndarray]:
-    """The images that can be read. Each file adds one entry to `outcomes`."""
+    """Yield chunks of the images that can be read, and append each file's outcome to a list."""
 
     def decode_chunk(start: int) -> tuple[np.ndarray, list[Outcome]]:
-        images, own = [], list[Outcome]()
-        for file in files[start : start + _CHUNK]:
+        images = []
+        results: list[Outcome] = []
+        for file in files[start : start + _CHUNK_IMAGES]:
             try:
                 decoded = read_image(file, decoding.scaling)
             except UnreadableImageError as error:
-                own.append(type(error)(str(error)))  # without the traceback, which holds the file
+                # A new error has no traceback, which would hold on to the file.
+                results.append(type(error)(str(error)))
             else:
-                images.append(decoded.pixels(side, side, decoding.interpolation))
-                own.append(Traits.of(decoded))
-        return np.array(images, np.uint8).reshape(-1, side, side, 3), own
+                images.append(decoded.pixels(image_size, image_size, decoding.interpolation))
+                results.append(ImageTraits.of(decoded))
+        return np.array(images, np.uint8).reshape(-1, image_size, image_size, 3), results
 
     with warnings.catch_warnings(), ThreadPoolExecutor(_THREADS) as pool:
         warnings.simplefilter("ignore")  # odd metadata, and sizes that are refused here anyway
-        side = _stored_side(files, decoding)
-        starts = range(0, len(files), _CHUNK)
+        image_size = _stored_size(files, decoding)
+        starts = range(0, len(files), _CHUNK_IMAGES)
         for first in range(0, len(starts), _THREADS):  # a few chunks at a time, to bound memory
-            for pixels, own in pool.map(decode_chunk, starts[first : first + _THREADS]):
-                outcomes += own
+            for pixels, results in pool.map(decode_chunk, starts[first : first + _THREADS]):
+                outcomes += results
                 yield pixels
 
 
-def _skipped(
+def _diagnose_skipped(
     origin: Path, files: list[ImageFile], outcomes: list[Outcome], may_skip: bool
 ) -> list[Diagnostic]:
-    """Notes on the files that gave no image, unless they must stop the run."""
-    errors = [pair for pair in zip(files, outcomes, strict=True) if not isinstance(pair[1], Traits)]
+    """Report the files that gave no image, or raise an InputError if they cannot be skipped."""
+    errors = [
+        (file, outcome)
+        for file, outcome in zip(files, outcomes, strict=True)
+        if isinstance(outcome, UnreadableImageError)
+    ]
     is_empty = len(errors) == len(files)
-    damaged = [pair for pair in errors if is_empty or not isinstance(pair[1], NoPixelsError)]
+    # A DICOM file with no pixels, such as a report, is not damaged, unless there is nothing else.
+    damaged = [
+        (file, error) for file, error in errors if is_empty or not isinstance(error, NoPixelsError)
+    ]
     lines = "\n".join(sorted(f"{file.name}: {error}" for file, error in damaged))
     share = f"{len(damaged):,} of the {len(files):,} images"
-    skippable = not is_empty and not any(isinstance(one, MissingDecoderError) for _, one in errors)
+    lacks_decoder = any(isinstance(error, MissingDecoderError) for _, error in errors)
+    skippable = not is_empty and not lacks_decoder
     if damaged and not (skippable and may_skip):
         remedy = ". Repair or remove them, or set `skip-unreadable`" if skippable else ""
         raise InputError(f"{share} in {origin} cannot be read{remedy}:\n{lines}")
-    found = []
+    diagnostics = []
     if len(errors) > len(damaged):
         text = f"skipped {len(errors) - len(damaged):,} DICOM files that hold no image."
-        found.append(Diagnostic.note("no-pixels", text))
+        diagnostics.append(Diagnostic.note("no-pixels", text))
     if damaged:
         text = f"skipped {share}, which cannot be read:\n{lines}"
-        found.append(Diagnostic.note("unreadable", text))
-    if len(damaged) > _MOST_SKIPPED * len(files):
+        diagnostics.append(Diagnostic.note("unreadable", text))
+    if len(damaged) > _MAX_SKIPPED_SHARE * len(files):
         text = f"{share} cannot be read and are left out, so the rest may not be typical."
-        found.append(Diagnostic.warning("many-unreadable", text))
-    return found
+        diagnostics.append(Diagnostic.warning("many-unreadable", text))
+    return diagnostics
 
 
-def _groups(columns: dict[str, list[str]], traits: list[Traits]) -> list[str]:
-    """Put in DICOM's PatientID where it is awaited, and give an image with no id its own group."""
+def _groups(columns: dict[str, list[str]], traits: list[ImageTraits]) -> list[str]:
+    """Fill in DICOM's PatientID where it is wanted, and give an image with no id its own group."""
     groups = columns["group"]
     if any(AWAITS_PATIENT_ID in group for group in groups):
-        ids = ["" if is_unknown(one.patient) else one.patient for one in traits]
+        ids = ["" if is_unknown(image.patient) else image.patient for image in traits]
         if not any(ids):
             raise InputError(
                 "`columns` takes the group from DICOM's PatientID, and no image has one."
@@ -207,6 +235,8 @@ def _groups(columns: dict[str, list[str]], traits: list[Traits]) -> list[str]:
             raise InputError(
                 "every image has the same PatientID, so it cannot tell patients apart."
             )
-        pairs = zip(groups, ids, strict=True)
-        groups = [group.replace(AWAITS_PATIENT_ID, own) if own else "" for group, own in pairs]
+        groups = [
+            group.replace(AWAITS_PATIENT_ID, patient) if patient else ""
+            for group, patient in zip(groups, ids, strict=True)
+        ]
     return [group or NO_ID + path for group, path in zip(groups, columns["path"], strict=True)]

@@ -42,4 +42,4 @@ class LabelReader:
         self, classes: list[str], labels: Sequence[Sequence[int]], splits: np.ndarray
     ) -> Listing:
         """Put each image's labels, given as positions in `classes`, in their stored form."""
-        return Listing(classes, np.array([own[0] for own in labels], np.int64), splits)
+        return Listing(classes, np.array([codes[0] for codes in labels], np.int64), splits)

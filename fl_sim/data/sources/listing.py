@@ -1,4 +1,4 @@
-"""What a source of images hands to the cache."""
+"""The records in which a source hands its images to the cache."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -19,54 +19,62 @@ class Listing:
     labels: np.ndarray
     splits: np.ndarray
     columns: dict[str, list[str]] = field(default_factory=dict)
-    """Any of path, domain, client and group."""
+    """A value for each image, under any of the keys path, domain, client and group."""
     diagnostics: list[Diagnostic] = field(default_factory=list)
-    """What decoding the images has shown."""
+    """The notes and warnings from decoding the images."""
     label_matrix: np.ndarray | None = None
-    """If multi-label: which classes each image has. Then `labels` numbers their combinations."""
+    """The 0/1 labels of a multi-label task. `labels` then numbers their combinations."""
     left_out: int = 0
-    """Images that were listed, and are not here."""
+    """The number of images that were listed and then left out."""
 
     @classmethod
     def from_label_matrix(
         cls, classes: list[str], label_matrix: np.ndarray, splits: np.ndarray
     ) -> Self:
         # In the names' order, so that a site that lacks a class ranks its images as the others do.
-        position = {name: at for at, name in enumerate(classes)}
-        packed = np.packbits(
-            label_matrix[:, [position[name] for name in natural_order(classes)]], 1
-        )
+        position = {name: index for index, name in enumerate(classes)}
+        order = [position[name] for name in natural_order(classes)]
+        packed = np.packbits(label_matrix[:, order], axis=1)
         combinations = np.unique(packed, axis=0, return_inverse=True)[1].ravel()
         return cls(classes, combinations, splits, label_matrix=label_matrix.astype(np.uint8))
+
+    def replace_with(self, other: "Listing") -> None:
+        """Take another listing's contents in place, since the cache already holds this object."""
+        vars(self).update(vars(other))
 
 
 @dataclass(frozen=True)
 class Source:
-    stamp: str
-    """It changes whenever an image does, or what is said of one."""
-    read: Callable[[], tuple[Listing, Iterator[np.ndarray]]]
-    """The listing, and its pixels as uint8 chunks shaped (images, height, width, channels).
+    """A set of images that the cache can read, and can tell from its earlier versions."""
 
-    The listing is complete once the chunks are read.
+    stamp: str
+    """A string that changes whenever an image, its label or any of its columns does."""
+    read: Callable[[], tuple[Listing, Iterator[np.ndarray]]]
+    """A function that returns the listing, and an iterator over its pixels.
+
+    The pixels are uint8 chunks shaped (images, height, width, channels). The listing is complete
+    once they have been read.
     """
     official_splits: bool = False
     """Whether its splits are a benchmark's, which are pooled unless `keep-splits` is set."""
     diagnostics: Sequence[Diagnostic] = ()
-    """What listing its files has shown. A stray file changes these, and not the stamp."""
+    """The notes and warnings from listing the files. A stray file changes these, not the stamp."""
 
 
 @dataclass(frozen=True)
 class ImageFile:
+    """An image's file, on disk or in a zip file."""
+
     name: str
     stamp: str
     size: int
     open: Callable[[], IO[bytes]]
     location: tuple[str, str]
-    """Its path and "", or else the path of a zip file and its name in there."""
+    """The file's path and "", or else the path of a zip file and the member's name."""
 
 
 Labels = list[str] | list[tuple[str, ...]]
-"""Each image's class, or else each one's findings."""
+"""Each image's class, or each image's labels in a multi-label task."""
 
 
 @dataclass
@@ -87,7 +95,7 @@ def file_stamp(path: Path) -> str:
 
 
 def on_disk(path: Path, name: str) -> ImageFile:
-    """A file that cannot be examined is listed all the same, so that one pass names them all."""
+    """Describe a file. A missing one is no error here, so that one pass can name them all."""
     try:
         stamp = file_stamp(path)
     except (OSError, ValueError):

@@ -17,7 +17,7 @@ from fl_sim.io.files import PARTIAL_SUFFIX
 from fl_sim.utils.errors import InputError, suggestion
 
 Parts = dict[int, tuple[np.ndarray, np.ndarray]]
-"""Images and labels, by split."""
+"""The images and the labels of each split."""
 
 _MEDMNIST_TASKS = {"multi-label, binary-class": "multi-label"}
 
@@ -41,14 +41,14 @@ def _source(stamp: str, load: Callable[[], tuple[list[str], Parts]]) -> Source:
 
 
 @contextmanager
-def _fetching(name: str, root: Path) -> Iterator[None]:
+def _downloading(name: str, root: Path) -> Iterator[None]:
     try:
         root.mkdir(parents=True, exist_ok=True)
         yield
     except (OSError, RuntimeError, EOFError, HTTPException) as error:
         cause = str(error.__context__ or error).strip().partition("\n")[0]
         raise InputError(
-            f"{name} is not whole in {root}, and cannot be downloaded ({cause}).\n"
+            f"{name} is missing or incomplete in {root}, and cannot be downloaded ({cause}).\n"
             "Try again, put its official file there, or point `data-root` to it."
         ) from error
 
@@ -65,40 +65,42 @@ def _cifar(name: str, root: Path) -> tuple[list[str], Parts]:
     from torchvision.datasets import CIFAR10, CIFAR100
 
     loader = CIFAR100 if name == "cifar100" else CIFAR10
-    with _fetching(name, root):
-        sets = {side: loader(root, train=side == TRAIN, download=True) for side in (TRAIN, TEST)}
+    with _downloading(name, root):
+        sets = {split: loader(root, train=split == TRAIN, download=True) for split in (TRAIN, TEST)}
     return sets[TRAIN].classes, {
-        side: (one.data, np.array(one.targets)) for side, one in sets.items()
+        split: (dataset.data, np.array(dataset.targets)) for split, dataset in sets.items()
     }
 
 
 def _medmnist(name: str, root: Path, reader: LabelReader) -> Source:
-    """As `bloodmnist`, or `bloodmnist_224` for a larger size. Its package names the files."""
+    """Open a set such as `bloodmnist`, or `bloodmnist_224` for a larger image size."""
     from medmnist import INFO
 
     family, _, size = name.partition("_")
     if family not in INFO:
         raise InputError(f"unknown MedMNIST set '{family}'. {suggestion(family, INFO)}")
-    info, sized = INFO[family], f"_{size}" if size not in ("", "28") else ""
+    info = INFO[family]
+    size_suffix = f"_{size}" if size not in ("", "28") else ""
     if family.endswith("3d"):
         raise InputError(f"{name} holds 3D volumes. Only the 2D MedMNIST sets are supported.")
-    if f"url{sized}" not in info:
+    if f"url{size_suffix}" not in info:
         sizes = [key.removeprefix("url_") for key in info if key.startswith("url_")]
         raise InputError(f"{family} has no size {size}. {suggestion('', ['28', *sizes])}")
     _require_task(name, _MEDMNIST_TASKS.get(info["task"], "single-label"), reader)
-    file = root / f"{family}{sized}.npz"
-    if not zipfile.is_zipfile(file):  # absent, or the first part of a download
-        with _fetching(name, root), FileLock(file.with_suffix(".lock")):
-            _download(info[f"url{sized}"], file, info[f"MD5{sized}"])
+    file = root / f"{family}{size_suffix}.npz"
+    if not zipfile.is_zipfile(file):  # absent, or partly downloaded
+        with _downloading(name, root), FileLock(file.with_suffix(".lock")):
+            _download(info[f"url{size_suffix}"], file, info[f"MD5{size_suffix}"])
     return npz_source(file, reader, list(info["label"].values()))
 
 
 def _download(url: str, file: Path, md5: str) -> None:
-    """The file takes its name only when it is whole."""
+    """Download to a temporary name, so that the file appears only when it is complete."""
     from torchvision.datasets.utils import download_url
 
     if not zipfile.is_zipfile(file):  # unless another run fetched it meanwhile
-        download_url(url, file.parent, partial := file.name + PARTIAL_SUFFIX, md5)
+        partial = file.name + PARTIAL_SUFFIX
+        download_url(url, file.parent, partial, md5)
         file.with_name(partial).replace(file)
 
 

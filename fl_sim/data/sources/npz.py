@@ -48,7 +48,8 @@ def _check_npz(path: Path) -> dict[str, _Header]:
         entries = [entry for entry in archive.infolist() if entry.filename.endswith(".npy")]
         headers = {entry.filename[:-4]: _header(archive, entry) for entry in entries}
     declared = sum(math.prod(header.shape) * header.dtype.itemsize for header in headers.values())
-    if (size := max(declared, sum(entry.file_size for entry in entries))) > limits.NPZ_BYTES:
+    size = max(declared, sum(entry.file_size for entry in entries))
+    if size > limits.NPZ_BYTES:
         raise InputError(
             f"{path} decompresses to {size / 2**30:,.1f} GiB, "
             f"over the limit of {limits.NPZ_BYTES >> 30} GiB."
@@ -59,23 +60,30 @@ def _check_npz(path: Path) -> dict[str, _Header]:
                 f"{path}: '{name}' is a pickled array, which could run code and is never loaded. "
                 "Save it with a numeric or a string dtype."
             )
-    if not (prefixes := _prefixes(headers)):
+    _check_arrays(path, headers)
+    return headers
+
+
+def _check_arrays(path: Path, headers: dict[str, _Header]) -> None:
+    """Check that every array of images has its labels, and that the splits agree in shape."""
+    prefixes = _prefixes(headers)
+    if not prefixes:
         raise InputError(
             f"{path} needs the arrays images and labels, or train_images, train_labels and so on. "
             f"It has: {listing(headers) or 'none'}."
         )
     used = [f"{prefix}images" for prefix in prefixes]
-    if unused := [name for name in headers if name.endswith("images") and name not in used]:
+    unused = [name for name in headers if name.endswith("images") and name not in used]
+    if unused:
         raise InputError(
             f"{path}: {unused[0]} would be left out. Name it train_, val_ or test_images."
         )
     for prefix in prefixes:
         _check_pair(path, prefix, headers)
-    for kind in ("images", "labels"):
-        sizes = {headers[f"{prefix}{kind}"].shape[1:] for prefix in prefixes}
-        if len(sizes if kind == "images" else set(map(math.prod, sizes))) > 1:
-            raise InputError(f"{path}: the splits' {kind} differ in shape.")
-    return headers
+    if len({headers[f"{prefix}images"].shape[1:] for prefix in prefixes}) > 1:
+        raise InputError(f"{path}: the splits' images differ in shape.")
+    if len({math.prod(headers[f"{prefix}labels"].shape[1:]) for prefix in prefixes}) > 1:
+        raise InputError(f"{path}: the splits' labels differ in shape.")
 
 
 def _header(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> _Header:
@@ -86,10 +94,13 @@ def _header(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> _Header:
 
 
 def _prefixes(headers: dict[str, _Header]) -> dict[str, int]:
+    """Map the prefix of each pair of arrays, such as `train_`, to its split."""
     official = {
         f"{name}_": code for code, name in enumerate(SPLIT_NAMES) if f"{name}_images" in headers
     }
-    return official or ({"": UNDECIDED} if "images" in headers else {})
+    if not official and "images" in headers:
+        return {"": UNDECIDED}
+    return official
 
 
 def _check_pair(path: Path, prefix: str, headers: dict[str, _Header]) -> None:
@@ -127,7 +138,7 @@ def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
 
 
 def _read(
-    path: Path, reader: LabelReader, named: list[str] | None
+    path: Path, reader: LabelReader, class_names: list[str] | None
 ) -> tuple[Listing, Iterator[np.ndarray]]:
     headers = _check_npz(path)
     prefixes = _prefixes(headers)
@@ -135,10 +146,10 @@ def _read(
     with _opened(path) as archive:
         parts = [_array(archive, f"{prefix}labels").reshape(-1, width) for prefix in prefixes]
         if "classes" in headers:
-            named = _array(archive, "classes").ravel().astype(str).tolist()
+            class_names = _array(archive, "classes").ravel().astype(str).tolist()
         values = np.concatenate(parts)
         splits = np.repeat(list(prefixes.values()), [len(part) for part in parts])
-        listed = reader.read_array(path, values, splits, named)
+        listed = reader.read_array(path, values, splits, class_names)
     return listed, _chunks(path, [f"{prefix}images" for prefix in prefixes], headers)
 
 
@@ -149,12 +160,11 @@ def _chunks(path: Path, names: list[str], headers: dict[str, _Header]) -> Iterat
             if headers[name].fortran:  # its images are not stored one after another
                 yield _array(archive, name).reshape(count, height, width, channels)
                 continue
-            each = height * width * channels
-            step = max(1, _CHUNK_BYTES // each)
+            image_bytes = height * width * channels
+            step = max(1, _CHUNK_BYTES // image_bytes)
             with archive.open(f"{name}.npy") as file:
                 file.seek(headers[name].offset)
                 for start in range(0, count, step):
                     rows = min(step, count - start)
-                    yield np.frombuffer(file.read(rows * each), np.uint8).reshape(
-                        rows, height, width, channels
-                    )
+                    pixels = np.frombuffer(file.read(rows * image_bytes), np.uint8)
+                    yield pixels.reshape(rows, height, width, channels)

@@ -1,4 +1,4 @@
-"""From the `data` setting to a cache of its images."""
+"""Opening the setting `data`, whatever kind of source it names, as a cache of images."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from fl_sim.data.cache import ImageCache, cached
 from fl_sim.data.sources.folders import folder_entries
 from fl_sim.data.sources.image_files import Decoding, from_files
 from fl_sim.data.sources.label_reader import LabelReader
-from fl_sim.data.sources.listing import Entries
+from fl_sim.data.sources.listing import Entries, Source
 from fl_sim.data.sources.manifests import manifest_entries
 from fl_sim.data.sources.named import named_source
 from fl_sim.data.sources.npz import npz_source
@@ -24,37 +24,13 @@ LAYOUT_KEYS = ("columns", "image_root", "exclude")
 def open_images(
     data: str, decoding: Decoding, settings: Settings, reader: LabelReader
 ) -> ImageCache:
-    """Arrays are stored at their own size, and image files as `decoding` says."""
-    path, suffix = Path(data), Path(data).suffix.lower()
-    identity: tuple[object, ...] | str = (data, decoding.key)
-    if not data:
-        raise InputError("`data` is empty. Give the path of your images with --data.")
-    if is_named_data(data):
-        root = (
-            Path(settings.data_root) if settings.data_root else settings.cache_folder / "downloads"
-        )
-        _refuse_layout(data, settings)
-        source, identity = named_source(data, root, reader), (data, str(root))
-    elif not path.exists():
-        hint = (
-            "" if suffix else f" If you meant a named set: {suggestion(path.name, _COMMON_NAMES)}"
-        )
-        raise InputError(f"the data {path} does not exist.{hint}")
-    elif entries := listed_files(data, settings, reader):
-        source = from_files(path, entries, decoding, settings, reader)
-    elif suffix == ".npz":
-        _refuse_layout(data, settings)
-        source, identity = npz_source(path, reader), data
-    else:
-        raise InputError(
-            f"the data {path} is not a folder, a .zip, an .npz file, or a CSV or .xlsx manifest. "
-            "If it is a table in plain text, rename it to end in .csv."
-        )
+    """Cache the data. Arrays are stored at their own size, and image files as `decoding` says."""
+    source, identity = _open_source(data, decoding, settings, reader)
     # Runs that read one source in two ways must not delete each other's cache.
-    ways = settings.model_dump(
+    options = settings.model_dump(
         include={*LAYOUT_KEYS, "task", "skip_unreadable"}, exclude_defaults=True
     )
-    images = cached(source, (identity, ways) if ways else identity, settings.cache_folder)
+    images = cached(source, (identity, options) if options else identity, settings.cache_folder)
     if len(images.classes) > limits.CLASSES:
         raise InputError(
             f"{data} has {len(images.classes):,} classes; the limit is {limits.CLASSES:,}."
@@ -62,8 +38,36 @@ def open_images(
     return images
 
 
+def _open_source(
+    data: str, decoding: Decoding, settings: Settings, reader: LabelReader
+) -> tuple[Source, tuple[str, str] | str]:
+    """Return the source that `data` names, and the identity of its cache."""
+    if not data:
+        raise InputError("`data` is empty. Give the path of your images with --data.")
+    if is_named_data(data):
+        root = Path(settings.data_root or settings.cache_folder / "downloads")
+        _refuse_layout(data, settings)
+        return named_source(data, root, reader), (data, str(root))
+    path = Path(data)
+    if not path.exists():
+        message = f"the data {path} does not exist."
+        if not path.suffix:
+            message += f" If you meant a named set: {suggestion(path.name, _COMMON_NAMES)}"
+        raise InputError(message)
+    entries = listed_files(data, settings, reader)
+    if entries:
+        return from_files(path, entries, decoding, settings, reader), (data, decoding.key)
+    if path.suffix.lower() == ".npz":
+        _refuse_layout(data, settings)
+        return npz_source(path, reader), data
+    raise InputError(
+        f"the data {path} is not a folder, a .zip, an .npz file, or a CSV or .xlsx manifest. "
+        "If it is a table in plain text, rename it to end in .csv."
+    )
+
+
 def listed_files(data: str, settings: Settings, reader: LabelReader) -> Entries | None:
-    """List the images of a folder, a zip file or a manifest. Other data holds arrays."""
+    """List the images of a folder, a zip file or a manifest. Return None for arrays."""
     path = Path(data)
     if is_named_data(data):
         return None
@@ -75,5 +79,6 @@ def listed_files(data: str, settings: Settings, reader: LabelReader) -> Entries 
 
 
 def _refuse_layout(data: str, settings: Settings) -> None:
-    for key in filter(lambda key: getattr(settings, key), LAYOUT_KEYS):
-        raise InputError(f"`{dashed(key)}` is for image files, and {data} holds arrays.")
+    for key in LAYOUT_KEYS:
+        if getattr(settings, key):
+            raise InputError(f"`{dashed(key)}` is for image files, and {data} holds arrays.")

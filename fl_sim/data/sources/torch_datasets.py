@@ -1,4 +1,4 @@
-"""A host program's Dataset, copied to files: the clients run in other processes."""
+"""A host program's Dataset, copied to files because the clients run in other processes."""
 
 import csv
 import hashlib
@@ -29,8 +29,8 @@ _READ_TWICE = 16  # enough to notice a random flip
 
 
 @contextmanager
-def _random_state_kept() -> Iterator[None]:
-    """A Dataset's own transforms may draw from the host's generators."""
+def _preserve_random_state() -> Iterator[None]:
+    """Restore the host's random generators, from which a Dataset's transforms may draw."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):
@@ -41,14 +41,15 @@ def _random_state_kept() -> Iterator[None]:
 
 
 def copy_dataset(dataset: Any, classes: Sequence[str] | None, folder: Path, scaling: Greys) -> Path:
-    """For a site. Writes lossless images and their manifest, but leaves unchanged files alone."""
+    """Write a site's Dataset as PNG files and a manifest, and leave unchanged files alone."""
     classes = classes if classes is not None else _own_classes(dataset)
     rows = [("path", "label")]
     make_private(folder)
     with writing(folder):
         for index, (png, label) in enumerate(_items(dataset, "the Dataset", classes, scaling)):
-            rows.append((f"{index}.png", label))
-            _write_if_changed(folder / rows[-1][0], png)
+            name = f"{index}.png"
+            rows.append((name, label))
+            _write_if_changed(folder / name, png)
         for stale in set(folder.glob("*.png")) - {folder / name for name, _ in rows}:
             stale.unlink()
         _write_if_changed(folder / "manifest.csv", _manifest(rows))
@@ -56,42 +57,50 @@ def copy_dataset(dataset: Any, classes: Sequence[str] | None, folder: Path, scal
 
 
 def stored_for_simulation(data: Any, settings: Settings) -> RawSettings:
-    """The settings that stand for a Dataset, or for a mapping of clients or splits to Datasets."""
-    parts = _by_client_and_split(data)
-    own = {place: settings.classes or _own_classes(one) for place, one in parts.items()}
-    if any(own.values()) and not all(own.values()):
+    """Store a Dataset, or a mapping of them, and return the settings that stand for it."""
+    datasets = _by_client_and_split(data)
+    classes = {key: settings.classes or _own_classes(dataset) for key, dataset in datasets.items()}
+    if any(classes.values()) and not all(classes.values()):
         raise InputError("only some of the Datasets name their classes. Pass `classes` for all.")
+    root = settings.cache_folder / "datasets"
     rows = [("path", "label", "client", "domain", "split")]
-    with writing(root := settings.cache_folder / "datasets"):
-        for (client, split), dataset in parts.items():
+    with writing(root):
+        for (client, split), dataset in datasets.items():
             name = " ".join(filter(None, (client, split)))
-            make_private(folder := root / file_name(name or "images"))
+            folder = root / file_name(name or "images")
+            make_private(folder)
             what = f"the Dataset of '{name}'" if name else "the Dataset"
-            items = _items(dataset, what, own[client, split] or (), Greys.of(settings), _as_bytes)
+            names = classes[client, split] or ()
+            items = _items(dataset, what, names, Greys.of(settings), _to_uint8)
             for index, (png, label) in enumerate(items):
-                # By content, so that the same data resumes, and no run's files are overwritten.
-                _write_if_changed(file := folder / f"{index}-{_hash(png)}.png", png)
+                # Named by content, so that the same data resumes and no run's files are replaced.
+                file = folder / f"{index}-{_hash(png)}.png"
+                _write_if_changed(file, png)
                 rows.append((file.relative_to(root).as_posix(), label, client, client, split))
-        _write_if_changed(path := root / f"dataset-{_hash(_manifest(rows))}.csv", _manifest(rows))
-    first, *others = set(own.values())  # in their order, so that a logit's index is the label
-    return {"data": str(path)} | ({"classes": first} if first and not others else {})
+        manifest = _manifest(rows)
+        path = root / f"dataset-{_hash(manifest)}.csv"
+        _write_if_changed(path, manifest)
+    stored: RawSettings = {"data": str(path)}
+    first, *others = set(classes.values())
+    if first and not others:
+        stored["classes"] = first  # in their order, so that a logit's index is the label
+    return stored
 
 
 def _by_client_and_split(data: Any) -> dict[tuple[str, str], Any]:
-    """Either is "" where the data does not say."""
-
-    def has_splits(value: Any) -> bool:
-        return isinstance(value, Mapping) and any(split_code(str(k)) is not None for k in value)
-
-    is_by_client = isinstance(data, Mapping) and not has_splits(data)
-    clients = {str(name).strip(): one for name, one in data.items()} if is_by_client else {"": data}
-    if is_by_client and (not data or "" in clients or len(clients) < len(data)):
-        raise InputError("a mapping of Datasets needs at least one client, and a name for each.")
-    parts = {
-        (client, str(split)): one
-        for client, held in clients.items()
-        for split, one in (held if isinstance(held, Mapping) and held else {"": held}).items()
-    }
+    """Key each Dataset by its client and its split. Either is "" if the data does not say."""
+    clients = {"": data}
+    if isinstance(data, Mapping) and all(split_code(str(key)) is None for key in data):
+        clients = {str(name).strip(): value for name, value in data.items()}
+        if not data or "" in clients or len(clients) < len(data):
+            raise InputError(
+                "a mapping of Datasets needs at least one client, and a name for each."
+            )
+    parts = {}
+    for client, value in clients.items():
+        by_split = value if isinstance(value, Mapping) and value else {"": value}
+        for split, dataset in by_split.items():
+            parts[client, str(split)] = dataset
     if any(split for _, split in parts) and any(split_code(split) is None for _, split in parts):
         raise InputError(
             "give every client one Dataset, or every client a mapping of train, val and test to "
@@ -114,7 +123,7 @@ def _items(
     scaling: Greys,
     convert: Callable[[Any], Any] = lambda image: image,
 ) -> Iterator[tuple[bytes, str]]:
-    """Each image as a PNG file, and its class's name."""
+    """Yield each image as the bytes of a PNG file, with the name of its class."""
     if isinstance(dataset, DataLoader | str | os.PathLike):
         raise InputError(f"{what} is a {type(dataset).__name__}. Give a Dataset itself.")
     if not hasattr(dataset, "__len__") or not len(dataset):
@@ -126,15 +135,17 @@ def _items(
             if not isinstance(item, tuple | list) or len(item) != 2:
                 raise UnreadableImageError("it is not a pair of an image and a label")
             image = from_memory(convert(item[0]), scaling).image
-            image.save(png := io.BytesIO(), "PNG", compress_level=1)
+            png = io.BytesIO()
+            image.save(png, "PNG", compress_level=1)
             return png.getvalue(), _class_name(item[1], classes)
         except UnreadableImageError as error:
             raise InputError(f"item {index} of {what}: {error}.") from error
 
     first: list[tuple[bytes, str]] = []
-    with _random_state_kept():
+    with _preserve_random_state():
         for index in range(len(dataset)):
-            yield (item := read(index))
+            item = read(index)
+            yield item
             if index < _READ_TWICE:
                 first.append(item)
         is_random = any(read(index) != item for index, item in enumerate(first))
@@ -146,9 +157,12 @@ def _items(
         )
 
 
-def _as_bytes(image: Any) -> Any:
-    """Undoes torchvision's ToTensor."""
-    if isinstance(image, Image.Image) or (pixels := np.asarray(image)).dtype.kind != "f":
+def _to_uint8(image: Any) -> Any:
+    """Undo torchvision's ToTensor, which scales pixels to floats from 0 to 1."""
+    if isinstance(image, Image.Image):
+        return image
+    pixels = np.asarray(image)
+    if pixels.dtype.kind != "f":
         return image
     if not (pixels.size and pixels.min() >= 0 and pixels.max() <= 1):
         raise UnreadableImageError(
@@ -158,7 +172,8 @@ def _as_bytes(image: Any) -> Any:
 
 
 def _manifest(rows: Sequence[Sequence[str]]) -> bytes:
-    csv.writer(text := io.StringIO()).writerows(rows)
+    text = io.StringIO()
+    csv.writer(text).writerows(rows)
     return text.getvalue().encode()
 
 
@@ -167,7 +182,7 @@ def _hash(content: bytes) -> str:
 
 
 def _class_name(label: Any, classes: Sequence[str] | None) -> str:
-    """With `classes` empty, a number is its own name."""
+    """Name a label's class. If `classes` is empty, a number is its own name."""
     if isinstance(label, str):
         return label
     if classes is None:
