@@ -35,7 +35,7 @@ def count_operations(job: Job, data: ClientData, shortcuts: bool) -> Operations:
         job.model_copy(update={"settings": settings}), torch.device("meta"), shortcuts
     )
     on_gpu = settings.device == "cuda"  # which takes another way through the last block
-    with patch("fl_sim.models.speedups.class_token._pays_by_the_kernel", return_value=on_gpu):
+    with patch("fl_sim.models.speedups.class_token._is_launch_bound", return_value=on_gpu):
         with FlopCounterMode(display=False) as training:
             runner.train(job.clients[0], FIRST_TURN, first_images(data, 1))
         with FlopCounterMode(display=False) as evaluation:

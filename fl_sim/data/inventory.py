@@ -150,7 +150,7 @@ def decoded(
             if isinstance(outcome, UnreadableImageError)
         }
         readable = [entry for row, entry in enumerate(inventory.entries) if row not in errors]
-        vars(result).update(vars(_make_listing(inventory, readable, reader)))
+        result.replace_with(_make_listing(inventory, readable, reader))
         result.diagnostics = _diagnose_unreadable(
             [f"{files[row].name} ({error})" for row, error in errors.items()]
         )

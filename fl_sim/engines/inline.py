@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 from fl_sim.client.app import app
 from fl_sim.client.runtime import drop_cached_runner
 from fl_sim.engines.base import Engine, Handler, Json, OnEvent
-from fl_sim.models.devices import borrowed_process
+from fl_sim.models.devices import preserve_torch_state
 from fl_sim.protocol.messages import detached_message, make_message
 
 _NODE = 2  # Flower keeps 1 for the SuperLink
@@ -71,7 +71,7 @@ class InlineEngine(Engine):
         self._handle = handle
 
     def ask(self, request: Json, on_event: OnEvent) -> Any:
-        with borrowed_process():
+        with preserve_torch_state():
             return self._handle(InlineGrid(), request, on_event)
 
     def close(self) -> None:

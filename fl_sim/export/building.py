@@ -13,7 +13,7 @@ from fl_sim.export.results import ModelResults, ThresholdRequest
 from fl_sim.export.standalone import ExportedModel
 from fl_sim.io.tensors import Tensors
 from fl_sim.methods.registry import create_runner, methods
-from fl_sim.models.devices import borrowed_process, choose_device
+from fl_sim.models.devices import choose_device, preserve_torch_state
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import RoundInfo
 from fl_sim.settings.fields import keys_where
@@ -40,7 +40,7 @@ def runner_for(job: Job, weights_hash: str) -> Iterator[ModelRunner]:
         raise InputError(
             f"the method {job.settings.method} has changed since the run. Undo the edit."
         )
-    with borrowed_process():
+    with preserve_torch_state():
         torch.set_num_threads(job.settings.threads)
         yield create_runner(job, choose_device("cpu" if job.settings.device == "cpu" else "auto"))
 

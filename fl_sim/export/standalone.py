@@ -25,9 +25,9 @@ from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import SERVER
 from fl_sim.settings.fields import Settings, validate
 from fl_sim.tasks.registry import task_for
-from fl_sim.training.closed_form import own_names
+from fl_sim.training.closed_form import closed_form_names
 from fl_sim.training.method import Method
-from fl_sim.training.model_building import build_model, phases_of
+from fl_sim.training.model_building import build_model, build_phases
 from fl_sim.utils.code_hashes import may_be_same_code
 from fl_sim.utils.errors import InputError, MachineError
 
@@ -67,7 +67,7 @@ class ExportedModel(nn.Module):
         _route_to_client(self.network, method, job, about)
         self._code_warnings = _code_warnings(about, job.settings)
         method.prepare_export(self.network)
-        if own_names(self.network):  # only the closed-form head's training needs that part
+        if closed_form_names(self.network):  # only the closed-form head's training needs that part
             delattr(self.network, PART)
         _copy_weights(self.network, tensors)
         self.description = about
@@ -180,7 +180,7 @@ def load(folder: str | os.PathLike[str]) -> ExportedModel:
 
 def _route_to_client(network: nn.Module, method: Method, job: Job, about: Description) -> None:
     """Select the exported client's part, in a network that has a part for each client."""
-    phases = {phase.name: phase for phase in phases_of(method, network, job)}
+    phases = {phase.name: phase for phase in build_phases(method, network, job)}
     if about.phase not in phases:
         raise InputError(f"its phase '{about.phase}' is not one of {job.settings.method}'s.")
     route = phases[about.phase].route
@@ -195,7 +195,7 @@ def _code_warnings(about: Description, settings: Settings) -> list[str]:
     warnings = []
     if not may_be_same_code(about.method_code, methods.code(settings, as_loaded=True)):
         warnings.append(f"the method {settings.method} has changed since the export.")
-    model_code = own_network.code_of(settings.model, settings.model_args, len(about.classes))
+    model_code = own_network.code_hash(settings.model, settings.model_args, len(about.classes))
     if about.model_code != model_code:
         warnings.append(f"the network {settings.model} has changed since the export.")
     return warnings

@@ -19,7 +19,7 @@ from fl_sim.protocol.plan import SERVER, Plan, Role
 from fl_sim.tasks.registry import task_for
 from fl_sim.training.context import TrainingContext
 from fl_sim.training.data_loader import Batch, BatchLoader
-from fl_sim.training.model_building import build_model, phases_of
+from fl_sim.training.model_building import build_model, build_phases
 from fl_sim.training.trainer import Trainer
 from fl_sim.utils.errors import InputError
 
@@ -96,7 +96,7 @@ def _count(job_json: str, frozen: tuple[str, ...]) -> Flops:
     model = build_model(method, job, pretrained=False).to("meta")
     loader = _ShapeOnlyLoader(job)
     locked = [tensors_of(model)[name].requires_grad_(False) for name in frozen]
-    phase = phases_of(method, model, job)[-1]
+    phase = build_phases(method, model, job)[-1]
     client = SERVER if phase.on_server else job.clients[0]
     if phase.route:
         phase.route(client)

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from fl_sim.data.checks import classes
-from fl_sim.data.checks.patients import about_patients
+from fl_sim.data.checks.patients import diagnose_patients
 from fl_sim.data.partitions.partitioning import refuse_straddling_groups
 from fl_sim.deployment.kits import SiteKit
 from fl_sim.engines.processes import SupervisedProcess, free_port
@@ -72,9 +72,9 @@ class Node:
         images = open_own_images(self._settings, self._policy)
         if not self._policy.epsilon:  # under a privacy limit, the data's own split is not used
             refuse_straddling_groups(images.samples(keep_official_splits=False))
-        diagnostics = images.diagnostics + classes.about_names(images.classes)
-        diagnostics += classes.about_counts(images)
-        diagnostics += about_patients(
+        diagnostics = images.diagnostics + classes.diagnose_class_names(images.classes)
+        diagnostics += classes.diagnose_class_counts(images)
+        diagnostics += diagnose_patients(
             images.samples(False), images.columns.get("path", ()), self._settings
         )
         for diagnostic in diagnostics:

@@ -12,7 +12,7 @@ from fl_sim.site import provenance
 from fl_sim.site.policy import Policy
 from fl_sim.site.split import SiteSplit, stored_split
 from fl_sim.site.state import SiteState
-from fl_sim.training.model_building import build_model, in_scope, label_tensors
+from fl_sim.training.model_building import assign_roles, build_model, roles_in_scope
 from fl_sim.utils.errors import listing
 
 Specs = dict[str, TensorSpec]
@@ -27,7 +27,7 @@ def outline_tensors(job: Job) -> Specs | None:
         return None
     method = methods.create(job.settings)
     model = build_model(method, job, pretrained=False)
-    return in_scope(label_tensors(method, model, job), job.settings.scope)
+    return roles_in_scope(assign_roles(method, model, job), job.settings.scope)
 
 
 def describe_run(job: Job, tensors: Specs | None, state: SiteState, unit: str) -> str:

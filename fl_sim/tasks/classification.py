@@ -226,16 +226,16 @@ class Classification(Task):
         classes: tuple[str, ...],
         settings: Settings,
     ) -> Iterator[Diagnostic]:
-        yield from class_checks.about_names(classes)
-        too_many = class_checks.about_counts(images)
+        yield from class_checks.diagnose_class_names(classes)
+        too_many = class_checks.diagnose_class_counts(images)
         yield from too_many
         if too_many:  # all the rest would follow from that
             return
         is_prescribed = TEST in images.samples(settings.keep_splits).splits
-        yield from class_checks.about_splits(clients, classes, is_prescribed)
+        yield from class_checks.diagnose_split_classes(clients, classes, is_prescribed)
         if settings.names_sites:
             held = {name: _classes_held(data, classes) for name, data in clients.items()}
-            yield from class_checks.about_sites(held)
+            yield from class_checks.diagnose_site_classes(held)
         yield from self.client_diagnostics(clients, classes, settings)
 
     def client_diagnostics(

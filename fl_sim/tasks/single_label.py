@@ -51,15 +51,15 @@ class SingleLabel(Classification):
             for name, data in clients.items()
             if len(class_checks.classes_in(data["train"], classes)) == 1
         ]
-        for diagnostic in class_checks.about_single_classes(with_one_class):
+        for diagnostic in class_checks.diagnose_one_class_clients(with_one_class):
             # A partition that draws its clients at random was asked for such skew.
             yield diagnostic if settings.names_sites else replace(diagnostic, severity="note")
 
     def site_diagnostics(self, held: Mapping[str, Sequence[str]], job: Job) -> Iterator[Diagnostic]:
         if held.keys() == set(job.clients):
-            yield from class_checks.about_sites(held)
+            yield from class_checks.diagnose_site_classes(held)
         with_one_class = [site for site, classes in held.items() if len(classes) == 1]
-        yield from class_checks.about_single_classes(with_one_class)
+        yield from class_checks.diagnose_one_class_clients(with_one_class)
 
     # Training
 

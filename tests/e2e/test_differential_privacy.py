@@ -84,7 +84,7 @@ def test_closed_form_noise_is_shared_only_under_masks(tiny, monkeypatch, uses_se
         ),
         (
             {"method": "fedavg", "model_args": TINY_VIT | {"global_pool": "map"}},
-            "no gradient by image for attn_pool.latent",
+            "no per-sample gradient for attn_pool.latent",
         ),
         ({"method": "closed-form", "method_args": "prior=own"}, "prior=own needs exact counts"),
         ({"method": "closed-form", "method_args": "rule=discriminant"}, "is the ridge rule"),

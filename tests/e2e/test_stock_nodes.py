@@ -13,7 +13,7 @@ import fl_sim
 from fl_sim.client_app import app
 from fl_sim.engines.inline import InlineGrid
 from fl_sim.engines.processes import free_port, is_listening
-from fl_sim.models.devices import borrowed_process
+from fl_sim.models.devices import preserve_torch_state
 from fl_sim.server_app import app as server_app
 from fl_sim.strategies import FedPerfix
 
@@ -43,7 +43,7 @@ def data(monkeypatch):
 
 
 def flwr_run(grid, **settings):
-    with borrowed_process():
+    with preserve_torch_state():
         server_app(grid, Context(0, 0, {}, RecordDict(), TINY | {"out": "real"} | settings))
 
 
@@ -70,7 +70,7 @@ def test_a_node_that_comes_back_under_a_new_id_in_mid_run_is_the_same_site(data,
 
 def test_an_exported_strategy_trains_the_nodes_own_images_inside_a_wrapper(data):
     grid = Nodes({"data": "data/a", "state": "of-a"}, {"data": "data/b"})
-    with borrowed_process():
+    with preserve_torch_state():
         strategy = FedPerfix(grid=grid, **TINY, out="real")
         strategy.start(grid, strategy.initial_arrays, strategy.num_rounds)
         assert outcome("real", states=False) == simulated(data)

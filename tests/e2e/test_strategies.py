@@ -22,12 +22,12 @@ import fl_sim
 from fl_sim.client_app import app
 from fl_sim.engines import inline
 from fl_sim.engines.inline import InlineGrid
-from fl_sim.models.devices import borrowed_process
+from fl_sim.models.devices import preserve_torch_state
 from fl_sim.strategies import FedAvg, FedRep
 
 
 def start(strategy, wrapper=None, rounds=None):
-    with borrowed_process():
+    with preserve_torch_state():
         return (wrapper or strategy).start(
             inline.InlineGrid(), strategy.initial_arrays, rounds or strategy.num_rounds
         )
@@ -56,7 +56,7 @@ def test_the_examples_noise_is_its_multiplier_times_what_one_client_can_change(t
 
     def weights(out, noise):
         config = settings | {"out": out, "clipping-norm": clip, "noise": noise}
-        with borrowed_process():
+        with preserve_torch_state():
             example["app"](inline.InlineGrid(), Context(0, 0, {}, RecordDict(), config))
         return flat(load_file(f"{out}/shared.safetensors"), prepared.initial)
 
@@ -143,7 +143,7 @@ def test_an_exported_strategy_in_flowers_own_loop_gives_the_built_in_result(tiny
     fl_sim.run(**settings | {"out": "built-in"}, method=name.lower())
     strategy = getattr(fl_sim.strategies, name)(**settings)
     assert isinstance(strategy, Strategy)
-    with borrowed_process():
+    with preserve_torch_state():
         result = strategy.start(InlineGrid(), strategy.initial_arrays, strategy.num_rounds)
     np.testing.assert_equal(
         {key: array.numpy() for key, array in result.arrays.items()},

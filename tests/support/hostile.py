@@ -11,7 +11,7 @@ from samples import TINY_VIT, picture, resolved
 
 from fl_sim.client.app import answer
 from fl_sim.methods.registry import create_runner
-from fl_sim.models.devices import borrowed_process
+from fl_sim.models.devices import preserve_torch_state
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.messages import Instruction, instruction_message, read_upload
 from fl_sim.protocol.plan import RoundInfo
@@ -99,7 +99,7 @@ class Operator:
         )
         arrays = None if weights is None else FlatWire().pack(weights)
         message = instruction_message(task, arrays, 1)
-        with borrowed_process():
+        with preserve_torch_state():
             message.content = answer(message, self.state)
         (report,) = json.loads(message.content["reports"]["json"])
         upload = read_upload(message, "a")

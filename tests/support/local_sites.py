@@ -7,7 +7,7 @@ from pathlib import Path
 from samples import TINY, command, resolved
 
 from fl_sim.engines.inline import InlineGrid
-from fl_sim.models.devices import borrowed_process
+from fl_sim.models.devices import preserve_torch_state
 from fl_sim.runs.execute.lifecycle import execute_run
 from fl_sim.runs.execute.round_loop import run_rounds
 from fl_sim.runs.plan.on_sites import plan_on_sites
@@ -52,7 +52,7 @@ class LocalSites(InlineGrid):
     def prepare(self, provisioned=tuple(NODES), **settings):
         given = TINY | {"federation": "kit", "site_timeout": 0.01, "out": "run"} | settings
         ask = partial(query_sites, SiteTransport(self, NODES))
-        with borrowed_process():
+        with preserve_torch_state():
             return plan_on_sites(resolved(given), list(provisioned), ask)
 
     def train(self, provisioned=tuple(NODES), on_round=None, **settings):
@@ -60,7 +60,7 @@ class LocalSites(InlineGrid):
 
     def play(self, prepared, on_round=None):
         transport = SiteTransport(self, NODES)
-        with borrowed_process():
+        with preserve_torch_state():
             return execute_run(
                 prepared, lambda folder, _: run_rounds(folder, transport, on_round), lambda _: None
             )

@@ -12,7 +12,7 @@ from fl_sim.aggregation.aggregator import Aggregator
 from fl_sim.aggregation.registry import AGGREGATORS, aggregators
 from fl_sim.methods.registry import METHODS, methods
 from fl_sim.models import own_network
-from fl_sim.models.configurations import brought_settings
+from fl_sim.models.configurations import settings_from_weights
 from fl_sim.models.factory import model_implied_by
 from fl_sim.models.locations import file_in_folder
 from fl_sim.models.naming import is_own
@@ -42,7 +42,7 @@ def resolve(given: Settings) -> Settings:
     given = _without_hub_prefix(given)
     if is_own(given.model):
         _check_own_network(given)
-        own_network.look_in(working_folder)
+        own_network.add_import_root(working_folder)
     if given.tensorboard:
         require_extra("tensorboard", "tensorboard")
     method = methods.create(given, working_folder)
@@ -141,7 +141,7 @@ def _without_hub_prefix(given: Settings) -> Settings:
 
 def _with_weights_configuration(settings: Settings, given: Settings) -> Settings:
     """Apply the configuration that comes with the weights, wherever the user gave no value."""
-    configuration = brought_settings(settings)
+    configuration = settings_from_weights(settings)
     is_same_network = _is_same_network(configuration.get("model", ""), given.model)
     if "model" in given.model_fields_set and not is_same_network:
         configuration = _configuration_for_other_network(configuration, given.model)

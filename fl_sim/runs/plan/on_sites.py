@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from fl_sim.data.checks import classes as class_checks
-from fl_sim.data.checks.splits import about_grey_levels
+from fl_sim.data.checks.splits import diagnose_grey_levels
 from fl_sim.data.partitions.partitioning import take_target, thinned_domains
 from fl_sim.data.partitions.samples import ClientSplit
 from fl_sim.data.selections import ClientData, select, unknown_classes
-from fl_sim.models.naming import MINI_MOST_SIDE, fixed_side
+from fl_sim.models.naming import MINI_MAX_IMAGE_SIZE, fixed_image_size
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.messages import SiteInfo
 from fl_sim.protocol.plan import SERVER, Leaks, Plan, SplitSizes
@@ -127,8 +127,8 @@ def _site_diagnostics(job: Job, joined: dict[str, SiteInfo]) -> Iterator[Diagnos
     if with_other_code:
         text = f"the method's code differs from the server's on {listing(with_other_code)}."
         yield Diagnostic.warning("other-code", text)
-    yield from about_grey_levels({site: info.grey_span for site, info in joined.items()})
-    yield from class_checks.about_names(job.classes)
+    yield from diagnose_grey_levels({site: info.grey_span for site, info in joined.items()})
+    yield from class_checks.diagnose_class_names(job.classes)
     leaked = [f"{site} ({info.leaked:,})" for site, info in joined.items() if info.leaked]
     if leaked:
         text = (
@@ -157,15 +157,15 @@ def _resumed_job(settings: Settings, clients: tuple[str, ...], earlier: Plan) ->
 
 def _new_job(settings: Settings, clients: tuple[str, ...], ask: Ask) -> Job:
     """Make a job whose classes and image size follow from the sites' descriptions."""
-    fixed_size = fixed_side(settings)
+    fixed_size = fixed_image_size(settings)
     # Plan with placeholders first, so that a mistake shows before any site is waited for.
     draft_classes = settings.classes or ("0", "1")
-    draft = make_job(settings, draft_classes, clients, fixed_size or MINI_MOST_SIDE)
+    draft = make_job(settings, draft_classes, clients, fixed_size or MINI_MAX_IMAGE_SIZE)
     plan_job(draft, {}, {}, {}, [])
     described = ask("describe", draft)
     classes_by_site = {site: info.classes for site, info in described.items()}
     classes = agree_on_classes(classes_by_site, settings.classes)
-    largest_size = min(MINI_MOST_SIDE, max(info.image_size for info in described.values()))
+    largest_size = min(MINI_MAX_IMAGE_SIZE, max(info.image_size for info in described.values()))
     return make_job(settings, classes, clients, fixed_size or largest_size)
 
 

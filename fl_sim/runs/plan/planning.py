@@ -35,7 +35,7 @@ from fl_sim.training.fingerprints import (
     fingerprint,
     weights_fingerprint,
 )
-from fl_sim.training.memory_check import require_room
+from fl_sim.training.memory_check import check_model_fits
 from fl_sim.training.model_building import initialize
 from fl_sim.training.model_runner import ModelRunner
 from fl_sim.training.phases import InternalPhase
@@ -103,8 +103,8 @@ def make_job(
         image_size=image_size,
         method_root=methods.root(settings),
         method_code=methods.code(settings),
-        model_code=own_network.code_of(settings.model, settings.model_args, len(classes)),
-        model_root=own_network.root_of(settings.model),
+        model_code=own_network.code_hash(settings.model, settings.model_args, len(classes)),
+        model_root=own_network.import_root(settings.model),
     )
 
 
@@ -123,7 +123,7 @@ def plan_job(
     settings = job.settings
     refuse_target_images(job, server)
     require_enough_sites(settings, len(job.clients))
-    require_room(methods.create(settings, job.method_root), job)
+    check_model_fits(methods.create(settings, job.method_root), job)
     runner = _initial_runner(job)
     shared = runner.weights.read(runner.weights.names("shared"))
     initial = {name: tensor.copy() for name, tensor in shared.items()}

@@ -9,9 +9,9 @@ import numpy as np
 
 from fl_sim.data.cache import ImageCache
 from fl_sim.data.checks.duplicates import Duplicates
-from fl_sim.data.checks.patients import about_patients, refuse_ids_in_two_splits
+from fl_sim.data.checks.patients import diagnose_patients, refuse_ids_in_two_splits
 from fl_sim.data.checks.pixels import WINDOW_UNUSED
-from fl_sim.data.checks.splits import about_clients
+from fl_sim.data.checks.splits import diagnose_clients
 from fl_sim.data.partitions.partitioning import partition, split_server
 from fl_sim.data.selections import ClientData, Selection, pool_of, select
 from fl_sim.data.sources.image_files import Decoding
@@ -90,10 +90,10 @@ def split_data(settings: Settings) -> Split:
     duplicates = Duplicates({**clients, SERVER: server})
     diagnostics = [
         *images.diagnostics,
-        *about_patients(samples, paths, settings),
+        *diagnose_patients(samples, paths, settings),
         *task.split_diagnostics(images, clients, classes, settings),
         *duplicates.diagnostics(),
-        *about_clients(clients),
+        *diagnose_clients(clients),
         *_settings_diagnostics(images, settings, len(clients)),
     ]
     settings = settings.model_copy(update={"clients": len(clients)})

@@ -6,7 +6,7 @@ import torch
 from timm.models import VisionTransformer
 
 from fl_sim.models.factory import create_network
-from fl_sim.models.naming import MINI_MOST_SIDE, fixed_side
+from fl_sim.models.naming import MINI_MAX_IMAGE_SIZE, fixed_image_size
 from fl_sim.runs.plan.defaults import resolve
 from fl_sim.settings.fields import RawSettings, Settings, validate
 from fl_sim.settings.files import read_preset
@@ -89,7 +89,7 @@ def candidates(given: RawSettings) -> Sweep:
 def _entries_for(settings: Settings, is_private: bool) -> list[_Entry]:
     """Choose the methods that suit the network."""
     with torch.device("meta"):
-        image_size = fixed_side(settings) or MINI_MOST_SIDE
+        image_size = fixed_image_size(settings) or MINI_MAX_IMAGE_SIZE
         network = create_network(settings.model, settings.model_args, 2, image_size)
     is_vit = isinstance(network, VisionTransformer)
     is_pretrained = bool(settings.weights)

@@ -6,7 +6,7 @@ import time
 import torch
 
 from fl_sim.methods.registry import create_runner
-from fl_sim.models.devices import autocast, borrowed_process, choose_device
+from fl_sim.models.devices import autocast, choose_device, preserve_torch_state
 from fl_sim.protocol.plan import Plan
 from fl_sim.reports.costs import count_flops
 from fl_sim.utils.cores import usable_cores
@@ -77,7 +77,7 @@ def _speed_up(plan: Plan, timed: Plan) -> float:
 def _seconds_per_image(plan: Plan) -> float:
     job = plan.job
     device = choose_device("cpu" if plan.device == "cpu" else "auto")
-    with borrowed_process():
+    with preserve_torch_state():
         torch.set_num_threads(job.settings.threads)
         plain = job.settings.model_copy(update={"compile": False})
         model = create_runner(job.model_copy(update={"settings": plain}), device).model.eval()

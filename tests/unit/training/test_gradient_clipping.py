@@ -31,9 +31,9 @@ def test_clipped_gradients_are_a_plain_loops_with_every_speed_up(
     tiny, patients, method, unit, monkeypatch
 ):
     monkeypatch.setattr("fl_sim.models.speedups.onednn.onednn_is_faster", lambda: True)
-    monkeypatch.setattr("fl_sim.models.speedups.onednn._LEAST_MULTIPLICATIONS", 0)
+    monkeypatch.setattr("fl_sim.models.speedups.onednn._MIN_MULTIPLICATIONS", 0)
     if unit == "patient in parts":  # as when one patient's gradients do not fit in memory
-        monkeypatch.setattr(gradient_clipping, "_MOST_GRADIENT_NUMBERS", 1)
+        monkeypatch.setattr(gradient_clipping, "_MAX_GRADIENT_ELEMENTS", 1)
     given = {"method": method, "model_args": TINY_VIT | {"init_values": 0.5}, "epsilon": 3}
     given |= (
         {"partition": "iid"} if unit == "image" else {"data": patients, "partition": "manifest"}
@@ -42,8 +42,11 @@ def test_clipped_gradients_are_a_plain_loops_with_every_speed_up(
     job, client = prepared.plan.job, prepared.plan.job.clients[0]
     fast, plain = (create_runner(job, torch.device("cpu"), speedups) for speedups in (True, False))
     rng, data, seen = np.random.default_rng(0), prepared.data[client], []
-    trained = [name for name, spec in fast.specs.items() if spec.role != "frozen"]
-    moved = {n: t + rng.normal(0, 0.1, t.shape).astype("f4") for n, t in fast.read(trained).items()}
+    trained = [name for name, spec in fast.weights.specs.items() if spec.role != "frozen"]
+    moved = {
+        n: t + rng.normal(0, 0.1, t.shape).astype("f4")
+        for n, t in fast.weights.read(trained).items()
+    }
     for runner in (fast, plain):
         runner.weights.load(moved, moved)
 

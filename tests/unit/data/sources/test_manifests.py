@@ -131,8 +131,16 @@ def test_an_unused_column_that_looks_like_a_patient_is_pointed_out(name):
 @pytest.mark.parametrize(
     ("row", "columns", "cause"),
     [
-        ("{n},1,{b}", "label=x,y", "line 3: one-hot columns need a single 1, and this marks x, y"),
-        ("{n},0,{b}", "label=x..y", "line 2: one-hot columns need a single 1, and this marks none"),
+        (
+            "{n},1,{b}",
+            "label=x,y",
+            "line 3: one-hot columns need a single 1, and this row has x, y",
+        ),
+        (
+            "{n},0,{b}",
+            "label=x..y",
+            "line 2: one-hot columns need a single 1, and this row has none",
+        ),
         ("{n},0.5,{b}", "label=x,y", "'0.5', which is not 1, 0, -1 or blank"),
         ("{n},a|b,0", "label=x", "joins several"),
         ("{n},\"['{c}', 'z']\",0", "label=x", "joins several"),
@@ -193,7 +201,7 @@ def test_an_image_may_have_a_row_for_each_box_or_finding():
 def test_a_workbooks_blank_findings_are_warned_of():
     write("", "")
     file = save_workbook([["path", "label"], *([n, [None, "a|b"][n % 2]] for n in NUMBERS)])
-    assert "blank cells count as no finding" in read(file, task="multi-label").warnings[0]
+    assert "blank cells count as absent labels" in read(file, task="multi-label").warnings[0]
 
 
 def test_a_workbook_gives_what_its_csv_does():
