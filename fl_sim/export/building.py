@@ -18,6 +18,7 @@ from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import RoundInfo
 from fl_sim.settings.fields import keys_where
 from fl_sim.training.fingerprints import describe_weights, weights_fingerprint
+from fl_sim.training.method import Method
 from fl_sim.training.model_runner import ModelRunner
 from fl_sim.utils.code_hashes import may_be_same_code
 from fl_sim.utils.errors import InputError
@@ -75,11 +76,17 @@ def personalized_model(
         settings=stored_settings,
         dicom_decoding=settings.dicom_decoding or "linear",
         client=client,
-        clients=job.clients if phase.route else (),
+        clients=job.clients if phase.route or _may_be_built_by_client(runner) else (),
         phase=phase_name,
     )
     weights = runner.weights.read(runner.weights.specs) | runner.method.merged_tensors(runner.model)
     return ExportedModel(description, weights, job.method_root)
+
+
+def _may_be_built_by_client(runner: ModelRunner) -> bool:
+    """Say whether a user's method sees the clients' names, which loading must then give it."""
+    is_users = ":" in runner.job.settings.method
+    return is_users and type(runner.method).build_for_run is not Method.build_for_run
 
 
 def add_card(

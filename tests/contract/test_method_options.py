@@ -92,7 +92,7 @@ def test_each_methods_export_gives_the_scored_predictions_in_a_fresh_process(
         predictions = load_file("run/clients/photo/predictions.safetensors")
         paths = sorted(map(str, Path(domains).rglob("*.png")))
         scored[name], images[name] = (
-            predictions["logits"].copy(),
+            predictions["logits"].clone(),
             [paths[i] for i in predictions["indices"]],
         )
         shutil.rmtree("cache")

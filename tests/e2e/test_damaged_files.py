@@ -77,7 +77,7 @@ def test_a_run_with_a_damaged_result_is_extended_to_the_same_bits(tiny, damage):
 
 
 def test_metrics_that_the_checkpoint_cannot_rebuild_are_named(tiny, monkeypatch):
-    monkeypatch.setattr("fl_sim.server.state._MOST_RECORD_CHARACTERS", 0)
+    monkeypatch.setattr("fl_sim.server.state._MAX_RECORD_CHARACTERS", 0)
     fl_sim.run(**tiny | {"rounds": 3})
     assert len(metrics("run")) == 3
     Path("run/metrics.jsonl").write_bytes(bytes(999))

@@ -148,7 +148,7 @@ def test_an_auc_that_could_be_anything_is_not_shown_and_the_recalls_can_still_sh
         "ranks": ranks,
     }
     sums = NoisedState(
-        layout, tables, {name: np.full(one.shape, 4.0) for name, one in tables.items()}
+        layout.task, layout, tables, {name: np.full(one.shape, 4.0) for name, one in tables.items()}
     )
     assert layout.task.assess(sums, ("ill", "well")).auc is None and beats_chance(sums)
     tables["confusion"] = np.array([[72.0, 0], [8, 0]])
