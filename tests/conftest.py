@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import random
 import tempfile
@@ -44,6 +45,21 @@ def reports_on_request(request, monkeypatch):
     """Drawing takes longer than a tiny run, so only tests marked `report` wait for it."""
     if not request.node.get_closest_marker("report"):
         monkeypatch.setattr("fl_sim.launcher._write_report", lambda _: None)
+
+
+@pytest.fixture(autouse=True)
+def plots_on_request(request, monkeypatch):
+    """Every figure is built, but only tests marked `plots` wait for it to be rendered."""
+    if not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+
+
+@pytest.fixture(autouse=True)
+def plain_logger():
+    """A command run in this process leaves its handler on the logger, which hides `caplog`."""
+    yield
+    logger = logging.getLogger("fl_sim")
+    logger.handlers, logger.propagate = [], True
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,11 @@
 """What must hold for every method, built in or a user's."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
-from samples import A2XP_ARGS, ROOT, TINY, TINY_RESNET, outcome, prepare, private, shared
+from samples import A2XP_ARGS, ROOT, TINY, TINY_RESNET, outcome, private, shared
+from wiretap import tap
 
 import fl_sim
 from fl_sim.client import runtime
@@ -26,33 +29,54 @@ CASES = [
 ]
 
 
-@pytest.fixture(params=CASES, ids="-on-".join)
-def settings(request, domains, tmp_path, monkeypatch):
+@pytest.fixture(params=CASES, ids="-on-".join, scope="module")
+def settings(request, domains):
     method, model = request.param
-    monkeypatch.syspath_prepend(ROOT / "clients")
-    return {
-        **TINY,
-        **(TINY_RESNET if model == "resnet" else {}),
-        "method": method,
-        "method_args": ARGUMENTS.get(method, {}),
-        "data": domains,
-        "partition": "domain",
-        "fraction": 0.75,
-        "rounds": 3,
-        "out": tmp_path / "run",
-    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(ROOT / "clients")
+        yield {
+            **TINY,
+            **(TINY_RESNET if model == "resnet" else {}),
+            "method": method,
+            "method_args": ARGUMENTS.get(method, {}),
+            "data": domains,
+            "partition": "domain",
+            "fraction": 0.75,
+            "rounds": 3,
+            "out": "run",
+        }
 
 
-def test_private_and_frozen_tensors_are_in_no_message_nor_in_a_file_that_one_refers_to(
-    settings, traffic
-):
-    plan = prepare(settings).plan
-    summary = fl_sim.run(**settings)
+@pytest.fixture(scope="module")
+def baseline(settings, tmp_path_factory):
+    """One run, with its messages and each client's tensors before and after each training."""
+    out, trainings, train = tmp_path_factory.mktemp("baseline") / "run", [], ModelRunner.train
+
+    def tensors(runner):
+        return {name: tensor.clone() for name, tensor in runner.model.state_dict().items()}
+
+    def watched(runner, client, round_info, data, secret):
+        before = tensors(runner)
+        trained = train(runner, client, round_info, data, secret)
+        trainings.append((client, before, tensors(runner)))
+        return trained
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fl_sim.launcher._write_report", lambda _: None)
+        patch.setattr(ModelRunner, "train", watched)
+        traffic = tap(patch)
+        summary = fl_sim.run(**settings | {"out": out})
+    plan = RunFolder(out).read_plan()
+    return SimpleNamespace(out=out, plan=plan, summary=summary, traffic=traffic, seen=trainings)
+
+
+def test_private_and_frozen_tensors_are_in_no_message_nor_in_a_file_that_one_refers_to(baseline):
+    plan, summary, traffic = baseline.plan, baseline.summary, baseline.traffic
     assert not summary["left_out"]
     travelled = [tensors for one in traffic for tensors in (one.down, *one.up.values())]
     assert {name for tensors in travelled for name in tensors} <= set(plan.names("shared"))
-    assert set(shared(settings["out"])) == set(plan.names("shared"))
-    stored = [private(settings["out"], client) for client in summary["clients"]]
+    assert set(shared(baseline.out)) == set(plan.names("shared"))
+    stored = [private(baseline.out, client) for client in summary["clients"]]
     assert all(set(state) == set(plan.names("private")) for state in stored)
     # Nor under another name.
     secrets = {
@@ -67,21 +91,9 @@ def test_private_and_frozen_tensors_are_in_no_message_nor_in_a_file_that_one_ref
     )
 
 
-def test_frozen_tensors_never_change_and_state_survives_between_rounds(settings, monkeypatch):
-    plan, seen = prepare(settings).plan, []
+def test_frozen_tensors_never_change_and_state_survives_between_rounds(baseline):
+    plan, seen = baseline.plan, baseline.seen
     fresh = create_runner(plan.job, torch.device("cpu"))
-    train = ModelRunner.train
-
-    def watched(runner, client, round_info, data, secret):
-        before = {name: t.clone() for name, t in runner.model.state_dict().items()}
-        trainer = train(runner, client, round_info, data, secret)
-        seen.append(
-            (client, before, {name: t.clone() for name, t in runner.model.state_dict().items()})
-        )
-        return trainer
-
-    monkeypatch.setattr(ModelRunner, "train", watched)
-    fl_sim.run(**settings)
     initial, latest = fresh.model.state_dict(), {}
     for client, before, after in seen:
         assert any(not torch.equal(before[name], after[name]) for name in before)
@@ -93,8 +105,9 @@ def test_frozen_tensors_never_change_and_state_survives_between_rounds(settings,
     assert len(seen) > len(latest)
 
 
-def test_neither_evaluation_nor_a_warm_model_alters_any_state(settings, tmp_path, monkeypatch):
-    fl_sim.run(**settings)
+def test_neither_evaluation_nor_a_warm_model_alters_any_state(
+    settings, baseline, tmp_path, monkeypatch
+):
     serve = runtime._serve
 
     def on_a_new_model(task, *arguments):
@@ -104,7 +117,7 @@ def test_neither_evaluation_nor_a_warm_model_alters_any_state(settings, tmp_path
 
     monkeypatch.setattr(runtime, "_serve", on_a_new_model)
     fl_sim.run(**{**settings, "eval_every": 100, "out": tmp_path / "rarely"})
-    often, rarely = outcome(settings["out"]), outcome(tmp_path / "rarely")
+    often, rarely = outcome(baseline.out), outcome(tmp_path / "rarely")
     assert often["tensors"] == rarely["tensors"]
     assert often["summary"]["clients"] == rarely["summary"]["clients"]
 

@@ -59,6 +59,7 @@ SETTINGS = TINY | {"task": "regression", "data": "sizes.csv", "partition": "iid"
 
 
 @pytest.mark.report
+@pytest.mark.plots
 def test_it_trains_reports_exports_and_predicts(sizes, capsys):
     summary = fl_sim.run(
         **SETTINGS | {"method": "fedavg", "rounds": 12, "lr": 0.01, "out": "run"},
@@ -94,7 +95,6 @@ def test_it_trains_reports_exports_and_predicts(sizes, capsys):
 
 
 def test_a_sweep_tabulates_and_plots_its_metric_and_knows_that_lower_is_better(sizes, monkeypatch):
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
     Path("grid.toml").write_text(
         'grid = { method = ["fedavg", "local"], seed = [0, 1] }\nsearch.lr = [1e-7, 0.01]'
     )

@@ -183,6 +183,7 @@ def test_each_image_is_embedded_once_however_many_epochs_there_are(
 
 
 @pytest.mark.report
+@pytest.mark.plots
 def test_the_report_shows_the_experts_and_their_weights(tiny_a2xp):
     fl_sim.run(**tiny_a2xp)
     page = Path(tiny_a2xp["out"], "report.html").read_text()

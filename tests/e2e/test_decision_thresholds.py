@@ -109,6 +109,7 @@ def test_a_model_that_clients_changed_before_scoring_does_not_get_their_scores(t
 
 
 @pytest.mark.report
+@pytest.mark.plots
 def test_the_report_shows_the_threshold_that_a_clients_own_model_gets(two_classes):
     fl_sim.run(**two_classes | {"method": "fedrep"})
     assert export_at(90, "--positive", "ill", "--client", "a")[0] == 0

@@ -87,7 +87,6 @@ def assert_predict_gives_the_card(folder, rows):
     ],
 )
 def test_predict_on_the_test_files_gives_each_figure_of_the_card(given, words, tested, monkeypatch):
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
     data = write_scans(given.get("task") == "multi-label")
     fl_sim.run(**TINY, **given, data=data, partition="domain", val_fraction=0.2, out="run")
     assert command("export", "run", "--out", "model", *words)[0] == 0

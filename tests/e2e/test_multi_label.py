@@ -31,6 +31,7 @@ def sklearns(labels, logits):
 
 
 @pytest.mark.report
+@pytest.mark.plots
 def test_a_run_learns_is_scored_as_by_scikit_learn_and_exports_several_labels(multi, scans):
     summary = fl_sim.run(**multi | {"method": "fedavg", "rounds": 12, "lr": 0.003})
     stored = {site: load_file(f"run/clients/{site}/predictions.safetensors") for site in "abc"}

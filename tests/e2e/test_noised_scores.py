@@ -25,6 +25,7 @@ def sent(site, kind):
 
 
 @pytest.mark.report
+@pytest.mark.plots
 def test_every_report_marks_the_noise_and_the_sites_own_stays_exact(limited, caplog):
     limited.point("c", Path("more/c"))
     summary = limited.train(**RUN, test_fraction=0.3)

@@ -38,6 +38,7 @@ def test_workers_that_started_early_are_kept_if_they_are_enough_and_fit():
 
 
 @pytest.mark.report
+@pytest.mark.plots
 def test_the_command_draws_in_forked_copies_the_report_that_one_process_draws(tiny):
     fl_sim.run(**tiny)
     files = [Path("run/report.html"), *Path("run/plots").iterdir()]

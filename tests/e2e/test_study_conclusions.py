@@ -16,11 +16,6 @@ from fl_sim.metrics.auc import AUC
 from fl_sim.tasks.single_label import SingleLabel
 
 
-@pytest.fixture(autouse=True)
-def blank_plots(monkeypatch):
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
-
-
 @pytest.fixture
 def heads_only(monkeypatch):
     """The closed-form candidates are enough, and take the least time."""

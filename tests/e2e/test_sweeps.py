@@ -124,6 +124,7 @@ def test_every_cell_is_validated_before_any_runs(tiny, text, cause):
 
 
 @pytest.mark.report
+@pytest.mark.plots
 def test_names_stay_text_in_html_latex_markdown_and_csv(tiny, tmp_path):
     names = ["<b>a&b_1%", "=1+1", "$x^$"]
     settings = tiny | {

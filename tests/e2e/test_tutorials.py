@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from samples import ROOT, TINY, flags, metrics, private, shared
+from samples import ROOT, TINY, TINY_VIT, flags, metrics, private, shared
 
 from fl_sim.engines.processes import free_port
 
@@ -58,6 +58,7 @@ def test_the_tutorial_on_real_sites_spends_six_of_eight(programs):
 def test_the_notebooks_method_and_aggregator_do_what_it_says(programs):
     cells = json.loads((ROOT / "docs/tutorials/own-method.ipynb").read_text())["cells"]
     code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    code = code.replace("common = {", f"common = {{'model_args': {TINY_VIT}, 'local_epochs': 1, ")
     output = programs.finish(
         [sys.executable, "-c", code], env=programs.environment | {"TMPDIR": "."}
     )
