@@ -45,6 +45,8 @@ class Classification(Task):
 
     metrics = (ACCURACY, LOSS, BALANCED_ACCURACY, MACRO_F1, AUC)
 
+    supports_compare = True
+
     head_type: ClassVar[type[ClosedFormHead]]
     activation: ClassVar[str]
     """The name of the function from logits to probabilities."""

@@ -44,6 +44,8 @@ class Task(LabelReader, ABC):
 
     metrics: ClassVar[tuple[Metric, ...]]
     """The metrics that each client reports. The first is the headline."""
+    supports_compare: ClassVar[bool] = False
+    """Whether it has the scores from which `compare` draws its answer."""
 
     @abstractmethod
     def output_names(self, images: ImageCache, settings: Settings) -> tuple[str, ...]:

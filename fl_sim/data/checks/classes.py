@@ -78,7 +78,7 @@ def _words(name: str) -> list[str]:
 
 
 def _typo_keys(words: list[str]) -> Iterator[tuple[str, list[str]]]:
-    """For each letter, yield the key without it, and patterns for a wrong or a swapped letter."""
+    """Yield the key without each letter in turn, and patterns for a wrong or a swapped letter."""
     for index, word in enumerate(words):
         if not word.isalpha() or len(word) < _MIN_LENGTH_FOR_DROPPED_LETTER:
             continue

@@ -80,7 +80,7 @@ def partition_site(samples: Samples, name: str, settings: Settings) -> ClientSpl
 
 
 def _hide_test_labels(samples: Samples, settings: Settings) -> Samples:
-    """Under `blind-split`, give all the prescribed test images one label of their own.
+    """Give all the prescribed test images one label of their own, under `blind-split`.
 
     Images are drawn in the order of their labels, so a test label could move a training image.
     """

@@ -240,15 +240,15 @@ def _merge_repeats(
 ) -> list[Diagnostic]:
     """Merge an image's rows into its first, since some sets have a row for each box or label."""
     for row, first in repeats.items():
-        is_multi_label = isinstance(labels[row], tuple)
-        must_agree = others if is_multi_label else [*others, labels]
+        labels_add_up = isinstance(labels[row], tuple)
+        must_agree = others if labels_add_up else [*others, labels]
         if any(column[row] != column[first] for column in must_agree):
             raise table.error(
                 row,
                 f"{table.columns['path'][row]} is also on line {table.lines[first]}, with other "
                 "values. List it once or, if each row is one label, give `--task multi-label`.",
             )
-        if is_multi_label:
+        if labels_add_up:
             labels[first] += labels[row]
     if not repeats:
         return []

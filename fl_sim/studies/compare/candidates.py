@@ -12,7 +12,6 @@ from fl_sim.settings.fields import RawSettings, Settings, validate
 from fl_sim.settings.files import read_preset
 from fl_sim.settings.layers import merge
 from fl_sim.studies.sweep.grid import Cell, Sweep
-from fl_sim.tasks.classification import Classification
 from fl_sim.tasks.registry import task_for
 from fl_sim.utils.cores import usable_cores
 from fl_sim.utils.errors import InputError
@@ -107,7 +106,7 @@ def _entries_for(settings: Settings, is_private: bool) -> list[_Entry]:
 def _check_comparable(given: RawSettings) -> None:
     """Refuse a task or a setting that a comparison cannot work with."""
     task = task_for(validate(given))
-    if not isinstance(task, Classification):
+    if not task.supports_compare:
         raise InputError(
             f"compare judges classifiers by their AUC, and the task {task.name} is not "
             "classification. To compare methods on it, use `fl-sim sweep`."

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from fl_sim.metrics.auc import AUC, beats_chance
 from fl_sim.metrics.confidence_intervals import Estimate
@@ -66,9 +66,7 @@ class Outcome:
 
     @property
     def task(self) -> Classification:
-        task = self.winner.task
-        assert isinstance(task, Classification)
-        return task
+        return cast(Classification, self.winner.task)
 
     @property
     def sites(self) -> list[str]:
