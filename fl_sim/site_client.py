@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from torch.utils.data import Dataset
 
-from fl_sim.data.decoding.grey_levels import Greys
+from fl_sim.data.decoding.grey_levels import IntensityScaling
 from fl_sim.data.sources.torch_datasets import copy_dataset
 from fl_sim.deployment.kits import SiteKit
 from fl_sim.export.from_site import site_model
@@ -87,7 +87,7 @@ class Site:
         self._finished_run: Future[str | None] = Future()
         if not isinstance(data, str | os.PathLike):
             with exclusive(self._state.path):
-                greys = Greys.of(validate(normalize(settings, Path.cwd())))
+                greys = IntensityScaling.of(validate(normalize(settings, Path.cwd())))
                 data = copy_dataset(data, classes, self._state.path / "dataset", greys)
         site_settings = normalize({**settings, "data": data}, Path.cwd())
         approver = approve and (lambda request: approve(request) is True)

@@ -1,4 +1,4 @@
-"""The base class of the aggregators."""
+"""The base class of the aggregators, and the default one, which overrides nothing."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -64,3 +64,10 @@ class Aggregator:
             The warnings to show before the run starts. By default there are none.
         """
         return []
+
+
+@dataclass(frozen=True)
+class Mean(Aggregator):
+    """The mean, weighted by the clients' numbers of training images (McMahan et al., 2017)."""
+
+    supports_secure_aggregation = True

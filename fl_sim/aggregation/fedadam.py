@@ -7,7 +7,7 @@ import numpy as np
 from fl_sim.aggregation.aggregator import Aggregator, Update
 from fl_sim.aggregation.uploads import Uploads
 from fl_sim.io.tensors import Tensors
-from fl_sim.settings.values import Part, Positive
+from fl_sim.settings.values import FractionBelowOne, Positive
 
 
 @dataclass(frozen=True)
@@ -15,8 +15,8 @@ class FedAdam(Aggregator):
     """Adam on the mean change, with no bias correction (Reddi et al., 2021)."""
 
     lr: Positive = 0.01
-    beta1: Part = 0.9
-    beta2: Part = 0.99
+    beta1: FractionBelowOne = 0.9
+    beta2: FractionBelowOne = 0.99
     tau: Positive = 1e-3
 
     parameters_only = True

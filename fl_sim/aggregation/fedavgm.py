@@ -7,7 +7,7 @@ import numpy as np
 from fl_sim.aggregation.aggregator import Aggregator, Update
 from fl_sim.aggregation.uploads import Uploads
 from fl_sim.io.tensors import Tensors
-from fl_sim.settings.values import Part, Positive
+from fl_sim.settings.values import FractionBelowOne, Positive
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class FedAvgM(Aggregator):
     """The mean change, with momentum on the server (Hsu et al., 2019)."""
 
     lr: Positive = 1.0
-    momentum: Part = 0.9
+    momentum: FractionBelowOne = 0.9
 
     parameters_only = True
     supports_secure_aggregation = True

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
+from fl_sim.aggregation.mean import weighted_mean
 from fl_sim.io.tensors import Tensors
-from fl_sim.utils.cores import on_all_cores
 
-_CLIENTS_AT_ONCE = 8  # each is an open file, and a model's worth of memory
 _STACK_BYTES = 2**28
 
 
@@ -70,23 +68,7 @@ class Uploads:
         Returns:
             The mean of each tensor, by name.
         """
-        total_weight = sum(self._weights.values())
-        clients = list(self._weights)
-        sums: dict[str, np.ndarray] = {}
-
-        # One thread sums a tensor, in the clients' order, so that neither the order of arrival nor
-        # the number of cores changes a bit. Going tensor by tensor lets mapped files stream.
-        def accumulate(opened: dict[str, Tensors], name: str) -> None:
-            for client, tensors in opened.items():
-                term = np.asarray(tensors[name] * np.float32(self._weights[client] / total_weight))
-                sums[name] = np.add(sums[name], term, out=term) if name in sums else term
-
-        for start in range(0, len(clients), _CLIENTS_AT_ONCE):
-            group = clients[start : start + _CLIENTS_AT_ONCE]
-            opened = {client: self._load(client) for client in group}
-            on_all_cores(partial(accumulate, opened), self._shared)
-            del opened  # before the next group is opened
-        return {name: sums[name] for name in self._shared}
+        return weighted_mean(list(self._shared), self._weights, self._load)
 
     def stacks(self) -> Iterator[tuple[str, np.ndarray]]:
         """Gather every client's value of each tensor, for an aggregator such as the median.

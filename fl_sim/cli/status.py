@@ -11,10 +11,10 @@ from fl_sim.io.locks import is_held
 from fl_sim.privacy.keys import Keyring
 from fl_sim.settings.layers import format_value
 from fl_sim.site.approvals import Approvals
+from fl_sim.site.budget_report import describe_spending
 from fl_sim.site.history import PastRun, past_runs
 from fl_sim.site.ipc import Activity, IpcDirectory
-from fl_sim.site.ledger import Account
-from fl_sim.site.privacy_spent import describe_spending
+from fl_sim.site.privacy_ledger import Account
 from fl_sim.site.state import SiteState
 from fl_sim.utils.errors import InputError, listing
 from fl_sim.utils.terminal import aligned

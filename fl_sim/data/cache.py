@@ -18,7 +18,7 @@ from filelock import FileLock
 from fl_sim.data.near_duplicates import find_copies, join_units
 from fl_sim.data.partitions.samples import UNDECIDED, Samples
 from fl_sim.data.sources.listing import Source, file_stamp
-from fl_sim.io.files import make_private, read_json, sync, write_json, writing
+from fl_sim.io.files import read_json, restrict_to_owner, sync, write_json, writing
 from fl_sim.io.locks import exclusive, is_held
 from fl_sim.io.tensors import load_tensors, save_tensors
 from fl_sim.utils.diagnostics import Diagnostic
@@ -213,7 +213,7 @@ def cached(source: Source, identity: object, root: Path) -> ImageCache:
             with lock:
                 if not _open_if_intact(folder):
                     _rebuild(source, folder)
-    make_private(folder)  # release 0.1.0 left it open
+    restrict_to_owner(folder)  # release 0.1.0 left it open
     diagnostics = [
         asdict(diagnostic) | {"clients": list(diagnostic.clients)}
         for diagnostic in source.diagnostics
@@ -245,7 +245,7 @@ def _rebuild(source: Source, folder: Path) -> None:
 
 def _build(source: Source, folder: Path) -> None:
     listing, chunks = source.read()
-    make_private(folder)
+    restrict_to_owner(folder)
     (folder / _PIXELS_FILE).touch(0o600)
     digests = bytearray()
     # Appended, not mapped, so that memory stays flat however large the cache grows.

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from fl_sim.data.cache import ImageCache, cached
-from fl_sim.data.decoding.grey_levels import UnreadableImageError
+from fl_sim.data.decoding.decoded import UnreadableImageError
 from fl_sim.data.partitions.holdout import hash_split
 from fl_sim.data.partitions.samples import SPLIT_NAMES, UNDECIDED
 from fl_sim.data.selections import label_codes
@@ -37,7 +37,7 @@ class Entry(Record):
 
     name: str
     location: tuple[str, str] | int
-    """This is its `ImageFile.location`, or else its position in an array."""
+    """Its `ImageFile.location`, or else its position in an array."""
     labels: tuple[int, ...]
     group: str
     split: int
@@ -50,7 +50,7 @@ class Inventory(Record):
     unit: Unit
     entries: tuple[Entry, ...]
     arrays: str = ""
-    """This identifies the version of the data, if it holds arrays and not files."""
+    """A stamp of the version of the data, if it holds arrays and not files."""
 
     def sizes(self) -> dict[str, int]:
         """Count each split's patients exactly, or its images if the data has no `group`."""

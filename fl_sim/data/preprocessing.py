@@ -17,13 +17,13 @@ _BY_CHANNEL = Field(min_length=3, max_length=3)
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """This describes the model's input. Its bounds are checked when an exported model is read.
+    """A description of the model's input. Its bounds are checked when an exported model is read.
 
     The field names are keys of model.json, and the repr is part of the feature cache's key.
     """
 
     side: Annotated[int, Field(ge=1, le=2048)]
-    """This is the image size, in pixels. The model's input is square."""
+    """The image size, in pixels. The model's input is square."""
     mean: Annotated[tuple[Annotated[float, Field(allow_inf_nan=False)], ...], _BY_CHANNEL]
     std: Annotated[tuple[Annotated[float, Field(gt=0, allow_inf_nan=False)], ...], _BY_CHANNEL]
     interpolation: Interpolation = "bilinear"

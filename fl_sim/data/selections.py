@@ -129,7 +129,7 @@ def require_known_classes(
 
 
 ClientData = dict[str, Selection]
-"""This holds one client's images by split: train, val and test."""
+"""One client's images by split: train, val and test."""
 
 
 def select(cache: ImageCache, split: ClientSplit) -> ClientData:

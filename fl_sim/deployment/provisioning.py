@@ -82,7 +82,7 @@ def _check_names(server: ServerKit, sites: Sequence[str], revoked: Sequence[str]
 
 def _make_server_kit(kit: ServerKit, address: dict[str, object]) -> None:
     authority, key = certificates.new_key(), certificates.new_key()
-    _make_private_folder(kit)
+    _make_owner_only_folder(kit)
     _write(kit.path / "authority.key", certificates.pem(authority), secret=True)
     _write(kit.key_file, certificates.pem(key), secret=True)
     _write(kit.authority_file, certificates.authority_certificate(authority))
@@ -94,14 +94,14 @@ def _make_server_kit(kit: ServerKit, address: dict[str, object]) -> None:
 
 def _make_site_kit(kit: SiteKit, name: str, server: ServerKit) -> None:
     private, public = certificates.openssh_pair(certificates.new_key())
-    _make_private_folder(kit)
+    _make_owner_only_folder(kit)
     _write(kit.key_file, private, secret=True)
     _write(kit.authority_file, server.authority_file.read_bytes())
     write_json(kit.info_file, {**server.info, "role": kit.role, "name": name})
     _write(server.public_key_file(name), public)
 
 
-def _make_private_folder(kit: Kit) -> None:
+def _make_owner_only_folder(kit: Kit) -> None:
     kit.path.mkdir(mode=0o700, parents=True, exist_ok=True)
     _write(kit.path / ".gitignore", b"*\n")  # or `git add .` nearby would commit its keys
 

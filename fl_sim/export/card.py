@@ -40,7 +40,7 @@ def model_card(about: Description, task: Task, onnx_error: float | None) -> str:
     if onnx_error is not None:
         blocks.append(_onnx_note(about, onnx_error))
     privacy = markdown_text(facts.privacy) if facts and facts.privacy else _NO_PRIVACY
-    limits = [*_LIMITS, *task.card_limits(), privacy]
+    limits = [*_LIMITS, *task.card_limitations(), privacy]
     blocks += ["## Limits", "\n".join(f"- {limit}" for limit in limits)]
     return "\n\n".join(blocks) + "\n"
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fl_sim.data.decoding.grey_levels import NoPixelsError
+from fl_sim.data.decoding.decoded import NoPixelsError
 from fl_sim.data.sources.file_search import describe_skipped, images_under
 from fl_sim.export.standalone import ExportedModel
 from fl_sim.models.devices import autocast, choose_device

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fl_sim.aggregation.closed_form import PART
-from fl_sim.data.decoding.grey_levels import Greys, UnreadableImageError
+from fl_sim.data.decoding.decoded import UnreadableImageError
+from fl_sim.data.decoding.grey_levels import IntensityScaling
 from fl_sim.data.decoding.images import from_memory
 from fl_sim.data.preprocessing import Preprocessor
 from fl_sim.data.sources.image_files import read_image
@@ -116,9 +117,11 @@ class ExportedModel(nn.Module):
         name = str(image) if isinstance(image, str | os.PathLike) else "the image"
         try:
             if isinstance(image, str | os.PathLike):
-                decoded = read_image(on_disk(Path(image), name), Greys.of(self._settings))
+                decoded = read_image(
+                    on_disk(Path(image), name), IntensityScaling.of(self._settings)
+                )
             else:
-                decoded = from_memory(image, Greys.of(self._settings))
+                decoded = from_memory(image, IntensityScaling.of(self._settings))
         except UnreadableImageError as error:
             raise InputError(f"{name}: {error}.") from error
         pixels = decoded.pixels(*self._about.stored_size, self._about.preprocessing.interpolation)

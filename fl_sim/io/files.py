@@ -46,7 +46,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
             partial.unlink()
 
 
-def make_private(folder: Path) -> None:
+def restrict_to_owner(folder: Path) -> None:
     """Create the folder if it is missing, and let only its owner access it."""
     with writing(folder):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -33,7 +33,7 @@ class Table:
     path: Path
     columns: dict[str, list[str]]
     lines: list[int]
-    """This gives each row's line number in the file, for messages."""
+    """Each row's line number in the file, for messages."""
 
     def error(self, row: int, problem: str) -> InputError:
         return InputError(f"{self.path}, line {self.lines[row]}: {problem}")
@@ -65,7 +65,7 @@ class Sheet:
 
     path: Path
     header: list[str]
-    """This is empty until the header row has been found."""
+    """It is empty until the header row has been found."""
     body: Callable[[], Rows]
     name: str = ""
     """Only a worksheet has a name."""

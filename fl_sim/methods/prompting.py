@@ -1,4 +1,7 @@
-"""The first two steps of A2XP, which also make a meta prompt: train a head, then prompts."""
+"""The phases that A2XP and meta-prompt share: train a head, and then visual prompts.
+
+A prompt is a learned border that is added to the image. A2XP calls each domain's prompt an expert.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +18,7 @@ from fl_sim.methods.linear_probe import PROBE_LR, PROBE_ROUNDS
 from fl_sim.models.layers import layer_names, names_of
 from fl_sim.models.prompts import PromptedNetwork
 from fl_sim.models.weights import read_weights
-from fl_sim.settings.values import Count, Part, Positive
+from fl_sim.settings.values import Count, FractionBelowOne, Positive
 from fl_sim.training.method import SPEEDUPS, Method
 from fl_sim.training.phases import InternalPhase
 from fl_sim.utils.errors import InputError
@@ -31,17 +34,19 @@ def _check_init(init: str) -> str:
 
 @dataclass(frozen=True)
 class Prompting(Method):
-    """The base of the methods that train pixel prompts for a frozen network."""
+    """The base of the methods that train visual prompts for a frozen network."""
 
     width: Count | None = None
-    """The width of the prompt's frame, in pixels. By default, 30 for an image of 224."""
+    """The width of the prompt's border, in pixels. By default, 30 for an image of 224."""
     init: Annotated[str, AfterValidator(_check_init)] = "zero"
     """How prompts start: zero, uniform, normal, or the path of a meta prompt."""
     head_rounds: Count = PROBE_ROUNDS
     head_lr: Positive = PROBE_LR
+    """The rounds and the learning rate of the first phase, which trains only the head."""
     expert_steps: Count = 40
+    """The SGD steps that a client takes on its prompt in each round."""
     expert_lr: Positive = 1.0
-    expert_momentum: Part = 0.9
+    expert_momentum: FractionBelowOne = 0.9
 
     allowed_speedups = SPEEDUPS
     supports_secure_aggregation = False
@@ -72,7 +77,8 @@ class Prompting(Method):
 
 def _read_meta_prompt(path: Path, size: int) -> torch.Tensor:
     stored = read_weights(path)
-    if "experts.0" not in stored or "experts.1" in stored:
+    has_one_prompt = "experts.0" in stored and "experts.1" not in stored
+    if not has_one_prompt:
         raise InputError(
             f"{path} is not the shared.safetensors of a run of the method meta-prompt."
         )

@@ -90,8 +90,8 @@ class BalancedAccuracy(Metric):
         group = np.unique(groups.ravel(), return_inverse=True)[1]
         sizes = np.bincount(group)
         recalls = np.bincount(group, hits.ravel()) / sizes
-        by_answer = deviations(hits.ravel(), sizes[group], recalls[group], recalls.mean())
-        return np.asarray(100 * by_answer.reshape(len(hits), -1).sum(axis=1) / len(sizes))
+        by_decision = deviations(hits.ravel(), sizes[group], recalls[group], recalls.mean())
+        return np.asarray(100 * by_decision.reshape(len(hits), -1).sum(axis=1) / len(sizes))
 
     def informative_patients(self, sites: Sequence[MetricState]) -> float:
         return sites[0].classification.minority_patients(sites, within_sites=False)

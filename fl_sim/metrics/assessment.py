@@ -75,7 +75,7 @@ def assess_classifier(state: MetricState, classes: Sequence[str]) -> Assessment:
         noised=is_noised(state),
         from_sums=not isinstance(state, Predictions),
         accuracy=ACCURACY.estimate(state),
-        balanced_accuracy=BALANCED_ACCURACY.estimate(state) if state.rankable() else None,
+        balanced_accuracy=BALANCED_ACCURACY.estimate(state) if state.classes_with_auc() else None,
         auc=informative(AUC.estimate(state)),
         calibration_error=None if is_noised(state) else CALIBRATION_ERROR.value(state),
         per_class=per_class,

@@ -30,7 +30,7 @@ class AreaUnderCurve(Metric):
         return {"ranks": tables.ranks(predictions)}
 
     def value(self, state: MetricState) -> float | None:
-        areas = [_area(state.ranking(label)) for label in state.rankable()]
+        areas = [_area(state.ranking(label)) for label in state.classes_with_auc()]
         return 100 * float(np.mean(areas)) if areas else None
 
     def estimate(self, *sites: MetricState, labels: Sequence[int] | None = None) -> Estimate | None:
@@ -84,7 +84,7 @@ def passes_van_elteren(area: Estimate, sites: Sequence[MetricState]) -> bool:
 
 
 def curves(state: MetricState, label: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Give the false-positive rate, the sensitivity and the precision, as the threshold falls."""
+    """Return the false-positive rate, the sensitivity and the precision, as the threshold falls."""
     _, negatives, positives = state.ranking(label)
     false = np.append(0, negatives[::-1].cumsum())
     true = np.append(0, positives[::-1].cumsum())
@@ -153,9 +153,9 @@ def _pair_weights(sites: Sequence[MetricState], labels: Sequence[int] | None = N
     pairs = counts * (totals - counts) / (totals + 1)
     if labels is not None:
         pairs *= np.isin(np.arange(counts.shape[1]), labels)
-    rankable = max(1, pairs.any(axis=0).sum())
-    return np.asarray(pairs / pairs.sum(axis=0).clip(1e-300) / rankable)
+    classes_with_auc = max(1, pairs.any(axis=0).sum())
+    return np.asarray(pairs / pairs.sum(axis=0).clip(1e-300) / classes_with_auc)
 
 
 def _overlap(weights: np.ndarray, sites: Sequence[MetricState]) -> float:
-    return sites[0].classification.auc_overlap(int(weights.any(axis=0).sum()))
+    return sites[0].classification.auc_variance_inflation(int(weights.any(axis=0).sum()))

@@ -24,8 +24,8 @@ class CalibrationError(Metric):
         return {"reliability": (3, _BINS)}
 
     def tables(self, predictions: Predictions) -> Counts:
-        """Count each bin's claims and those that were true, and sum their confidence."""
-        confidence, is_true = predictions.classification.claims(predictions)
+        """Count each bin's probabilities and those that came true, and sum the probabilities."""
+        confidence, is_true = predictions.classification.calibration_pairs(predictions)
         bin_numbers = np.searchsorted(np.linspace(0, 1, _BINS + 1)[1:-1], confidence)
         columns = [np.ones(len(is_true)), is_true, np.rint(confidence * _CONFIDENCE_UNITS)]
         table = np.zeros((_BINS, 3), np.int64)
@@ -33,15 +33,15 @@ class CalibrationError(Metric):
         return {"reliability": table.T}
 
     def value(self, state: MetricState) -> float:
-        confidence, observed, claims = reliability_curve(state)
-        return float(100 * claims @ np.abs(confidence - observed) / claims.sum())
+        confidence, observed, counts = reliability_curve(state)
+        return float(100 * counts @ np.abs(confidence - observed) / counts.sum())
 
 
 def reliability_curve(state: MetricState) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Give each filled bin's mean confidence, its share of true claims, and its size."""
+    """Return each filled bin's mean probability, its observed frequency, and its size."""
     table = state.table("reliability")
-    claims, true_claims, confidence = table[:, table[0] > 0]
-    return confidence / _CONFIDENCE_UNITS / claims, true_claims / claims, claims
+    counts, true_counts, confidence = table[:, table[0] > 0]
+    return confidence / _CONFIDENCE_UNITS / counts, true_counts / counts, counts
 
 
 CALIBRATION_ERROR = CalibrationError(

@@ -130,7 +130,7 @@ class MeanMetric(Metric):
         return float(total / _FIXED_POINT / count) if count else None
 
     def estimate(self, *sites: MetricState) -> Estimate | None:
-        """Give the normal interval over patients. It needs each example's number."""
+        """Return the normal interval over patients. It needs each example's number."""
         state = pooled(sites)
         if not isinstance(state, Predictions):
             return None

@@ -114,7 +114,7 @@ def balanced_accuracy(sums: NoisedState) -> Estimate | None:
         ]
         known = [recall for recall in recalls if recall]
         if len(known) > 1:
-            return _mean(known, overlap=layout.task.recall_overlap(len(known)))
+            return _mean(known, overlap=layout.task.recall_variance_inflation(len(known)))
     return None
 
 
@@ -136,7 +136,7 @@ def auc(
         by_class = [_class_auc(sites, row, min_sigmas) for row in rows]
         areas = [area for area in by_class if area]
         if areas:
-            overlap = layout.task.auc_overlap(len(areas))
+            overlap = layout.task.auc_variance_inflation(len(areas))
             value, low, high = _mean([estimate for estimate, _ in areas], overlap)
             ties = 50 * float(np.mean([tied for _, tied in areas])) if with_ties else 0
             return Estimate(value, max(0, low - ties), min(100, high + ties))

@@ -21,7 +21,7 @@ from fl_sim.protocol.sums import Counts
 if TYPE_CHECKING:
     from fl_sim.tasks.classification import Classification
 
-MOST_CLASSES = 100
+MAX_CLASSES = 100
 """With more classes than this, the tables by class would be nothing but noise."""
 _EDGES = np.array([-7, -3, -1.2, -0.4, 0, 0.4, 1.2, 3, 7])
 """The histograms' inner edges, in log odds above those of guessing."""
@@ -31,7 +31,7 @@ _TABLES_BY_SELECTION_METRIC = {"balanced-accuracy": ("confusion",), "auc": ("ran
 
 def table_names(job: Job, split: str) -> tuple[str, ...]:
     """Name the tables that a split sends. Validation sends only what `select-by` reads."""
-    if len(job.classes) > MOST_CLASSES:
+    if len(job.classes) > MAX_CLASSES:
         return ("answers",)
     if split == "val":
         return ("answers", *_TABLES_BY_SELECTION_METRIC.get(job.settings.select_by, ()))
@@ -51,7 +51,7 @@ class Layout:
 
     @property
     def ranked(self) -> list[int]:
-        return self.task.ranked_classes(self.classes)
+        return self.task.roc_classes(self.classes)
 
     def shape(self, name: str) -> tuple[int, ...]:
         return {
@@ -64,9 +64,9 @@ class Layout:
         """Return each entry's scale. Divided by it, what a unit adds has L2 norm 1 at most."""
         scale = np.ones(self.shape(name))
         if name == "confusion":
-            scale *= self.task.confusion_sensitivity(self.classes)
+            scale *= self.task.confusion_l2_sensitivity(self.classes)
         if name == "ranks":
-            scale[:, 0], scale[:, 1] = self.task.ranks_sensitivity(self.classes)
+            scale[:, 0], scale[:, 1] = self.task.histogram_l2_divisors(self.classes)
         return scale
 
     def deviation(self, name: str, noise: float, tables: int) -> np.ndarray:
@@ -80,7 +80,7 @@ class Layout:
         hits = predictions.hits
         labels = predictions.labels
         tables = {"answers": np.array([weights @ hits, weights @ (1 - hits)])}
-        if self.classes > MOST_CLASSES:
+        if self.classes > MAX_CLASSES:
             return tables
         confusion = self.task.confusion(predictions.predicted, labels, self.classes, weights)
         ranks = np.zeros(self.shape("ranks"))
@@ -107,14 +107,14 @@ class Layout:
         bins = self._bins(exact_tables.lower_edges(fine.shape[-1]))
         ranks = np.stack([fine[..., bins == i].sum(axis=-1) for i in range(_BINS)], axis=-1)
         answers = self.task.right_and_wrong(sums.outcomes)
-        answers_per_image = max(1, answers.sum()) / max(1, sums.images)
+        decisions_per_image = max(1, answers.sum()) / max(1, sums.images)
         confusion = sums.table("confusion").astype(float)
-        return {"answers": answers / answers_per_image, "confusion": confusion, "ranks": ranks}
+        return {"answers": answers / decisions_per_image, "confusion": confusion, "ranks": ranks}
 
     @property
     def lower_edges(self) -> np.ndarray:
         """The least probability in each bin of `ranks`."""
-        guessing = -math.log(self.task.choices(self.classes) - 1)
+        guessing = -math.log(self.task.choices_per_decision(self.classes) - 1)
         return np.append(0, 1 / (1 + np.exp(-(_EDGES + guessing))))
 
     def _bins(self, probabilities: np.ndarray) -> np.ndarray:

@@ -64,7 +64,7 @@ class MetricState(ABC):
         """The number of images of each class."""
         return np.asarray(self.outcomes[:, 0] + self.outcomes[:, 1])
 
-    def rankable(self) -> list[int]:
+    def classes_with_auc(self) -> list[int]:
         """List the classes that have both positive and negative images."""
         return np.flatnonzero((self.counts > 0) & (self.counts < self.images)).tolist()
 
@@ -139,7 +139,7 @@ class Predictions(MetricState):
         return {}
 
     def table(self, name: str) -> np.ndarray:
-        for metric in self.task.summed_metrics:
+        for metric in self.task.metrics_with_tables:
             if name not in self._tables and name in metric.table_shapes(self.task, self.outputs):
                 self._tables.update(metric.tables(self))
         return self._tables[name]
@@ -161,7 +161,7 @@ class Predictions(MetricState):
 
     @property
     def hits(self) -> np.ndarray:
-        """The share of each image's answers that are right."""
+        """The share of each image's decisions that are right."""
         is_right = self.predicted == self.labels
         return np.asarray(is_right.reshape(self.images, -1).mean(axis=1))
 
@@ -188,15 +188,15 @@ class EvaluationResults:
     """Whether each client has a model of its own."""
 
 
-def pooled(sites: Sequence[MetricState]) -> MetricState:
+def pooled(states: Sequence[MetricState]) -> MetricState:
     """Join exact states into that of all their examples. metrics/noised.py joins noised ones."""
-    if len(sites) == 1:
-        return sites[0]
-    summed = [site for site in sites if isinstance(site, SummedState)]
+    if len(states) == 1:
+        return states[0]
+    summed = [state for state in states if isinstance(state, SummedState)]
     if not summed:
-        return Predictions.joined([site for site in sites if isinstance(site, Predictions)])
-    totals = {name: np.sum([site.table(name) for site in sites], 0) for name in summed[0].tables}
-    return SummedState(sites[0].task, totals)
+        return Predictions.joined([state for state in states if isinstance(state, Predictions)])
+    totals = {name: np.sum([state.table(name) for state in states], 0) for name in summed[0].tables}
+    return SummedState(states[0].task, totals)
 
 
 def sum_by_patient(patients: np.ndarray, values: np.ndarray) -> np.ndarray:

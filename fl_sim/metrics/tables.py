@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from fl_sim.metrics.state import Predictions
 
 OUTCOMES = ("tp", "fn", "fp", "tn")
-_MOST_LOG_ODDS = 5000
+_MAX_LOG_ODDS = 5000
 
 
 def moments(predictions: "Predictions") -> np.ndarray:
@@ -42,7 +42,7 @@ def ranks(predictions: "Predictions") -> np.ndarray:
     logs = predictions.log_probabilities
     log_odds = logs - np.log(-np.expm1(np.minimum(logs, -1e-300)))
     # The bins are narrow where a model is unsure, and still differ where it is very sure.
-    place = (np.arcsinh(log_odds) / np.arcsinh(_MOST_LOG_ODDS) + 1) / 2
+    place = (np.arcsinh(log_odds) / np.arcsinh(_MAX_LOG_ODDS) + 1) / 2
     bin_numbers = (place * bins).astype(np.int64).clip(0, bins - 1)
     is_positive = np.column_stack([task.has_class(predictions.labels, c) for c in range(classes)])
     cells = (2 * np.arange(classes) + is_positive) * bins + bin_numbers
@@ -59,5 +59,5 @@ def rank_bins(classes: int) -> int:
 
 def lower_edges(bins: int) -> np.ndarray:
     """Compute the least probability in each bin of `ranks`."""
-    log_odds = np.sinh((2 * np.arange(bins) / bins - 1) * np.arcsinh(_MOST_LOG_ODDS))
+    log_odds = np.sinh((2 * np.arange(bins) / bins - 1) * np.arcsinh(_MAX_LOG_ODDS))
     return np.asarray(np.exp(-np.logaddexp(0, -log_odds)))

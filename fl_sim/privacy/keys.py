@@ -1,4 +1,4 @@
-"""A site's keys: its own, the pinned fingerprints of other sites', and the pairwise secrets."""
+"""A site's secret keys, and for secure aggregation, the fingerprints of the other sites' keys."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
-from fl_sim.io.files import make_private, read_versioned, sync, write_json, writing
+from fl_sim.io.files import read_versioned, restrict_to_owner, sync, write_json, writing
 from fl_sim.privacy.secure_random import KEY_BYTES
 from fl_sim.privacy.validation import MIN_SECAGG_SITES
 from fl_sim.protocol.job import Job
@@ -21,7 +21,7 @@ from fl_sim.protocol.privacy import Offer
 from fl_sim.utils.errors import InputError, listing
 
 PINS_FORMAT = 1
-_DIGITS = 32
+_FINGERPRINT_DIGITS = 32
 _LONG_TERM_KEYS = ("signing.key", "hashing.key", "split.key")
 EXCHANGE_KEY = "exchange.key"
 
@@ -42,21 +42,21 @@ class Keyring:
         for name in _LONG_TERM_KEYS:
             _read_or_create_key(self.folder / name)
 
-    def contents(self) -> list[str]:
-        """Read the keys and the pins as they are, without making any."""
+    def secrets_as_hex(self) -> list[str]:
+        """Read the secret keys and the pins as they are, without creating any."""
         files = [self.folder / name for name in (*_LONG_TERM_KEYS, "pins.json")]
         return [file.read_bytes().hex() if file.is_file() else "" for file in files]
 
     def keyed_hash(self, text: str) -> str:
-        """Return a hash that shows whether the text has changed, but lets nobody test a guess."""
+        """Hash a text with a secret key, so that a change shows and a dictionary attack fails."""
         key = _read_or_create_key(self.folder / "hashing.key")
         return hashlib.blake2b(text.encode(), key=key, digest_size=8).hexdigest()
 
     def split_seed(self) -> int:
         """Return the secret seed of the site's split.
 
-        With the run's seed, the server could work out a patient's split, and test whether they are
-        here.
+        If the run's seed were used, the server could work out a patient's split, which would help
+        it to infer whether that patient is at this site.
         """
         return int.from_bytes(_read_or_create_key(self.folder / "split.key"))
 
@@ -64,9 +64,9 @@ class Keyring:
         file = self.folder / "pins.json"
         return dict(read_versioned(file, PINS_FORMAT)["sites"]) if file.exists() else {}
 
-    def pin(self, typed: Mapping[str, str], replace: bool) -> None:
+    def pin(self, entered: Mapping[str, str], replace: bool) -> None:
         """Pin all the other sites at once. This site may be listed, so all can run one command."""
-        pins = {site: _parse_fingerprint(site, text) for site, text in typed.items()}
+        pins = {site: _parse_fingerprint(site, text) for site, text in entered.items()}
         if pins.pop(self.name, self.fingerprint) != self.fingerprint:
             raise InputError(
                 f"that is not this site's own fingerprint, which is {self.fingerprint}. "
@@ -74,7 +74,8 @@ class Keyring:
             )
         if len(pins) + 1 < MIN_SECAGG_SITES:
             raise InputError("name all the other sites at once: there must be two or more.")
-        if len({self.fingerprint, *pins.values()}) <= len(pins):
+        fingerprints = [self.fingerprint, *pins.values()]
+        if len(set(fingerprints)) < len(fingerprints):
             raise InputError("two sites have the same fingerprint. Each must make its own.")
         if self.pins() not in ({}, pins) and not replace:
             raise InputError(
@@ -151,15 +152,15 @@ def _exchange_key(run_folder: Path) -> X25519PrivateKey:
 def _read_or_create_key(file: Path) -> bytes:
     """Return a file's key. If two processes create it at once, one wins and both read its key."""
     if not file.exists():
-        make_private(file.parent)
-        draft = file.with_suffix(f".{os.urandom(4).hex()}")
+        restrict_to_owner(file.parent)
+        temporary = file.with_suffix(f".{os.urandom(4).hex()}")
         with writing(file):
-            draft.touch(0o600)
-            draft.write_bytes(os.urandom(KEY_BYTES))
-            sync(draft)
+            temporary.touch(0o600)
+            temporary.write_bytes(os.urandom(KEY_BYTES))
+            sync(temporary)
             with suppress(FileExistsError):
-                file.hardlink_to(draft)
-            draft.unlink()
+                file.hardlink_to(temporary)
+            temporary.unlink()
             sync(file.parent)
     key = file.read_bytes()
     if len(key) != KEY_BYTES:
@@ -174,7 +175,7 @@ def _signed_message(job: Job, site: str, key: str) -> bytes:
 
 
 def _fingerprint(public_key: bytes) -> str:
-    return _grouped(hashlib.sha256(public_key).hexdigest()[:_DIGITS])
+    return _grouped(hashlib.sha256(public_key).hexdigest()[:_FINGERPRINT_DIGITS])
 
 
 def _grouped(digits: str) -> str:
@@ -183,9 +184,9 @@ def _grouped(digits: str) -> str:
 
 def _parse_fingerprint(site: str, text: str) -> str:
     digits = re.sub(r"\W", "", text.lower())
-    if not re.fullmatch(f"[0-9a-f]{{{_DIGITS}}}", digits):
+    if not re.fullmatch(f"[0-9a-f]{{{_FINGERPRINT_DIGITS}}}", digits):
         raise InputError(
-            f"the fingerprint of '{site}' should be {_DIGITS} hexadecimal digits, as "
+            f"the fingerprint of '{site}' should be {_FINGERPRINT_DIGITS} hexadecimal digits, as "
             f"`fl-sim pin` prints it there, and not '{text}'."
         )
     return _grouped(digits)

@@ -13,8 +13,8 @@ from fl_sim.metrics.state import MetricState
 from fl_sim.reports.drawing import BLUE, clipped, drawing, name_ticks, print_counts
 from fl_sim.reports.page import Picture
 
-_MOST_NAMED = 10
-_MOST_POINTS = 400
+_MAX_NAMED = 10
+_MAX_POINTS = 400
 _GRID = np.linspace(0, 1, 201)
 
 Line = tuple[np.ndarray, np.ndarray]
@@ -38,7 +38,9 @@ def confusion(counts: np.ndarray, classes: Sequence[str]) -> Picture:
 
 
 def curves_by_class(metric_state: MetricState, classes: Sequence[str]) -> Picture:
-    lines = {classes[label]: _lines(metric_state, label) for label in metric_state.rankable()}
+    lines = {
+        classes[label]: _lines(metric_state, label) for label in metric_state.classes_with_auc()
+    }
     return _three_panels(lines, {"": metric_state}, classes)
 
 
@@ -50,13 +52,13 @@ def curves_by_client(clients: Mapping[str, MetricState], classes: Sequence[str])
 def _lines(metric_state: MetricState, label: int) -> list[Line]:
     """Return one class's ROC and precision-recall curves, thinned for drawing."""
     fpr, tpr, precision = curves(metric_state, label)
-    kept = np.unique(np.linspace(0, len(tpr) - 1, _MOST_POINTS).round().astype(int))
+    kept = np.unique(np.linspace(0, len(tpr) - 1, _MAX_POINTS).round().astype(int))
     return [(fpr[kept], tpr[kept]), (tpr[kept], precision[kept])]
 
 
 def _mean_lines(metric_state: MetricState) -> list[Line]:
     """Average the curves of a client's classes. With two classes, the second's are enough."""
-    labels = metric_state.rankable()
+    labels = metric_state.classes_with_auc()
     if not labels:
         return []
     if metric_state.task.is_binary(len(metric_state.counts)):
@@ -71,7 +73,7 @@ def _three_panels(
     lines: Mapping[str, list[Line]], calibrated: Mapping[str, MetricState], classes: Sequence[str]
 ) -> Picture:
     """Draw ROC, precision-recall and reliability curves. A state named "" is drawn in black."""
-    named = len(lines) <= _MOST_NAMED
+    named = len(lines) <= _MAX_NAMED
     handles = {}
 
     def style(number: int) -> dict[str, Any]:
@@ -91,7 +93,7 @@ def _three_panels(
                 sizes = 6 + 90 * images / images.sum()
                 reliability.scatter(100 * predicted, 100 * observed, sizes, clip_on=False, **look)
         task = next(iter(calibrated.values())).classification
-        predicted_label = clipped(task.describe_claims(classes), 37)
+        predicted_label = clipped(task.calibration_axis_label(classes), 37)
         _label(roc, "ROC", "100 - specificity", "sensitivity")
         _label(precision, "Precision and recall", "sensitivity", "positive predictive value")
         _label(reliability, "Reliability", predicted_label, "observed frequency")

@@ -8,11 +8,11 @@ from fl_sim.metrics.state import MetricState
 from fl_sim.metrics.thresholds import operating_point
 from fl_sim.reports import clinical_plots
 from fl_sim.reports.page import Folds, Part, Plot
-from fl_sim.reports.score_report import MOST_CLIENTS, ScoreReport
+from fl_sim.reports.score_report import MAX_CLIENTS, ScoreReport
 from fl_sim.reports.score_tables import class_table, headline_table, threshold_table
 from fl_sim.reports.table_formats import Table
 
-_MOST_CLASSES_TABULATED = 12
+_MAX_CLASSES_TABULATED = 12
 _USUAL_SENSITIVITIES: tuple[int, ...] = (80, 90, 95)
 
 
@@ -22,7 +22,7 @@ class ClinicalReport(ScoreReport):
     def parts(self) -> list[Part]:
         state, classes = self.results.overall, self.results.classes
         task = state.classification
-        overall = {self.everyone: self.overall, **self.unseen}
+        overall = {self.overall_label: self.overall, **self.unseen}
         return [
             headline_table(
                 "Scores on the test images", task.reported_metrics, overall, task.score_notes
@@ -71,8 +71,8 @@ class ClinicalReport(ScoreReport):
         """List each model's owner, validation and test results, and the sensitivities to show."""
         results = self.results
         if not results.personal:
-            return [(self.everyone, results.validation, results.overall, _USUAL_SENSITIVITIES)]
-        if len(results.clients) > MOST_CLIENTS:
+            return [(self.overall_label, results.validation, results.overall, _USUAL_SENSITIVITIES)]
+        if len(results.clients) > MAX_CLIENTS:
             return []
         return [
             (name, validation, results.clients[name], (90,))
@@ -118,7 +118,7 @@ def _counted(state: MetricState) -> str:
 def _confusion_table(assessed: Assessment) -> list[Table]:
     """Tabulate the confusion matrix, if there is one and it is small enough to read."""
     classes = assessed.per_class
-    if len(classes) > _MOST_CLASSES_TABULATED or not assessed.has_confusion_matrix:
+    if len(classes) > _MAX_CLASSES_TABULATED or not assessed.has_confusion_matrix:
         return []
     rows = [
         [name, *(str(scores.called.get(predicted, 0)) for predicted in classes)]

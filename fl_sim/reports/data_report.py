@@ -15,8 +15,8 @@ from fl_sim.runs.plan.splitting import Split
 from fl_sim.utils.errors import listing
 from fl_sim.utils.terminal import aligned, printable
 
-_MOST_DUPLICATES_PRINTED = 20
-_MOST_CLASSES_SHOWN = 200
+_MAX_DUPLICATES_PRINTED = 20
+_MAX_CLASSES_SHOWN = 200
 _SAMPLES_PER_CLASS = 8
 _SAMPLE_SIZE = 56
 
@@ -60,10 +60,10 @@ def as_text(split: Split) -> str:
         aligned([table.header, *table.rows]),
         describe_patients(split.patients),
     ]
-    lines += [f"duplicates: {copies}" for copies in duplicates[:_MOST_DUPLICATES_PRINTED]]
-    if len(duplicates) > _MOST_DUPLICATES_PRINTED:
+    lines += [f"duplicates: {copies}" for copies in duplicates[:_MAX_DUPLICATES_PRINTED]]
+    if len(duplicates) > _MAX_DUPLICATES_PRINTED:
         lines.append(
-            f"{DATA_PAGE} lists {len(duplicates) - _MOST_DUPLICATES_PRINTED} more duplicates."
+            f"{DATA_PAGE} lists {len(duplicates) - _MAX_DUPLICATES_PRINTED} more duplicates."
         )
     return printable("\n".join(lines))
 
@@ -73,7 +73,7 @@ def _contact_sheet(split: Split) -> page.Gallery:
     trained = [data["train"] for data in split.clients.values()]
     indices, labels = np.hstack([images.of_each_class(split.classes) for images in trained])
     pictures = []
-    for label in np.unique(labels)[:_MOST_CLASSES_SHOWN]:
+    for label in np.unique(labels)[:_MAX_CLASSES_SHOWN]:
         chosen = np.random.default_rng(0).permutation(indices[labels == label])[:_SAMPLES_PER_CLASS]
         strip = np.concatenate(list(trained[0].cache.pixels[chosen]), axis=1)
         picture = Image.fromarray(strip if strip.shape[2] == 3 else strip[..., 0])

@@ -18,7 +18,7 @@ from fl_sim.reports.page import Picture
 from fl_sim.utils.forking import in_background
 from fl_sim.utils.terminal import printable
 
-MOST_LABELS = 64
+MAX_LABELS = 64
 BLUE = "#2f6db5"
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a name with two dollar signs is still a name
@@ -37,7 +37,7 @@ _METADATA: dict[str, dict[str, None]] = {
 }
 _WIDTH = 9.5
 _LONGEST_LABEL = 44
-_MOST_COUNTED = 20, 24  # rows and columns in which a count is still legible
+_MAX_COUNTED = 20, 24  # rows and columns in which a count is still legible
 
 
 @contextmanager
@@ -71,7 +71,7 @@ def clipped(name: str, most: int = _LONGEST_LABEL) -> str:
 
 def name_ticks(axes: Axes, names: Sequence[str], vertical: bool = False) -> None:
     """Label an axis with names, skipping some if there are too many to read."""
-    room = MOST_LABELS // 2 if vertical else MOST_LABELS
+    room = MAX_LABELS // 2 if vertical else MAX_LABELS
     step = math.ceil(len(names) / room)
     positions = range(0, len(names), step)
     labels = [clipped(name, 22) for name in names[::step]]
@@ -86,7 +86,7 @@ def name_ticks(axes: Axes, names: Sequence[str], vertical: bool = False) -> None
 
 def print_counts(axes: Axes, counts: np.ndarray, dark: np.ndarray) -> None:
     """Write the counts in the cells of a heatmap, if the cells are large enough."""
-    if all(np.less_equal(counts.shape, _MOST_COUNTED)):
+    if all(np.less_equal(counts.shape, _MAX_COUNTED)):
         for row, column in np.argwhere(counts > 0).tolist():
             axes.text(
                 column,

@@ -21,7 +21,7 @@ from fl_sim.runs.folder import RunFolder
 from fl_sim.tasks.registry import task_for
 
 _PICTURE_SIZE = 168
-_MOST_EXPERTS_DRAWN = 16
+_MAX_EXPERTS_DRAWN = 16
 
 
 def expert_parts(plan: Plan, folder: RunFolder, records: list[dict[str, Any]]) -> list[Part]:
@@ -55,7 +55,7 @@ def _gallery(plan: Plan, experts: dict[str, np.ndarray]) -> list[Part]:
     frame = Frame(plan.job.image_size, plan.settings.method_args.get("width"))
     pictures = [
         (name, _picture(frame, prompt))
-        for name, prompt in list(experts.items())[:_MOST_EXPERTS_DRAWN]
+        for name, prompt in list(experts.items())[:_MAX_EXPERTS_DRAWN]
     ]
     note = "Grey is zero. Each is scaled to three of its own standard deviations."
     return [Gallery("The experts", pictures, note)]
@@ -96,7 +96,7 @@ def _own_domains(
 def _attention(plan: Plan, evaluations: dict[str, Evaluation]) -> list[Part]:
     """Show the weights that the mixer gives the experts, on each domain's test images."""
     observed = {}
-    for name, evaluation in list(evaluations.items())[-_MOST_EXPERTS_DRAWN:]:
+    for name, evaluation in list(evaluations.items())[-_MAX_EXPERTS_DRAWN:]:
         if evaluation.observed.get("mean_size"):
             domain = f"{plan.settings.target} (target)" if name == SERVER else name
             observed[domain] = evaluation.observed

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from fl_sim.metrics.metric import Metric
 from fl_sim.protocol.plan import SplitSizes
-from fl_sim.reports.drawing import BLUE, MOST_LABELS, clipped, drawing, name_ticks, print_counts
+from fl_sim.reports.drawing import BLUE, MAX_LABELS, clipped, drawing, name_ticks, print_counts
 from fl_sim.reports.page import Picture
 
 Curve = tuple[Sequence[float], Sequence[float] | Sequence[Sequence[float]]]
@@ -70,7 +70,7 @@ def client_bars(scores: Mapping[str, float], metric: Metric) -> Picture:
     values = [scores[name] for name in names]
     with drawing() as (figure, picture):
         axes = figure.subplots()
-        if len(names) <= MOST_LABELS:
+        if len(names) <= MAX_LABELS:
             axes.bar(range(len(names)), values, color=BLUE)
         else:
             axes.stairs(values, np.arange(len(names) + 1) - 0.5, fill=True, color=BLUE)

@@ -16,7 +16,7 @@ from fl_sim.reports.page import Gallery, Link, picture_url, write_page
 from fl_sim.utils.errors import InputError, MachineError
 
 PREDICTIONS_CSV, MISTAKES = "predictions.csv", "mistakes.html"
-_MOST_MISTAKES = 48
+_MAX_MISTAKES = 48
 _THUMBNAIL_SIZE = 160
 
 
@@ -60,7 +60,7 @@ def _rows(
     }
     if "group" in cache.columns:
         columns["group"] = [cache.columns["group"][index] for index in indices]
-    columns |= predictions.task.case_columns(predictions, classes)
+    columns |= predictions.task.evaluation_columns(predictions, classes)
     return [list(columns), *map(list, zip(*columns.values(), strict=True))]
 
 
@@ -75,7 +75,7 @@ def _write_mistakes(
     if wrong is None:
         return
     pictures = []
-    for row, mistake in wrong[:_MOST_MISTAKES]:
+    for row, mistake in wrong[:_MAX_MISTAKES]:
         index = predictions.indices[row]
         pixels = cache.pixels[index]
         picture = Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0])

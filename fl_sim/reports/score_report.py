@@ -16,7 +16,7 @@ from fl_sim.reports.page import Part
 from fl_sim.reports.table_formats import Table
 
 NUMBERS = "evaluation.json"
-MOST_CLIENTS = 256
+MAX_CLIENTS = 256
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class ScoreReport:
     """Tables of each metric. A task with more to show returns a subclass from `Task.report`."""
 
     results: EvaluationResults
-    everyone: str = "All the clients"
+    overall_label: str = "All the clients"
     """The label of the row that has all the test images."""
 
     def _assess(self, state: MetricState) -> Any:
@@ -36,7 +36,7 @@ class ScoreReport:
 
     @cached_property
     def clients(self) -> dict[str, Any]:
-        if len(self.results.clients) > MOST_CLIENTS:
+        if len(self.results.clients) > MAX_CLIENTS:
             return {}
         return {name: self._assess(state) for name, state in self.results.clients.items()}
 
@@ -56,7 +56,7 @@ class ScoreReport:
 
     def parts(self) -> list[Part]:
         metrics = self.results.overall.task.reported_metrics
-        overall = {self.everyone: self.overall, **self.unseen}
+        overall = {self.overall_label: self.overall, **self.unseen}
         parts: list[Part] = [metric_table("Scores on the test images", metrics, overall)]
         if len(self.clients) > 1:
             parts.append(metric_table("Each client's scores", metrics, self.clients))

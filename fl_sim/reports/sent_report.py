@@ -10,9 +10,9 @@ from fl_sim.reports.page import Part, Prose, write_page
 from fl_sim.reports.table_formats import Table
 from fl_sim.settings.layers import format_value
 from fl_sim.site import provenance
+from fl_sim.site.budget_report import describe_spending
 from fl_sim.site.history import SentEntry, sent_entries
-from fl_sim.site.ledger import Account
-from fl_sim.site.privacy_spent import describe_spending
+from fl_sim.site.privacy_ledger import Account
 from fl_sim.site.state import SiteState
 from fl_sim.utils.errors import listing, plural
 

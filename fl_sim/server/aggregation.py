@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fl_sim.aggregation.aggregator import Aggregator, Update
-from fl_sim.aggregation.mean import Mean
+from fl_sim.aggregation.aggregator import Aggregator, Mean, Update
 from fl_sim.aggregation.uploads import Uploads
 from fl_sim.io.tensors import Tensors
 from fl_sim.server.aggregator_groups import aggregator_groups

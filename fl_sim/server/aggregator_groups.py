@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from fl_sim.aggregation.aggregator import Aggregator
+from fl_sim.aggregation.aggregator import Aggregator, Mean
 from fl_sim.aggregation.closed_form import ClosedFormAggregator
-from fl_sim.aggregation.mean import Mean
 from fl_sim.aggregation.registry import aggregators
 from fl_sim.protocol.plan import PhasePlan, Plan
 from fl_sim.tasks.registry import task_for

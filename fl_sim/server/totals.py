@@ -78,7 +78,7 @@ def _kept_by_client(plan: Plan, evaluation: Evaluation) -> Totals:
         # With personal models, each site's threshold follows from its own validation tables.
         return evaluation.sums if plan.has_personal_models else {"test": test}
     # More would make a checkpoint grow with the clients, and a simulation has the logits.
-    keys = task_for(plan.settings).tables_kept_by_client()
+    keys = task_for(plan.settings).per_client_tables()
     return {"test": {key: test[key] for key in keys}} if keys else {}
 
 

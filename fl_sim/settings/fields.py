@@ -31,16 +31,16 @@ from fl_sim.settings.values import (
     Count,
     DicomDecoding,
     Epsilon,
+    FractionBelowOne,
     ImageSize,
     Integer,
     Interpolation,
     Names,
-    Part,
     Patterns,
     Positive,
+    PositiveFraction,
     Real,
     Roles,
-    Share,
     Window,
     as_number,
     is_named_data,
@@ -142,7 +142,9 @@ class Settings(BaseModel):
         Info(DATA, "standard, or linear as in release 0.1.0; by default, as the run began"),
     ] = None
     """Once resolved, it is None only in a run that release 0.1.0 began."""
-    subset: Annotated[Share, Info(DATA, "fraction of the images to use, drawn by the seed")] = 1.0
+    subset: Annotated[
+        PositiveFraction, Info(DATA, "fraction of the images to use, drawn by the seed")
+    ] = 1.0
     partition: Annotated[
         str,
         Info(
@@ -158,12 +160,12 @@ class Settings(BaseModel):
         Count, Info(SPLIT, "minimum number of images per client", onboard=True)
     ] = 10
     test_fraction: Annotated[
-        Part,
+        FractionBelowOne,
         Field(gt=0),
         Info(SPLIT, "fraction of a client's images held out for testing", onboard=True),
     ] = 0.25
     val_fraction: Annotated[
-        Part, Info(SPLIT, "fraction of a client's images held out for validation")
+        FractionBelowOne, Info(SPLIT, "fraction of a client's images held out for validation")
     ] = 0.0
     keep_splits: Annotated[
         bool, Info(SPLIT, "keep the official splits of a named set or an .npz file")
@@ -214,9 +216,9 @@ class Settings(BaseModel):
         Info(MODEL, "classifier initialization: random or closed-form"),
     ] = "random"
     rounds: Annotated[Count, Info(TRAINING, "rounds of training", "free", onboard=True)] = 10
-    fraction: Annotated[Share, Info(TRAINING, "fraction of the clients sampled in each round")] = (
-        1.0
-    )
+    fraction: Annotated[
+        PositiveFraction, Info(TRAINING, "fraction of the clients sampled in each round")
+    ] = 1.0
     local_epochs: Annotated[
         Count,
         Info(TRAINING, "epochs that each client trains in a round", onboard=True),
@@ -226,7 +228,7 @@ class Settings(BaseModel):
     optimizer: Annotated[Literal["adamw", "adam", "sgd"], Info(TRAINING, "adamw, adam or sgd")] = (
         "adamw"
     )
-    momentum: Annotated[Part, Info(TRAINING, "SGD's momentum")] = 0.0
+    momentum: Annotated[FractionBelowOne, Info(TRAINING, "SGD's momentum")] = 0.0
     weight_decay: Annotated[Real, Field(ge=0), Info(TRAINING, "weight decay")] = 0.0
     augment: Annotated[
         Literal["none", "crop", "crop-flip"],
@@ -267,7 +269,7 @@ class Settings(BaseModel):
     ] = 0
     eval_every: Annotated[Count, Info(TRAINING, "rounds between evaluations of all clients")] = 1
     quorum: Annotated[
-        Share, Info(FAULTS, "fraction of a round's clients that must succeed", "free")
+        PositiveFraction, Info(FAULTS, "fraction of a round's clients that must succeed", "free")
     ] = 0.5
     round_timeout: Annotated[
         Positive, Info(FAULTS, "seconds to wait for a round's replies", "free")
@@ -340,7 +342,7 @@ class Settings(BaseModel):
         return {dashed(key): value for key, value in values.items()}
 
     @property
-    def names_sites(self) -> bool:
+    def has_named_clients(self) -> bool:
         """Whether the data says which client holds each image, so that clients are real sites."""
         return self.partition in ("domain", "manifest")
 

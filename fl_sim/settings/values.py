@@ -123,10 +123,8 @@ Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_refuse_bool
 Interpolation = Literal["bilinear", "bicubic"]
 Count = Annotated[Integer, Field(ge=1)]
 Positive = Annotated[Real, Field(gt=0)]
-Share = Annotated[Real, Field(gt=0, le=1)]
-"""A fraction that may be 1, but not 0."""
-Part = Annotated[Real, Field(ge=0, lt=1)]
-"""A fraction that may be 0, but not 1."""
+PositiveFraction = Annotated[Real, Field(gt=0, le=1)]
+FractionBelowOne = Annotated[Real, Field(ge=0, lt=1)]
 ImageSize = Annotated[Integer, Field(ge=4, le=2048)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_class_names)]
 ChannelMean = Annotated[tuple[Real, Real, Real], BeforeValidator(_three_numbers)]

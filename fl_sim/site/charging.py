@@ -7,7 +7,7 @@ from fl_sim.privacy.accounting import epsilon_of
 from fl_sim.privacy.renyi import TOTAL_DELTA
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.privacy import Costs, Mechanism, merged
-from fl_sim.site.ledger import ROUNDING, Account, Ledger
+from fl_sim.site.privacy_ledger import ROUNDING, Account, Ledger
 from fl_sim.utils.errors import InputError
 
 

@@ -11,7 +11,7 @@ from fl_sim.compat import upgrade_sent_entry
 from fl_sim.io.tensors import load_tensors
 from fl_sim.protocol.plan import RoundInfo
 from fl_sim.protocol.record import Record
-from fl_sim.site.ledger import Ledger
+from fl_sim.site.privacy_ledger import Ledger
 from fl_sim.site.state import SiteState
 from fl_sim.utils.errors import InputError, MachineError, listing
 

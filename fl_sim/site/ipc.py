@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from fl_sim.deployment import certificates
-from fl_sim.io.files import make_private, replacing
+from fl_sim.io.files import replacing, restrict_to_owner
 from fl_sim.site.state import SiteState
 
 
@@ -43,7 +43,7 @@ class IpcDirectory:
     def create(self) -> None:
         """Make the folder with new keys, so that no other user can pose as either process."""
         self.clear()
-        make_private(self.file(""))
+        restrict_to_owner(self.file(""))
         authority, key = certificates.new_key(), certificates.new_key()
         contents = {
             "secret": secrets.token_bytes(32),

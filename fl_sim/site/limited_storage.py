@@ -22,9 +22,9 @@ from fl_sim.settings.fields import validate
 from fl_sim.site.admission import require_planned_round, within_policy
 from fl_sim.site.charging import OverspentError
 from fl_sim.site.history import checked_ledger, past_runs
-from fl_sim.site.ledger import Account
 from fl_sim.site.policy import RefusalError
 from fl_sim.site.privacy_budget import SiteBudget
+from fl_sim.site.privacy_ledger import Account
 from fl_sim.site.split import listed_images
 from fl_sim.site.storage import SiteStorage, site_data
 from fl_sim.site.stored_replies import Charge, instruction_name

@@ -18,11 +18,11 @@ from fl_sim.settings.layers import format_value
 from fl_sim.site import provenance
 from fl_sim.site.admission import check_names
 from fl_sim.site.approval_prompts import ApprovalPrompter, Approver
+from fl_sim.site.budget_report import describe_spending
 from fl_sim.site.connectivity import BlockedError, StatusClient, UnreachableError
 from fl_sim.site.history import checked_ledger
 from fl_sim.site.ipc import IpcDirectory
 from fl_sim.site.policy import Policy
-from fl_sim.site.privacy_spent import describe_spending
 from fl_sim.site.sent_log import SentLog
 from fl_sim.site.split import listed_images, open_own_images, sizes_source
 from fl_sim.site.state import SiteState

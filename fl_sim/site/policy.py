@@ -11,7 +11,7 @@ from fl_sim.protocol.privacy import Unit
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.files import read_toml
 from fl_sim.settings.spelling import dashed, describe_invalid, underscored
-from fl_sim.settings.values import Count, Names, Part, Real, is_weights_file
+from fl_sim.settings.values import Count, FractionBelowOne, Names, Real, is_weights_file
 from fl_sim.utils.errors import InputError, listing, suggestion
 
 
@@ -55,8 +55,8 @@ class Policy(BaseModel):
     min_count: Count = 1
     epsilon: Annotated[Real, Field(ge=0.01)] | None = None
     secure_aggregation: bool = False
-    test_fraction: Annotated[Part, Field(gt=0)] | None = None
-    val_fraction: Part | None = None
+    test_fraction: Annotated[FractionBelowOne, Field(gt=0)] | None = None
+    val_fraction: FractionBelowOne | None = None
     classes: Names | None = None
     unit: Annotated[Unit, BeforeValidator(_singular)] = "image"
     """The smallest unit that the limit may protect."""

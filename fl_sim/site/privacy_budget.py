@@ -14,8 +14,8 @@ from fl_sim.privacy.statement import shares_noise
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.privacy import Costs, Limit, NoisedSizes
 from fl_sim.site.charging import require_declared, with_reservation
-from fl_sim.site.ledger import ROUNDING, SPLITS, Account, Ledger, SizeRelease
 from fl_sim.site.policy import Policy, RefusalError
+from fl_sim.site.privacy_ledger import ROUNDING, SPLITS, Account, Ledger, SizeRelease
 from fl_sim.site.split import Listed, sizes_source
 from fl_sim.site.state import SiteState
 from fl_sim.site.stored_replies import new_release_id

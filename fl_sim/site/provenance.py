@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fl_sim.io.files import holds_other_things, make_private, write_text, writing
+from fl_sim.io.files import holds_other_things, restrict_to_owner, write_text, writing
 from fl_sim.io.locks import LOCK_NAME
 from fl_sim.privacy.keys import EXCHANGE_KEY
 from fl_sim.utils.errors import InputError, MachineError
@@ -66,7 +66,7 @@ def claim_if_new(state: "SiteState") -> None:
 
 def accept(state: "SiteState") -> None:
     """Remember the state, as it is now, as this machine's own."""
-    make_private(state.path)
+    restrict_to_owner(state.path)
     state.keyring("").create()
     with state.editing_ledger() as ledger:
         ledger.id = ledger.id or os.urandom(16).hex()
@@ -110,7 +110,7 @@ def _move(state: "SiteState", patterns: tuple[str, ...], aside: Path) -> None:
 
 def _marker_file(state: "SiteState") -> Path:
     """Return the file whose existence marks this state as the machine's own."""
-    contents = [*state.keyring("").contents(), state.read_ledger().id]
+    contents = [*state.keyring("").secrets_as_hex(), state.read_ledger().id]
     return user_folder() / "own-states" / hashlib.sha256(repr(contents).encode()).hexdigest()
 
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from fl_sim import __version__
 from fl_sim.deployment.kits import SiteKit
-from fl_sim.io.files import make_private, read_versioned, write_json, writing
+from fl_sim.io.files import read_versioned, restrict_to_owner, write_json, writing
 from fl_sim.privacy.keys import Keyring
 from fl_sim.settings.fields import RawSettings, validate
 from fl_sim.site import provenance
-from fl_sim.site.ledger import Ledger
 from fl_sim.site.policy import Policy, read_policy
+from fl_sim.site.privacy_ledger import Ledger
 from fl_sim.utils.errors import InputError
 from fl_sim.utils.names import file_name
 
@@ -89,7 +89,7 @@ class SiteState:
             "settings": stored_settings,
             "policy": policy.as_written(),
         }
-        make_private(self.path)
+        restrict_to_owner(self.path)
         has_changed = not self.info_file.exists() or self.read_info() != info
         if has_changed:
             write_json(self.info_file, info)

@@ -42,7 +42,7 @@ from fl_sim.site.approvals import Approvals
 from fl_sim.site.charging import charge
 from fl_sim.site.history import RUN_WARNINGS, SNAPSHOT, checked_ledger
 from fl_sim.site.import_guard import refuse_imports_from_kits
-from fl_sim.site.ledger import Account
+from fl_sim.site.privacy_ledger import Account
 from fl_sim.site.run_description import describe_run, outline_tensors
 from fl_sim.site.split import refuse_patients_as_classes
 from fl_sim.site.state import SiteState

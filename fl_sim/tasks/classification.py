@@ -1,4 +1,8 @@
-"""What the tasks that classify have in common, and the questions on which they differ."""
+"""The base class of single-label and multi-label classification.
+
+A decision is one choice that the model makes: an image's class, or a yes or no for one of its
+labels. The outcomes of a class are its true and false positives and negatives.
+"""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from fl_sim.aggregation.closed_form import ClosedFormHead
-from fl_sim.aggregation.private_ridge import PrivateRidge
+from fl_sim.aggregation.dp_ridge import DpRidge
 from fl_sim.data.cache import ImageCache
 from fl_sim.data.checks import classes as class_checks
 from fl_sim.data.partitions.samples import TEST
@@ -36,8 +40,8 @@ if TYPE_CHECKING:
     from fl_sim.reports.score_report import ScoreReport
     from fl_sim.reports.table_formats import Table
 
-_MOST_CLASSES_SUMMED = 1000
-_MOST_PROBABILITY_COLUMNS = 100
+_MAX_CLASSES_WITH_TABLES = 1000
+_MAX_PROBABILITY_COLUMNS = 100
 
 
 class Classification(Task):
@@ -51,11 +55,11 @@ class Classification(Task):
     activation: ClassVar[str]
     """The name of the function from logits to probabilities."""
     decision_step: ClassVar[str]
-    """The last step from an image to an answer, on a model card."""
+    """The last step from an image to its prediction, on a model card."""
     score_notes: ClassVar[tuple[str, ...]] = ()
     """What a reader of the table of scores must know."""
     recall_outcomes: ClassVar[tuple[tuple[str, str], ...]]
-    """For each recall that a class has, the outcome that is a hit and the one that is a miss."""
+    """The right and the wrong outcome of each recall: ("tp", "fn") is a class's sensitivity."""
 
     # From logits to predictions
 
@@ -79,7 +83,7 @@ class Classification(Task):
 
     @abstractmethod
     def confidence(self, probabilities: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-        """Give the probability of each image's prediction."""
+        """Return the probability of each image's prediction."""
 
     @abstractmethod
     def label_text(self, label: np.ndarray, classes: Sequence[str]) -> str:
@@ -87,7 +91,7 @@ class Classification(Task):
 
     @abstractmethod
     def mistake_log_confidence(self, predictions: Predictions) -> np.ndarray:
-        """Give the log probability of each image's surest wrong answer, where it has one."""
+        """Return the log probability of each image's most confident wrong decision, if any."""
 
     # Counting
 
@@ -96,19 +100,19 @@ class Classification(Task):
         """Mark the images whose targets or predictions have one class."""
 
     @abstractmethod
-    def choices(self, classes: int) -> int:
-        """Count the choices that one answer has, of which guessing picks one."""
+    def choices_per_decision(self, n_classes: int) -> int:
+        """Count the options of one decision. Guessing picks the right one once in so many."""
 
     @abstractmethod
-    def confusion_shape(self, classes: int) -> tuple[int, ...]:
-        """Give the shape of the confusion table, whose last two axes are true and predicted."""
+    def confusion_shape(self, n_classes: int) -> tuple[int, ...]:
+        """Return the shape of the confusion table, whose last two axes are true and predicted."""
 
     @abstractmethod
     def confusion(
         self,
         predicted: np.ndarray,
         labels: np.ndarray,
-        classes: int,
+        n_classes: int,
         weights: np.ndarray | None = None,
     ) -> np.ndarray:
         """Count the confusion table. With `weights`, each image counts for its weight."""
@@ -118,37 +122,42 @@ class Classification(Task):
         """Turn a confusion table into each class's tp, fn, fp and tn."""
 
     @abstractmethod
-    def count_outcomes(self, predicted: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
-        """Count the same directly."""
+    def count_outcomes(
+        self, predicted: np.ndarray, labels: np.ndarray, n_classes: int
+    ) -> np.ndarray:
+        """Count each class's tp, fn, fp and tn, without building a confusion table."""
 
     @abstractmethod
     def right_and_wrong(self, outcomes: np.ndarray) -> np.ndarray:
-        """Count the right answers and the wrong ones."""
+        """Count the right decisions and the wrong ones."""
 
     @abstractmethod
-    def claims(self, predictions: Predictions) -> tuple[np.ndarray, np.ndarray]:
-        """Give the probabilities whose calibration is measured, and whether each came true."""
+    def calibration_pairs(self, predictions: Predictions) -> tuple[np.ndarray, np.ndarray]:
+        """Return the probabilities whose calibration is measured, and whether each came true."""
 
     def predicted_as(self, row: np.ndarray, classes: Sequence[str]) -> dict[str, int]:
         """Name the classes that one class's images were taken for, from its confusion row."""
         return {}
 
-    def ranked_classes(self, classes: int) -> list[int]:
-        """List the classes that need a curve. Of two, the second's curve says it all."""
-        return [1] if self.is_binary(classes) else list(range(classes))
+    def roc_classes(self, n_classes: int) -> list[int]:
+        """List the classes that need an ROC curve. With two classes, the second's is enough."""
+        return [1] if self.is_binary(n_classes) else list(range(n_classes))
 
-    # What intervals must know
+    # Confidence intervals
 
     @abstractmethod
     def recalls(self, state: MetricState) -> np.ndarray:
-        """List the defined recalls, as rows of a class and the outcomes of a hit and a miss."""
+        """List the recalls that the balanced accuracy averages.
+
+        Each row is a class, and the columns of `outcomes` that are right and wrong for that recall.
+        """
 
     @abstractmethod
     def recall_groups(self, predictions: Predictions) -> tuple[np.ndarray, np.ndarray]:
-        """Say of each answer whether it is right, and number the recall that it counts in."""
+        """Return whether each decision is right, and the index of the recall that it belongs to."""
 
     @abstractmethod
-    def recall_overlap(self, recalls: int) -> float:
+    def recall_variance_inflation(self, recalls: int) -> float:
         """Bound the factor by which correlation raises the variance of a mean of recalls."""
 
     @abstractmethod
@@ -156,28 +165,31 @@ class Classification(Task):
         """Correct the variance of the balanced accuracy for recalls that are correlated."""
 
     @abstractmethod
-    def auc_overlap(self, classes: int) -> float:
+    def auc_variance_inflation(self, n_classes: int) -> float:
         """Bound the factor by which correlation raises the variance of a mean of AUCs."""
 
     @abstractmethod
-    def is_above_chance(self, auc: Estimate, sites: Sequence[MetricState]) -> bool:
-        """Test whether the sites' AUC is above a half."""
+    def is_above_chance(self, auc: Estimate, states: Sequence[MetricState]) -> bool:
+        """Test whether the clients' AUC is above a half."""
 
     @abstractmethod
-    def minority_patients(self, sites: Sequence[MetricState], within_sites: bool) -> float:
-        """Count the patients outside the commonest class, of each site or of them all."""
+    def minority_patients(self, states: Sequence[MetricState], within_sites: bool) -> float:
+        """Count the patients outside the commonest class, of each client or of them all."""
 
-    # What noise must know
+    # Sensitivities for differential privacy
 
     @abstractmethod
-    def confusion_sensitivity(self, classes: int) -> float:
+    def confusion_l2_sensitivity(self, n_classes: int) -> float:
         """Bound the L2 norm of what one image adds to the confusion table."""
 
     @abstractmethod
-    def ranks_sensitivity(self, classes: int) -> tuple[float, float]:
-        """Give divisors of the negatives' and positives' histograms that bound that norm by 1."""
+    def histogram_l2_divisors(self, n_classes: int) -> tuple[float, float]:
+        """Return divisors for the ROC histograms of the negatives and of the positives.
 
-    # What reports must know
+        Once they are divided by these, one image adds at most 1 to the histograms' L2 norm.
+        """
+
+    # Reports
 
     @abstractmethod
     def confusion_section(self, state: MetricState, classes: Sequence[str]) -> "Part":
@@ -188,7 +200,7 @@ class Classification(Task):
         """Say how the predictions of a table by class were made."""
 
     @abstractmethod
-    def describe_claims(self, classes: Sequence[str]) -> str:
+    def calibration_axis_label(self, classes: Sequence[str]) -> str:
         """Label the axis of a reliability curve."""
 
     @abstractmethod
@@ -233,9 +245,9 @@ class Classification(Task):
         yield from too_many
         if too_many:  # all the rest would follow from that
             return
-        is_prescribed = TEST in images.samples(settings.keep_splits).splits
-        yield from class_checks.diagnose_split_classes(clients, classes, is_prescribed)
-        if settings.names_sites:
+        has_predefined_test = TEST in images.samples(settings.keep_splits).splits
+        yield from class_checks.diagnose_split_classes(clients, classes, has_predefined_test)
+        if settings.has_named_clients:
             held = {name: _classes_held(data, classes) for name, data in clients.items()}
             yield from class_checks.diagnose_site_classes(held)
         yield from self.client_diagnostics(clients, classes, settings)
@@ -243,7 +255,7 @@ class Classification(Task):
     def client_diagnostics(
         self, clients: dict[str, ClientData], classes: tuple[str, ...], settings: Settings
     ) -> Iterator[Diagnostic]:
-        """Add what only this task advises about the simulated clients."""
+        """Yield this task's own diagnostics about the simulated clients."""
         return iter(())
 
     def describe_outputs(self, names: Sequence[str]) -> str:
@@ -251,7 +263,7 @@ class Classification(Task):
 
     def closed_form_head(self, job: Job) -> ClosedFormHead:
         if job.settings.epsilon:
-            return PrivateRidge.for_job(job)
+            return DpRidge.for_job(job)
         return self.head_type.of(job.settings)
 
     @property
@@ -259,24 +271,24 @@ class Classification(Task):
         return ACCURACY, BALANCED_ACCURACY, AUC
 
     @property
-    def summed_metrics(self) -> tuple[Metric, ...]:
+    def metrics_with_tables(self) -> tuple[Metric, ...]:
         return ACCURACY, AUC, CALIBRATION_ERROR
 
     @property
     def selectable_metrics(self) -> tuple[Metric, ...]:
         return (*self.reported_metrics, LOSS)
 
-    def chance_loss(self, classes: int) -> float:
-        return float(np.log(self.choices(classes)))
+    def chance_loss(self, n_classes: int) -> float:
+        return float(np.log(self.choices_per_decision(n_classes)))
 
     def table_shapes(self, outputs: int) -> Shapes:
-        return super().table_shapes(outputs) if outputs <= _MOST_CLASSES_SUMMED else {}
+        return super().table_shapes(outputs) if outputs <= _MAX_CLASSES_WITH_TABLES else {}
 
-    def tables_kept_by_client(self) -> tuple[str, ...]:
+    def per_client_tables(self) -> tuple[str, ...]:
         return ("confusion",)
 
-    def noised_layout(self, classes: int) -> Layout:
-        return Layout(self, classes)
+    def noised_layout(self, n_classes: int) -> Layout:
+        return Layout(self, n_classes)
 
     def overall(self, state: MetricState, classes: Sequence[str]) -> dict[str, Any]:
         per_class = {
@@ -295,10 +307,10 @@ class Classification(Task):
         warnings = self.useless_result_warnings(overall, clients, plan)
         if not isinstance(overall, NoisedState):
             return warnings
-        # Noised counts cannot show which classes are never predicted, so this asks for less.
+        # Noised counts cannot show which classes are never predicted, only a gain over chance.
         metric = BALANCED_ACCURACY if "confusion" in overall.tables else ACCURACY
         score = metric.estimate(overall)
-        if not score or score.low <= 100 / self.choices(len(plan.job.classes)):
+        if not score or score.low <= 100 / self.choices_per_decision(len(plan.job.classes)):
             warnings.append(
                 "the noised scores cannot show that the model does better than guessing. Each "
                 "site can see its own exact scores, with `fl-sim report KIT`."
@@ -312,7 +324,7 @@ class Classification(Task):
         point: OperatingPoint | None = None,
         with_probabilities: bool = False,
     ) -> Columns:
-        # A sure model's threshold can lie within 1e-7 of 1, which float32 could not resolve.
+        # A confident model's threshold can lie within 1e-7 of 1, which float32 could not resolve.
         probabilities = self.probabilities(logits.double()).numpy()
         predicted = self.decide(probabilities, classes, point)
         columns: Columns = {
@@ -323,19 +335,19 @@ class Classification(Task):
             columns |= _probability_columns(probabilities, classes)
         return columns
 
-    def case_columns(self, predictions: Predictions, classes: Sequence[str]) -> Columns:
+    def evaluation_columns(self, predictions: Predictions, classes: Sequence[str]) -> Columns:
         probabilities = np.exp(predictions.log_probabilities).round(6)
         columns: Columns = {
             "label": [self.label_text(label, classes) for label in predictions.labels],
             "predicted": [self.label_text(label, classes) for label in predictions.predicted],
             "confidence": _rounded(self.confidence(probabilities, predictions.predicted)),
         }
-        if len(classes) <= _MOST_PROBABILITY_COLUMNS:
+        if len(classes) <= _MAX_PROBABILITY_COLUMNS:
             columns |= _probability_columns(probabilities, classes)
         return columns
 
     def mistakes(self, predictions: Predictions, classes: Sequence[str]) -> list[tuple[int, str]]:
-        wrong = np.flatnonzero(predictions.hits < 1)
+        wrong = np.flatnonzero(predictions.hits < 1)  # one wrong label of several is a mistake
         log_confidence = self.mistake_log_confidence(predictions)
         mistakes = []
         for row in wrong[np.argsort(-log_confidence[wrong], kind="stable")].tolist():
@@ -346,11 +358,11 @@ class Classification(Task):
         return mistakes
 
     def report(
-        self, results: EvaluationResults, everyone: str = "All the clients"
+        self, results: EvaluationResults, overall_label: str = "All the clients"
     ) -> "ScoreReport":
         from fl_sim.reports.clinical_report import ClinicalReport
 
-        return ClinicalReport(results, everyone)
+        return ClinicalReport(results, overall_label)
 
     def card_tables(
         self, scores: Assessment | MetricScores, scored_on: str, at_threshold: bool
@@ -366,7 +378,7 @@ class Classification(Task):
             class_table("By class", scores, self.describe_decision(at_threshold)),
         ]
 
-    def card_limits(self) -> list[str]:
+    def card_limitations(self) -> list[str]:
         return ["Its probabilities follow how common the classes were in training."]
 
     def describe_prediction(self, point: OperatingPoint | None) -> tuple[str, str]:

@@ -39,7 +39,7 @@ _USELESS_AUC = 55
 
 
 class MultiLabel(Classification):
-    """Its targets are a matrix of 0/1 labels, with a row for each image."""
+    """The task whose targets are a matrix of 0/1 labels, with a row for each image."""
 
     name = "multi-label"
     labels_may_be_empty = True
@@ -123,8 +123,8 @@ class MultiLabel(Classification):
 
     # Training
 
-    def class_weights(self, targets: np.ndarray, classes: int) -> np.ndarray:
-        """Give two rows of weights: for the images without each label, and for those with it."""
+    def class_weights(self, targets: np.ndarray, n_classes: int) -> np.ndarray:
+        """Return two rows of weights: for the images without each label, and for those with it."""
         counts = np.stack([(1 - targets).sum(axis=0), targets.sum(axis=0)])
         weights = len(targets) / np.count_nonzero(counts, axis=0) / counts.clip(1)
         return np.asarray(weights, np.float32)
@@ -132,8 +132,8 @@ class MultiLabel(Classification):
     def loss(self, logits: "Tensor", targets: "Tensor", weights: "Tensor | None") -> "Tensor":
         from torch.nn.functional import binary_cross_entropy_with_logits
 
-        by_answer = None if weights is None else weights[0].lerp(weights[1], targets)
-        return binary_cross_entropy_with_logits(logits, targets, by_answer)
+        by_decision = None if weights is None else weights[0].lerp(weights[1], targets)
+        return binary_cross_entropy_with_logits(logits, targets, by_decision)
 
     def mean_loss(self, predictions: Predictions) -> float:
         signs = 1 - 2 * predictions.labels.astype(np.float64)
@@ -150,7 +150,7 @@ class MultiLabel(Classification):
     def predict(self, logits: np.ndarray) -> np.ndarray:
         return np.asarray(logits >= 0)
 
-    def require_binary(self, classes: int) -> None:
+    def require_binary(self, n_classes: int) -> None:
         raise InputError(
             "a threshold is for two classes, and this model is multi-label. For thresholds of "
             "your own, `fl-sim predict --probabilities` gives each label's probability."
@@ -162,7 +162,7 @@ class MultiLabel(Classification):
         return np.asarray(probabilities >= 0.5)
 
     def confidence(self, probabilities: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-        """Take the least sure of each image's answers."""
+        """Take the least confident of each image's decisions."""
         return np.asarray(np.where(predicted, probabilities, 1 - probabilities).min(axis=1))
 
     def label_text(self, label: np.ndarray, classes: Sequence[str]) -> str:
@@ -177,82 +177,84 @@ class MultiLabel(Classification):
     def has_class(self, labels: np.ndarray, label: int) -> np.ndarray:
         return np.asarray(labels[:, label] > 0)
 
-    def choices(self, classes: int) -> int:
+    def choices_per_decision(self, n_classes: int) -> int:
         return 2
 
-    def confusion_shape(self, classes: int) -> tuple[int, ...]:
-        return classes, 2, 2
+    def confusion_shape(self, n_classes: int) -> tuple[int, ...]:
+        return n_classes, 2, 2
 
     def confusion(
         self,
         predicted: np.ndarray,
         labels: np.ndarray,
-        classes: int,
+        n_classes: int,
         weights: np.ndarray | None = None,
     ) -> np.ndarray:
-        cells = 4 * np.arange(classes) + 2 * (labels > 0) + predicted
-        by_cell = None if weights is None else np.repeat(weights, classes)
-        return np.bincount(cells.ravel(), by_cell, minlength=4 * classes).reshape(classes, 2, 2)
+        cells = 4 * np.arange(n_classes) + 2 * (labels > 0) + predicted
+        by_cell = None if weights is None else np.repeat(weights, n_classes)
+        return np.bincount(cells.ravel(), by_cell, minlength=4 * n_classes).reshape(n_classes, 2, 2)
 
     def outcomes(self, confusion: np.ndarray) -> np.ndarray:
         return confusion.reshape(-1, 4)[:, ::-1]
 
-    def count_outcomes(self, predicted: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
-        return self.outcomes(self.confusion(predicted, labels, classes))
+    def count_outcomes(
+        self, predicted: np.ndarray, labels: np.ndarray, n_classes: int
+    ) -> np.ndarray:
+        return self.outcomes(self.confusion(predicted, labels, n_classes))
 
     def right_and_wrong(self, outcomes: np.ndarray) -> np.ndarray:
         tp, fn, fp, tn = outcomes.sum(axis=0)
         return np.array([tp + tn, fn + fp])
 
-    def claims(self, predictions: Predictions) -> tuple[np.ndarray, np.ndarray]:
+    def calibration_pairs(self, predictions: Predictions) -> tuple[np.ndarray, np.ndarray]:
         return np.exp(predictions.log_probabilities).ravel(), predictions.labels.ravel()
 
-    # What intervals must know. Labels can be correlated, and sums do not tell how far.
+    # Confidence intervals. Labels can be correlated, and sums do not tell how far.
 
     def recalls(self, state: MetricState) -> np.ndarray:
         """List each label's specificity and sensitivity, unless all images or none have it."""
-        rows = [(label, *pair) for label in state.rankable() for pair in ((3, 2), (0, 1))]
+        rows = [(label, *pair) for label in state.classes_with_auc() for pair in ((3, 2), (0, 1))]
         return np.array(rows, np.int64)
 
     def recall_groups(self, predictions: Predictions) -> tuple[np.ndarray, np.ndarray]:
-        rankable = predictions.rankable()
-        labels = predictions.labels[:, rankable]
-        hits = predictions.predicted[:, rankable] == labels
-        return hits, labels + 2 * np.arange(len(rankable))
+        classes_with_auc = predictions.classes_with_auc()
+        labels = predictions.labels[:, classes_with_auc]
+        hits = predictions.predicted[:, classes_with_auc] == labels
+        return hits, labels + 2 * np.arange(len(classes_with_auc))
 
-    def recall_overlap(self, recalls: int) -> float:
+    def recall_variance_inflation(self, recalls: int) -> float:
         return recalls / 2
 
     def mean_recall_variance(self, state: MetricState, if_independent: float) -> float:
         if not isinstance(state, Predictions):
-            return if_independent * len(state.rankable())
+            return if_independent * len(state.classes_with_auc())
         by_patient = sum_by_patient(state.patients, BALANCED_ACCURACY.influences([state]) / 100)
         return max(if_independent, float(by_patient @ by_patient))
 
-    def auc_overlap(self, classes: int) -> float:
-        return classes
+    def auc_variance_inflation(self, n_classes: int) -> float:
+        return n_classes
 
-    def is_above_chance(self, auc: Estimate, sites: Sequence[MetricState]) -> bool:
+    def is_above_chance(self, auc: Estimate, states: Sequence[MetricState]) -> bool:
         return auc.low > 50
 
-    def minority_patients(self, sites: Sequence[MetricState], within_sites: bool) -> float:
-        """Count the patients with each label's rarer answer, though no patient more than once."""
-        positives = np.array([site.counts / site.patient_size for site in sites])
-        patients = np.array([[site.images / site.patient_size] for site in sites])
+    def minority_patients(self, states: Sequence[MetricState], within_sites: bool) -> float:
+        """Count the patients with each label's rarer value, though no patient more than once."""
+        positives = np.array([state.counts / state.patient_size for state in states])
+        patients = np.array([[state.images / state.patient_size] for state in states])
         rarer = np.minimum(positives, patients - positives).sum()
         return float(min(rarer, patients.sum()))
 
-    # What noise must know. An image adds 1 to one cell for each label.
+    # Sensitivities for differential privacy. An image adds 1 to one cell for each label.
 
-    def confusion_sensitivity(self, classes: int) -> float:
-        return math.sqrt(classes)
+    def confusion_l2_sensitivity(self, n_classes: int) -> float:
+        return math.sqrt(n_classes)
 
-    def ranks_sensitivity(self, classes: int) -> tuple[float, float]:
-        return math.sqrt(classes), math.sqrt(classes)
+    def histogram_l2_divisors(self, n_classes: int) -> tuple[float, float]:
+        return math.sqrt(n_classes), math.sqrt(n_classes)
 
-    def ridge_targets(self, labels: np.ndarray, classes: int) -> np.ndarray:
+    def ridge_targets(self, labels: np.ndarray, n_classes: int) -> np.ndarray:
         # With targets on either side of zero, the sign of a logit is the prediction.
-        return np.asarray((2.0 * labels - 1) / math.sqrt(classes))
+        return np.asarray((2.0 * labels - 1) / math.sqrt(n_classes))
 
     # Reports and model cards
 
@@ -267,7 +269,7 @@ class MultiLabel(Classification):
     def describe_decision(self, at_threshold: bool) -> str:
         return "A label is predicted from a probability of a half up."
 
-    def describe_claims(self, classes: Sequence[str]) -> str:
+    def calibration_axis_label(self, classes: Sequence[str]) -> str:
         return "probability of a label"
 
     def describe_hits(self, hits: int, total: int) -> str:

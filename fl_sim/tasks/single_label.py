@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class SingleLabel(Classification):
-    """Its targets are the numbers of the images' classes."""
+    """The task whose target for each image is the index of its class."""
 
     name = "single-label"
     head_type = ClosedFormHead
@@ -53,7 +53,7 @@ class SingleLabel(Classification):
         ]
         for diagnostic in class_checks.diagnose_one_class_clients(with_one_class):
             # A partition that draws its clients at random was asked for such skew.
-            yield diagnostic if settings.names_sites else replace(diagnostic, severity="note")
+            yield diagnostic if settings.has_named_clients else replace(diagnostic, severity="note")
 
     def site_diagnostics(self, held: Mapping[str, Sequence[str]], job: Job) -> Iterator[Diagnostic]:
         if held.keys() == set(job.clients):
@@ -66,8 +66,8 @@ class SingleLabel(Classification):
     def blank_targets(self, examples: int, outputs: int) -> np.ndarray:
         return np.zeros(examples, np.int64)
 
-    def class_weights(self, targets: np.ndarray, classes: int) -> np.ndarray:
-        counts = np.bincount(targets, minlength=classes)
+    def class_weights(self, targets: np.ndarray, n_classes: int) -> np.ndarray:
+        counts = np.bincount(targets, minlength=n_classes)
         return np.asarray(len(targets) / np.count_nonzero(counts) / counts.clip(1), np.float32)
 
     def loss(self, logits: "Tensor", targets: "Tensor", weights: "Tensor | None") -> "Tensor":
@@ -94,12 +94,12 @@ class SingleLabel(Classification):
     def predict(self, logits: np.ndarray) -> np.ndarray:
         return np.asarray(logits.argmax(axis=1))
 
-    def is_binary(self, classes: int) -> bool:
-        return classes == 2
+    def is_binary(self, n_classes: int) -> bool:
+        return n_classes == 2
 
-    def require_binary(self, classes: int) -> None:
-        if classes != 2:
-            raise InputError(f"a threshold is for two classes, and this model has {classes}.")
+    def require_binary(self, n_classes: int) -> None:
+        if n_classes != 2:
+            raise InputError(f"a threshold is for two classes, and this model has {n_classes}.")
 
     def decide(
         self, probabilities: np.ndarray, classes: Sequence[str], point: OperatingPoint | None
@@ -123,48 +123,50 @@ class SingleLabel(Classification):
     def has_class(self, labels: np.ndarray, label: int) -> np.ndarray:
         return np.asarray(labels == label)
 
-    def choices(self, classes: int) -> int:
-        return classes
+    def choices_per_decision(self, n_classes: int) -> int:
+        return n_classes
 
-    def confusion_shape(self, classes: int) -> tuple[int, ...]:
-        return classes, classes
+    def confusion_shape(self, n_classes: int) -> tuple[int, ...]:
+        return n_classes, n_classes
 
     def confusion(
         self,
         predicted: np.ndarray,
         labels: np.ndarray,
-        classes: int,
+        n_classes: int,
         weights: np.ndarray | None = None,
     ) -> np.ndarray:
-        cells = labels * classes + predicted
-        return np.bincount(cells, weights, minlength=classes**2).reshape(classes, classes)
+        cells = labels * n_classes + predicted
+        return np.bincount(cells, weights, minlength=n_classes**2).reshape(n_classes, n_classes)
 
     def outcomes(self, confusion: np.ndarray) -> np.ndarray:
         return _outcomes(confusion.diagonal(), confusion.sum(axis=1), confusion.sum(axis=0))
 
-    def count_outcomes(self, predicted: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
+    def count_outcomes(
+        self, predicted: np.ndarray, labels: np.ndarray, n_classes: int
+    ) -> np.ndarray:
         return _outcomes(
-            np.bincount(labels[predicted == labels], minlength=classes),
-            np.bincount(labels, minlength=classes),
-            np.bincount(predicted, minlength=classes),
+            np.bincount(labels[predicted == labels], minlength=n_classes),
+            np.bincount(labels, minlength=n_classes),
+            np.bincount(predicted, minlength=n_classes),
         )
 
     def right_and_wrong(self, outcomes: np.ndarray) -> np.ndarray:
         tp, fn, _, _ = outcomes.sum(axis=0)
         return np.array([tp, fn])
 
-    def claims(self, predictions: Predictions) -> tuple[np.ndarray, np.ndarray]:
+    def calibration_pairs(self, predictions: Predictions) -> tuple[np.ndarray, np.ndarray]:
         """Take the second class's probability if there are two, and else the prediction's."""
-        claimed = predictions.log_probabilities.argmax(axis=1)
+        chosen = predictions.log_probabilities.argmax(axis=1)
         if self.is_binary(predictions.outputs):
-            claimed = np.ones_like(claimed)
-        confidence = np.exp(predictions.log_probabilities[np.arange(predictions.images), claimed])
-        return confidence, claimed == predictions.labels
+            chosen = np.ones_like(chosen)
+        confidence = np.exp(predictions.log_probabilities[np.arange(predictions.images), chosen])
+        return confidence, chosen == predictions.labels
 
     def predicted_as(self, row: np.ndarray, classes: Sequence[str]) -> dict[str, int]:
         return {classes[label]: row[label] for label in np.flatnonzero(row).tolist()}
 
-    # What intervals must know
+    # Confidence intervals
 
     def recalls(self, state: MetricState) -> np.ndarray:
         return np.array([(label, 0, 1) for label in np.flatnonzero(state.counts)], np.int64)
@@ -172,37 +174,37 @@ class SingleLabel(Classification):
     def recall_groups(self, predictions: Predictions) -> tuple[np.ndarray, np.ndarray]:
         return predictions.predicted == predictions.labels, predictions.labels
 
-    def recall_overlap(self, recalls: int) -> float:
+    def recall_variance_inflation(self, recalls: int) -> float:
         return 1  # each image counts in one recall
 
     def mean_recall_variance(self, state: MetricState, if_independent: float) -> float:
         return if_independent
 
-    def auc_overlap(self, classes: int) -> float:
+    def auc_variance_inflation(self, n_classes: int) -> float:
         # The areas come from the same images. Of two classes, they are one and the same.
-        return classes / max(1, classes - 1)
+        return n_classes / max(1, n_classes - 1)
 
-    def is_above_chance(self, auc: Estimate, sites: Sequence[MetricState]) -> bool:
-        return passes_van_elteren(auc, sites)
+    def is_above_chance(self, auc: Estimate, states: Sequence[MetricState]) -> bool:
+        return passes_van_elteren(auc, states)
 
-    def minority_patients(self, sites: Sequence[MetricState], within_sites: bool) -> float:
-        patients = np.array([site.counts / site.patient_size for site in sites])
+    def minority_patients(self, states: Sequence[MetricState], within_sites: bool) -> float:
+        patients = np.array([state.counts / state.patient_size for state in states])
         commonest = patients.max(axis=1).sum() if within_sites else patients.sum(axis=0).max()
         return float(patients.sum() - commonest)
 
-    # What noise must know
+    # Sensitivities for differential privacy
 
-    def confusion_sensitivity(self, classes: int) -> float:
+    def confusion_l2_sensitivity(self, n_classes: int) -> float:
         return 1
 
-    def ranks_sensitivity(self, classes: int) -> tuple[float, float]:
-        if self.is_binary(classes):  # only the second class is ranked
+    def histogram_l2_divisors(self, n_classes: int) -> tuple[float, float]:
+        if self.is_binary(n_classes):  # only the second class is ranked
             return 1, 1
         # An image is positive for one class, and negative for all the others.
-        return math.sqrt(2 * (classes - 1)), math.sqrt(2)
+        return math.sqrt(2 * (n_classes - 1)), math.sqrt(2)
 
-    def ridge_targets(self, labels: np.ndarray, classes: int) -> np.ndarray:
-        return np.asarray(np.eye(classes)[labels])
+    def ridge_targets(self, labels: np.ndarray, n_classes: int) -> np.ndarray:
+        return np.asarray(np.eye(n_classes)[labels])
 
     # Reports and model cards
 
@@ -217,7 +219,7 @@ class SingleLabel(Classification):
             rule = "at the threshold below"
         return f"Each class against the rest, {rule}."
 
-    def describe_claims(self, classes: Sequence[str]) -> str:
+    def calibration_axis_label(self, classes: Sequence[str]) -> str:
         return f"probability of {classes[1]}" if self.is_binary(len(classes)) else "confidence"
 
     def describe_hits(self, hits: int, total: int) -> str:

@@ -53,7 +53,7 @@ class Task(LabelReader, ABC):
 
     @abstractmethod
     def targets(self, images: Selection, classes: Sequence[str]) -> np.ndarray:
-        """Give each example's target, in the form that `loss` takes."""
+        """Return each example's target, in the form that `loss` takes."""
 
     @abstractmethod
     def loss(self, logits: "Tensor", targets: "Tensor", weights: "Tensor | None") -> "Tensor":
@@ -103,14 +103,14 @@ class Task(LabelReader, ABC):
         """Make targets of the right shape and type, for counting a method's arithmetic."""
         return np.zeros((examples, outputs), np.float32)
 
-    def class_weights(self, targets: np.ndarray, classes: int) -> np.ndarray | None:
-        """Give the weights that make all the classes of these examples count alike."""
+    def class_weights(self, targets: np.ndarray, n_classes: int) -> np.ndarray | None:
+        """Return the weights that make all the classes of these examples count alike."""
         return None
 
     def closed_form_head(self, job: Job) -> ClosedFormHead:
         raise InputError(f"the task {self.name} has no closed-form head.")
 
-    def ridge_targets(self, labels: np.ndarray, classes: int) -> np.ndarray:
+    def ridge_targets(self, labels: np.ndarray, n_classes: int) -> np.ndarray:
         """Encode each target as a vector whose L2 norm is 1, for that head under `epsilon`."""
         raise NotImplementedError
 
@@ -126,7 +126,7 @@ class Task(LabelReader, ABC):
         return tuple(metric for metric in self.metrics if metric is not LOSS)
 
     @property
-    def summed_metrics(self) -> tuple[Metric, ...]:
+    def metrics_with_tables(self) -> tuple[Metric, ...]:
         """The metrics whose tables a client sends."""
         return self.metrics
 
@@ -165,25 +165,25 @@ class Task(LabelReader, ABC):
         logits, targets = torch.tensor(predictions.logits), torch.tensor(predictions.labels)
         return float(self.loss(logits, targets, None))
 
-    def chance_loss(self, classes: int) -> float | None:
-        """Give the loss of guessing, if it is known without the data."""
+    def chance_loss(self, n_classes: int) -> float | None:
+        """Return the loss of guessing, if it is known without the data."""
         return None
 
     def table_shapes(self, outputs: int) -> Shapes:
         """Name and shape the tables that add up over clients. With none, no overall is known."""
         shapes: Shapes = {}
-        for metric in self.summed_metrics:
+        for metric in self.metrics_with_tables:
             shapes |= metric.table_shapes(self, outputs)
         return shapes
 
     def tables(self, predictions: Predictions) -> Counts:
         return {name: predictions.table(name) for name in self.table_shapes(predictions.outputs)}
 
-    def tables_kept_by_client(self) -> tuple[str, ...]:
+    def per_client_tables(self) -> tuple[str, ...]:
         """Name the small tables that a simulation's checkpoint keeps for each client."""
         return ()
 
-    def noised_layout(self, classes: int) -> Layout:
+    def noised_layout(self, n_classes: int) -> Layout:
         """Describe the tables that a site with a privacy limit sends."""
         raise InputError(f"the task {self.name} has no scores that can be noised.")
 
@@ -203,17 +203,17 @@ class Task(LabelReader, ABC):
     def result_warnings(
         self, overall: MetricState, clients: Mapping[str, MetricState], plan: Plan
     ) -> list[str]:
-        """Warn of a useless result. `clients` have only the `tables_kept_by_client`."""
+        """Warn of a useless result. `clients` have only the `per_client_tables`."""
         return []
 
     # Predictions
 
-    def is_binary(self, classes: int) -> bool:
+    def is_binary(self, n_classes: int) -> bool:
         """Say whether one threshold on one output decides the prediction."""
         return False
 
-    def require_binary(self, classes: int) -> None:
-        if not self.is_binary(classes):
+    def require_binary(self, n_classes: int) -> None:
+        if not self.is_binary(n_classes):
             raise InputError(f"a threshold is for two classes, and this model is for {self.name}.")
 
     def prediction_columns(
@@ -228,7 +228,7 @@ class Task(LabelReader, ABC):
             raise InputError(f"a model for {self.name} gives no probabilities.")
         return dict(zip(classes, logits.double().round(decimals=6).T.tolist(), strict=True))
 
-    def case_columns(self, predictions: Predictions, classes: Sequence[str]) -> Columns:
+    def evaluation_columns(self, predictions: Predictions, classes: Sequence[str]) -> Columns:
         """Make the columns of predictions.csv, which set predictions beside their targets."""
         targets = predictions.labels.reshape(predictions.images, -1)
         columns: Columns = {}
@@ -246,11 +246,11 @@ class Task(LabelReader, ABC):
     # Reports and model cards. These import late, since drawing is slow to load.
 
     def report(
-        self, results: EvaluationResults, everyone: str = "All the clients"
+        self, results: EvaluationResults, overall_label: str = "All the clients"
     ) -> "ScoreReport":
         from fl_sim.reports.score_report import ScoreReport
 
-        return ScoreReport(results, everyone)
+        return ScoreReport(results, overall_label)
 
     def card_tables(
         self, scores: Assessment | MetricScores, scored_on: str, at_threshold: bool
@@ -267,7 +267,7 @@ class Task(LabelReader, ABC):
     def card_warnings(self, state: MetricState, classes: Sequence[str]) -> list[str]:
         return []
 
-    def card_limits(self) -> list[str]:
+    def card_limitations(self) -> list[str]:
         return []
 
     def describe_prediction(self, point: OperatingPoint | None) -> tuple[str, str]:

@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
 from fl_sim.aggregation.closed_form import PART, ClosedFormHead, as_classifiers
-from fl_sim.aggregation.private_ridge import PrivateRidge, clipped_sums
+from fl_sim.aggregation.dp_ridge import DpRidge, clipped_sums
 from fl_sim.io.tensors import Tensors
 from fl_sim.models.layers import body_names, classifiers, names_of, overwrite, tensors_of
 from fl_sim.protocol.job import Job
@@ -172,7 +172,7 @@ def _collect(
         return
     features = loader.embeddings(model, feature_cache()).cpu().numpy()
     with threadpool_limits(1, "blas"):  # or the last bits would follow the number of cores
-        if isinstance(solver, PrivateRidge):
+        if isinstance(solver, DpRidge):
             dp_sgd = context.dp_sgd
             assert dp_sgd
             dp_sgd.non_finite += int((~np.isfinite(features).all(axis=1)).sum())

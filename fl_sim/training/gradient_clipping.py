@@ -25,7 +25,7 @@ MeanLoss = Callable[[np.ndarray], Tensor]
 
 
 @contextmanager
-def private_backward(
+def dp_backward(
     model: nn.Module, parameters: list[nn.Parameter], dp_sgd: DpSgd, loss_of: MeanLoss
 ) -> Iterator[Callable[[np.ndarray], None]]:
     """Yield a function that gives the parameters the noisy gradient of a batch."""

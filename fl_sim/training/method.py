@@ -7,8 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import nn
 
-from fl_sim.aggregation.aggregator import Aggregator
-from fl_sim.aggregation.mean import Mean
+from fl_sim.aggregation.aggregator import Aggregator, Mean
 from fl_sim.models.layers import drop_personal_copy
 from fl_sim.settings.fields import Settings
 from fl_sim.training.phases import Outline, Phase

@@ -17,7 +17,7 @@ from fl_sim.models.speedups.cuda_graphs import supports_cuda_graphs
 from fl_sim.training.context import TrainingContext
 from fl_sim.training.data_loader import Batch
 from fl_sim.training.feature_cache import FeatureCache, cache_backbone
-from fl_sim.training.gradient_clipping import private_backward
+from fl_sim.training.gradient_clipping import dp_backward
 from fl_sim.training.sampler import sample_batches, sample_units
 from fl_sim.training.step import fixed_statistics, take_step, training_only
 
@@ -255,7 +255,7 @@ class Trainer:
         before = self._dp_sgd.steps_taken
         with (
             training_only(model, parameters),
-            private_backward(model, parameters, self._dp_sgd, loss_of) as noisy_backward,
+            dp_backward(model, parameters, self._dp_sgd, loss_of) as noisy_backward,
         ):
             for positions in self._positions(epochs, steps):
                 take_step(optimizer, partial(backward, positions))

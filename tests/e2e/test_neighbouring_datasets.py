@@ -20,7 +20,7 @@ from fl_sim.privacy.keys import Keyring
 from fl_sim.privacy.secure_random import Stream
 
 POLICY = {"epsilon": 10**6}
-NOISE_IN = ("aggregation.private_ridge", "training.gradient_clipping", "metrics.noised_tables")
+NOISE_IN = ("aggregation.dp_ridge", "training.gradient_clipping", "metrics.noised_tables")
 METHODS = [
     {"method": "closed-form"},
     {"method": "closed-form", "scope": "alone"},

@@ -265,7 +265,7 @@ def test_state_from_elsewhere_is_warned_of_everywhere_and_approves_nothing_until
         operator.ask("describe", operator.draft())
         command("approve", kit, Approvals(operator.state).waiting()[0]["id"])
         assert operator.ask("describe", operator.draft())[0]["survey"]
-    keys = operator.state.keyring("a").contents()
+    keys = operator.state.keyring("a").secrets_as_hex()
     assert "does not know the state" in start(kit, monkeypatch)
     assert operator.ask("describe", operator.draft())[0]["undecided"]
     assert "does not know the state" in Approvals(operator.state).waiting()[0]["summary"]
@@ -273,7 +273,7 @@ def test_state_from_elsewhere_is_warned_of_everywhere_and_approves_nothing_until
     assert all("does not know the state" in command(name, kit)[2] for name in ("pin", "status"))
     assert "warning" not in command("pin", kit, "--accept-state")[2]
     assert "does not know the state" not in start(kit, monkeypatch)
-    assert operator.state.keyring("a").contents()[:3] == keys[:3]
+    assert operator.state.keyring("a").secrets_as_hex()[:3] == keys[:3]
 
 
 @pytest.mark.parametrize("file", ["keys/signing.key", "keys/pins.json", "ledger.json"])

@@ -124,7 +124,7 @@ def diagnose_site_classes(held: Mapping[str, Sequence[str]]) -> list[Diagnostic]
 
 
 def diagnose_split_classes(
-    clients: Mapping[str, ClientData], classes: Sequence[str], is_prescribed: bool
+    clients: Mapping[str, ClientData], classes: Sequence[str], has_predefined_test: bool
 ) -> list[Diagnostic]:
     """Warn of classes that are never trained on, or that the data's own split never tests."""
     trained = {name for data in clients.values() for name in classes_in(data["train"], classes)}
@@ -135,7 +135,7 @@ def diagnose_split_classes(
     if untrained:
         text = f"the test images have classes that no training image has: {listing(untrained)}."
         diagnostics.append(Diagnostic.warning("class-of-one-split", text))
-    if is_prescribed and untested:
+    if has_predefined_test and untested:
         text = f"no test image has these classes, so no score covers them: {listing(untested)}."
         diagnostics.append(Diagnostic.warning("class-of-one-split", text))
     return diagnostics

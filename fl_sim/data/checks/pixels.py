@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from fl_sim.data.checks.layout import CLASSES_LIKE_PATIENTS
-from fl_sim.data.decoding.grey_levels import Decoded
+from fl_sim.data.decoding.decoded import Decoded
 from fl_sim.data.sources.columns import PATIENT_ID, as_columns, flag_for
 from fl_sim.data.sources.listing import Listing
 from fl_sim.settings.fields import Settings

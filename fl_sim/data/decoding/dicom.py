@@ -6,10 +6,10 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image, ImageOps
 
+from fl_sim.data.decoding.decoded import Decoded
 from fl_sim.data.decoding.dicom_files import read_dicom
 from fl_sim.data.decoding.grey_levels import (
-    Decoded,
-    Greys,
+    IntensityScaling,
     apply_window,
     from_16_bit,
     from_floats,
@@ -17,7 +17,7 @@ from fl_sim.data.decoding.grey_levels import (
 )
 
 
-def decode_dicom(file: IO[bytes], scaling: Greys) -> Decoded:
+def decode_dicom(file: IO[bytes], scaling: IntensityScaling) -> Decoded:
     scan, values = read_dicom(file)
     if scan.PhotometricInterpretation == "PALETTE COLOR":
         decoded = _decode_palette(values, scan)
@@ -43,7 +43,7 @@ def _decode_palette(values: np.ndarray, scan: Any) -> Decoded:
     return Decoded(scale_to_rgb(colours, 0, white))
 
 
-def _decode_standard(stored: np.ndarray, scan: Any, scaling: Greys) -> Decoded:
+def _decode_standard(stored: np.ndarray, scan: Any, scaling: IntensityScaling) -> Decoded:
     """Decode a grey image by the DICOM standard. The setting `window` overrides the file's own."""
     from pydicom.pixels import apply_modality_lut
 

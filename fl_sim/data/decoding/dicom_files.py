@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from fl_sim.data.decoding.grey_levels import (
+from fl_sim.data.decoding.decoded import (
     MissingDecoderError,
     NoPixelsError,
     UnreadableImageError,

@@ -6,14 +6,12 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from fl_sim.data.decoding.decoded import Decoded, UnreadableImageError, check_size
 from fl_sim.data.decoding.dicom import decode_dicom
 from fl_sim.data.decoding.dicom_files import is_dicom
 from fl_sim.data.decoding.grey_levels import (
-    Decoded,
-    Greys,
-    UnreadableImageError,
+    IntensityScaling,
     apply_window,
-    check_size,
     from_16_bit,
     from_floats,
 )
@@ -26,7 +24,7 @@ IMAGE_SUFFIXES = frozenset(
 )
 
 
-def decode(file: IO[bytes], scaling: Greys) -> Decoded:
+def decode(file: IO[bytes], scaling: IntensityScaling) -> Decoded:
     """Decode a file by its content. Every failure is raised as an UnreadableImageError."""
     try:
         if is_dicom(file):
@@ -42,7 +40,7 @@ def decode(file: IO[bytes], scaling: Greys) -> Decoded:
         raise UnreadableImageError(" ".join(str(error).split()) or type(error).__name__) from error
 
 
-def _decode_picture(file: IO[bytes], scaling: Greys) -> Decoded:
+def _decode_picture(file: IO[bytes], scaling: IntensityScaling) -> Decoded:
     is_tiff = file.read(4) in _TIFF_STARTS
     file.seek(0)
     if is_tiff:
@@ -71,7 +69,7 @@ def _decode_picture(file: IO[bytes], scaling: Greys) -> Decoded:
     return replace(decoded, is_truncated=is_16_bit_colour)
 
 
-def _to_rgb(image: Image.Image, scaling: Greys) -> Decoded:
+def _to_rgb(image: Image.Image, scaling: IntensityScaling) -> Decoded:
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image)
         if scaling.window:
@@ -83,7 +81,7 @@ def _to_rgb(image: Image.Image, scaling: Greys) -> Decoded:
     return Decoded(image.convert("RGB"))
 
 
-def from_memory(image: object, scaling: Greys) -> Decoded:
+def from_memory(image: object, scaling: IntensityScaling) -> Decoded:
     """Convert a PIL image, or a uint8 array or tensor with its channels first, last or absent."""
     if isinstance(image, Image.Image):
         return _to_rgb(ImageOps.exif_transpose(image), scaling)

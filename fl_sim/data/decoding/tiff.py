@@ -6,13 +6,15 @@ import numpy as np
 import tifffile
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from fl_sim.data.decoding.grey_levels import (
+from fl_sim.data.decoding.decoded import (
     Decoded,
-    Greys,
     MissingDecoderError,
     UnreadableImageError,
-    apply_window,
     check_size,
+)
+from fl_sim.data.decoding.grey_levels import (
+    IntensityScaling,
+    apply_window,
     from_16_bit,
     from_floats,
 )
@@ -20,7 +22,7 @@ from fl_sim.data.decoding.grey_levels import (
 _GREY = (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.MINISWHITE)
 
 
-def decode_deep_tiff(file: IO[bytes], scaling: Greys) -> Decoded | None:
+def decode_deep_tiff(file: IO[bytes], scaling: IntensityScaling) -> Decoded | None:
     """Decode a grey or RGB TIFF of over 8 bits, or else return None and rewind for Pillow."""
     with tifffile.TiffFile(file, name="image") as tiff:
         page = tiff.pages.first
@@ -33,7 +35,7 @@ def decode_deep_tiff(file: IO[bytes], scaling: Greys) -> Decoded | None:
 
 
 def _decode_page(
-    file: IO[bytes], page: tifffile.TiffPage, bits: int, frames: int, scaling: Greys
+    file: IO[bytes], page: tifffile.TiffPage, bits: int, frames: int, scaling: IntensityScaling
 ) -> Decoded | None:
     check_size(page.imagewidth, page.imagelength, frames)
     depth = min(bits, scaling.bit_depth, _declared_depth(page))

@@ -102,8 +102,8 @@ def _split_client(
             f"({settings.min_samples}). Give it more, or lower `min-samples`."
         )
     # Where the source names the test images, none is taken from those that it calls train.
-    prescribed_test = UNDECIDED not in samples.splits[indices] and TEST in samples.splits
-    split = hold_out(samples, indices, name, settings, group_splits, test=not prescribed_test)
+    predefined_test = UNDECIDED not in samples.splits[indices] and TEST in samples.splits
+    split = hold_out(samples, indices, name, settings, group_splits, test=not predefined_test)
     if not len(split.train):
         raise InputError(
             f"client '{name}' has no training images: all {len(indices)} are val or test."

@@ -54,7 +54,7 @@ class Samples:
 
 @dataclass(frozen=True)
 class ClientSplit:
-    """This holds the indices of one client's images in each split."""
+    """The indices of one client's images in each split."""
 
     train: np.ndarray
     val: np.ndarray

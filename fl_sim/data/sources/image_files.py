@@ -16,13 +16,13 @@ from typing import Any, Self
 import numpy as np
 
 from fl_sim.data.checks.pixels import ImageTraits, diagnose_pixels
-from fl_sim.data.decoding.grey_levels import (
+from fl_sim.data.decoding.decoded import (
     Decoded,
-    Greys,
     MissingDecoderError,
     NoPixelsError,
     UnreadableImageError,
 )
+from fl_sim.data.decoding.grey_levels import IntensityScaling
 from fl_sim.data.decoding.images import decode
 from fl_sim.data.sources.columns import AWAITS_PATIENT_ID, NO_ID, is_unknown
 from fl_sim.data.sources.label_reader import LabelReader
@@ -48,7 +48,7 @@ class Decoding:
     """The options with which image files are decoded into a cache."""
 
     image_size: int
-    scaling: Greys
+    scaling: IntensityScaling
     shrink_to_fit: bool
     """Whether to store the images at their own size if all are smaller than `image_size`."""
     interpolation: str
@@ -56,7 +56,10 @@ class Decoding:
     @classmethod
     def of(cls, settings: Settings, image_size: int, shrink_to_fit: bool = False) -> Self:
         return cls(
-            image_size, Greys.of(settings), shrink_to_fit, settings.interpolation or "bilinear"
+            image_size,
+            IntensityScaling.of(settings),
+            shrink_to_fit,
+            settings.interpolation or "bilinear",
         )
 
     @property
@@ -81,7 +84,7 @@ def native_image_size(longest: int, limit: int) -> int:
     return min(limit, 4 * math.ceil(longest / 4))
 
 
-def read_image(file: ImageFile, scaling: Greys) -> Decoded:
+def read_image(file: ImageFile, scaling: IntensityScaling) -> Decoded:
     if file.size > limits.IMAGE_FILE_BYTES:
         raise UnreadableImageError(f"over the limit of {limits.IMAGE_FILE_BYTES >> 20} MiB")
     try:

@@ -16,10 +16,11 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Subset
 
-from fl_sim.data.decoding.grey_levels import Greys, UnreadableImageError
+from fl_sim.data.decoding.decoded import UnreadableImageError
+from fl_sim.data.decoding.grey_levels import IntensityScaling
 from fl_sim.data.decoding.images import from_memory
 from fl_sim.data.partitions.samples import split_code
-from fl_sim.io.files import make_private, writing
+from fl_sim.io.files import restrict_to_owner, writing
 from fl_sim.settings.fields import RawSettings, Settings
 from fl_sim.utils import limits
 from fl_sim.utils.errors import InputError
@@ -40,11 +41,13 @@ def _preserve_random_state() -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-def copy_dataset(dataset: Any, classes: Sequence[str] | None, folder: Path, scaling: Greys) -> Path:
+def copy_dataset(
+    dataset: Any, classes: Sequence[str] | None, folder: Path, scaling: IntensityScaling
+) -> Path:
     """Write a site's Dataset as PNG files and a manifest, and leave unchanged files alone."""
     classes = classes if classes is not None else _own_classes(dataset)
     rows = [("path", "label")]
-    make_private(folder)
+    restrict_to_owner(folder)
     with writing(folder):
         for index, (png, label) in enumerate(_items(dataset, "the Dataset", classes, scaling)):
             name = f"{index}.png"
@@ -68,10 +71,10 @@ def stored_for_simulation(data: Any, settings: Settings) -> RawSettings:
         for (client, split), dataset in datasets.items():
             name = " ".join(filter(None, (client, split)))
             folder = root / file_name(name or "images")
-            make_private(folder)
+            restrict_to_owner(folder)
             what = f"the Dataset of '{name}'" if name else "the Dataset"
             names = classes[client, split] or ()
-            items = _items(dataset, what, names, Greys.of(settings), _to_uint8)
+            items = _items(dataset, what, names, IntensityScaling.of(settings), _to_uint8)
             for index, (png, label) in enumerate(items):
                 # Named by content, so that the same data resumes and no run's files are replaced.
                 file = folder / f"{index}-{_hash(png)}.png"
@@ -120,7 +123,7 @@ def _items(
     dataset: Any,
     what: str,
     classes: Sequence[str] | None,
-    scaling: Greys,
+    scaling: IntensityScaling,
     convert: Callable[[Any], Any] = lambda image: image,
 ) -> Iterator[tuple[bytes, str]]:
     """Yield each image as the bytes of a PNG file, with the name of its class."""

@@ -11,8 +11,8 @@ import torch
 from timm.models import ResNet, VisionTransformer
 from torch import Tensor, nn
 
-Loss = Callable[[Tensor, Tensor], Tensor]
-"""A function from images and labels to their loss."""
+LossFunction = Callable[[Tensor, Tensor], Tensor]
+"""A function that runs the forward pass on images and labels, and returns their loss."""
 
 
 def supports_cuda_graphs(model: nn.Module) -> bool:
@@ -22,11 +22,15 @@ def supports_cuda_graphs(model: nn.Module) -> bool:
 
 class _CapturedStep:
     def __init__(
-        self, loss: Loss, batch: tuple[Tensor, Tensor], parameters: list[nn.Parameter], pool: Any
+        self,
+        loss: LossFunction,
+        batch: tuple[Tensor, Tensor],
+        parameters: list[nn.Parameter],
+        pool: Any,
     ) -> None:
         self._graph = torch.cuda.CUDAGraph()
         self._batch = batch
-        # A host program's other threads may use the GPU meanwhile.
+        # The calling program's other threads may use the GPU meanwhile.
         with torch.cuda.graph(self._graph, pool, capture_error_mode="thread_local"):
             value = loss(*batch)
             value.backward()
@@ -53,9 +57,12 @@ class CudaGraphs:
         self._steps: dict[tuple[int, ...], _CapturedStep | None] = {}
 
     def backward(
-        self, loss: Loss, batch: tuple[Tensor, Tensor], parameters: list[nn.Parameter]
+        self, loss: LossFunction, batch: tuple[Tensor, Tensor], parameters: list[nn.Parameter]
     ) -> Tensor:
-        """Give the parameters their gradients, and return the loss."""
+        """Run the forward and backward passes of a full batch, and return its loss.
+
+        A graph is for one shape, so the caller takes a short last batch without this.
+        """
         key = tuple(map(id, parameters))
         if key not in self._steps:
             self._steps[key] = None  # the first step runs eagerly, to set up CUDA's libraries

@@ -16,7 +16,7 @@ _TAGS = {
     "bytes_up": "cost/bytes_up",
     "bytes_down": "cost/bytes_down",
 }
-_MOST_CLIENTS = 100
+_MAX_CLIENTS = 100
 
 
 @contextmanager
@@ -78,7 +78,7 @@ class _EventWriter:
             for record in records:
                 scalars = {tag: record.get(key) for key, tag in self._tags.items()}
                 by_client = record.get(self._metric.by_client_key, {})
-                if len(by_client) <= _MOST_CLIENTS:
+                if len(by_client) <= _MAX_CLIENTS:
                     scalars |= {f"clients/{name}": value for name, value in by_client.items()}
                 for tag, value in scalars.items():
                     if value is not None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
-from fl_sim.aggregation.mean import Mean
+from fl_sim.aggregation.aggregator import Mean
 from fl_sim.aggregation.registry import aggregators
 from fl_sim.data.checks.classes import ONE_CLASS
 from fl_sim.data.selections import ClientData, count, count_for

@@ -7,7 +7,7 @@ from fl_sim.privacy import renyi
 from fl_sim.privacy.statement import noised_figures_note
 from fl_sim.protocol.plan import Plan
 from fl_sim.settings.fields import Settings
-from fl_sim.site.ledger import ROUNDING
+from fl_sim.site.privacy_ledger import ROUNDING
 from fl_sim.tasks.registry import task_for
 from fl_sim.utils.errors import InputError, listing
 

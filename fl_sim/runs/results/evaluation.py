@@ -34,7 +34,7 @@ def evaluation_results(folder: SharedFolder, reported: State) -> EvaluationResul
     if not has_summed_tables(plan.job):
         return None
     overall: MetricState | None = summed(reported, "test")
-    if is_noised(overall) and len(classes) > noised_tables.MOST_CLASSES:
+    if is_noised(overall) and len(classes) > noised_tables.MAX_CLASSES:
         return None
     clients = _test_sums_by_client(reported)
     predictions = client_test_predictions(folder, reported)

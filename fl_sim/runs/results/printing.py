@@ -7,14 +7,14 @@ from fl_sim.tasks.registry import task_for
 from fl_sim.utils.errors import listing
 from fl_sim.utils.terminal import aligned, coverage, printable
 
-_MOST_CLIENTS_LISTED = 100
+_MAX_CLIENTS_LISTED = 100
 
 
 def describe_result(summary: dict[str, Any], settings: Settings) -> str:
     """Tabulate each client's headline score, and summarize them."""
     metric, clients = task_for(settings).headline, summary["clients"]
     lines = []
-    if len(clients) <= _MOST_CLIENTS_LISTED:
+    if len(clients) <= _MAX_CLIENTS_LISTED:
         rows = [
             [name, client["n_train"], client["n_test"], metric.number(client[metric.name])]
             for name, client in clients.items()

@@ -21,8 +21,8 @@ _SCOPES = {
     "alone": "trained by each site alone",
     "pooled": "trained on the pooled images",
 }
-_MOST_SITES_IN_WORDS = 6
-_MOST_CLASSES_IN_WORDS = 3
+_MAX_SITES_IN_WORDS = 6
+_MAX_CLASSES_IN_WORDS = 3
 _NEGLIGIBLE = 1  # percentage point
 
 
@@ -175,7 +175,7 @@ def _test_results(outcome: Outcome) -> str:
 def _sensitivities(overall: MetricState, classes: Sequence[str]) -> str:
     """Give each class's sensitivity, or with many classes the share of correct answers."""
     hits, counts = overall.outcomes[:, 0], overall.counts
-    if len(classes) > _MOST_CLASSES_IN_WORDS:
+    if len(classes) > _MAX_CLASSES_IN_WORDS:
         text = overall.classification.describe_hits(hits.sum(), counts.sum())
         return f"{text} ({hits.sum() / max(1, counts.sum()):.1%})"
     by_class = [
@@ -231,7 +231,7 @@ def _by_site(outcome: Outcome) -> str:
         sites = [site for site, gap in gaps.items() if direction(gap) == sign]
         if not sites:
             continue
-        if len(gaps) <= _MOST_SITES_IN_WORDS:
+        if len(gaps) <= _MAX_SITES_IN_WORDS:
             which = listing(f"{site} ({_gain(gaps[site])})" for site in sites)
         else:
             which = f"{len(sites)} of the {len(gaps)} sites ({listing(sites, most=3)})"
@@ -263,7 +263,9 @@ def _uncertainty(outcome: Outcome) -> str:
     ]
     if outcome.metric is AUC:
         sentences.append("The AUC compares images within each site, unlike a run's overall AUC.")
-        one_class = [site for site, state in results.clients.items() if not state.rankable()]
+        one_class = [
+            site for site, state in results.clients.items() if not state.classes_with_auc()
+        ]
         if one_class:
             sentences.append(
                 f"The AUC says nothing of {listing(one_class, most=4)}, whose test images are all "

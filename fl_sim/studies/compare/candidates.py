@@ -23,7 +23,7 @@ _COMMON_SETTINGS = {
     "class_weights": "balanced",
 }
 _PRETRAINED_ROUNDS = 5
-_MOST_POOLED_THREADS = 8
+_MAX_POOLED_THREADS = 8
 _EVERY_SCOPE = ("federated", "alone", "pooled")
 
 
@@ -141,4 +141,4 @@ def _threads(entry: _Entry, scope: str, given: RawSettings) -> RawSettings:
     """Give a pooled run more threads, since its one party would leave the other cores idle."""
     if scope != "pooled" or entry is _HEAD or given.keys() & {"workers", "ray_address"}:
         return {}
-    return {"threads": min(usable_cores(), _MOST_POOLED_THREADS)}
+    return {"threads": min(usable_cores(), _MAX_POOLED_THREADS)}

@@ -23,7 +23,7 @@ from fl_sim.utils.errors import RunError
 
 CANDIDATES, WINNER, NUMBERS = "candidates", "winner.toml", "comparison.json"
 _FORMAT = 1
-_MOST_SITES_DRAWN = 100
+_MAX_SITES_DRAWN = 100
 _METHODS = {
     "closed-form": "a linear classifier on the frozen network, solved from sums",
     "closed-form with own prior": "the same, adjusted to how common each class is at a site",
@@ -116,7 +116,7 @@ def _candidates(outcome: Outcome) -> list[Part]:
     scored = {name: score for name, score in scores.items() if score}
     if not scored:
         return [table]
-    choices = outcome.task.choices(len(outcome.winner.plan.job.classes))
+    choices = outcome.task.choices_per_decision(len(outcome.winner.plan.job.classes))
     chance = 50 if outcome.metric is AUC else 100 / choices
     picture = clinical_plots.intervals(scored, f"test {words}, %", chance)
     note = (
@@ -174,7 +174,7 @@ def _sites(outcome: Outcome) -> list[Part]:
     parts: list[Part] = [Table("Each site, federated and alone", header, rows, notes)]
     known = {site: gap for site, gap in gaps.items() if gap}
     drawn = dict(sorted(known.items(), key=lambda item: -item[1].value))
-    if 0 < len(drawn) <= _MOST_SITES_DRAWN:
+    if 0 < len(drawn) <= _MAX_SITES_DRAWN:
         label = f"points of {words} over training alone"
         parts.append(Plot("What each site gains", clinical_plots.intervals(drawn, label, 0)))
     return parts

@@ -14,7 +14,7 @@ from fl_sim.reports.score_tables import digits_of, with_interval, with_unit
 from fl_sim.reports.table_formats import Table
 from fl_sim.studies.sweep.results import Row, Run, SweepResults
 
-_MOST_ROWS = 40
+_MAX_ROWS = 40
 
 
 PairedStates = tuple[list[MetricState], list[MetricState]]
@@ -31,7 +31,7 @@ def on_the_same_images(
 
 def paired_tables(results: SweepResults) -> list[Table]:
     """Tabulate each row's scores minus the baseline's, if any row can be compared with it."""
-    rows = [_row_cells(results, row) for row in results.rows[:_MOST_ROWS]]
+    rows = [_row_cells(results, row) for row in results.rows[:_MAX_ROWS]]
     rows = [cells for cells in rows if cells]
     if not rows:
         return []

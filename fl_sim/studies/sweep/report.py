@@ -19,9 +19,9 @@ from fl_sim.studies.sweep.rows import row_values
 from fl_sim.studies.sweep.tables import clients_csv, rows_csv, sweep_tables
 from fl_sim.utils.errors import listing
 
-_MOST_LINES = 40
-_MOST_SPLITS = 4
-_MOST_WARNINGS = 12
+_MAX_LINES = 40
+_MAX_SPLITS = 4
+_MAX_WARNINGS = 12
 
 _Lines = dict[str, dict[float, list[float]]]
 """For each line of a plot, the scores at each x."""
@@ -89,10 +89,10 @@ def _warnings_of(runs: list[Run]) -> list[str]:
         is_everywhere = len(runs) > 1 and len(labels) == len(runs)
         where = "every cell" if is_everywhere else listing(labels, most=3)
         lines.append(f"in {where}, {warning}")
-    if len(lines) <= _MOST_WARNINGS:
+    if len(lines) <= _MAX_WARNINGS:
         return lines
-    rest = f"the cells' own reports have {len(lines) - _MOST_WARNINGS} more warnings."
-    return [*lines[:_MOST_WARNINGS], rest]
+    rest = f"the cells' own reports have {len(lines) - _MAX_WARNINGS} more warnings."
+    return [*lines[:_MAX_WARNINGS], rest]
 
 
 def _history(row: Row, metric: Metric) -> np.ndarray:
@@ -117,11 +117,11 @@ def _learning_curves(results: SweepResults) -> Iterator[Part]:
     if not rows:
         return
     note = "Means over clients and seeds. A band runs from the lowest seed to the highest."
-    if len(rows) > _MOST_LINES:
-        note += f" The first {_MOST_LINES} rows."
+    if len(rows) > _MAX_LINES:
+        note += f" The first {_MAX_LINES} rows."
     by_round: dict[str, plots.Curve] = {}
     by_bytes: dict[str, plots.Curve] = {}
-    for row in rows[:_MOST_LINES]:
+    for row in rows[:_MAX_LINES]:
         rounds, megabytes, scores = _history(row, metric)
         by_round[row.label] = rounds.mean(axis=1), scores
         by_bytes[row.label] = megabytes.mean(axis=1), scores
@@ -132,7 +132,7 @@ def _learning_curves(results: SweepResults) -> Iterator[Part]:
 
 
 def _gains(results: SweepResults) -> Iterator[Part]:
-    gains = {row.label: results.gains_over_local(row) for row in results.rows[:_MOST_LINES]}
+    gains = {row.label: results.gains_over_local(row) for row in results.rows[:_MAX_LINES]}
     gains = {label: values for label, values in gains.items() if values}
     if not gains:
         return
@@ -157,7 +157,7 @@ def _cost_of_privacy(results: SweepResults) -> Iterator[Part]:
     if not budgets:
         return
     curves: dict[str, plots.Curve] = {}
-    for label, line in list(lines.items())[: _MOST_LINES // 2]:
+    for label, line in list(lines.items())[: _MAX_LINES // 2]:
         epsilons = [epsilon for epsilon in budgets if epsilon in line]
         if epsilons:
             curves[label] = epsilons, [line[epsilon] for epsilon in epsilons]
@@ -183,7 +183,7 @@ def _swept_numbers(results: SweepResults) -> Iterator[Part]:
     for (key, score_key), lines in _swept_lines(results).items():
         curves = {
             label: (sorted(line), [line[x] for x in sorted(line)])
-            for label, line in list(lines.items())[:_MOST_LINES]
+            for label, line in list(lines.items())[:_MAX_LINES]
         }
         log_x = _needs_log_axis([x for line in lines.values() for x in line])
         picture = plots.curves(curves, short_key(key), y_labels[score_key], log_x=log_x)
@@ -227,6 +227,6 @@ def _splits(results: SweepResults) -> Iterator[Part]:
     for row in results.rows:
         if row.first_run:
             distinct.setdefault(repr(row.first_run.plan.split_sizes), row.first_run)
-    for run in list(distinct.values())[:_MOST_SPLITS]:
+    for run in list(distinct.values())[:_MAX_SPLITS]:
         which = run.cell.label if len(distinct) > 1 else f"seed {run.cell.seed}"
         yield from split_plot(run.plan, f"The split of {which}")

@@ -9,12 +9,8 @@ from dicom_scans import VALUES, item, pydicom, saved, scan, write_scans
 from PIL import Image
 from samples import as_read, split_of, suggested
 
-from fl_sim.data.decoding.grey_levels import (
-    Greys,
-    MissingDecoderError,
-    NoPixelsError,
-    UnreadableImageError,
-)
+from fl_sim.data.decoding.decoded import MissingDecoderError, NoPixelsError, UnreadableImageError
+from fl_sim.data.decoding.grey_levels import IntensityScaling
 from fl_sim.data.decoding.images import decode
 
 PYDICOMS = Path(pydicom.__file__).parent / "data/test_files"
@@ -30,7 +26,9 @@ def table(descriptor, data, kind="US"):
 
 
 def grey(content, **options):
-    return np.asarray(decode(io.BytesIO(content), Greys(**options)).image)[0, :, 0].tolist()
+    return np.asarray(decode(io.BytesIO(content), IntensityScaling(**options)).image)[
+        0, :, 0
+    ].tolist()
 
 
 def grouped(key):
@@ -74,7 +72,7 @@ def test_grey_levels_are_those_of_the_standard(tags, expected):
 
 
 def test_sixteen_bits_tell_their_peak_and_two_frames_are_refused():
-    assert decode(io.BytesIO(saved(scan(bits=16))), Greys()).deep_peak == 4095
+    assert decode(io.BytesIO(saved(scan(bits=16))), IntensityScaling()).deep_peak == 4095
     with pytest.raises(UnreadableImageError, match="2 frames"):
         grey(saved(scan(np.zeros((2, 4, 4)))))
 
@@ -182,7 +180,7 @@ def test_pydicoms_own_files_are_decoded_as_it_does_or_refused_with_cause():
     for path in sorted(PYDICOMS.glob("*.dcm")):
         try:
             with path.open("rb") as file:
-                ours = np.asarray(decode(file, Greys()).image)
+                ours = np.asarray(decode(file, IntensityScaling()).image)
         except UnreadableImageError as error:
             if "frames" not in str(error) and not isinstance(error, MissingDecoderError):
                 with pytest.raises(Exception):  # noqa: B017

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 from samples import split_of, write_classes
 
-from fl_sim.data.decoding.grey_levels import Greys
+from fl_sim.data.decoding.grey_levels import IntensityScaling
 from fl_sim.data.decoding.images import decode
 
 RAMP = np.arange(64, dtype=np.uint8).reshape(8, 8) * 4
@@ -13,7 +13,7 @@ RAMP = np.arange(64, dtype=np.uint8).reshape(8, 8) * 4
 
 def decoded(image, form, bit_depth=16, **options):
     image.save(file := io.BytesIO(), form, **options)
-    return np.asarray(decode(io.BytesIO(file.getvalue()), Greys(bit_depth)).image)
+    return np.asarray(decode(io.BytesIO(file.getvalue()), IntensityScaling(bit_depth)).image)
 
 
 @pytest.mark.parametrize("form", ["PNG", "TIFF"])

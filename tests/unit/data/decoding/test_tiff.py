@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tifffile
 
-from fl_sim.data.decoding.grey_levels import Greys
+from fl_sim.data.decoding.grey_levels import IntensityScaling
 from fl_sim.data.decoding.images import decode
 
 TWELVE_BITS = np.array([[0, 1365, 4095]], np.uint16)
@@ -35,5 +35,5 @@ TAG = [(281, "H", 1, 4095)]  # MaxSampleValue
 def test_a_tiffs_tags_say_what_is_black_and_white(values, options, greys, expected):
     tifffile.imwrite(file := io.BytesIO(), values, **options)
     file.seek(0)
-    pixels = np.asarray(decode(file, Greys(**greys)).image)
+    pixels = np.asarray(decode(file, IntensityScaling(**greys)).image)
     assert pixels[0, :, 0].tolist() == pytest.approx(expected, abs=1)

@@ -16,7 +16,7 @@ SENSITIVITY = math.sqrt(2)
 
 
 @dataclass(frozen=True)
-class PrivateRidge(ClosedFormHead):
+class DpRidge(ClosedFormHead):
     """Ridge regression from sums with Gaussian noise.
 
     It has no bias, so normalizing an image's features, as its sums do, changes no prediction.

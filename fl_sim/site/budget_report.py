@@ -3,7 +3,7 @@
 from fl_sim.privacy.renyi import TOTAL_DELTA
 from fl_sim.privacy.statement import EXACT_SCORES
 from fl_sim.site.history import checked_ledger, past_runs, sent_entries
-from fl_sim.site.ledger import Ledger
+from fl_sim.site.privacy_ledger import Ledger
 from fl_sim.site.split import SiteSplit, stored_split
 from fl_sim.site.state import SiteState
 from fl_sim.utils.errors import plural

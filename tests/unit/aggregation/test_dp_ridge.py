@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from fl_sim.aggregation.private_ridge import clipped_sums
+from fl_sim.aggregation.dp_ridge import clipped_sums
 from fl_sim.tasks.multi_label import MultiLabel
 from fl_sim.tasks.single_label import SingleLabel
 
