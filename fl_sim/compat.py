@@ -90,6 +90,18 @@ def began_with_weights_configuration(earlier: Settings) -> bool:
     return bool(earlier.mean) or "norm_eps" in earlier.model_args
 
 
+def keep_weights_configuration(configuration: dict[str, Any], earlier: Settings) -> dict[str, Any]:
+    """Drop the parts of the weights' configuration that a run began without.
+
+    Release 0.2.0 read neither timm's `interpolation` nor OpenCLIP's network.
+    """
+    kept = {key: value for key, value in configuration.items() if getattr(earlier, key)}
+    if "model_args" in kept:
+        arguments = kept["model_args"].items()
+        kept["model_args"] = {key: value for key, value in arguments if key in earlier.model_args}
+    return kept
+
+
 # A run's results
 
 

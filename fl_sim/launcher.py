@@ -138,5 +138,5 @@ def _write_report(folder: "RunFolder") -> None:
 
 def _report_writer() -> "Reporter":
     with heavy_imports():
-        from fl_sim.reports.run_report import write_run_report
-    return write_run_report
+        from fl_sim.reports.run_report import write_run_outputs
+    return write_run_outputs

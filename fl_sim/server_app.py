@@ -39,7 +39,7 @@ def _main(grid: Grid, context: Context) -> None:
 
 def _run_from_config(grid: Grid, given: dict[str, Any]) -> None:
     """Plan, run and report, since under plain `flwr run` there is no launcher to do so."""
-    from fl_sim.reports.run_report import write_run_report
+    from fl_sim.reports.run_report import write_run_outputs
     from fl_sim.runs.execute.lifecycle import execute_run
     from fl_sim.runs.plan.on_grid import plan_on_grid
     from fl_sim.runs.results.printing import describe_result
@@ -50,6 +50,6 @@ def _run_from_config(grid: Grid, given: dict[str, Any]) -> None:
         lambda folder, progress: run_rounds(
             folder, sites or WorkerTransport(grid, folder), progress.show
         ),
-        write_run_report,
+        write_run_outputs,
     )
     print(describe_result(summary, prepared.plan.settings))

@@ -15,7 +15,7 @@ from fl_sim.methods.registry import METHODS
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
-os.environ.update(QUIET, HF_HUB_OFFLINE="1")
+os.environ.update(QUIET, HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0")
 os.environ.pop("RAY_ADDRESS", None)
 
 

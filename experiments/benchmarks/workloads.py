@@ -70,7 +70,7 @@ def small(files: Settings, scratch: Path) -> Race:
     return Race("The small workload" + ("" if files else ", on generated images"), entrants)
 
 
-def adapters(files: Settings, scratch: Path, method: str, precision: str) -> Race:
+def adapters(files: Settings, scratch: Path, method: str, precision: str, depth: int = 0) -> Race:
     """Four clients, each with 96 training and 32 test images of ten classes."""
     source = np.load((files or generate(scratch, 32, train=562, test=188))["data"])
     chosen = np.flatnonzero(source["train_labels"].ravel() < 10)[:512]
@@ -92,9 +92,11 @@ def adapters(files: Settings, scratch: Path, method: str, precision: str) -> Rac
         "method_args": {} if method == "lora" else {"hidden": 32, "init": "zero"},
     }
     del settings["model"]
-    return Race(
-        f"{method} on DINOv2-small, {precision}", _on_each(settings, "PEFT loop", "fl-sim, ray")
-    )
+    title = f"{method} on DINOv2-small, {precision}"
+    if depth:
+        settings["method_args"] |= {"depth": depth}
+        title += f", in the last {depth} blocks"
+    return Race(title, _on_each(settings, "PEFT loop", "fl-sim, ray"))
 
 
 def options(files: Settings, scratch: Path) -> Race:
@@ -141,6 +143,7 @@ def _on_a_gpu(scratch: Path, precision: str, rounds: int) -> Race:
 RACES: dict[str, Callable[[Settings, Path], Race]] = {
     "small": small,
     "lora": partial(adapters, method="lora", precision="fp32"),
+    "lora-last": partial(adapters, method="lora", precision="fp32", depth=4),
     "lora-bf16": partial(adapters, method="lora", precision="bf16"),
     "prefixes": partial(adapters, method="fedperfix-prefix-only", precision="fp32"),
     "options": options,

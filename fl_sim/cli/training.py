@@ -102,14 +102,16 @@ def sweep(
     grid = read_sweep(file, given)
     out = Path(grid.cells[0][1].get("out") or Path.cwd() / "runs" / grid.name)
     with open_executor() as executor:
-        from fl_sim.studies.sweep.run import check_sweep, failure, run_cells
+        from fl_sim.runs.results.printing import report_line
+        from fl_sim.studies.sweep.run import check_sweep, failure, run_cells, wants_pages
 
         unfinished = check_sweep(grid, out, executor, flags=given)
         if check:
             print(f"{len(grid.cells)} cells are valid; {len(unfinished)} are still to run")
             return
         failed = run_cells(grid, unfinished, out, executor)
-    print(f"{(out / 'table.md').read_text(encoding='utf-8')}\nreport: {out / 'report.html'}")
+    print((out / "table.md").read_text(encoding="utf-8"))
+    print(report_line(out, wants_pages(grid)))
     if failed:
         raise failure(failed, grid)
 
@@ -125,9 +127,12 @@ def compare(given: RawSettings, files: Files = None) -> None:
     # It tries several methods, so a flag is not called ignored because of the given one.
     warn(ignored_by_runs(given, [validate(raw | {"method": "fedavg"})]))
     comparison, out = launch_comparison(raw)
+    from fl_sim.runs.results.printing import report_line
+
     lines = [*comparison["answer"], *(f"Warning: {text}" for text in comparison["warnings"])]
     print(printable("\n\n".join(lines)))
-    print(f"\nsettings: {out / 'winner.toml'}\nreport: {out / 'report.html'}")
+    print(f"\nsettings: {out / 'winner.toml'}")
+    print(report_line(out, validate(raw).report))
 
 
 def report(
@@ -144,7 +149,7 @@ def report(
     from fl_sim.runs.folder import RunFolder
     from fl_sim.site.state import site_state_in
     from fl_sim.studies.compare.report import CANDIDATES, read_outcome, write_comparison
-    from fl_sim.studies.sweep.report import write_sweep_report
+    from fl_sim.studies.sweep.report import write_missing_run_reports, write_sweep_report
     from fl_sim.studies.sweep.results import SWEEP_FILE
 
     state = site_state_in(folder)
@@ -154,8 +159,12 @@ def report(
     if run is not None:
         raise InputError(f"--run is for a site's runs, and {folder} holds no site's state.")
     if (folder / CANDIDATES / SWEEP_FILE).exists():
+        write_missing_run_reports(folder / CANDIDATES)
+        if not (folder / CANDIDATES / "report.html").exists():
+            write_sweep_report(folder / CANDIDATES)
         write_comparison(folder, read_outcome(folder))
     elif (folder / SWEEP_FILE).exists():
+        write_missing_run_reports(folder)
         write_sweep_report(folder)
     else:
         write_run_report(RunFolder(folder))

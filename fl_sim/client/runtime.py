@@ -16,7 +16,13 @@ from fl_sim.client.state_store import StateStore
 from fl_sim.client.storage import Storage, Trained
 from fl_sim.io.tensors import Tensors
 from fl_sim.methods.registry import create_runner
-from fl_sim.models.devices import choose_device, device_name, is_out_of_memory, peak_memory
+from fl_sim.models.devices import (
+    choose_device,
+    device_name,
+    has_lost_cuda_context,
+    is_out_of_memory,
+    peak_memory,
+)
 from fl_sim.protocol.checks import NotFiniteError, check_finite, check_shapes
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.messages import ClientResult, Instruction, SiteInfo, reply_content
@@ -62,6 +68,9 @@ def run_instruction(
                 uploads[client] = storage.wire.pack(tensors)
         except Exception as error:  # one client's failure must not cost the others their round
             log.debug("client %s failed", client, exc_info=True)
+            if has_lost_cuda_context():
+                drop_cached_runner()
+                storage.device_lost(error)
             result = _failure(client, error)
             if not result.machine_fault:
                 drop_cached_runner()  # the method may have left the model in any state

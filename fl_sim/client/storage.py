@@ -23,7 +23,7 @@ from fl_sim.protocol.plan import RoundInfo
 from fl_sim.protocol.shared_folder import SharedFolder
 from fl_sim.protocol.wires import FileWire, Wire
 from fl_sim.training.model_runner import ModelRunner
-from fl_sim.utils.errors import MachineError
+from fl_sim.utils.errors import LostDeviceError, MachineError, describe_exception
 from fl_sim.utils.names import file_name
 
 
@@ -96,6 +96,9 @@ class Storage(ABC):
     def tell_administrator(self, text: str) -> None:  # noqa: B027
         """Pass on something that the server must not hear."""
 
+    def device_lost(self, error: Exception) -> None:  # noqa: B027
+        """Act on an error that has left CUDA unusable. A site's worker exits after its reply."""
+
     def claim(self, instruction: Instruction, client: str) -> bool:
         """Say whether this process is the one to serve the client."""
         return True
@@ -162,6 +165,11 @@ class SimulatedStorage(Storage):
 
     def release(self, runner: ModelRunner, client: str, received: Tensors, work: Work) -> Trained:
         return work(simulated_secret(self.job.settings.seed, "noise", client, self._round))
+
+    def device_lost(self, error: Exception) -> None:
+        # Failing the whole message makes the launcher restart the engine, with new workers.
+        cause = describe_exception(error).partition("\n")[0]
+        raise LostDeviceError(f"the GPU failed, and needs a new process: {cause}") from error
 
     def pair_secrets(self, client: str) -> dict[str, bytes]:
         return {

@@ -18,6 +18,8 @@ _NODE = 2  # Flower keeps 1 for the SuperLink
 class InlineGrid(Grid):
     """A Grid of one node, which handles a message when its reply is pulled."""
 
+    is_inline = True
+
     def __init__(self) -> None:
         self._run: Any = None
         self._waiting: dict[str, Message] = {}

@@ -5,6 +5,7 @@ import math
 import os
 import sys
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 
 from fl_sim.engines import flower_programs
 from fl_sim.engines.base import EngineSlot
@@ -13,6 +14,7 @@ from fl_sim.engines.processes import free_port
 from fl_sim.io.files import write_text
 from fl_sim.settings.fields import Settings
 from fl_sim.utils.cores import usable_cores
+from fl_sim.utils.errors import InputError
 from fl_sim.utils.resource_limits import usable_memory
 
 # Otherwise glibc returns a step's memory to the system, and the next faults it in page by page.
@@ -60,10 +62,20 @@ def cluster_address(settings: Settings) -> str:
     return address if on_ray and address != "local" else ""
 
 
+def require_ray() -> None:
+    if find_spec("ray") is None:
+        python = f"{sys.version_info.major}.{sys.version_info.minor}"
+        raise InputError(
+            f"the engine ray needs Ray, which is not installed for this Python ({python}). Ray has "
+            "no wheel for Python 3.15, nor on Windows from 3.13 on. Use `--engine inline`."
+        )
+
+
 class RayEngine(FlowerEngine):
     """An engine whose SuperLink starts at once, and Ray at `warm_up` or the first request."""
 
     def __init__(self, cluster: str, resources: Resources | None = None) -> None:
+        require_ray()
         super().__init__()
         self._cluster, self._resources = cluster, resources
         self._port = free_port()

@@ -1,5 +1,6 @@
 """How many clients this machine, or a cluster, can train at once."""
 
+import gc
 import math
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from fl_sim.settings.fields import Settings
 from fl_sim.utils.cores import usable_cores
 from fl_sim.utils.errors import InputError
 from fl_sim.utils.resource_limits import usable_memory
+from fl_sim.utils.seeds import digest
 
 _CUDA_CONTEXT_BYTES = 2**30
 _MAX_WORKERS_PER_GPU = 8
@@ -23,6 +25,10 @@ _SERVER_BYTES = 2**31  # the launcher, Flower and Ray
 _PER_SAMPLE_GRADIENT_BYTES = 2**30
 _HELD_COPIES = 2  # the model and its initial values
 _TRAINING_COPIES = 4  # gradients, Adam's two moments, and the upload
+_SIZING_KEYS = {
+    *("model", "model_args", "method", "method_args", "head_init", "optimizer", "momentum"),
+    *("batch_size", "precision", "class_weights", "augment", "workers", "threads"),
+}
 
 
 def choose_resources(plan: Plan, data: dict[str, ClientData]) -> Resources:
@@ -101,30 +107,55 @@ def workers_per_gpu(free_bytes: int, peak_bytes: int) -> int:
     return max(1, min(_MAX_WORKERS_PER_GPU, fitting))
 
 
-def _measure_peak_bytes(job: Job, client: str, data: ClientData) -> int:
-    """Measure the GPU memory of the method's last phase, which is its largest.
+def gpu_workload(plan: Plan) -> str:
+    """Hash all that decides how many of a run's workers fit on a GPU."""
+    return digest(
+        plan.settings.model_dump(mode="json", include=_SIZING_KEYS),
+        {name: spec.model_dump() for name, spec in plan.tensors.items()},
+        [plan.job.image_size, len(plan.split_sizes), bool(plan.settings.epsilon)],
+        max(sizes.n_train for sizes in plan.split_sizes.values()),
+    )
 
-    It trains on three batches: an ordinary step, a replayed one and a short one.
+
+def _measure_peak_bytes(job: Job, client: str, data: ClientData) -> int:
+    """Measure the most GPU memory that a worker takes for one client."""
+    torch.cuda.reset_peak_memory_stats()
+    try:
+        rehearse(job, client, data, torch.device("cuda"))
+        return torch.cuda.max_memory_reserved()
+    except torch.OutOfMemoryError as error:
+        free, total = torch.cuda.mem_get_info()
+        others = total - free - torch.cuda.memory_reserved()
+        raise InputError(
+            f"one client does not fit on the GPU, which has {total / 1e9:.1f} GB, with "
+            f"{others / 1e9:.1f} GB in use by CUDA and other programs. Lower `batch-size`, or set "
+            "`precision` to bf16."
+        ) from error
+    finally:
+        gc.collect()  # the model's hooks refer back to it
+        torch.cuda.empty_cache()
+
+
+def rehearse(job: Job, client: str, data: ClientData, device: torch.device) -> None:
+    """Do a little of everything that a worker does in each phase, at the run's batch sizes.
+
+    Training takes three batches: an ordinary step, a replayed one and a short one.
     """
     three_batches = {
         split: replace(selection, indices=selection.indices[: 3 * job.settings.batch_size - 1])
         for split, selection in data.items()
     }
     settings = job.settings.model_copy(update={"local_epochs": 1, "compile": False})
-    torch.cuda.reset_peak_memory_stats()
-    try:
-        runner = create_runner(
-            job.model_copy(update={"settings": settings, "noise": {client: 1}}),
-            torch.device("cuda"),
-        )
-        runner.train(
-            client, RoundInfo(round=1, phase=list(runner.phases)[-1]), three_batches, bytes(32)
-        )
-        del runner
-        return torch.cuda.max_memory_reserved()
-    except torch.OutOfMemoryError as error:
-        raise InputError(
-            "one client does not fit on the GPU. Lower `batch-size`, or set `precision` to bf16."
-        ) from error
-    finally:
-        torch.cuda.empty_cache()
+    job = job.model_copy(update={"settings": settings, "noise": {client: 1}})
+    runner = create_runner(job, device)
+    last_round = 0
+    for phase in runner.phases.values():
+        last_round += phase.rounds
+        round_info = RoundInfo(round=last_round, phase=phase.name)
+        if phase.trains and not phase.on_server:
+            runner.train(client, round_info, three_batches, bytes(32))
+        runner.personalize(client, round_info, three_batches)
+        # This bypasses the feature cache, which may hold these images' features and not others'.
+        loader = runner.loader(data, "train")
+        with torch.no_grad(), loader.autocast():
+            runner.model(loader.images(next(loader.passes())))

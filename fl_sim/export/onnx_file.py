@@ -17,6 +17,7 @@ from fl_sim.export.description import Description
 from fl_sim.utils.errors import InputError, RunError
 from fl_sim.utils.imports import require_extra
 
+_MAX_FILE_BYTES = 2**31  # the limit of Protocol Buffers
 _TOLERANCE = 1e-3  # of the largest logit. Rounding is a hundredth of that.
 
 
@@ -30,6 +31,12 @@ def to_onnx(network: nn.Module, about: Description) -> tuple[bytes, float]:
     arguments = about.settings.get("method_args")
     if isinstance(arguments, dict) and arguments.get("mixing") == "random":
         raise InputError("mixing=random draws its weights anew, so no ONNX file can equal it.")
+    size = sum(tensor.nbytes for tensor in network.state_dict().values())
+    if size >= _MAX_FILE_BYTES:
+        raise InputError(
+            f"an ONNX file holds at most 2 GB, and this model's weights take {size / 1e9:.1f} GB. "
+            "Export it without ONNX, and load it with `fl_sim.load`."
+        )
     network = deepcopy(network).cpu().eval()
     image_size = about.preprocessing.side
     images = torch.randn(5, 3, image_size, image_size, generator=torch.Generator().manual_seed(0))

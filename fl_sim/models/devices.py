@@ -1,17 +1,29 @@
 """Where a model runs, and in what precision."""
 
+import logging
 import os
+import string
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
 
 from fl_sim.utils.errors import InputError
 
+log = logging.getLogger("fl_sim")
+
 
 def choose_device(wanted: str) -> torch.device:
+    """Return the device that the setting `device` means. `auto` passes over an unusable GPU."""
+    problem = _cuda_problem() if wanted in ("auto", "cuda") else ""
+    if problem and wanted == "cuda":
+        raise InputError(f"device = cuda, but {problem}")
+    if problem:
+        _warn_once(f"using the CPU, because {problem}")
+        return torch.device("cpu")
     present: dict[str, Callable[[], bool]] = {
         "cuda": torch.cuda.is_available,
         "mps": torch.backends.mps.is_available,
@@ -26,6 +38,65 @@ def choose_device(wanted: str) -> torch.device:
     return torch.device(wanted)
 
 
+@cache
+def _warn_once(text: str) -> None:
+    log.warning("%s", text)
+
+
+def _cuda_problem() -> str:
+    """Say why PyTorch cannot use this machine's NVIDIA GPU, or return "" if nothing is wrong."""
+    # Counting the devices asks the driver, and so works even where CUDA cannot start.
+    if not torch.version.cuda or not torch.cuda.device_count():
+        return ""
+    build = f"PyTorch {torch.__version__}, which is built for CUDA {torch.version.cuda}"
+    if not torch.cuda.is_available():
+        return (
+            f"{build}, cannot start on this machine's GPU ({_cuda_start_error()}). Update the "
+            "NVIDIA driver, or install a build of PyTorch for the CUDA that `nvidia-smi` shows."
+        )
+    for gpu in range(torch.cuda.device_count()):
+        major, minor = torch.cuda.get_device_capability(gpu)
+        if not has_kernels_for(major, minor, torch.cuda.get_arch_list()):
+            return (
+                f"{build}, has no kernels for the {torch.cuda.get_device_name(gpu)} (compute "
+                f"capability {major}.{minor}). Install a build of PyTorch that supports it, or "
+                "hide that card with CUDA_VISIBLE_DEVICES."
+            )
+    return ""
+
+
+def _cuda_start_error() -> str:
+    try:
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+    except RuntimeError as error:
+        return str(error).partition(". ")[0]
+    return "for no stated reason"
+
+
+def has_kernels_for(major: int, minor: int, architectures: Sequence[str]) -> bool:
+    """Say whether a build for some architectures, such as "sm_86", runs on a compute capability.
+
+    A binary (sm_) runs on later cards of its major version, and PTX (compute_) on all later cards.
+    """
+    for architecture in architectures:
+        kind, _, number = architecture.partition("_")
+        built = divmod(int(number.rstrip(string.ascii_lowercase)), 10)
+        if built <= (major, minor) and (kind == "compute" or built[0] == major):
+            return True
+    return not architectures
+
+
+def has_lost_cuda_context() -> bool:
+    """Say whether an error has made CUDA unusable for the rest of this process's life."""
+    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        return False
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
+
+
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return f"the {torch.cuda.get_device_name(device)}"
@@ -36,12 +107,15 @@ def device_name(device: torch.device) -> str:
 def preserve_torch_state() -> Iterator[None]:
     """Restore the caller's thread count and PyTorch's random state afterwards."""
     threads = torch.get_num_threads()
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    cpu_state = torch.get_rng_state()
+    gpu_states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     try:
-        with torch.random.fork_rng(gpus):
-            yield
+        yield
     finally:
         torch.set_num_threads(threads)
+        torch.set_rng_state(cpu_state)
+        if gpu_states and not has_lost_cuda_context():
+            torch.cuda.set_rng_state_all(gpu_states)
 
 
 def seed_device(device: torch.device, seed: int) -> None:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import timm
-from timm.layers import LayerNorm, PatchEmbed
+from timm.layers import LayerNorm, PatchEmbed, SwiGLUPacked
 from timm.models import VisionTransformer
 from torch import nn
 
@@ -13,6 +13,7 @@ from fl_sim.data.preprocessing import Preprocessing
 from fl_sim.models import own_network
 from fl_sim.models.layers import BATCH_NORMS
 from fl_sim.models.naming import MINI, is_own, timm_config
+from fl_sim.models.pooling import TOKEN_AND_MEAN, use_token_and_mean
 from fl_sim.settings.fields import Settings
 from fl_sim.utils.errors import InputError
 
@@ -63,11 +64,11 @@ def _timm_network(name: str, arguments: dict[str, Any], classes: int, image_size
     given: dict[str, Any] = {**arguments, "num_classes": classes}
     if name == MINI or timm_config(name).fixed_input_size:
         given["img_size"] = image_size
-    given.pop("antialias_positions", None)  # only `load_weights` reads it
-    if "norm_eps" in given:  # timm takes a layer, and not a number
-        given["norm_layer"] = partial(LayerNorm, eps=given.pop("norm_eps"))
     try:
+        given = _in_timms_terms(given)
         network = _mini(image_size, given) if name == MINI else timm.create_model(name, **given)
+        if arguments.get("global_pool") == TOKEN_AND_MEAN:
+            use_token_and_mean(network)
     except (
         TypeError,
         ValueError,
@@ -86,6 +87,22 @@ def _timm_network(name: str, arguments: dict[str, Any], classes: int, image_size
     return network
 
 
+def _in_timms_terms(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Convert the `model-args` that are fl-sim's own, or for which timm takes a class."""
+    converted = dict(arguments)
+    converted.pop("antialias_positions", None)  # only `load_weights` reads it
+    if "norm_eps" in converted:
+        converted["norm_layer"] = partial(LayerNorm, eps=converted.pop("norm_eps"))
+    if converted.get("global_pool") == TOKEN_AND_MEAN:
+        converted["global_pool"] = "token"
+    if "mlp_layer" in converted:
+        if str(converted["mlp_layer"]).lower() != "swiglupacked":
+            raise ValueError("the only mlp_layer is SwiGLUPacked")
+        converted["mlp_layer"] = SwiGLUPacked
+        converted.setdefault("act_layer", "silu")  # timm's ViT would pass it GELU
+    return converted
+
+
 def _mini(image_size: int, given: dict[str, Any]) -> nn.Module:
     shape = {"patch_size": max(4, image_size // 4), "embed_dim": 128, "depth": 4, "num_heads": 4}
     return VisionTransformer(**{**shape, **given})
@@ -102,3 +119,9 @@ def model_implied_by(weights: str) -> str | None:
     if match:
         return f"vit_{match[1]}_patch{match[2]}_{match[3]}"
     return None
+
+
+def mlp_ratio(hidden: int, width: int) -> float:
+    """Return the `mlp_ratio` that gives an MLP `hidden` units, though timm rounds down."""
+    exact = hidden / width
+    return exact if int(width * exact) == hidden else (hidden + 0.5) / width

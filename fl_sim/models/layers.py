@@ -15,6 +15,7 @@ from timm.layers import (
     RmsNorm2d,
     SwiGLU,
 )
+from timm.models.eva import EvaAttention
 from torch import Tensor, nn
 
 from fl_sim.utils.errors import InputError, suggestion
@@ -33,7 +34,7 @@ _TYPES: dict[str, tuple[type[nn.Module], ...]] = {
         RmsNorm,
         RmsNorm2d,
     ),
-    "attention": (Attention,),
+    "attention": (Attention, EvaAttention),
     "mlp": (Mlp, GluMlp, SwiGLU),
 }
 KINDS = (*_TYPES, "position", "final-norm", "head")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 import torch
+from timm.models.eva import EvaAttention
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -39,6 +40,8 @@ class LoraLinear(nn.Linear):
 
 def add_lora(model: nn.Module, rank: int, alpha: float, depth: int | None) -> nn.Module:
     for attention in last_attention_layers(model, depth, "LoRA"):
+        if isinstance(attention, EvaAttention):  # or it would read the weight, and skip `forward`
+            attention.qkv_bias_separate = True
         layer = attention.qkv
         layer.__class__ = LoraLinear
         assert isinstance(layer, LoraLinear)

@@ -1,10 +1,11 @@
 """FedPerfix's attention: an adapter reads the layer's input, and adds to its keys and values."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
-from timm.layers import Attention
+from timm.layers import Attention, apply_rot_embed_cat
+from timm.models.eva import EvaAttention
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -29,25 +30,67 @@ class LeanAttention(Attention):
         return attend(self, x, query, key, value)
 
 
-class PrefixAttention(LeanAttention):
-    """Attention with an adapter, whose output is the prefixes of the keys and the values."""
+class WithPrefixes(nn.Module):
+    """An attention layer with an adapter, whose output is the prefixes of its keys and values."""
 
     adapter: nn.Module
     prefix_scale: float
     prefix_mode: PrefixMode
 
 
-def attend(layer: Attention, x: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+class PrefixAttention(LeanAttention, WithPrefixes):
+    """A plain ViT's attention, with prefixes."""
+
+
+class RotaryPrefixAttention(EvaAttention, WithPrefixes):
+    """The attention of DINOv3 and EVA, with prefixes. A key's prefix is rotated with that key."""
+
+    def forward(
+        self,
+        x: Tensor,
+        rope: Tensor | None = None,
+        attn_mask: Tensor | None = None,
+        is_causal: bool = False,
+    ) -> Tensor:
+        if attn_mask is not None or is_causal:
+            raise NotImplementedError("this attention takes no mask")
+        layer: Any = self
+        qkv = layer.qkv(x)
+        if layer.q_bias is not None:
+            qkv = qkv + torch.cat([layer.q_bias, layer.k_bias, layer.v_bias])
+
+        def rotate(heads: Tensor) -> Tensor:
+            if rope is None:
+                return heads
+            start = layer.num_prefix_tokens  # the class token and the registers have no position
+            patches = apply_rot_embed_cat(heads[:, :, start:], rope, half=layer.rotate_half)
+            return torch.cat([heads[:, :, :start], patches.type_as(heads)], dim=2)
+
+        query, key, value = qkv.chunk(3, dim=-1)
+        return attend(layer, x, query, key, value, rotate)
+
+
+def attend(
+    layer: Attention,
+    x: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    rotate: Callable[[Tensor], Tensor] = lambda heads: heads,
+) -> Tensor:
     """Compute timm's attention from its projections on, with any prefixes of the layer."""
 
     def by_head(tokens: Tensor) -> Tensor:
         return torch.unflatten(tokens, -1, (layer.num_heads, -1)).transpose(1, 2)
 
-    query, key, value = layer.q_norm(by_head(query)), layer.k_norm(by_head(key)), by_head(value)
-    prefixes = layer.adapter(x) if isinstance(layer, PrefixAttention) else None
+    query = rotate(layer.q_norm(by_head(query)))
+    key = rotate(layer.k_norm(by_head(key)))
+    value = by_head(value)
+    prefixes = layer.adapter(x) if isinstance(layer, WithPrefixes) else None
     if prefixes is not None:
-        assert isinstance(layer, PrefixAttention)
+        assert isinstance(layer, WithPrefixes)
         prefix_key, prefix_value = map(by_head, prefixes.chunk(2, dim=-1))
+        prefix_key = rotate(prefix_key)
         scale = layer.prefix_scale
         if layer.prefix_mode == "add":
             key, value = key.add(prefix_key, alpha=scale), value.add(prefix_value, alpha=scale)
@@ -66,11 +109,15 @@ def is_plain(layer: nn.Module) -> bool:
     return type(layer) in kinds and getattr(layer, "gate", None) is None
 
 
-def last_attention_layers(model: nn.Module, depth: int | None, addition: str) -> list[Attention]:
+def _is_rotary(layer: nn.Module) -> bool:
+    """Say whether this is DINOv3's or EVA's attention, with one `qkv` layer."""
+    is_known = type(layer) in (EvaAttention, RotaryPrefixAttention)
+    return is_known and layer.qkv is not None and getattr(layer, "gate", None) is None
+
+
+def last_attention_layers(model: nn.Module, depth: int | None, addition: str) -> list[Any]:
     """Return the last `depth` attention layers, or all. `addition` is named in the error."""
-    layers = [
-        module for module in model.modules() if isinstance(module, Attention) and is_plain(module)
-    ]
+    layers = [module for module in model.modules() if is_plain(module) or _is_rotary(module)]
     if not layers:
         raise InputError(
             f"the model has no attention layers of a plain ViT to give {addition} to. "
@@ -90,12 +137,11 @@ def add_prefixes(
 ) -> nn.Module:
     """Give the last `depth` attention layers an adapter from their input to both prefixes."""
     for layer in last_attention_layers(model, depth, "prefixes"):
-        layer.__class__ = PrefixAttention
-        assert isinstance(layer, PrefixAttention)
+        layer.__class__ = RotaryPrefixAttention if _is_rotary(layer) else PrefixAttention
         layer.adapter = make_adapter(layer.qkv.in_features, 2 * layer.qkv.out_features // 3)
         layer.prefix_scale, layer.prefix_mode = scale, mode
     return model
 
 
 def adapters(model: nn.Module) -> list[nn.Module]:
-    return [module.adapter for module in model.modules() if isinstance(module, PrefixAttention)]
+    return [module.adapter for module in model.modules() if isinstance(module, WithPrefixes)]

@@ -1,6 +1,7 @@
 """Reading pretrained weights, renaming them to timm's names, and loading them strictly."""
 
 import argparse
+import math
 import pickle
 import re
 import sys
@@ -17,14 +18,12 @@ from timm.models.vision_transformer import checkpoint_filter_fn
 from torch import Tensor, nn
 
 from fl_sim.models.layers import classifiers, names_of
-from fl_sim.models.locations import weights_file
+from fl_sim.models.locations import weights_files
+from fl_sim.models.transformers_names import IDENTIFYING_KEYS, StateDict, to_timm_names
 from fl_sim.settings.values import is_pickle
 from fl_sim.utils.errors import InputError, listing
 
-StateDict = dict[str, Tensor]
-
 _PATCH_WEIGHT = "patch_embed.proj.weight"
-_TRANSFORMERS_KEY = "embeddings.cls_token"
 _TASK_SPECIFIC = re.compile(
     r"(head|head_dist|fc|classifier)\.|decoder|mask_token$|.*num_batches_tracked$"
 )
@@ -34,24 +33,6 @@ _REMEDY_BY_KEY = {
     "dist_token": "choose a distilled DeiT as `model`",
     "reg_token": "choose a `model` with registers, such as vit_small_patch14_reg4_dinov2",
 }
-_TRANSFORMERS_TO_TIMM = (
-    (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
-    (r"^embeddings\.position_embeddings", "pos_embed"),
-    (r"^embeddings\.distillation_token", "dist_token"),
-    (r"^embeddings\.", ""),
-    (r"mlp\.weights_in", "mlp.fc1"),
-    (r"mlp\.weights_out", "mlp.fc2"),
-    (r"^encoder\.layer\.", "blocks."),
-    (r"^layernorm\.", "norm."),
-    (r"layernorm_before", "norm1"),
-    (r"layernorm_after", "norm2"),
-    (r"attention\.output\.dense", "attn.proj"),
-    (r"attention\.attention\.", "attn."),
-    (r"intermediate\.dense", "mlp.fc1"),
-    (r"output\.dense", "mlp.fc2"),
-    (r"layer_scale(\d)\.lambda1", r"ls\1.gamma"),
-)
-_TRANSFORMERS_UNUSED = ("classifier.", "pooler.")
 
 
 def read_weights(path: Path) -> StateDict:
@@ -112,7 +93,10 @@ def load_weights(network: nn.Module, weights: str, model: str, antialias: bool =
     """Load all but the classifier, which belongs to another task, and return any warnings."""
     head = names_of(network, classifiers(network))
     wanted = {name: tensor for name, tensor in network.state_dict().items() if name not in head}
-    stored = _with_timm_names(read_weights(weights_file(weights, model)), network, wanted, weights)
+    stored: StateDict = {}
+    for file in weights_files(weights, model):
+        stored |= read_weights(file)
+    stored = _with_timm_names(stored, network, wanted, weights)
     try:
         adapted = _adapt_with_timm(stored, network, antialias)
     except (RuntimeError, ValueError, IndexError, KeyError, AssertionError) as error:
@@ -125,6 +109,7 @@ def load_weights(network: nn.Module, weights: str, model: str, antialias: bool =
             values[name] = _for_three_channels(tensor, wanted[name])
         elif name not in head and not _TASK_SPECIFIC.match(name):
             values[name] = tensor
+    values = _with_new_final_norm(values, wanted)
     mismatches = _describe_mismatches(values, wanted)
     if mismatches:
         remedy = _remedy(stored, wanted)
@@ -140,8 +125,19 @@ def _with_timm_names(
     if isinstance(network, VisionTransformer):  # DINOv2's training code saves blocks in chunks
         chunk = re.compile(r"\bblocks\.\d+\.(?=\d+\.)")
         stored = {chunk.sub("blocks.", name): tensor for name, tensor in stored.items()}
-    stored = _strip_prefix(stored, wanted, weights)
-    return _from_transformers(stored) if _TRANSFORMERS_KEY in stored else stored
+    return to_timm_names(_strip_prefix(stored, wanted, weights))
+
+
+def _with_new_final_norm(values: StateDict, wanted: StateDict) -> StateDict:
+    """Start the norm after average pooling afresh, as MAE and RETFound do when they fine-tune.
+
+    Pretraining's own final norm came before the pooling, and such a network does not have it.
+    """
+    new = {name: tensor for name, tensor in wanted.items() if name.startswith("fc_norm.")}
+    old = {name for name in values if name.startswith("norm.") and name not in wanted}
+    if not new or not old or new.keys() & values.keys():
+        return values
+    return {name: tensor for name, tensor in values.items() if name not in old} | new
 
 
 def _describe_mismatches(values: StateDict, wanted: StateDict) -> str:
@@ -193,7 +189,7 @@ def _matches_by_prefix(stored: StateDict, wanted: Collection[str]) -> Counter[st
         starts = [0, *(dot.end() for dot in re.finditer(r"\.", key))]
         for start in starts:
             prefix, name = key[:start], key[start:]
-            if name == _TRANSFORMERS_KEY:
+            if name in IDENTIFYING_KEYS:
                 # It counts for all, since the end of a Transformers name can be one of timm's.
                 matches[prefix] += len(wanted)
             elif name in wanted:
@@ -229,6 +225,13 @@ def _block_numbers(names: Collection[str]) -> set[str]:
     return {match[1] for match in matches if match}
 
 
+def _has_packed_swiglu(tensors: StateDict) -> bool:
+    """Say whether the MLP's first layer computes both a gate and a value."""
+    first = tensors.get("blocks.0.mlp.fc1.weight")
+    second = tensors.get("blocks.0.mlp.fc2.weight")
+    return first is not None and second is not None and len(first) == 2 * second.shape[-1]
+
+
 def _remedy(stored: StateDict, wanted: StateDict) -> str:
     """Advise on how to load weights that do not fit the network."""
     blocks = _block_numbers(stored)
@@ -238,6 +241,10 @@ def _remedy(stored: StateDict, wanted: StateDict) -> str:
     patches = stored[_PATCH_WEIGHT]
     has_same_width = len(patches) == len(wanted[_PATCH_WEIGHT])
     if has_same_width:
+        if _has_packed_swiglu(stored) and not _has_packed_swiglu(wanted):
+            hidden = len(stored["blocks.0.mlp.fc1.weight"])
+            ratio = math.ceil(1e5 * hidden / len(patches)) / 1e5  # timm rounds the product down
+            return f"To load them, add model-args mlp_layer=SwiGLUPacked,mlp_ratio={ratio}."
         for part, remedy in _REMEDY_BY_KEY.items():
             if any(part in name for name in stored) and not any(part in name for name in wanted):
                 return f"To load them, {remedy}."
@@ -250,20 +257,3 @@ def _remedy(stored: StateDict, wanted: StateDict) -> str:
         f"{advice}: a ViT of width {len(patches)} and depth {len(blocks)}, with patches of "
         f"{patches.shape[-1]}. If they came with a config.json, leave `model` out."
     )
-
-
-def _from_transformers(stored: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Rename a Transformers ViT's tensors to timm's, and join its queries, keys and values."""
-    renamed = {}
-    for key, tensor in stored.items():
-        for pattern, replacement in _TRANSFORMERS_TO_TIMM:
-            key = re.sub(pattern, replacement, key)
-        if not key.startswith(_TRANSFORMERS_UNUSED):
-            renamed[key] = tensor
-    for query in [key for key in renamed if ".attn.query." in key]:
-        parts = [query.replace("query", part) for part in ("query", "key", "value")]
-        if all(part in renamed for part in parts):
-            renamed[query.replace("query", "qkv")] = torch.cat(
-                [renamed.pop(part) for part in parts]
-            )
-    return renamed

@@ -21,7 +21,11 @@ _THUMBNAIL_SIZE = 160
 
 
 def write_cases(
-    split_file: Path, classes: Sequence[str], results: Mapping[str, Predictions], target: str = ""
+    split_file: Path,
+    classes: Sequence[str],
+    results: Mapping[str, Predictions],
+    target: str = "",
+    with_page: bool = True,
 ) -> list[str]:
     """Write both files beside the split file, and return links to those that exist.
 
@@ -35,7 +39,8 @@ def write_cases(
     try:
         cache = load_selections(split_file)[next(iter(results))]["test"].cache
         write_text(folder / PREDICTIONS_CSV, csv_text(_rows(predictions, owners, cache, classes)))
-        _write_mistakes(folder / MISTAKES, predictions, owners, cache, classes)
+        if with_page:
+            _write_mistakes(folder / MISTAKES, predictions, owners, cache, classes)
     except (InputError, MachineError, FileNotFoundError) as error:
         logging.getLogger("fl_sim").warning(
             "%s and %s need the decoded images, and are left as they were: %s",

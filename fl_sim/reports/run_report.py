@@ -1,6 +1,7 @@
 """One run's report.html."""
 
 import math
+import shutil
 from typing import Any
 
 from fl_sim.metrics.metric import LOSS
@@ -9,7 +10,7 @@ from fl_sim.protocol.plan import SERVER, Plan
 from fl_sim.reports import plots
 from fl_sim.reports.costs import parameter_count
 from fl_sim.reports.expert_report import expert_parts
-from fl_sim.reports.page import Part, Plot, write_page
+from fl_sim.reports.page import PLOTS, Part, Plot, write_page
 from fl_sim.reports.predictions import MISTAKES, PREDICTIONS_CSV, write_cases
 from fl_sim.reports.privacy_report import privacy_parts
 from fl_sim.reports.score_report import NUMBERS
@@ -23,6 +24,23 @@ from fl_sim.utils.errors import plural
 from fl_sim.utils.terminal import coverage
 
 Records = list[dict[str, Any]]
+
+
+def write_run_outputs(folder: RunFolder) -> None:
+    """Write the run's report or, if the setting `report` is false, only the numbers beside it."""
+    plan = folder.read_plan()
+    if plan.settings.report:
+        write_run_report(folder)
+        return
+    # Any such files are those of the shorter run that this one extends.
+    for name in (folder.report_file.name, NUMBERS, PREDICTIONS_CSV, MISTAKES):
+        (folder.path / name).unlink(missing_ok=True)
+    shutil.rmtree(folder.path / PLOTS, ignore_errors=True)
+    is_completed = load_summary(folder).get("status") == "completed"
+    results = read_evaluation_results(folder) if is_completed else None
+    if results:
+        results.overall.task.report(results).write_numbers(folder.path)
+        _write_cases(folder, plan, results, with_page=False)
 
 
 def write_run_report(folder: RunFolder) -> None:
@@ -101,14 +119,17 @@ def _describe_result(plan: Plan, summary: dict[str, Any]) -> str:
     return text
 
 
-def _write_cases(folder: RunFolder, plan: Plan, results: EvaluationResults) -> list[str]:
+def _write_cases(
+    folder: RunFolder, plan: Plan, results: EvaluationResults, with_page: bool = True
+) -> list[str]:
     by_party = {**results.clients, SERVER: results.target}
     predictions = {
         name: state for name, state in by_party.items() if isinstance(state, Predictions)
     }
     if not predictions:
         return []
-    return write_cases(folder.split_file, plan.job.classes, predictions, plan.settings.target)
+    target = plan.settings.target
+    return write_cases(folder.split_file, plan.job.classes, predictions, target, with_page)
 
 
 def _clients(plan: Plan, summary: dict[str, Any]) -> list[Part]:

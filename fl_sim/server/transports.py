@@ -6,7 +6,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +27,7 @@ from fl_sim.protocol.plan import Plan
 from fl_sim.protocol.privacy import Offer
 from fl_sim.protocol.shared_folder import SharedFolder
 from fl_sim.protocol.wires import FileWire, FlatWire, Wire
+from fl_sim.server.concurrent_pulls import ConcurrentPulls
 from fl_sim.server.site_queries import query_sites
 from fl_sim.utils.errors import EngineError, MachineError, RunError, listing
 
@@ -185,6 +186,8 @@ class SiteTransport(Transport):
         self._launch = launch
         self._wake_file = wake_file
         self._offers: dict[str, Offer] = {}
+        # A grid in this process does a node's work when its reply is pulled.
+        self._pull = None if getattr(grid, "is_inline", False) else ConcurrentPulls(grid)
 
     def instruction(self, job: Job, **fields: Any) -> Instruction:
         fields |= {"launch": self._launch, "offers": self._offers}
@@ -200,7 +203,12 @@ class SiteTransport(Transport):
 
     def deliver(self, messages: Iterable[Message], timeout: float) -> list[Message]:
         replies, _ = send_and_collect(
-            self.grid, messages, timeout, poll_seconds=0.05, wake_file=self._wake_file
+            self.grid,
+            messages,
+            timeout,
+            poll_seconds=0.05,
+            wake_file=self._wake_file,
+            pull=self._pull,
         )
         return replies
 
@@ -281,11 +289,12 @@ def send_and_collect(
     poll_seconds: float,
     stop_on_error: bool = False,
     wake_file: Path | None = None,
+    pull: Callable[[Iterable[str]], Iterable[Message]] | None = None,
 ) -> tuple[list[Message], bool]:
     """Send messages, and return their replies and whether the time ran out.
 
     Flower's `send_and_receive` polls more slowly, and never stops early. Touching `wake_file`
-    tells the server's proxy that messages are waiting.
+    tells the server's proxy that messages are waiting. `pull` replaces the grid's `pull_messages`.
     """
     outgoing = list(messages)
     waiting = set(grid.push_messages(outgoing)) if outgoing else set()
@@ -295,7 +304,7 @@ def send_and_collect(
     started = time.monotonic()
     replies: list[Message] = []
     while waiting:
-        arrived = list(grid.pull_messages(waiting))
+        arrived = list((pull or grid.pull_messages)(waiting))
         replies += arrived
         waiting -= {reply.metadata.reply_to_message_id for reply in arrived}
         has_error = any(reply.has_error() for reply in arrived)

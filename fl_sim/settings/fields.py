@@ -299,6 +299,9 @@ class Settings(BaseModel):
     compile: Annotated[
         bool, Info(MACHINE, "use torch.compile, which compiles once per worker", "warn")
     ] = False
+    report: Annotated[
+        bool, Info(PLACE, "write the pages and plots, or leave them to `fl-sim report`", "free")
+    ] = True
     tensorboard: Annotated[
         bool, Info(PLACE, "also write TensorBoard's events, under the run folder", "free")
     ] = False

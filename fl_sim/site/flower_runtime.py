@@ -31,9 +31,14 @@ _HEARTBEAT_SECONDS = 10
 _ARRIVAL_SECONDS = 5
 
 
-def shorten_pull_backoff() -> None:
-    """Shorten the second that a Grid waits for a reply's missing parts. Flower has no option."""
-    (pull_objects.__kwdefaults__ or {}).update(initial_backoff=_BACKOFF_SECONDS, backoff_cap=2)
+def tune_pulls() -> None:
+    """Change how a Grid waits for a reply's missing parts, for which Flower has no option.
+
+    It asks again sooner than after Flower's second, and leaves giving up to `round-timeout`.
+    """
+    (pull_objects.__kwdefaults__ or {}).update(
+        initial_backoff=_BACKOFF_SECONDS, backoff_cap=2, max_tries_per_object=None, max_time=None
+    )
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from fl_sim.deployment import certificates
 from fl_sim.io.files import replacing, restrict_to_owner
 from fl_sim.site.state import SiteState
+from fl_sim.utils.errors import MachineError
 
 
 class Activity(BaseModel):
@@ -32,7 +33,7 @@ class IpcDirectory:
 
     Beside the keys, the main process writes `port` (the SuperNode's), `connected`, `retire` (a
     request that the worker exit) and `why` (the reason for killing it). The worker writes `ready`,
-    `claim` (the message in hand) and `work` (an Activity).
+    `claim` (the message in hand) and `work` (an Activity). `probe` only tests the disk.
     """
 
     state: SiteState
@@ -61,6 +62,14 @@ class IpcDirectory:
     def put(self, name: str, text: str) -> None:
         with replacing(self.file(name), durable=False) as partial:
             partial.write_text(text, encoding="utf-8")
+
+    def try_put(self, name: str, text: str) -> bool:
+        """Write a file if the disk has room, and say whether it had."""
+        try:
+            self.put(name, text)
+        except MachineError:
+            return False
+        return True
 
     def get(self, name: str) -> str:
         """Return a file's text, or "" if it does not exist."""

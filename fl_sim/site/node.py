@@ -63,6 +63,7 @@ class Node:
         self._ipc = IpcDirectory(state)
         self._flower_log = state.path / "flower.log"
         self._has_connected = False
+        self._disk_has_room = True
         self._ended_launches: set[str] = set()
         self.stopping = threading.Event()
 
@@ -130,6 +131,7 @@ class Node:
                         self.stopping.wait(_REPLY_SECONDS)
                         return str(entry["run"])
                 if time.monotonic() - checked_at > _STATUS_SECONDS:
+                    self._check_disk()
                     self._check_launch(worker, once)
                     checked_at = time.monotonic()
         return None
@@ -183,6 +185,19 @@ class Node:
             return True
         return False
 
+    def _check_disk(self) -> None:
+        """Say when the state's disk fills up, since the worker could not even log that."""
+        had_room = self._disk_has_room
+        self._disk_has_room = self._ipc.try_put("probe", "room")
+        if had_room and not self._disk_has_room:
+            log.error(
+                "the disk of %s is full, or cannot be written. This site is left out of every "
+                "round until it has room again.",
+                self._state.path,
+            )
+        elif self._disk_has_room and not had_room:
+            log.info("the disk has room again.")
+
     def _check_launch(self, worker: Worker, once: bool) -> None:
         """Restart the worker if the operator's command has ended or was stopped.
 
@@ -199,7 +214,7 @@ class Node:
             return
         self._ipc.drop("work")
         if self._ipc.get("claim"):
-            self._ipc.put("why", "the task was dropped, since its run is no longer running")
+            self._ipc.try_put("why", "the task was dropped, since its run is no longer running")
             worker.replace()
         else:
             worker.retire()

@@ -4,6 +4,8 @@ Under a policy's `epsilon`, a field leaves only if RULES says that it is indepen
 or that it is noised and the ledger has charged it. A field that has no rule is withheld.
 """
 
+import errno
+import os
 import re
 from collections.abc import Collection
 from enum import Enum, auto
@@ -86,12 +88,20 @@ def error_text(error: Exception, kit: Path | None = None, fixed: bool = False) -
         return FIXED_ERROR
     if is_out_of_memory(error):
         return "it ran out of memory. Lower `batch-size` or `image-size`; `precision` bf16 helps."
+    if _is_disk_full(error) or _is_disk_full(error.__cause__):
+        return "its disk is full"
     if isinstance(error, MachineError):
         return "its disk or its files have a problem, which `fl-sim site` shows there"
     if not isinstance(error, InputError | FloatingPointError):
         return f"it failed with a {type(error).__name__}, which `fl-sim site` shows there"
     text = str(error).replace(str(kit), "KIT") if kit else str(error)
     return FIXED_ERROR if _ABSOLUTE_PATH.search(text) else text[:2000]
+
+
+def _is_disk_full(error: BaseException | None) -> bool:
+    # The error of safetensors has the system's words, but not its number.
+    causes = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT)]
+    return isinstance(error, OSError) and any(cause in str(error) for cause in causes)
 
 
 def _filter_record(record: R, allowed: set[Rule]) -> R:

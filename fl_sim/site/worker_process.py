@@ -32,7 +32,7 @@ def run_worker(ipc: IpcDirectory) -> None:
     _fail_abandoned_message(ipc)
     load_libraries()
     gc.freeze()
-    ipc.put("ready", "yes")
+    ipc.try_put("ready", "yes")
     while not ipc.get("retire"):
         port = ipc.get("port")
         if port:
@@ -57,6 +57,8 @@ def _fail_abandoned_message(ipc: IpcDirectory) -> None:
 
 
 def _serve(runtime: SuperNodeRuntime, ipc: IpcDirectory) -> None:
+    from fl_sim.models.devices import has_lost_cuda_context  # PyTorch is loaded by now
+
     idle_since = time.monotonic()
     while not ipc.get("retire"):
         claim = runtime.claim()
@@ -64,12 +66,14 @@ def _serve(runtime: SuperNodeRuntime, ipc: IpcDirectory) -> None:
             idle_seconds = time.monotonic() - idle_since
             time.sleep(min(0.02 + idle_seconds / 50, 0.5))  # poll less often as the pause grows
             continue
-        ipc.put("claim", json.dumps(asdict(claim)))
+        ipc.try_put("claim", json.dumps(asdict(claim)))
         try:
             with runtime.heartbeat():
                 runtime.reply(claim, _reply_to(runtime, claim, ipc))
         finally:
             ipc.drop("claim")
+        if has_lost_cuda_context():
+            sys.exit("the GPU failed, so this worker ends, and a new one takes its place.")
         gc.collect()  # Flower's records refer to one another, and hold the weights
         idle_since = time.monotonic()
 

@@ -10,6 +10,8 @@ from fl_sim.utils.errors import RunError
 log = logging.getLogger("fl_sim")
 
 _MAX_FAILED_STARTS = 3
+# A SuperNode uploads two pieces at once, and gives each 30 s. At 0.5 Mbit/s, these take 17 s.
+_UPLOAD_PIECE_BYTES = 2**19
 
 
 class Worker:
@@ -34,7 +36,8 @@ class Worker:
 
     def retire(self) -> None:
         """Ask the worker to exit once idle. Only a process's end frees all of a GPU's memory."""
-        self._ipc.put("retire", "yes")
+        if not self._ipc.try_put("retire", "yes"):
+            self.replace()
 
     def replace(self) -> None:
         self.close()
@@ -46,5 +49,7 @@ class Worker:
     def _start(self) -> None:
         self._ipc.drop("retire", "ready")
         self._process = SupervisedProcess()
+        environment = self._process.environment
+        environment.setdefault("FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE", str(_UPLOAD_PIECE_BYTES))
         command = [sys.executable, "-P", "-m", "fl_sim.site.worker_process"]
         self._process.start([*command, str(self._ipc.state.path)], log=self._log)

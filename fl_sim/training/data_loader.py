@@ -1,5 +1,6 @@
 """One split of one client's images, as batches for a model."""
 
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from functools import cached_property
@@ -23,6 +24,8 @@ from fl_sim.utils.seeds import digest
 
 _IMAGES_PER_PASS = 64
 _MAX_IMAGES_PER_GPU_PASS = 256
+_MAX_TOKEN_BYTES = 2**31  # of one split, since its tokens are in memory until they are stored
+_SPARE_DISK_BYTES = 2**31  # tokens never take the room that a run needs for its checkpoints
 
 
 class Batch(NamedTuple):
@@ -97,8 +100,13 @@ class BatchLoader:
         rng: np.random.Generator | None = None,
     ) -> Callable[[np.ndarray], Tensor]:
         """Make a function from positions in this split to the model's logits."""
-        if feature_cache is None:
+        if feature_cache is None or feature_cache.token_bytes * len(self) > _MAX_TOKEN_BYTES:
             return lambda positions: model(self.images(positions, rng))
+        if feature_cache.token_bytes:
+            tokens = self._stored_embeddings(model, feature_cache)
+            return lambda positions: feature_cache.finish(
+                lambda: self.images(positions, rng), to_device(tokens[positions], self.device)
+            )
         embeddings = self.embeddings(model, feature_cache)
         if feature_cache.extra_columns:
             extra = to_device(feature_cache.extra_columns(self), self.device)
@@ -110,13 +118,20 @@ class BatchLoader:
     def embeddings(self, model: nn.Module, feature_cache: FeatureCache) -> Tensor:
         """Return every image's embedding, from disk if the cache has a key and they are there."""
         if not (feature_cache.key and len(self)):
-            return self._embed(model, feature_cache)
+            return self._embed(model, feature_cache).to(self.device)
+        stored = self._stored_embeddings(model, feature_cache)
+        return torch.from_numpy(stored).to(self.device, copy=True)
+
+    def _stored_embeddings(self, model: nn.Module, feature_cache: FeatureCache) -> np.ndarray:
+        """Map the embeddings from their file, or compute them and store them if there is room."""
         path = self._embeddings_file(feature_cache.key)
         with suppress(MachineError):  # missing or damaged: compute them again
-            return torch.from_numpy(load_tensors(path)[0]["embeddings"]).to(self.device, copy=True)
-        embeddings = self._embed(model, feature_cache)
-        with suppress(MachineError):  # another run may be writing the same file
-            save_tensors(path, {"embeddings": embeddings.cpu().numpy()})
+            return load_tensors(path)[0]["embeddings"]
+        embeddings = self._embed(model, feature_cache).numpy()
+        free_bytes = shutil.disk_usage(self._selection.cache.folder).free
+        if not feature_cache.token_bytes or embeddings.nbytes + _SPARE_DISK_BYTES < free_bytes:
+            with suppress(MachineError):  # another run may be writing the same file
+                save_tensors(path, {"embeddings": embeddings})
         return embeddings
 
     def _embeddings_file(self, key: str) -> Path:
@@ -133,11 +148,17 @@ class BatchLoader:
 
     @torch.no_grad()
     def _embed(self, model: nn.Module, feature_cache: FeatureCache) -> Tensor:
+        """Compute every image's embedding, into one tensor in the host's memory."""
         model.eval()
         with self.autocast():
             if not len(self):  # a blank image gives the width
                 blank = np.zeros((1, *self._selection.cache.shape[1:]), np.uint8)
-                return feature_cache.embed(self._preprocessor(blank)).float()[:0]
-            return torch.cat(
-                [feature_cache.embed(self.images(positions)).float() for positions in self.passes()]
-            )
+                return feature_cache.embed(self._preprocessor(blank)).float()[:0].cpu()
+            embeddings = None
+            for positions in self.passes():
+                part = feature_cache.embed(self.images(positions)).float().cpu()
+                if embeddings is None:
+                    embeddings = torch.empty(len(self), *part.shape[1:])
+                embeddings[positions] = part
+        assert embeddings is not None
+        return embeddings

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor, nn
 
 from fl_sim.io.tensors import checksum
 from fl_sim.models.layers import classifier
-from fl_sim.models.speedups.class_token import pre_logits
+from fl_sim.models.speedups.class_token import final_tokens, pre_logits, tokens_before
 from fl_sim.utils.seeds import digest
 
 if TYPE_CHECKING:
@@ -28,6 +28,8 @@ class FeatureCache:
     """A name for `embed`. With one, embeddings are kept on disk for later rounds and runs."""
     extra_columns: Callable[["BatchLoader"], np.ndarray] | None = None
     """Columns to append to each image's embedding, with what its pixels do not tell."""
+    token_bytes: int = 0
+    """If the embeddings are all of an image's tokens, their size. They are then read by batch."""
 
 
 def weights_key(network: nn.Module, names: set[str] | None = None) -> str:
@@ -46,4 +48,15 @@ def cache_backbone(network: nn.Module, key: str = "") -> FeatureCache:
         embed=lambda images: pre_logits(network, images),
         finish=lambda _, features: classifier(network)(features),
         key=key,
+    )
+
+
+def cache_tokens(vit: Any, block: int, key: str) -> FeatureCache:
+    """Split a ViT before one of its blocks, to train or evaluate only the blocks from there on."""
+    tokens = vit.patch_embed.num_patches + vit.num_prefix_tokens
+    return FeatureCache(
+        embed=lambda images: tokens_before(vit, images, block),
+        finish=lambda _, x: vit.forward_head(final_tokens(vit, x, block)),
+        key=digest(key, "tokens", block),
+        token_bytes=4 * tokens * vit.embed_dim,
     )

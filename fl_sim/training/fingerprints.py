@@ -7,7 +7,7 @@ from pathlib import Path
 from fl_sim.data.selections import ClientData
 from fl_sim.data.sources.listing import file_stamp
 from fl_sim.models import own_network
-from fl_sim.models.locations import weights_file
+from fl_sim.models.locations import weights_files
 from fl_sim.models.naming import is_own
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import TensorSpec
@@ -36,9 +36,8 @@ def specs_digest(tensors: dict[str, TensorSpec]) -> str:
 
 def weights_fingerprint(method: Method, job: Job) -> str:
     """Hash the pretrained weights, and the code and initial weights of a user's own network."""
-    files = [
-        file_digest(weights_file(*source)) for source in method.pretrained_weights(Outline.of(job))
-    ]
+    sources = method.pretrained_weights(Outline.of(job))
+    files = [file_digest(file) for source in sources for file in weights_files(*source)]
     if not is_own(job.settings.model):
         return digest(files)
     own_network.add_import_root(job.model_root)

@@ -36,6 +36,10 @@ class MachineError(RunError):
     """The disk or the memory failed, so leaving one client out would only hide the cause."""
 
 
+class LostDeviceError(MachineError):
+    """An error has left CUDA unusable in this process, so only a new process can go on."""
+
+
 class StopRequest(KeyboardInterrupt):
     """`fl-sim stop` was run. Like Ctrl-C it ends a whole sweep, but callers get a RunError."""
 

@@ -213,12 +213,12 @@ def run_until_killed(settings, instant):
         replace(old, new)
         chance(f"after {new.name}")
 
-    def stepping(*arguments, loss=Trainer._loss_of):
+    def stepping(*arguments, loss=Trainer._compute_loss):
         chance("training")
         return loss(*arguments)
 
     executor, prepared = Executor(EngineSlot(), report=lambda _: None), prepare(settings)
-    tensor_files.save_file, Path.replace, Trainer._loss_of = saving, renaming, stepping
+    tensor_files.save_file, Path.replace, Trainer._compute_loss = saving, renaming, stepping
     executor.run(prepared)
     Path(settings["out"]).with_suffix(".json").write_text(json.dumps(passed))
 

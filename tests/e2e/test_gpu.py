@@ -1,4 +1,4 @@
-"""On a CUDA GPU. They need no data, and all but one need no Ray: pytest tests/test_gpu.py"""
+"""On a CUDA GPU. They need no data, and scripts/gpu-check runs them."""
 
 import gc
 from importlib.util import find_spec
@@ -7,6 +7,7 @@ import pytest
 import torch
 from samples import (
     FL_SIM,
+    PREFIX_ARGS,
     TINY_RESNET,
     assert_close_to_the_cpu_at_fp32,
     command,
@@ -126,3 +127,26 @@ def test_running_out_of_memory_names_the_setting_to_lower(tiny):
 @pytest.mark.slow
 def test_a_compiled_model_is_close_to_the_plain_one(tiny):
     assert_close_to_the_cpu_at_fp32(tiny | {"batch_size": 100}, 5e-3, device="cuda", compile=True)
+
+
+@pytest.mark.parametrize("arguments", [PREFIX_ARGS, {"form": "frame"}], ids=["prefix", "frame"])
+def test_sizing_measures_the_training_of_a2xps_experts(tiny_a2xp, arguments, monkeypatch):
+    peaks = []
+    monkeypatch.setattr(
+        "fl_sim.engines.sizing.workers_per_gpu", lambda free, peak: peaks.append(peak) or 1
+    )
+    settings = tiny_a2xp | MANY_TOKENS | {"image_size": 128, "method_args": arguments}
+    prepared = prepare(settings)
+    choose_resources(prepared.plan, prepared.data)
+    assert peaks[0] > settings["batch_size"] * prepared.plan.activation_bytes / 2
+
+
+@pytest.mark.engine
+@pytest.mark.skipif(not find_spec("ray"), reason="needs Ray")
+def test_a_worker_whose_cuda_context_died_is_replaced(tiny, programs, tmp_path):
+    (cue := tmp_path / "cue").touch()
+    settings = tiny | {"device": "cuda", "engine": "ray", "workers": 1, "method": "faulty:Faulty"}
+    arguments = f"fault=context,once=true,cue={cue}"
+    output = programs.finish([*FL_SIM, "run", *flags(settings), "--method-args", arguments])
+    assert "Restarting the engine" in output
+    assert outcome("run")["summary"]["left_out"] == []

@@ -162,3 +162,37 @@ def test_no_message_grows_with_the_images(tiny, traffic):
         ]
         sizes.append((size(reports), tables, sent))
     assert sizes[0] == sizes[1] and len(sizes[0][1]) == 3 * 2 * 4
+
+
+def pages(folder):
+    return sorted(path for path in Path(folder).rglob("*") if path.suffix in (".html", ".svg"))
+
+
+@pytest.mark.report
+def test_without_a_report_a_run_writes_its_numbers_and_leaves_the_pages_for_later(tiny):
+    fl_sim.run(**tiny | {"rounds": 1})
+    status, output, _ = command("run", *flags(tiny), "--report", "false")
+    assert (status, pages("run")) == (0, [])
+    assert output.splitlines()[-1].startswith("to write the report: fl-sim report ")
+    numbers = [Path("run", name) for name in ("evaluation.json", "predictions.csv")]
+    written = [file.read_text() for file in numbers]
+    assert command("report", "run")[0] == 0
+    assert [file.read_text() for file in numbers] == written
+    assert broken_links("run/report.html") == []
+
+
+@pytest.mark.report
+@pytest.mark.long
+@pytest.mark.parametrize("study", ["sweep", "compare"])
+def test_so_does_a_sweep_or_a_comparison(pretrained, patients, study, monkeypatch):
+    monkeypatch.setattr("fl_sim.studies.compare.candidates._TRAINED", {(True, True): []})
+    Path("grid.toml").write_text("grid = { seed = [0, 1] }")
+    words = ["sweep", "grid.toml"] if study == "sweep" else ["compare"]
+    words += flags(pretrained | {"data": patients, "out": "out", "report": False})
+    assert command(*words)[0] == 0
+    assert pages("out") == [] and list(Path("out").rglob("table.md"))
+    assert "are finished already" in command(*words)[2]
+    assert command("report", "out")[0] == 0
+    runs = [summary.parent for summary in Path("out").rglob("summary.json")]
+    assert len(runs) > 1 and all((run / "report.html").exists() for run in runs)
+    assert broken_links("out/report.html") == []

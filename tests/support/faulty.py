@@ -39,6 +39,9 @@ class Faulty(fl_sim.Method):
             model.norm.weight.data = torch.ones(5)
         elif self.fault == "memory":
             raise torch.OutOfMemoryError
+        elif self.fault == "context":  # an index out of range trips an assertion on the GPU
+            weight = model.norm.weight
+            weight[torch.tensor([10**6], device=weight.device)].item()
         elif self.fault == "die":
             os.kill(os.getpid(), signal.SIGKILL)
         elif self.fault == "hang":

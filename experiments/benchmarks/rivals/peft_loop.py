@@ -50,6 +50,7 @@ def new_model(task: Task) -> tuple[nn.Module, tuple[str, ...]]:
     width, private = body.config.hidden_size, ()
     if settings["method"] == "lora":
         targets = list(projections(body, "query", "value"))
+        targets = targets[-2 * (arguments["depth"] or body.config.num_hidden_layers) :]
         config = LoraConfig(
             r=arguments["rank"], lora_alpha=arguments["alpha"], target_modules=targets
         )

@@ -23,12 +23,31 @@ class ClassTokenViT(VisionTransformer):
         return logits
 
     def class_token(self, images: Tensor) -> Tensor:
-        x = self.norm_pre(self.patch_drop(self._pos_embed(self.patch_embed(images))))
-        *earlier, last = self.blocks
-        for block in earlier:
-            x = block(x)
-        token: Tensor = self.norm(_first_token_of(last, x))
-        return token
+        return final_tokens(self, tokens_before(self, images, block=0), block=0)
+
+
+def can_be_split(model: nn.Module) -> bool:
+    """Say whether `tokens_before` and `final_tokens` together compute a model's features."""
+    has_private_method = hasattr(VisionTransformer, "_pos_embed")  # timm may drop it
+    return has_private_method and type(model) in (VisionTransformer, ClassTokenViT)
+
+
+def tokens_before(vit: Any, images: Tensor, block: int) -> Tensor:
+    """Compute the tokens that enter one of a ViT's blocks."""
+    x: Tensor = vit.norm_pre(vit.patch_drop(vit._pos_embed(vit.patch_embed(images))))  # noqa: SLF001
+    for earlier in list(vit.blocks)[:block]:
+        x = earlier(x)
+    return x
+
+
+def final_tokens(vit: Any, x: Tensor, block: int) -> Tensor:
+    """Go on from the tokens that enter a block, to those that the ViT's head pools."""
+    *earlier, last = list(vit.blocks)[block:]
+    for layer in earlier:
+        x = layer(x)
+    x = _first_token_of(last, x) if isinstance(vit, ClassTokenViT) else last(x)
+    tokens: Tensor = vit.norm(x)
+    return tokens
 
 
 def _first_token_of(block: Any, x: Tensor) -> Tensor:
@@ -80,10 +99,10 @@ def _attend_unprojected(
 
 def use_class_token(model: nn.Module) -> None:
     """Convert, in place, each ViT in `model` whose result it leaves unchanged."""
-    if not hasattr(VisionTransformer, "_pos_embed"):  # private, so timm may drop it
-        return
     for vit in model.modules():
-        if type(vit) is VisionTransformer and vit.global_pool == "token" and len(vit.blocks):
+        if not (isinstance(vit, VisionTransformer) and can_be_split(vit)):
+            continue
+        if vit.global_pool == "token" and len(vit.blocks):
             last = vit.blocks[-1]
             if type(last) is Block and is_plain(last.attn):
                 vit.__class__ = ClassTokenViT

@@ -12,8 +12,8 @@ from fl_sim.deployment.kits import ServerKit
 from fl_sim.engines.base import Engine, EngineSlot
 from fl_sim.engines.cluster import cluster_nodes
 from fl_sim.engines.inline import InlineEngine
-from fl_sim.engines.ray import RayEngine, cluster_address
-from fl_sim.engines.sizing import choose_resources, cluster_device, cluster_resources
+from fl_sim.engines.ray import RayEngine, Resources, cluster_address
+from fl_sim.engines.sizing import choose_resources, cluster_device, cluster_resources, gpu_workload
 from fl_sim.io.files import write_text
 from fl_sim.models import own_network
 from fl_sim.models.naming import is_own
@@ -39,6 +39,7 @@ class Executor:
         self._slot = slot
         self._report = report
         self._cluster_nodes = cache(cluster_nodes)
+        self._measured: tuple[str, Resources] | None = None
 
     def prepare(self, given: Settings) -> Prepared:
         """Resolve the settings and plan a run, without writing its folder."""
@@ -117,11 +118,23 @@ class Executor:
         if address:
             resources = cluster_resources(prepared.plan, self._cluster_nodes(address))
         else:
-            resources = choose_resources(prepared.plan, prepared.data)
+            resources = self._local_resources(prepared)
         return self._slot.engine(
             lambda current: isinstance(current, RayEngine) and current.takes(resources),
             lambda: RayEngine(resources.cluster, resources),
         )
+
+    def _local_resources(self, prepared: Prepared) -> Resources:
+        """Size this machine's workers. A GPU is measured only while no worker holds its memory."""
+        plan = prepared.plan
+        if plan.device != "cuda":
+            return choose_resources(plan, prepared.data)
+        workload = gpu_workload(plan)
+        if self._measured is None or self._measured[0] != workload:
+            if self._measured:  # the last run's workers would spoil the measurement
+                self._slot.close()
+            self._measured = workload, choose_resources(plan, prepared.data)
+        return self._measured[1]
 
     def _sites_engine(self, settings: Settings) -> Engine:
         kit = ServerKit(Path(settings.federation))

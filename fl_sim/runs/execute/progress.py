@@ -7,6 +7,7 @@ from copy import deepcopy
 from typing import Any
 
 from fl_sim.protocol.plan import Plan
+from fl_sim.runs.plan.transfers import EXAMPLE_MBITS, bytes_per_round, transfer_seconds
 from fl_sim.tasks.registry import task_for
 from fl_sim.utils.terminal import Bar, coverage
 
@@ -43,6 +44,22 @@ def _describe_images(plan: Plan) -> str:
     )
 
 
+def describe_transfers(plan: Plan) -> str:
+    """Say how long a round's transfers take on some links, and which is too slow for the run."""
+    down, up = bytes_per_round(plan)
+    times = [
+        f"{duration(transfer_seconds(down + up, mbits))} at {mbits:g} Mbit/s"
+        for mbits in EXAMPLE_MBITS
+    ]
+    timeout = plan.settings.round_timeout
+    slowest = transfer_seconds(down + up, 1) / timeout
+    return (
+        f"in a round, a site downloads {down / 1e6:.3g} MB and uploads {up / 1e6:.3g} MB, which "
+        f"takes {', '.join(times)}. Below {slowest:.2g} Mbit/s, that alone exceeds round-timeout "
+        f"({timeout:g} s)."
+    )
+
+
 def describe_patients(count: int | None) -> str:
     if count is None:
         return "patients: not named, so each image counts as one"
@@ -64,6 +81,8 @@ class Progress:
         log.info("%s", _describe_images(plan))
         if not settings.federation:  # each site shows its own
             log.info("%s", describe_patients(plan.patients))
+        elif any(bytes_per_round(plan)):
+            log.info("%s", describe_transfers(plan))
         log.info(
             "%s on %s: %d clients, %s, into %s",
             *(settings.method, plan.device, len(plan.split_sizes), settings.model, settings.out),

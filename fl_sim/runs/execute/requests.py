@@ -31,9 +31,9 @@ def handle_request(grid: Grid, request: Json, on_commit: OnEvent) -> object:
 
 
 def _sites(grid: Grid, request: Json) -> SiteTransport:
-    from fl_sim.site.flower_runtime import shorten_pull_backoff
+    from fl_sim.site.flower_runtime import tune_pulls
 
-    shorten_pull_backoff()
+    tune_pulls()
     return SiteTransport(
         grid, request["nodes"], launch=request["launch"], wake_file=Path(request["bell"])
     )

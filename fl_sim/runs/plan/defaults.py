@@ -66,7 +66,7 @@ def resolve(given: Settings) -> Settings:
     if not settings.weights:
         return settings
     if not earlier or compat.began_with_weights_configuration(earlier):
-        settings = _with_weights_configuration(settings, given)
+        settings = _with_weights_configuration(settings, given, earlier)
     return _with_weights_file(settings)
 
 
@@ -139,12 +139,16 @@ def _without_hub_prefix(given: Settings) -> Settings:
     return given.model_copy(update={"weights": _HUB_PREFIX.sub("", given.weights)})
 
 
-def _with_weights_configuration(settings: Settings, given: Settings) -> Settings:
+def _with_weights_configuration(
+    settings: Settings, given: Settings, earlier: Settings | None
+) -> Settings:
     """Apply the configuration that comes with the weights, wherever the user gave no value."""
     configuration = settings_from_weights(settings)
     is_same_network = _is_same_network(configuration.get("model", ""), given.model)
     if "model" in given.model_fields_set and not is_same_network:
         configuration = _configuration_for_other_network(configuration, given.model)
+    if earlier:
+        configuration = compat.keep_weights_configuration(configuration, earlier)
     if not configuration:
         return settings
     try:

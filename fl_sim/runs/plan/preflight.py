@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from timm.models import VisionTransformer
+from timm.models import Eva, VisionTransformer
 
 from fl_sim.aggregation.registry import aggregators
 from fl_sim.models.factory import model_implied_by
@@ -53,7 +53,8 @@ def _weights_warnings(runner: ModelRunner, plan: Plan) -> Iterator[str]:
             f"for {settings.model}. If the weights expect another, set `mean` and `std`."
             + _assumed_attention_heads(vits, settings)
         )
-    safe_rate = _SAFE_RATES[bool(vits), settings.optimizer == "sgd"]
+    is_vit = any(isinstance(module, VisionTransformer | Eva) for module in runner.model.modules())
+    safe_rate = _SAFE_RATES[is_vit, settings.optimizer == "sgd"]
     if not mostly_frozen and settings.lr > safe_rate:
         yield (
             f"{settings.method} fine-tunes all of a pretrained network at lr = {settings.lr:g}, "

@@ -1,5 +1,7 @@
 """A finished run's results, as lines for the terminal."""
 
+import shlex
+from pathlib import Path
 from typing import Any
 
 from fl_sim.settings.fields import Settings
@@ -33,8 +35,14 @@ def describe_result(summary: dict[str, Any], settings: Settings) -> str:
             lines.append(f"{figures} with privacy noise: {printable(listing(sites))}")
     if summary[metric.target_key] is not None:
         lines.append(f"target {metric.words} {metric.text(summary[metric.target_key])}")
-    lines.append(f"report: {settings.out}/report.html")
+    lines.append(report_line(Path(settings.out), settings.report))
     return "\n".join(lines)
+
+
+def report_line(out: Path, is_written: bool) -> str:
+    if is_written:
+        return f"report: {out / 'report.html'}"
+    return f"to write the report: fl-sim report {shlex.quote(str(out))}"
 
 
 def describe_overall(summary: dict[str, Any], settings: Settings) -> str:

@@ -45,13 +45,20 @@ def read_outcome(out: Path) -> Outcome:
     return outcome
 
 
-def write_comparison(out: Path, outcome: Outcome) -> dict[str, Any]:
+def write_comparison(out: Path, outcome: Outcome, with_page: bool = True) -> dict[str, Any]:
     """Write report.html and comparison.json, and return the latter's contents."""
-    winner = outcome.winner
     sentences = answer(outcome)
     warnings = _warnings(outcome)
     numbers = {"format": _FORMAT, "answer": sentences, "warnings": warnings, **outcome.as_json()}
     write_json(out / NUMBERS, numbers)
+    if with_page:
+        _write_page(out, outcome, sentences, warnings)
+    stored: dict[str, Any] = json.loads(json.dumps(numbers))
+    return stored
+
+
+def _write_page(out: Path, outcome: Outcome, sentences: list[str], warnings: list[str]) -> None:
+    winner = outcome.winner
     parts = [*_candidates(outcome), *_sites(outcome)]
     results = outcome.results(winner) or winner.results
     if results:
@@ -71,8 +78,6 @@ def write_comparison(out: Path, outcome: Outcome) -> dict[str, Any]:
     write_page(
         out / "report.html", title, lead, parts + split_plot(winner.plan), warnings, sentences
     )
-    stored: dict[str, Any] = json.loads(json.dumps(numbers))
-    return stored
 
 
 def _warnings(outcome: Outcome) -> list[str]:

@@ -26,7 +26,7 @@ from fl_sim.studies.compare.report import (
 )
 from fl_sim.studies.compare.time_estimate import estimate_seconds
 from fl_sim.studies.sweep.grid import Cell
-from fl_sim.studies.sweep.run import check_sweep, failure, run_cells
+from fl_sim.studies.sweep.run import check_sweep, failure, run_cells, wants_pages
 from fl_sim.utils.errors import InputError, plural
 
 log = logging.getLogger("fl_sim")
@@ -62,7 +62,7 @@ def run_comparison(
         failed = run_cells(sweep, unfinished, out / CANDIDATES, executor, begin)
         outcome = read_outcome(out)
         _write_winner(out, next(raw for cell, raw in sweep.cells if cell == outcome.winner.cell))
-        numbers = write_comparison(out, outcome)
+        numbers = write_comparison(out, outcome, with_page=wants_pages(sweep))
     if failed:
         raise failure(failed, sweep)
     return numbers, out

@@ -11,7 +11,7 @@ from fl_sim.metrics.metric import Metric
 from fl_sim.privacy.statement import describe_total_spending, noised_figures_note
 from fl_sim.reports import plots
 from fl_sim.reports.page import Link, Part, Plot, write_page
-from fl_sim.reports.run_report import split_plot
+from fl_sim.reports.run_report import split_plot, write_run_report
 from fl_sim.reports.table_formats import Table, latex, markdown
 from fl_sim.studies.sweep.paired import paired_tables
 from fl_sim.studies.sweep.results import Row, Run, SweepResults, read_results, row_label, short_key
@@ -27,7 +27,14 @@ _Lines = dict[str, dict[float, list[float]]]
 """For each line of a plot, the scores at each x."""
 
 
-def write_sweep_report(out: Path) -> list[str]:
+def write_missing_run_reports(out: Path) -> None:
+    """Write the pages of the cells that were run with `report` false."""
+    for run in read_results(out).all_runs:
+        if run.folder.plan_file.exists() and not run.folder.report_file.exists():
+            write_run_report(run.folder)
+
+
+def write_sweep_report(out: Path, with_page: bool = True) -> list[str]:
     """Write a sweep's tables and report.html, and return the warnings at the top of that page."""
     results = read_results(out)
     by_row = [(row, row_values(row, results)) for row in results.rows]
@@ -37,6 +44,11 @@ def write_sweep_report(out: Path) -> list[str]:
     write_text(out / "table.csv", rows_csv(by_row))
     write_text(out / "clients.csv", clients_csv(results))
     runs = results.all_runs
+    at_edges = [text for row in results.rows for text in row.edge_warnings()]
+    warnings = results.comparison_warnings() + at_edges + _warnings_of(runs)
+    if not with_page:
+        (out / "report.html").unlink(missing_ok=True)
+        return warnings
     unfinished = [
         [_linked(run), run.status, run.summary.get("error", "")]
         for run in runs
@@ -52,8 +64,6 @@ def write_sweep_report(out: Path) -> list[str]:
         *_splits(results),
         Table("Cells", ["Cell", "Status"], [[_linked(run), run.status] for run in runs]),
     ]
-    at_edges = [text for row in results.rows for text in row.edge_warnings()]
-    warnings = results.comparison_warnings() + at_edges + _warnings_of(runs)
     done = len(runs) - len(unfinished)
     lead = f"{done} of {len(runs)} cells completed. Each has its own report: see Cells."
     write_page(

@@ -61,7 +61,8 @@ def check_sweep(
                 )
             _require_same_split(plan, raw, split_defaults)
             finished = check_resumable(plan, folder) and is_complete(plan, load_summary(folder))
-            if not (finished and folder.report_file.exists()):
+            has_outputs = folder.report_file.exists() or not plan.settings.report
+            if not (finished and has_outputs):
                 unfinished.append((cell, prepared.without_weights()))
         except InputError as error:
             raise InputError(f"in the cell {cell.label}: {error}") from error
@@ -153,9 +154,13 @@ def run_cells(
             except (RunError, InputError) as error:
                 log.error("the cell %s failed: %s", cell.label, error)
                 failed.append(cell.label)
-        for warning in write_sweep_report(out):
+        for warning in write_sweep_report(out, with_page=wants_pages(sweep)):
             log.warning("%s", warning)
     return failed
+
+
+def wants_pages(sweep: Sweep) -> bool:
+    return any(validate(raw).report for _, raw in sweep.cells)
 
 
 def failure(failed: list[str], sweep: Sweep) -> RunError:
