@@ -22,6 +22,7 @@ def test_every_rule_combines_with_every_method(each_method, aggregator):
 
 
 @pytest.mark.parametrize("aggregator", ["fedadam", "fedavgm"])
+@pytest.mark.long
 def test_a_rules_state_is_committed_and_goes_back_with_the_round(tiny, aggregator):
     settings = tiny | {"aggregator": aggregator, "method": "faulty:Poisoned", "eval_every": 3}
     settings["method_args"] = "round=4"
@@ -37,6 +38,7 @@ def test_a_rules_state_is_committed_and_goes_back_with_the_round(tiny, aggregato
 @pytest.mark.parametrize(
     "change", [{"aggregator": "fedyogi"}, {"aggregator": "median"}, {"method": "scaffold"}]
 )
+@pytest.mark.long
 def test_real_sites_give_the_simulations_bits_under_a_rule(sites, change):
     sites.train(**change, rounds=3)
     fl_sim.run(**TINY | change | {"rounds": 3}, data="data", partition="domain", out="simulated")

@@ -105,6 +105,7 @@ def test_frozen_tensors_never_change_and_state_survives_between_rounds(baseline)
     assert len(seen) > len(latest)
 
 
+@pytest.mark.long
 def test_neither_evaluation_nor_a_warm_model_alters_any_state(
     settings, baseline, tmp_path, monkeypatch
 ):
@@ -122,6 +123,7 @@ def test_neither_evaluation_nor_a_warm_model_alters_any_state(
     assert often["summary"]["clients"] == rarely["summary"]["clients"]
 
 
+@pytest.mark.long
 def test_an_interrupted_run_resumes_to_the_same_bits(settings, tmp_path, monkeypatch):
     settings = {**settings, "augment": "crop-flip"}
     fl_sim.run(**settings)

@@ -41,6 +41,7 @@ def test_every_method_starts_from_the_closed_form_head(each_method):
     assert summary["left_out"] == []
 
 
+@pytest.mark.long
 def test_training_stays_on_its_device_and_never_waits_for_a_value(each_method):
     """The meta device refuses to mix with the CPU's tensors, and has no values to read."""
     if each_method["method"] == "closed-form":
@@ -54,6 +55,7 @@ def test_training_stays_on_its_device_and_never_waits_for_a_value(each_method):
         assert trainer._loss_sum.is_meta
 
 
+@pytest.mark.long
 def test_bf16_on_the_cpu_is_close_to_fp32(each_method):
     rounded, exact = assert_close_to_the_cpu_at_fp32(each_method, 0.05, precision="bf16")
     assert rounded != exact
@@ -115,6 +117,7 @@ ARGUMENTS = {"a2xp": A2XP_ARGS, "meta-prompt": "head_rounds=1,expert_steps=2"}
     ("method", "arguments"),
     [*((name, ARGUMENTS.get(name, "")) for name in METHODS), ("a2xp", PREFIX_ARGS)],
 )
+@pytest.mark.long
 def test_every_method_takes_it(multi, method, arguments):
     given = {"method": method, "method_args": arguments, "class_weights": "balanced"}
     summary = fl_sim.run(**multi | {"rounds": 1, "subset": 0.4}, **given)

@@ -71,6 +71,7 @@ def edit(monkeypatch):
     ],
     ids=["the class", "a constant", "a later assignment", "its base", "another module"],
 )
+@pytest.mark.long
 def test_an_edited_method_neither_resumes_nor_exports(tiny, edit, change):
     fl_sim.run(**tiny, method="mine:Mine")
     command("export", "run", "--out", "before")
@@ -96,6 +97,7 @@ def test_an_edited_method_neither_resumes_nor_exports(tiny, edit, change):
         ("return 7", "return 8"),
     ],
 )
+@pytest.mark.long
 def test_an_edit_that_the_method_cannot_feel_resumes(tiny, edit, change):
     fl_sim.run(**tiny, method="mine:Mine")
     edit(*change)

@@ -94,6 +94,7 @@ def test_it_trains_reports_exports_and_predicts(sizes, capsys):
     assert printed == pytest.approx([float(case["predicted size"]) for case in cases], abs=1e-4)
 
 
+@pytest.mark.long
 def test_a_sweep_tabulates_and_plots_its_metric_and_knows_that_lower_is_better(sizes, monkeypatch):
     Path("grid.toml").write_text(
         'grid = { method = ["fedavg", "local"], seed = [0, 1] }\nsearch.lr = [1e-7, 0.01]'

@@ -58,6 +58,7 @@ def test_an_expert_is_sgd_with_momentum_on_its_own_domain_against_the_common_hea
 
 
 @MODES
+@pytest.mark.long
 def test_changing_the_targets_images_changes_no_trained_weight(tiny_a2xp, mode, tmp_path):
     other = shutil.copytree(tiny_a2xp["data"], tmp_path / "other")
     shutil.rmtree(other / "toon")
@@ -70,6 +71,7 @@ def test_changing_the_targets_images_changes_no_trained_weight(tiny_a2xp, mode, 
 
 
 @MODES
+@pytest.mark.long
 def test_no_image_and_no_feature_of_one_is_in_any_message(tiny_a2xp, mode, traffic, tmp_path):
     """What travels is parameters alone, and its size does not depend on the number of images."""
 
@@ -184,6 +186,7 @@ def test_each_image_is_embedded_once_however_many_epochs_there_are(
 
 @pytest.mark.report
 @pytest.mark.plots
+@pytest.mark.long
 def test_the_report_shows_the_experts_and_their_weights(tiny_a2xp):
     fl_sim.run(**tiny_a2xp)
     page = Path(tiny_a2xp["out"], "report.html").read_text()

@@ -17,6 +17,7 @@ def own_cache(monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
 
 
+@pytest.mark.long
 def test_clean_lists_first_and_then_removes_only_what_can_go(own_cache, sites):
     for out in ("first", "second"):
         sites.train(out=out, rounds=1)

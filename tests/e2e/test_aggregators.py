@@ -31,6 +31,7 @@ def test_an_optimizer_moves_parameters_and_leaves_buffers_to_the_mean(tiny):
         np.testing.assert_allclose(shared("run")[name], expected, atol=1e-6)
 
 
+@pytest.mark.long
 def test_the_median_learns_digits_beside_a_reversed_client_and_the_mean_does_not():
     settings = TINY | {"partition": "iid", "clients": 5, "rounds": 8, "eval_every": 8, "lr": 0.003}
     settings |= {"model_args": {"embed_dim": 32, "depth": 1}, "batch_size": 16}

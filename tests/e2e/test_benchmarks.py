@@ -34,6 +34,7 @@ def test_a_rival_trains_the_model_that_fl_sim_does(rival, tmp_path):
     assert result.round_operations == 180 * operations.train + 20 * operations.evaluate
 
 
+@pytest.mark.long
 def test_the_gpu_benchmark_says_that_it_skips_without_a_gpu(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     words = [sys.executable, HERE / "speed.py", "--out", "out", "--parts", "gpu-bf16", "gpu-steps"]

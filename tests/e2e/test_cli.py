@@ -48,6 +48,7 @@ def test_the_data_command_counts_what_a_run_trains_on(tiny):
 
 
 @pytest.mark.parametrize("model", [{}, TINY_RESNET | {"method": "fedbn"}], ids=["vit", "resnet"])
+@pytest.mark.long
 def test_a_client_of_one_training_image_still_trains(tiny, model):
     summary = fl_sim.run(
         **tiny | model | {"clients": 48, "rounds": 1, "fraction": 0.1}, min_samples=2, alpha=1e-9

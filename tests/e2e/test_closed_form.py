@@ -137,6 +137,7 @@ def test_statistics_travel_once_and_never_back_to_a_client(tiny, traffic):
     ],
     ids=lambda given: "-".join(map(str, given.values())),
 )
+@pytest.mark.long
 def test_real_sites_give_the_simulations_bits_and_its_export(sites, given):
     sites.train(**given)
     fl_sim.run(**TINY | given, data="data", partition="domain", out="simulated")

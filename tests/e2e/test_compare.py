@@ -31,6 +31,7 @@ def compared(pretrained, patients, tmp_path_factory):
     return out, json.loads((out / "comparison.json").read_text()), printed, logged
 
 
+@pytest.mark.long
 def test_it_says_how_long_it_will_take_and_its_report_opens_with_the_answer(compared):
     out, numbers, printed, logged = compared
     assert re.search(
@@ -87,6 +88,7 @@ def test_a_tie_goes_to_training_alone_and_is_called_one(compared, monkeypatch):
     )
 
 
+@pytest.mark.long
 def test_other_test_labels_change_no_choice_and_an_interrupted_one_resumes(pretrained):
     rng, arrays = np.random.default_rng(0), {}
     for split, count in (("train", 80), ("val", 40), ("test", 60)):
@@ -111,6 +113,7 @@ def test_other_test_labels_change_no_choice_and_an_interrupted_one_resumes(pretr
     assert first["learned"] and not second["learned"]
 
 
+@pytest.mark.long
 def test_with_shuffled_labels_nothing_was_learned(pretrained):
     data = write_patients(Path("scans"), 96, shuffled=True)
     assert not fl_sim.compare(**pretrained, data=data, out="out")["learned"]
@@ -119,6 +122,7 @@ def test_with_shuffled_labels_nothing_was_learned(pretrained):
     assert "method to deploy" not in text and "(winner)" not in text
 
 
+@pytest.mark.long
 def test_a_failed_candidate_is_named_and_the_command_fails(patients):
     given = TINY | {"model": "vit_mini", "rounds": 1, "method": "faulty:AlwaysFails"}
     status, _, logged = command("compare", *flags(given), "--data", patients, "--out", "out")

@@ -67,6 +67,7 @@ def test_a_damaged_result_is_rebuilt_from_the_checkpoint(tiny, damage, words):
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.long
 def test_a_run_with_a_damaged_result_is_extended_to_the_same_bits(tiny, damage):
     fl_sim.run(**tiny)
     name, spoil = DAMAGE[damage]

@@ -41,6 +41,7 @@ def by_googles_accountant(mechanisms, delta):
         {"method": "lora", "head_init": "closed-form"},
     ],
 )
+@pytest.mark.long
 def test_the_reported_epsilon_is_another_accountants_for_the_steps_taken(tiny, given, monkeypatch):
     def counted(dp_sgd, steps):
         taken.append(steps)
@@ -105,6 +106,7 @@ def test_a_frozen_resnets_head_takes_noise_and_a_users_loop_does_not(tiny):
         fl_sim.strategies.FedAvg(**tiny | NOISY)
 
 
+@pytest.mark.long
 def test_a_run_resumes_to_the_same_bits_and_cannot_be_extended(tiny):
     def interrupt(_):
         raise KeyboardInterrupt

@@ -71,6 +71,7 @@ def test_a_huge_update_with_no_sound_peer_stops_the_run_before_it_is_committed(
 
 
 @pytest.mark.parametrize(("poisoned", "good"), [(2, 1), (3, 2), (4, 3), (5, 4)])
+@pytest.mark.long
 def test_a_diverged_run_goes_back_to_its_last_good_round_and_can_end_there(tiny, poisoned, good):
     given = {"method": "faulty:Poisoned", "method_args": f"round={poisoned}", "eval_every": 3}
     words = ["run", *flags(tiny | given), "--rounds", 6]

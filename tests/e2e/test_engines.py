@@ -182,6 +182,7 @@ def test_a_gpu_that_no_worker_got_is_pointed_out(tiny, monkeypatch):
     assert "client-resources-num-gpus=" in command("run", *flags(tiny))[2]
 
 
+@pytest.mark.long
 def test_the_inline_engine_imports_no_ray_and_leaves_the_hosts_generator_alone(tiny):
     script = f"""
 import gc, random, sys, fl_sim

@@ -76,6 +76,7 @@ def test_mistakes_in_exporting_and_predicting_name_their_cause(tiny):
         ("a2xp", PREFIX_ARGS),
     ],
 )
+@pytest.mark.long
 def test_onboarding_reports_the_accuracy_of_the_model_that_it_writes(
     tiny, domains, method, arguments
 ):

@@ -29,6 +29,7 @@ FAULTY = {"method": "faulty:Faulty", "rounds": 3}
         ("shape", "not float32 (16,)"),
     ],
 )
+@pytest.mark.long
 def test_a_faulty_client_is_left_out_of_that_round_and_named(tiny, fault, reason):
     summary = fl_sim.run(**tiny | FAULTY, method_args=f"fault={fault}")
     assert [record["trained"] for record in metrics(tiny["out"])] == [
@@ -50,6 +51,7 @@ def test_a_faulty_client_is_left_out_of_that_round_and_named(tiny, fault, reason
     ("arguments", "cause"),
     [("clients=c00+c01", "below the quorum of 2"), ("fault=memory", "Lower `workers`")],
 )
+@pytest.mark.long
 def test_a_run_that_cannot_go_on_exits_1_and_resumes(tiny, tmp_path, arguments, cause):
     settings = tiny | FAULTY | {"method_args": f"{arguments},cue={tmp_path / 'cue'}"}
     fl_sim.run(**settings | {"out": "undisturbed"})
@@ -64,6 +66,7 @@ def test_a_run_that_cannot_go_on_exits_1_and_resumes(tiny, tmp_path, arguments, 
 
 
 @pytest.mark.parametrize("victim", ["checkpoint", "state-000002", "exchange"])
+@pytest.mark.long
 def test_a_full_disk_spoils_nothing_that_was_committed(tiny, monkeypatch, victim):
     fl_sim.run(**tiny | {"out": "undisturbed"})
     fl_sim.run(**tiny | {"rounds": 1})
@@ -90,6 +93,7 @@ def test_a_full_disk_spoils_nothing_that_was_committed(tiny, monkeypatch, victim
     [lambda raw: raw[:-9], lambda raw: raw[:-1] + bytes([raw[-1] ^ 1]), lambda _: b""],
     ids=["cut", "flipped", "empty"],
 )
+@pytest.mark.long
 def test_a_damaged_file_is_named_and_nothing_else_is_touched(tiny, file, damage):
     fl_sim.run(**tiny)
     path, before = Path(tiny["out"], file), metrics(tiny["out"])

@@ -127,6 +127,7 @@ def test_pooled_is_descent_on_all_the_training_images_with_balanced_weights_on_a
 
 
 @pytest.mark.parametrize("method", ["apfl", "per-fedavg", "scaffold"])
+@pytest.mark.long
 def test_class_weights_and_the_schedule_reach_a_methods_own_loop(tiny, method):
     settings = tiny | {"method": method, "method_args": "apart=false" * (method == "apfl")}
     changes = {

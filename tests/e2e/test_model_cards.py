@@ -86,6 +86,7 @@ def assert_predict_gives_the_card(folder, rows):
         (SERVER_MIXES | {"target": "c"}, THRESHOLD, "c"),
     ],
 )
+@pytest.mark.long
 def test_predict_on_the_test_files_gives_each_figure_of_the_card(given, words, tested, monkeypatch):
     data = write_scans(given.get("task") == "multi-label")
     fl_sim.run(**TINY, **given, data=data, partition="domain", val_fraction=0.2, out="run")

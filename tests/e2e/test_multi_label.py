@@ -32,6 +32,7 @@ def sklearns(labels, logits):
 
 @pytest.mark.report
 @pytest.mark.plots
+@pytest.mark.long
 def test_a_run_learns_is_scored_as_by_scikit_learn_and_exports_several_labels(multi, scans):
     summary = fl_sim.run(**multi | {"method": "fedavg", "rounds": 12, "lr": 0.003})
     stored = {site: load_file(f"run/clients/{site}/predictions.safetensors") for site in "abc"}
@@ -88,6 +89,7 @@ def test_what_cannot_take_it_refuses_it(multi, domains):
     assert prepare(multi | {"method": Declared}).plan.settings.select_by == "auc"
 
 
+@pytest.mark.long
 def test_real_sites_give_the_simulations_bits(multi, scans, sites):
     for site in "abc":
         sites.point(site, scans / f"{site}.csv")

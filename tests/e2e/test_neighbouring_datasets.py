@@ -208,6 +208,7 @@ def compare_sites(split, kind, grouped, patients, methods, seed, monkeypatch):
 
 
 @pytest.mark.parametrize("split", SPLIT_NAMES)
+@pytest.mark.long
 def test_one_more_patient_changes_nothing_but_noised_sums_and_those_within_their_charge(
     split, monkeypatch
 ):

@@ -26,6 +26,7 @@ def sent(site, kind):
 
 @pytest.mark.report
 @pytest.mark.plots
+@pytest.mark.long
 def test_every_report_marks_the_noise_and_the_sites_own_stays_exact(limited, caplog):
     limited.point("c", Path("more/c"))
     summary = limited.train(**RUN, test_fraction=0.3)
@@ -76,6 +77,7 @@ def test_every_report_marks_the_noise_and_the_sites_own_stays_exact(limited, cap
     assert "test scores exact" in " ".join(page_text("c/sent.html").split())
 
 
+@pytest.mark.long
 def test_scores_leave_only_at_the_end_unless_patience_shares_the_budget_among_evaluations(
     limited, caplog
 ):

@@ -84,6 +84,7 @@ def test_an_expert_is_adam_on_its_own_domain_against_the_closed_form_head(prefix
     [{}, {"server_data": 0.25}, {"scope": "pooled"}, {"server_data": 0.25, "augment": "crop"}],
     ids=["federated", "server", "pooled", "augmented"],
 )
+@pytest.mark.long
 def test_an_images_own_expert_is_hidden_in_training_and_validation(prefix, mode, monkeypatch):
     seen, classify = [], ExpertMixture.classify_mixed
 
@@ -224,6 +225,7 @@ def test_only_a_mixer_has_weights_to_show(prefix, change, client, expected):
 
 
 @pytest.mark.parametrize("mode", [{}, {"server_data": "own"}], ids=["federated", "server"])
+@pytest.mark.long
 def test_real_sites_give_the_simulations_bits(sites, mode):
     write_domains(Path("own"), ["a", "elsewhere"], each=4)
     settings = {"method": "a2xp", "method_args": PREFIX_ARGS, "classes": list(CLASSES)} | mode
@@ -280,6 +282,7 @@ def test_a_mixer_that_no_client_scored_does_not_get_the_experts_scores(prefix):
 
 @pytest.mark.parametrize("server_data", ["", 0.3])
 @pytest.mark.parametrize("better", ["equal", "attention"])
+@pytest.mark.long
 def test_validation_chooses_between_equal_weights_and_attention(
     prefix, monkeypatch, better, server_data
 ):

@@ -72,6 +72,7 @@ def test_a_budget_of_eight_admits_four_runs_at_three_and_then_only_what_is_left(
     assert 7.98 < filtered_total() <= 8
 
 
+@pytest.mark.long
 def test_it_admits_one_run_of_eight_with_its_sizes_and_nothing_after_it(sites):
     sites.restrict("a", epsilon=8)
     with pytest.raises(fl_sim.InputError, match=r"8 is left, and this run asks 8.1"):
@@ -135,6 +136,7 @@ def test_an_unfinished_run_holds_its_whole_cost_so_that_it_can_always_finish(sit
 
 
 @pytest.mark.parametrize("way", ["stop", "clean"])
+@pytest.mark.long
 def test_ending_a_run_on_the_site_frees_what_it_has_not_used(sites, way):
     sites.restrict("a", epsilon=8)
     given = PROBE | {"epsilon": 6, "rounds": 4}

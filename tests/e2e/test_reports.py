@@ -96,6 +96,7 @@ def test_without_the_decoded_images_the_report_is_rebuilt_and_the_predictions_st
 
 @pytest.mark.report
 @pytest.mark.plots
+@pytest.mark.long
 def test_names_stay_text_in_the_predictions_the_sheet_and_the_plots():
     write_domains(Path("data"), ["=a", "<b>"], classes=("=1+1", "<i>$x$--\x01"))
     fl_sim.run(**TINY | {"lr": 1e-9}, data="data", partition="domain", out="run")
@@ -106,6 +107,7 @@ def test_names_stay_text_in_the_predictions_the_sheet_and_the_plots():
 
 
 @pytest.mark.plots
+@pytest.mark.long
 def test_a_sweep_has_paired_differences_bands_and_links_to_its_cells(patients):
     Path("grid.toml").write_text('[grid]\nmethod = ["fedavg", "local"]\nseed = [0, 1]\n')
     assert command("sweep", "grid.toml", *flags(TINY), "--data", patients, "--out", "out")[0] == 0

@@ -74,6 +74,7 @@ def test_a_sweep_marks_survivors_and_compares_only_the_clients_that_both_scored(
         ({"c01": [50, None, 90], "c02": [60, 10, None]}, "c02"),
     ],
 )
+@pytest.mark.long
 def test_a_search_never_prefers_a_cell_for_losing_clients(tiny, scores, chosen):
     Path("grid.toml").write_text(f"[grid]\n[search]\nmethod-args.clients = {list(scores)}")
     command("sweep", "grid.toml", *flags(tiny), "--method", "faulty:Unscored")

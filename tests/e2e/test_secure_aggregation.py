@@ -39,6 +39,7 @@ def simulated(**settings):
         {"method": "fedbn", "model": "test_resnet", "model_args": {}, "image_size": 16},
     ],
 )
+@pytest.mark.long
 def test_masked_and_plain_runs_agree_after_a_round(tiny, given):
     fl_sim.run(**tiny | given | {"rounds": 1, "out": "plain"})
     fl_sim.run(**tiny | given | MASKED | {"rounds": 1})

@@ -70,6 +70,7 @@ def test_a_server_that_repeats_a_round_with_other_weights_pays_again(sites, monk
         "sending",
     ],
 )
+@pytest.mark.long
 def test_a_killed_site_sends_no_noise_uncharged_and_is_not_charged_twice(
     sites, monkeypatch, killed_in
 ):

@@ -201,6 +201,7 @@ def test_a_site_with_no_policy_announces_the_run(sites):
 
 
 @pytest.mark.parametrize("given", [{}, {"fraction": 0.67, "method": "fedrep"}, {"eval_every": 2}])
+@pytest.mark.long
 def test_an_evaluation_travels_with_the_next_training_and_changes_no_bit(sites, given):
     sites.train(rounds=4, **given)
     fl_sim.run(**TINY | given | {"rounds": 4}, data="data", partition="domain", out="simulated")

@@ -164,6 +164,7 @@ def pinned(sites):
 
 
 @pytest.mark.parametrize(("refusing", "sites_worth"), [("", 1), ("a", 1 + 2 / 3), ("abc", 3)])
+@pytest.mark.long
 def test_a_site_that_refuses_shared_noise_adds_all_of_its_own(
     pinned, monkeypatch, refusing, sites_worth
 ):
@@ -397,6 +398,7 @@ def test_with_many_classes_only_the_right_and_wrong_answers_leave(count, tables)
     assert len(sent) == tables and "answers" in sent
 
 
+@pytest.mark.long
 def test_a_masked_run_that_a_site_has_ended_is_refused_before_the_others_spend(pinned):
     given = {"method": "linear-probe", "secure_aggregation": True, "epsilon": 3, "min_samples": 1}
     with pytest.raises(KeyboardInterrupt):

@@ -151,6 +151,7 @@ def test_a_site_refuses_to_go_on_with_an_edited_method(sites, monkeypatch):
 
 
 @pytest.mark.parametrize("change", ["", "settings", "data"])
+@pytest.mark.long
 def test_a_run_that_is_stopped_in_its_first_round_keeps_its_id_and_approval(
     sites, monkeypatch, change
 ):

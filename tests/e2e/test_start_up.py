@@ -20,6 +20,7 @@ def loaded_by(*words):
     return HEAVY.intersection(output.splitlines()[-1].split())
 
 
+@pytest.mark.long
 def test_checking_data_and_predicting_load_only_what_they_use(domains):
     assert loaded_by("data", "--data", domains, "--partition", "domain", "--json") == set()
     assert loaded_by("data", "--data", domains) == {"matplotlib"}
@@ -39,6 +40,7 @@ def test_workers_that_started_early_are_kept_if_they_are_enough_and_fit():
 
 @pytest.mark.report
 @pytest.mark.plots
+@pytest.mark.long
 def test_the_command_draws_in_forked_copies_the_report_that_one_process_draws(tiny):
     fl_sim.run(**tiny)
     files = [Path("run/report.html"), *Path("run/plots").iterdir()]
@@ -49,6 +51,7 @@ def test_the_command_draws_in_forked_copies_the_report_that_one_process_draws(ti
     assert [file.read_bytes() for file in files] == drawn
 
 
+@pytest.mark.long
 def test_loading_and_predicting_import_nothing_that_windows_lacks():
     """Libraries choose by the platform for themselves, so only the package's own imports count."""
     script = """

@@ -43,6 +43,7 @@ def test_a_rule_ends_a_run_and_pins_the_round_that_it_reports(tiny, monkeypatch)
 
 
 @pytest.mark.parametrize("score", ["accuracy", "balanced-accuracy", "auc", "loss"])
+@pytest.mark.long
 def test_patience_stops_on_validation_and_reports_and_exports_the_best_round(tiny, score):
     settings = tiny | {"select_by": score, "val_fraction": 0.2, "lr": 0.03, "rounds": 30}
     summary = fl_sim.run(**settings, patience=2)
@@ -59,6 +60,7 @@ def test_patience_stops_on_validation_and_reports_and_exports_the_best_round(tin
     np.testing.assert_equal(exported("run"), exported("short"))
 
 
+@pytest.mark.long
 def test_a_run_with_patience_goes_on_from_its_newest_round_and_not_from_its_best(tiny):
     settings = tiny | {"select_by": "loss", "lr": 0.03, "patience": 3}
     whole = fl_sim.run(**settings | {"rounds": 30, "out": "whole"})

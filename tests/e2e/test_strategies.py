@@ -95,6 +95,7 @@ def test_flowers_client_side_clipping_gets_its_config(tiny, monkeypatch, adaptiv
 
 
 @pytest.mark.parametrize("rounds", [1, 2, 3])
+@pytest.mark.long
 def test_a_finished_run_is_called_finished_and_exports_what_fl_sim_run_would(tiny, rounds):
     for _ in range(2):  # as a ServerApp that is run again
         start(FedRep(**tiny), rounds=rounds)
@@ -138,6 +139,7 @@ def test_a_failed_loop_is_called_failed_and_its_export_says_so(tiny):
 @pytest.mark.parametrize(
     "name", ["FedAvg", "FedPerfix", "APFL", "FedBN", "FedRep", "FedBABU", "A2XP"]
 )
+@pytest.mark.long
 def test_an_exported_strategy_in_flowers_own_loop_gives_the_built_in_result(tiny, tiny_a2xp, name):
     settings = {k: v for k, v in (tiny_a2xp if name == "A2XP" else tiny).items() if k != "method"}
     fl_sim.run(**settings | {"out": "built-in"}, method=name.lower())

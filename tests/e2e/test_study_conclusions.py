@@ -63,6 +63,7 @@ def test_no_verdict_rests_on_test_images_that_another_site_trains_on(pretrained,
     assert "All 24 test images have copies" in numbers["answer"][0]
 
 
+@pytest.mark.long
 def test_a_comparison_goes_by_the_test_images_that_have_no_copy(pretrained, heads_only):
     data = Path(write_patients(Path("scans"), 96))
     header, *rows = data.read_text().splitlines()
@@ -133,6 +134,7 @@ def test_points_over_the_baseline_are_the_mean_of_all_the_seeds(tiny):
 @pytest.mark.parametrize(
     ("rates", "is_flagged"), [([1e-7, 1e-6, 0.01], True), ([1e-7, 0.01, 9], False)]
 )
+@pytest.mark.long
 def test_a_search_that_ends_at_the_edge_of_its_grid_says_so(tiny, rates, is_flagged):
     Path("grid.toml").write_text(f"grid.seed = [0]\nsearch.lr = {rates}")
     given = {key: one for key, one in tiny.items() if key != "lr"} | {

@@ -30,6 +30,7 @@ def summaries(pattern):
     ]
 
 
+@pytest.mark.long
 def test_the_table_holds_what_the_runs_measured(tiny):
     text = """
         grid = { method = ["fedavg", "local", "small"], seed = [0, 1, 2] }
@@ -125,6 +126,7 @@ def test_every_cell_is_validated_before_any_runs(tiny, text, cause):
 
 @pytest.mark.report
 @pytest.mark.plots
+@pytest.mark.long
 def test_names_stay_text_in_html_latex_markdown_and_csv(tiny, tmp_path):
     names = ["<b>a&b_1%", "=1+1", "$x^$"]
     settings = tiny | {

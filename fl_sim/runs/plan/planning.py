@@ -22,8 +22,8 @@ from fl_sim.privacy.validation import require_enough_sites
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import POOL, RUN_FORMAT, Leaks, PhasePlan, Plan, SplitSizes
 from fl_sim.protocol.privacy import Limit
+from fl_sim.runs.plan.noise_calibration import with_budgets
 from fl_sim.runs.plan.preflight import preflight_notes, preflight_warnings
-from fl_sim.runs.plan.privacy_budgets import with_budgets
 from fl_sim.runs.plan.server_images import refuse_target_images, server_data_notes
 from fl_sim.runs.plan.splitting import split_data
 from fl_sim.settings.fields import Settings

@@ -14,6 +14,7 @@ METRICS = {metric.name: metric for metric in (ACCURACY, BALANCED_ACCURACY, AUC)}
 
 
 @pytest.mark.parametrize("most_images", [1, 8])
+@pytest.mark.long
 def test_paired_intervals_cover_the_true_difference_95_times_in_100(most_images, monkeypatch):
     monkeypatch.setattr(differences, "_RESAMPLES", 300)
     rng, gain = np.random.default_rng(0), ndtr(0.9) - ndtr(0.6)
@@ -72,6 +73,7 @@ def test_areas_and_their_differences_are_covered_when_most_classes_have_one_imag
     ("images", "positives", "areas"),
     [(100, 30, (0.97, 0.99)), (40, 10, (0.95, 0.98)), (20, 5, (0.95, 0.98)), (40, 5, (0.8, 0.8))],
 )
+@pytest.mark.long
 def test_differences_are_covered_for_good_models_and_rare_classes(images, positives, areas):
     rng, labels, covered = np.random.default_rng(0), (np.arange(images) < positives) * 1, []
     for _ in range(300):

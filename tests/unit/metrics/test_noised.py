@@ -99,6 +99,7 @@ def test_with_next_to_no_noise_the_scores_are_scikit_learns_and_the_interval_is_
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("patients", "most_images", "noise"), [(40, 1, 1.43), (150, 4, 3.8)])
+@pytest.mark.long
 def test_intervals_cover_the_truth_with_the_noise_and_would_not_without_it(
     layout, patients, most_images, noise
 ):

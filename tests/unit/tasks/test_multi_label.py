@@ -17,6 +17,7 @@ def test_balanced_weights_make_each_side_of_each_finding_count_alike():
     assert loss.item() == pytest.approx(((hit + miss) / 2 + miss) / 2)
 
 
+@pytest.mark.long
 def test_intervals_cover_the_truth_when_findings_and_a_patients_images_go_together():
     rng, task = np.random.default_rng(0), MultiLabel()
     truths = {"accuracy": ndtr(0.75), "balanced_accuracy": ndtr(0.75), "auc": ndtr(1.5 / 2**0.5)}

@@ -16,6 +16,7 @@ from fl_sim.training.privacy_costs import dp_sgd_for
 NOISY = {"epsilon": 3, "partition": "iid"}
 
 
+@pytest.mark.long
 def test_a_step_adds_noise_of_the_stated_size_even_to_an_empty_batch(tiny, monkeypatch):
     given = {"method": "fedavg", "optimizer": "sgd", "lr": 1, "clip": 0.5, "rounds": 1}
     prepared = prepare(tiny | NOISY | given)

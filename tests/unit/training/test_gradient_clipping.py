@@ -27,6 +27,7 @@ def by_a_plain_loop(model, loader, names, units, positions, clip):
 @pytest.mark.parametrize(
     "method", ["linear-probe", "lora", "ffa-lora", "fedperfix-prefix-only", "fedperfix", "fedbn"]
 )
+@pytest.mark.long
 def test_clipped_gradients_are_a_plain_loops_with_every_speed_up(
     tiny, patients, method, unit, monkeypatch
 ):
