@@ -14,7 +14,7 @@ from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.plan.splitting import split_data
 from fl_sim.runs.results.evaluation import evaluation_results, verified_predictions
 from fl_sim.runs.results.summary import load_summary
-from fl_sim.runs.results.warnings import warnings_about
+from fl_sim.runs.results.warnings import task_warnings, warnings_about
 from fl_sim.server.state import State
 from fl_sim.training.fingerprints import fingerprint
 from fl_sim.utils.errors import InputError, suggestion
@@ -27,6 +27,10 @@ def run_model(
     state, warnings = finished_state(folder)
     plan = state.plan
     owner = _model_owner(folder, plan, client)
+    if owner == SERVER and plan.settings.target:
+        warnings = _qualified(warnings, state, "on the domains that trained it")
+    if threshold:
+        warnings = _qualified(warnings, state, "without its threshold")
     tensors = _tensors_of(folder, state, owner)
     round_info = plan.round_info(state.round)
     origin = Origin(
@@ -50,6 +54,14 @@ def run_model(
         privacy_unit = "" if is_fine_tuned else plan.privacy_unit
         add_card(model, origin, results, plan.job, threshold, privacy_unit)
     return model
+
+
+def _qualified(warnings: tuple[str, ...], state: State, condition: str) -> tuple[str, ...]:
+    """Say when a run's warnings about predictions hold, where the card describes other ones."""
+    about_predictions = tuple(task_warnings(state))
+    return tuple(
+        f"{condition}, {text}" if text.endswith(about_predictions) else text for text in warnings
+    )
 
 
 def finished_state(folder: RunFolder) -> tuple[State, tuple[str, ...]]:

@@ -44,7 +44,8 @@ def site_model(
             log.info("--run chooses another of this site's runs: %s.", describe_runs(others))
     if not shortfall and (folder / RUN_WARNINGS).exists():
         reported = read_json(folder / RUN_WARNINGS)
-        warnings += [f"the server reported that {text}" for text in reported]
+        start = "of the run without this threshold, the server" if threshold else "the server"
+        warnings += [f"{start} reported that {text}" for text in reported]
     origin = Origin(
         run=run.id, round=round_info.round, finished=not shortfall, warnings=tuple(warnings)
     )

@@ -9,7 +9,14 @@ import numpy as np
 from fl_sim.metrics import noised, tables
 from fl_sim.metrics.confidence_intervals import Estimate, Z, deviations, wilson
 from fl_sim.metrics.metric import Metric, Shapes
-from fl_sim.metrics.state import MetricState, Predictions, Ranking, sum_by_patient
+from fl_sim.metrics.state import (
+    MetricState,
+    Predictions,
+    Ranking,
+    patient_counts,
+    patient_sizes,
+    sum_by_patient,
+)
 from fl_sim.protocol.sums import Counts
 
 if TYPE_CHECKING:
@@ -43,7 +50,8 @@ class AreaUnderCurve(Metric):
         area, effects = _area_and_effects(sites, weights)
         variance = _variance(sites, weights, effects)
         # An AUC varies no more than a proportion of its smaller side would.
-        smaller = [np.minimum(s.counts, s.images - s.counts) / s.patient_size for s in sites]
+        positives, patients = patient_counts(sites)
+        smaller = np.minimum(positives, patients - positives)
         least = float(np.sum(smaller, axis=0)[weights.any(axis=0)].min())
         size = area * (1 - area) / variance if variance > 1e-15 else least
         return wilson(area, max(size, least))
@@ -77,9 +85,9 @@ def passes_van_elteren(area: Estimate, sites: Sequence[MetricState]) -> bool:
     """Test the area against a half by van Elteren's test, which is Wilcoxon's within sites."""
     weights = _pair_weights(sites)
     variance = 0.0
-    for site, site_weights in zip(sites, weights, strict=True):
+    for site, size, site_weights in zip(sites, patient_sizes(sites), weights, strict=True):
         pairs = (site.counts * (site.images - site.counts)).clip(1)
-        variance += site.patient_size * np.sum(site_weights**2 * (site.images + 1) / (12 * pairs))
+        variance += size * np.sum(site_weights**2 * (site.images + 1) / (12 * pairs))
     return bool(area.value / 100 - 0.5 > Z * np.sqrt(variance * _overlap(weights, sites)))
 
 

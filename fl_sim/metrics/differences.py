@@ -7,7 +7,7 @@ from scipy.special import ndtr, stdtrit
 
 from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.metric import Metric
-from fl_sim.metrics.state import MetricState, Predictions, sum_by_patient
+from fl_sim.metrics.state import MetricState, Predictions, count_patients, sum_by_patient
 
 _RESAMPLES = 2000
 _MAX_DRAWS_AT_ONCE = 2**22
@@ -23,7 +23,7 @@ def difference(
     if not (our_score and their_score):
         return None
     patients = metric.informative_patients(ours)
-    all_patients = sum(site.images / site.patient_size for site in ours)
+    all_patients = count_patients(ours)
     if all_patients < _MIN_PATIENTS or patients < _MIN_PATIENTS / 2:
         return None
 

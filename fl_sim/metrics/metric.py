@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fl_sim.metrics.confidence_intervals import Estimate, Z
-from fl_sim.metrics.state import MetricState, Predictions, pooled, sum_by_patient
+from fl_sim.metrics.state import MetricState, Predictions, count_patients, pooled, sum_by_patient
 from fl_sim.protocol.sums import Counts
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Metric(ABC):
 
     def informative_patients(self, sites: Sequence[MetricState]) -> float:
         """Count the patients on whom the score mostly rests."""
-        return sum(site.images / site.patient_size for site in sites)
+        return count_patients(sites)
 
     @property
     def bounds(self) -> tuple[float, float]:

@@ -199,6 +199,30 @@ def pooled(states: Sequence[MetricState]) -> MetricState:
     return SummedState(states[0].task, totals)
 
 
+def patient_sizes(states: Sequence[MetricState]) -> list[float]:
+    """Return each client's `patient_size`, counting a patient's images at the other clients too."""
+    predictions = [state for state in states if isinstance(state, Predictions)]
+    if len(predictions) < len(states) or len(states) == 1:
+        return [state.patient_size for state in states]
+    patients, images = np.unique(Predictions.joined(predictions).patients, return_counts=True)
+    return [
+        float(images[np.searchsorted(patients, state.patients)].mean()) for state in predictions
+    ]
+
+
+def count_patients(states: Sequence[MetricState]) -> float:
+    sizes = patient_sizes(states)
+    return sum(state.images / size for state, size in zip(states, sizes, strict=True))
+
+
+def patient_counts(states: Sequence[MetricState]) -> tuple[np.ndarray, np.ndarray]:
+    """Count patients in place of images: by client and class, and in a column by client."""
+    sizes = np.array(patient_sizes(states))[:, None]
+    by_class = np.array([state.counts for state in states])
+    totals = np.array([[state.images] for state in states])
+    return by_class / sizes, totals / sizes
+
+
 def sum_by_patient(patients: np.ndarray, values: np.ndarray) -> np.ndarray:
     owners = np.unique(patients, return_inverse=True)[1]
     return np.bincount(owners, values)

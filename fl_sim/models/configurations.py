@@ -29,8 +29,8 @@ def settings_from_weights(settings: Settings) -> RawSettings:
         # timm builds OpenAI's CLIP with another GELU than it was trained with, and says so there.
         quick = any("QuickGELU" in note for note in config.notes or ())
         arguments = {"act_layer": "quick_gelu"} if quick else {}
-        settings = {"model": name, "model_args": arguments, "mean": config.mean, "std": config.std}
-        return settings | _interpolation(config.interpolation)
+        implied = {"model": name, "model_args": arguments, "mean": config.mean, "std": config.std}
+        return implied | _interpolation(config.interpolation)
     if weights == "pretrained":
         return {}
     try:

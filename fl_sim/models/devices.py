@@ -67,7 +67,7 @@ def _cuda_problem() -> str:
 
 def _cuda_start_error() -> str:
     try:
-        torch.cuda.init()  # type: ignore[no-untyped-call]
+        torch.cuda.init()
     except RuntimeError as error:
         return str(error).partition(". ")[0]
     return "for no stated reason"
@@ -88,7 +88,7 @@ def has_kernels_for(major: int, minor: int, architectures: Sequence[str]) -> boo
 
 def has_lost_cuda_context() -> bool:
     """Say whether an error has made CUDA unusable for the rest of this process's life."""
-    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if not torch.cuda.is_initialized():
         return False
     try:
         torch.cuda.synchronize()

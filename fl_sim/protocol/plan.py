@@ -90,6 +90,8 @@ class Leaks(Record):
     """Their positions in the image cache, in a simulation."""
     count: int = 0
     """An upper bound on their number on real sites, as far as the sites disclose it."""
+    unused_patients: bool = False
+    """Whether the data seems to name patients, whose images the split has not kept together."""
 
 
 class Plan(Record):

@@ -7,10 +7,11 @@ from typing import Any
 from fl_sim.metrics.metric import LOSS
 from fl_sim.metrics.state import EvaluationResults, Predictions
 from fl_sim.protocol.plan import SERVER, Plan
+from fl_sim.protocol.shared_folder import PLOTS
 from fl_sim.reports import plots
 from fl_sim.reports.costs import parameter_count
 from fl_sim.reports.expert_report import expert_parts
-from fl_sim.reports.page import PLOTS, Part, Plot, write_page
+from fl_sim.reports.page import Part, Plot, write_page
 from fl_sim.reports.predictions import MISTAKES, PREDICTIONS_CSV, write_cases
 from fl_sim.reports.privacy_report import privacy_parts
 from fl_sim.reports.score_report import NUMBERS

@@ -54,6 +54,9 @@ _RULES = (
         "only the scope federated combines clients",
     ),
     _Rule(
+        "secure_aggregation", lambda settings: settings.method == "local", "local sends no tensor"
+    ),
+    _Rule(
         "data_root",
         lambda settings: _is_simulated(settings) and not is_named_data(settings.data),
         "`data` is a path, and no named set",

@@ -18,7 +18,7 @@ from fl_sim.metrics.assessment import Assessment
 from fl_sim.metrics.auc import AUC
 from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.noised import is_noised
-from fl_sim.metrics.state import MetricState, Predictions, sum_by_patient
+from fl_sim.metrics.state import MetricState, Predictions, patient_counts, sum_by_patient
 from fl_sim.metrics.thresholds import OperatingPoint
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import Plan
@@ -239,8 +239,7 @@ class MultiLabel(Classification):
 
     def minority_patients(self, states: Sequence[MetricState], within_sites: bool) -> float:
         """Count the patients with each label's rarer value, though no patient more than once."""
-        positives = np.array([state.counts / state.patient_size for state in states])
-        patients = np.array([[state.images / state.patient_size] for state in states])
+        positives, patients = patient_counts(states)
         rarer = np.minimum(positives, patients - positives).sum()
         return float(min(rarer, patients.sum()))
 
@@ -294,5 +293,5 @@ class MultiLabel(Classification):
             warnings.append(f"the model predicts {listing(always)} for every test image.")
         auc = AUC.value(overall)
         if auc is not None and auc < _USELESS_AUC:
-            warnings.append(f"the overall AUC is {auc:.1f}, and guessing gives 50.")
+            warnings.append(f"the overall AUC is under {_USELESS_AUC}, and guessing gives 50.")
         return warnings

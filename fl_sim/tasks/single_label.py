@@ -14,7 +14,7 @@ from fl_sim.metrics.assessment import Assessment
 from fl_sim.metrics.auc import passes_van_elteren
 from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.noised import is_noised
-from fl_sim.metrics.state import MetricState, Predictions, pooled
+from fl_sim.metrics.state import MetricState, Predictions, patient_counts, pooled
 from fl_sim.metrics.thresholds import OperatingPoint
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import Plan
@@ -188,7 +188,7 @@ class SingleLabel(Classification):
         return passes_van_elteren(auc, states)
 
     def minority_patients(self, states: Sequence[MetricState], within_sites: bool) -> float:
-        patients = np.array([state.counts / state.patient_size for state in states])
+        patients, _ = patient_counts(states)
         commonest = patients.max(axis=1).sum() if within_sites else patients.sum(axis=0).max()
         return float(patients.sum() - commonest)
 
@@ -243,8 +243,8 @@ class SingleLabel(Classification):
             return []
         return [
             f"all the test images are of the class '{name}', so they cannot show whether this "
-            "model tells classes apart. If it was trained on that class alone, it gives that "
-            "answer for every image: use a model that all the clients share."
+            "model tells classes apart. A model that was trained on that class alone gives that "
+            "answer for every image, unlike one that all the clients share."
         ]
 
     def useless_result_warnings(

@@ -6,6 +6,9 @@ from typing import Literal, Self
 
 Severity = Literal["note", "warning"]
 
+UNUSED_PATIENTS = "unused-patients"
+"""The code of a diagnostic that has found patients' ids, which the split does not use."""
+
 
 @dataclass(frozen=True)
 class Diagnostic:

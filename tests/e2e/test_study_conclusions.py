@@ -145,3 +145,44 @@ def test_a_search_that_ends_at_the_edge_of_its_grid_says_so(tiny, rates, is_flag
     words = "the search chose lr=0.01, the greatest value at the edge of its grid"
     assert (words in errors) == (words in page_text("run/report.html")) == is_flagged
     assert ("edge" in errors) == is_flagged
+
+
+def test_no_verdict_is_given_while_patients_are_in_both_training_and_test(pretrained, heads_only):
+    data = Path(write_patients(Path("scans"), 48))
+    data.write_text("\n".join(row.rpartition(",")[0] for row in data.read_text().splitlines()))
+    withheld = fl_sim.compare(**pretrained, data=data, out="withheld", report=False)
+    assert (withheld["learned"], withheld["federated_minus_alone"]) == (False, None)
+    assert "seem to name patients" in withheld["answer"][0]
+    given = fl_sim.compare(**pretrained, data=data, columns="group=", out="given", report=False)
+    assert given["learned"] and given["federated_minus_alone"]
+
+
+def test_a_search_takes_scores_that_differ_by_rounding_for_a_tie(tiny):
+    Path("grid.toml").write_text("[grid]\n[search]\nmethod-args.scale = [1, 2]")
+    command("sweep", "grid.toml", *flags(tiny | {"rounds": 1, "val_fraction": 0.2}))
+    files = sorted(Path("run/cells").glob("*/summary.json"))
+    for file, score in zip(files, (75.0, 75.00000000000001), strict=True):
+        scores = {"val_score": score, "val_accuracy": score}
+        file.write_text(json.dumps(json.loads(file.read_text()) | scores))
+    command("report", "run")
+    assert "| scale=1 | 75.0 | yes |" in re.sub(" +", " ", Path("run/table.md").read_text())
+    assert "edge of its grid" not in page_text("run/report.html")
+
+
+def test_a_validation_split_that_outgrows_the_training_split_is_named(tiny):
+    def place(number):
+        return [("ab"[number % 2], "test" if number < 70 else "train")]
+
+    summary = fl_sim.run(**TINY | write_noise(100, place), val_fraction=0.2, out="run")
+    assert any("20 images validate, and only 10 train" in text for text in summary["warnings"])
+
+
+def test_a_card_at_a_threshold_says_that_the_runs_warning_was_without_it(patients):
+    untrained = TINY | {"method": "fedavg", "rounds": 1, "lr": 0.3, "val_fraction": 0.2}
+    summary = fl_sim.run(**untrained, data=patients, out="run")
+    (warning,) = (text for text in summary["warnings"] if "for every test image" in text)
+    command("export", "run", "--sensitivity", 50, "--positive", "ill", "--out", "model")
+    assert (
+        f"without its threshold, {warning}"
+        in json.loads(Path("model/model.json").read_text())["warnings"]
+    )

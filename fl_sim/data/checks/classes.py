@@ -17,6 +17,7 @@ ONE_CLASS = "one-class"
 # Shorter words can differ by one letter, and still be different words.
 _MIN_LENGTH_FOR_DROPPED_LETTER = 6
 _MIN_LENGTH_FOR_WRONG_LETTER = 8
+_OPPOSITES = (("macro", "micro"), ("inter", "intra"))  # each pair in alphabetical order
 _MANY_CLASSES = 10
 _RUNNING_NUMBER = re.compile(r"(study|series|visit|exam|scan|patient|case)[ _-]?[0-9]+")
 
@@ -68,7 +69,12 @@ def _near_spellings(classes: Sequence[str]) -> list[tuple[str, str]]:
             for other in others:
                 if other != name and similar.get(other) != name:
                     similar.setdefault(name, other)
-    return sorted((min(pair), max(pair)) for pair in similar.items())
+    pairs = sorted((min(pair), max(pair)) for pair in similar.items())
+    return [pair for pair in pairs if not _are_opposites(*map(name_key, pair))]
+
+
+def _are_opposites(first: str, second: str) -> bool:
+    return any(one in first and first.replace(one, other) == second for one, other in _OPPOSITES)
 
 
 def _words(name: str) -> list[str]:

@@ -25,7 +25,7 @@ from fl_sim.data.sources.file_search import Skipped, without_image_suffix
 from fl_sim.data.sources.listing import ImageFile
 from fl_sim.io.tables import TABLE_SUFFIXES
 from fl_sim.settings.fields import Settings
-from fl_sim.utils.diagnostics import Diagnostic
+from fl_sim.utils.diagnostics import UNUSED_PATIENTS, Diagnostic
 from fl_sim.utils.errors import InputError, listing
 from fl_sim.utils.names import name_key
 
@@ -256,7 +256,7 @@ def _diagnose_levels(infos: Mapping[Folder, FolderInfo], settings: Settings) -> 
             "the folders above the classes look like patients, who can be in both train and test. "
             "To keep each in one split, give"
         )
-        return warning("unused-patients", text, label=inner, group=outer)
+        return warning(UNUSED_PATIENTS, text, label=inner, group=outer)
     return []
 
 

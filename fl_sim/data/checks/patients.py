@@ -12,7 +12,7 @@ from fl_sim.data.checks.names import is_patient
 from fl_sim.data.partitions.samples import SPLIT_NAMES, UNDECIDED, Samples
 from fl_sim.data.sources.columns import NO_ID, as_columns, fields_of, flag_for, name_parts
 from fl_sim.settings.fields import Settings
-from fl_sim.utils.diagnostics import Diagnostic
+from fl_sim.utils.diagnostics import UNUSED_PATIENTS, Diagnostic
 from fl_sim.utils.errors import InputError
 from fl_sim.utils.names import name_key, path_parts
 
@@ -43,14 +43,14 @@ def diagnose_ids_in_file_names(
         return []
     text = (
         "the files' names hold what looks like a patient's id, so a patient can be in both train "
-        "and test, which inflates the scores. If it is not an id, give group= with no column."
+        "and test, which inflates the scores. If it is not an id, add an empty group= to --columns."
     )
     if any(len(name_parts(path)) < number for path in paths):
         text += " If it is, give each image's `group` in a manifest."
-        return [Diagnostic.warning("unused-patients", text)]
+        return [Diagnostic.warning(UNUSED_PATIENTS, text)]
     roles = settings.columns | {"group": f"name{number}"}
     text += f" To make that part of each name the `group`, give {flag_for(roles)}."
-    return [Diagnostic.warning("unused-patients", text, columns=as_columns(roles))]
+    return [Diagnostic.warning(UNUSED_PATIENTS, text, columns=as_columns(roles))]
 
 
 def _find_id(parts: list[str]) -> tuple[int, str] | None:

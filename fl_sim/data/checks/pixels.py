@@ -11,7 +11,7 @@ from fl_sim.data.decoding.decoded import Decoded
 from fl_sim.data.sources.columns import PATIENT_ID, as_columns, flag_for
 from fl_sim.data.sources.listing import Listing
 from fl_sim.settings.fields import Settings
-from fl_sim.utils.diagnostics import Diagnostic
+from fl_sim.utils.diagnostics import UNUSED_PATIENTS, Diagnostic
 
 MIN_GREY_LEVELS = 32
 _MAX_MASK_COLOURS = 6
@@ -123,7 +123,7 @@ def _diagnose_patient_ids(
         "both train and test, which inflates the scores. To keep each in one split, give "
         f"{flag_for(roles)}."
     )
-    return [Diagnostic.warning("unused-patients", text, columns=as_columns(roles))]
+    return [Diagnostic.warning(UNUSED_PATIENTS, text, columns=as_columns(roles))]
 
 
 def typical_span(pixels: np.ndarray, indices: np.ndarray) -> int:

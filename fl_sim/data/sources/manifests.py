@@ -42,7 +42,7 @@ from fl_sim.io.tables import (
 from fl_sim.io.workbooks import Rows
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.values import ROLES
-from fl_sim.utils.diagnostics import Diagnostic
+from fl_sim.utils.diagnostics import UNUSED_PATIENTS, Diagnostic
 from fl_sim.utils.errors import InputError, listing
 from fl_sim.utils.names import name_key, plain_integer
 
@@ -274,7 +274,8 @@ def _diagnose_unused_ids(
     roles = settings.columns | {"group": name}
     text = (
         f"'{name}' looks like a patient's id, and is not used, so a patient can be in both train "
-        "and test, which inflates the scores. If it is not an id, give group= with no column. To "
+        "and test, which inflates the scores. If it is not an id, add an empty group= to "
+        "--columns. To "
         f"make it the `group`, give {flag_for(roles)}."
     )
-    return [Diagnostic.warning("unused-patients", text, columns=as_columns(roles))]
+    return [Diagnostic.warning(UNUSED_PATIENTS, text, columns=as_columns(roles))]

@@ -39,7 +39,7 @@ from fl_sim.training.memory_check import check_model_fits
 from fl_sim.training.model_building import initialize
 from fl_sim.training.model_runner import ModelRunner
 from fl_sim.training.phases import InternalPhase
-from fl_sim.utils.diagnostics import clients_of
+from fl_sim.utils.diagnostics import UNUSED_PATIENTS, clients_of
 from fl_sim.utils.errors import InputError, listing
 from fl_sim.utils.seeds import digest
 
@@ -87,7 +87,10 @@ def plan_simulation(settings: Settings) -> Prepared:
     data_checks = {
         "patients": split.patients,
         "one_class_clients": clients_of(split.diagnostics, ONE_CLASS),
-        "leaks": Leaks(indices=tuple(split.duplicates.leaked.tolist())),
+        "leaks": Leaks(
+            indices=tuple(split.duplicates.leaked.tolist()),
+            unused_patients=any(item.code == UNUSED_PATIENTS for item in split.diagnostics),
+        ),
     }
     return Prepared(plan.model_copy(update=data_checks), parties, initial)
 

@@ -28,6 +28,7 @@ def preflight_warnings(runner: ModelRunner, plan: Plan) -> list[str]:
     """List the warnings that bear on the run's result."""
     return [
         *_weights_warnings(runner, plan),
+        *_validation_warnings(plan),
         *_closed_form_warnings(plan),
         *_aggregator_warnings(plan),
     ]
@@ -89,6 +90,16 @@ def _assumed_attention_heads(vits: list[VisionTransformer], settings: Settings) 
     )
 
 
+def _validation_warnings(plan: Plan) -> Iterator[str]:
+    train = sum(sizes.n_train for sizes in plan.split_sizes.values())
+    val = sum(sizes.n_val for sizes in plan.split_sizes.values())
+    if val > train and plan.settings.val_fraction and not plan.limits:
+        yield (
+            f"{val:,} images validate, and only {train:,} train. `val-fraction` is a share of all "
+            "of a client's images, its test images included, so lower it."
+        )
+
+
 def _closed_form_warnings(plan: Plan) -> Iterator[str]:
     if not plan.heads or plan.has_validation:
         return
@@ -102,7 +113,7 @@ def _closed_form_warnings(plan: Plan) -> Iterator[str]:
 def _aggregator_warnings(plan: Plan) -> Iterator[str]:
     settings = plan.settings
     federated = settings.scope == "federated"
-    if federated:
+    if federated and plan.uses_aggregator:
         yield from aggregators.create(settings).client_count_warnings(plan.clients_per_round)
     if settings.aggregator == "mean":
         return

@@ -26,7 +26,7 @@ def warnings_about(state: State, records: Records) -> list[str]:
         *_rising_loss(state, records),
         *_huge_test_loss(state),
         *_method_warnings(state),
-        *_task_warnings(state),
+        *task_warnings(state),
         *_training_did_not_help(state, records),
     ]
 
@@ -107,7 +107,8 @@ def _method_warnings(state: State) -> list[str]:
     ]
 
 
-def _task_warnings(state: State) -> list[str]:
+def task_warnings(state: State) -> list[str]:
+    """Warn of useless predictions on the clients' test images, made without any threshold."""
     plan, overall = state.plan, summed(state, "test")
     if overall is None:
         return []

@@ -8,7 +8,7 @@ import numpy as np
 from fl_sim.metrics.auc import AUC
 from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.noised import is_noised
-from fl_sim.metrics.state import MetricState, Predictions
+from fl_sim.metrics.state import MetricState, Predictions, pooled
 from fl_sim.reports.score_tables import with_interval
 from fl_sim.studies.compare.leakage import describe_leaks
 from fl_sim.studies.compare.outcome import Outcome
@@ -28,6 +28,13 @@ _NEGLIGIBLE = 1  # percentage point
 
 def answer(outcome: Outcome) -> list[str]:
     """Write the answer's paragraphs, each with its conclusion first."""
+    if outcome.leaks.unused_patients:
+        return [
+            "These data cannot tell whether anything was learned. They seem to name patients whose "
+            "images are in both training and test, and a model can score well by knowing those.",
+            "Do not deploy any of these models on this evidence. Do as the warning says, and "
+            "compare again.",
+        ]
     leaks = describe_leaks(outcome.leaks)
     if outcome.winner.results and outcome.leaks.indices and not outcome.results(outcome.winner):
         return [f"These data cannot tell whether anything was learned. All {leaks}"]
@@ -81,10 +88,10 @@ def _nothing_learned(outcome: Outcome) -> list[str]:
             "images of two classes, and knowing a site's one class takes no image.",
             refusal,
         ]
-    pooled = outcome.best("pooled")
-    if outcome.beats_chance(pooled):
+    on_pool = outcome.best("pooled")
+    if outcome.beats_chance(on_pool):
         cause = (
-            f"The pooled images do give an AUC of {with_interval(outcome.score(pooled, AUC))}, "
+            f"The pooled images do give an AUC of {with_interval(outcome.score(on_pool, AUC))}, "
             "so more rounds or another method may help."
         )
     else:
@@ -153,10 +160,13 @@ def _what_to_deploy(outcome: Outcome) -> str:
 
 def _why_it_won(outcome: Outcome) -> str:
     winner, *others = outcome.deployable
+    if outcome.one_class_sites:  # training alone was ruled out, whatever it scored
+        others = [run for run in others if run.cell.varied["scope"] != "alone"]
     best = validation_score(winner) or 0
     tied = sum(math.isclose(validation_score(run) or 0, best, abs_tol=1e-9) for run in others)
     if not tied:
-        return "It did best on validation images."
+        among = " of the federated methods" if outcome.one_class_sites else ""
+        return f"It did best{among} on validation images."
     return f"It tied with {tied} {plural('other', tied)} on validation images, and is the simplest."
 
 
@@ -169,6 +179,13 @@ def _test_results(outcome: Outcome) -> str:
         headline = outcome.task.headline
         estimate = with_interval(headline.estimate(results.overall))
         return f"{text}, and its {headline.words} is {estimate}, both by noised counts."
+    others = [
+        state for site, state in results.clients.items() if site not in outcome.one_class_sites
+    ]
+    if outcome.one_class_sites and outcome.winner.plan.has_personal_models and others:
+        # There, a model of the site's own is always right.
+        left_out = listing(outcome.one_class_sites)
+        return f"{text}. Apart from {left_out}, {_sensitivities(pooled(others), results.classes)}."
     return f"{text}, and {_sensitivities(results.overall, results.classes)}."
 
 

@@ -74,7 +74,7 @@ class Outcome:
 
     @cached_property
     def learned(self) -> bool:
-        return self.beats_chance(self.winner)
+        return self.beats_chance(self.winner) and not self.leaks.unused_patients
 
     def beats_chance(self, run: Run | None) -> bool:
         results = self.results(run)
@@ -112,7 +112,7 @@ class Outcome:
     def gap(self, run: Run | None, other: Run | None, site: str = "") -> Estimate | None:
         """Estimate one run's test score minus another's."""
         ours, theirs = self.results(run, site), self.results(other, site)
-        if not (ours and theirs):
+        if not (ours and theirs) or self.leaks.unused_patients:
             return None
         # On a site with one class, a model that has learnt nothing is always right.
         paired = on_the_same_images(ours, theirs, apart_from=self.one_class_sites)

@@ -38,7 +38,7 @@ def paired_tables(results: SweepResults) -> list[Table]:
     metrics = results.task.reported_metrics
     if all(metric.unit == "%" for metric in metrics):
         title = f"Points over {results.baseline}"
-        header = [metric.title for metric in metrics]
+        header = ["AUC within clients" if metric is AUC else metric.title for metric in metrics]
     else:
         title = f"Each score minus that of {results.baseline}"
         header = [with_unit(metric.title, metric) for metric in metrics]
@@ -61,7 +61,9 @@ def _notes(results: SweepResults) -> list[str]:
         "weighs more than in a mean over clients. "
     )
     if AUC in results.task.reported_metrics:
-        figures += "The AUC compares images within a client. "
+        figures += (
+            "This AUC never ranks one client's images against another's, as the overall does. "
+        )
     figures += (
         "Each figure is the mean over the seeds, and its interval also covers how far they differ."
     )

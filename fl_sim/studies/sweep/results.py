@@ -24,6 +24,7 @@ from fl_sim.tasks.task import Task
 from fl_sim.utils.terminal import coverage
 
 SWEEP_FILE = "sweep.json"
+_TIE_DIGITS = 9  # beyond these, two validation scores differ only by rounding
 SWEEP_FORMAT = 1
 
 
@@ -181,7 +182,7 @@ class Row:
         if fewest and is_known_by_client:
             scores = _sums_over_common_clients(eligible, metric)
         best = max if metric.higher_is_better else min
-        return best(eligible, key=scores.__getitem__)
+        return best(eligible, key=lambda point: round(scores[point], _TIE_DIGITS))
 
     @cached_property
     def runs(self) -> dict[int, Run]:
@@ -204,8 +205,9 @@ class Row:
 
     def edge_warnings(self) -> list[str]:
         """Say where a search chose its least or greatest value, since a better may lie beyond."""
-        if not self.validation:
-            return []
+        scores = [round(score, _TIE_DIGITS) for score in self.validation.values()]
+        if not scores or scores.count(round(self.validation[self.chosen], _TIE_DIGITS)) > 1:
+            return []  # a tie shows no trend towards the edge
         points = [runs[0].cell.searched for runs in self.runs_by_point.values()]
         warnings = []
         for key, chosen in self.runs_by_point[self.chosen][0].cell.searched.items():

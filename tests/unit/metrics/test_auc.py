@@ -10,6 +10,7 @@ from sklearn.calibration import calibration_curve
 from fl_sim.metrics.auc import AUC, beats_chance, curves
 from fl_sim.metrics.calibration import CALIBRATION_ERROR, reliability_curve
 from fl_sim.metrics.state import Predictions
+from fl_sim.tasks.single_label import SingleLabel
 
 CASES = given(seed=st.integers(0, 999), classes=st.integers(2, 5))
 
@@ -53,3 +54,15 @@ def test_knowing_a_sites_usual_class_does_not_beat_chance(most_images):
     assert AUC.estimate(Predictions.joined(sites)).value > 80
     assert np.mean(verdicts) < 0.045
     assert beats_chance(*cohort(rng, 100, most_images))
+
+
+def test_a_patient_at_several_sites_counts_once():
+    """Each of 40 patients has an image at each of four sites. Labels are unrelated to scores."""
+    rng, patients, covered, above_chance = np.random.default_rng(0), np.arange(40), [], []
+    for _ in range(300):
+        logits = np.column_stack([np.zeros(40), rng.normal(size=40)])
+        site = Predictions(SingleLabel(), logits, rng.permutation(40) % 2, patients, patients)
+        auc = AUC.estimate(*[site] * 4)
+        covered.append(auc.low <= 50 <= auc.high)
+        above_chance.append(beats_chance(*[site] * 4))
+    assert 0.92 <= np.mean(covered) <= 0.98 and np.mean(above_chance) <= 0.05

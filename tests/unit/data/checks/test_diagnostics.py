@@ -27,6 +27,7 @@ def labelled(*names, count=24):
         (("pneumonia", "pnuemonia"), True),
         (("malignant", "malignent"), True),
         (("typical", "atypical"), False),
+        (("microcytic", "macrocytic"), False),
         (("HER2+", "HER2-"), False),
         (("grade 1", "grade 2"), False),
         (("<5", ">5"), False),
