@@ -44,13 +44,22 @@ def slow_link(port, target_port, mbits, delay):
 
     async def relay(reader, writer):
         far_reader, far_writer = await asyncio.open_connection("127.0.0.1", target_port)
-        await asyncio.gather(up.carry(reader, far_writer), down.carry(far_reader, writer))
+        with suppress(asyncio.CancelledError):  # the test is over
+            await asyncio.gather(up.carry(reader, far_writer), down.carry(far_reader, writer))
 
-    loop = asyncio.new_event_loop()
-    server = loop.run_until_complete(asyncio.start_server(relay, "127.0.0.1", port))
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+    listening, stopping = threading.Event(), threading.Event()
+
+    async def serve():
+        server = await asyncio.start_server(relay, "127.0.0.1", port)
+        listening.set()
+        await asyncio.to_thread(stopping.wait)
+        server.close()
+
+    thread = threading.Thread(target=lambda: asyncio.run(serve()), daemon=True)
+    thread.start()
+    assert listening.wait(10)
     try:
         yield up
     finally:
-        loop.call_soon_threadsafe(server.close)
-        loop.call_soon_threadsafe(loop.stop)
+        stopping.set()
+        thread.join()
