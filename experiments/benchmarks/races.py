@@ -24,6 +24,8 @@ class Result:
     round_operations: float
     peak_megabytes: float
     accuracy: float
+    waiting: float | None
+    """The percentage of those rounds in which a Ray worker had nothing to do, if there are any."""
 
 
 def run_entry(contender: str, entry: Entry, operations: Operations) -> Result:
@@ -39,6 +41,7 @@ def run_entry(contender: str, entry: Entry, operations: Operations) -> Result:
         sys.exit(f"{contender} left work undone. Its log ends:\n{log.read_text()[-3000:]}")
     trained = sum(plan.split_sizes[name].n_train for one in records[1:] for name in one["trained"])
     tested = sum(split_sizes.n_test for split_sizes in plan.split_sizes.values())
+    busy = measured.busy_seconds[-2] - measured.busy_seconds[0]  # by the last, they may be gone
     return Result(
         seconds=measured.seconds,
         round_seconds=(each := (ends[-1] - ends[0]) / (plan.rounds - 1)),
@@ -47,6 +50,7 @@ def run_entry(contender: str, entry: Entry, operations: Operations) -> Result:
         + tested * operations.evaluate,
         peak_megabytes=measured.peak_megabytes,
         accuracy=records[-1]["accuracy_mean"],
+        waiting=100 * (1 - busy / (ends[-2] - ends[0])) if busy > 0 else None,
     )
 
 
@@ -87,6 +91,7 @@ def _row(own: list[Result], first: list[Result], peak: float) -> dict[str, str]:
         return f"{theirs / ours:.2f}×"
 
     shares = [100 * one.round_operations / one.round_seconds / peak for one in own]
+    waiting = [one.waiting for one in own if one.waiting is not None]
     return {
         "Whole run, s": column("seconds", 1),
         "Speed": gain("seconds"),
@@ -96,4 +101,5 @@ def _row(own: list[Result], first: list[Result], peak: float) -> dict[str, str]:
         "Peak memory, MB": column("peak_megabytes", 0),
         "Accuracy, %": column("accuracy", 1),
         "Of peak rate, %": spread(shares, 0),
+        "Workers wait, %": spread(waiting, 1) if waiting else "",
     }
