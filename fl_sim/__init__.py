@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fl_sim import strategies
     from fl_sim.aggregation.aggregator import Aggregator
     from fl_sim.export.standalone import load
-    from fl_sim.launcher import compare, run
+    from fl_sim.launcher import compare, evaluate, run
     from fl_sim.models.layers import layer_names
     from fl_sim.site_client import Site
     from fl_sim.training.method import Method
@@ -31,6 +31,7 @@ __all__ = [
     "Site",
     "Trainer",
     "compare",
+    "evaluate",
     "layer_names",
     "load",
     "run",
@@ -45,6 +46,7 @@ _MODULES = {
     "Site": "fl_sim.site_client",
     "Trainer": "fl_sim.training.trainer",
     "compare": "fl_sim.launcher",
+    "evaluate": "fl_sim.launcher",
     "layer_names": "fl_sim.models.layers",
     "load": "fl_sim.export.standalone",
     "run": "fl_sim.launcher",

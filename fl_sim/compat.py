@@ -134,10 +134,13 @@ def upgrade_predictions(stored: Tensors, prefix: str) -> Tensors:
 
 
 def to_oldest_export_format(description: dict[str, Any]) -> dict[str, Any]:
-    """Convert the contents of model.json to format 1, if its readers would give the same answers.
+    """Convert the contents of model.json to the oldest format whose readers give the same answers.
 
-    They would ignore a threshold, the newer settings and any interpolation but bilinear.
+    Format 2 has a threshold only for two classes. Readers of format 1 would ignore a threshold,
+    the newer settings and any interpolation but bilinear.
     """
+    if description["operating_point"] and len(description["classes"]) > 2:
+        return description | {"format": 3}
     preprocessing = dict(description["preprocessing"])
     # Programs pass format 1's `preprocessing` on as arguments, so it must have no further key.
     interpolation = preprocessing.pop("interpolation")

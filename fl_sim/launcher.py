@@ -1,8 +1,8 @@
-"""Internal: defines `fl_sim.run` and `fl_sim.compare`."""
+"""Internal: defines `fl_sim.run`, `fl_sim.compare` and `fl_sim.evaluate`."""
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,10 +15,15 @@ from fl_sim.utils.errors import InputError, RunError, StopRequest
 from fl_sim.utils.imports import collector_paused, heavy_imports
 
 if TYPE_CHECKING:
+    from fl_sim.io.tensors import Tensors
+    from fl_sim.protocol.job import Job
+    from fl_sim.protocol.messages import SiteInfo
+    from fl_sim.protocol.queries import Query
     from fl_sim.runs.execute.executor import Executor
     from fl_sim.runs.execute.lifecycle import Reporter
     from fl_sim.runs.execute.progress import OnRound
     from fl_sim.runs.folder import RunFolder
+    from fl_sim.studies.evaluate.models import GivenModel
 
 
 def run(*, on_round: "OnRound | None" = None, **settings: Any) -> dict[str, Any]:
@@ -59,6 +64,36 @@ def compare(*, on_round: "OnRound | None" = None, **settings: Any) -> dict[str, 
         RunError: If the comparison stops before its end. The same call resumes it.
     """
     return launch_comparison(_from_python(settings, on_round), on_round)[0]
+
+
+def evaluate(
+    model: "GivenModel",
+    other: "GivenModel | None" = None,
+    *,
+    run: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    **settings: Any,
+) -> dict[str, Any]:
+    """Score an exported model on labelled data, or compare two, as `fl-sim evaluate` does.
+
+    Args:
+        model: An export's folder, or the model that `fl_sim.load` returned.
+        other: A second model, to compare on the same patients.
+        run: The folders of the runs that trained them, or a site's kit or state, if they are not
+            found by themselves. Those runs' training and validation patients are left out.
+        **settings: `data` or `federation`, and the other settings of `fl-sim evaluate`, with
+            underscores in their names. `data` may also be a Dataset, or a mapping of them.
+
+    Returns:
+        The contents of evaluation.json.
+
+    Raises:
+        InputError: If a model, the settings or the data are wrong, or a site refuses.
+        RunError: If a site cannot be reached, or a file cannot be written.
+    """
+    folders = [run] if isinstance(run, str | os.PathLike) else run
+    runs = [Path(folder).expanduser().absolute() for folder in folders]
+    models = [model] if other is None else [model, other]
+    return launch_evaluation(models, _from_python(settings, None), runs)[0]
 
 
 def _from_python(settings: dict[str, Any], on_round: object) -> RawSettings:
@@ -112,6 +147,22 @@ def launch_comparison(
         from fl_sim.studies.compare.run import run_comparison
 
         return run_comparison(given, executor, on_round)
+
+
+def launch_evaluation(
+    models: Sequence["GivenModel"], given: RawSettings, runs: Sequence[Path]
+) -> tuple[dict[str, Any], Path]:
+    """Run an evaluation, and return the contents of evaluation.json and its folder."""
+    validate(given)
+    with heavy_imports():
+        from fl_sim.studies.evaluate.run import run_evaluation
+    return run_evaluation(models, given, runs, put_query)
+
+
+def put_query(kind: str, job: "Job", query: "Query", tensors: "Tensors") -> dict[str, "SiteInfo"]:
+    """Put one query to real sites, on an engine of its own."""
+    with open_executor() as executor:
+        return executor.put_query(kind, job, query, tensors)
 
 
 @contextmanager

@@ -2,8 +2,10 @@
 
 import time
 from dataclasses import dataclass, replace
+from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -12,6 +14,8 @@ from fl_sim.methods.registry import create_runner
 from fl_sim.models.speedups.onednn import linear
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import RoundInfo
+from fl_sim.training.data_loader import BatchLoader
+from fl_sim.training.feature_cache import FeatureCache
 from fl_sim.utils.cores import usable_cores
 
 FIRST_TURN = RoundInfo(round=1, phase="train")
@@ -29,17 +33,29 @@ def first_images(data: ClientData, count: int) -> ClientData:
     return {split: replace(one, indices=one.indices[:count]) for split, one in data.items()}
 
 
+def _blank_tokens(loader: BatchLoader, model: Any, cache: FeatureCache) -> np.ndarray:
+    values = np.zeros((len(loader), cache.token_bytes // 4), np.float32)
+    return values.reshape(len(loader), -1, model.embed_dim)
+
+
 def count_operations(job: Job, data: ClientData, shortcuts: bool) -> Operations:
     settings = job.settings.model_copy(update={"compile": False, "precision": "fp32"})
     runner = create_runner(
         job.model_copy(update={"settings": settings}), torch.device("meta"), shortcuts
     )
     on_gpu = settings.device == "cuda"  # which takes another way through the last block
-    with patch("fl_sim.models.speedups.class_token._is_launch_bound", return_value=on_gpu):
+    client, image = job.clients[0], first_images(data, 1)
+    with (
+        patch("fl_sim.models.speedups.class_token._is_launch_bound", return_value=on_gpu),
+        # Cached tokens cost no arithmetic after the first round, and have no values here.
+        patch("fl_sim.training.speedups.weights_key", return_value="any"),
+        patch.object(BatchLoader, "_stored_embeddings", _blank_tokens),
+    ):
         with FlopCounterMode(display=False) as training:
-            runner.train(job.clients[0], FIRST_TURN, first_images(data, 1))
+            runner.train(client, FIRST_TURN, image)
+        cache = runner._feature_cache(client, runner.phases[FIRST_TURN.phase])  # noqa: SLF001
         with FlopCounterMode(display=False) as evaluation:
-            runner.model(torch.empty(1, 3, job.image_size, job.image_size, device="meta"))
+            runner.loader(image, "test").predictor(runner.model, cache)(np.arange(1))
     return Operations(training.get_total_flops(), evaluation.get_total_flops())
 
 

@@ -18,7 +18,7 @@ import typer
 
 import fl_sim
 from fl_sim.cli.admin import approve, clean, pin, status, stop
-from fl_sim.cli.export import export, onboard, predict
+from fl_sim.cli.export import evaluate, export, onboard, predict
 from fl_sim.cli.federation import provision, serve, site
 from fl_sim.cli.parsing import Action, Command
 from fl_sim.cli.training import compare, data, report, run, sweep
@@ -38,6 +38,7 @@ EXAMPLES: dict[Action, str] = {
     report: "fl-sim report run",
     export: "fl-sim export run --client oslo --out model",
     predict: "fl-sim predict model scan.png more-scans/",
+    evaluate: "fl-sim evaluate model --data new-site.csv --subgroups sex,age:50:70 --out check",
     onboard: "fl-sim onboard run --data new-site/ --out model",
     provision: "fl-sim provision --host fl.example.org --port 8443 --sites oslo,bergen --out kits",
     serve: "fl-sim serve kits/server",

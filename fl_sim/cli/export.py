@@ -10,7 +10,7 @@ import typer
 from fl_sim.cli.parsing import path_argument, path_option, with_settings
 from fl_sim.io.files import require_unused
 from fl_sim.io.text import csv_text
-from fl_sim.settings.fields import RawSettings, keys_where, validate
+from fl_sim.settings.fields import EVALUATE_KEYS, RawSettings, keys_where, validate
 from fl_sim.settings.values import as_number
 from fl_sim.utils.errors import InputError
 from fl_sim.utils.imports import heavy_imports
@@ -44,12 +44,18 @@ def export(
         typer.Option(
             metavar="PERCENT",
             parser=_percent,
-            help="with two classes: set the threshold for this sensitivity on validation images",
+            help="set the threshold that has this sensitivity on validation images",
         ),
     ] = None,
     positive: Annotated[
-        str | None, typer.Option(metavar="CLASS", help="the positive class, for --sensitivity")
+        str | None,
+        typer.Option(
+            metavar="CLASSES", help="those that --sensitivity is for; by default the run's"
+        ),
     ] = None,
+    recalibrate: Annotated[
+        bool, typer.Option("--recalibrate", help="fit the probabilities to the validation images")
+    ] = False,
     onnx: Annotated[bool, typer.Option("--onnx", help="also write model.onnx")] = False,
 ) -> None:
     """Write one client's standalone model, with its model card."""
@@ -60,8 +66,8 @@ def export(
 
     if onnx:
         onnx_file.require_onnx()
-    wanted = results.ThresholdRequest(sensitivity, positive) if sensitivity else None
-    model = exporting.export_model(source, client, run, wanted)
+    request = results.ExportRequest(sensitivity, positive, recalibrate)
+    model = exporting.export_model(source, client, run, request)
     model.save(out, onnx)
     log.info("exported round %d of the run %s", model.round, model.run)
     if model.positive:
@@ -93,6 +99,24 @@ def predict(
         model, images, settings.device, expert_weights, probabilities, settings.skip_unreadable
     )
     sys.stdout.write(printable(csv_text(rows)))
+
+
+@with_settings(EVALUATE_KEYS)
+def evaluate(
+    given: RawSettings,
+    model: Annotated[Path, path_argument("MODEL", "an exported model")],
+    other: Annotated[Path | None, path_argument("[OTHER]", "a second one, to compare")] = None,
+    run: Annotated[
+        list[Path] | None,
+        path_option("a run's folder or a site's kit, to leave out its training patients"),
+    ] = None,
+) -> None:
+    """Score an exported model on labelled data, here or on real sites, or compare two."""
+    from fl_sim.launcher import launch_evaluation
+
+    numbers, out = launch_evaluation([model, other] if other else [model], given, run or [])
+    print(printable("\n".join(numbers["summary"])))
+    print(f"report: {out / 'report.html'}" if validate(given).report else f"scores: {out}")
 
 
 @with_settings(keys_where(lambda info: info.onboard or info.site), required=("data", "out"))

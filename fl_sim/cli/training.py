@@ -67,13 +67,11 @@ def data(
         bool, typer.Option("--json", help="print the classes and each client's counts")
     ] = False,
 ) -> None:
-    """Check the data, and show and plot its split."""
+    """Check the data and show its split or, with --federation, what real sites have."""
     settings = validate(_merged(files, given))
     if settings.federation:
-        raise InputError(
-            "real sites hold their own data, which the server cannot see. On a site, run "
-            "`fl-sim data --data PATH` without `federation`."
-        )
+        _survey_sites(settings, as_json)
+        return
     warn(ignored_by_split(given, settings))
     from fl_sim.reports import data_report
     from fl_sim.runs.plan.splitting import split_data
@@ -81,10 +79,29 @@ def data(
     split = split_data(_resolved_for_data(settings))
     # The page is written first, since a reader such as `head` may cut the printing off.
     page = data_report.write_page(split) if settings.out or not as_json else None
-    warn(split.warnings + split.notes)
+    warn(data_report.all_warnings(split) + split.notes)
     print(json.dumps(data_report.as_json(split)) if as_json else data_report.as_text(split))
     if page:
         log.info("plots and images: %s", page)
+
+
+def _survey_sites(settings: Settings, as_json: bool) -> None:
+    from fl_sim.launcher import put_query
+    from fl_sim.reports import data_report
+    from fl_sim.studies.cohorts import survey_sites
+
+    if "data" in settings.model_fields_set:
+        warn(["--data is ignored, since real sites read their own data."])
+    cohorts, warnings = survey_sites(settings, put_query)
+    out = Path(settings.out or Path.cwd() / "runs" / "data-of-sites")
+    page = None
+    if settings.out or not as_json:
+        page = data_report.write_sites_page(out, cohorts, warnings)
+    warn(warnings)
+    numbers = data_report.sites_as_json(cohorts, warnings)
+    print(json.dumps(numbers) if as_json else data_report.sites_as_text(cohorts))
+    if page:
+        log.info("plots: %s", page)
 
 
 @with_settings()

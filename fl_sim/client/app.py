@@ -15,6 +15,7 @@ from fl_sim.protocol.messages import (
     joined_replies,
     read_instructions,
 )
+from fl_sim.protocol.queries import QUERY_KINDS
 from fl_sim.site.state import SITE_STATE_VARIABLE, SiteState
 from fl_sim.site.stock_node import stock_state
 from fl_sim.utils.errors import InputError
@@ -69,15 +70,18 @@ def _answer(message: Message, state: SiteState | None) -> RecordDict:
     load_libraries()
     from fl_sim.client.runtime import run_instruction
     from fl_sim.client.storage import SimulatedStorage, Storage
+    from fl_sim.site.limited_queries import LimitedQueryStorage
     from fl_sim.site.limited_storage import LimitedStorage
+    from fl_sim.site.queries import QueryStorage
     from fl_sim.site.storage import SiteStorage
 
     def storage_for(instruction: Instruction) -> Storage:
         if state is None:
             return SimulatedStorage(instruction)
-        if state.read_policy().epsilon:
-            return LimitedStorage(instruction, state)
-        return SiteStorage(instruction, state)
+        is_limited = bool(state.read_policy().epsilon)
+        if instruction.kind in QUERY_KINDS:
+            return (LimitedQueryStorage if is_limited else QueryStorage)(instruction, state)
+        return (LimitedStorage if is_limited else SiteStorage)(instruction, state)
 
     arrays = message.content.array_records.get("arrays")
     replies = [

@@ -27,6 +27,7 @@ from fl_sim.protocol.checks import NotFiniteError, check_finite, check_shapes
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.messages import ClientResult, Instruction, SiteInfo, reply_content
 from fl_sim.protocol.plan import RoundInfo
+from fl_sim.protocol.queries import QUERY_KINDS
 from fl_sim.training.model_runner import ModelRunner
 from fl_sim.training.scoring import save_predictions
 from fl_sim.utils.errors import InputError, MachineError, UndecidedError, describe_exception
@@ -114,6 +115,8 @@ def _serve(
         return ClientResult(client=client), {}
 
     storage.admit()
+    if instruction.kind in QUERY_KINDS:
+        return ClientResult(client=client, site_info=storage.answer(shared)), {}
     if instruction.kind not in ("train", "evaluate"):
         return _answer_query(instruction.kind, client, storage), {}
 
@@ -121,6 +124,8 @@ def _serve(
     assert round_info is not None
     runner = cached_runner(storage.job)
     private = store.load(version) if runner.weights.names("private") else {}
+    if not (version or private):
+        private = storage.earlier_private(runner) or {}
     runner.weights.load(shared, private)
     if instruction.kind == "evaluate":
         result = _evaluate(runner, client, round_info, storage, shared)

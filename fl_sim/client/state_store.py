@@ -18,7 +18,8 @@ class StateStore:
     run_id: str
 
     def load(self, version: int) -> Tensors:
-        if version == 0:
+        """Read a version. Version 0 exists only under `init-from`, and is otherwise empty."""
+        if version == 0 and not self._path(0).exists():
             return {}
         tensors, note = load_tensors(self._path(version))
         if note["run"] != self.run_id:

@@ -114,6 +114,14 @@ class Storage(ABC):
         """Describe a real site's data and, given a model, its split and that model too."""
         return None
 
+    def earlier_private(self, runner: ModelRunner) -> Tensors | None:
+        """Return a real site's private tensors of the run that this one starts from, if any."""
+        return None
+
+    def answer(self, received: Tensors) -> SiteInfo | None:
+        """Answer a real site's query that belongs to no run."""
+        return None
+
     def evaluated(self, instruction: Instruction, shared: Tensors, private: Tensors) -> None:  # noqa: B027
         """Take note of the tensors that an evaluation has used."""
 

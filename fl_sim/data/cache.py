@@ -137,6 +137,22 @@ class ImageCache:
         """Return a 64-bit hash of each image's pixels."""
         return self._arrays["digests"]
 
+    @cached_property
+    def rgb_digests(self) -> np.ndarray:
+        """Hash each image as three channels, so that a grey array matches the same image's file."""
+        if self.shape[3] == 3:
+            return self.digests
+        digests = (_image_digest(image.repeat(3, axis=2).data) for image in self.pixels)
+        return np.frombuffer(b"".join(digests), "<i8")
+
+    @property
+    def original_sizes(self) -> np.ndarray | None:
+        """Return each image's own width and height. Release 0.2.0 did not keep those of files."""
+        if "sizes" in self._arrays:
+            return self._arrays["sizes"]
+        is_resized = self._metadata.get("resized", "path" in self.columns)
+        return None if is_resized else np.tile(self.size[::-1], (self.shape[0], 1))
+
     def samples(self, keep_official_splits: bool) -> Samples:
         """Return what the partitioning needs to know about each image."""
         splits = self._arrays["splits"]
@@ -265,7 +281,10 @@ def _build(source: Source, folder: Path) -> None:
     }
     if listing.label_matrix is not None:
         index[_LABEL_MATRIX_KEY] = listing.label_matrix
+    if listing.sizes is not None:
+        index["sizes"] = listing.sizes
     metadata = {
+        "resized": listing.sizes is not None,
         "left_out": listing.left_out,
         "shape": [len(listing.labels), *chunk.shape[1:]],
         "classes": listing.classes,

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from fl_sim.data.cache import ImageCache, cached
+from fl_sim.data.checks.pixels import ImageTraits
 from fl_sim.data.decoding.decoded import UnreadableImageError
 from fl_sim.data.partitions.holdout import hash_split
 from fl_sim.data.partitions.samples import SPLIT_NAMES, UNDECIDED
@@ -26,7 +27,7 @@ from fl_sim.protocol.record import Record
 from fl_sim.settings.fields import Settings
 from fl_sim.utils.diagnostics import Diagnostic
 from fl_sim.utils.errors import InputError, listing
-from fl_sim.utils.names import name_key, plain_integer
+from fl_sim.utils.names import canonical_id
 from fl_sim.utils.seeds import digest
 
 _CHUNK_IMAGES = 256
@@ -76,7 +77,7 @@ def take_inventory(
 
     def split_key(row: int) -> str | int:
         if groups:
-            return _canonical_id(groups[row])
+            return canonical_id(groups[row])
         return _file_hash(files[images.describe(row)]) if files else int(images.digests[row])
 
     splits = hash_split([split_key(row) for row in rows], seed, *shares)
@@ -107,12 +108,6 @@ def _labels_by_image(images: ImageCache, classes: tuple[str, ...]) -> list[tuple
         if code >= 0:
             labels[row] += (code,)
     return labels
-
-
-def _canonical_id(group: str) -> str:
-    """Spell an id so that its patient keeps their split when a spreadsheet turns 007 into 7."""
-    plain = name_key(plain_integer(group))
-    return plain.lstrip("0") if plain.isdecimal() else plain
 
 
 def _file_hash(file: ImageFile) -> str:
@@ -151,6 +146,9 @@ def decoded(
         }
         readable = [entry for row, entry in enumerate(inventory.entries) if row not in errors]
         result.replace_with(_make_listing(inventory, readable, reader))
+        if outcomes:
+            sizes = [outcome.size for outcome in outcomes if isinstance(outcome, ImageTraits)]
+            result.sizes = np.array([*sizes, (image_size, image_size)], np.int64)
         result.diagnostics = _diagnose_unreadable(
             [f"{files[row].name} ({error})" for row, error in errors.items()]
         )

@@ -136,6 +136,11 @@ def select(cache: ImageCache, split: ClientSplit) -> ClientData:
     return {name: Selection(cache, indices) for name, indices in split.parts().items()}
 
 
+def whole(data: ClientData) -> Selection:
+    """Join the splits of one client."""
+    return Selection(data["train"].cache, np.concatenate([part.indices for part in data.values()]))
+
+
 def count(data: ClientData, classes: Sequence[str] = ()) -> SplitSizes:
     """Count the images of each split and, if `classes` are given, of each class."""
     sizes = {f"n_{split}": len(selection) for split, selection in data.items()}

@@ -8,15 +8,17 @@ import torch
 
 from fl_sim import __version__, compat
 from fl_sim.data.selections import ClientData
-from fl_sim.export.description import Description, Origin
-from fl_sim.export.results import ModelResults, ThresholdRequest
+from fl_sim.export.recalibration import recalibrate
+from fl_sim.export.results import ExportRequest, ModelResults
 from fl_sim.export.standalone import ExportedModel
 from fl_sim.io.tensors import Tensors
 from fl_sim.methods.registry import create_runner, methods
 from fl_sim.models.devices import choose_device, preserve_torch_state
+from fl_sim.models.export_format import Description, Origin
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import RoundInfo
 from fl_sim.settings.fields import keys_where
+from fl_sim.tasks.registry import score_options
 from fl_sim.training.fingerprints import describe_weights, weights_fingerprint
 from fl_sim.training.method import Method
 from fl_sim.training.model_runner import ModelRunner
@@ -78,6 +80,8 @@ def personalized_model(
         client=client,
         clients=job.clients if phase.route or _may_be_built_by_client(runner) else (),
         phase=phase_name,
+        declared_classes=bool(settings.classes),
+        ancestors=job.ancestors,
     )
     weights = runner.weights.read(runner.weights.specs) | runner.method.merged_tensors(runner.model)
     return ExportedModel(description, weights, job.method_root)
@@ -94,16 +98,20 @@ def add_card(
     origin: Origin,
     results: ModelResults,
     job: Job,
-    threshold: ThresholdRequest | None = None,
+    request: ExportRequest,
     privacy_unit: str = "",
 ) -> None:
-    """Give a model its origin, its scores, any threshold and its warnings.
+    """Fit what is requested, and give a model its origin, its scores and its warnings.
 
     `privacy_unit` is empty if the model was also trained without noise.
     """
-    point = results.choose_threshold(job, threshold) if threshold else None
+    if request.recalibrate:
+        results = recalibrate(model, results)
+    point = results.choose_threshold(job, request.sensitivity) if request.sensitivity else None
     facts = results.facts(job, point, privacy_unit)
     warnings = (*origin.warnings, *results.warnings(job, point))
     warn(warnings)
     update = dict(origin) | {"facts": facts, "operating_point": point, "warnings": warnings}
+    positive = score_options(job).positive
+    update |= {"positive": positive.names if positive else ()}
     model.description = model.description.model_copy(update=update)

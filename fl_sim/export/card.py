@@ -1,15 +1,16 @@
 """The model card, model-card.md: a model's origin, scores, preprocessing and limits."""
 
-from fl_sim.export.description import Description, Facts
+from fl_sim.models.export_format import Description, Facts, Recalibration
+from fl_sim.privacy.statement import describe_spent
 from fl_sim.protocol.plan import SERVER
-from fl_sim.reports.score_tables import threshold_table
+from fl_sim.reports.score_tables import grade_table, positive_table, threshold_table
 from fl_sim.reports.table_formats import Table, markdown, markdown_text
 from fl_sim.tasks.task import Task
 
 _LIMITS = (
     "This is a research model, and no medical device. Its scores come from images set aside at "
     "the sites that trained it, unless they are said to be of an unseen domain. Test it on your "
-    "own images before you rely on it.",
+    "own images before you rely on it, with `fl-sim evaluate`.",
     "It answers for every image, and cannot tell that an image is of another kind.",
 )
 _NO_PRIVACY = (
@@ -22,10 +23,17 @@ def model_card(about: Description, task: Task, onnx_error: float | None) -> str:
     facts = about.facts
     warnings = list(about.warnings)
     tables = [_origin_table(about)]
+    if facts and facts.positive:
+        threshold = about.operating_point.threshold if about.operating_point else None
+        tables.append(positive_table({facts.scored_on: facts.positive}, threshold))
     if facts and facts.scores:
         tables += task.card_tables(facts.scores, facts.scored_on, facts.at_threshold)
     else:
         warnings.append("This very model has not been scored.")
+    if facts and facts.grade_scores:
+        tables.append(grade_table({facts.scored_on: facts.grade_scores}, about.classes))
+    if about.ancestors:
+        tables.append(_ancestors_table(about))
     if about.operating_point:
         owner = about.client or "all the clients"
         tables.append(threshold_table("Operating point", [(owner, about.operating_point)]))
@@ -62,7 +70,32 @@ def _origin_table(about: Description) -> Table:
         rows.append(["Clients in the run", str(about.facts.clients)])
         rows.append(["Their images" if is_shared else "Its images", _describe_images(about.facts)])
         rows += [[key, value] for key, value in about.facts.training.items() if value]
+    if about.facts and about.facts.recalibration:
+        rows.append(["Recalibrated", _describe_recalibration(about.facts.recalibration)])
     return Table("Origin", ["", "Value"], rows)
+
+
+def _describe_recalibration(recalibration: Recalibration) -> str:
+    text = f"on {recalibration.images:,} validation images"
+    if recalibration.test_errors:
+        before, after = recalibration.test_errors
+        text += f"; the test images' calibration error went from {before:.1f} to {after:.1f}"
+    return text
+
+
+def _ancestors_table(about: Description) -> Table:
+    rows = [
+        [
+            ancestor.run or "not known",
+            ancestor.method,
+            str(ancestor.round or ""),
+            "its export" if ancestor.is_export else "its run",
+            describe_spent(ancestor),
+        ]
+        for ancestor in about.ancestors
+    ]
+    header = ["Run", "Method", "Round", "Continued from", "Privacy spent"]
+    return Table("Descends from", header, rows, ["The oldest is first."])
 
 
 def _describe_images(facts: Facts) -> str:
@@ -78,7 +111,7 @@ def _steps(about: Description, task: Task) -> list[str]:
     pixels = about.preprocessing
     height, width = about.stored_size
     sizes = dict.fromkeys([f"{width} × {height}", f"{pixels.side} × {pixels.side}"])
-    outputs, decision = task.describe_prediction(about.operating_point)
+    outputs, decision = task.describe_prediction(about.operating_point, len(about.positive) > 1)
     return [
         "Decode it to 8-bit RGB, upright, with a grey image repeated in the three channels. "
         + _grey_levels(about),

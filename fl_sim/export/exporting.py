@@ -4,7 +4,7 @@ from pathlib import Path
 
 from fl_sim.export.from_run import run_model
 from fl_sim.export.from_site import site_model
-from fl_sim.export.results import ThresholdRequest
+from fl_sim.export.results import ExportRequest
 from fl_sim.export.standalone import ExportedModel
 from fl_sim.io.files import read_json
 from fl_sim.runs.folder import RunFolder
@@ -15,8 +15,8 @@ from fl_sim.utils.errors import InputError
 def export_model(
     source: Path,
     client: str | None,
-    run: str | None = None,
-    threshold: ThresholdRequest | None = None,
+    run: str | None,
+    request: ExportRequest,
 ) -> ExportedModel:
     """Export a model from a run folder, a site's state, or the kit that holds that state."""
     site_state = site_state_in(source)
@@ -24,7 +24,7 @@ def export_model(
         site = site_state.read_info()["name"]
         if client not in (None, site):
             raise InputError(f"{source} holds the state of '{site}', not of '{client}'.")
-        return site_model(site_state, run, threshold)
+        return site_model(site_state, run, request)
     if (source / "comparison.json").is_file():
         comparison = read_json(source / "comparison.json")
         winner = source / comparison["candidates"][comparison["winner"]]["folder"]
@@ -36,4 +36,4 @@ def export_model(
             raise InputError(
                 f"{source} holds the run {run_id}, not {run}. --run is for a site's runs."
             )
-    return run_model(folder, client, threshold)
+    return run_model(folder, client, request)

@@ -1,16 +1,17 @@
 """Exporting a model from a run folder: a client's own, or the shared one."""
 
-from fl_sim.client.state_store import StateStore
+from dataclasses import replace
+
 from fl_sim.data.selections import ClientData, Selection, for_evaluation, load_selections
 from fl_sim.export.building import add_card, personalized_model, runner_for
-from fl_sim.export.description import Origin
-from fl_sim.export.results import ModelResults, ThresholdRequest
+from fl_sim.export.results import ExportRequest, ModelResults
 from fl_sim.export.scoring import verified_results
 from fl_sim.export.standalone import ExportedModel
-from fl_sim.io.tensors import Tensors
 from fl_sim.metrics.state import MetricState
+from fl_sim.models.export_format import Origin
 from fl_sim.protocol.plan import SERVER, Plan, SplitSizes
 from fl_sim.runs.folder import RunFolder
+from fl_sim.runs.index import remember_run
 from fl_sim.runs.plan.splitting import split_data
 from fl_sim.runs.results.evaluation import evaluation_results, verified_predictions
 from fl_sim.runs.results.summary import load_summary
@@ -20,18 +21,17 @@ from fl_sim.training.fingerprints import fingerprint
 from fl_sim.utils.errors import InputError, suggestion
 
 
-def run_model(
-    folder: RunFolder, client: str | None, threshold: ThresholdRequest | None = None
-) -> ExportedModel:
+def run_model(folder: RunFolder, client: str | None, request: ExportRequest) -> ExportedModel:
     """Export the model that a client was scored with, or the shared model if `client` is None."""
     state, warnings = finished_state(folder)
-    plan = state.plan
+    plan = state.plan.model_copy(update={"job": request.applied_to(state.plan.job)})
+    state = replace(state, plan=plan)
     owner = _model_owner(folder, plan, client)
     if owner == SERVER and plan.settings.target:
         warnings = _qualified(warnings, state, "on the domains that trained it")
-    if threshold:
-        warnings = _qualified(warnings, state, "without its threshold")
-    tensors = _tensors_of(folder, state, owner)
+    if request.changes:
+        warnings = _qualified(warnings, state, f"without its {request.changes}")
+    tensors = folder.tensors_of(state, owner)
     round_info = plan.round_info(state.round)
     origin = Origin(
         run=plan.job.run_id, round=round_info.round, finished=round_info.final, warnings=warnings
@@ -49,10 +49,11 @@ def run_model(
         else:
             stored = _client_results(folder, state, owner)
         images = _evaluation_images(folder, plan, owner)
-        results = verified_results(model, runner, stored, images, with_validation=bool(threshold))
+        results = verified_results(model, runner, stored, images, bool(request.changes))
         # Fine-tuning adds no noise, so the run's guarantee does not cover its result.
         privacy_unit = "" if is_fine_tuned else plan.privacy_unit
-        add_card(model, origin, results, plan.job, threshold, privacy_unit)
+        add_card(model, origin, results, plan.job, request, privacy_unit)
+    remember_run(plan.job.run_id, folder.path)
     return model
 
 
@@ -104,16 +105,6 @@ def _model_owner(folder: RunFolder, plan: Plan, client: str | None) -> str:
     return client
 
 
-def _tensors_of(folder: RunFolder, state: State, owner: str) -> Tensors:
-    """Return the shared tensors that a party receives, together with its private ones."""
-    plan = state.plan
-    phase = plan.phase_at(state.round)[0]
-    received = {name: state.shared[name] for name in phase.receives.get(owner, state.shared)}
-    version = state.checkpoint.versions.get(owner, 0) if plan.names("private") else 0
-    private = StateStore(folder.client(owner), plan.job.run_id).load(version)
-    return {**received, **private}
-
-
 def _decode_again(plan: Plan, owner: str) -> ClientData:
     """Decode images that have left the cache, and check that they are still the run's."""
     split = split_data(plan.settings)
@@ -147,6 +138,7 @@ def _shared_results(folder: RunFolder, state: State, was_scored: bool) -> ModelR
     evaluation = evaluation_results(folder, state) if was_scored else None
     validation = evaluation.validation if evaluation else None
     test: MetricState | None = None
+    positive_test = None
     if plan.server.n_test:
         scored_on = f"{plan.settings.target}, an unseen domain"
         test = verified_predictions(folder, state, SERVER, "test")
@@ -155,7 +147,17 @@ def _shared_results(folder: RunFolder, state: State, was_scored: bool) -> ModelR
         # In a phase on the server, the clients score their own experts and not this model.
         if evaluation and not plan.phase_at(state.round)[0].on_server:
             test = evaluation.overall
-    return ModelResults(images, scored_on, test, validation, noised_sizes=bool(plan.job.sizes))
+            total = evaluation.sites.total
+            positive_test = total.everyone.positive if total else None
+    return ModelResults(
+        images,
+        scored_on,
+        test,
+        validation,
+        noised_sizes=bool(plan.job.sizes),
+        positive_test=positive_test,
+        positive_validation=evaluation.positive_validation() if evaluation else None,
+    )
 
 
 def _evaluation_images(folder: RunFolder, plan: Plan, owner: str) -> dict[str, list[Selection]]:

@@ -5,14 +5,15 @@ from dataclasses import replace
 
 from fl_sim.data.selections import ClientData, count, load_selections
 from fl_sim.export.building import add_card, personalized_model, runner_for
-from fl_sim.export.description import Origin
-from fl_sim.export.results import ModelResults, ThresholdRequest
+from fl_sim.export.results import ExportRequest, ModelResults
 from fl_sim.export.scoring import verified_results
 from fl_sim.export.standalone import ExportedModel
 from fl_sim.io.files import read_json
 from fl_sim.io.tensors import load_tensors
+from fl_sim.models.export_format import Origin
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import RoundInfo
+from fl_sim.runs.index import remember_run
 from fl_sim.runs.results.evaluation import site_results
 from fl_sim.site.history import RUN_WARNINGS, SNAPSHOT, choose_run, describe_runs
 from fl_sim.site.state import SiteState
@@ -22,9 +23,10 @@ log = logging.getLogger("fl_sim")
 
 
 def site_model(
-    state: SiteState, run_id: str | None = None, threshold: ThresholdRequest | None = None
+    state: SiteState, run_id: str | None = None, request: ExportRequest | None = None
 ) -> ExportedModel:
     """Export the model of one of a site's runs, by default the latest that left one."""
+    request = request or ExportRequest()
     run, runs = choose_run(state, run_id)
     folder = state.path / "runs" / run.id
     site = state.read_info()["name"]
@@ -44,18 +46,20 @@ def site_model(
             log.info("--run chooses another of this site's runs: %s.", describe_runs(others))
     if not shortfall and (folder / RUN_WARNINGS).exists():
         reported = read_json(folder / RUN_WARNINGS)
-        start = "of the run without this threshold, the server" if threshold else "the server"
+        start = "the server"
+        if request.changes:
+            start = f"of the run without this {request.changes}, {start}"
         warnings += [f"{start} reported that {text}" for text in reported]
     origin = Origin(
         run=run.id, round=round_info.round, finished=not shortfall, warnings=tuple(warnings)
     )
 
-    job = localized(Job.model_validate(metadata["job"]), state)
+    job = request.applied_to(localized(Job.model_validate(metadata["job"]), state))
     require_same_method(job, folder)
     with runner_for(job, metadata["weights"]) as runner:
         data: ClientData = {}
         if runner.phases[round_info.phase].personalize:
-            data = site_data(job, state.keyring(site), folder)
+            data = site_data(job, state, folder)
         # Fine-tuning adds no noise, so the run's guarantee does not cover its result.
         account = None if data else state.read_ledger().runs.get(run.id)
         privacy_unit = account.unit if account else ""
@@ -66,8 +70,9 @@ def site_model(
         if evaluation:
             stored = replace(stored, test=evaluation.overall, validation=evaluation.validation)
         images = {split: [selection] for split, selection in splits.items()}
-        results = verified_results(model, runner, stored, images, with_validation=bool(threshold))
-        add_card(model, origin, results, _as_on_sites(job), threshold, privacy_unit)
+        results = verified_results(model, runner, stored, images, bool(request.changes))
+        add_card(model, origin, results, _as_on_sites(job), request, privacy_unit)
+    remember_run(run.id, state.path)
     return model
 
 

@@ -5,13 +5,13 @@ from typing import Any
 
 from fl_sim.data.selections import ClientData, count
 from fl_sim.export.building import add_card, personalized_model, runner_for
-from fl_sim.export.description import Origin
 from fl_sim.export.from_run import finished_state
-from fl_sim.export.results import ModelResults
+from fl_sim.export.results import ExportRequest, ModelResults
 from fl_sim.io.files import require_unused, write_json
 from fl_sim.io.tensors import Tensors
 from fl_sim.metrics.differences import difference
 from fl_sim.metrics.state import Predictions
+from fl_sim.models.export_format import NEW_SITE, Origin
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import SERVER, Plan, RoundInfo
 from fl_sim.runs.folder import RunFolder
@@ -58,8 +58,8 @@ def onboard(run: RunFolder, given: RawSettings) -> dict[str, Any]:
         origin = Origin(run=job.run_id, round=state.round, finished=finished, warnings=warnings)
         stored_size = data["train"].cache.size
         model = personalized_model(runner, client, rounds[-1], tensors, data, stored_size)
-        results = ModelResults(count(data), "The new site", predictions)
-        add_card(model, origin, results, state.plan.job)
+        results = ModelResults(count(data), NEW_SITE, predictions)
+        add_card(model, origin, results, state.plan.job, ExportRequest())
         model.save(out)
     summary = {
         "method": job.settings.method,

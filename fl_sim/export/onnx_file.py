@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from fl_sim import compat
-from fl_sim.export.description import Description
+from fl_sim.models.export_format import Description
 from fl_sim.utils.errors import InputError, RunError
 from fl_sim.utils.imports import require_extra
 
@@ -65,7 +65,9 @@ def to_onnx(network: nn.Module, about: Description) -> tuple[bytes, float]:
 def _metadata(about: Description) -> dict[str, str]:
     """Return what a user needs in order to use the ONNX file without model.json."""
     stored = about.settings | about.model_dump(mode="json")
-    keys = ("classes", "stored_size", "preprocessing", "operating_point", "run", "warnings")
+    keys = ["classes", "stored_size", "preprocessing", "operating_point", "run", "warnings"]
+    if about.positive:
+        keys.append("positive")
     settings = sorted(compat.NEWER_EXPORT_SETTINGS & stored.keys())
     return {key: json.dumps(stored[key]) for key in (*keys, *settings)}
 

@@ -71,7 +71,7 @@ def predict(
             raise InputError("the model's outputs are not finite. Was its model.json edited?")
         columns: dict[str, Any] = {"path": batch_files}
         columns |= task.prediction_columns(
-            logits, about.classes, about.operating_point, probabilities
+            logits, about.classes, about.threshold, probabilities, about.positive_classes
         )
         if experts:
             columns |= _weight_columns(model, settings, experts, batch)

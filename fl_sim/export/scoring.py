@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch
 
-from fl_sim.data.selections import ClientData, Selection
+from fl_sim.data.selections import Selection
 from fl_sim.export.results import ModelResults
 from fl_sim.export.standalone import ExportedModel
 from fl_sim.metrics.state import MetricState, Predictions
 from fl_sim.runs.results.evaluation import has_summed_tables
+from fl_sim.training.inference import Predictor
 from fl_sim.training.model_runner import ModelRunner
 from fl_sim.training.scoring import predictions_of
 
@@ -59,13 +59,6 @@ def _verify_split(
     return _predict(model, runner, joined)
 
 
-@torch.no_grad()
 def _predict(model: ExportedModel, runner: ModelRunner, images: Selection) -> Predictions:
-    data: ClientData = {"test": images}
-    loader = runner.loader(data, "test")
-    model.to(runner.device)
-    try:
-        logits = torch.cat([model(loader.images(positions)).cpu() for positions in loader.passes()])
-    finally:
-        model.cpu()
-    return predictions_of(runner.job, images, logits.numpy())
+    logits = Predictor(model.network, runner.job, runner.device)(images)
+    return predictions_of(runner.job, images, logits)

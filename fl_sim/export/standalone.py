@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from fl_sim.aggregation.closed_form import PART
 from fl_sim.data.decoding.decoded import UnreadableImageError
 from fl_sim.data.decoding.grey_levels import IntensityScaling
 from fl_sim.data.decoding.images import from_memory
@@ -15,25 +14,25 @@ from fl_sim.data.preprocessing import Preprocessor
 from fl_sim.data.sources.image_files import read_image
 from fl_sim.data.sources.listing import on_disk
 from fl_sim.export.card import model_card
-from fl_sim.export.description import EXPORT_FORMAT, Description
 from fl_sim.export.onnx_file import to_onnx
-from fl_sim.io.files import read_record, replacing, require_unused, write_json, write_text
+from fl_sim.io.files import replacing, require_unused, write_json, write_text
 from fl_sim.io.tensors import Tensors, load_tensors, save_tensors
 from fl_sim.methods.registry import methods
 from fl_sim.models import own_network
 from fl_sim.models.devices import autocast
+from fl_sim.models.export_format import (
+    DESCRIPTION_FILE,
+    WEIGHTS_FILE,
+    Description,
+    read_description,
+)
 from fl_sim.protocol.job import Job
-from fl_sim.protocol.plan import SERVER
 from fl_sim.settings.fields import Settings, validate
 from fl_sim.tasks.registry import task_for
-from fl_sim.training.closed_form import closed_form_names
-from fl_sim.training.method import Method
-from fl_sim.training.model_building import build_model, build_phases
+from fl_sim.training.inference import exported_network
 from fl_sim.utils.code_hashes import may_be_same_code
 from fl_sim.utils.errors import InputError, MachineError
 
-_DESCRIPTION_FILE = "model.json"
-_WEIGHTS_FILE = "model.safetensors"
 _CARD_FILE = "model-card.md"
 
 
@@ -46,8 +45,10 @@ class ExportedModel(nn.Module):
         run: The id of the run that the model comes from, if it is known.
         round: The round that the model comes from, if it is known.
         warnings: The warnings about the run and about this model.
-        positive: The class that `threshold` is for, or None.
-        threshold: The probability from which an image is called positive, or None.
+        positive: The class that `threshold` is for, or several in words, or None.
+        positive_classes: The names of the classes that count as disease, if the model has any.
+        threshold: The sum of those classes' probabilities from which an image is called positive,
+            or None.
     """
 
     def __init__(self, about: Description, tensors: Tensors, method_root: str = "") -> None:
@@ -64,13 +65,8 @@ class ExportedModel(nn.Module):
         )
         task_for(job.settings).check_output_names(about.classes)
         method = methods.create(job.settings, method_root or str(Path.cwd()))
-        self.network = build_model(method, job, pretrained=False)
-        _route_to_client(self.network, method, job, about)
+        self.network = exported_network(method, job, about.phase, about.client, tensors)
         self._code_warnings = _code_warnings(about, job.settings)
-        method.prepare_export(self.network)
-        if closed_form_names(self.network):  # only the closed-form head's training needs that part
-            delattr(self.network, PART)
-        _copy_weights(self.network, tensors)
         self.description = about
         self.eval()
 
@@ -87,6 +83,7 @@ class ExportedModel(nn.Module):
         self.round = about.round
         self.warnings = [*about.warnings, *self._code_warnings]
         self.positive: str | None = point.positive if point else None
+        self.positive_classes: list[str] = list(about.positive_classes)
         self.threshold: float | None = point.threshold if point else None
 
     def forward(self, images: Tensor) -> Tensor:
@@ -146,9 +143,9 @@ class ExportedModel(nn.Module):
             with replacing(folder / "model.onnx") as partial:
                 partial.write_bytes(program)
         weights = {name: tensor.cpu().numpy() for name, tensor in self.network.state_dict().items()}
-        save_tensors(folder / _WEIGHTS_FILE, weights)
+        save_tensors(folder / WEIGHTS_FILE, weights)
         write_text(folder / _CARD_FILE, model_card(about, task_for(self._settings), onnx_error))
-        write_json(folder / _DESCRIPTION_FILE, about.stored())
+        write_json(folder / DESCRIPTION_FILE, about.stored())
 
 
 def load(folder: str | os.PathLike[str]) -> ExportedModel:
@@ -164,33 +161,16 @@ def load(folder: str | os.PathLike[str]) -> ExportedModel:
         InputError: If the folder holds no exported model, a damaged one, or one of a newer format.
     """
     folder = Path(folder).expanduser()
-    if not (folder / _DESCRIPTION_FILE).is_file():
-        raise InputError(
-            f"{folder} is not an exported model: it has no {_DESCRIPTION_FILE}. "
-            "`fl-sim export` makes one."
-        )
-    about = read_record(folder / _DESCRIPTION_FILE, Description, EXPORT_FORMAT)
+    about = read_description(folder)
     try:
-        model = ExportedModel(about, load_tensors(folder / _WEIGHTS_FILE)[0])
+        model = ExportedModel(about, load_tensors(folder / WEIGHTS_FILE)[0])
     except MachineError as error:
         raise InputError(str(error)) from error
     except InputError as error:
-        raise InputError(f"{folder / _DESCRIPTION_FILE}: {error}") from error
+        raise InputError(f"{folder / DESCRIPTION_FILE}: {error}") from error
     for warning in model.warnings:
         logging.getLogger("fl_sim").warning("%s: %s", folder, warning)
     return model
-
-
-def _route_to_client(network: nn.Module, method: Method, job: Job, about: Description) -> None:
-    """Select the exported client's part, in a network that has a part for each client."""
-    phases = {phase.name: phase for phase in build_phases(method, network, job)}
-    if about.phase not in phases:
-        raise InputError(f"its phase '{about.phase}' is not one of {job.settings.method}'s.")
-    route = phases[about.phase].route
-    if route:
-        if about.client not in (SERVER, *about.clients):
-            raise InputError(f"its client '{about.client}' is not one of its clients.")
-        route(about.client)
 
 
 def _code_warnings(about: Description, settings: Settings) -> list[str]:
@@ -202,13 +182,3 @@ def _code_warnings(about: Description, settings: Settings) -> list[str]:
     if about.model_code != model_code:
         warnings.append(f"the network {settings.model} has changed since the export.")
     return warnings
-
-
-def _copy_weights(network: nn.Module, tensors: Tensors) -> None:
-    for name, tensor in network.state_dict().items():
-        if name not in tensors or tensors[name].shape != tensor.shape:
-            raise InputError(
-                f"its weights lack {name} {tuple(tensor.shape)}. "
-                "Were its classes, side or settings edited, or was timm changed?"
-            )
-        tensor.copy_(torch.from_numpy(tensors[name]))

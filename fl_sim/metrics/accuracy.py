@@ -49,6 +49,9 @@ class Accuracy(Metric):
         hits = np.concatenate([site.hits for site in sites])
         return np.asarray(100 * deviations(hits, np.array(len(hits)), hits.mean(), hits.mean()))
 
+    def revealed_counts(self, state: MetricState) -> list[int]:
+        return list(state.classification.right_and_wrong(state.outcomes))
+
     @property
     def by_client_key(self) -> str:
         return "accuracies"

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 
 import numpy as np
+from pydantic import Field
 
 from fl_sim.metrics.accuracy import ACCURACY, BALANCED_ACCURACY
 from fl_sim.metrics.auc import AUC
 from fl_sim.metrics.calibration import CALIBRATION_ERROR
 from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.noised import informative, is_noised
-from fl_sim.metrics.rates import rates_by_class
+from fl_sim.metrics.positive import Positive
+from fl_sim.metrics.rates import Rates, rates_by_class
 from fl_sim.metrics.state import MetricState, Predictions
 from fl_sim.protocol.record import Record, stored_as
 
@@ -57,6 +59,39 @@ class Assessment(Record):
         return any(scores.called for scores in self.per_class.values())
 
 
+class PositiveScores(Record):
+    """The scores of the `positive` classes against the rest."""
+
+    classes: tuple[str, ...]
+    images: int
+    positives: int
+    sensitivity: Estimate | None
+    specificity: Estimate | None
+    ppv: Estimate | None
+    npv: Estimate | None
+    auc: Estimate | None
+    noised: bool = False
+    prevalence: float | None = None
+    """The fraction that the setting `prevalence` gives."""
+    at_prevalence: Rates = Field(default_factory=dict)
+    """The `ppv` and the `npv` there."""
+
+
+def assess_positive(
+    state: MetricState, positive: Positive, prevalence: float | None
+) -> PositiveScores:
+    """Assess the state that `Positive.state_of` has returned."""
+    return PositiveScores(
+        classes=positive.names,
+        images=state.images,
+        positives=state.counts[positive.label],
+        **positive.scores(state),
+        noised=is_noised(state),
+        prevalence=prevalence,
+        at_prevalence=positive.at_prevalence(state, prevalence) if prevalence else {},
+    )
+
+
 def assess_classifier(state: MetricState, classes: Sequence[str]) -> Assessment:
     rates = rates_by_class(state)
     is_present_or_predicted = state.outcomes[:, :3].any(axis=1)
@@ -65,7 +100,7 @@ def assess_classifier(state: MetricState, classes: Sequence[str]) -> Assessment:
         classes[label]: ClassScores(
             images=state.counts[label],
             **rates[label],
-            auc=informative(AUC.estimate(state, labels=[label])),
+            auc=informative(AUC.of_class(label).estimate(state)),
             called=state.classification.predicted_as(confusion[label], classes),
         )
         for label in np.flatnonzero(is_present_or_predicted).tolist()

@@ -1,7 +1,7 @@
 """The area under the ROC curve, with DeLong's interval, and the curves themselves."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -30,6 +30,9 @@ Effects = list[dict[int, np.ndarray]]
 class AreaUnderCurve(Metric):
     """The mean one-against-rest AUC of the classes that have positive and negative images."""
 
+    label: int | None = None
+    """The one class to score, if not all."""
+
     def table_shapes(self, task: "Task", outputs: int) -> Shapes:
         return {"ranks": (outputs, 2, tables.rank_bins(outputs))}
 
@@ -37,11 +40,18 @@ class AreaUnderCurve(Metric):
         return {"ranks": tables.ranks(predictions)}
 
     def value(self, state: MetricState) -> float | None:
-        areas = [_area(state.ranking(label)) for label in state.classes_with_auc()]
+        areas = [_area(state.ranking(label)) for label in self._scored_classes(state)]
         return 100 * float(np.mean(areas)) if areas else None
 
-    def estimate(self, *sites: MetricState, labels: Sequence[int] | None = None) -> Estimate | None:
-        """Compare images within each site alone. `labels` limits the mean to those classes."""
+    def _scored_classes(self, state: MetricState) -> list[int]:
+        return [label for label in state.classes_with_auc() if self.label in (None, label)]
+
+    def of_class(self, label: int) -> "AreaUnderCurve":
+        return replace(self, label=label)
+
+    def estimate(self, *sites: MetricState) -> Estimate | None:
+        """Compare images within each site alone."""
+        labels = None if self.label is None else [self.label]
         if noised.is_noised(*sites):
             return noised.auc(noised.all_noised(sites), labels)
         weights = _pair_weights(sites, labels)
@@ -57,14 +67,22 @@ class AreaUnderCurve(Metric):
         return wilson(area, max(size, least))
 
     def influences(self, sites: Sequence[Predictions]) -> np.ndarray:
-        _, effects = _area_and_effects(sites, _pair_weights(sites))
+        labels = None if self.label is None else [self.label]
+        _, effects = _area_and_effects(sites, _pair_weights(sites, labels))
         return np.asarray(100 * _effects_by_image(sites, effects))
 
     def text(self, value: float | None) -> str:
         return self.number(value)  # an area is not written with a percent sign
 
     def informative_patients(self, sites: Sequence[MetricState]) -> float:
-        return sites[0].classification.minority_patients(sites, within_sites=True)
+        if self.label is None:
+            return sites[0].classification.minority_patients(sites, within_sites=True)
+        positives, patients = patient_counts(sites)
+        return float(np.minimum(positives, patients - positives)[:, self.label].sum())
+
+    def revealed_counts(self, state: MetricState) -> list[int]:
+        counts = state.counts[self._scored_classes(state)]
+        return [*counts, *(state.images - counts)]
 
 
 AUC = AreaUnderCurve("auc", "AUC", needs_every_class=True)

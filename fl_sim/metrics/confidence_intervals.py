@@ -16,14 +16,26 @@ class Estimate(NamedTuple):
     high: float
 
 
-def wilson(share: float, size: float) -> Estimate:
+def wilson(share: float, size: float, z: float = Z) -> Estimate:
     """Compute Wilson's score interval for a proportion of `size` independent observations."""
-    correction = Z**2 / size
+    correction = z**2 / size
     centre = share + correction / 2
-    margin = Z * np.sqrt(max(0, share * (1 - share)) / size + correction / (4 * size))
+    margin = z * np.sqrt(max(0, share * (1 - share)) / size + correction / (4 * size))
     low = (centre - margin) / (1 + correction)
     high = (centre + margin) / (1 + correction)
     return Estimate(100 * float(share), 100 * max(0.0, float(low)), 100 * min(1.0, float(high)))
+
+
+def newcombe(first: Estimate, second: Estimate, correlation: float = 0) -> Estimate:
+    """Compute Newcombe's interval for a difference, from the two scores' own intervals."""
+
+    def joint_margin(a: float, b: float) -> float:
+        return float(np.sqrt(max(0, a**2 + b**2 - 2 * correlation * a * b)))
+
+    value = first.value - second.value
+    below = joint_margin(first.value - first.low, second.high - second.value)
+    above = joint_margin(first.high - first.value, second.value - second.low)
+    return Estimate(value, value - below, value + above)
 
 
 def effective_size(share: float, variance: float, patients: float) -> float:

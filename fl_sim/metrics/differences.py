@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import ndtr, stdtrit
 
-from fl_sim.metrics.confidence_intervals import Estimate
+from fl_sim.metrics.confidence_intervals import Estimate, newcombe
 from fl_sim.metrics.metric import Metric
 from fl_sim.metrics.state import MetricState, Predictions, count_patients, sum_by_patient
 
@@ -30,14 +30,14 @@ def difference(
     our_influences = _influences_by_patient(metric, ours)
     their_influences = _influences_by_patient(metric, theirs)
     if our_influences is None or their_influences is None:
-        return _newcombe(our_score, their_score, 0)  # sums cannot be paired, so this is wider
+        return newcombe(our_score, their_score)  # sums cannot be paired, so this is wider
     value = our_score.value - their_score.value
     low, high = value + _bootstrap(our_influences - their_influences)
 
     # With few mistakes to resample, the bootstrap alone is too narrow, and can have no width.
     norms = np.linalg.norm(our_influences) * np.linalg.norm(their_influences)
     correlation = our_influences @ their_influences / max(norms, 1e-300)
-    narrowest = _newcombe(our_score, their_score, correlation * patients / (patients + 1))
+    narrowest = newcombe(our_score, their_score, correlation * patients / (patients + 1))
     low = min(low, narrowest.low)
     high = max(high, narrowest.high)
     span = metric.bounds[1] - metric.bounds[0]
@@ -50,18 +50,6 @@ def _influences_by_patient(metric: Metric, sites: Sequence[MetricState]) -> np.n
     if influences is None:
         return None
     return sum_by_patient(np.concatenate([site.patients for site in predictions]), influences)
-
-
-def _newcombe(first: Estimate, second: Estimate, correlation: float) -> Estimate:
-    """Compute Newcombe's interval for a difference, from the two scores' own intervals."""
-
-    def joint_margin(a: float, b: float) -> float:
-        return float(np.sqrt(max(0, a**2 + b**2 - 2 * correlation * a * b)))
-
-    value = first.value - second.value
-    below = joint_margin(first.value - first.low, second.high - second.value)
-    above = joint_margin(first.high - first.value, second.value - second.low)
-    return Estimate(value, value - below, value + above)
 
 
 def _bootstrap(influences: np.ndarray) -> np.ndarray:

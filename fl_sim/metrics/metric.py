@@ -57,6 +57,10 @@ class Metric(ABC):
         """Count the patients on whom the score mostly rests."""
         return count_patients(sites)
 
+    def revealed_counts(self, state: MetricState) -> list[int]:
+        """List the counts of examples that the score and its interval could be solved for."""
+        return []
+
     @property
     def bounds(self) -> tuple[float, float]:
         return (0, 100) if self.unit == "%" else (-np.inf, np.inf)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Self, cast
 
@@ -23,6 +23,20 @@ class Ranking(NamedTuple):
     """The distinct probabilities, in rising order."""
     negatives: np.ndarray
     positives: np.ndarray
+
+
+class Threshold(NamedTuple):
+    """The rule that an image is positive if some classes' probabilities sum to at least a value."""
+
+    labels: tuple[int, ...]
+    probability: float
+
+    def decide(self, probabilities: np.ndarray) -> np.ndarray:
+        """Take the likeliest of those classes for a positive image, and of the others if not."""
+        is_positive_class = np.isin(np.arange(probabilities.shape[1]), self.labels)
+        is_called = probabilities[:, is_positive_class].sum(axis=1) >= self.probability
+        is_allowed = is_called[:, None] == is_positive_class
+        return np.asarray(np.where(is_allowed, probabilities, -1).argmax(axis=1))
 
 
 @dataclass(frozen=True)
@@ -100,6 +114,8 @@ class Predictions(MetricState):
     """Each example's position in the image cache."""
     patients: np.ndarray
     """A number for each example, which is shared by those that an interval counts as one."""
+    threshold: Threshold | None = None
+    """The rule that makes the predictions, if it is not the task's own."""
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
@@ -109,6 +125,7 @@ class Predictions(MetricState):
             np.concatenate([part.labels for part in parts]),
             np.concatenate([part.indices for part in parts]),
             np.concatenate([part.patients for part in parts]),
+            parts[0].threshold,
         )
 
     def subset(self, rows: np.ndarray) -> Self:
@@ -152,6 +169,8 @@ class Predictions(MetricState):
 
     @cached_property
     def predicted(self) -> np.ndarray:
+        if self.threshold:
+            return self.threshold.decide(np.exp(self.log_probabilities))
         return self.classification.predict(self.logits)
 
     @cached_property
@@ -170,22 +189,6 @@ class Predictions(MetricState):
         is_positive = self.classification.has_class(self.labels, label)
         cells = np.bincount(2 * level + is_positive, minlength=2 * len(levels))
         return Ranking(np.exp(levels), cells[0::2], cells[1::2])
-
-
-@dataclass(frozen=True)
-class EvaluationResults:
-    """The states of one run's final evaluation. They are of test images, unless named otherwise."""
-
-    classes: tuple[str, ...]
-    overall: MetricState
-    clients: dict[str, MetricState]
-    validation: MetricState | None = None
-    """The state of all the validation images together."""
-    target: MetricState | None = None
-    own_validation: dict[str, MetricState] = field(default_factory=dict)
-    """The state of each client's validation images."""
-    personal: bool = False
-    """Whether each client has a model of its own."""
 
 
 def pooled(states: Sequence[MetricState]) -> MetricState:
@@ -226,3 +229,11 @@ def patient_counts(states: Sequence[MetricState]) -> tuple[np.ndarray, np.ndarra
 def sum_by_patient(patients: np.ndarray, values: np.ndarray) -> np.ndarray:
     owners = np.unique(patients, return_inverse=True)[1]
     return np.bincount(owners, values)
+
+
+def mean_by_patient(patients: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Average a matrix's rows for each patient, in the order of the patients' numbers."""
+    _, owners, sizes = np.unique(patients, return_inverse=True, return_counts=True)
+    sums = np.zeros((len(sizes), rows.shape[1]))
+    np.add.at(sums, owners, rows)
+    return np.asarray(sums / sizes[:, None])

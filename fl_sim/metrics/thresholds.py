@@ -1,14 +1,13 @@
-"""The threshold at which a two-class model has a wanted sensitivity on validation images."""
+"""The threshold at which a model has a wanted sensitivity on validation images."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import replace
 from typing import Annotated
 
 import numpy as np
 from pydantic import Field
 
-from fl_sim.metrics.rates import Rates, rates_by_class
-from fl_sim.metrics.state import MetricState, Predictions, SummedState
+from fl_sim.metrics.rates import Rates, rates_of
+from fl_sim.metrics.state import MetricState, Predictions, SummedState, Threshold
 from fl_sim.protocol.record import Record
 
 _MARGIN = 1e-4  # in log odds
@@ -18,6 +17,7 @@ class OperatingPoint(Record):
     """A decision threshold, with the sensitivity and the specificity that it gives."""
 
     positive: str
+    """The positive class, or several in words."""
     threshold: Annotated[float, Field(ge=0, le=1)]
     """An image is predicted positive from this probability up."""
     wanted_sensitivity: float
@@ -28,11 +28,11 @@ class OperatingPoint(Record):
 
 
 def operating_point(
-    classes: tuple[str, ...], label: int, wanted: float, val: MetricState, test: MetricState | None
+    name: str, label: int, wanted: float, val: MetricState, test: MetricState | None
 ) -> OperatingPoint:
     """Find the highest threshold whose validation sensitivity is at least `wanted` percent.
 
-    `val` must have images of the class `label`.
+    The states are of two classes, and `val` must have images of the class `label`.
     """
     probabilities, _, positives = val.ranking(label)
     true_positives = positives[::-1].cumsum()[::-1]  # with each probability as the threshold
@@ -43,7 +43,7 @@ def operating_point(
 
         threshold = float(expit(logit(threshold) - _MARGIN))
     return OperatingPoint(
-        positive=classes[label],
+        positive=name,
         threshold=threshold,
         wanted_sensitivity=wanted,
         validation_positives=positives.sum(),
@@ -53,17 +53,9 @@ def operating_point(
 
 
 def at_threshold(metric_state: MetricState, label: int, threshold: float) -> MetricState:
-    """Return the metric state in which an image is predicted positive from `threshold` up."""
+    """Return the state of two classes in which an image is positive from `threshold` up."""
     if isinstance(metric_state, Predictions):
-        return _ThresholdedPredictions(
-            metric_state.task,
-            metric_state.logits,
-            metric_state.labels,
-            metric_state.indices,
-            metric_state.patients,
-            label,
-            threshold,
-        )
+        return replace(metric_state, threshold=Threshold((label,), threshold))
     assert isinstance(metric_state, SummedState)
     probabilities, negatives, positives = metric_state.ranking(label)
     above = probabilities >= threshold
@@ -83,17 +75,6 @@ def at_threshold(metric_state: MetricState, label: int, threshold: float) -> Met
     return SummedState(metric_state.task, tables)
 
 
-@dataclass(frozen=True)
-class _ThresholdedPredictions(Predictions):
-    label: int
-    threshold: float
-
-    @cached_property
-    def predicted(self) -> np.ndarray:
-        is_positive = np.exp(self.log_probabilities[:, self.label]) >= self.threshold
-        return np.where(is_positive, self.label, 1 - self.label)
-
-
 def _rates_at(metric_state: MetricState, label: int, threshold: float) -> Rates:
-    rates = rates_by_class(at_threshold(metric_state, label, threshold))[label]
+    rates = rates_of(at_threshold(metric_state, label, threshold), label)
     return {name: rates[name] for name in ("sensitivity", "specificity")}

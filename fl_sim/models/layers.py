@@ -141,6 +141,12 @@ def personal_copy(model: nn.Module) -> nn.Module:
     return model.get_submodule("personal")
 
 
+def personal_copies(model: nn.Module) -> list[nn.Module]:
+    """List the model's personal copy, if it has one."""
+    has_one = type(getattr(model, "personal", None)) is type(model)
+    return [personal_copy(model)] if has_one else []
+
+
 def drop_personal_copy(model: nn.Module) -> None:
-    if type(getattr(model, "personal", None)) is type(model):
+    if personal_copies(model):
         del model.personal

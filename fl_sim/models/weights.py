@@ -113,6 +113,8 @@ def load_weights(network: nn.Module, weights: str, model: str, antialias: bool =
     mismatches = _describe_mismatches(values, wanted)
     if mismatches:
         remedy = _remedy(stored, wanted)
+        if Path(weights).with_name("model.json").is_file():
+            remedy = "They are an export's. To go on from it, give its folder as `init-from`."
         raise InputError(f"the weights {weights} do not fit {model} ({mismatches}).\n{remedy}")
     for name, tensor in wanted.items():
         tensor.copy_(values[name])

@@ -4,6 +4,7 @@ import math
 
 from fl_sim.privacy.gaussian import head_noise
 from fl_sim.protocol.job import Job
+from fl_sim.protocol.lineage import Ancestor
 from fl_sim.protocol.plan import Plan
 from fl_sim.settings.fields import Settings
 from fl_sim.utils.errors import listing
@@ -182,21 +183,60 @@ def _describe_shared_noise(job: Job) -> str:
     )
 
 
-def model_card_guarantee(job: Job, unit: str) -> str:
+def describe_spent(ancestor: Ancestor) -> str:
+    if ancestor.epsilon:
+        where = "" if ancestor.on_sites else ", in a simulation"
+        return f"ε = {ancestor.epsilon:g}, δ = {ancestor.delta:g}{where}"
+    return "as its card says" if ancestor.has_noise else "no noise, so no guarantee"
+
+
+def inherited_privacy(job: Job) -> str:
+    """Say what the earlier runs mean for this one's guarantee, or return "" if nothing."""
+    ancestors, settings = job.ancestors, job.settings
+    if not ancestors:
+        return ""
+    if not settings.epsilon:
+        if any(ancestor.has_noise for ancestor in ancestors):
+            return "This run added no noise, which voids the earlier guarantee for its patients."
+        return ""
+    if not all(ancestor.epsilon for ancestor in ancestors):
+        return (
+            "It descends from a model that has no guarantee, or whose ε is not known, so this ε "
+            "covers only the patients who did not train that model."
+        )
+    epsilon = settings.epsilon + sum(ancestor.epsilon or 0 for ancestor in ancestors)
+    delta = settings.delta + sum(ancestor.delta or 0 for ancestor in ancestors)
+    return (
+        f"For a patient who was in the earlier runs too, they add up to ε = {epsilon:g} and "
+        f"δ = {delta:g} at most."
+    )
+
+
+def model_card_guarantee(job: Job, unit: str, is_recalibrated: bool) -> str:
     """State an exported model's guarantee. `unit` is "" if it was fine-tuned without noise."""
+    sentences = [*_own_guarantee(job, unit), inherited_privacy(job)]
+    if is_recalibrated and unit and job.settings.epsilon:
+        sentences.append(
+            "It was recalibrated without noise, which puts this export outside the guarantee for "
+            "the validation patients. The training patients stay within it."
+        )
+    return " ".join(filter(None, sentences))
+
+
+def _own_guarantee(job: Job, unit: str) -> list[str]:
     settings = job.settings
     if not settings.epsilon:
-        return ""
+        return []
     if not unit:
-        return (
+        return [
             "This model was fine-tuned without noise, so it is outside the differential privacy "
             "of its run, and can reveal something of the images that it was tuned on."
-        )
+        ]
     if not settings.federation:
-        return (
+        return [
             f"It was trained in a simulation at ε = {settings.epsilon:g} for each {unit}. That "
             "noise follows from the seed, so it protects nothing from whoever knows the seed."
-        )
+        ]
     sentences = [guarantee(settings, unit)]
     if shares_noise(job):
         sentences.append("It relies on every site having added its share of the noise.")
@@ -204,4 +244,4 @@ def model_card_guarantee(job: Job, unit: str) -> str:
         "Any threshold, and any sizes or scores that are not marked as noised, are outside that "
         "guarantee."
     )
-    return " ".join(sentences)
+    return sentences

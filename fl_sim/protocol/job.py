@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from pydantic import Field
 
+from fl_sim.protocol.lineage import Ancestor
 from fl_sim.protocol.privacy import Noise, NoisedSizes
 from fl_sim.protocol.record import Record
 from fl_sim.settings.fields import LOCAL_DEFAULTS, Settings
@@ -34,15 +35,18 @@ class Job(Record):
     """The split sizes of the sites with a privacy limit, as they were when the run was planned."""
     whole_noise: tuple[str, ...] = ()
     """The sites that add all of a closed-form head's noise, even under secure aggregation."""
+    ancestors: tuple[Ancestor, ...] = ()
+    """The models that the run descends from. The last is the one that it starts from."""
+    frozen_file: str = ""
+    """In a simulation, a file of the frozen tensors that take that model's values."""
 
     def portable(self) -> Self:
         """Return a copy without any path of this machine, for real sites and exported models."""
         job = self.with_files_in(Path())
         server_data = "held by the server" if self.settings.server_data else ""
         settings = job.settings.model_copy(update=LOCAL_DEFAULTS | {"server_data": server_data})
-        return job.model_copy(
-            update={"settings": settings, "method_root": "", "method_code": "", "model_root": ""}
-        )
+        blanked = dict.fromkeys(("method_root", "method_code", "model_root", "frozen_file"), "")
+        return job.model_copy(update={"settings": settings, **blanked})
 
     def terms(self) -> dict[str, Any]:
         """Return what identifies the run, for a site to approve or to sign."""
@@ -56,6 +60,10 @@ class Job(Record):
         }
         if self.sizes or self.whole_noise:  # a run of release 0.2.0 keeps its terms
             terms["limits"] = self.model_dump(mode="json", include={"sizes", "whole_noise"})
+        if self.ancestors:
+            terms["starts from"] = self.ancestors[-1].model_dump()
+        if self.settings.positive or self.settings.subgroups:
+            terms["reports"] = [self.settings.positive, self.settings.subgroups]
         return terms
 
     @property

@@ -12,7 +12,8 @@ from fl_sim import __version__
 from fl_sim.protocol.evaluation import Evaluation
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import RoundInfo, SplitSizes
-from fl_sim.protocol.privacy import Limit, NoisedSizes, Offer
+from fl_sim.protocol.privacy import Limit, NoisedSizes, NoisedTables, Offer
+from fl_sim.protocol.queries import Cohort, LeftOut, Query
 from fl_sim.protocol.record import Record, stored_as
 from fl_sim.protocol.wires import WireKind
 from fl_sim.utils import limits
@@ -30,13 +31,24 @@ class Instruction(Record):
     """What the server asks of one node."""
 
     kind: Literal[
-        "describe", "join", "offer", "reserve", "check", "train", "evaluate", "finish", "cancel"
+        "describe",
+        "join",
+        "offer",
+        "reserve",
+        "check",
+        "train",
+        "evaluate",
+        "finish",
+        "cancel",
+        "score",
+        "statistics",
     ]
     """What the node is to do.
 
     Before round one, a real site is asked to describe its data, to join, and under secure
     aggregation to offer a key. A site with a privacy limit reserves the run's cost, which `cancel`
-    gives back. A simulated worker is asked to check its folders instead.
+    gives back. A simulated worker is asked to check its folders instead. The last two belong to no
+    run: protocol/queries.py has them.
     """
     job: Job
     round_info: RoundInfo | None = stored_as("turn", default=None)
@@ -54,12 +66,13 @@ class Instruction(Record):
     """The id of the operator's command, so that a real site can ask whether it is still running."""
     warnings: tuple[Annotated[str, Field(max_length=4000)], ...] = Field(default=(), max_length=100)
     """The run's warnings, sent with `finish` for the card of a model that a site exports."""
+    query: Query = Query()
 
 
 class SiteInfo(Record):
-    """A real site's answer to a query before round one.
+    """A real site's answer to a query, before round one or outside any run.
 
-    `describe` fills in the first two fields, and `join` all but `image_size` and `offer`.
+    `describe` fills in the first two fields, and `join` all before `offer` but `image_size`.
     """
 
     classes: tuple[str, ...] = Field(default=(), max_length=limits.CLASSES)
@@ -76,8 +89,15 @@ class SiteInfo(Record):
     limit: Limit | None = None
     sizes: NoisedSizes | None = None
     """What a site with a limit sends in place of `split_sizes`."""
+    lacks_earlier_run: bool = False
+    """Whether it took part in a run that the model comes from, and no longer has its state."""
     offer: Offer | None = None
     """The whole answer to `offer`."""
+    evaluations: tuple[Evaluation, ...] = Field(default=(), max_length=2)
+    left_out: LeftOut | None = None
+    """These two answer `score`, with an evaluation for each model."""
+    cohort: Cohort | None = None
+    noised_cohort: NoisedTables | None = None
 
 
 class ClientResult(Record):

@@ -131,6 +131,7 @@ class Plan(Record):
     """The terms of each real site whose policy has `epsilon`."""
     patients: int | None = None
     """The number of patients, in a simulation whose data names them."""
+    patients_by_client: dict[str, int] = Field(default_factory=dict)
     one_class_clients: tuple[str, ...] = ()
     """The clients whose training images are all of one class."""
     leaks: Leaks = Leaks()

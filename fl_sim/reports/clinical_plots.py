@@ -123,3 +123,24 @@ def intervals(rows: Mapping[str, Estimate], label: str, reference: float) -> Pic
         axes.set_yticks(range(len(rows)), list(map(clipped, rows)))
         axes.set(xlabel=label, ylim=(len(rows) - 0.5, -0.5))
     return picture
+
+
+def forest(names: Sequence[str], panels: Mapping[str, Sequence[Estimate | None]]) -> Picture:
+    """Draw a forest plot for each score, side by side. Each panel has an estimate for each name."""
+    row_height = 0.3 if len(names) < 24 else 0.16
+    with drawing(0.9 + row_height * len(names)) as (figure, picture):
+        all_axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+        for axes, (label, estimates) in zip(all_axes, panels.items(), strict=True):
+            for row, estimate in enumerate(estimates):
+                if estimate:
+                    axes.hlines(row, estimate.low, estimate.high, color=BLUE)
+                    axes.plot(estimate.value, row, "o", ms=4, color=BLUE)
+            axes.grid(axis="x", alpha=0.25)
+            axes.set(xlabel=clipped(label), ylim=(len(names) - 0.5, -0.5))
+        all_axes[0].set_yticks(range(len(names)), list(map(clipped, names)))
+    return picture
+
+
+def positive_curves(state: MetricState, label: int, words: str) -> Picture:
+    """Draw the curves of the `positive` classes against the rest, from their merged state."""
+    return _three_panels({words: _lines(state, label)}, {"": state}, ("", words))

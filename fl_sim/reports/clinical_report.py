@@ -1,39 +1,103 @@
 """The part of a classifier's report that a clinician reads."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from fl_sim.metrics.assessment import Assessment
+from fl_sim.metrics.assessment import Assessment, PositiveScores
 from fl_sim.metrics.noised import is_noised
 from fl_sim.metrics.state import MetricState
 from fl_sim.metrics.thresholds import operating_point
 from fl_sim.reports import clinical_plots
 from fl_sim.reports.page import Folds, Part, Plot
-from fl_sim.reports.score_report import MAX_CLIENTS, ScoreReport
-from fl_sim.reports.score_tables import class_table, headline_table, threshold_table
+from fl_sim.reports.score_report import ScoreReport
+from fl_sim.reports.score_tables import (
+    class_table,
+    grade_table,
+    headline_table,
+    positive_table,
+    threshold_table,
+    with_interval,
+)
 from fl_sim.reports.table_formats import Table
 
 _MAX_CLASSES_TABULATED = 12
+_BY_PATIENT = "By patient"
 _USUAL_SENSITIVITIES: tuple[int, ...] = (80, 90, 95)
+
+_ThresholdRow = tuple[str, MetricState | None, MetricState | None, Sequence[int]]
 
 
 class ClinicalReport(ScoreReport):
     """A classifier's scores by class and by client, with its curves and thresholds."""
 
+    def summary(self) -> list[str]:
+        positive = self.results.options.positive
+        scores = self.positive_scores(self.results.breakdown.everyone.positive)
+        if not (positive and scores):
+            return []
+        counted = "by noised counts" if scores.noised else f"on {scores.images:,} images"
+        return [
+            f"For {positive.words}, {counted}, the sensitivity is "
+            f"{with_interval(scores.sensitivity)} and the specificity "
+            f"{with_interval(scores.specificity)}. The PPV is {with_interval(scores.ppv)}, the NPV "
+            f"{with_interval(scores.npv)} and the AUC {with_interval(scores.auc)}, all in percent."
+        ]
+
+    def lead_parts(self) -> list[Part]:
+        results = self.results
+        by_patient = results.breakdown.by_patient
+        states = {
+            self.overall_label: results.breakdown.everyone.positive,
+            _BY_PATIENT: by_patient.positive if by_patient else None,
+            "The unseen domain": results.positive_of(results.target) if results.target else None,
+        }
+        assessed = self._positive_rows(states)
+        if not assessed:
+            return []
+        table = positive_table(assessed, results.positive_threshold)
+        if _BY_PATIENT in assessed:
+            table.notes.append(
+                "A patient is positive if any of their images is, and is judged by the likeliest."
+            )
+        return [table]
+
+    def _positive_rows(self, states: Mapping[str, MetricState | None]) -> dict[str, PositiveScores]:
+        assessed = {name: self.positive_scores(state) for name, state in states.items()}
+        return {name: scores for name, scores in assessed.items() if scores}
+
     def parts(self) -> list[Part]:
         state, classes = self.results.overall, self.results.classes
         task = state.classification
-        overall = {self.overall_label: self.overall, **self.unseen}
+        decision = task.describe_decision(at_threshold=self.results.threshold is not None)
         return [
-            headline_table(
-                "Scores on the test images", task.reported_metrics, overall, task.score_notes
-            ),
-            class_table("By class", self.overall, task.describe_decision(at_threshold=False)),
+            self._headlines(),
+            *self.subgroup_parts(),
+            *self._grades(),
+            class_table("By class", self.overall, decision),
             *(class_table(f"{name}, by class", scores) for name, scores in self.unseen.items()),
             task.confusion_section(state, classes),
             *self._curves(),
             self._thresholds(),
             *self._by_client(),
         ]
+
+    def _headlines(self) -> Table:
+        task = self.results.overall.classification
+        rows, notes = {self.overall_label: self.overall}, list(task.score_notes)
+        by_patient = self.results.breakdown.by_patient
+        if by_patient and by_patient.overall:
+            rows[_BY_PATIENT] = self._assess(by_patient.overall)
+            notes.append("By patient, each counts once, with the mean of their probabilities.")
+            mixed = by_patient.patients - by_patient.overall.images
+            if mixed:
+                notes[-1] += f" That leaves out {mixed:,} whose images have different labels."
+        title = "Scores on the test images"
+        return headline_table(title, task.reported_metrics, rows | self.unseen, notes)
+
+    def _grades(self) -> list[Part]:
+        scores = self.grade_scores(self.results.overall)
+        if not any(scores.values()):
+            return []
+        return [grade_table({self.overall_label: scores}, self.results.classes)]
 
     @property
     def _is_binary(self) -> bool:
@@ -47,37 +111,56 @@ class ClinicalReport(ScoreReport):
             "A line for each class. A well calibrated model's dots lie on the diagonal; "
             "their areas show how many images they stand for."
         )
-        return [Plot("ROC, precision and reliability", picture, note)]
+        plots: list[Part] = [Plot("ROC, precision and reliability", picture, note)]
+        positive, state = self.results.options.positive, self.results.breakdown.everyone.positive
+        if positive and positive.merged_task and state and state.classes_with_auc():
+            picture = clinical_plots.positive_curves(state, positive.label, positive.words)
+            plots.insert(0, Plot("Curves of the positive classes", picture))
+        return plots
 
     def _thresholds(self) -> Table:
         """List thresholds that an export can store. A personalized model has its own."""
         results = self.results
+        positive = results.options.positive
+        if positive and (positive.merged_task or self._is_binary):
+            labels = {positive.label: positive.words}
+        else:
+            labels = dict(enumerate(results.classes)) if self._is_binary else {}
         points = []
-        for label in range(2) if self._is_binary else ():
+        for label, name in labels.items():
             for owner, validation, test, sensitivities in self._threshold_rows():
                 if not (validation and validation.counts[label]):
                     continue
                 for sensitivity in sensitivities:
-                    point = operating_point(results.classes, label, sensitivity, validation, test)
+                    known_test = None if is_noised(test) else test
+                    point = operating_point(name, label, sensitivity, validation, known_test)
                     points.append((owner, point))
         table = threshold_table("Operating points", points)
-        flags = "--sensitivity 90 --positive CLASS"
+        flags = "--sensitivity 90" if positive else "--sensitivity 90 --positive CLASS"
         if results.personal:
             flags += " --client NAME"
         table.notes.append(f"To store one in a model, give fl-sim export {flags}.")
         return table
 
-    def _threshold_rows(self) -> list[tuple[str, MetricState | None, MetricState, Sequence[int]]]:
-        """List each model's owner, validation and test results, and the sensitivities to show."""
+    def _threshold_rows(self) -> Iterator[_ThresholdRow]:
+        """Yield each model's owner, validation and test results, and the sensitivities to show."""
         results = self.results
+        is_merged = results.options.positive and not self._is_binary
         if not results.personal:
-            return [(self.overall_label, results.validation, results.overall, _USUAL_SENSITIVITIES)]
-        if len(results.clients) > MAX_CLIENTS:
-            return []
-        return [
-            (name, validation, results.clients[name], (90,))
-            for name, validation in results.own_validation.items()
-        ]
+            validation = results.validation
+            test: MetricState | None = results.overall
+            if is_merged:
+                validation, test = (
+                    results.positive_validation(),
+                    results.breakdown.everyone.positive,
+                )
+            yield self.overall_label, validation, test, _USUAL_SENSITIVITIES
+            return
+        for name in self.clients:
+            if is_merged:
+                yield name, results.positive_validation(name), results.positive_at(name), (90,)
+            else:
+                yield name, results.own_validation.get(name), results.clients[name], (90,)
 
     def _by_client(self) -> list[Part]:
         if len(self.clients) < 2:
@@ -90,6 +173,13 @@ class ClinicalReport(ScoreReport):
             for name, scores in self.clients.items()
         }
         parts: list[Part] = [headline_table("Each client's scores", metrics, self.clients)]
+        assessed = self._positive_rows(
+            {name: self.results.positive_at(name) for name in self.clients}
+        )
+        if assessed:
+            parts.append(
+                positive_table(assessed, title="Each client's scores for the positive classes")
+            )
         exact = {
             name: state for name, state in self.results.clients.items() if not is_noised(state)
         }

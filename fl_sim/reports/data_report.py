@@ -5,19 +5,23 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from fl_sim.data.cache import ImageCache
+from fl_sim.data.checks.cohorts import Cohorts, diagnose_cohorts
 from fl_sim.data.checks.splits import find_missing_classes
 from fl_sim.data.selections import count
 from fl_sim.protocol.shared_folder import DATA_PAGE
 from fl_sim.reports import page
+from fl_sim.reports.cohort_report import cohort_numbers, cohort_plots, cohort_table
 from fl_sim.reports.table_formats import Table
 from fl_sim.runs.execute.progress import describe_patients
 from fl_sim.runs.plan.splitting import Split
+from fl_sim.utils.diagnostics import messages
 from fl_sim.utils.errors import listing
 from fl_sim.utils.terminal import aligned, printable
 
 _MAX_DUPLICATES_PRINTED = 20
-_MAX_CLASSES_SHOWN = 200
-_SAMPLES_PER_CLASS = 8
+_MAX_STRIPS = 200
+_SAMPLES_PER_STRIP = 8
 _SAMPLE_SIZE = 56
 
 
@@ -27,7 +31,8 @@ def as_json(split: Split) -> dict[str, object]:
         for name, data in split.clients.items()
     }
     patients = {} if split.patients is None else {"patients": split.patients}
-    return {"classes": list(split.classes), "clients": clients, **patients}
+    cohort = cohort_numbers(split.cohorts)
+    return {"classes": list(split.classes), "clients": clients, **patients, "cohort": cohort}
 
 
 def _clients_table(split: Split) -> Table:
@@ -60,6 +65,8 @@ def as_text(split: Split) -> str:
         aligned([table.header, *table.rows]),
         describe_patients(split.patients),
     ]
+    if split.settings.has_named_clients:
+        lines.append(f"\n{sites_as_text(split.cohorts)}")
     lines += [f"duplicates: {copies}" for copies in duplicates[:_MAX_DUPLICATES_PRINTED]]
     if len(duplicates) > _MAX_DUPLICATES_PRINTED:
         lines.append(
@@ -68,22 +75,33 @@ def as_text(split: Split) -> str:
     return printable("\n".join(lines))
 
 
-def _contact_sheet(split: Split) -> page.Gallery:
-    """Show a few training images of each class."""
-    trained = [data["train"] for data in split.clients.values()]
-    indices, labels = np.hstack([images.of_each_class(split.classes) for images in trained])
+def _contact_sheets(split: Split) -> list[page.Part]:
+    """Show a few training images of each class, and of each site."""
+    trained = {name: data["train"] for name, data in split.clients.items()}
+    cache = next(iter(trained.values())).cache
+    indices, labels = np.hstack(
+        [images.of_each_class(split.classes) for images in trained.values()]
+    )
+    by_class = {
+        split.classes[label]: indices[labels == label] for label in np.unique(labels)[:_MAX_STRIPS]
+    }
+    note = "Training images, as decoded. This page holds images: keep it on site."
+    sheets: list[page.Part] = [page.Gallery("Contact sheet", _strips(cache, by_class), note)]
+    if split.settings.has_named_clients:
+        by_site = {name: images.indices for name, images in list(trained.items())[:_MAX_STRIPS]}
+        sheets.append(page.Gallery("Contact sheet by site", _strips(cache, by_site)))
+    return sheets
+
+
+def _strips(cache: ImageCache, groups: dict[str, np.ndarray]) -> list[tuple[str, str]]:
     pictures = []
-    for label in np.unique(labels)[:_MAX_CLASSES_SHOWN]:
-        chosen = np.random.default_rng(0).permutation(indices[labels == label])[:_SAMPLES_PER_CLASS]
-        strip = np.concatenate(list(trained[0].cache.pixels[chosen]), axis=1)
+    for name, indices in groups.items():
+        chosen = np.random.default_rng(0).permutation(indices)[:_SAMPLES_PER_STRIP]
+        strip = np.concatenate(list(cache.pixels[chosen]), axis=1)
         picture = Image.fromarray(strip if strip.shape[2] == 3 else strip[..., 0])
         picture = picture.resize((len(chosen) * _SAMPLE_SIZE, _SAMPLE_SIZE), Image.Resampling.BOX)
-        pictures.append((split.classes[label], page.picture_url(picture)))
-    return page.Gallery(
-        "Contact sheet",
-        pictures,
-        "Training images, as decoded. This page holds images: keep it on site.",
-    )
+        pictures.append((name, page.picture_url(picture)))
+    return pictures
 
 
 def write_page(split: Split) -> Path:
@@ -91,29 +109,41 @@ def write_page(split: Split) -> Path:
     from fl_sim.reports import plots  # imported late, since --json draws nothing
 
     split_sizes = {name: count(data, split.classes) for name, data in split.clients.items()}
+    picture = plots.split(split_sizes, split.classes)
     parts: list[page.Part] = [
-        page.Plot(
-            "The split",
-            plots.split(split_sizes, split.classes),
-            "Images of each class on each client; white is none.",
-        ),
+        cohort_table(split.cohorts),
+        *cohort_plots(split.cohorts),
+        page.Plot("The split", picture, "Images of each class on each client; white is none."),
         _clients_table(split),
-        Table(
-            "Duplicates",
-            ["Copies of one image"],
-            [[copies] for copies in split.duplicates.lines()],
-        ),
-        _contact_sheet(split),
+        Table("Duplicates", ["Copies of one image"], [[line] for line in split.duplicates.lines()]),
+        *_contact_sheets(split),
     ]
+    lead = [_overview(split), describe_patients(split.patients)]
+    lead += [f"Note: {note}" for note in split.notes]
     path = Path(split.settings.out) / DATA_PAGE
-    page.write_page(
-        path,
-        "The data",
-        [
-            _overview(split),
-            describe_patients(split.patients),
-            *(f"Note: {note}" for note in split.warnings + split.notes),
-        ],
-        parts,
-    )
+    page.write_page(path, "The data", lead, parts, all_warnings(split))
     return path
+
+
+def all_warnings(split: Split) -> list[str]:
+    """Add to a run's warnings any differences between real sites, which drawn clients lack."""
+    cohorts = split.cohorts if split.settings.has_named_clients else {}
+    return split.warnings + messages(diagnose_cohorts(cohorts), "warning")
+
+
+def sites_as_json(cohorts: Cohorts, warnings: list[str]) -> dict[str, object]:
+    classes = list(next(iter(cohorts.values())).classes)
+    return {"classes": classes, "cohort": cohort_numbers(cohorts), "warnings": warnings}
+
+
+def sites_as_text(cohorts: Cohorts) -> str:
+    table = cohort_table(cohorts)
+    return printable("\n".join([aligned([table.header, *table.rows]), *table.notes]))
+
+
+def write_sites_page(out: Path, cohorts: Cohorts, warnings: list[str]) -> Path:
+    """Write the page about real sites' data, and return its path."""
+    lead = [f"What {len(cohorts):,} sites have said of their data. No image has left a site."]
+    parts = [cohort_table(cohorts), *cohort_plots(cohorts)]
+    page.write_page(out / DATA_PAGE, "The sites' data", lead, parts, warnings)
+    return out / DATA_PAGE

@@ -102,6 +102,31 @@ def split(split_sizes: Mapping[str, SplitSizes], classes: Sequence[str]) -> Pict
     return picture
 
 
+def histograms(
+    intensities: Mapping[str, Sequence[float]],
+    sizes: Mapping[str, Sequence[float]],
+    size_bins: Sequence[str],
+) -> Picture:
+    """Draw each site's shares of pixels by grey level, and of images by size."""
+    with drawing(max(3.4, 0.2 * len(intensities) + 0.6)) as (figure, picture):
+        levels, sides = figure.subplots(1, 2)
+        lines = []
+        width = 0.8 / len(sizes)
+        for i, name in enumerate(intensities):
+            shares = 100 * np.array(intensities[name])
+            centres = (np.arange(len(shares)) + 0.5) * 256 / max(1, len(shares))
+            lines += levels.plot(centres, shares, color=f"C{i % 10}", ls=_DASHES[i // 10 % 4])
+            positions = np.arange(len(sizes[name])) - 0.4 + (i + 0.5) * width
+            sides.bar(positions, 100 * np.array(sizes[name]), width, color=f"C{i % 10}")
+        levels.set(xlabel="grey level", ylabel="pixels, %", xlim=(0, 256), ylim=(0, None))
+        sides.set_xticks(range(len(size_bins)), size_bins, rotation=45, ha="right")
+        sides.set(xlabel="longer side, pixels", ylabel="images, %")
+        figure.legend(
+            lines, list(map(clipped, intensities)), loc="outside right upper", frameon=False
+        )
+    return picture
+
+
 def gains(by_row: Mapping[str, Sequence[float]], x_label: str) -> Picture:
     """Draw a strip of dots for each row, with a bar at their mean."""
     with drawing(1 + 0.38 * len(by_row)) as (figure, picture):

@@ -20,32 +20,44 @@ _MAX_MISTAKES = 48
 _THUMBNAIL_SIZE = 160
 
 
-def write_cases(
+def write_run_cases(
     split_file: Path,
     classes: Sequence[str],
     results: Mapping[str, Predictions],
     target: str = "",
     with_page: bool = True,
 ) -> list[str]:
-    """Write both files beside the split file, and return links to those that exist.
+    """Write both files beside a run's split file, and return links to those that exist.
 
     `results` has the predictions of parties in that split. The server's are named `target`.
     """
-    folder = split_file.parent
-    predictions = Predictions.joined(list(results.values()))
-    owners = []
-    for name, own in results.items():
-        owners += [target if name == SERVER else name] * own.images
+    named = {target if name == SERVER else name: own for name, own in results.items()}
     try:
         cache = load_selections(split_file)[next(iter(results))]["test"].cache
-        write_text(folder / PREDICTIONS_CSV, csv_text(_rows(predictions, owners, cache, classes)))
-        if with_page:
-            _write_mistakes(folder / MISTAKES, predictions, owners, cache, classes)
+        write_cases(split_file.parent, cache, classes, named, with_page)
     except (InputError, MachineError, FileNotFoundError) as error:
         logging.getLogger("fl_sim").warning(
             "%s and %s need the decoded images, and are left as they were: %s",
             *(PREDICTIONS_CSV, MISTAKES, error),
         )
+    return links_to_cases(split_file.parent)
+
+
+def write_cases(
+    folder: Path,
+    cache: ImageCache,
+    classes: Sequence[str],
+    results: Mapping[str, Predictions],
+    with_page: bool = True,
+) -> None:
+    predictions = Predictions.joined(list(results.values()))
+    owners = [name for name, own in results.items() for _ in range(own.images)]
+    write_text(folder / PREDICTIONS_CSV, csv_text(_rows(predictions, owners, cache, classes)))
+    if with_page:
+        _write_mistakes(folder / MISTAKES, predictions, owners, cache, classes)
+
+
+def links_to_cases(folder: Path) -> list[str]:
     captions = {
         PREDICTIONS_CSV: "each test image's prediction",
         MISTAKES: "the most confident mistakes",

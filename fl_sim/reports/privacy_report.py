@@ -11,6 +11,7 @@ from fl_sim.reports.table_formats import Table
 def privacy_parts(plan: Plan) -> list[Part]:
     settings = plan.settings
     promise = statement.guarantee(settings, plan.privacy_unit)
+    promise = f"{promise} {statement.inherited_privacy(plan.job)}".strip()
     if not (settings.epsilon or settings.uses_secagg):
         if settings.scope == "federated":
             promise += (

@@ -5,22 +5,25 @@ import shutil
 from typing import Any
 
 from fl_sim.metrics.metric import LOSS
-from fl_sim.metrics.state import EvaluationResults, Predictions
+from fl_sim.metrics.results import EvaluationResults
+from fl_sim.metrics.state import Predictions
 from fl_sim.protocol.plan import SERVER, Plan
 from fl_sim.protocol.shared_folder import PLOTS
 from fl_sim.reports import plots
+from fl_sim.reports.cohort_report import cohort_table, cohorts_of
 from fl_sim.reports.costs import parameter_count
 from fl_sim.reports.expert_report import expert_parts
 from fl_sim.reports.page import Part, Plot, write_page
-from fl_sim.reports.predictions import MISTAKES, PREDICTIONS_CSV, write_cases
+from fl_sim.reports.predictions import MISTAKES, PREDICTIONS_CSV, write_run_cases
 from fl_sim.reports.privacy_report import privacy_parts
 from fl_sim.reports.score_report import NUMBERS
+from fl_sim.reports.subgroup_report import parts_without_sums
 from fl_sim.reports.table_formats import Table, byte_size
 from fl_sim.runs.folder import RunFolder
-from fl_sim.runs.results.evaluation import read_evaluation_results
+from fl_sim.runs.results.evaluation import read_evaluation_results, site_details
 from fl_sim.runs.results.summary import load_summary
 from fl_sim.settings.layers import format_value
-from fl_sim.tasks.registry import task_for
+from fl_sim.tasks.registry import score_options, task_for
 from fl_sim.utils.errors import plural
 from fl_sim.utils.terminal import coverage
 
@@ -51,14 +54,19 @@ def write_run_report(folder: RunFolder) -> None:
     records = folder.read_metrics()
     parts = _learning_curves(plan, records)
     links: list[str] = []
+    verdict: list[str] = []
     if summary.get("status") == "completed":
         outcome = _describe_result(plan, summary)
         results = read_evaluation_results(folder)
         if results:
             report = results.overall.task.report(results)
-            parts += report.parts()
+            parts = [*report.lead_parts(), *parts, *report.parts()]
+            verdict = report.summary()
             report.write_numbers(folder.path)
             links = _write_cases(folder, plan, results)
+        elif plan.settings.federation and folder.checkpoint_file.exists():
+            sites = site_details(folder.reported_state(folder.read_state()))
+            parts += parts_without_sums(sites, score_options(plan.job))
         parts += [*_clients(plan, summary), *expert_parts(plan, folder, records)]
     else:
         status, error = summary.get("status", "unfinished"), summary.get("error", "")
@@ -69,13 +77,14 @@ def write_run_report(folder: RunFolder) -> None:
         for name in (NUMBERS, PREDICTIONS_CSV, MISTAKES):
             (folder.path / name).unlink(missing_ok=True)
     parts += privacy_parts(plan)
-    parts += [_left_out(records), *split_plot(plan)]
+    parts += [_left_out(records), *cohort_parts(plan)]
     parts += [_bytes_sent(plan, records), _tensors_sent(plan), _settings(plan)]
     title = f"{plan.settings.method} on {len(plan.split_sizes)} clients"
     if plan.settings.scope != "federated":
         title += f", {plan.settings.scope}"
     lead = [outcome, *(f"Note: {note}" for note in plan.notes), *links]
-    write_page(folder.report_file, title, lead, parts, summary.get("warnings", plan.warnings))
+    warnings = summary.get("warnings", plan.warnings)
+    write_page(folder.report_file, title, lead, parts, warnings, verdict)
 
 
 def _learning_curves(plan: Plan, records: Records) -> list[Part]:
@@ -130,7 +139,7 @@ def _write_cases(
     if not predictions:
         return []
     target = plan.settings.target
-    return write_cases(folder.split_file, plan.job.classes, predictions, target, with_page)
+    return write_run_cases(folder.split_file, plan.job.classes, predictions, target, with_page)
 
 
 def _clients(plan: Plan, summary: dict[str, Any]) -> list[Part]:
@@ -175,16 +184,14 @@ def _left_out(records: Records) -> Table:
     return Table("Clients left out of a round", ["Client", "Round", "Reason"], rows)
 
 
-def split_plot(plan: Plan, title: str = "The split") -> list[Part]:
+def cohort_parts(plan: Plan, of_which: str = "") -> list[Part]:
+    """Make the cohort table and, in a simulation, the plot of the split."""
+    table = cohort_table(cohorts_of(plan), f"The cohort{of_which}")
     if not any(sizes.class_counts for sizes in plan.split_sizes.values()):
-        return []
-    return [
-        Plot(
-            title,
-            plots.split(plan.split_sizes, plan.job.classes),
-            "Images of each class on each client; white is none.",
-        )
-    ]
+        return [table]
+    picture = plots.split(plan.split_sizes, plan.job.classes)
+    note = "Images of each class on each client; white is none."
+    return [table, Plot(f"The split{of_which}", picture, note)]
 
 
 def _bytes_sent(plan: Plan, records: Records) -> Table:

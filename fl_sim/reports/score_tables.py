@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from fl_sim.metrics.assessment import Assessment
+from fl_sim.metrics.assessment import Assessment, PositiveScores
 from fl_sim.metrics.confidence_intervals import Estimate
+from fl_sim.metrics.kappa import KAPPA
 from fl_sim.metrics.metric import Metric
+from fl_sim.metrics.rates import Rates
 from fl_sim.metrics.thresholds import OperatingPoint
 from fl_sim.reports.table_formats import Table
 from fl_sim.utils.errors import listing
@@ -75,6 +77,45 @@ def headline_table(
     if any(scores.noised for scores in assessed.values()):
         notes.append(_NOISED)
     return Table(title, header, rows, notes)
+
+
+def positive_table(
+    assessed: Mapping[str, PositiveScores], threshold: float | None = None, title: str = ""
+) -> Table:
+    """Tabulate the scores of the `positive` classes against the rest."""
+    first = next(iter(assessed.values()))
+    words = " or ".join(filter(None, [", ".join(first.classes[:-1]), first.classes[-1]]))
+    header = ["", "Number", "Positive", "Sensitivity", "Specificity", "PPV", "NPV", "AUC"]
+    if first.prevalence:
+        header += [f"{name} at {100 * first.prevalence:g}%" for name in ("PPV", "NPV")]
+    rows = []
+    for name, scores in assessed.items():
+        estimates = [scores.sensitivity, scores.specificity, scores.ppv, scores.npv, scores.auc]
+        rows.append(
+            [
+                f"{name} (noised)" if scores.noised else name,
+                f"{scores.images:,}",
+                f"{scores.positives:,}",
+                *map(with_interval, [*estimates, *scores.at_prevalence.values()]),
+            ]
+        )
+    what = "the sum of those probabilities" if len(first.classes) > 1 else "that probability"
+    note = (
+        f"In percent, with 95% intervals. An image is called {words} if {what} is at least "
+        f"{threshold or 0.5:.4g}. The PPV and NPV hold only where the disease is as common as it "
+        "is here"
+    )
+    note += ", or as their heading says." if first.prevalence else "."
+    return Table(title or f"Detecting {words}", header, rows, [] if title else [note])
+
+
+def grade_table(assessed: Mapping[str, Rates], classes: Sequence[str]) -> Table:
+    rows = [[name, with_interval(scores[KAPPA.name])] for name, scores in assessed.items()]
+    note = (
+        "Cohen's kappa with quadratic weights, in percent: 0 is chance, and a mistake of two "
+        f"grades costs four times one of one. It means something only if {' < '.join(classes)}."
+    )
+    return Table("Agreement on the grade", ["Images of", KAPPA.title], rows, [note])
 
 
 def class_table(title: str, assessed: Assessment, decision: str = "") -> Table:

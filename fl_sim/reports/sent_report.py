@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from fl_sim.privacy.secure_aggregation import CHECK
 from fl_sim.reports.page import Part, Prose, write_page
@@ -60,7 +61,7 @@ def _runs(runs: dict[str, list[SentEntry]], accounts: dict[str, Account]) -> Tab
         account = accounts.get(run)
         if account:
             cost = f"{account.epsilon:.3g}"
-        elif any(entry.tensors or entry.has_exact_scores for entry in entries):
+        elif any(map(_is_exact, entries)):
             cost = "no guarantee"
         else:
             cost = "0"
@@ -71,6 +72,11 @@ def _runs(runs: dict[str, list[SentEntry]], accounts: dict[str, Account]) -> Tab
         "round is charged before its work, so a run that was stopped may have an ε and no reply."
     )
     return Table("Runs", ["Run", "Method", "First reply", "Last reply", "ε"], rows, [note])
+
+
+def _is_exact(entry: SentEntry) -> bool:
+    has_cohort = "cohort" in (entry.report.get("survey") or {})
+    return bool(entry.tensors) or entry.has_exact_scores or has_cohort
 
 
 def _contents(runs: dict[str, list[SentEntry]]) -> Table:
@@ -86,7 +92,7 @@ def _items(entry: SentEntry) -> Iterator[tuple[str, str]]:
     """List what one reply held, each with how it was protected."""
     yield from _site_info_items(entry)
     yield from _training_items(entry)
-    yield from _evaluation_items(entry)
+    yield from _evaluation_items(entry.report.get("evaluation") or {})
     if entry.report.get("undecided"):
         yield "that the run awaits approval", _PUBLIC
     elif "error" in entry.report:
@@ -109,6 +115,14 @@ def _site_info_items(entry: SentEntry) -> Iterator[tuple[str, str]]:
         yield "numbers of units by split", _NOISED
     if site_info.keys() & {"layout", "limit", "epsilon_left"}:
         yield "hashes of the model, and any terms of the site's limit", _PUBLIC
+    if "cohort" in site_info:
+        yield "counts of patients, images and classes, and any histograms of all the images", _EXACT
+    if "noised_cohort" in site_info:
+        yield "counts of units by class and by size, and a histogram of grey levels", _NOISED
+    if "left_out" in site_info:
+        yield "the number of images that a model had been trained on", _EXACT
+    for evaluation in site_info.get("evaluations", ()):
+        yield from _evaluation_items(evaluation)
     if "offer" in site_info:
         yield "a public key for secure aggregation", _PUBLIC
 
@@ -126,9 +140,15 @@ def _training_items(entry: SentEntry) -> Iterator[tuple[str, str]]:
         yield "the peak memory of training", _EXACT
 
 
-def _evaluation_items(entry: SentEntry) -> Iterator[tuple[str, str]]:
-    evaluation = entry.report.get("evaluation") or {}
-    for split, name in (("val", "validation"), ("test", "test")):
+def _evaluation_items(evaluation: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for split, name in (("val", "validation"), ("test", "test"), ("positive", "positive classes'")):
+        details = evaluation.get("details", {}).get(split, {})
+        if details.keys() & {"everyone", "scores"}:
+            yield f"the number of {name} patients, and any results for the positive classes", _EXACT
+        if "by_patient" in details:
+            yield f"counts of the {name} results by patient", _EXACT
+        for column in details.get("subgroups", {}) | details.get("subgroup_scores", {}):
+            yield f"{name} results by {column}, with the names of its values", _EXACT
         if split in evaluation:
             yield f"{name} scores", _EXACT
         if split in evaluation.get("sums", {}):

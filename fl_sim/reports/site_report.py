@@ -1,15 +1,20 @@
 """A real site's report of its own results, which the server cannot see."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from fl_sim.data.cohort import CohortCounter
+from fl_sim.data.selections import load_selections, whole
 from fl_sim.io.tensors import load_tensors
-from fl_sim.metrics.state import EvaluationResults, Predictions
+from fl_sim.metrics.results import EvaluationResults
+from fl_sim.metrics.state import Predictions
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import RoundInfo
+from fl_sim.reports.cohort_report import cohort_table
 from fl_sim.reports.page import Link, write_page
-from fl_sim.reports.predictions import write_cases
+from fl_sim.reports.predictions import write_run_cases
 from fl_sim.reports.sent_report import SENT_PAGE, write_sent_report
 from fl_sim.runs.results.evaluation import site_results
 from fl_sim.site.history import SNAPSHOT, choose_run
@@ -40,7 +45,12 @@ def _write_run_page(state: SiteState, job: Job, results: EvaluationResults) -> P
     lead = [f"This site's own test images, under its model of the run {job.run_id}."]
     lead += _write_cases(folder, results)
     lead.append(Link(f"{SENT_PAGE}: what has left this site", f"../../{SENT_PAGE}"))
-    write_page(folder / "report.html", f"{job.settings.method} on {name}", lead, report.parts())
+    parts = [*report.lead_parts(), *report.parts()]
+    with suppress(InputError, MachineError):  # the decoded images may be gone
+        images = whole(load_selections(folder / "split.safetensors")[name])
+        parts.append(cohort_table({name: CohortCounter(images, job.classes).counts()}))
+    title = f"{job.settings.method} on {name}"
+    write_page(folder / "report.html", title, lead, parts, results.warnings(), report.summary())
     return folder / "report.html"
 
 
@@ -49,7 +59,7 @@ def write_cases_on_finishing(state: SiteState, entry: dict[str, Any]) -> None:
 
     It draws no plot, since another thread of the host program may be drawing.
     """
-    if entry["kind"] == "finish":
+    if entry["kind"] == "finish" and (state.run(entry["run"]) / SNAPSHOT).exists():
         try:
             _write_cases(state.run(entry["run"]), _results(state, entry["run"])[1])
         except (InputError, MachineError) as error:  # the site must go on serving
@@ -75,4 +85,4 @@ def _write_cases(folder: Path, results: EvaluationResults) -> list[str]:
     predictions = {
         name: own for name, own in results.clients.items() if isinstance(own, Predictions)
     }
-    return write_cases(folder / "split.safetensors", results.classes, predictions)
+    return write_run_cases(folder / "split.safetensors", results.classes, predictions)

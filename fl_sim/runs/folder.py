@@ -11,8 +11,9 @@ from typing import Any
 import tomli_w
 
 from fl_sim import compat
+from fl_sim.client.state_store import StateStore
 from fl_sim.io.files import read_json, read_record, replacing, write_json, write_text, writing
-from fl_sim.io.tensors import load_tensors, save_tensors
+from fl_sim.io.tensors import Tensors, load_tensors, save_tensors
 from fl_sim.protocol.plan import RUN_FORMAT, Plan
 from fl_sim.protocol.shared_folder import SharedFolder
 from fl_sim.server.state import CHOSEN, Checkpoint, State
@@ -50,10 +51,20 @@ class RunFolder(SharedFolder):
     def report_file(self) -> Path:
         return self.path / "report.html"
 
+    @property
+    def frozen_file(self) -> Path:
+        return self.path / "frozen.safetensors"
+
     def read_plan(self) -> Plan:
         if not self.plan_file.is_file():
             raise InputError(f"{self.path} is not a run folder: it has no {self.plan_file.name}.")
-        return compat.upgrade_plan(read_record(self.plan_file, Plan, RUN_FORMAT))
+        plan = compat.upgrade_plan(read_record(self.plan_file, Plan, RUN_FORMAT))
+        if not plan.job.frozen_file:
+            return plan
+        job = plan.job.model_copy(
+            update={"frozen_file": str(self.frozen_file)}
+        )  # it may have moved
+        return plan.model_copy(update={"job": job})
 
     def write_plan(self, plan: Plan) -> None:
         write_text(self.plan_file, plan.model_dump_json() + "\n")
@@ -117,6 +128,15 @@ class RunFolder(SharedFolder):
         return reported.with_checkpoint(
             evaluations=result.evaluations, totals=result.totals, final=True
         )
+
+    def tensors_of(self, state: State, party: str) -> Tensors:
+        """Return the shared tensors that a party receives, together with its private ones."""
+        plan = state.plan
+        phase = plan.phase_at(state.round)[0]
+        received = {name: state.shared[name] for name in phase.receives.get(party, state.shared)}
+        version = state.checkpoint.versions.get(party, 0) if plan.names("private") else 0
+        private = StateStore(self.client(party), plan.job.run_id).load(version)
+        return {**received, **private}
 
     def resumable_plan(self) -> Plan | None:
         """Return the stored plan, or None if the folder has nothing to resume."""

@@ -1,11 +1,13 @@
-"""The server's questions to real sites, before round one."""
+"""The server's questions to real sites, before round one or outside any run."""
 
 import logging
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from flwr.app import Message
 
+from fl_sim.io.tensors import Tensors
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.messages import (
     ClientResult,
@@ -13,6 +15,7 @@ from fl_sim.protocol.messages import (
     read_results,
     reason_of,
 )
+from fl_sim.protocol.queries import QUERY_KINDS, Query
 from fl_sim.utils.errors import InputError, RunError, listing
 
 if TYPE_CHECKING:
@@ -23,21 +26,39 @@ log = logging.getLogger("fl_sim")
 _MIN_TIMEOUT_SECONDS = 600  # a site may have to decode its images and fetch weights
 
 
+def put_query(
+    transport: "SiteTransport", kind: str, job: Job, query: Query, tensors: Tensors
+) -> dict[str, SiteInfo]:
+    """Put a query that belongs to no run, once every site has agreed to answer it."""
+    query_sites(transport, kind, job, query=query.model_copy(update={"is_dry_run": True}))
+    return query_sites(transport, kind, job, query=query, tensors=tensors)
+
+
 def query_sites(
-    transport: "SiteTransport", kind: str, job: Job, only: list[str] | None = None
+    transport: "SiteTransport",
+    kind: str,
+    job: Job,
+    only: list[str] | None = None,
+    query: Query | None = None,
+    tensors: Tensors | None = None,
 ) -> dict[str, SiteInfo]:
     """Put one query to the job's sites, and repeat it while a person has yet to approve the run."""
     sites = only or list(job.clients)
-    needs_all = not job.run_id or job.settings.uses_secagg or kind == "reserve"
+    needs_all = not job.run_id or job.settings.uses_secagg or kind in ("reserve", *QUERY_KINDS)
     site_timeout = job.settings.site_timeout
     transport.wait(site_timeout, required=needs_all)
     timeout = max(_MIN_TIMEOUT_SECONDS, job.settings.round_timeout)
+
+    arrays = transport.wire.pack(tensors) if tensors else None
+
+    def message_to(site: str) -> Message:
+        return transport.query_message(job, kind, site, timeout, query, arrays)
 
     site_infos: dict[str, SiteInfo] = {}
     pending = sites
     deadline = None
     while True:
-        results = _ask(transport, kind, job, transport.online(pending), timeout)
+        results = _ask(transport, message_to, transport.online(pending), timeout)
         for site, result in results.items():
             if result.site_info:
                 site_infos[site] = result.site_info
@@ -60,10 +81,13 @@ def query_sites(
 
 
 def _ask(
-    transport: "SiteTransport", kind: str, job: Job, sites: list[str], timeout: float
+    transport: "SiteTransport",
+    message_to: Callable[[str], Message],
+    sites: list[str],
+    timeout: float,
 ) -> dict[str, ClientResult]:
     """Ask each site once. If any refuses, raise an error that gives every refusal."""
-    messages = [transport.query_message(job, kind, site, timeout) for site in sites]
+    messages = [message_to(site) for site in sites]
     replies = {reply.metadata.src_node_id: reply for reply in transport.deliver(messages, timeout)}
     results = {}
     for site in sites:

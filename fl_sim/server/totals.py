@@ -12,6 +12,7 @@ from fl_sim.protocol.plan import SERVER, Plan
 from fl_sim.protocol.sums import Counts, pack_counts, unpack_counts
 from fl_sim.server import noised_scores
 from fl_sim.server.requests import Responses
+from fl_sim.server.site_details import DetailsReader
 from fl_sim.server.state import State
 from fl_sim.server.summary_metrics import mean_of_defined, validation_scores
 from fl_sim.tasks.registry import task_for
@@ -34,6 +35,11 @@ def add_sums(plan: Plan, totals: Totals, responses: Responses) -> tuple[Totals, 
         try:
             sums = {split: unpacked(plan, sent) for split, sent in result.evaluation.sums.items()}
             evaluation = _checked(plan, result.evaluation)
+            if evaluation.details:  # so that the report does not fail on them later
+                states = (
+                    {name: summed_state(plan, evaluation.sums["test"])} if "test" in sums else {}
+                )
+                DetailsReader(plan.job, {name: evaluation}, states).read()
         except ValueError as error:
             results[name] = ClientResult(client=name, error=str(error)[:500])
             continue

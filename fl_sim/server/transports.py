@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from flwr.app import Message
+from flwr.app import ArrayRecord, Message
 from flwr.serverapp import Grid
 
 from fl_sim.protocol.job import Job
@@ -25,6 +25,7 @@ from fl_sim.protocol.messages import (
 )
 from fl_sim.protocol.plan import Plan
 from fl_sim.protocol.privacy import Offer
+from fl_sim.protocol.queries import Query
 from fl_sim.protocol.shared_folder import SharedFolder
 from fl_sim.protocol.wires import FileWire, FlatWire, Wire
 from fl_sim.server.concurrent_pulls import ConcurrentPulls
@@ -193,10 +194,18 @@ class SiteTransport(Transport):
         fields |= {"launch": self._launch, "offers": self._offers}
         return Instruction(job=job.portable(), wire=self.wire.kind, **fields)
 
-    def query_message(self, job: Job, kind: str, site: str, ttl: float = 0) -> Message:
-        """Build a message to one site that carries no tensors."""
-        instruction = self.instruction(job, kind=kind, versions={site: 0})
-        return instruction_message(instruction, None, self.nodes[site], ttl)
+    def query_message(
+        self,
+        job: Job,
+        kind: str,
+        site: str,
+        ttl: float = 0,
+        query: Query | None = None,
+        arrays: ArrayRecord | None = None,
+    ) -> Message:
+        """Build a message to one site that is no part of a round."""
+        instruction = self.instruction(job, kind=kind, versions={site: 0}, query=query or Query())
+        return instruction_message(instruction, arrays, self.nodes[site], ttl)
 
     def assign(self, workloads: dict[str, int], first: int = 0) -> list[Assignment]:
         return [Assignment(self.nodes[site], [site]) for site in self.online(workloads)]

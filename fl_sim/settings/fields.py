@@ -19,11 +19,13 @@ from fl_sim.settings.metadata import (
     MODEL,
     PLACE,
     PRIVACY,
+    REPORT,
     SPLIT,
     TRAINING,
     Info,
 )
 from fl_sim.settings.spelling import dashed, describe_invalid
+from fl_sim.settings.subgroups import Subgroups
 from fl_sim.settings.values import (
     Arguments,
     ChannelMean,
@@ -39,6 +41,7 @@ from fl_sim.settings.values import (
     Patterns,
     Positive,
     PositiveFraction,
+    Prevalence,
     Real,
     Roles,
     Window,
@@ -215,6 +218,10 @@ class Settings(BaseModel):
         Literal["random", "closed-form"],
         Info(MODEL, "classifier initialization: random or closed-form"),
     ] = "random"
+    init_from: Annotated[
+        str,
+        Info(MODEL, "a finished run or an exported model to start from", is_path=bool, local=True),
+    ] = ""
     rounds: Annotated[Count, Info(TRAINING, "rounds of training", "free", onboard=True)] = 10
     fraction: Annotated[
         PositiveFraction, Info(TRAINING, "fraction of the clients sampled in each round")
@@ -268,6 +275,15 @@ class Settings(BaseModel):
         Info(TRAINING, "seed of the split, the weights and the training"),
     ] = 0
     eval_every: Annotated[Count, Info(TRAINING, "rounds between evaluations of all clients")] = 1
+    positive: Annotated[
+        Names, Info(REPORT, "the class or classes that count as disease, as 2,3,4", "free")
+    ] = ()
+    prevalence: Annotated[
+        Prevalence, Info(REPORT, "also give predictive values at this prevalence, as 5%", "free")
+    ] = None
+    subgroups: Annotated[
+        Subgroups, Info(REPORT, "columns to report by, with cut points, as sex,age:50:70", "free")
+    ] = ()
     quorum: Annotated[
         PositiveFraction, Info(FAULTS, "fraction of a round's clients that must succeed", "free")
     ] = 0.5
@@ -380,6 +396,12 @@ def keys_where(test: Callable[[Info], object]) -> tuple[str, ...]:
 
 
 SITE_KEYS = keys_where(lambda info: info.site)
+EVALUATE_KEYS = (
+    *(key for key in keys_where(lambda info: info.group == DATA) if key not in ("task", "subset")),
+    *keys_where(lambda info: info.group == REPORT),
+    *("epsilon", "delta", "threads", "device", "report", "out"),
+    *("federation", "site_timeout", "round_timeout"),
+)
 LOCAL_DEFAULTS: RawSettings = {
     key: "" if key == "data" else Settings.model_fields[key].default
     for key in keys_where(lambda info: info.local)

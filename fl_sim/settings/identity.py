@@ -24,6 +24,8 @@ def identity(settings: Settings) -> dict[str, Any]:
     Their contents are compared elsewhere.
     """
     values = _fixed_values(settings) | {"federation": "sites" if settings.federation else ""}
+    if not settings.init_from:  # sites hold hashes of this from before there was such a key
+        del values["init-from"]
     if not is_named_data(settings.data):
         values["data"] = "a file"
     return {

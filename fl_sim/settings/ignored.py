@@ -75,6 +75,7 @@ _RULES = (
 # Through their defaults, a method or a model can change the split or the size of the images.
 _KEYS_AFFECTING_SPLIT = {"method", "method_args", "model", "model_args", "weights", "head_init"}
 _KEYS_AFFECTING_SPLIT |= {"image_size", "interpolation", "patience", "epsilon", "seed", "out"}
+_KEYS_AFFECTING_SPLIT |= {"init_from"}
 
 
 def ignored_by_runs(flags: Collection[str], runs: Sequence[Settings]) -> list[str]:
@@ -100,6 +101,17 @@ def ignored_by_split(flags: Collection[str], settings: Settings) -> list[str]:
     if unused:
         notes.append(_note(unused, "this command only reads and splits the data"))
     return notes
+
+
+def ignored_by_evaluation(flags: Collection[str], settings: Settings) -> list[str]:
+    """Return warnings about the flags that `fl-sim evaluate` will not use."""
+    notes = ignored_by_runs(flags, [settings])
+    if settings.federation:
+        unused, reason = ["data"], "real sites read their own data"
+    else:
+        unused, reason = ["epsilon", "delta", "round_timeout"], "no real site is asked"
+    unused = [key for key in unused if key in flags]
+    return [*notes, _note(unused, reason)] if unused else notes
 
 
 def _note(keys: Sequence[str], reason: str) -> str:

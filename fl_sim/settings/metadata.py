@@ -6,7 +6,7 @@ from typing import Literal
 
 METHOD, DATA, SPLIT, MODEL = "Method and aggregator", "Data", "Split", "Model"
 TRAINING, FAULTS, MACHINE, PLACE = "Training", "Faults", "Machine", "Where it runs"
-PRIVACY = "Privacy"
+PRIVACY, REPORT = "Privacy", "What reports show"
 
 
 @dataclass(frozen=True)

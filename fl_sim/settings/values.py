@@ -52,7 +52,22 @@ def _off_as_none(value: object) -> object:
     return None if value is False or str(value).strip().lower() in ("off", "none") else value
 
 
+def _as_fraction(value: object) -> object:
+    """Read 5% or 0.05. A bare 5 is refused, since a bare 0.5 could then be either."""
+    text = str(value).strip().replace(",", ".")
+    number = as_number(text.removesuffix("%"))
+    if value is None or number is None:
+        return value
+    if text.endswith("%"):
+        return number / 100
+    if number >= 1:
+        raise ValueError(f"should be a fraction, or have a percent sign, as {number:g}%")
+    return number
+
+
 def _class_names(value: object) -> object:
+    if isinstance(value, int) and not isinstance(value, bool):
+        value = [value]
     if isinstance(value, str):
         value = [name.strip() for name in value.split(",") if name.strip()]
     if isinstance(value, list | tuple) and len(value) > limits.CLASSES:
@@ -125,6 +140,7 @@ Count = Annotated[Integer, Field(ge=1)]
 Positive = Annotated[Real, Field(gt=0)]
 PositiveFraction = Annotated[Real, Field(gt=0, le=1)]
 FractionBelowOne = Annotated[Real, Field(ge=0, lt=1)]
+Prevalence = Annotated[Annotated[Real, Field(gt=0, lt=1)] | None, BeforeValidator(_as_fraction)]
 ImageSize = Annotated[Integer, Field(ge=4, le=2048)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_class_names)]
 ChannelMean = Annotated[tuple[Real, Real, Real], BeforeValidator(_three_numbers)]

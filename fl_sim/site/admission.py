@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fl_sim.aggregation.registry import AGGREGATORS
-from fl_sim.data.selections import ClientData
+from fl_sim.data.selections import ClientData, label_codes
 from fl_sim.methods.registry import METHODS, fine_tunes, methods
 from fl_sim.models.naming import MINI, is_own, timm_config
 from fl_sim.privacy.validation import require_sound_settings
@@ -20,7 +20,7 @@ from fl_sim.training.fingerprints import argument_files
 from fl_sim.training.method import Method
 from fl_sim.training.model_runner import ModelRunner
 from fl_sim.training.phases import Outline
-from fl_sim.utils.errors import InputError, suggestion
+from fl_sim.utils.errors import InputError, listing, suggestion
 from fl_sim.utils.names import file_name
 
 
@@ -53,11 +53,21 @@ def admit(job: Job, policy: Policy) -> None:
     task_for(job.settings).check_settings(job.settings)
     if job.settings.clients != len(job.clients) or (job.settings.scope == "pooled"):
         raise InputError("the run's settings contradict its sites.")  # they size shared noise
+    require_plain_id(job)
+    admit_model(job, policy)
+    policy.require_privacy(job.settings, fine_tunes(job.settings))
+
+
+def require_plain_id(job: Job) -> None:
     if job.run_id and file_name(job.run_id) != job.run_id:  # two runs could share a folder
         raise InputError("a run's id must be of lower-case letters and digits.")
+
+
+def admit_model(job: Job, policy: Policy) -> None:
+    """Refuse a method or weights that the policy does not accept, without importing the method."""
+    policy.require_method(job.settings.method)
     method = methods.create(job.settings) if methods.is_built_in(job.settings) else Method()
     require_weights(method, job, policy)
-    policy.require_privacy(job.settings, fine_tunes(job.settings))
 
 
 def require_weights(method: Method, job: Job, policy: Policy) -> None:
@@ -84,6 +94,14 @@ def require_planned_round(instruction: Instruction, runner: ModelRunner) -> None
     raise RefusalError(
         f"binds a run to its terms, and round {instruction.round_info.round} is not in them."
     )
+
+
+def require_classes(job: Job, site_classes: tuple[str, ...]) -> None:
+    """Refuse a job that omits a class, since that would single out the patients who have it."""
+    if (label_codes(job.classes, site_classes) < 0).any():
+        raise RefusalError(
+            f"needs a run to have all of this site's classes: {listing(site_classes)}."
+        )
 
 
 def require_counts(data: ClientData, job: Job, policy: Policy) -> None:

@@ -28,15 +28,16 @@ class Approvals:
 
     state: SiteState
 
-    def require(self, job: Job, describe: Callable[[], str]) -> None:
+    def require(self, job: Job, describe: Callable[[], str], query: str = "") -> None:
         """Raise unless a person has approved the job, and file a request if there is none.
 
-        An approval is good for one run: the first job that has a run id uses it up.
+        An approval is good for one run: the first job that has a run id uses it up. `query` is a
+        hash of what is asked, if that is no run.
         """
         settings = job.settings
         derived = ("classes", "side", "limits")  # these follow from what the sites answer
         terms = {key: value for key, value in job.terms().items() if key not in derived}
-        name = digest(terms, settings.rounds)
+        name = query or digest(terms, settings.rounds)
         used = self.state.run(job.run_id) / f"approved-{name}.json"
         if job.run_id and used.exists():
             return

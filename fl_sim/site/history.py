@@ -50,7 +50,9 @@ class SentEntry(Record):
 
     @property
     def has_exact_scores(self) -> bool:
-        return bool(self.report.get("evaluation", {}).keys() & {"test", "val", "sums"})
+        answered = (self.report.get("survey") or {}).get("evaluations", ())
+        evaluations = [self.report.get("evaluation", {}), *answered]
+        return any(one.keys() & {"test", "val", "sums", "details"} for one in evaluations)
 
 
 @dataclass

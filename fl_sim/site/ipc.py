@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from fl_sim.deployment import certificates
 from fl_sim.io.files import replacing, restrict_to_owner
+from fl_sim.protocol.queries import QUERY_KINDS
 from fl_sim.site.state import SiteState
 from fl_sim.utils.errors import MachineError
 
@@ -24,7 +25,7 @@ class Activity(BaseModel):
 
     @property
     def ends_run(self) -> bool:
-        return self.kind in ("finish", "cancel")
+        return self.kind in ("finish", "cancel", *QUERY_KINDS)
 
 
 @dataclass(frozen=True)

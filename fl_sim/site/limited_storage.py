@@ -10,7 +10,8 @@ import numpy as np
 from fl_sim.client.storage import Scored, Trained, Work
 from fl_sim.data.inventory import decoded
 from fl_sim.data.partitions.samples import SPLIT_NAMES
-from fl_sim.data.selections import ClientData, Selection, count_for, label_codes, save_selections
+from fl_sim.data.selections import ClientData, Selection, count_for, save_selections
+from fl_sim.data.split_record import save_split_record
 from fl_sim.io.files import write_text
 from fl_sim.io.tensors import Tensors
 from fl_sim.metrics.noised_tables import Layout, table_names
@@ -19,7 +20,7 @@ from fl_sim.protocol.messages import Instruction, SiteInfo
 from fl_sim.protocol.plan import RoundInfo, SplitSizes
 from fl_sim.protocol.privacy import Mechanism, NoisedSizes, NoisedTables, Unit
 from fl_sim.settings.fields import validate
-from fl_sim.site.admission import require_planned_round, within_policy
+from fl_sim.site.admission import require_classes, require_planned_round, within_policy
 from fl_sim.site.charging import OverspentError
 from fl_sim.site.history import checked_ledger, past_runs
 from fl_sim.site.policy import RefusalError
@@ -32,7 +33,7 @@ from fl_sim.tasks.registry import task_for
 from fl_sim.training.model_runner import ModelRunner
 from fl_sim.training.privacy_costs import dp_sgd_for, score_costs
 from fl_sim.training.scoring import predictions_of, score
-from fl_sim.utils.errors import InputError, listing
+from fl_sim.utils.errors import InputError
 from fl_sim.utils.seeds import digest
 
 
@@ -98,13 +99,6 @@ class LimitedStorage(SiteStorage):
         if (folder / "terms").read_text() != terms:
             raise RefusalError("binds a run to its terms, and this run's have changed.")
 
-    def _require_classes(self, site_classes: tuple[str, ...]) -> None:
-        """Refuse a run that omits a class, since that would single out the patients who have it."""
-        if (label_codes(self.job.classes, site_classes) < 0).any():
-            raise RefusalError(
-                f"needs a run to have all of this site's classes: {listing(site_classes)}."
-            )
-
     def _require_sizes(self, sizes: NoisedSizes) -> None:
         counts = (sizes.train, sizes.val, sizes.test)
         min_samples = self.job.settings.min_samples
@@ -123,7 +117,7 @@ class LimitedStorage(SiteStorage):
         classes = self._budget.listed.split.classes
         if runner is None:  # the site's own image size would reveal that of its largest image
             return SiteInfo(classes=classes, image_size=self.job.image_size)
-        self._require_classes(classes)
+        require_classes(self.job, classes)
         account = self._account()
         if account and account.ended and self.job.settings.uses_secagg and not self._has_finished():
             # Secure aggregation needs every site, so the others must spend no more on this run.
@@ -139,7 +133,24 @@ class LimitedStorage(SiteStorage):
             sizes = release.sizes
             self._require_sizes(sizes)
         limit = self._budget.limit(self._state.read_ledger())
-        return site_info.model_copy(update={"classes": classes, "sizes": sizes, "limit": limit})
+        update = {"classes": classes, "sizes": sizes, "limit": limit}
+        return site_info.model_copy(
+            update=update | {"lacks_earlier_run": self._lacks_earlier_run(runner)}
+        )
+
+    def _lacks_earlier_run(self, runner: ModelRunner) -> bool:
+        runs = [ancestor.run for ancestor in self.job.ancestors]
+        return not self._budget.had_same_split(runs) or self.earlier_private(runner) is None
+
+    def earlier_private(self, runner: ModelRunner) -> Tensors | None:
+        """Use earlier private tensors only if this limit has covered their training.
+
+        Any others depend on the patients without noise, and would carry that into each gradient.
+        """
+        runs = [ancestor.run for ancestor in self.job.ancestors[-1:]]
+        if not self._budget.had_same_split(runs):
+            return None
+        return super().earlier_private(runner)
 
     def reserve(self, runner: ModelRunner) -> None:
         if self._is_inherited:
@@ -147,7 +158,7 @@ class LimitedStorage(SiteStorage):
             is_over = account is not None and account.ended
             units = 1 if is_over else count_for(self._data, self.job.settings).training_units
         else:
-            self._require_classes(self._budget.listed.split.classes)
+            require_classes(self.job, self._budget.listed.split.classes)
             if self._name not in self.job.sizes:
                 raise RefusalError("needs a run to go by the sizes that this site has released.")
             self._require_sizes(self.job.sizes[self._name])
@@ -209,8 +220,8 @@ class LimitedStorage(SiteStorage):
     def _data(self) -> ClientData:
         if self._is_inherited:
             self._errors_may_leak = True
-            data = site_data(self.job, self._keys, self.folder(self._name))
-            self._require_classes(tuple(data["train"].cache.classes))
+            data = site_data(self.job, self._state, self.folder(self._name))
+            require_classes(self.job, tuple(data["train"].cache.classes))
             stated = count_for(data, self.job.settings)  # the server has had these already
         else:
             data = self._open_images()
@@ -263,6 +274,8 @@ class LimitedStorage(SiteStorage):
             if account and account.ended:  # it has caught up
                 self.finished()
         evaluation = within_policy(exact, self._policy, self.job.settings)
+        if round_info.final and self._policy.exact_scores:
+            evaluation = self._with_details(evaluation, logits, data)
         return Scored(evaluation.model_copy(update={"noised": noised}), logits, data)
 
     def _dry_run_scoring(self, runner: ModelRunner, client: str, round_info: RoundInfo) -> None:
@@ -310,9 +323,11 @@ class LimitedStorage(SiteStorage):
             tables = layout.tally(replace(predictions, patients=data[split].patients()))
         noise = partial(layout.noised, tables, table_names(self.job, split), cost.noise)
         charge = Charge(cost, partial(self._charge, split, cost))
-        return self._releases.scores_once(f"{split}-{instruction}", noise, charge)
+        return self._releases.scores_once(f"{split}-{instruction}", noise, charge, NoisedTables)
 
     def evaluated(self, instruction: Instruction, shared: Tensors, private: Tensors) -> None:
         if not self._is_inherited:  # for the site's own report and export
-            save_selections(self.folder(self._name) / "split.safetensors", {self._name: self._data})
+            folder, parties = self.folder(self._name), {self._name: self._data}
+            save_selections(folder / "split.safetensors", parties)
+            save_split_record(folder, parties, self.job.run_id)
         super().evaluated(instruction, shared, private)

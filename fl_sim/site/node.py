@@ -20,6 +20,7 @@ from fl_sim.site.admission import check_names
 from fl_sim.site.approval_prompts import ApprovalPrompter, Approver
 from fl_sim.site.budget_report import describe_spending
 from fl_sim.site.connectivity import BlockedError, StatusClient, UnreachableError
+from fl_sim.site.earlier_runs import record_old_splits
 from fl_sim.site.history import checked_ledger
 from fl_sim.site.ipc import IpcDirectory
 from fl_sim.site.policy import Policy
@@ -70,6 +71,7 @@ class Node:
     def check_data(self) -> None:
         """Read the site's images, refuse what cannot work, and log any warnings."""
         choose_device(self._settings.device)
+        record_old_splits(self._state)
         images = open_own_images(self._settings, self._policy)
         if not self._policy.epsilon:  # under a privacy limit, the data's own split is not used
             refuse_straddling_groups(images.samples(keep_official_splits=False))

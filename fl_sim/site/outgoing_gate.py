@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from fl_sim.io.tensors import Tensors
 from fl_sim.models.devices import is_out_of_memory
-from fl_sim.protocol.evaluation import Evaluation
+from fl_sim.protocol.evaluation import Details, Evaluation, GroupScores, GroupSums
 from fl_sim.protocol.messages import ClientResult, SiteInfo
 from fl_sim.protocol.privacy import Limit, NoisedSizes, NoisedTables, Offer
 from fl_sim.protocol.record import Record
@@ -46,12 +46,16 @@ RULES: dict[type[Record], dict[str, Rule]] = {
     ClientResult: _rules(Rule.INDEPENDENT, "client error undecided evaluation site_info")
     | _rules(Rule.WITHHELD, "machine_fault diverged loss device place peak_memory repeatable"),
     SiteInfo: _rules(Rule.INDEPENDENT, "classes image_size layout weights code")
-    | _rules(Rule.INDEPENDENT, "limit offer")
-    | _rules(Rule.NOISED, "sizes")
-    | _rules(Rule.WITHHELD, "split_sizes images grey_span leaked"),
+    | _rules(Rule.INDEPENDENT, "limit offer lacks_earlier_run evaluations")
+    | _rules(Rule.NOISED, "sizes noised_cohort")
+    | _rules(Rule.WITHHELD, "split_sizes images grey_span leaked left_out cohort"),
     Evaluation: _rules(Rule.NOISED, "noised")
-    | _rules(Rule.EXACT_SCORE, "test val sums warning")
+    | _rules(Rule.EXACT_SCORE, "test val sums details warning")
     | _rules(Rule.WITHHELD, "observed"),
+    Details: _rules(Rule.EXACT_SCORE, "labels everyone by_patient scores")
+    | _rules(Rule.WITHHELD, "subgroups subgroup_scores withheld"),
+    GroupSums: _rules(Rule.EXACT_SCORE, "patients overall positive"),
+    GroupScores: _rules(Rule.EXACT_SCORE, "images patients estimates compared"),
     Limit: _rules(Rule.INDEPENDENT, "epsilon order renyi_left unit test_fraction val_fraction")
     | _rules(Rule.INDEPENDENT, "exact_scores allows_shared_noise"),
     Offer: _rules(Rule.INDEPENDENT, "signer key signature"),

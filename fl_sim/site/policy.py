@@ -1,4 +1,4 @@
-"""What a site accepts, whatever the server asks. A key that is left out restricts nothing."""
+"""What a site accepts, whatever the server asks. Most keys restrict nothing if left out."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -62,6 +62,17 @@ class Policy(BaseModel):
     """The smallest unit that the limit may protect."""
     shared_noise: bool = True
     exact_scores: bool = False
+    evaluate: bool = False
+    statistics: bool = False
+    """These two are off unless given, since an older policy has agreed to neither."""
+
+    def allows(self, key: str) -> bool:
+        """Say whether `evaluate` or `statistics` is on. Both are on a site with no policy."""
+        return bool(getattr(self, key)) or not self.model_fields_set
+
+    def require_allowed(self, key: str, what: str) -> None:
+        if not self.allows(key):
+            raise RefusalError(f"does not allow {what}. For that, it needs `{key} = true`.")
 
     def require_method(self, method: str) -> None:
         if self.methods is not None and method not in self.methods:
@@ -79,17 +90,18 @@ class Policy(BaseModel):
         """Refuse a run that lacks the secure aggregation or the noise that the policy needs."""
         if self.secure_aggregation and settings.scope != "alone" and not settings.uses_secagg:
             raise RefusalError("insists on `secure-aggregation`.")
-        if self.epsilon is None:
-            return
-        if not settings.epsilon:
-            raise self.over_limit(", and this run has no `epsilon`.")
-        if settings.delta > TOTAL_DELTA:
-            raise self.over_limit(f", each with a `delta` of at most {TOTAL_DELTA:g}.")
-        if fine_tunes:
+        self.require_noise(settings, "run")
+        if self.epsilon and fine_tunes:
             raise self.over_limit(
                 f", and {settings.method} sends the scores of a model that is fine-tuned without "
                 "noise."
             )
+
+    def require_noise(self, settings: Settings, what: str) -> None:
+        if self.epsilon and not settings.epsilon:
+            raise self.over_limit(f", and this {what} has no `epsilon`.")
+        if self.epsilon and settings.delta > TOTAL_DELTA:
+            raise self.over_limit(f", each with a `delta` of at most {TOTAL_DELTA:g}.")
 
     def over_limit(self, reason: str) -> RefusalError:
         """Return a refusal that states the limit, followed by `reason`."""
@@ -99,8 +111,8 @@ class Policy(BaseModel):
         return not any(0 < count < self.min_count for count in counts)
 
     def as_written(self) -> dict[str, Any]:
-        """Return the keys that differ from their defaults, as a TOML file would have them."""
-        given = self.model_dump(mode="json", exclude_defaults=True)
+        """Return the keys that were given, as a TOML file would have them."""
+        given = self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
         return {dashed(key): value for key, value in given.items()}
 
 

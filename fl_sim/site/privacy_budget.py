@@ -1,6 +1,7 @@
 """Enforcing a site's privacy limit: refusing runs, releasing noised sizes and reserving costs."""
 
 import os
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,8 +13,9 @@ from fl_sim.privacy.renyi import TOTAL_DELTA
 from fl_sim.privacy.secure_random import KEY_BYTES, Stream
 from fl_sim.privacy.statement import shares_noise
 from fl_sim.protocol.job import Job
-from fl_sim.protocol.privacy import Costs, Limit, NoisedSizes
-from fl_sim.site.charging import require_declared, with_reservation
+from fl_sim.protocol.privacy import Costs, Limit, Mechanism, NoisedSizes
+from fl_sim.site.charging import OverspentError, charge, require_declared, with_reservation
+from fl_sim.site.earlier_runs import runs_joined
 from fl_sim.site.policy import Policy, RefusalError
 from fl_sim.site.privacy_ledger import ROUNDING, SPLITS, Account, Ledger, SizeRelease
 from fl_sim.site.split import Listed, sizes_source
@@ -108,6 +110,47 @@ class SiteBudget:
             require_declared(ledger, job, account.total)
             if not ledger.admits(job.run_id, self.epsilon, split.id):
                 raise self._refusal(before, f"this run, at {account.declared:g}, costs more")
+
+    def had_same_split(self, runs: Iterable[str]) -> bool:
+        """Say whether those of the runs that the site joined were all under its present split."""
+        accounts = self.state.read_ledger().runs
+        return all(
+            run in accounts and accounts[run].split == self.listed.split.id
+            for run in runs_joined(self.state, runs)
+        )
+
+    def charge_query(self, terms: str, splits: Sequence[str], release: str = "") -> list[str]:
+        """Charge one release of the query's whole epsilon to each split, and return the ids.
+
+        Without a `release`, it only checks that there is room.
+        """
+        job, split = self.job, self.listed.split
+        cost = Mechanism(noise=whole_noise(job.settings), rate=1, steps=1)
+        ids = [f"{release}-{name}" for name in splits]
+        with self.state.editing_ledger() as stored:
+            ledger = stored if release else stored.model_copy(deep=True)
+            account = ledger.runs.get(job.run_id)
+            if account and account.terms != terms:
+                raise RefusalError("binds a request to its terms, and this one's have changed.")
+            if account:
+                if release and not all(one.startswith(release) for one in account.releases):
+                    raise OverspentError("the request has been answered already")
+                return list(account.releases)
+            before = ledger.model_copy(deep=True)
+            ledger.order = ledger.order_for(self.epsilon)
+            ledger.runs[job.run_id] = Account(
+                unit=split.unit,
+                split=split.id,
+                terms=terms,
+                declared=job.settings.epsilon or 0,
+                reserved=dict.fromkeys(splits, (cost,)),
+            )
+            if not ledger.admits(job.run_id, self.epsilon, split.id):
+                raise self._refusal(before, f"this request asks {job.settings.epsilon:g}")
+            for name, release_id in zip(splits, ids, strict=True):
+                charge(ledger, job, name, cost, release_id, is_limited=True)
+            ledger.end(job.run_id)
+        return ids
 
     def _planned_costs(self, runner: ModelRunner, ledger: Ledger, training_units: int) -> Costs:
         trained = rounds_trained(runner, [self.name])[self.name]

@@ -1,6 +1,7 @@
 """A run described for a site's staff: what the server asks, and what would leave the site."""
 
 import math
+from collections.abc import Sequence
 
 from fl_sim.methods.registry import fine_tunes, methods
 from fl_sim.privacy.statement import EXACT_SCORES, fine_tuning_warning, guarantee, shares_noise
@@ -16,6 +17,8 @@ from fl_sim.training.model_building import assign_roles, build_model, roles_in_s
 from fl_sim.utils.errors import listing
 
 Specs = dict[str, TensorSpec]
+
+_NO_IMAGE_LEAVES = "Stays here: images, file names, patients' ids and each image's result."
 
 
 def outline_tensors(job: Job) -> Specs | None:
@@ -40,6 +43,7 @@ def describe_run(job: Job, tensors: Specs | None, state: SiteState, unit: str) -
         _sent_once(settings, split, unit),
         _sent_each_round(settings, tensors),
         _scores_sent(settings, policy, split, unit),
+        details_sent(settings, policy),
         f"Stays here: images, file names, each image's prediction{kept}.",
         guarantee(settings, unit),
         fine_tuning_warning(settings, fine_tunes(settings)),
@@ -66,6 +70,8 @@ def _overview(job: Job) -> str:
     arguments = f" ({format_value(settings.method_args)})" if settings.method_args else ""
     weights = f"the weights {settings.weights}" if settings.weights else "random weights"
     rounds = "" if settings.method == "closed-form" else f"rounds = {settings.rounds} and "
+    if job.ancestors:
+        weights = f"the run {job.ancestors[-1].run}, on {weights}"
     return (
         f"{settings.method}{arguments} on {settings.model}, from {weights}, with {rounds}the sites "
         f"{listing(job.clients, most=30)}."
@@ -118,6 +124,51 @@ def _scores_sent(settings: Settings, policy: Policy, split: SiteSplit | None, un
     tables = ", with confusion matrices and histograms of probabilities"
     text = f"Would leave exactly: scores {whose}{tables if policy.min_count == 1 else ''}."
     return f"{text}\nThe policy has {EXACT_SCORES}" if split else text
+
+
+def details_sent(settings: Settings, policy: Policy) -> str:
+    """Say how exact scores would be broken down, or return "" if they would not be."""
+    if policy.epsilon and not policy.exact_scores:
+        return ""
+    ways = []
+    if settings.positive and (policy.min_count == 1 or policy.allows("evaluate")):
+        ways.append(f"for {listing(settings.positive)} against the other classes")
+    if policy.allows("evaluate") and policy.min_count == 1:
+        ways.append("by patient")
+    if settings.subgroups and policy.allows("evaluate") and not policy.epsilon:
+        ways.append(f"by {listing(settings.subgroups, most=50)}, with the names of their values")
+    return f"Those would leave {', and '.join(ways)} too." if ways else ""
+
+
+def describe_scoring(job: Job, models: Sequence[Job], policy: Policy) -> str:
+    """Describe a request of `fl-sim evaluate`."""
+    names = [f"{model.settings.method} on {model.settings.model}" for model in models]
+    lines = [f"scoring {' and '.join(names)} on this site's images, with no training."]
+    if policy.epsilon and not policy.exact_scores:
+        lines.append(
+            f"Would leave with noise, at ε = {job.settings.epsilon:g}: counts of right and wrong "
+            "answers, a confusion matrix and histograms."
+        )
+    elif policy.min_count == 1:
+        lines.append(
+            "Would leave exactly: counts, confusion matrices and histograms of probabilities."
+        )
+    else:
+        lines.append(
+            f"Would leave exactly: counts and scores that show none below {policy.min_count}."
+        )
+    lines += [details_sent(job.settings, policy), _NO_IMAGE_LEAVES]
+    return "\n".join(filter(None, lines))
+
+
+def describe_statistics(job: Job, policy: Policy) -> str:
+    """Describe a request of `fl-sim data`."""
+    how = f"with noise, at ε = {job.settings.epsilon:g}" if policy.epsilon else "exactly"
+    return (
+        "statistics of this site's data, with no training.\n"
+        f"Would leave {how}: the numbers of patients and images, by class and by size, and one "
+        f"histogram of all their grey levels.\n{_NO_IMAGE_LEAVES}"
+    )
 
 
 def _size(tensors: list[TensorSpec]) -> str:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
+from fl_sim.protocol.queries import QUERY_KINDS
 from fl_sim.settings.fields import Settings
 from fl_sim.site.history import CATCHING_UP, evaluated_round
 from fl_sim.site.state import SiteState
@@ -52,6 +53,9 @@ def _log_entry(state: SiteState, entry: dict[str, Any]) -> None:
         step = {"train": "training", "evaluate": "evaluation"}.get(entry["kind"])
         what = f"round {entry['round']}: {step} failed" if step else "told the server"
         log.warning("%s: %s", what, report["error"])
+    elif entry["kind"] in QUERY_KINDS:
+        if "announcement" in entry:
+            log.info("answered the server: %s", entry["announcement"])
     elif "announcement" in entry:
         log.info("joining a run: %s", entry["announcement"])
     elif entry["kind"] == "train":

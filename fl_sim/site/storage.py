@@ -17,12 +17,14 @@ from fl_sim.data.selections import (
     select,
     training_patients,
 )
+from fl_sim.data.split_record import save_split_record
+from fl_sim.data.subgroups import save_subgroups
 from fl_sim.io.files import read_json, write_json
 from fl_sim.io.tensors import Tensors, checksum, save_tensors
 from fl_sim.methods.registry import methods
-from fl_sim.privacy.keys import Keyring
 from fl_sim.privacy.secure_random import KEY_BYTES
 from fl_sim.privacy.statement import shares_noise
+from fl_sim.protocol.evaluation import Evaluation
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.messages import ClientResult, Instruction, SiteInfo
 from fl_sim.protocol.plan import RoundInfo, TensorSpec
@@ -40,18 +42,25 @@ from fl_sim.site.admission import (
 )
 from fl_sim.site.approvals import Approvals
 from fl_sim.site.charging import charge
+from fl_sim.site.details import DetailsWriter, site_subgroups
+from fl_sim.site.earlier_runs import earlier_private, earlier_split, split_of_runs
 from fl_sim.site.history import RUN_WARNINGS, SNAPSHOT, checked_ledger
 from fl_sim.site.import_guard import refuse_imports_from_kits
+from fl_sim.site.policy import RefusalError
 from fl_sim.site.privacy_ledger import Account
 from fl_sim.site.run_description import describe_run, outline_tensors
 from fl_sim.site.split import refuse_patients_as_classes
 from fl_sim.site.state import SiteState
 from fl_sim.site.stored_replies import Charge, Releases
+from fl_sim.tasks.registry import score_options, task_for
 from fl_sim.training.fingerprints import fingerprint, specs_digest, weights_fingerprint
 from fl_sim.training.inputs import open_for_model
 from fl_sim.training.model_runner import ModelRunner
 from fl_sim.training.privacy_costs import dp_sgd_for
+from fl_sim.training.scoring import Logits, predictions_of
 from fl_sim.utils.errors import InputError
+
+_QUERY_NAMES = {"score": "(evaluate)", "statistics": "(statistics)"}
 
 
 def localized(job: Job, state: SiteState) -> Job:
@@ -67,32 +76,36 @@ def localized(job: Job, state: SiteState) -> Job:
     update = LOCAL_DEFAULTS | {key: getattr(own, key) for key in info["settings"]}
     settings = job.settings.model_copy(update=update)
     # Nor does it choose a folder to import from.
-    roots = {"method_root": info["imports"], "model_root": ""}
+    roots = {"method_root": info["imports"], "model_root": "", "frozen_file": ""}
     return job.model_copy(update={"settings": settings, **roots})
 
 
-def split_site(job: Job, name: str, keys: Keyring | None = None) -> ClientData:
+def split_site(job: Job, name: str, state: SiteState | None = None) -> ClientData:
     """Split the site's images as the run's settings say. Under `epsilon`, use a secret seed."""
     settings = job.settings.model_copy(update={"image_size": job.image_size})
-    if keys and settings.epsilon:
-        settings = settings.model_copy(update={"seed": keys.split_seed()})
+    if state and settings.epsilon:
+        settings = settings.model_copy(update={"seed": state.keyring(name).split_seed()})
+    earlier = earlier_split(state, job) if state else None
     images, _ = open_for_model(settings)
-    return select(images, partition_site(images.samples(settings.keep_splits), name, settings))
+    samples = images.samples(settings.keep_splits)
+    samples = samples.with_earlier_splits(earlier.splits_of(images) if earlier else None)
+    return select(images, partition_site(samples, name, settings))
 
 
-def site_data(job: Job, keys: Keyring, folder: Path) -> ClientData:
+def site_data(job: Job, state: SiteState, folder: Path) -> ClientData:
     """Return the split that the run began with. Other images would mix its train and test sets."""
-    name = keys.name
+    name = state.read_info()["name"]
     split_file = folder / "split.safetensors"
     fingerprint_file = folder / "split.json"
     if split_file.exists():
         data = load_selections(split_file)[name]
         if data["train"].cache.is_whole():
             return data
-    data = split_site(job, name, keys)
+    data = split_site(job, name, state)
     if fingerprint_file.exists() and read_json(fingerprint_file) != fingerprint(data):
         raise InputError(f"the images of site '{name}' have changed since this run began.")
     write_json(fingerprint_file, fingerprint(data))
+    save_split_record(folder, {name: data}, job.run_id, earlier_split(state, job))
     save_selections(split_file, {name: data})
     return data
 
@@ -147,7 +160,7 @@ class SiteStorage(Storage):
     @cached_property
     def _data(self) -> ClientData:
         with self._errors_kept_here():
-            data = site_data(self.job, self._keys, self.folder(self._name))
+            data = site_data(self.job, self._state, self.folder(self._name))
         require_counts(data, self.job, self._policy)
         return data
 
@@ -231,7 +244,29 @@ class SiteStorage(Storage):
         self._require_terms(runner, received)
         scored = super().evaluate(runner, client, round_info, received)
         evaluation = within_policy(scored.evaluation, self._policy, self.job.settings)
+        if round_info.final:
+            evaluation = self._with_details(evaluation, scored.logits, scored.data)
         return Scored(evaluation, scored.logits, scored.data)
+
+    def _with_details(self, evaluation: Evaluation, logits: Logits, data: ClientData) -> Evaluation:
+        """Add the results for the `positive` classes, by patient and by subgroup."""
+        job, images = self.job, data["test"].cache
+        if not task_for(job.settings).table_shapes(len(job.classes)):
+            return evaluation
+        options = score_options(job)
+        with self._errors_kept_here():
+            subgroups = site_subgroups(images, job.settings, self._policy)
+        save_subgroups(self.folder(self._name), subgroups)  # for the site's own report
+        details = {}
+        for split, split_logits in logits.items():
+            writer = DetailsWriter(
+                predictions_of(job, data[split], split_logits), options, self._policy
+            )
+            if split == "test":
+                details[split] = writer.write(subgroups, "group" in images.columns)
+            elif options.positive and options.positive.merged_task and self._policy.min_count == 1:
+                details[split] = writer.write({}, False)  # a threshold is chosen on these
+        return evaluation.model_copy(update={"details": details})
 
     def finished(self) -> None:
         self._releases.forget()
@@ -247,13 +282,15 @@ class SiteStorage(Storage):
                 images, image_size = open_for_model(self.job.settings)
                 refuse_patients_as_classes(images, self.job.settings)
                 return SiteInfo(classes=tuple(images.classes), image_size=image_size)
-            data = split_site(self.job, self._name, self._keys)
+            data = split_site(self.job, self._name, self._state)
+            site_subgroups(data["train"].cache, self.job.settings, self._policy)
         require_counts(data, self.job, self._policy)
         images_hash = fingerprint(data)
         info = self._model_info(runner)
         update: dict[str, object] = {
             "classes": tuple(data["train"].cache.classes),
             "split_sizes": count_for(data, self.job.settings),
+            "lacks_earlier_run": self._lacks_earlier_run(runner),
         }
         if self.job.settings.epsilon:
             update["grey_span"] = SiteInfo().grey_span
@@ -264,6 +301,13 @@ class SiteStorage(Storage):
             update["leaked"] = self._count_leaked(data)
             update["images"] = images_hash
         return info.model_copy(update=update)
+
+    def _lacks_earlier_run(self, runner: ModelRunner) -> bool:
+        _, lacks_split = split_of_runs(self._state, [one.run for one in self.job.ancestors])
+        return lacks_split or self.earlier_private(runner) is None
+
+    def earlier_private(self, runner: ModelRunner) -> Tensors | None:
+        return earlier_private(self._state, runner)
 
     def _count_leaked(self, data: ClientData) -> int:
         """Count the test images that have a copy in another split, rounded up to `min-count`."""
@@ -287,6 +331,8 @@ class SiteStorage(Storage):
         """Keep an InputError's text on the site, since it can name patients' files and ids."""
         try:
             yield
+        except RefusalError:
+            raise
         except InputError as error:
             self.tell_administrator(str(error))
             raise InputError(
@@ -331,7 +377,7 @@ class SiteStorage(Storage):
             instruction.kind,
             instruction.job.run_id,
             round=instruction.round_info.round if instruction.round_info else None,
-            method=instruction.job.settings.method,
+            method=_QUERY_NAMES.get(instruction.kind, instruction.job.settings.method),
             task=instruction.job.settings.task,
             not_sent="\n".join(self._not_sent),
             report=report.model_dump(mode="json", exclude_defaults=True),

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from fl_sim.client.storage import Trained, Work
 from fl_sim.io.files import read_json, sync, write_json, write_text, writing
@@ -12,10 +13,13 @@ from fl_sim.models.devices import is_out_of_memory
 from fl_sim.privacy.secure_aggregation import round_context
 from fl_sim.privacy.secure_random import KEY_BYTES, Stream
 from fl_sim.protocol.messages import ClientResult, Instruction
-from fl_sim.protocol.privacy import Mechanism, NoisedTables
+from fl_sim.protocol.privacy import Mechanism
+from fl_sim.protocol.record import Record
 from fl_sim.site.charging import OverspentError
 from fl_sim.utils.errors import InputError, MachineError
 from fl_sim.utils.seeds import digest
+
+R = TypeVar("R", bound=Record)
 
 _KEPT_REPLIES = 3  # a server that resumes goes back two rounds at most
 
@@ -78,9 +82,9 @@ class Releases:
         return trained
 
     def scores_once(
-        self, name: str, noise: Callable[[Stream], NoisedTables], charge: Charge
-    ) -> NoisedTables:
-        """Noise and store a split's scores, with no step that can fail before the charge."""
+        self, name: str, noise: Callable[[Stream], R], charge: Charge, kind: type[R]
+    ) -> R:
+        """Noise and store some figures, with no step that can fail before the charge."""
         file = self.folder / f"scores-{name}.json"
         if not file.exists():
             tables = noise(Stream(os.urandom(KEY_BYTES)))
@@ -91,7 +95,7 @@ class Releases:
         except OverspentError:
             file.unlink()
             raise
-        return NoisedTables.model_validate(stored["tables"])
+        return kind.model_validate(stored["tables"])
 
     def _charge_and_train(self, file: Path, work: Work, charge: Charge | None) -> None:
         """Charge before the work, and store its result in `file`.

@@ -15,23 +15,25 @@ from fl_sim.aggregation.dp_ridge import DpRidge
 from fl_sim.data.cache import ImageCache
 from fl_sim.data.checks import classes as class_checks
 from fl_sim.data.partitions.samples import TEST
-from fl_sim.data.selections import ClientData, require_known_classes
+from fl_sim.data.selections import ClientData, label_codes, require_known_classes, unknown_classes
 from fl_sim.metrics.accuracy import ACCURACY, BALANCED_ACCURACY, MACRO_F1
 from fl_sim.metrics.assessment import Assessment, MetricScores, assess_classifier
 from fl_sim.metrics.auc import AUC
 from fl_sim.metrics.calibration import CALIBRATION_ERROR
 from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.metric import LOSS, Metric, Shapes
-from fl_sim.metrics.noised import NoisedState
+from fl_sim.metrics.noised import NoisedState, is_noised
 from fl_sim.metrics.noised_tables import Layout
-from fl_sim.metrics.state import EvaluationResults, MetricState, Predictions
+from fl_sim.metrics.results import EvaluationResults
+from fl_sim.metrics.state import MetricState, Predictions, Threshold
 from fl_sim.metrics.thresholds import OperatingPoint
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import Plan
 from fl_sim.settings.fields import Settings
 from fl_sim.tasks.task import Columns, Task
 from fl_sim.utils.diagnostics import Diagnostic
-from fl_sim.utils.errors import InputError, listing
+from fl_sim.utils.errors import InputError, listing, suggestion
+from fl_sim.utils.names import name_key
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -50,6 +52,7 @@ class Classification(Task):
     metrics = (ACCURACY, LOSS, BALANCED_ACCURACY, MACRO_F1, AUC)
 
     supports_compare = True
+    gives_probabilities = True
 
     head_type: ClassVar[type[ClosedFormHead]]
     activation: ClassVar[str]
@@ -76,10 +79,8 @@ class Classification(Task):
         """Make predictions, in the form of the targets."""
 
     @abstractmethod
-    def decide(
-        self, probabilities: np.ndarray, classes: Sequence[str], point: OperatingPoint | None
-    ) -> np.ndarray:
-        """Make an exported model's predictions, at its threshold if it has one."""
+    def decide(self, probabilities: np.ndarray) -> np.ndarray:
+        """Make the same predictions from probabilities."""
 
     @abstractmethod
     def confidence(self, probabilities: np.ndarray, predicted: np.ndarray) -> np.ndarray:
@@ -317,20 +318,55 @@ class Classification(Task):
             )
         return warnings
 
+    def evaluation_warnings(self, state: MetricState, classes: Sequence[str]) -> list[str]:
+        warnings = self.card_warnings(state, classes)
+        auc = AUC.estimate(state)
+        if auc and auc.low <= 50:
+            warnings.append(
+                "these images cannot show that the model does better than guessing: its AUC is "
+                f"{auc.value:.1f} ({auc.low:.1f} to {auc.high:.1f})."
+            )
+        never = [] if is_noised(state) else np.array(classes)[state.never_predicted()].tolist()
+        if never:
+            warnings.append(f"the model never predicts {listing(never)}, which these images have.")
+        return warnings
+
+    def positive_labels(
+        self, names: Sequence[str], classes: Sequence[str], is_declared: bool
+    ) -> tuple[int, ...]:
+        """Find the classes that `positive` names, in their own order."""
+        for label, name in enumerate(classes):  # a class's own name may have a comma in it
+            if list(map(name_key, name.split(","))) == list(map(name_key, names)):
+                return (label,)
+        for name in unknown_classes(names, classes, is_declared):
+            raise InputError(
+                f"there is no class '{name}' for `positive`. {suggestion(name, classes)}"
+            )
+        return tuple(sorted(label_codes(tuple(classes), tuple(names)).tolist()))
+
+    def subgroup_metrics(self, classes: Sequence[str]) -> tuple[Metric, ...]:
+        return ACCURACY, AUC
+
     def prediction_columns(
         self,
         logits: "Tensor",
         classes: Sequence[str],
-        point: OperatingPoint | None = None,
+        threshold: Threshold | None = None,
         with_probabilities: bool = False,
+        positive: Sequence[str] = (),
     ) -> Columns:
         # A confident model's threshold can lie within 1e-7 of 1, which float32 could not resolve.
         probabilities = self.probabilities(logits.double()).numpy()
-        predicted = self.decide(probabilities, classes, point)
+        predicted = threshold.decide(probabilities) if threshold else self.decide(probabilities)
         columns: Columns = {
             "label": [self.label_text(label, classes) for label in predicted],
             "confidence": _rounded(self.confidence(probabilities, predicted)),
         }
+        if len(positive) > 1:
+            summed = probabilities[:, [classes.index(name) for name in positive]].sum(axis=1)
+            is_called = summed >= (threshold.probability if threshold else 0.5)
+            columns["positive"] = ["yes" if called else "no" for called in is_called]
+            columns["positive probability"] = _rounded(summed)
         if with_probabilities:
             columns |= _probability_columns(probabilities, classes)
         return columns
@@ -381,16 +417,15 @@ class Classification(Task):
     def card_limitations(self) -> list[str]:
         return ["Its probabilities follow how common the classes were in training."]
 
-    def describe_prediction(self, point: OperatingPoint | None) -> tuple[str, str]:
+    def describe_prediction(self, point: OperatingPoint | None, is_summed: bool) -> tuple[str, str]:
         outputs = (
             f"It returns a logit for each class, and their {self.activation} gives the "
             "probabilities."
         )
         if not point:
             return outputs, self.decision_step
-        return outputs, (
-            f"Call it {point.positive} if that class's probability is at least {point.threshold!r}."
-        )
+        what = "those classes' probabilities sum to" if is_summed else "that class's probability is"
+        return outputs, f"Call it {point.positive} if {what} at least {point.threshold!r}."
 
 
 def _classes_held(data: ClientData, classes: Sequence[str]) -> list[str]:

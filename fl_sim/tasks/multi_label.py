@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,8 +19,14 @@ from fl_sim.metrics.assessment import Assessment
 from fl_sim.metrics.auc import AUC
 from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.noised import is_noised
-from fl_sim.metrics.state import MetricState, Predictions, patient_counts, sum_by_patient
-from fl_sim.metrics.thresholds import OperatingPoint
+from fl_sim.metrics.positive import Positive
+from fl_sim.metrics.state import (
+    MetricState,
+    Predictions,
+    mean_by_patient,
+    patient_counts,
+    sum_by_patient,
+)
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import Plan
 from fl_sim.settings.fields import Settings
@@ -150,15 +157,13 @@ class MultiLabel(Classification):
     def predict(self, logits: np.ndarray) -> np.ndarray:
         return np.asarray(logits >= 0)
 
-    def require_binary(self, n_classes: int) -> None:
+    def require_threshold(self) -> None:
         raise InputError(
             "a threshold is for two classes, and this model is multi-label. For thresholds of "
             "your own, `fl-sim predict --probabilities` gives each label's probability."
         )
 
-    def decide(
-        self, probabilities: np.ndarray, classes: Sequence[str], point: OperatingPoint | None
-    ) -> np.ndarray:
+    def decide(self, probabilities: np.ndarray) -> np.ndarray:
         return np.asarray(probabilities >= 0.5)
 
     def confidence(self, probabilities: np.ndarray, predicted: np.ndarray) -> np.ndarray:
@@ -171,6 +176,31 @@ class MultiLabel(Classification):
     def mistake_log_confidence(self, predictions: Predictions) -> np.ndarray:
         margins = np.abs(predictions.logits) * (predictions.predicted != predictions.labels)
         return np.asarray(-np.logaddexp(0, -margins.max(axis=1)))
+
+    # Breaking scores down
+
+    def positive(self, names: Sequence[str], classes: Sequence[str], is_declared: bool) -> Positive:
+        labels = self.positive_labels(names, classes, is_declared)
+        if len(labels) > 1:
+            raise InputError(
+                "under task multi-label, `positive` takes one label, since the probabilities of "
+                "several do not add up."
+            )
+        return Positive(labels, (classes[labels[0]],))
+
+    def by_patient(self, predictions: Predictions) -> Predictions:
+        """Average each patient's probabilities. They have every label of any of their images."""
+        patients = predictions.patients
+        means = mean_by_patient(patients, np.exp(predictions.log_probabilities))
+        means = means.clip(1e-15, 1 - 1e-15)
+        labels = (mean_by_patient(patients, predictions.labels) > 0).astype(np.float32)
+        firsts = np.unique(patients, return_index=True)[1]
+        return replace(
+            predictions.subset(firsts), logits=np.log(means / (1 - means)), labels=labels
+        )
+
+    def most_labels(self, n_classes: int) -> int:
+        return n_classes
 
     # Counting
 

@@ -1,5 +1,7 @@
 """The tasks that the setting `task` can name."""
 
+from fl_sim.metrics.breakdown import ScoreOptions
+from fl_sim.protocol.job import Job
 from fl_sim.settings.fields import Settings
 from fl_sim.tasks.multi_label import MultiLabel
 from fl_sim.tasks.single_label import SingleLabel
@@ -13,3 +15,7 @@ def task_for(settings: Settings) -> Task:
     if settings.task not in TASKS:
         raise InputError(f"unknown task '{settings.task}'. {suggestion(settings.task, TASKS)}")
     return TASKS[settings.task]
+
+
+def score_options(job: Job) -> ScoreOptions:
+    return ScoreOptions.of(task_for(job.settings), job.settings, job.classes)

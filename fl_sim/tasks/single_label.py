@@ -11,11 +11,14 @@ from fl_sim.aggregation.closed_form import ClosedFormHead
 from fl_sim.data.checks import classes as class_checks
 from fl_sim.data.selections import ClientData, Selection
 from fl_sim.metrics.assessment import Assessment
-from fl_sim.metrics.auc import passes_van_elteren
+from fl_sim.metrics.auc import AUC, passes_van_elteren
 from fl_sim.metrics.confidence_intervals import Estimate
+from fl_sim.metrics.kappa import KAPPA, are_grades
+from fl_sim.metrics.metric import Metric
 from fl_sim.metrics.noised import is_noised
-from fl_sim.metrics.state import MetricState, Predictions, patient_counts, pooled
-from fl_sim.metrics.thresholds import OperatingPoint
+from fl_sim.metrics.positive import Positive
+from fl_sim.metrics.rates import rate
+from fl_sim.metrics.state import MetricState, Predictions, mean_by_patient, patient_counts, pooled
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import Plan
 from fl_sim.settings.fields import Settings
@@ -97,17 +100,11 @@ class SingleLabel(Classification):
     def is_binary(self, n_classes: int) -> bool:
         return n_classes == 2
 
-    def require_binary(self, n_classes: int) -> None:
-        if n_classes != 2:
-            raise InputError(f"a threshold is for two classes, and this model has {n_classes}.")
+    def require_threshold(self) -> None:
+        """Allow it, for any `positive` classes against the rest."""
 
-    def decide(
-        self, probabilities: np.ndarray, classes: Sequence[str], point: OperatingPoint | None
-    ) -> np.ndarray:
-        if point is None:
-            return self.predict(probabilities)
-        positive = classes.index(point.positive)
-        return np.where(probabilities[:, positive] >= point.threshold, positive, 1 - positive)
+    def decide(self, probabilities: np.ndarray) -> np.ndarray:
+        return self.predict(probabilities)
 
     def confidence(self, probabilities: np.ndarray, predicted: np.ndarray) -> np.ndarray:
         return np.asarray(probabilities[np.arange(len(predicted)), predicted])
@@ -116,7 +113,40 @@ class SingleLabel(Classification):
         return classes[int(label)]
 
     def mistake_log_confidence(self, predictions: Predictions) -> np.ndarray:
-        return np.asarray(predictions.log_probabilities.max(axis=1))
+        return self.confidence(predictions.log_probabilities, predictions.predicted)
+
+    # Breaking scores down
+
+    def positive(self, names: Sequence[str], classes: Sequence[str], is_declared: bool) -> Positive:
+        labels = self.positive_labels(names, classes, is_declared)
+        if len(labels) == len(classes):
+            raise InputError("`positive` names every class, which leaves none to be negative.")
+        merged_task = None if self.is_binary(len(classes)) else self
+        return Positive(labels, tuple(classes[label] for label in labels), merged_task)
+
+    def subgroup_metrics(self, classes: Sequence[str]) -> tuple[Metric, ...]:
+        if not self.is_binary(len(classes)):
+            return super().subgroup_metrics(classes)
+        # Accuracy would differ between subgroups in which the disease is more or less common.
+        names = [f"sensitivity for '{name}'" for name in classes]
+        sensitivities = [
+            replace(rate("sensitivity", label), name=name, words=name)
+            for label, name in enumerate(names)
+        ]
+        return *sensitivities, AUC
+
+    def grade_metrics(self, classes: Sequence[str], is_declared: bool) -> tuple[Metric, ...]:
+        return (KAPPA,) if are_grades(classes, is_declared) else ()
+
+    def by_patient(self, predictions: Predictions) -> Predictions | None:
+        """Average each patient's probabilities, unless their images have different labels."""
+        _, firsts, owners = np.unique(predictions.patients, return_index=True, return_inverse=True)
+        is_mixed = np.bincount(owners, predictions.labels != predictions.labels[firsts][owners]) > 0
+        if is_mixed.all():
+            return None
+        means = mean_by_patient(predictions.patients, np.exp(predictions.log_probabilities))
+        patients = replace(predictions.subset(firsts), logits=np.log(means.clip(1e-300)))
+        return patients.subset(~is_mixed)
 
     # Counting
 
@@ -216,7 +246,7 @@ class SingleLabel(Classification):
     def describe_decision(self, at_threshold: bool) -> str:
         rule = "with the likeliest class as the prediction"
         if at_threshold:
-            rule = "at the threshold below"
+            rule = "at the model's threshold"
         return f"Each class against the rest, {rule}."
 
     def calibration_axis_label(self, classes: Sequence[str]) -> str:

@@ -13,7 +13,9 @@ from fl_sim.data.sources.label_reader import LabelReader
 from fl_sim.metrics.assessment import Assessment, MetricScores
 from fl_sim.metrics.metric import LOSS, Metric, Shapes
 from fl_sim.metrics.noised_tables import Layout
-from fl_sim.metrics.state import EvaluationResults, MetricState, Predictions
+from fl_sim.metrics.positive import Positive
+from fl_sim.metrics.results import EvaluationResults
+from fl_sim.metrics.state import MetricState, Predictions, Threshold
 from fl_sim.metrics.thresholds import OperatingPoint
 from fl_sim.protocol.evaluation import Scores
 from fl_sim.protocol.job import Job
@@ -46,6 +48,8 @@ class Task(LabelReader, ABC):
     """The metrics that each client reports. The first is the headline."""
     supports_compare: ClassVar[bool] = False
     """Whether it has the scores from which `compare` draws its answer."""
+    gives_probabilities: ClassVar[bool] = False
+    """Whether its outputs are logits, which an export can recalibrate."""
 
     @abstractmethod
     def output_names(self, images: ImageCache, settings: Settings) -> tuple[str, ...]:
@@ -206,22 +210,49 @@ class Task(LabelReader, ABC):
         """Warn of a useless result. `clients` have only the `per_client_tables`."""
         return []
 
+    def evaluation_warnings(self, state: MetricState, classes: Sequence[str]) -> list[str]:
+        """Warn of a useless result of `fl-sim evaluate`."""
+        return []
+
+    # Breaking scores down
+
+    def positive(self, names: Sequence[str], classes: Sequence[str], is_declared: bool) -> Positive:
+        """Read the setting `positive`. `is_declared` is true if a user has listed the classes."""
+        raise InputError(f"`positive` names classes, and the task {self.name} has none.")
+
+    def subgroup_metrics(self, classes: Sequence[str]) -> tuple[Metric, ...]:
+        """Choose the scores by which subgroups are compared, if there is no `positive`."""
+        return (self.headline,)
+
+    def grade_metrics(self, classes: Sequence[str], is_declared: bool) -> tuple[Metric, ...]:
+        """List the further scores that these classes have, if they are ordered."""
+        return ()
+
+    def by_patient(self, predictions: Predictions) -> Predictions | None:
+        """Make one example of each patient's, if that means something for this task."""
+        return None
+
+    def most_labels(self, n_classes: int) -> int:
+        """Bound the number of classes that one example counts in."""
+        return 1
+
     # Predictions
 
     def is_binary(self, n_classes: int) -> bool:
         """Say whether one threshold on one output decides the prediction."""
         return False
 
-    def require_binary(self, n_classes: int) -> None:
-        if not self.is_binary(n_classes):
-            raise InputError(f"a threshold is for two classes, and this model is for {self.name}.")
+    def require_threshold(self) -> None:
+        """Raise an InputError unless an export can store a threshold."""
+        raise InputError(f"a threshold is for classes, and this model is for {self.name}.")
 
     def prediction_columns(
         self,
         logits: "Tensor",
         classes: Sequence[str],
-        point: OperatingPoint | None = None,
+        threshold: Threshold | None = None,
         with_probabilities: bool = False,
+        positive: Sequence[str] = (),
     ) -> Columns:
         """Make the columns that `fl-sim predict` prints for a batch."""
         if with_probabilities:
@@ -270,6 +301,6 @@ class Task(LabelReader, ABC):
     def card_limitations(self) -> list[str]:
         return []
 
-    def describe_prediction(self, point: OperatingPoint | None) -> tuple[str, str]:
+    def describe_prediction(self, point: OperatingPoint | None, is_summed: bool) -> tuple[str, str]:
         """Tell a card's reader what the network returns, and how to get an answer from that."""
         return "It returns one number for each target.", "Those numbers are the predictions."

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from fl_sim.io.tensors import Tensors
+from fl_sim.io.tensors import Tensors, load_tensors
 from fl_sim.models import own_network
 from fl_sim.models.factory import create_network
-from fl_sim.models.layers import tensors_of
+from fl_sim.models.layers import overwrite, tensors_of
 from fl_sim.models.weights import load_weights
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import Role, TensorSpec
@@ -47,6 +48,9 @@ def build_model(method: Method, job: Job, pretrained: bool = True) -> nn.Module:
             raise InputError(f"{settings.method} on {settings.model}: {error}") from error
     if not isinstance(model, nn.Module):
         raise InputError(f"{settings.method}: build() must return the model.")
+    if pretrained and job.frozen_file:
+        frozen = load_tensors(Path(job.frozen_file))[0]
+        overwrite(model, {name: torch.from_numpy(values) for name, values in frozen.items()})
     return model
 
 

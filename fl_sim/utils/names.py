@@ -55,3 +55,9 @@ def file_name(name: str) -> str:
 def plain_integer(cell: str) -> str:
     """Turn a spreadsheet's 1.0, 1,00 or 1.0E+00 into 1. Leave 1,000, which may be a thousand."""
     return re.sub(r"^(-?[0-9]+)[.,](00?|0+[Ee]\+00)$", r"\1", cell)
+
+
+def canonical_id(group: str) -> str:
+    """Spell a patient's id so that it stays the same when a spreadsheet turns 007 into 7."""
+    plain = name_key(plain_integer(group))
+    return plain.lstrip("0") if plain.isdecimal() else plain

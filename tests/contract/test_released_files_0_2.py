@@ -179,3 +179,15 @@ def test_a_ledger_of_the_release_that_lacks_a_round_is_refused(upgraded):
     list(ledger["runs"].values())[-1]["releases"].pop()
     Path("a/ledger.json").write_text(json.dumps(ledger))
     assert "is older than the log" in command("status", "a")[2]
+
+
+def test_its_model_is_evaluated_and_its_run_is_updated():
+    settings = read_settings("run.toml", Path.cwd())
+    plan = Path("run/run.json")
+    plan.write_text(plan.read_text().replace("/example", str(Path.cwd())))
+    numbers = fl_sim.evaluate("model", data=settings["data"], report=False)
+    on_card = read("model/model.json")["operating_point"]["test"]
+    assert numbers["checked"]
+    assert numbers["positive"]["sensitivity"][0] == pytest.approx(on_card["sensitivity"][0])
+    summary = fl_sim.run(init_from="run", seed=5, engine="inline", out="updated")
+    assert not any("not known" in text for text in summary["warnings"])

@@ -60,7 +60,6 @@ def test_the_threshold_is_chosen_on_validation_images_and_used(two_classes, clie
         ({}, ["190", "--positive", "ill"], "should be a percentage"),
         ({}, ["nan", "--positive", "ill"], "should be a percentage"),
         ({"val_fraction": 0}, ["90", "--positive", "ill"], "larger `val-fraction`"),
-        ({"classes": "ill,well,other"}, ["90", "--positive", "ill"], "for two classes"),
     ],
 )
 def test_a_threshold_that_cannot_be_chosen_is_refused(two_classes, change, words, cause):

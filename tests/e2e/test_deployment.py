@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from clinic import export, rows_where, write_clinic
 from processes import wait_for
 from safetensors.numpy import load_file
 from samples import (
@@ -155,6 +156,35 @@ def test_two_sites_on_loopback_reach_the_simulations_bits_and_take_their_models_
     ]
     assert set(sent[2]["tensors"]) == set(load_file("real/shared.safetensors"))
     assert "train 2" in host.log.read_text()
+
+
+@pytest.mark.engine
+@pytest.mark.long
+def test_two_sites_on_loopback_describe_their_cohorts_and_score_a_model_as_a_simulation_does(
+    programs,
+):
+    data, port = write_clinic("all.csv", range(160)), free_port()
+    programs.start([*FL_SIM, "serve", (kits := provision(port=port)) / "server"])
+    wait_for(lambda: is_listening(port))
+    Path("policy.toml").write_text("evaluate = true\nstatistics = true")
+    for name in "ab":
+        own = rows_where(data, f"{name}.csv", lambda row, name=name: row["client"] == name)
+        programs.start([*FL_SIM, "site", kits / name, "--data", own, "--policy", "policy.toml"])
+    fl_sim.run(**TINY, method="fedavg", data=write_clinic("own.csv", range(500, 560)), out="own")
+    model, reported = export("own", "model"), {"positive": "2,3,4", "subgroups": "sex"}
+
+    status, printed, errors = command("data", "--federation", kits / "server", "--json")
+    assert status == 0, errors
+    for cohort in json.loads(printed)["cohort"].values():
+        assert (cohort["patients"], cohort["images"]) == (80, 160)
+        assert cohort["classes"] == dict.fromkeys("01234", 32)
+    real = fl_sim.evaluate(model, **reported, federation=kits / "server", out="real")
+    simulated = fl_sim.evaluate(model, **reported, data=data, out="simulated")
+    assert real["overall"]["auc"][0] == pytest.approx(simulated["overall"]["auc"][0], abs=0.5)
+    for score in ("sensitivity", "specificity"):
+        assert real["positive"][score][0] == pytest.approx(simulated["positive"][score][0])
+    assert real["subgroups"]["sex"]["F"]["images"] == simulated["subgroups"]["sex"]["F"]["images"]
+    assert not Path("real/predictions.csv").exists()
 
 
 OTHER_APP = """

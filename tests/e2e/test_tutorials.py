@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from samples import ROOT, TINY, TINY_VIT, flags, metrics, private, shared
+from samples import ROOT, TINY, TINY_VIT, flags, metrics, private, read_csv, shared
 
 from fl_sim.engines.processes import free_port
 
@@ -52,6 +52,19 @@ def test_the_tutorial_on_real_sites_spends_six_of_eight(programs):
     assert "privacy spent: epsilon 6 of 8" in follow("docs/tutorials/real-sites.md", programs)
     assert "with ε at most 6" in Path("oslo-model/model-card.md").read_text()
     assert "only the sum of all the sites' updates" in Path("oslo.log").read_text()
+
+
+@pytest.mark.engine
+@pytest.mark.long
+def test_the_tutorial_on_next_year_compares_the_models_on_patients_that_neither_saw(programs):
+    output = follow("docs/tutorials/next-year.md", programs)
+    numbers = json.loads(Path("old-against-new/evaluation.json").read_text())
+    tested = {row["path"] for row in read_csv("run-2026/predictions.csv")}
+    assert {row["path"] for row in read_csv("old-against-new/predictions.csv")} == tested
+    assert {row["path"] for row in read_csv("run-2025/predictions.csv")} < tested
+    assert numbers["checked"] and "On the same patients" in output
+    assert "Descends from" in Path("model-2026/model-card.md").read_text()
+    assert "tromso" in Path("check/data.html").read_text()
 
 
 @pytest.mark.long

@@ -1,6 +1,7 @@
 """The server's and the sites' own code, in one process, without Flower's network between them."""
 
 import json
+import uuid
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from fl_sim.models.devices import preserve_torch_state
 from fl_sim.runs.execute.lifecycle import execute_run
 from fl_sim.runs.execute.round_loop import run_rounds
 from fl_sim.runs.plan.on_sites import plan_on_sites
-from fl_sim.server.site_queries import query_sites
+from fl_sim.server.site_queries import put_query, query_sites
 from fl_sim.server.transports import SiteTransport
 from fl_sim.site import provenance
 from fl_sim.site.policy import read_policy
@@ -26,6 +27,12 @@ class LocalSites(InlineGrid):
         self.monkeypatch, self.online = monkeypatch, set(NODES)
         for site in NODES:
             self.point(site, Path("data", site))
+        monkeypatch.setattr("fl_sim.launcher.put_query", self.put_query)
+
+    def put_query(self, kind, job, query, tensors):
+        job = job.model_copy(update={"clients": tuple(NODES), "run_id": uuid.uuid4().hex})
+        with preserve_torch_state():
+            return put_query(SiteTransport(self, NODES), kind, job, query, tensors)
 
     def point(self, site, data, **policy):
         own = {"data": str(data.absolute())}

@@ -31,6 +31,8 @@ class ImageTraits(NamedTuple):
     patient: str
     like_a_mask: bool
     truncated_peak: int | None
+    size: tuple[int, int]
+    """Its own width and height."""
 
     @classmethod
     def of(cls, decoded: Decoded) -> Self:
@@ -42,6 +44,7 @@ class ImageTraits(NamedTuple):
             patient=decoded.patient,
             like_a_mask=has_few_colours and decoded.deep_peak is None and not decoded.needs_window,
             truncated_peak=int(np.asarray(decoded.image).max()) if decoded.is_truncated else None,
+            size=decoded.image.size,
         )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from fl_sim.data.checks.pixels import MIN_GREY_LEVELS, typical_span
+from fl_sim.data.partitions.samples import TEST, TRAIN, UNDECIDED, VAL, Samples
 from fl_sim.data.selections import ClientData
 from fl_sim.protocol.plan import SERVER
 from fl_sim.utils.diagnostics import Diagnostic
@@ -35,6 +36,40 @@ def diagnose_clients(clients: Mapping[str, ClientData]) -> list[Diagnostic]:
         diagnostics.append(Diagnostic.warning("no-test-images", text))
     spans = {name: grey_span(data) for name, data in clients.items()}
     return diagnostics + diagnose_grey_levels(spans)
+
+
+def diagnose_earlier_split(
+    samples: Samples, earlier: np.ndarray | None, target: np.ndarray
+) -> list[Diagnostic]:
+    """Say how far a run keeps the split of the model that it starts from.
+
+    `earlier` has the split that each image was in, and `target` the target domain's images.
+    """
+    if earlier is None:
+        text = (
+            "it is not known which patients trained the model in `init-from`, so some may now be "
+            "test patients, which inflates the scores. Only a simulation's own folder records that."
+        )
+        return [Diagnostic.warning("unknown-earlier-split", text)]
+    is_earlier = earlier != UNDECIDED
+    text = (
+        f"{is_earlier.sum():,} images are of the earlier run's patients, who keep their split, and "
+        f"{(~is_earlier).sum():,} are new."
+    )
+    diagnostics = [Diagnostic.note("earlier-split", text)]
+    moved = (is_earlier & (samples.splits != UNDECIDED) & (samples.splits != earlier)).sum()
+    # An earlier run draws its validation patients from those that the data calls train.
+    moved -= ((samples.splits == TRAIN) & np.isin(earlier, (VAL, TEST))).sum()
+    if moved:
+        text = (
+            f"the data gives {moved:,} images another split than they had. They keep the earlier."
+        )
+        diagnostics.append(Diagnostic.note("moved-patients", text))
+    seen = np.isin(earlier[target], (TRAIN, VAL)).sum()
+    if seen:
+        text = f"the earlier model has seen {seen:,} images of the target, so it is not unseen."
+        diagnostics.append(Diagnostic.warning("seen-target", text))
+    return diagnostics
 
 
 def grey_span(data: ClientData) -> int:

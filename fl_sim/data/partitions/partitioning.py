@@ -37,10 +37,11 @@ class Partition:
     """Its train and val are what `server-data` set aside, and its test is the target domain."""
 
 
-def partition(samples: Samples, settings: Settings) -> Partition:
-    """Partition the images for a simulation."""
+def partition(samples: Samples, settings: Settings, earlier: np.ndarray | None = None) -> Partition:
+    """Partition the images for a simulation. `earlier` has the splits that images must keep."""
     if settings.partition not in PARTITIONS:
         samples = apply_partition_file(samples, Path(settings.partition))
+    samples = samples.with_earlier_splits(earlier)
     refuse_straddling_groups(samples)
     if settings.partition not in _PARTITIONS_BY_LABEL:
         samples = _hide_test_labels(samples, settings)
@@ -101,14 +102,27 @@ def _split_client(
             f"client '{name}' has {len(indices)} images, fewer than min-samples "
             f"({settings.min_samples}). Give it more, or lower `min-samples`."
         )
+    is_new = samples.is_new[indices]
+    new = indices[is_new]
     # Where the source names the test images, none is taken from those that it calls train.
-    predefined_test = UNDECIDED not in samples.splits[indices] and TEST in samples.splits
-    split = hold_out(samples, indices, name, settings, group_splits, test=not predefined_test)
+    predefined_test = UNDECIDED not in samples.splits[new] and samples.names_test_images
+    split = hold_out(samples, new, name, settings, group_splits, test=not predefined_test)
+    if not is_new.all():
+        split = _with_earlier(split, samples, indices[~is_new])
     if not len(split.train):
         raise InputError(
             f"client '{name}' has no training images: all {len(indices)} are val or test."
         )
     return split
+
+
+def _with_earlier(split: ClientSplit, samples: Samples, earlier: np.ndarray) -> ClientSplit:
+    """Add the images of an earlier run's patients, each to the split that it was in."""
+    parts = [
+        samples.in_order(np.concatenate([new, earlier[samples.splits[earlier] == code]]))
+        for code, new in enumerate(split.parts().values())
+    ]
+    return ClientSplit(*parts)
 
 
 def split_server(samples: Samples, indices: np.ndarray, settings: Settings) -> ClientSplit:

@@ -1,7 +1,8 @@
 """Define the input and the output of partitioning, and the codes of the splits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -31,6 +32,25 @@ class Samples:
     domains: np.ndarray | None = None
     clients: np.ndarray | None = None
     groups: np.ndarray | None = None
+    is_earlier: np.ndarray | None = None
+    """Whether the image's patient was in an earlier run, whose split `splits` then gives."""
+
+    def with_earlier_splits(self, earlier: np.ndarray | None) -> Self:
+        """Keep each earlier patient where they were. A new patient's entry is UNDECIDED."""
+        if earlier is None:
+            return self
+        is_earlier = earlier != UNDECIDED
+        splits = np.where(is_earlier, earlier, self.splits)
+        return replace(self, splits=splits, is_earlier=is_earlier)
+
+    @cached_property
+    def is_new(self) -> np.ndarray:
+        return np.ones(len(self.labels), bool) if self.is_earlier is None else ~self.is_earlier
+
+    @cached_property
+    def names_test_images(self) -> bool:
+        """Say whether the source puts any new patient in the test split."""
+        return TEST in self.splits[self.is_new]
 
     @cached_property
     def _ranks(self) -> np.ndarray:

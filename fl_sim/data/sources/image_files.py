@@ -119,6 +119,7 @@ def from_files(
                 text = f"{lost} of the {classes} classes have no image that can be read."
                 diagnostics.append(Diagnostic.warning("lost-classes", text))
         traits = list(readable.values())
+        listing.sizes = np.array([image.size for image in traits], np.int64)
         if "group" in listing.columns:
             listing.columns["group"] = _groups(listing.columns, traits)
         diagnostics += diagnose_pixels(listing, traits, entries.diagnostics, settings)

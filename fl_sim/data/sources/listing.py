@@ -26,6 +26,8 @@ class Listing:
     """The 0/1 labels of a multi-label task. `labels` then numbers their combinations."""
     left_out: int = 0
     """The number of images that were listed and then left out."""
+    sizes: np.ndarray | None = None
+    """Each file's own width and height, if the images were resized."""
 
     @classmethod
     def from_label_matrix(
@@ -87,6 +89,8 @@ class Entries:
     columns: dict[str, list[str]]
     diagnostics: list[Diagnostic]
     left_out: int = 0
+    attributes: dict[str, list[str]] = field(default_factory=dict)
+    """Each file's value in the manifest's columns that `subgroups` names."""
 
 
 def file_stamp(path: Path) -> str:

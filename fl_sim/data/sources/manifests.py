@@ -41,6 +41,7 @@ from fl_sim.io.tables import (
 )
 from fl_sim.io.workbooks import Rows
 from fl_sim.settings.fields import Settings
+from fl_sim.settings.subgroups import SubgroupColumn
 from fl_sim.settings.values import ROLES
 from fl_sim.utils.diagnostics import UNUSED_PATIENTS, Diagnostic
 from fl_sim.utils.errors import InputError, listing
@@ -54,9 +55,11 @@ def manifest_entries(path: Path, settings: Settings, reader: LabelReader) -> Ent
     sheet, roles = _open(path, settings)
     sources = {role: _columns_of(sheet, role, named, settings) for role, named in roles.items()}
     used = dict.fromkeys(name for names in sources.values() for name in names)
-    unused = [name for name in sheet.header if name and name not in used]
-    likely_ids = [name for name in patient_columns(unused) if sheet.header.count(name) == 1]
-    cells = sheet.read([*used, *likely_ids])
+    reported = _subgroup_columns(sheet, settings)
+    others = [name for name in sheet.header if name and name not in used]
+    unused = [name for name in others if name not in reported.values()]
+    likely_ids = [name for name in patient_columns(others) if sheet.header.count(name) == 1]
+    cells = sheet.read([*used, *likely_ids, *reported.values()])
     table, label_table = _by_role(cells, roles, sources, settings)
 
     labels, diagnostics = reader.read_table(label_table)
@@ -86,7 +89,19 @@ def manifest_entries(path: Path, settings: Settings, reader: LabelReader) -> Ent
         columns={name: _select(values, rows) for name, values in columns.items()},
         diagnostics=diagnostics + located.diagnostics,
         left_out=len(table.lines) - len(set(rows)),
+        attributes={name: _select(cells.cells(column), rows) for name, column in reported.items()},
     )
+
+
+def _subgroup_columns(sheet: Sheet, settings: Settings) -> dict[str, str]:
+    """Map each name in `subgroups` that the sheet has to the header's spelling of it."""
+    names = [SubgroupColumn.parse(item).name for item in settings.subgroups]
+    columns = {name: sheet.find(name) for name in names}
+    return {name: column for name, column in columns.items() if column}
+
+
+def manifest_header(path: Path, settings: Settings) -> list[str]:
+    return [name for name in _open(path, settings)[0].header if name]
 
 
 def _select(values: list[Any], rows: list[int]) -> list[Any]:

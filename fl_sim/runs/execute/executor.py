@@ -1,10 +1,12 @@
 """The executor, which plans and runs one run after another on the same engine."""
 
 import logging
+import uuid
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from fl_sim.deployment.engine import SitesEngine
@@ -15,10 +17,12 @@ from fl_sim.engines.inline import InlineEngine
 from fl_sim.engines.ray import RayEngine, Resources, cluster_address
 from fl_sim.engines.sizing import choose_resources, cluster_device, cluster_resources, gpu_workload
 from fl_sim.io.files import write_text
+from fl_sim.io.tensors import Tensors, save_transient
 from fl_sim.models import own_network
 from fl_sim.models.naming import is_own
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.messages import SiteInfo
+from fl_sim.protocol.queries import Query
 from fl_sim.runs.execute.lifecycle import Reporter, execute_run
 from fl_sim.runs.execute.progress import OnRound, Progress
 from fl_sim.runs.execute.requests import handle_request
@@ -69,8 +73,23 @@ class Executor:
         cluster_resources(plan, nodes)  # it raises if the run does not fit
         return replace(prepared, plan=plan)
 
-    def _query_sites(self, kind: str, job: Job) -> dict[str, SiteInfo]:
-        request = {"survey": kind, "job": job.model_dump(mode="json"), "sites": job.clients}
+    def put_query(self, kind: str, job: Job, query: Query, tensors: Tensors) -> dict[str, SiteInfo]:
+        """Put a query that belongs to no run to all the sites of the job's `federation`."""
+        kit = ServerKit(Path(job.settings.federation))
+        kit.require()
+        if not kit.sites():
+            raise InputError(f"{kit.path} has no site. Add one with `fl-sim provision`.")
+        log.info("asking the sites %s", listing(kit.sites()))
+        job = job.model_copy(update={"clients": tuple(kit.sites()), "run_id": uuid.uuid4().hex})
+        with TemporaryDirectory() as folder:  # the ServerApp is another process on this machine
+            file = Path(folder, "models.safetensors")
+            save_transient(file, tensors)
+            return self._query_sites(
+                kind, job, query=query.model_dump(mode="json"), tensors=str(file)
+            )
+
+    def _query_sites(self, kind: str, job: Job, **more: object) -> dict[str, SiteInfo]:
+        request = {"survey": kind, "job": job.model_dump(mode="json"), "sites": job.clients, **more}
         replies = self._sites_engine(job.settings).ask(request, lambda _: None)
         return {site: SiteInfo.model_validate(reply) for site, reply in replies.items()}
 

@@ -5,10 +5,12 @@ from pathlib import Path
 from flwr.serverapp import Grid
 
 from fl_sim.engines.base import Json, OnEvent
+from fl_sim.io.tensors import load_transient
 from fl_sim.protocol.job import Job
+from fl_sim.protocol.queries import Query
 from fl_sim.runs.execute.round_loop import run_rounds
 from fl_sim.runs.folder import RunFolder
-from fl_sim.server.site_queries import query_sites
+from fl_sim.server.site_queries import put_query, query_sites
 from fl_sim.server.transports import SiteTransport, WorkerTransport, warm_workers
 
 
@@ -22,7 +24,14 @@ def handle_request(grid: Grid, request: Json, on_commit: OnEvent) -> object:
         return None
     if "survey" in request:
         job = Job.model_validate(request["job"])
-        site_infos = query_sites(_sites(grid, request), request["survey"], job)
+        if "query" in request:
+            query, tensors = (
+                Query.model_validate(request["query"]),
+                load_transient(Path(request["tensors"])),
+            )
+            site_infos = put_query(_sites(grid, request), request["survey"], job, query, tensors)
+        else:
+            site_infos = query_sites(_sites(grid, request), request["survey"], job)
         return {site: site_info.model_dump(mode="json") for site, site_info in site_infos.items()}
     folder = RunFolder(Path(request["run"]))
     transport = _sites(grid, request) if "nodes" in request else WorkerTransport(grid, folder)

@@ -7,6 +7,8 @@ from typing import Any
 
 from fl_sim import compat
 from fl_sim.data.selections import save_selections
+from fl_sim.data.split_record import save_split_record
+from fl_sim.data.subgroups import save_subgroups
 from fl_sim.io.files import PARTIAL_SUFFIX, holds_other_things
 from fl_sim.io.locks import LOCK_NAME
 from fl_sim.methods.registry import methods
@@ -14,14 +16,17 @@ from fl_sim.protocol.plan import Plan
 from fl_sim.protocol.shared_folder import DATA_PAGE, PLOTS
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.plan.planning import Prepared
-from fl_sim.runs.results.summary import rebuild_outputs, unfinished_summary
+from fl_sim.runs.results.summary import rebuild_outputs, unfinished_summary, write_results
 from fl_sim.server.state import State
 from fl_sim.settings.fields import Settings, keys_where
 from fl_sim.settings.identity import identity
+from fl_sim.settings.metadata import REPORT
 from fl_sim.training.fingerprints import describe_weights
 from fl_sim.utils.errors import InputError, listing
 
 log = logging.getLogger("fl_sim")
+
+_REPORT_KEYS = keys_where(lambda info: info.group == REPORT)
 
 
 def check_resumable(plan: Plan, folder: RunFolder) -> Plan | None:
@@ -136,11 +141,21 @@ def open_run(prepared: Prepared, folder: RunFolder) -> Plan:
             file.unlink(missing_ok=True)
     folder.write_plan(plan)
     save_selections(folder.split_file, prepared.data)
+    save_subgroups(folder.path, prepared.subgroups)
+    if not plan.settings.federation:
+        save_split_record(folder.path, prepared.data, run_id, prepared.earlier_split)
     shutil.rmtree(folder.exchange, ignore_errors=True)
     if not earlier:
+        for file in folder.path.glob("clients/*/state-000000.*"):  # of a start that was given up
+            file.unlink()
+        start = prepared.starting_point()
+        if start:
+            start.save(folder, plan)
         folder.commit(State(plan, prepared.initial))
     if not (earlier and is_complete(plan, folder.read_summary())):
         folder.write_summary(unfinished_summary(plan, folder, "running"))
+    elif any(getattr(earlier.settings, key) != getattr(plan.settings, key) for key in _REPORT_KEYS):
+        write_results(folder, folder.read_state())  # its warnings follow from those
     return plan
 
 

@@ -18,6 +18,7 @@ from fl_sim.models.locations import file_in_folder
 from fl_sim.models.naming import is_own
 from fl_sim.privacy.validation import require_sound_settings
 from fl_sim.runs.folder import RunFolder
+from fl_sim.runs.plan.earlier_model import with_earlier_settings
 from fl_sim.settings.fields import RawSettings, Settings, consistent, validate
 from fl_sim.settings.identity import default_out
 from fl_sim.settings.layers import normalize
@@ -39,7 +40,8 @@ _HUB_PREFIX = re.compile(r"^hf[-_]hub:")
 def resolve(given: Settings) -> Settings:
     """Check the settings, and fill in the defaults that depend on other settings."""
     working_folder = str(Path.cwd())
-    given = _without_hub_prefix(given)
+    typed_arguments = given.method_args
+    given = with_earlier_settings(_without_hub_prefix(given))
     if is_own(given.model):
         _check_own_network(given)
         own_network.add_import_root(working_folder)
@@ -56,7 +58,7 @@ def resolve(given: Settings) -> Settings:
     )
     settings = _with_former_defaults(settings, given)
     _check_aggregator(settings)
-    for warning in methods.create(settings).argument_warnings(given.method_args):
+    for warning in methods.create(settings).argument_warnings(typed_arguments):
         log.warning("%s", warning)
     # The folder is named before the weights' configuration is read, which may need the network.
     settings = settings.model_copy(update={"out": settings.out or str(default_out(settings))})

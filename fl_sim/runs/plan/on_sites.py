@@ -22,7 +22,7 @@ from fl_sim.runs.plan.planning import Prepared, make_job, plan_job
 from fl_sim.runs.plan.site_limits import with_limit_warnings
 from fl_sim.runs.plan.splitting import load_server_data
 from fl_sim.settings.fields import Settings
-from fl_sim.tasks.registry import task_for
+from fl_sim.tasks.registry import score_options, task_for
 from fl_sim.training.fingerprints import specs_digest
 from fl_sim.training.inputs import open_for_model
 from fl_sim.utils.diagnostics import Diagnostic, clients_of, messages
@@ -75,6 +75,7 @@ def _plan_with_sites(
 ) -> Prepared:
     """Ask the sites to join a new job or the earlier one, and plan from their replies."""
     job = _resumed_job(settings, clients, earlier) if earlier else _new_job(settings, clients, ask)
+    score_options(job)  # it raises if `positive` does not suit the classes
     server = _target_images(job) | load_server_data(settings, job.image_size, job.classes)
     joined = ask("join", job)
     split_sizes = {
@@ -136,6 +137,13 @@ def _site_diagnostics(job: Job, joined: dict[str, SiteInfo]) -> Iterator[Diagnos
             f"scores, on {listing(leaked)}. `fl-sim site` lists them there."
         )
         yield Diagnostic.warning("duplicates", text)
+    unsplit = [site for site, info in joined.items() if info.lacks_earlier_run]
+    if unsplit:
+        text = (
+            f"{listing(unsplit)} cannot keep the earlier run's split and private weights, so its "
+            "training patients may now be test patients there, which inflates the scores."
+        )
+        yield Diagnostic.warning("unknown-earlier-split", text)
     classes_by_site = {site: info.classes for site, info in joined.items()}
     yield from task_for(job.settings).site_diagnostics(classes_by_site, job)
 

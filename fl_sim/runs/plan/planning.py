@@ -1,7 +1,7 @@
 """Planning: the checks and decisions before an engine starts. It writes no run folder."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -13,6 +13,8 @@ from fl_sim.aggregation.aggregator import Mean
 from fl_sim.aggregation.registry import aggregators
 from fl_sim.data.checks.classes import ONE_CLASS
 from fl_sim.data.selections import ClientData, count, count_for
+from fl_sim.data.split_record import SplitRecord
+from fl_sim.data.subgroups import Subgroups
 from fl_sim.engines.ray import cluster_address
 from fl_sim.io.tensors import Tensors
 from fl_sim.methods.registry import create_runner, methods
@@ -22,11 +24,15 @@ from fl_sim.privacy.validation import require_enough_sites
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import POOL, RUN_FORMAT, Leaks, PhasePlan, Plan, SplitSizes
 from fl_sim.protocol.privacy import Limit
+from fl_sim.runs.folder import RunFolder
+from fl_sim.runs.plan.earlier_model import EarlierModel, ancestors_of
 from fl_sim.runs.plan.noise_calibration import with_budgets
 from fl_sim.runs.plan.preflight import preflight_notes, preflight_warnings
 from fl_sim.runs.plan.server_images import refuse_target_images, server_data_notes
 from fl_sim.runs.plan.splitting import split_data
+from fl_sim.runs.plan.starting_point import StartingPoint
 from fl_sim.settings.fields import Settings
+from fl_sim.tasks.registry import score_options
 from fl_sim.training.closed_form import head_names
 from fl_sim.training.fingerprints import (
     argument_files,
@@ -52,6 +58,9 @@ class Prepared:
     data: dict[str, ClientData]
     """The images that this machine holds. In a simulation, those are everyone's."""
     cached_initial: Tensors | None
+    subgroups: Subgroups = field(default_factory=dict)
+    earlier_split: SplitRecord | None = None
+    """The split that the run keeps, from the run that it starts from."""
 
     @property
     def initial(self) -> Tensors:
@@ -62,7 +71,13 @@ class Prepared:
         runner = _initial_runner(job)
         if weights_fingerprint(runner.method, job) != self.plan.fingerprints["weights"]:
             raise InputError(f"{describe_weights(job.settings)} have changed since the check.")
-        return runner.weights.read(runner.weights.names("shared"))
+        start = _starting_point(runner)
+        shared = runner.weights.read(runner.weights.names("shared"))
+        return shared | dict(start.shared) if start else shared
+
+    def starting_point(self) -> StartingPoint | None:
+        job = self.plan.job
+        return _starting_point(_initial_runner(job)) if job.ancestors else None
 
     def without_weights(self) -> Self:
         """Release the initial weights, since a sweep cannot hold a model for each of its cells."""
@@ -74,6 +89,7 @@ def plan_simulation(settings: Settings) -> Prepared:
     _local_device(settings)  # a missing device is reported before any image is decoded
     split = split_data(settings)
     job = make_job(split.settings, split.classes, tuple(split.clients), split.image_size)
+    score_options(job)  # it raises if `positive` does not suit the classes
     split_sizes = {
         name: count_for(data, settings, job.classes) for name, data in split.clients.items()
     }
@@ -86,13 +102,15 @@ def plan_simulation(settings: Settings) -> Prepared:
     )
     data_checks = {
         "patients": split.patients,
+        "patients_by_client": split.patients_by_client,
         "one_class_clients": clients_of(split.diagnostics, ONE_CLASS),
         "leaks": Leaks(
             indices=tuple(split.duplicates.leaked.tolist()),
             unused_patients=any(item.code == UNUSED_PATIENTS for item in split.diagnostics),
         ),
     }
-    return Prepared(plan.model_copy(update=data_checks), parties, initial)
+    plan = plan.model_copy(update=data_checks)
+    return Prepared(plan, parties, initial, split.subgroups, split.earlier)
 
 
 def make_job(
@@ -108,6 +126,7 @@ def make_job(
         method_code=methods.code(settings),
         model_code=own_network.code_hash(settings.model, settings.model_args, len(classes)),
         model_root=own_network.import_root(settings.model),
+        ancestors=ancestors_of(settings),
     )
 
 
@@ -130,6 +149,16 @@ def plan_job(
     runner = _initial_runner(job)
     shared = runner.weights.read(runner.weights.names("shared"))
     initial = {name: tensor.copy() for name, tensor in shared.items()}
+    start = _starting_point(runner)
+    if start:
+        start.check()
+        initial |= {name: tensor.copy() for name, tensor in start.shared.items()}
+        notes, warnings = [*notes, *start.notes()], [*warnings, *start.warnings()]
+        fingerprints = fingerprints | {"the model in init-from": start.fingerprint}
+        if start.frozen:
+            job = job.model_copy(
+                update={"frozen_file": str(RunFolder(Path(settings.out)).frozen_file)}
+            )
     activation_bytes = _check_forward_pass(runner)
     phases = list(runner.phases.values())
     if settings.server_data and not any(phase.on_server for phase in phases):
@@ -202,9 +231,16 @@ def _local_device(settings: Settings) -> str:
 
 
 def _initial_runner(job: Job) -> ModelRunner:
+    """Build the model as it would be without `init-from`."""
+    job = job.model_copy(update={"frozen_file": ""})
     runner = create_runner(job, torch.device("cpu"), speedups=False)
     initialize(runner.method, runner.model, job)
     return runner
+
+
+def _starting_point(runner: ModelRunner) -> StartingPoint | None:
+    settings = runner.job.settings
+    return StartingPoint(EarlierModel.named_by(settings), runner) if settings.init_from else None
 
 
 def _check_forward_pass(runner: ModelRunner) -> int:

@@ -37,7 +37,7 @@ def preflight_warnings(runner: ModelRunner, plan: Plan) -> list[str]:
 def _weights_warnings(runner: ModelRunner, plan: Plan) -> Iterator[str]:
     settings = plan.settings
     mostly_frozen = _is_mostly_frozen(plan)
-    if mostly_frozen and not (settings.weights or plan.job.model_code):
+    if mostly_frozen and not (settings.weights or settings.init_from or plan.job.model_code):
         yield (
             f"{settings.method} freezes a network whose weights are random. "
             "Set `weights` for a real result."

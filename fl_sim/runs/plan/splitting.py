@@ -1,6 +1,7 @@
 """Splitting a simulation's data among its clients, and checking the result."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,18 +12,24 @@ from fl_sim.data.cache import ImageCache
 from fl_sim.data.checks.duplicates import Duplicates
 from fl_sim.data.checks.patients import diagnose_patients, refuse_ids_in_two_splits
 from fl_sim.data.checks.pixels import WINDOW_UNUSED
-from fl_sim.data.checks.splits import diagnose_clients
+from fl_sim.data.checks.splits import diagnose_clients, diagnose_earlier_split
+from fl_sim.data.cohort import CohortCounter
 from fl_sim.data.partitions.partitioning import partition, split_server
-from fl_sim.data.selections import ClientData, Selection, pool_of, select
+from fl_sim.data.selections import ClientData, Selection, pool_of, select, whole
 from fl_sim.data.sources.image_files import Decoding
 from fl_sim.data.sources.registry import LAYOUT_KEYS, open_images
+from fl_sim.data.split_record import SplitRecord
+from fl_sim.data.subgroups import Subgroups, read_subgroups
 from fl_sim.protocol.plan import POOL, SERVER
+from fl_sim.protocol.queries import Cohort
+from fl_sim.runs.folder import RunFolder
 from fl_sim.settings.fields import LOCAL_DEFAULTS, PARTITIONS, Settings
 from fl_sim.settings.values import is_named_data
 from fl_sim.tasks.registry import task_for
+from fl_sim.training.fingerprints import fingerprint
 from fl_sim.training.inputs import open_for_model
 from fl_sim.utils.diagnostics import Diagnostic, messages
-from fl_sim.utils.errors import InputError
+from fl_sim.utils.errors import InputError, MachineError
 from fl_sim.utils.names import name_key
 
 
@@ -37,6 +44,9 @@ class Split:
     server: ClientData
     diagnostics: list[Diagnostic]
     duplicates: Duplicates
+    subgroups: Subgroups
+    earlier: SplitRecord | None
+    """The split of the run that `init-from` names, which this one keeps."""
 
     @property
     def notes(self) -> list[str]:
@@ -55,6 +65,19 @@ class Split:
         selections.append(self.server["test"])
         return len(np.unique(np.concatenate([images.patients() for images in selections])))
 
+    @property
+    def patients_by_client(self) -> dict[str, int]:
+        if self.patients is None:
+            return {}
+        return {name: len(np.unique(whole(data).patients())) for name, data in self.clients.items()}
+
+    @cached_property
+    def cohorts(self) -> dict[str, Cohort]:
+        return {
+            name: CohortCounter(whole(data), self.classes).exact()
+            for name, data in self.clients.items()
+        }
+
     def everyone(self) -> dict[str, ClientData]:
         return {**self.clients, SERVER: self.server}
 
@@ -68,6 +91,8 @@ class Split:
 
 def split_data(settings: Settings) -> Split:
     """Open the images, partition them among the clients, and run the data checks."""
+    # The earlier split is read first, since decoding changed data deletes the earlier images.
+    earlier = recorded_split(RunFolder(Path(settings.init_from))) if settings.init_from else None
     images, image_size = open_for_model(settings)
     samples = images.samples(settings.keep_splits)
     given = settings.model_fields_set
@@ -82,7 +107,8 @@ def split_data(settings: Settings) -> Split:
         )
     paths = images.columns.get("path", ())
     refuse_ids_in_two_splits(samples, paths, settings)
-    partitioned = partition(samples, settings)
+    earlier_splits = earlier.splits_of(images) if earlier else None
+    partitioned = partition(samples, settings, earlier_splits)
     if POOL in partitioned.clients:
         raise InputError(f"'{POOL}' cannot name a client. Rename it.")
     clients = {name: select(images, split) for name, split in partitioned.clients.items()}
@@ -96,8 +122,31 @@ def split_data(settings: Settings) -> Split:
         *diagnose_clients(clients),
         *_settings_diagnostics(images, settings, len(clients)),
     ]
+    if settings.init_from:
+        diagnostics += diagnose_earlier_split(samples, earlier_splits, partitioned.server.test)
+    subgroups = read_subgroups(images, settings, task)
     settings = settings.model_copy(update={"clients": len(clients)})
-    return Split(settings, classes, image_size, clients, server, diagnostics, duplicates)
+    return Split(
+        settings, classes, image_size, clients, server, diagnostics, duplicates, subgroups, earlier
+    )
+
+
+def recorded_split(folder: RunFolder) -> SplitRecord | None:
+    """Find which patients were in which split of a simulation, if that can still be known."""
+    plan = folder.read_plan() if folder.plan_file.is_file() else None
+    if not plan or plan.settings.federation:
+        return None
+    record = SplitRecord.load(folder.path, plan.job.run_id)
+    if record or plan.job.ancestors:
+        return record
+    with suppress(
+        InputError, MachineError
+    ):  # an earlier release's run, whose data may be unchanged
+        split = split_data(plan.settings.model_copy(update={"subgroups": ()}))
+        hashes = {f"images of {name}": fingerprint(data) for name, data in split.clients.items()}
+        if hashes.items() <= plan.fingerprints.items():
+            return SplitRecord.of(split.everyone(), plan.job.run_id)
+    return None
 
 
 def _settings_diagnostics(

@@ -3,22 +3,27 @@
 import math
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from fl_sim import compat
+from fl_sim.data.selections import load_selections
+from fl_sim.data.subgroups import load_subgroups
 from fl_sim.io.tensors import load_transient
 from fl_sim.metrics import noised_tables
 from fl_sim.metrics.noised import is_noised
-from fl_sim.metrics.state import EvaluationResults, MetricState, Predictions
+from fl_sim.metrics.results import EvaluationResults, SiteDetails
+from fl_sim.metrics.state import MetricState, Predictions
 from fl_sim.protocol.evaluation import Scores
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import SERVER
 from fl_sim.protocol.shared_folder import PREDICTION_PREFIXES, PREDICTIONS, SharedFolder
 from fl_sim.runs.folder import RunFolder
 from fl_sim.server.noised_scores import noised_sums
+from fl_sim.server.site_details import DetailsReader
 from fl_sim.server.state import State
 from fl_sim.server.totals import summed, summed_state
-from fl_sim.tasks.registry import task_for
-from fl_sim.utils.errors import MachineError
+from fl_sim.tasks.registry import score_options, task_for
+from fl_sim.utils.errors import InputError, MachineError
 
 _MAX_LOGITS = 2**26
 
@@ -61,7 +66,36 @@ def evaluation_results(folder: SharedFolder, reported: State) -> EvaluationResul
         target,
         validation_by_client,
         plan.has_personal_models,
+        options=score_options(plan.job),
+        subgroups=load_subgroups(folder.path),
+        names_patients=plan.patients is not None,
+        sites=site_details(reported),
     )
+
+
+def site_details(reported: State) -> SiteDetails:
+    """Gather what real sites have sent beside their overall sums."""
+    plan, evaluations = reported.plan, reported.checkpoint.evaluations
+    if not (plan.settings.federation and has_summed_tables(plan.job)):
+        return SiteDetails()
+    by_site = {name: evaluations[name] for name in plan.split_sizes if name in evaluations}
+    return DetailsReader(plan.job, by_site, _test_sums_by_client(reported)).read()
+
+
+def breakdown_summary(folder: SharedFolder, reported: State) -> tuple[dict[str, Any], list[str]]:
+    """Return what `positive` adds to summary.json, and the warnings about it and `subgroups`."""
+    job = reported.plan.job
+    if not (job.settings.positive or job.settings.subgroups):
+        return {}, []
+    options, results = score_options(job), evaluation_results(folder, reported)
+    if not results:
+        return {}, site_details(reported).own_warnings(options)
+    state = results.breakdown.everyone.positive
+    if not (options.positive and state):
+        return {}, results.warnings()
+    scores = options.positive.scores(state)
+    values = {name: score.value if score else None for name, score in scores.items()}
+    return {"positive": {"classes": list(options.positive.names), **values}}, results.warnings()
 
 
 def read_evaluation_results(folder: RunFolder) -> EvaluationResults | None:
@@ -77,7 +111,21 @@ def site_results(folder: Path, name: str, job: Job) -> EvaluationResults | None:
     val = _read_predictions(folder / PREDICTIONS, "val", job)
     if not (test and has_summed_tables(job)):
         return None
-    return EvaluationResults(job.classes, test, {name: test}, val)
+    return EvaluationResults(
+        job.classes,
+        test,
+        {name: test},
+        val,
+        options=score_options(job),
+        subgroups=load_subgroups(folder),
+        names_patients=_names_patients(folder, name),
+    )
+
+
+def _names_patients(folder: Path, site: str) -> bool:
+    with suppress(InputError, MachineError):  # the decoded images may be gone
+        return "group" in load_selections(folder / "split.safetensors")[site]["test"].cache.columns
+    return False
 
 
 def client_test_predictions(folder: SharedFolder, state: State) -> dict[str, Predictions]:
@@ -117,7 +165,8 @@ def _read_predictions(file: Path, split: str, job: Job) -> Predictions | None:
         prefix = PREDICTION_PREFIXES[split]
         stored = compat.upgrade_predictions(load_transient(file), prefix)
         keys = ("logits", "labels", "indices", "patients")
-        return Predictions(task_for(job.settings), *(stored[prefix + key].copy() for key in keys))
+        logits, labels, indices, patients = (stored[prefix + key].copy() for key in keys)
+        return Predictions(task_for(job.settings), logits, labels, indices, patients)
     return None
 
 

@@ -7,9 +7,10 @@ from typing import Any
 from fl_sim.settings.fields import Settings
 from fl_sim.tasks.registry import task_for
 from fl_sim.utils.errors import listing
-from fl_sim.utils.terminal import aligned, coverage, printable
+from fl_sim.utils.terminal import aligned, coverage, percent, printable
 
 _MAX_CLIENTS_LISTED = 100
+_POSITIVE_SCORES = {"sensitivity": "sensitivity", "specificity": "specificity", "auc": "AUC"}
 
 
 def describe_result(summary: dict[str, Any], settings: Settings) -> str:
@@ -35,8 +36,17 @@ def describe_result(summary: dict[str, Any], settings: Settings) -> str:
             lines.append(f"{figures} with privacy noise: {printable(listing(sites))}")
     if summary[metric.target_key] is not None:
         lines.append(f"target {metric.words} {metric.text(summary[metric.target_key])}")
+    lines += _describe_positive(summary)
     lines.append(report_line(Path(settings.out), settings.report))
     return "\n".join(lines)
+
+
+def _describe_positive(summary: dict[str, Any]) -> list[str]:
+    positive = summary.get("positive")
+    if not positive:
+        return []
+    scores = [f"{name} {percent(positive[key])}" for key, name in _POSITIVE_SCORES.items()]
+    return [printable(f"positive ({', '.join(positive['classes'])}): {', '.join(scores)}")]
 
 
 def report_line(out: Path, is_written: bool) -> str:

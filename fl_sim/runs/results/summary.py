@@ -15,7 +15,7 @@ from fl_sim.metrics.state import Predictions
 from fl_sim.protocol.evaluation import Evaluation
 from fl_sim.protocol.plan import Plan
 from fl_sim.runs.folder import RunFolder
-from fl_sim.runs.results.evaluation import client_test_predictions
+from fl_sim.runs.results.evaluation import breakdown_summary, client_test_predictions
 from fl_sim.runs.results.warnings import warnings_about
 from fl_sim.server.state import State
 from fl_sim.server.stopping import is_concluded
@@ -127,13 +127,15 @@ def _completed_summary(folder: RunFolder, last: State, reported: State) -> dict[
     }
     if last.checkpoint.result:  # a final evaluation that belongs to no round
         costs["bytes_down"] += last.checkpoint.result.bytes_down
+    positive, gap_warnings = breakdown_summary(folder, reported)
     return {
         "status": "completed",
         "method": plan.settings.method,
         "rounds": last.round,
         "reported_round": reported.round,
         "stopped_early": last.round < plan.rounds,
-        "warnings": warnings_about(reported, records),
+        "warnings": warnings_about(reported, records) + gap_warnings,
+        **positive,
         "overall": _overall(folder, reported),
         "privacy": _privacy(plan),
         **summary_metrics(headline, evaluations),

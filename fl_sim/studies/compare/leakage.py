@@ -10,7 +10,8 @@ import numpy as np
 
 from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.metric import Metric
-from fl_sim.metrics.state import EvaluationResults, MetricState, Predictions
+from fl_sim.metrics.results import EvaluationResults
+from fl_sim.metrics.state import MetricState, Predictions
 from fl_sim.protocol.plan import Leaks
 
 

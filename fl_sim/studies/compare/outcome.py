@@ -8,7 +8,7 @@ from fl_sim.metrics.auc import AUC, beats_chance
 from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.differences import difference
 from fl_sim.metrics.metric import LOSS, Metric
-from fl_sim.metrics.state import EvaluationResults
+from fl_sim.metrics.results import EvaluationResults
 from fl_sim.protocol.plan import Leaks, Plan
 from fl_sim.studies.compare import leakage
 from fl_sim.studies.compare.selection import name_of, ranked, validation_score

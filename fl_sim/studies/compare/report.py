@@ -8,7 +8,7 @@ from fl_sim.io.files import write_json
 from fl_sim.metrics.auc import AUC
 from fl_sim.reports import clinical_plots
 from fl_sim.reports.page import Link, Part, Plot, write_page
-from fl_sim.reports.run_report import split_plot
+from fl_sim.reports.run_report import cohort_parts
 from fl_sim.reports.score_tables import with_interval
 from fl_sim.reports.table_formats import Table, byte_size
 from fl_sim.runs.execute.progress import duration
@@ -50,6 +50,10 @@ def write_comparison(out: Path, outcome: Outcome, with_page: bool = True) -> dic
     sentences = answer(outcome)
     warnings = _warnings(outcome)
     numbers = {"format": _FORMAT, "answer": sentences, "warnings": warnings, **outcome.as_json()}
+    results = outcome.results(outcome.winner)
+    if results:
+        of_winner = results.overall.task.report(results).numbers()
+        numbers |= {key: of_winner[key] for key in ("positive", "subgroups", "gaps")}
     write_json(out / NUMBERS, numbers)
     if with_page:
         _write_page(out, outcome, sentences, warnings)
@@ -62,7 +66,8 @@ def _write_page(out: Path, outcome: Outcome, sentences: list[str], warnings: lis
     parts = [*_candidates(outcome), *_sites(outcome)]
     results = outcome.results(winner) or winner.results
     if results:
-        parts += results.overall.task.report(results, f"All the clients: {name_of(winner)}").parts()
+        report = results.overall.task.report(results, f"All the clients: {name_of(winner)}")
+        parts += [*report.lead_parts(), *report.parts()]
     whose = "the winner's" if outcome.learned else "that candidate's"
     lead = [
         "Federated means that sites train together and no image leaves them. Alone, each trains "
@@ -76,7 +81,7 @@ def _write_page(out: Path, outcome: Outcome, sentences: list[str], warnings: lis
     ]
     title = "Should we federate, and with what?"
     write_page(
-        out / "report.html", title, lead, parts + split_plot(winner.plan), warnings, sentences
+        out / "report.html", title, lead, parts + cohort_parts(winner.plan), warnings, sentences
     )
 
 

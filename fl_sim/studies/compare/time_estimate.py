@@ -80,7 +80,9 @@ def _seconds_per_image(plan: Plan) -> float:
     with preserve_torch_state():
         torch.set_num_threads(job.settings.threads)
         plain = job.settings.model_copy(update={"compile": False})
-        model = create_runner(job.model_copy(update={"settings": plain}), device).model.eval()
+        model = create_runner(
+            job.model_copy(update={"settings": plain, "frozen_file": ""}), device
+        ).model.eval()
         images = torch.zeros(_IMAGES, 3, job.image_size, job.image_size, device=device)
         times = []
         for _ in range(3):

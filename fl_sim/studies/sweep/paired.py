@@ -9,7 +9,8 @@ from fl_sim.metrics.auc import AUC
 from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.differences import difference
 from fl_sim.metrics.metric import Metric
-from fl_sim.metrics.state import EvaluationResults, MetricState
+from fl_sim.metrics.results import EvaluationResults
+from fl_sim.metrics.state import MetricState
 from fl_sim.reports.score_tables import digits_of, with_interval, with_unit
 from fl_sim.reports.table_formats import Table
 from fl_sim.studies.sweep.results import Row, Run, SweepResults

@@ -11,7 +11,7 @@ from fl_sim.metrics.metric import Metric
 from fl_sim.privacy.statement import describe_total_spending, noised_figures_note
 from fl_sim.reports import plots
 from fl_sim.reports.page import Link, Part, Plot, write_page
-from fl_sim.reports.run_report import split_plot, write_run_report
+from fl_sim.reports.run_report import cohort_parts, write_run_report
 from fl_sim.reports.table_formats import Table, latex, markdown
 from fl_sim.studies.sweep.paired import paired_tables
 from fl_sim.studies.sweep.results import Row, Run, SweepResults, read_results, row_label, short_key
@@ -239,4 +239,4 @@ def _splits(results: SweepResults) -> Iterator[Part]:
             distinct.setdefault(repr(row.first_run.plan.split_sizes), row.first_run)
     for run in list(distinct.values())[:_MAX_SPLITS]:
         which = run.cell.label if len(distinct) > 1 else f"seed {run.cell.seed}"
-        yield from split_plot(run.plan, f"The split of {which}")
+        yield from cohort_parts(run.plan, f" of {which}")

@@ -9,7 +9,7 @@ import numpy as np
 
 from fl_sim.io.files import read_record
 from fl_sim.metrics.metric import Metric
-from fl_sim.metrics.state import EvaluationResults
+from fl_sim.metrics.results import EvaluationResults
 from fl_sim.protocol.plan import Plan
 from fl_sim.protocol.record import Record
 from fl_sim.runs.folder import RunFolder

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from fl_sim import compat
 from fl_sim.io.files import PARTIAL_SUFFIX, holds_other_things, write_text
 from fl_sim.io.locks import LOCK_NAME, exclusive
@@ -160,7 +162,8 @@ def run_cells(
 
 
 def wants_pages(sweep: Sweep) -> bool:
-    return any(validate(raw).report for _, raw in sweep.cells)
+    switch = TypeAdapter(bool)
+    return any(switch.validate_python(raw.get("report", True)) for _, raw in sweep.cells)
 
 
 def failure(failed: list[str], sweep: Sweep) -> RunError:

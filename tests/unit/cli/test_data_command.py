@@ -17,12 +17,13 @@ def test_the_data_command_shows_duplicates_missing_classes_and_untested_clients(
     assert "a/train/bar/3.png (a, train), a/test/bar/copy.png (a, test)" in output
     assert output.splitlines()[3].split() == ["b", "16", "0", "0", "ring"]
     assert "no test images, and get no accuracy: b" in errors
-    assert Path("check/data.html").read_text().count("<img") == 4  # the split, and three classes
+    # The split, the histograms, three classes and two sites.
+    assert Path("check/data.html").read_text().count("<img") == 7
 
 
 def test_data_does_not_describe_the_digits_in_the_place_of_real_sites():
     status, output, errors = command("data", "--federation", "kits/server")
-    assert (status, output) == (2, "") and "real sites hold their own data" in errors
+    assert (status, output) == (2, "") and "is not a kit" in errors
 
 
 @pytest.mark.parametrize(

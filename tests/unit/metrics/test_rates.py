@@ -46,7 +46,7 @@ def test_rates_and_their_intervals_are_scikit_learns_and_scipys(seed, classes):
 def test_a_rate_with_nothing_to_count_is_undefined_and_a_perfect_one_is_not_certain():
     case = predictions(np.eye(3)[[0, 0, 1, 1]], np.array([0, 0, 1, 1]))
     assert rates_by_class(case)[2]["sensitivity"] is None
-    assert AUC.estimate(case, labels=[2]) is None
+    assert AUC.of_class(2).estimate(case) is None
     assert all(
         one.estimate(case).value == 100 > 70 > one.estimate(case).low for one in METRICS.values()
     )

@@ -17,11 +17,11 @@ def test_the_threshold_is_the_highest_that_reaches_the_wanted_sensitivity(wanted
         val.labels == label, chances[0], drop_intermediate=False
     )
     expected = thresholds[np.argmax(true >= wanted / 100)]
-    point = operating_point(("a", "b"), label, wanted, val, test)
+    point = operating_point("ab"[label], label, wanted, val, test)
     assert (point.positive, point.threshold) == ("ab"[label], pytest.approx(expected, abs=3e-5))
     recall = metrics.recall_score(test.labels == label, chances[1] >= expected)
     assert point.test["sensitivity"].value == pytest.approx(100 * recall)
-    summed = operating_point(("a", "b"), label, wanted, as_sums(val), as_sums(test))
+    summed = operating_point("ab"[label], label, wanted, as_sums(val), as_sums(test))
     assert expected - 0.001 < summed.threshold <= expected
     assert summed.validation["sensitivity"].value >= wanted
     assert summed.test["sensitivity"].value == pytest.approx(100 * recall, abs=1)

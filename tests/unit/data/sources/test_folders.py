@@ -27,10 +27,9 @@ def test_existing_split_folders_are_honoured(tmp_path, layout):
                     seed,
                     ("car", "train"),
                 )
-    assert json.loads(command("data", "--data", "data", "--partition", "domain", "--json")[1]) == {
-        "classes": ["car", "train"],
-        "clients": {domain: {"n_train": 10, "n_val": 2, "n_test": 4} for domain in "ab"},
-    }
+    shown = json.loads(command("data", "--data", "data", "--partition", "domain", "--json")[1])
+    assert shown["classes"] == ["car", "train"]
+    assert shown["clients"] == {name: {"n_train": 10, "n_val": 2, "n_test": 4} for name in "ab"}
 
 
 def png_header(width, height):

@@ -1,0 +1,1 @@
+"""Internal: `fl-sim evaluate`, which scores exported models on labelled data."""

@@ -1,0 +1,77 @@
+"""Finding the records of who trained a model, since an export holds no patient's id or hash."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from fl_sim.data.split_record import SplitRecord
+from fl_sim.runs.folder import RunFolder
+from fl_sim.runs.index import remembered_folders
+from fl_sim.runs.plan.splitting import recorded_split
+from fl_sim.site.state import site_state_in
+from fl_sim.studies.evaluate.models import Model
+from fl_sim.utils.errors import InputError, MachineError, listing
+
+
+def find_splits(
+    models: Sequence[Model], given: Sequence[Path]
+) -> tuple[SplitRecord | None, list[str]]:
+    """Join the splits of all the runs behind the models, and warn of any that is not at hand."""
+    wanted = {ancestor.run: None for model in models for ancestor in reversed(model.lineage)}
+    for folder in given:
+        if not any(_holds(folder, run) for run in wanted if run):
+            raise InputError(
+                f"{folder} holds none of the runs that trained the model "
+                f"({listing(filter(None, wanted)) or 'its export names none'})."
+            )
+    records: list[SplitRecord] = []
+    for run in filter(None, wanted):
+        if any(run in record.runs for record in records):
+            continue
+        folders = dict.fromkeys([*given, *remembered_folders(run), *_nearby(models)])
+        records += filter(
+            None, (_split_in(folder, run) for folder in folders if _holds(folder, run))
+        )
+    known = {run for record in records for run in record.runs}
+    warnings = [text for model in models for text in _warnings(model, known)]
+    return SplitRecord.joined(records) if records else None, warnings
+
+
+def _nearby(models: Sequence[Model]) -> Iterator[Path]:
+    """Yield the folders beside and above each model's, where its run most often is."""
+    for model in models:
+        if model.folder:
+            yield model.folder.parent
+            for pattern in ("*/run.json", "runs/*/run.json", "*/site.json", "*/state/site.json"):
+                yield from (file.parent for file in sorted(model.folder.parent.glob(pattern)))
+
+
+def _holds(folder: Path, run: str) -> bool:
+    with suppress(InputError, OSError):
+        state = site_state_in(folder)
+        if state:
+            return state.run(run).is_dir()
+        return RunFolder(folder).read_plan().job.run_id == run
+    return False
+
+
+def _split_in(folder: Path, run: str) -> SplitRecord | None:
+    state = site_state_in(folder)
+    with suppress(InputError, MachineError):
+        return SplitRecord.load(state.run(run), run) if state else recorded_split(RunFolder(folder))
+    return None
+
+
+def _warnings(model: Model, known: set[str]) -> Iterator[str]:
+    start = f"could not check whether {model.name} was trained on these patients"
+    consequence = "If it was, the scores are too high."
+    missing = [
+        ancestor.run or "not named" for ancestor in model.lineage if ancestor.run not in known
+    ]
+    if missing:
+        yield (
+            f"{start}, since no record of its run ({listing(missing)}) is at hand. {consequence} "
+            "Give that run's folder, or the site's kit or state, with --run."
+        )
+    elif any(ancestor.is_onboarded for ancestor in model.lineage):
+        yield f"{start}, since onboarding keeps no record of the new site's. {consequence}"
