@@ -134,11 +134,12 @@ def sweep(
 
 
 @with_settings(
-    [key for key in Settings.model_fields if key not in ("scope", "target", "server_data")]
+    [key for key in Settings.model_fields if key not in ("scope", "target", "server_data", "fold")]
 )
 def compare(given: RawSettings, files: Files = None) -> None:
     """Compare a few federated methods with training alone and on pooled data, and pick one."""
     from fl_sim.launcher import launch_comparison
+    from fl_sim.studies.compare.files import FEDERATED, WINNER
 
     raw = _merged(files, given)
     # It tries several methods, so a flag is not called ignored because of the given one.
@@ -146,9 +147,14 @@ def compare(given: RawSettings, files: Files = None) -> None:
     comparison, out = launch_comparison(raw)
     from fl_sim.runs.results.printing import report_line
 
-    lines = [*comparison["answer"], *(f"Warning: {text}" for text in comparison["warnings"])]
+    lines = [
+        *comparison["summary"],
+        *comparison["answer"],
+        *(f"Warning: {text}" for text in comparison["warnings"]),
+    ]
     print(printable("\n\n".join(lines)))
-    print(f"\nsettings: {out / 'winner.toml'}")
+    has_other = comparison["decision"] == "federate" and (out / FEDERATED).exists()
+    print(f"\nsettings: {out / (FEDERATED if has_other else WINNER)}")
     print(report_line(out, validate(raw).report))
 
 
@@ -165,7 +171,8 @@ def report(
     from fl_sim.reports.site_report import write_site_pages
     from fl_sim.runs.folder import RunFolder
     from fl_sim.site.state import site_state_in
-    from fl_sim.studies.compare.report import CANDIDATES, read_outcome, write_comparison
+    from fl_sim.studies.compare.files import CANDIDATES
+    from fl_sim.studies.compare.report import read_outcome, write_comparison
     from fl_sim.studies.sweep.report import write_missing_run_reports, write_sweep_report
     from fl_sim.studies.sweep.results import SWEEP_FILE
 

@@ -65,7 +65,7 @@ def run_instruction(
                 shared = {} if arrays is None else storage.wire.unpack(arrays)
             result, tensors = _serve(instruction, client, shared, storage)
             result, tensors = storage.sending(result, tensors)
-            if instruction.kind == "train":
+            if instruction.kind in ("train", "model"):
                 uploads[client] = storage.wire.pack(tensors)
         except Exception as error:  # one client's failure must not cost the others their round
             log.debug("client %s failed", client, exc_info=True)
@@ -116,7 +116,7 @@ def _serve(
 
     storage.admit()
     if instruction.kind in QUERY_KINDS:
-        return ClientResult(client=client, site_info=storage.answer(shared)), {}
+        return ClientResult(client=client, site_info=storage.answer(shared)), storage.own_model()
     if instruction.kind not in ("train", "evaluate"):
         return _answer_query(instruction.kind, client, storage), {}
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fl_sim.data.selections import ClientData, for_evaluation, load_selections
+from fl_sim.data.selections import ClientData, for_evaluation, load_selections, sharing_features
 from fl_sim.data.sources.listing import file_stamp
 from fl_sim.io.files import writing
 from fl_sim.io.tensors import Tensors
@@ -122,6 +122,10 @@ class Storage(ABC):
         """Answer a real site's query that belongs to no run."""
         return None
 
+    def own_model(self) -> Tensors:
+        """Return the weights that such a query asks of a real site, if it asks any."""
+        return {}
+
     def evaluated(self, instruction: Instruction, shared: Tensors, private: Tensors) -> None:  # noqa: B027
         """Take note of the tensors that an evaluation has used."""
 
@@ -192,13 +196,16 @@ class SimulatedStorage(Storage):
 
     def _everyone(self) -> dict[str, ClientData]:
         _require_visible(self._run.split_file, "out")
-        return _selections(self._run.split_file, file_stamp(self._run.split_file))
+        return _selections(
+            self._run.split_file, file_stamp(self._run.split_file), bool(self.job.settings.fold)
+        )
 
 
 @lru_cache(maxsize=1)
-def _selections(path: Path, stamp: str) -> dict[str, ClientData]:
+def _selections(path: Path, stamp: str, is_fold: bool) -> dict[str, ClientData]:
     """Load the split. `stamp` is only a cache key, so that a rewritten file is read again."""
-    return load_selections(path)
+    parties = load_selections(path)
+    return sharing_features(parties) if is_fold else parties
 
 
 def _require_visible(path: Path, key: str) -> None:

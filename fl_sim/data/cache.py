@@ -7,7 +7,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from fl_sim.data.sources.listing import Source, file_stamp
 from fl_sim.io.files import read_json, restrict_to_owner, sync, write_json, writing
 from fl_sim.io.locks import exclusive, is_held
 from fl_sim.io.tensors import load_tensors, save_tensors
+from fl_sim.settings.fields import Settings
 from fl_sim.utils.diagnostics import Diagnostic
 from fl_sim.utils.errors import InputError, MachineError
 from fl_sim.utils.seeds import digest
@@ -166,6 +167,11 @@ class ImageCache:
             clients=self._column_array("client"),
             groups=self._column_array("group"),
         )
+
+    def samples_for(self, settings: Settings) -> Samples:
+        """Return what a run's split needs. Only its folds need the search for copies."""
+        samples = self.samples(settings.keep_splits)
+        return replace(samples, linked=self.independent_units) if settings.fold else samples
 
     def _column_array(self, name: str) -> np.ndarray | None:
         return np.array(self.columns[name]) if name in self.columns else None

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import numpy as np
 from fl_sim.data.cache import ImageCache
 from fl_sim.data.partitions.samples import ClientSplit
 from fl_sim.io.tensors import load_tensors, save_tensors
-from fl_sim.protocol.plan import POOL, SplitSizes
+from fl_sim.protocol.plan import POOL, SERVER, SplitSizes
 from fl_sim.settings.fields import Settings
 from fl_sim.utils.errors import InputError, listing
 from fl_sim.utils.names import name_key
@@ -25,6 +25,8 @@ class Selection:
     indices: np.ndarray
     stated: SplitSizes | None = None
     """Under a site's privacy limit, these are the sizes that the server knows and training uses."""
+    blocks: tuple[np.ndarray, ...] = ()
+    """If given, the larger sets of images whose cached features hold these images' too."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -201,6 +203,29 @@ def pool_of(clients: dict[str, ClientData]) -> ClientData:
         indices = np.concatenate([data[split].indices for data in clients.values()])
         pool[split] = Selection(cache, np.sort(indices))
     return pool
+
+
+def sharing_features(parties: dict[str, ClientData]) -> dict[str, ClientData]:
+    """Have every fold of a cross-validation read the same cached features.
+
+    A batch can change the last bits of its features, so each client's are computed in one order.
+    """
+    blocks = {}
+    for name, data in parties.items():
+        if name not in (POOL, SERVER):
+            images = whole(data)
+            blocks[name] = images.indices[
+                np.lexsort((images.indices, images.cache.digests[images.indices]))
+            ]
+
+    def shared(name: str, selection: Selection) -> Selection:
+        own = tuple(blocks.values()) if name == POOL else (blocks[name],)
+        return replace(selection, blocks=own)
+
+    return {
+        name: data if name == SERVER else {split: shared(name, one) for split, one in data.items()}
+        for name, data in parties.items()
+    }
 
 
 def for_evaluation(everyone: dict[str, ClientData], party: str) -> ClientData:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import ndtr, stdtrit
 
-from fl_sim.metrics.confidence_intervals import Estimate, newcombe
+from fl_sim.metrics.confidence_intervals import Estimate, Z, newcombe
 from fl_sim.metrics.metric import Metric
 from fl_sim.metrics.state import MetricState, Predictions, count_patients, sum_by_patient
 
@@ -42,6 +42,25 @@ def difference(
     high = max(high, narrowest.high)
     span = metric.bounds[1] - metric.bounds[0]
     return Estimate(value, float(max(-span, low)), float(min(span, high)))
+
+
+def standard_error(
+    metric: Metric, ours: Sequence[MetricState], theirs: Sequence[MetricState]
+) -> float:
+    """Estimate that of our score minus theirs. It is 0 if these states cannot tell."""
+    scores = [metric.estimate(*sites) if sites else None for sites in (ours, theirs)]
+    if not (scores[0] and scores[1]):
+        return 0
+    our_influences = _influences_by_patient(metric, ours)
+    their_influences = _influences_by_patient(metric, theirs)
+    if (
+        our_influences is None
+        or their_influences is None
+        or len(our_influences) != len(their_influences)
+    ):
+        _, low, high = newcombe(scores[0], scores[1])  # unpaired, and so larger
+        return (high - low) / (2 * Z)
+    return float(np.linalg.norm(our_influences - their_influences))
 
 
 def _influences_by_patient(metric: Metric, sites: Sequence[MetricState]) -> np.ndarray | None:

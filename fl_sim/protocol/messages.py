@@ -42,13 +42,14 @@ class Instruction(Record):
         "cancel",
         "score",
         "statistics",
+        "model",
     ]
     """What the node is to do.
 
     Before round one, a real site is asked to describe its data, to join, and under secure
     aggregation to offer a key. A site with a privacy limit reserves the run's cost, which `cancel`
-    gives back. A simulated worker is asked to check its folders instead. The last two belong to no
-    run: protocol/queries.py has them.
+    gives back. A simulated worker is asked to check its folders instead. The last three belong to
+    no run: protocol/queries.py has them.
     """
     job: Job
     round_info: RoundInfo | None = stored_as("turn", default=None)
@@ -89,6 +90,8 @@ class SiteInfo(Record):
     limit: Limit | None = None
     sizes: NoisedSizes | None = None
     """What a site with a limit sends in place of `split_sizes`."""
+    allows: tuple[str, ...] = Field(default=(), max_length=8)
+    """Those of `evaluate` and `share_model` that its policy allows."""
     lacks_earlier_run: bool = False
     """Whether it took part in a run that the model comes from, and no longer has its state."""
     offer: Offer | None = None

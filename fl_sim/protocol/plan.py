@@ -129,6 +129,8 @@ class Plan(Record):
     budgets: dict[str, Budget] = Field(default_factory=dict)
     limits: dict[str, Limit] = Field(default_factory=dict)
     """The terms of each real site whose policy has `epsilon`."""
+    allowed: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    """Those of `evaluate` and `share_model` that each real site allows."""
     patients: int | None = None
     """The number of patients, in a simulation whose data names them."""
     patients_by_client: dict[str, int] = Field(default_factory=dict)

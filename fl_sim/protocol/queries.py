@@ -14,8 +14,8 @@ from fl_sim.protocol.record import Record
 if TYPE_CHECKING:
     from fl_sim.protocol.messages import SiteInfo
 
-QUERY_KINDS = ("score", "statistics")
-"""The instructions of `fl-sim evaluate` and of `fl-sim data`."""
+QUERY_KINDS = ("score", "statistics", "model")
+"""The instructions of `fl-sim evaluate` and `data`, and `compare`'s for a site's own model."""
 
 _Count = Annotated[int, Field(ge=0)]
 
@@ -39,6 +39,8 @@ class Query(Record):
     """The part of an instruction that belongs to one of the QUERY_KINDS."""
 
     models: tuple[ModelSpec, ...] = Field(default=(), max_length=2)
+    run: str = ""
+    """The run in which the site trained the model that is asked for."""
     is_dry_run: bool = False
     """Whether the site only says if it would answer, so that none spends before all agree."""
 

@@ -144,3 +144,19 @@ def forest(names: Sequence[str], panels: Mapping[str, Sequence[Estimate | None]]
 def positive_curves(state: MetricState, label: int, words: str) -> Picture:
     """Draw the curves of the `positive` classes against the rest, from their merged state."""
     return _three_panels({words: _lines(state, label)}, {"": state}, ("", words))
+
+
+def heat_map(rows: Mapping[str, Sequence[float]], sites: Sequence[str], label: str) -> Picture:
+    """Draw the score of each row's model at each site. A score that is NaN stays blank."""
+    scores = np.array(list(rows.values()))
+    inches = min(8.0, 2.2 + 0.4 * len(sites))
+    with drawing(inches, inches + 2) as (figure, picture):
+        axes = figure.subplots()
+        shading = axes.imshow(scores, cmap="Blues", aspect="auto", interpolation="nearest")
+        figure.colorbar(shading, label=label, shrink=0.8)
+        known = np.nan_to_num(scores)
+        print_counts(axes, known, np.asarray(shading.norm(known)) > 0.55)
+        name_ticks(axes, sites)
+        name_ticks(axes, list(rows), vertical=True)
+        axes.set(xlabel="tested at", ylabel="trained at")
+    return picture

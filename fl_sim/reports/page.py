@@ -56,6 +56,8 @@ th:first-child, td:first-child { text-align: left; padding-left: 0 }
 img { max-width: 100% }
 .warning { background: #fff4e0; border-left: 4px solid #c76b00; padding: .4rem .8rem }
 .verdict { font-size: 1.08rem; background: #eef4fb; margin: 0; padding: .45rem .9rem }
+.verdict:first-of-type { font-weight: 600 }
+.overview { margin-top: 1rem }
 nav { display: flex; flex-wrap: wrap; gap: .1rem 1.1rem; font-size: .9rem; margin-top: 1rem }
 a { color: #1f5aa6 }
 h2 ~ details:not([id]) summary { font-weight: 400; margin: .3rem 0 }
@@ -69,6 +71,7 @@ figure img { display: block; image-rendering: pixelated }
 <h1>{{ title }}</h1>
 {% for line in verdict %}<p class="verdict">{{ line }}</p>
 {% endfor %}
+{% if overview and overview.rows %}<div class="overview">{{ table(overview) }}</div>{% endif %}
 {% for line in warnings %}<p class="warning"><strong>Warning:</strong> {{ line }}</p>
 {% endfor %}
 {% for line in lead %}<p>{{ text(line) }}</p>
@@ -189,6 +192,7 @@ def write_page(
     parts: list[Part],
     warnings: Sequence[str] = (),
     verdict: Sequence[str] = (),
+    overview: Table | None = None,
 ) -> None:
     """Write a page, leaving out empty tables. Each plot is also saved beside it, in `plots/`."""
     shown: dict[str, Part] = {}
@@ -204,5 +208,11 @@ def write_page(
             for suffix in ("pdf", "svg"):
                 with replacing(path.parent / PLOTS / f"{anchor}.{suffix}", durable=False) as file:
                     file.write_bytes(part.picture.files()[suffix])
-    text = {"title": title, "verdict": verdict, "warnings": warnings, "lead": lead}
+    text: dict[str, object] = {
+        "title": title,
+        "verdict": verdict,
+        "warnings": warnings,
+        "lead": lead,
+    }
+    text |= {"overview": overview}
     write_text(path, _template().render(text, parts=shown, plots=PLOTS, png_url=png_url))

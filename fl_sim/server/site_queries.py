@@ -13,6 +13,7 @@ from fl_sim.protocol.messages import (
     ClientResult,
     SiteInfo,
     read_results,
+    read_upload,
     reason_of,
 )
 from fl_sim.protocol.queries import QUERY_KINDS, Query
@@ -32,6 +33,24 @@ def put_query(
     """Put a query that belongs to no run, once every site has agreed to answer it."""
     query_sites(transport, kind, job, query=query.model_copy(update={"is_dry_run": True}))
     return query_sites(transport, kind, job, query=query, tensors=tensors)
+
+
+def fetch_model(transport: "SiteTransport", job: Job, query: Query) -> Tensors:
+    """Get the weights of its own model from the job's one site, once that has agreed."""
+    (site,) = job.clients
+    query_sites(transport, "model", job, query=query.model_copy(update={"is_dry_run": True}))
+    timeout = max(_MIN_TIMEOUT_SECONDS, job.settings.round_timeout)
+    for reply in transport.deliver(
+        [transport.query_message(job, "model", site, timeout, query)], timeout
+    ):
+        error = _read_result(site, reply).error
+        if error:
+            raise InputError(f"site '{site}' cannot send its model: {error}")
+        try:
+            return transport.wire.unpack(read_upload(reply, site))
+        except ValueError as cause:
+            raise RunError(f"site '{site}' gave an unreadable answer: {cause}") from cause
+    raise RunError(f"site '{site}' left, or gave no answer in {timeout:g} s.")
 
 
 def query_sites(

@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fl_sim.settings.metadata import (
+    COMPARE,
     DATA,
     FAULTS,
     MACHINE,
@@ -176,6 +177,15 @@ class Settings(BaseModel):
     blind_split: Annotated[
         bool, Info(SPLIT, "split without reading the labels of images that are marked as test")
     ] = False
+    hash_split: Annotated[
+        bool, Info(SPLIT, "split each patient by a hash alone, as `epsilon` always does")
+    ] = False
+    folds: Annotated[
+        Count, Field(le=20), Info(SPLIT, "cross-validation folds, for compare or with `fold`")
+    ] = 1
+    fold: Annotated[
+        Count | None, Info(SPLIT, "the one of the `folds` that a single run is tested on")
+    ] = None
     target: Annotated[str, Info(SPLIT, "domain left out of training, for the final test")] = ""
     server_data: Annotated[
         str,
@@ -284,6 +294,9 @@ class Settings(BaseModel):
     subgroups: Annotated[
         Subgroups, Info(REPORT, "columns to report by, with cut points, as sex,age:50:70", "free")
     ] = ()
+    candidates: Annotated[
+        Patterns, Info(COMPARE, "the methods that compare tries, as closed-form,lora", "free")
+    ] = ()
     quorum: Annotated[
         PositiveFraction, Info(FAULTS, "fraction of a round's clients that must succeed", "free")
     ] = 0.5
@@ -366,6 +379,11 @@ class Settings(BaseModel):
         return self.partition in ("domain", "manifest")
 
     @property
+    def splits_by_hash(self) -> bool:
+        """Whether no unit's split may depend on another unit."""
+        return bool(self.epsilon or self.hash_split)
+
+    @property
     def starts_in_closed_form(self) -> bool:
         return "closed-form" in (self.head_init, self.method)
 
@@ -434,6 +452,12 @@ def consistent(settings: Settings) -> Settings:
         raise InputError("scope = pooled is for simulation: on real sites, no image may leave.")
     if settings.scope != "federated" and settings.server_data:
         raise InputError(f"scope = {settings.scope} has no server to train on server-data.")
+    if settings.fold and not 1 < settings.folds >= settings.fold:
+        raise InputError(
+            f"fold = {settings.fold} needs `folds` of {max(2, settings.fold)} or more."
+        )
+    if settings.folds > 1 and settings.init_from:
+        raise InputError("`folds` would test on the patients who trained the model in `init-from`.")
     if settings.momentum and settings.optimizer != "sgd":
         raise InputError(f"momentum applies to the optimizer sgd, not to {settings.optimizer}.")
     return settings

@@ -16,6 +16,8 @@ _FIRST_KEYS = """method method-args data classes bit-depth subset partition clie
 min-samples test-fraction val-fraction keep-splits target server-data model model-args weights
 image-size fraction local-epochs batch-size lr optimizer momentum weight-decay augment seed
 eval-every precision federation""".split()  # noqa: SIM905
+# Sites hold hashes of identities from before these keys, so they count only when they are set.
+_LATER_KEYS = ("init_from", "hash_split", "folds", "fold")
 
 
 def identity(settings: Settings) -> dict[str, Any]:
@@ -24,8 +26,9 @@ def identity(settings: Settings) -> dict[str, Any]:
     Their contents are compared elsewhere.
     """
     values = _fixed_values(settings) | {"federation": "sites" if settings.federation else ""}
-    if not settings.init_from:  # sites hold hashes of this from before there was such a key
-        del values["init-from"]
+    for key in _LATER_KEYS:
+        if getattr(settings, key) == Settings.model_fields[key].default:
+            del values[dashed(key)]
     if not is_named_data(settings.data):
         values["data"] = "a file"
     return {

@@ -89,6 +89,14 @@ def ignored_by_runs(flags: Collection[str], runs: Sequence[Settings]) -> list[st
     return notes
 
 
+def ignored_outside_compare(settings: Settings) -> list[str]:
+    """Warn of the settings that only `fl-sim compare` reads, even if a file gave them."""
+    unused = ["folds"] if settings.folds > 1 and not settings.fold else []
+    if settings.candidates:
+        unused.append("candidates")
+    return [_note(unused, "this is one run, and not `fl-sim compare`")] if unused else []
+
+
 def ignored_by_split(flags: Collection[str], settings: Settings) -> list[str]:
     """Return warnings about the flags that `fl-sim data` will not use."""
     used = [

@@ -7,6 +7,7 @@ from typing import Literal
 METHOD, DATA, SPLIT, MODEL = "Method and aggregator", "Data", "Split", "Model"
 TRAINING, FAULTS, MACHINE, PLACE = "Training", "Faults", "Machine", "Where it runs"
 PRIVACY, REPORT = "Privacy", "What reports show"
+COMPARE = "Comparing"
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,8 @@ class LimitedStorage(SiteStorage):
             return
         if settings.subset != 1:
             raise self._policy.over_limit(", on a split of its own. Leave out `subset`.")
+        if settings.fold:
+            raise self._policy.over_limit(", on a split of its own. Leave out `folds`.")
         if settings.select_by == "loss" and not self._policy.exact_scores:
             raise self._policy.over_limit(", and sends no loss. Choose another `select-by`.")
         if not (self.job.run_id and self.job.run_id in ledger.runs):

@@ -48,7 +48,7 @@ RULES: dict[type[Record], dict[str, Rule]] = {
     SiteInfo: _rules(Rule.INDEPENDENT, "classes image_size layout weights code")
     | _rules(Rule.INDEPENDENT, "limit offer lacks_earlier_run evaluations")
     | _rules(Rule.NOISED, "sizes noised_cohort")
-    | _rules(Rule.WITHHELD, "split_sizes images grey_span leaked left_out cohort"),
+    | _rules(Rule.WITHHELD, "split_sizes images grey_span leaked left_out cohort allows"),
     Evaluation: _rules(Rule.NOISED, "noised")
     | _rules(Rule.EXACT_SCORE, "test val sums details warning")
     | _rules(Rule.WITHHELD, "observed"),

@@ -64,15 +64,16 @@ class Policy(BaseModel):
     exact_scores: bool = False
     evaluate: bool = False
     statistics: bool = False
-    """These two are off unless given, since an older policy has agreed to neither."""
+    share_model: bool = False
+    """These three are off unless given, since an older policy has agreed to none of them."""
 
     def allows(self, key: str) -> bool:
-        """Say whether `evaluate` or `statistics` is on. Both are on a site with no policy."""
-        return bool(getattr(self, key)) or not self.model_fields_set
+        """Say whether one of those is on. With no policy, all are but `share_model`."""
+        return bool(getattr(self, key)) or (not self.model_fields_set and key != "share_model")
 
     def require_allowed(self, key: str, what: str) -> None:
         if not self.allows(key):
-            raise RefusalError(f"does not allow {what}. For that, it needs `{key} = true`.")
+            raise RefusalError(f"does not allow {what}. For that, it needs `{dashed(key)} = true`.")
 
     def require_method(self, method: str) -> None:
         if self.methods is not None and method not in self.methods:
@@ -156,6 +157,8 @@ def _parse(table: Mapping[str, Any]) -> Policy:
     for key in _KEYS_NEEDING_EPSILON:
         if key in given and policy.epsilon is None:
             raise InputError(f"the policy's `{dashed(key)}` does nothing without its `epsilon`.")
+    if policy.share_model and policy.epsilon:
+        raise InputError("the policy's `share-model` would send a model that no `epsilon` covers.")
     if policy.classes == ():
         raise InputError("the policy's `classes` names none. List them, or leave the key out.")
     if policy.weights is None:

@@ -10,11 +10,12 @@ from fl_sim.data.cohort import CohortCounter
 from fl_sim.data.selections import Selection
 from fl_sim.data.split_record import leave_out_seen
 from fl_sim.data.subgroups import Subgroups
-from fl_sim.io.tensors import Tensors
+from fl_sim.io.tensors import Tensors, load_tensors
 from fl_sim.methods.registry import create_runner, methods
 from fl_sim.metrics.state import Predictions
 from fl_sim.models.devices import choose_device
 from fl_sim.protocol.evaluation import Evaluation
+from fl_sim.protocol.job import Job
 from fl_sim.protocol.messages import SiteInfo
 from fl_sim.protocol.queries import LeftOut, ModelSpec, unpack_model, weights_hash
 from fl_sim.protocol.sums import pack_counts
@@ -23,7 +24,7 @@ from fl_sim.site.admission import admit_model, require_plain_id, require_weights
 from fl_sim.site.approvals import Approvals
 from fl_sim.site.details import DetailsWriter, site_subgroups
 from fl_sim.site.earlier_runs import split_of_runs
-from fl_sim.site.history import past_runs
+from fl_sim.site.history import SNAPSHOT, past_runs
 from fl_sim.site.policy import RefusalError
 from fl_sim.site.small_counts import without_small_counts
 from fl_sim.site.split import refuse_patients_as_classes
@@ -34,6 +35,12 @@ from fl_sim.training.initial_values import head_names
 from fl_sim.training.inputs import open_for_model
 from fl_sim.utils.errors import InputError
 from fl_sim.utils.seeds import digest
+
+_PERMISSIONS = {
+    "score": ("evaluate", "scoring a model"),
+    "statistics": ("statistics", "statistics of its data"),
+    "model": ("share_model", "its own model to leave"),
+}
 
 
 class QueryStorage(SiteStorage):
@@ -63,14 +70,11 @@ class QueryStorage(SiteStorage):
             model.model_dump(mode="json", exclude={"job"}) | model.job.terms()
             for model in instruction.query.models
         ]
-        return digest(instruction.kind, instruction.job.terms(), models)
+        return digest(instruction.kind, instruction.job.terms(), models, instruction.query.run)
 
     def admit(self) -> None:
         job, policy = self.job, self._policy
-        if self._is_scoring:
-            policy.require_allowed("evaluate", "scoring a model")
-        else:
-            policy.require_allowed("statistics", "statistics of its data")
+        policy.require_allowed(*_PERMISSIONS[self._instruction.kind])
         require_plain_id(job)
         if not job.run_id or any(run.id == job.run_id for run in past_runs(self._state)):
             raise InputError("a request needs an id that no run has had.")
@@ -94,6 +98,8 @@ class QueryStorage(SiteStorage):
         """Allow any query, since a site without a limit charges nothing for one."""
 
     def _describe(self) -> str:
+        if self._instruction.kind == "model":
+            return run_description.describe_sharing(self._instruction.query.run)
         if not self._is_scoring:
             return run_description.describe_statistics(self.job, self._policy)
         jobs = [model.job for model in self._models]
@@ -101,11 +107,30 @@ class QueryStorage(SiteStorage):
 
     def answer(self, received: Tensors) -> SiteInfo:
         """Answer the query. A dry run reads the data, so that faults show before any spends."""
-        site_info = self._scores(received) if self._is_scoring else self._statistics()
+        site_info = SiteInfo()
+        if self._is_scoring:
+            site_info = self._scores(received)
+        elif self._instruction.kind == "statistics":
+            site_info = self._statistics()
         if self._instruction.query.is_dry_run:
             return SiteInfo()
         self._announcement = self._describe()
         return site_info
+
+    def own_model(self) -> Tensors:
+        """Read the weights that the site trained alone in a run. No other run's may leave."""
+        query = self._instruction.query
+        if self._instruction.kind != "model" or query.is_dry_run:
+            return {}
+        tensors, note = load_tensors(self._state.run(query.run) / SNAPSHOT)
+        job = localized(Job.model_validate(note["job"]), self._state)
+        if job.settings.scope != "alone":
+            raise RefusalError("shares only a model that the site has trained alone.")
+        runner = create_runner(job, torch.device("cpu"), speedups=False)
+        return {
+            name: tensors[name].astype(np.float32)
+            for name in runner.weights.weight_names("private")
+        }
 
     def _statistics(self) -> SiteInfo:
         with self._errors_kept_here():

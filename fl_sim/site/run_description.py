@@ -171,6 +171,15 @@ def describe_statistics(job: Job, policy: Policy) -> str:
     )
 
 
+def describe_sharing(run: str) -> str:
+    """Describe a request for the site's own model."""
+    return (
+        f"the model that this site trained alone in the run {run}.\n"
+        "Would leave exactly: its trained weights, for the server and the other sites to score. "
+        "They can reveal something of the training images."
+    )
+
+
 def _size(tensors: list[TensorSpec]) -> str:
     count = sum(math.prod(spec.shape) for spec in tensors)
     rounded = float(f"{count:.2g}")

@@ -15,6 +15,7 @@ from fl_sim.data.selections import (
     load_selections,
     save_selections,
     select,
+    sharing_features,
     training_patients,
 )
 from fl_sim.data.split_record import save_split_record
@@ -60,7 +61,7 @@ from fl_sim.training.privacy_costs import dp_sgd_for
 from fl_sim.training.scoring import Logits, predictions_of
 from fl_sim.utils.errors import InputError
 
-_QUERY_NAMES = {"score": "(evaluate)", "statistics": "(statistics)"}
+_QUERY_NAMES = {"score": "(evaluate)", "statistics": "(statistics)", "model": "(own model)"}
 
 
 def localized(job: Job, state: SiteState) -> Job:
@@ -87,7 +88,7 @@ def split_site(job: Job, name: str, state: SiteState | None = None) -> ClientDat
         settings = settings.model_copy(update={"seed": state.keyring(name).split_seed()})
     earlier = earlier_split(state, job) if state else None
     images, _ = open_for_model(settings)
-    samples = images.samples(settings.keep_splits)
+    samples = images.samples_for(settings)
     samples = samples.with_earlier_splits(earlier.splits_of(images) if earlier else None)
     return select(images, partition_site(samples, name, settings))
 
@@ -162,7 +163,7 @@ class SiteStorage(Storage):
         with self._errors_kept_here():
             data = site_data(self.job, self._state, self.folder(self._name))
         require_counts(data, self.job, self._policy)
-        return data
+        return sharing_features({self._name: data})[self._name] if self.job.settings.fold else data
 
     def data(self, client: str) -> ClientData:
         return self._data
@@ -290,6 +291,7 @@ class SiteStorage(Storage):
         update: dict[str, object] = {
             "classes": tuple(data["train"].cache.classes),
             "split_sizes": count_for(data, self.job.settings),
+            "allows": tuple(filter(self._policy.allows, ("evaluate", "share_model"))),
             "lacks_earlier_run": self._lacks_earlier_run(runner),
         }
         if self.job.settings.epsilon:

@@ -124,6 +124,8 @@ class BatchLoader:
 
     def _stored_embeddings(self, model: nn.Module, feature_cache: FeatureCache) -> np.ndarray:
         """Map the embeddings from their file, or compute them and store them if there is room."""
+        if self._selection.blocks:
+            return self._from_blocks(model, feature_cache)
         path = self._embeddings_file(feature_cache.key)
         with suppress(MachineError):  # missing or damaged: compute them again
             return load_tensors(path)[0]["embeddings"]
@@ -133,6 +135,18 @@ class BatchLoader:
             with suppress(MachineError):  # another run may be writing the same file
                 save_tensors(path, {"embeddings": embeddings})
         return embeddings
+
+    def _from_blocks(self, model: nn.Module, feature_cache: FeatureCache) -> np.ndarray:
+        """Gather the embeddings from those of the larger sets that hold these images."""
+        selection, rows, parts = self._selection, [], []
+        for block in selection.blocks:
+            loader = BatchLoader(
+                Selection(selection.cache, block), self.split, self.job, self._preprocessor
+            )
+            _, here, there = np.intersect1d(selection.indices, block, return_indices=True)
+            rows.append(here)
+            parts.append(loader._stored_embeddings(model, feature_cache)[there])
+        return np.concatenate(parts)[np.argsort(np.concatenate(rows))]
 
     def _embeddings_file(self, key: str) -> Path:
         """Name the file by everything that can change a bit of the embeddings."""

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import tomllib
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from samples import TINY, broken_links, command, flags, outcome, page_text, writ
 import fl_sim
 from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.studies.compare.answer import answer
+from fl_sim.studies.compare.recommendation import recommendation
 from fl_sim.studies.compare.report import read_outcome
 
 
@@ -37,19 +39,20 @@ def test_it_says_how_long_it_will_take_and_its_report_opens_with_the_answer(comp
     assert re.search(
         r"7 candidates to run, which will take about \d+ (s|min)\n.*cell 1/7", logged, re.S
     )
-    assert numbers["learned"] and all(sentence in printed for sentence in numbers["answer"])
+    sentences = [*numbers["summary"], *numbers["answer"]]
+    assert numbers["learned"] and all(sentence in printed for sentence in sentences)
     text = page_text(out / "report.html")
-    places = [text.index(words) for words in (*numbers["answer"], "Candidates", "Sensitivity")]
-    assert places == sorted(places)
-    for question in ("alone", "pooling", "The method to deploy", r"a \(.*b \(|b \(.*a \(", "95%"):
-        assert re.search(question, "\n".join(numbers["answer"]))
+    assert re.search(
+        ".*".join(map(re.escape, [*sentences, "Candidates", "Sensitivity"])), text, re.S
+    )
+    for question in ("alone", "pooling", "Validation chose", r"a \(.*b \(|b \(.*a \(", "95%"):
+        assert re.search(question, "\n".join(sentences))
     assert not broken_links(out / "report.html")
 
 
-def test_the_winner_is_the_best_on_validation_that_is_not_pooled_and_its_file_repeats_it(compared):
+def test_the_winner_is_not_pooled_and_its_file_repeats_it(compared):
     out, numbers, *_ = compared
-    scores = {n: one["validation"] for n, one in numbers["candidates"].items() if "pooled" not in n}
-    assert scores[numbers["winner"]] == pytest.approx(max(scores.values()))
+    assert "pooled" not in numbers["winner"]
     assert command("run", out / "winner.toml", "--out", "again")[0] == 0
     assert outcome("again") == outcome(out / numbers["candidates"][numbers["winner"]]["folder"])
 
@@ -79,13 +82,31 @@ def test_the_sentences_follow_the_intervals(compared, gap, alone, pooled):
     assert alone in answer(result)[0] and pooled in answer(result)[1]
 
 
-def test_a_tie_goes_to_training_alone_and_is_called_one(compared, monkeypatch):
-    for module in ("selection", "answer"):
-        monkeypatch.setattr(f"fl_sim.studies.compare.{module}.validation_score", lambda _: 90.0)
-    assert (
-        "closed-form, trained by each site alone. It tied with 4 others"
-        in (answer(read_outcome(compared[0]))[2])
-    )
+@pytest.mark.parametrize(
+    ("gain", "words"),
+    [
+        ((5, 1, 9), r"Federate, with closed-form: it raises the AUC by \+5.0 .* harms b \(-14.0\)"),
+        ((-5, -9, -1), "Do not federate"),
+        ((3, -5, 11), r"Collect more: .* --folds 5; on one split, about [\d,]+0 more patients"),
+    ],
+)
+def test_the_recommendation_says_what_to_do_and_names_a_site_that_is_harmed(compared, gain, words):
+    result = read_outcome(compared[0])
+    by_site = {"a": Estimate(-3, -9, 3), "b": Estimate(-14, -20, -8)}
+    vars(result).update(over_alone=Estimate(*gain), over_alone_by_site=by_site)
+    assert re.match(words, recommendation(result))
+
+
+def test_a_tie_goes_to_the_simplest_candidate_but_a_stored_comparison_keeps_its_winner(
+    compared, monkeypatch
+):
+    shutil.copytree(compared[0], "copy")
+    monkeypatch.setattr("fl_sim.studies.compare.selection._validation_score", lambda _: 90.0)
+    stored = Path("copy/comparison.json")
+    stored.write_text(json.dumps(compared[1] | {"winner": "lora, federated"}))
+    assert read_outcome(Path("copy")).winner.name == "lora, federated"
+    stored.unlink()
+    assert read_outcome(Path("copy")).winner.name == "closed-form, alone"
 
 
 @pytest.mark.long
@@ -119,7 +140,7 @@ def test_with_shuffled_labels_nothing_was_learned(pretrained):
     assert not fl_sim.compare(**pretrained, data=data, out="out")["learned"]
     text = page_text("out/report.html")
     assert "Nothing was learned" in text and "Do not deploy" in text
-    assert "method to deploy" not in text and "(winner)" not in text
+    assert "Validation chose" not in text and "(winner)" not in text
 
 
 @pytest.mark.long

@@ -7,10 +7,15 @@ from pathlib import Path
 
 from samples import TINY, command, resolved
 
+from fl_sim.deployment.kits import ServerKit
+from fl_sim.engines.base import EngineSlot
 from fl_sim.engines.inline import InlineGrid
 from fl_sim.models.devices import preserve_torch_state
+from fl_sim.runs.execute.executor import Executor
 from fl_sim.runs.execute.lifecycle import execute_run
+from fl_sim.runs.execute.requests import handle_request
 from fl_sim.runs.execute.round_loop import run_rounds
+from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.plan.on_sites import plan_on_sites
 from fl_sim.server.site_queries import put_query, query_sites
 from fl_sim.server.transports import SiteTransport
@@ -33,6 +38,30 @@ class LocalSites(InlineGrid):
         job = job.model_copy(update={"clients": tuple(NODES), "run_id": uuid.uuid4().hex})
         with preserve_torch_state():
             return put_query(SiteTransport(self, NODES), kind, job, query, tensors)
+
+    def serve_launcher(self):
+        """Take the place of a server's kit and engine, for `fl_sim.compare` and its like."""
+        self.monkeypatch.setattr(ServerKit, "require", lambda _: None)
+        self.monkeypatch.setattr(ServerKit, "sites", lambda _: list(NODES))
+        self.monkeypatch.setattr(Executor, "_sites_engine", lambda *_: self)
+        self.monkeypatch.setattr(
+            "fl_sim.runs.execute.requests._sites",
+            lambda _, request: SiteTransport(self, request["nodes"]),
+        )
+
+    def ask(self, request, on_commit):
+        nodes = {site: NODES[site] for site in request["sites"]}
+        with preserve_torch_state():
+            return handle_request(self, request | {"nodes": nodes}, on_commit)
+
+    def log_text(self):
+        return ""
+
+    def executor(self):
+        return Executor(EngineSlot(), lambda _: None)
+
+    def job_of(self, out):
+        return RunFolder(Path(out)).read_plan().job
 
     def point(self, site, data, **policy):
         own = {"data": str(data.absolute())}

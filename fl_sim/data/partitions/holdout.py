@@ -29,7 +29,7 @@ def sample_units(
     return _stratified_mask(samples.labels[firsts], count, rng).take(unit)
 
 
-def _hash_keys(keys: Sequence[str | int], seed: int, purpose: str) -> np.ndarray:
+def hash_keys(keys: Sequence[str | int], seed: int, purpose: str) -> np.ndarray:
     """Give each key a number from 0 to 1 that depends on no other key."""
     return np.array([derive_seed(seed, purpose, key) / 2**63 for key in keys])
 
@@ -37,12 +37,12 @@ def _hash_keys(keys: Sequence[str | int], seed: int, purpose: str) -> np.ndarray
 def hash_units(samples: Samples, indices: np.ndarray, seed: int, purpose: str) -> np.ndarray:
     """Give each image a number from 0 to 1 that depends on its own unit, and on no other."""
     keys = samples.digests if samples.groups is None else samples.groups
-    return _hash_keys(keys[indices].tolist(), seed, purpose)
+    return hash_keys(keys[indices].tolist(), seed, purpose)
 
 
 def hash_split(keys: Sequence[str | int], seed: int, test: float, val: float) -> np.ndarray:
     """Put each key in the test, validation or training split, by a keyed hash of that key alone."""
-    position = _hash_keys(keys, seed, "hold out")
+    position = hash_keys(keys, seed, "hold out")
     return np.select([position < test, 1 - position < val], [TEST, VAL], TRAIN)
 
 
@@ -75,7 +75,7 @@ def hold_out(
     for split, share in shares.items():
         if not share or split in prescribed:
             continue
-        if settings.epsilon:  # no unit's split may depend on another unit
+        if settings.splits_by_hash:
             hashes = hash_units(samples, firsts, settings.seed, "hold out")
             from_end = hashes if split == TEST else 1 - hashes
             splits[is_free & (from_end < share)] = split

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from fl_sim.data.partitions import schemes
+from fl_sim.data.partitions.folds import unsplit, with_test_fold
 from fl_sim.data.partitions.holdout import hash_units, hold_out, sample_units
 from fl_sim.data.partitions.partition_file import apply_partition_file
 from fl_sim.data.partitions.samples import (
@@ -42,6 +43,9 @@ def partition(samples: Samples, settings: Settings, earlier: np.ndarray | None =
     if settings.partition not in PARTITIONS:
         samples = apply_partition_file(samples, Path(settings.partition))
     samples = samples.with_earlier_splits(earlier)
+    labels = samples.labels
+    if settings.fold:
+        samples = unsplit(samples, without_labels=settings.partition not in _PARTITIONS_BY_LABEL)
     refuse_straddling_groups(samples)
     if settings.partition not in _PARTITIONS_BY_LABEL:
         samples = _hide_test_labels(samples, settings)
@@ -61,6 +65,8 @@ def partition(samples: Samples, settings: Settings, earlier: np.ndarray | None =
         raise InputError(
             f"the split has {len(by_client):,} clients; the limit is {limits.CLIENTS:,}."
         )
+    if settings.fold:
+        samples = _in_fold(replace(samples, labels=labels), by_client, settings)
     group_splits: dict[str, int] = {}
     clients = {
         name: _split_client(samples, by_client[name], name, settings, group_splits)
@@ -74,10 +80,19 @@ def partition(samples: Samples, settings: Settings, earlier: np.ndarray | None =
 
 def partition_site(samples: Samples, name: str, settings: Settings) -> ClientSplit:
     """Split a real site's images as a simulation would split the domain of that name."""
+    labels = samples.labels
+    if settings.fold:
+        samples = unsplit(samples, without_labels=True)
     samples = _hide_test_labels(samples, settings)
     refuse_straddling_groups(samples)
     indices = _subsample(samples, np.arange(len(samples.labels)), name, settings)
+    if settings.fold:
+        samples = _in_fold(replace(samples, labels=labels), {name: indices}, settings)
     return _split_client(samples, indices, name, settings, {})
+
+
+def _in_fold(samples: Samples, by_client: dict[str, np.ndarray], settings: Settings) -> Samples:
+    return _hide_test_labels(with_test_fold(samples, by_client, settings), settings)
 
 
 def _hide_test_labels(samples: Samples, settings: Settings) -> Samples:
@@ -85,7 +100,7 @@ def _hide_test_labels(samples: Samples, settings: Settings) -> Samples:
 
     Images are drawn in the order of their labels, so a test label could move a training image.
     """
-    if not settings.blind_split:
+    if not (settings.blind_split or settings.fold):
         return samples
     return replace(samples, labels=np.where(samples.splits == TEST, 0, samples.labels + 1))
 
@@ -159,7 +174,7 @@ def _subsample(
     indices = samples.in_order(indices)
     if settings.subset == 1:
         return indices
-    if settings.epsilon:
+    if settings.splits_by_hash:
         return indices.compress(
             hash_units(samples, indices, settings.seed, "subset") < settings.subset
         )

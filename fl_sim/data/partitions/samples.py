@@ -32,6 +32,8 @@ class Samples:
     domains: np.ndarray | None = None
     clients: np.ndarray | None = None
     groups: np.ndarray | None = None
+    linked: np.ndarray | None = None
+    """For folds: a number that a patient's images and all their copies share."""
     is_earlier: np.ndarray | None = None
     """Whether the image's patient was in an earlier run, whose split `splits` then gives."""
 

@@ -2,6 +2,7 @@
 
 import logging
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -17,7 +18,7 @@ from fl_sim.engines.inline import InlineEngine
 from fl_sim.engines.ray import RayEngine, Resources, cluster_address
 from fl_sim.engines.sizing import choose_resources, cluster_device, cluster_resources, gpu_workload
 from fl_sim.io.files import write_text
-from fl_sim.io.tensors import Tensors, save_transient
+from fl_sim.io.tensors import Tensors, load_transient, save_transient
 from fl_sim.models import own_network
 from fl_sim.models.naming import is_own
 from fl_sim.protocol.job import Job
@@ -45,8 +46,8 @@ class Executor:
         self._cluster_nodes = cache(cluster_nodes)
         self._measured: tuple[str, Resources] | None = None
 
-    def prepare(self, given: Settings) -> Prepared:
-        """Resolve the settings and plan a run, without writing its folder."""
+    def prepare(self, given: Settings, sites: Sequence[str] = ()) -> Prepared:
+        """Plan a run, without writing its folder. `sites` chooses among a federation's."""
         settings = resolve(given)
         if settings.engine == "ray" or settings.federation:
             _require_importable_code(settings)
@@ -57,8 +58,9 @@ class Executor:
             return plan_simulation(settings)
         kit = ServerKit(Path(settings.federation))
         kit.require()
-        log.info("asking the sites %s", listing(kit.sites()))
-        return plan_on_sites(settings, kit.sites(), self._query_sites)
+        asked = list(sites) or kit.sites()
+        log.info("asking the sites %s", listing(asked))
+        return plan_on_sites(settings, asked, self._query_sites)
 
     def run(self, prepared: Prepared, on_round: OnRound | None = None) -> dict[str, Any]:
         """Run or resume a prepared run, and return its summary."""
@@ -74,19 +76,33 @@ class Executor:
         return replace(prepared, plan=plan)
 
     def put_query(self, kind: str, job: Job, query: Query, tensors: Tensors) -> dict[str, SiteInfo]:
-        """Put a query that belongs to no run to all the sites of the job's `federation`."""
+        """Put a query that belongs to no run to the job's sites, or by default to all."""
         kit = ServerKit(Path(job.settings.federation))
         kit.require()
         if not kit.sites():
             raise InputError(f"{kit.path} has no site. Add one with `fl-sim provision`.")
-        log.info("asking the sites %s", listing(kit.sites()))
-        job = job.model_copy(update={"clients": tuple(kit.sites()), "run_id": uuid.uuid4().hex})
+        sites = job.clients or tuple(kit.sites())
+        log.info("asking the sites %s", listing(sites))
+        job = job.model_copy(update={"clients": sites, "run_id": uuid.uuid4().hex})
         with TemporaryDirectory() as folder:  # the ServerApp is another process on this machine
             file = Path(folder, "models.safetensors")
             save_transient(file, tensors)
             return self._query_sites(
                 kind, job, query=query.model_dump(mode="json"), tensors=str(file)
             )
+
+    def fetch_model(self, job: Job, site: str) -> Tensors:
+        """Get the weights that a real site has trained alone in the job's run."""
+        asking = job.model_copy(update={"clients": (site,), "run_id": uuid.uuid4().hex})
+        with TemporaryDirectory() as folder:
+            file = Path(folder, "model.safetensors")
+            request = {
+                "model of": job.run_id,
+                "job": asking.model_dump(mode="json"),
+                "sites": [site],
+            }
+            self._sites_engine(job.settings).ask(request | {"tensors": str(file)}, lambda _: None)
+            return {name: tensor.copy() for name, tensor in load_transient(file).items()}
 
     def _query_sites(self, kind: str, job: Job, **more: object) -> dict[str, SiteInfo]:
         request = {"survey": kind, "job": job.model_dump(mode="json"), "sites": job.clients, **more}

@@ -5,12 +5,12 @@ from pathlib import Path
 from flwr.serverapp import Grid
 
 from fl_sim.engines.base import Json, OnEvent
-from fl_sim.io.tensors import load_transient
+from fl_sim.io.tensors import load_transient, save_transient
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.queries import Query
 from fl_sim.runs.execute.round_loop import run_rounds
 from fl_sim.runs.folder import RunFolder
-from fl_sim.server.site_queries import put_query, query_sites
+from fl_sim.server.site_queries import fetch_model, put_query, query_sites
 from fl_sim.server.transports import SiteTransport, WorkerTransport, warm_workers
 
 
@@ -21,6 +21,10 @@ def handle_request(grid: Grid, request: Json, on_commit: OnEvent) -> object:
     """
     if "warm" in request:
         warm_workers(grid)
+        return None
+    if "model of" in request:
+        job, query = Job.model_validate(request["job"]), Query(run=request["model of"])
+        save_transient(Path(request["tensors"]), fetch_model(_sites(grid, request), job, query))
         return None
     if "survey" in request:
         job = Job.model_validate(request["job"])

@@ -17,7 +17,7 @@ from fl_sim.settings.metadata import DATA, METHOD, MODEL, PRIVACY, REPORT, SPLIT
 from fl_sim.utils.errors import InputError
 from fl_sim.utils.names import natural_order
 
-_NEVER_INHERITED = ("init_from", "head_init", "cache_dir", "blind_split")
+_NEVER_INHERITED = ("init_from", "head_init", "cache_dir", "blind_split", "folds", "fold")
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from fl_sim.protocol.plan import SERVER, Leaks, Plan, SplitSizes
 from fl_sim.protocol.privacy import Limit
 from fl_sim.runs.execute.resuming import refuse_changes, settings_changes
 from fl_sim.runs.folder import RunFolder
+from fl_sim.runs.plan.earlier_model import EarlierModel
 from fl_sim.runs.plan.planning import Prepared, make_job, plan_job
 from fl_sim.runs.plan.site_limits import with_limit_warnings
 from fl_sim.runs.plan.splitting import load_server_data
@@ -102,6 +103,7 @@ def _plan_with_sites(
         _check_site(site, info, plan)
     data_checks = {
         "one_class_clients": clients_of(diagnostics, class_checks.ONE_CLASS),
+        "allowed": {site: info.allows for site, info in sorted(joined.items())},
         "leaks": Leaks(count=sum(info.leaked for info in joined.values())),
     }
     plan = with_limit_warnings(plan.model_copy(update=data_checks))
@@ -167,7 +169,8 @@ def _new_job(settings: Settings, clients: tuple[str, ...], ask: Ask) -> Job:
     """Make a job whose classes and image size follow from the sites' descriptions."""
     fixed_size = fixed_image_size(settings)
     # Plan with placeholders first, so that a mistake shows before any site is waited for.
-    draft_classes = settings.classes or ("0", "1")
+    earlier_classes = EarlierModel.named_by(settings).classes if settings.init_from else ()
+    draft_classes = settings.classes or earlier_classes or ("0", "1")
     draft = make_job(settings, draft_classes, clients, fixed_size or MINI_MAX_IMAGE_SIZE)
     plan_job(draft, {}, {}, {}, [])
     described = ask("describe", draft)

@@ -14,6 +14,7 @@ from fl_sim.models.layers import has_random_layers
 from fl_sim.models.naming import MINI
 from fl_sim.protocol.plan import Plan
 from fl_sim.settings.fields import Settings
+from fl_sim.settings.ignored import ignored_outside_compare
 from fl_sim.tasks.registry import task_for
 from fl_sim.training.model_building import LOADING_WARNINGS
 from fl_sim.training.model_runner import ModelRunner
@@ -137,6 +138,7 @@ def preflight_notes(runner: ModelRunner) -> list[str]:
     settings = runner.job.settings
     federated = settings.scope == "federated"
     notes = [phase.notice for phase in runner.phases.values() if phase.notice and federated]
+    notes += ignored_outside_compare(settings)
     if settings.target and runner.weights.weight_names("private"):
         notes.append(
             f"{settings.method} has no model for an unseen domain, "

@@ -15,6 +15,7 @@ from fl_sim.data.checks.pixels import WINDOW_UNUSED
 from fl_sim.data.checks.splits import diagnose_clients, diagnose_earlier_split
 from fl_sim.data.cohort import CohortCounter
 from fl_sim.data.partitions.partitioning import partition, split_server
+from fl_sim.data.partitions.samples import UNDECIDED
 from fl_sim.data.selections import ClientData, Selection, pool_of, select, whole
 from fl_sim.data.sources.image_files import Decoding
 from fl_sim.data.sources.registry import LAYOUT_KEYS, open_images
@@ -94,7 +95,7 @@ def split_data(settings: Settings) -> Split:
     # The earlier split is read first, since decoding changed data deletes the earlier images.
     earlier = recorded_split(RunFolder(Path(settings.init_from))) if settings.init_from else None
     images, image_size = open_for_model(settings)
-    samples = images.samples(settings.keep_splits)
+    samples = images.samples_for(settings)
     given = settings.model_fields_set
     if samples.clients is not None and "partition" not in given:
         settings = settings.model_copy(update={"partition": "manifest"})
@@ -106,7 +107,8 @@ def split_data(settings: Settings) -> Split:
             "the partition file's indices. Give each image's client in a manifest instead."
         )
     paths = images.columns.get("path", ())
-    refuse_ids_in_two_splits(samples, paths, settings)
+    if not settings.fold:
+        refuse_ids_in_two_splits(samples, paths, settings)
     earlier_splits = earlier.splits_of(images) if earlier else None
     partitioned = partition(samples, settings, earlier_splits)
     if POOL in partitioned.clients:
@@ -152,6 +154,10 @@ def recorded_split(folder: RunFolder) -> SplitRecord | None:
 def _settings_diagnostics(
     images: ImageCache, settings: Settings, clients: int
 ) -> Iterator[Diagnostic]:
+    has_own_split = (images.samples(settings.keep_splits).splits != UNDECIDED).any()
+    if settings.fold and has_own_split:
+        text = "`folds` tests every patient once, so the data's own split is not used."
+        yield Diagnostic.note("unused-split", text)
     if settings.window and "path" not in images.columns:
         yield WINDOW_UNUSED
     if is_named_data(settings.data) and Path(settings.data).is_dir():

@@ -1,6 +1,5 @@
-"""A comparison's answer, in sentences that a clinician or a committee can read."""
+"""The reasons for a comparison's recommendation, in sentences that a clinician can read."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,11 +8,12 @@ from fl_sim.metrics.auc import AUC
 from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.noised import is_noised
 from fl_sim.metrics.state import MetricState, Predictions, pooled
+from fl_sim.protocol.plan import Plan
 from fl_sim.reports.score_tables import with_interval
 from fl_sim.studies.compare.leakage import describe_leaks
 from fl_sim.studies.compare.outcome import Outcome
-from fl_sim.studies.compare.selection import validation_score
-from fl_sim.studies.sweep.results import Run
+from fl_sim.studies.compare.recommendation import NEGLIGIBLE, direction
+from fl_sim.studies.compare.selection import Candidate
 from fl_sim.utils.errors import listing, plural
 
 _SCOPES = {
@@ -23,7 +23,6 @@ _SCOPES = {
 }
 _MAX_SITES_IN_WORDS = 6
 _MAX_CLASSES_IN_WORDS = 3
-_NEGLIGIBLE = 1  # percentage point
 
 
 def answer(outcome: Outcome) -> list[str]:
@@ -36,46 +35,43 @@ def answer(outcome: Outcome) -> list[str]:
             "compare again.",
         ]
     leaks = describe_leaks(outcome.leaks)
-    if outcome.winner.results and outcome.leaks.indices and not outcome.results(outcome.winner):
+    if (
+        outcome.winner.first.results
+        and outcome.leaks.indices
+        and not outcome.results(outcome.winners)
+    ):
         return [f"These data cannot tell whether anything was learned. All {leaks}"]
     if outcome.learned:
         paragraphs = [
             _against_alone(outcome),
             _against_pooling(outcome),
-            _what_to_deploy(outcome),
+            _the_winner(outcome),
             _by_site(outcome),
-            _uncertainty(outcome),
+            _cost_of_privacy(outcome),
+            _limits(outcome),
         ]
     else:
         paragraphs = _nothing_learned(outcome)
     if leaks:
         paragraphs.append(leaks)
-    return paragraphs
+    return list(filter(None, paragraphs))
 
 
-def direction(gap: Estimate | None) -> int:
-    """Return 1 if a difference is surely positive, -1 if surely negative, and otherwise 0."""
-    if gap and gap.low > 0:
-        return 1
-    if gap and gap.high < 0:
-        return -1
-    return 0
-
-
-def _described(run: Run) -> str:
-    return f"{run.cell.method}, {_SCOPES[run.cell.varied['scope']]}"
+def _described(candidate: Candidate) -> str:
+    return f"{candidate.method}, {_SCOPES[candidate.scope]}"
 
 
 def _nothing_learned(outcome: Outcome) -> list[str]:
     refusal = "Do not deploy any of these models."
-    if not outcome.winner.results:
+    results = outcome.results(outcome.winners)
+    if not results:
         return [
             "No intervals can be given, since the sites sent no tables of counts: their policies "
             "withhold them, or the classes are too many. The candidates' own reports have scores.",
             "Do not deploy any of these models on this evidence alone.",
         ]
-    auc = outcome.score(outcome.winner, AUC)
-    if is_noised(outcome.winner.results.overall):
+    auc = outcome.score(outcome.winners, AUC)
+    if is_noised(results.overall):
         return [
             "The noised scores cannot show that anything was learned. The candidate that did best "
             f"on validation has an AUC of {with_interval(auc)}, and guessing gives 50.",
@@ -88,7 +84,7 @@ def _nothing_learned(outcome: Outcome) -> list[str]:
             "images of two classes, and knowing a site's one class takes no image.",
             refusal,
         ]
-    on_pool = outcome.best("pooled")
+    on_pool = outcome.pooled
     if outcome.beats_chance(on_pool):
         cause = (
             f"The pooled images do give an AUC of {with_interval(outcome.score(on_pool, AUC))}, "
@@ -119,12 +115,12 @@ def _against_alone(outcome: Outcome) -> str:
 
 
 def _against_pooling(outcome: Outcome) -> str:
-    if outcome.winner.plan.settings.federation:
+    if outcome.plans[0].settings.federation:
         return "Pooling was not tried, since no image may leave a real site."
     gap = outcome.over_pooled
     if not gap:
         return "These data cannot tell how far federating is from pooling all the images."
-    if max(-gap.low, gap.high) < _NEGLIGIBLE:
+    if max(-gap.low, gap.high) < NEGLIGIBLE:
         opening = "Federating equals pooling all the images, to within a point."
     else:
         opening = {
@@ -136,9 +132,27 @@ def _against_pooling(outcome: Outcome) -> str:
     return f"{opening} {_figures(outcome, 'pooled', gap)}"
 
 
+def _cost_of_privacy(outcome: Outcome) -> str:
+    settings = outcome.winner.first.plan.settings
+    if not settings.epsilon:
+        return ""
+    if settings.federation:
+        return "What privacy costs was not measured, since that would take runs without noise."
+    gap = outcome.over_no_noise
+    if not gap:
+        return "These data cannot tell what privacy costs."
+    ours, theirs = outcome.score(outcome.federated), outcome.score(outcome.federated_without_noise)
+    assert ours and theirs
+    return (
+        f"Privacy at ε = {settings.epsilon:g} changes the federated {outcome.metric.words} by "
+        f"{with_interval(gap, '+')}: it is {ours.value:.1f}, and {theirs.value:.1f} without noise. "
+        "Each site alone is taken without noise, since it sends no weights."
+    )
+
+
 def _figures(outcome: Outcome, scope: str, gap: Estimate) -> str:
-    ours = outcome.score(outcome.best("federated"))
-    theirs = outcome.score(outcome.best(scope))
+    ours = outcome.score(outcome.federated)
+    theirs = outcome.score(outcome.alone if scope == "alone" else outcome.pooled)
     assert ours and theirs
     return (
         f"The {outcome.metric.words} is {ours.value:.1f} federated and "
@@ -146,43 +160,52 @@ def _figures(outcome: Outcome, scope: str, gap: Estimate) -> str:
     )
 
 
-def _what_to_deploy(outcome: Outcome) -> str:
+def _the_winner(outcome: Outcome) -> str:
     sentences = [
-        f"The method to deploy is {_described(outcome.winner)}.",
+        f"Validation chose {_described(outcome.winner)}.",
         _why_it_won(outcome),
         _test_results(outcome),
-        _against_runner_up(outcome),
-        _caveat(outcome.winner),
+        _caveat(outcome),
         _for_one_class(outcome),
     ]
     return " ".join(filter(None, sentences))
 
 
 def _why_it_won(outcome: Outcome) -> str:
-    winner, *others = outcome.deployable
-    if outcome.one_class_sites:  # training alone was ruled out, whatever it scored
-        others = [run for run in others if run.cell.varied["scope"] != "alone"]
-    best = validation_score(winner) or 0
-    tied = sum(math.isclose(validation_score(run) or 0, best, abs_tol=1e-9) for run in others)
-    if not tied:
-        among = " of the federated methods" if outcome.one_class_sites else ""
-        return f"It did best{among} on validation images."
-    return f"It tied with {tied} {plural('other', tied)} on validation images, and is the simplest."
+    among = " federated" if outcome.one_class_sites else ""
+    if not outcome.errors:
+        return f"No{among} candidate did better on validation images."
+    text = f"It is the simplest{among} candidate within one standard error of the best."
+    others = [run for run in outcome.winners if run not in outcome.winner.runs]
+    if others:
+        text += (
+            f" On their own validation images, {len(others)} of the {outcome.folds} folds chose "
+            "another, and the figures here are of each fold's choice."
+        )
+    return text
 
 
 def _test_results(outcome: Outcome) -> str:
-    results = outcome.results(outcome.winner)
+    results = outcome.results(outcome.winners)
     assert results
-    score = with_interval(outcome.score(outcome.winner))
+    score = with_interval(outcome.score(outcome.winners))
     text = f"Its {outcome.metric.words} on the test images is {score}"
     if is_noised(results.overall):
         headline = outcome.task.headline
         estimate = with_interval(headline.estimate(results.overall))
         return f"{text}, and its {headline.words} is {estimate}, both by noised counts."
+    if outcome.positive:
+        sensitivity, specificity, _ = (
+            with_interval(outcome.score(outcome.winners, one)) for one in outcome.positive.metrics
+        )
+        return (
+            f"{text}. For {outcome.positive.words}, its sensitivity is {sensitivity} and its "
+            f"specificity {specificity}."
+        )
     others = [
         state for site, state in results.clients.items() if site not in outcome.one_class_sites
     ]
-    if outcome.one_class_sites and outcome.winner.plan.has_personal_models and others:
+    if outcome.one_class_sites and outcome.winner.first.plan.has_personal_models and others:
         # There, a model of the site's own is always right.
         left_out = listing(outcome.one_class_sites)
         return f"{text}. Apart from {left_out}, {_sensitivities(pooled(others), results.classes)}."
@@ -203,25 +226,14 @@ def _sensitivities(overall: MetricState, classes: Sequence[str]) -> str:
     return f"its sensitivity is {' and '.join(by_class)}"
 
 
-def _against_runner_up(outcome: Outcome) -> str:
-    gap = outcome.over_runner_up
-    if not gap:
-        return ""
-    verdict = {
-        1: "It beats the runner-up",
-        0: "These data cannot tell it from the runner-up",
-        -1: "On the test images, though, it does worse than the runner-up",
-    }[direction(gap)]
-    return f"{verdict} ({_described(outcome.deployable[1])}): {with_interval(gap, '+')}."
-
-
-def _caveat(winner: Run) -> str:
-    assert winner.results
-    never = winner.results.overall.never_predicted()
-    count = 0 if is_noised(winner.results.overall) else never.sum()
+def _caveat(outcome: Outcome) -> str:
+    results = outcome.results(outcome.winners)
+    assert results
+    never = results.overall.never_predicted()
+    count = 0 if is_noised(results.overall) else never.sum()
     if count:
         return f"It is not ready, though: it never predicts {count} of the {len(never)} classes."
-    return "Read the warnings first." if winner.summary["warnings"] else ""
+    return ""
 
 
 def _for_one_class(outcome: Outcome) -> str:
@@ -262,23 +274,33 @@ def _gain(gap: Estimate | None) -> str:
     return f"{gap.value:+z.1f} points, {gap.low:+z.1f} to {gap.high:+z.1f}"
 
 
-def _uncertainty(outcome: Outcome) -> str:
-    """Say what the intervals rest on, and what they do not cover."""
-    results = outcome.results(outcome.winner)
-    assert results
-    unseen = "None was used to train or to choose the model."
+def how_sure(outcome: Outcome) -> str:
+    """Say what the intervals rest on."""
+    results = outcome.results(outcome.winners)
+    if not results:
+        return ""
+    plan = outcome.plans[0]
     if is_noised(results.overall):
         return (
             f"The ranges are 95% intervals from about {results.overall.images:,} test "
-            f"{outcome.winner.plan.privacy_unit}s. {unseen} The ranges include the privacy noise, "
-            "which also affected the choice. Each candidate was trained once."
+            f"{plan.privacy_unit}s, and include the privacy noise, which also affected the choice."
         )
-    sentences = [
-        f"The ranges are 95% intervals from {_test_images(results.overall, outcome.winner)}.",
-        unseen,
-        "Each candidate was trained once, and another seed or a new site may differ by more.",
-    ]
-    if outcome.metric is AUC:
+    text = f"The ranges are 95% intervals from {_test_images(results.overall, plan)}"
+    if outcome.folds > 1:
+        return (
+            f"{text}, each tested once in {outcome.folds} folds by a model that had not seen it. "
+            "The folds replace any split that the data prescribes."
+        )
+    return f"{text}. None was used to train or to choose the model."
+
+
+def _limits(outcome: Outcome) -> str:
+    """Say what the intervals do not cover."""
+    results = outcome.results(outcome.winners)
+    assert results
+    each = "once" if outcome.folds == 1 else "once in each fold"
+    sentences = [f"Each candidate was trained {each}, and another seed may differ by more."]
+    if outcome.metric.name == AUC.name and not is_noised(results.overall):
         sentences.append("The AUC compares images within each site, unlike a run's overall AUC.")
         one_class = [
             site for site, state in results.clients.items() if not state.classes_with_auc()
@@ -291,11 +313,13 @@ def _uncertainty(outcome: Outcome) -> str:
     return " ".join(sentences)
 
 
-def _test_images(overall: MetricState, run: Run) -> str:
+def _test_images(overall: MetricState, plan: Plan) -> str:
     text = f"{overall.images:,} test images"
     if overall.patient_size <= 1:
         return text
-    if isinstance(overall, Predictions) and run.plan.patients is not None:
-        patients = len(np.unique(overall.patients))
-        return f"{text} of {patients:,} {plural('patient', patients)}"
-    return f"{text}, with each patient's counted together"
+    if not isinstance(overall, Predictions):
+        return f"{text}, with each patient's counted together"
+    if plan.patients is None:
+        return f"{text}, with copies counted as one"
+    patients = len(np.unique(overall.patients))
+    return f"{text} of {patients:,} {plural('patient', patients)}"

@@ -1,10 +1,12 @@
 """The candidates of a comparison: the methods worth trying on a network, cheapest first."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import torch
 from timm.models import VisionTransformer
 
+from fl_sim.methods.registry import methods
 from fl_sim.models.factory import create_network
 from fl_sim.models.naming import MINI_MAX_IMAGE_SIZE, fixed_image_size
 from fl_sim.runs.plan.defaults import resolve
@@ -15,6 +17,9 @@ from fl_sim.studies.sweep.grid import Cell, Sweep
 from fl_sim.tasks.registry import task_for
 from fl_sim.utils.cores import usable_cores
 from fl_sim.utils.errors import InputError
+
+WITHOUT_NOISE = " without noise"
+"""The end of the name of a private candidate's twin, which shows what privacy costs."""
 
 _COMMON_SETTINGS = {
     "blind_split": True,
@@ -55,21 +60,19 @@ _TRAINED = {
 
 
 def candidates(given: RawSettings) -> Sweep:
-    """List the candidates as a sweep.
+    """List the candidates as a sweep, with a cell for each fold of each.
 
     The given settings override every candidate's own, and a given `method` joins the list.
     """
     _check_comparable(given)
-    own_keys = ("method", "method_args", "out")
+    own_keys = ("method", "method_args", "candidates", "out")
     common = {key: value for key, value in given.items() if key not in own_keys}
     base = _base_settings(given)
     is_private = validate(given).epsilon is not None
     if is_private:
         base["class_weights"] = "none"
     settings = resolve(validate(merge(base, common, {"method": "fedavg"})))
-    entries = _entries_for(settings, is_private)
-    if "method" in given and given["method"] not in (entry.method for entry in entries):
-        entries.append(_Entry(given["method"]))
+    entries = _chosen_entries(_entries_for(settings, is_private), given)
     cells = []
     for entry in entries:
         name = f"{entry.method} with {entry.name}" if entry.name else entry.method
@@ -80,9 +83,39 @@ def candidates(given: RawSettings) -> Sweep:
             if scope == "pooled" and settings.federation:  # no image leaves a real site
                 continue
             own = {"method": entry.method, "scope": scope} | _threads(entry, scope, given)
-            cell = Cell(method=name, varied={"scope": scope}, searched={}, seed=settings.seed)
-            cells.append((cell, merge(base, own, entry.settings, common, arguments)))
+            raw = merge(base, own, entry.settings, common, arguments)
+            cells += _by_fold(name, raw, settings)
+            if is_private and scope != "pooled" and not settings.federation:
+                plain = raw | {"epsilon": None, "hash_split": True}
+                cells += _by_fold(name + WITHOUT_NOISE, plain, settings)
     return Sweep("candidates", entries[0].method, cells)
+
+
+def _by_fold(name: str, raw: RawSettings, settings: Settings) -> list[tuple[Cell, RawSettings]]:
+    varied = {"scope": raw["scope"]}
+    if settings.folds == 1:
+        return [(Cell(method=name, varied=varied, searched={}, seed=settings.seed), raw)]
+    # Drawing each fold's own report would take longer than a closed-form head does.
+    return [
+        (
+            Cell(method=name, varied=varied | {"fold": fold}, searched={}, seed=settings.seed),
+            raw | {"fold": fold, "report": False},
+        )
+        for fold in range(1, settings.folds + 1)
+    ]
+
+
+def _chosen_entries(usual: list[_Entry], given: RawSettings) -> list[_Entry]:
+    """Keep the entries that `candidates` names, and add the named methods that have none."""
+    named = validate(given).candidates
+    entries = [entry for entry in usual if not named or entry.method in named]
+    for method in dict.fromkeys([*named, given.get("method")]):
+        if method and method not in (entry.method for entry in entries):
+            methods.find(validate({"method": method}), str(Path.cwd()))  # it names a misspelling
+            entries.append(_Entry(method))
+    if not any("alone" in entry.scopes for entry in entries):  # federating needs a baseline
+        entries[0] = replace(entries[0], scopes=_EVERY_SCOPE)
+    return entries
 
 
 def _entries_for(settings: Settings, is_private: bool) -> list[_Entry]:
@@ -117,6 +150,10 @@ def _check_comparable(given: RawSettings) -> None:
         raise InputError(
             "compare judges each client on its own images. For an unseen domain, use a sweep."
         )
+    if given.get("fold"):
+        raise InputError("compare runs every fold itself. Leave out `fold`.")
+    if given.get("init_from"):
+        raise InputError("compare starts from `weights`. To update a model, use `fl-sim run`.")
     if given.get("method_args") and "method" not in given:
         raise InputError("compare runs several methods. Give the `method` that method-args is for.")
 
@@ -139,6 +176,10 @@ def _base_settings(given: RawSettings) -> RawSettings:
 
 def _threads(entry: _Entry, scope: str, given: RawSettings) -> RawSettings:
     """Give a pooled run more threads, since its one party would leave the other cores idle."""
-    if scope != "pooled" or entry is _HEAD or given.keys() & {"workers", "ray_address"}:
+    if (
+        scope != "pooled"
+        or entry.method == _HEAD.method
+        or given.keys() & {"workers", "ray_address"}
+    ):
         return {}
     return {"threads": min(usable_cores(), _MAX_POOLED_THREADS)}

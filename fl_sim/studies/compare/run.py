@@ -16,18 +16,19 @@ from fl_sim.runs.execute.progress import OnRound, duration
 from fl_sim.settings.fields import RawSettings, validate
 from fl_sim.settings.identity import default_out
 from fl_sim.settings.spelling import underscored
-from fl_sim.studies.compare.candidates import candidates
-from fl_sim.studies.compare.report import (
-    CANDIDATES,
-    NUMBERS,
-    WINNER,
-    read_outcome,
-    write_comparison,
-)
+from fl_sim.studies.compare.across_real import across_real_sites
+from fl_sim.studies.compare.across_simulated import across_simulated_sites
+from fl_sim.studies.compare.across_sites import ACROSS_FILE, MAX_SITES, AcrossSites
+from fl_sim.studies.compare.candidates import WITHOUT_NOISE, candidates
+from fl_sim.studies.compare.files import CANDIDATES, FEDERATED, NUMBERS, WINNER
+from fl_sim.studies.compare.outcome import Outcome
+from fl_sim.studies.compare.report import read_outcome, write_comparison
+from fl_sim.studies.compare.selection import Candidate
 from fl_sim.studies.compare.time_estimate import estimate_seconds
-from fl_sim.studies.sweep.grid import Cell
-from fl_sim.studies.sweep.run import check_sweep, failure, run_cells, wants_pages
+from fl_sim.studies.sweep.grid import Cell, Sweep
+from fl_sim.studies.sweep.run import check_sweep, failure, run_cells
 from fl_sim.utils.errors import InputError, plural
+from fl_sim.utils.seeds import digest
 
 log = logging.getLogger("fl_sim")
 
@@ -43,7 +44,8 @@ def run_comparison(
     unfinished = check_sweep(sweep, out / CANDIDATES, executor, _require_validation)
     left = estimate_seconds([prepared.plan for _, prepared in unfinished])
     if left:
-        how_many = f"{len(left)} {plural('candidate', len(left))}"
+        folds = validate(given).folds
+        how_many = f"{len(left)} {plural('candidate' if folds == 1 else 'fold', len(left))}"
         log.info("%s to run, which will take about %s", how_many, duration(sum(left)))
 
     def begin(cell: Cell) -> OnRound | None:
@@ -53,16 +55,23 @@ def run_comparison(
         if not on_round:
             return None
         name = f"{cell.method}, {cell.varied['scope']}"
-        return lambda record: on_round(record | {"candidate": name})
+        fold = {"fold": cell.varied["fold"]} if "fold" in cell.varied else {}
+        return lambda record: on_round(record | {"candidate": name} | fold)
 
     with exclusive(out):
         if unfinished:  # any earlier answer was for other candidates
-            for name in (WINNER, NUMBERS, "report.html"):
+            is_same_field = all(cell.method.endswith(WITHOUT_NOISE) for cell, _ in unfinished)
+            for name in (
+                ("report.html",) if is_same_field else (WINNER, FEDERATED, NUMBERS, "report.html")
+            ):
                 (out / name).unlink(missing_ok=True)
         failed = run_cells(sweep, unfinished, out / CANDIDATES, executor, begin)
         outcome = read_outcome(out)
-        _write_winner(out, next(raw for cell, raw in sweep.cells if cell == outcome.winner.cell))
-        numbers = write_comparison(out, outcome, with_page=wants_pages(sweep))
+        _write_settings(out, outcome, sweep)
+        try:
+            _measure_across_sites(out, outcome, executor)
+        finally:  # the rest of the answer stands without that
+            numbers = write_comparison(out, outcome, with_page=validate(given).report)
     if failed:
         raise failure(failed, sweep)
     return numbers, out
@@ -83,16 +92,48 @@ def _require_validation(plan: Plan) -> None:
         )
 
 
-def _write_winner(out: Path, raw: RawSettings) -> None:
+def _measure_across_sites(out: Path, outcome: Outcome, executor: Executor) -> None:
+    """Write across-sites.json, unless it is there for these very runs."""
+    plan = outcome.plans[0]
+    runs = [run.plan.job.run_id for one in outcome.completed for run in one.runs]
+    key = digest(runs, plan.settings.positive, repr(plan.allowed))
+    if AcrossSites.read(out).key == key:
+        return
+    (out / ACROSS_FILE).unlink(missing_ok=True)
+    if not (outcome.learned and 1 < len(outcome.sites) <= MAX_SITES):
+        why_not = f"that takes from 2 to {MAX_SITES} sites." if outcome.learned else ""
+        across = AcrossSites(why_not=why_not)
+    elif plan.settings.federation:
+        across = across_real_sites(outcome, executor, out)
+    else:
+        across = across_simulated_sites(outcome)
+    write_text(out / ACROSS_FILE, across.model_copy(update={"key": key}).model_dump_json() + "\n")
+
+
+def _write_settings(out: Path, outcome: Outcome, sweep: Sweep) -> None:
+    """Write the winner's settings and, if it trains alone, the best federated candidate's too."""
+    federated = outcome.best("federated")
+    _write_candidate(out / WINNER, outcome.winner, sweep, "The candidate that validation chose")
+    (out / FEDERATED).unlink(missing_ok=True)
+    if federated and federated is not outcome.winner:
+        _write_candidate(out / FEDERATED, federated, sweep, "The best federated candidate")
+
+
+def _write_candidate(file: Path, candidate: Candidate, sweep: Sweep, what: str) -> None:
     """Write only the settings that were set, so that the defaults suit wherever it is run."""
+    raw = next(raw for cell, raw in sweep.cells if cell == candidate.first.cell)
+    if "fold" in raw:
+        raw = {key: value for key, value in raw.items() if key not in ("folds", "fold", "report")}
     written = {
         key: value for key, value in validate(raw).as_written().items() if underscored(key) in raw
     }
     heading = (
-        "# The best candidate on validation images. Read report.html before deploying it.\n"
-        f"# On real sites: fl-sim run {WINNER} --federation kits/server\n"
+        f"# {what}. Read report.html before deploying it.\n"
+        f"# On real sites: fl-sim run {file.name} --federation kits/server\n"
     )
     model = written.get("model", "")
     if is_own(model) and not is_importable(model):
-        log.warning("%s names a function of this process. To run it, put that in a module.", WINNER)
-    write_text(out / WINNER, heading + tomli_w.dumps(written))
+        log.warning(
+            "%s names a function of this process. To run it, put that in a module.", file.name
+        )
+    write_text(file, heading + tomli_w.dumps(written))

@@ -26,7 +26,7 @@ def estimate_seconds(plans: list[Plan]) -> list[float]:
     has_features = False
     for plan in plans:
         passes = _training_passes(plan)
-        reuses_features = has_features and plan.settings.scope != "pooled"
+        reuses_features = has_features and (plan.settings.fold or plan.settings.scope != "pooled")
         if plan.heads and not reuses_features:
             split_sizes = plan.split_sizes.values()
             passes += sum(sizes.n_train + sizes.n_val + sizes.n_test for sizes in split_sizes)

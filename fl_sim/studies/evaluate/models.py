@@ -72,7 +72,9 @@ def evaluation_job(models: Sequence[Model], raw: RawSettings) -> Job:
     }
     settings = validate(first.spec.job.settings.model_dump() | defaults | raw)
     classes = settings.classes or first.about.classes
-    job = first.spec.job.model_copy(update={"settings": settings, "classes": classes})
+    job = first.spec.job.model_copy(
+        update={"settings": settings, "classes": classes, "clients": ()}
+    )
     for model in models:
         if model.spec.job.settings.task != settings.task:
             raise InputError(f"{first.name} and {model.name} are for different tasks.")

@@ -101,7 +101,7 @@ def _require_same_split(plan: Plan, raw: RawSettings, seen: dict[tuple[str, bool
     """Refuse a default that gives this cell another split. `seen` collects the earlier cells'."""
     for key in _SPLIT_DEFAULTS.difference(raw):
         value = getattr(plan.settings, key)
-        is_private = bool(plan.settings.epsilon)  # such runs have a split of their own anyway
+        is_private = plan.settings.splits_by_hash  # such runs have a split of their own anyway
         first = seen.setdefault((key, is_private), value)
         if first != value:
             raise InputError(
