@@ -125,6 +125,15 @@ def upgrade_summary(
     }
 
 
+def training_bytes_down(record: dict[str, Any], plan: Plan) -> int:
+    """Read a round's downloads for training, or count them for a round of release 0.2.0."""
+    if "bytes_down_training" in record:
+        return int(record["bytes_down_training"])
+    if plan.settings.scope == "pooled":
+        return 0
+    return sum(plan.download_bytes(record["round"], name) for name in record.get("trained", ()))
+
+
 def upgrade_predictions(stored: Tensors, prefix: str) -> Tensors:
     """Count each image as one patient in the predictions of release 0.1.0, which named none."""
     return {f"{prefix}patients": stored[f"{prefix}indices"], **stored}

@@ -1,8 +1,8 @@
-"""Internal: defines `fl_sim.run`, `fl_sim.compare` and `fl_sim.evaluate`."""
+"""Internal: defines `fl_sim.run`, `fl_sim.sweep`, `fl_sim.compare` and `fl_sim.evaluate`."""
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -46,6 +46,57 @@ def run(*, on_round: "OnRound | None" = None, **settings: Any) -> dict[str, Any]
         RunError: If the run stops before its end. The same call resumes it.
     """
     return launch(validate(_from_python(settings, on_round)), on_round)[0]
+
+
+def sweep(
+    file: str | os.PathLike[str] | None = None,
+    *,
+    grid: Mapping[str, Any] | None = None,
+    search: Mapping[str, Any] | None = None,
+    methods: Mapping[Any, Any] | None = None,
+    baseline: str | type | None = None,
+    redo: bool = False,
+    on_round: "OnRound | None" = None,
+    **settings: Any,
+) -> list[dict[str, Any]]:
+    """Run a grid of settings and seeds, as `fl-sim sweep` does.
+
+    Args:
+        file: A sweep file. The next four arguments replace its parts of the same names.
+        grid: The values to run, by setting. A method or an aggregator may be a class.
+        search: The values to choose among on validation images, by setting.
+        methods: Each method's own settings, by its name in the grid.
+        baseline: The method that the others are compared with.
+        redo: Whether to run again the cells whose code, settings or data have changed.
+        on_round: A function that is called with each committed round's record, which also has
+            its `cell`, `method` and `seed`.
+        **settings: The settings of `run`, for every cell.
+
+    Returns:
+        The rows of table.csv as flat dictionaries, which `pandas.DataFrame` takes.
+
+    Raises:
+        InputError: If any cell's settings or data are wrong. It is raised before training starts.
+        RunError: If a cell fails, once the others have run. The same call retries it.
+    """
+    from fl_sim.studies.sweep.grid import Cell, sweep_of
+
+    def begin(cell: Cell) -> "OnRound | None":
+        about = {"cell": cell.label, "method": cell.method, "seed": cell.seed}
+        return (lambda record: on_round(record | about)) if on_round else None
+
+    given = _from_python(settings, on_round)
+    tables = {"grid": grid, "search": search, "methods": methods, "baseline": baseline}
+    cells = sweep_of(os.fspath(file) if file else None, tables, given)
+    with open_executor() as executor:
+        from fl_sim.studies.sweep.report import read_rows
+        from fl_sim.studies.sweep.run import check_sweep, failure, run_cells
+
+        unfinished = check_sweep(cells, cells.out, executor, redo=redo)
+        failed = run_cells(cells, unfinished, cells.out, executor, begin)
+    if failed:
+        raise failure(failed, cells)
+    return read_rows(cells.out)
 
 
 def compare(*, on_round: "OnRound | None" = None, **settings: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The base class of the aggregators, and the default one, which overrides nothing."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -53,6 +54,29 @@ class Aggregator:
             run stops with a `RunError`.
         """
         return state, uploads.mean()
+
+    def for_clients(
+        self, state: Tensors, shared: Tensors, uploads: Uploads
+    ) -> Iterable[tuple[str, Tensors]]:
+        """Give clients tensors of their own, which they then receive in place of the shared ones.
+
+        Write it as a generator: each client's tensors go to disk before the next are asked for.
+
+        Args:
+            state: The state that this round's `update` has returned.
+            shared: The shared tensors that it has returned.
+            uploads: The same uploads.
+
+        Returns:
+            Pairs of any client's name and its values of some or all of the tensors in `shared`. A
+            client keeps them until it is given others. By default, there are none.
+        """
+        return ()
+
+    @property
+    def personalizes(self) -> bool:
+        """Internal: whether it overrides `for_clients`."""
+        return type(self).for_clients is not Aggregator.for_clients
 
     def client_count_warnings(self, clients: int) -> list[str]:
         """Say why this aggregator would not do its job with so many clients in a round.

@@ -149,6 +149,8 @@ class ClosedFormHead:
 
     def _best_grid_point(self, losses: np.ndarray) -> tuple[np.intp, ...]:
         """Index the lowest validation loss, or with no losses the point nearest the defaults."""
+        if losses.any() and losses.min() < np.log(2):  # no validation image is wrong
+            return self._least_confident_point(losses)
         if losses.any():
             return np.unravel_index(losses.argmin(), losses.shape)
         # Ridge logits are small, so at the default temperature the prior would drown them.
@@ -158,6 +160,23 @@ class ClosedFormHead:
             np.abs(np.subtract(axis, default)).argmin()
             for axis, default in zip(self.grid, defaults, strict=True)
         )
+
+    def _least_confident_point(self, losses: np.ndarray) -> tuple[np.intp, ...]:
+        """Choose where the loss would fall for ever, and the lowest one would be wildly confident.
+
+        As in Platt's scaling, n images that are all right justify a total loss of about 1.
+        """
+        shrinkages, temperatures, smoothings = self.grid
+
+        def preference(point: np.ndarray) -> tuple[float, ...]:
+            row, column, depth = point
+            return (
+                abs(shrinkages[row] - _DEFAULT_SHRINKAGE),
+                -temperatures[column],
+                abs(smoothings[depth] - _DEFAULT_SMOOTHING),
+            )
+
+        return tuple(min(np.argwhere(losses <= 1), key=preference))
 
     def _log_prior(self, counts: np.ndarray) -> np.ndarray:
         shares = counts / counts.sum()

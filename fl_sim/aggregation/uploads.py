@@ -40,6 +40,7 @@ class Uploads:
 
     Attributes:
         population: The number of all the run's clients, sampled or not.
+        clients: The names of those that count in this round, in order.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class Uploads:
         self._shared = shared
         self._load = load
         self._weights = dict(sorted(weights.items()))
+        self.clients = tuple(self._weights)
 
     def __len__(self) -> int:
         return len(self._weights)

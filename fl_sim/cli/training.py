@@ -111,18 +111,21 @@ def sweep(
     check: Annotated[
         bool, typer.Option("--check", help="validate every cell, and train nothing")
     ] = False,
+    redo: Annotated[
+        bool, typer.Option("--redo", help="run again the cells whose code or settings have changed")
+    ] = False,
 ) -> None:
     """Run a grid of settings and seeds, and write its tables and report."""
     from fl_sim.launcher import open_executor
     from fl_sim.studies.sweep.grid import read_sweep
 
     grid = read_sweep(file, given)
-    out = Path(grid.cells[0][1].get("out") or Path.cwd() / "runs" / grid.name)
+    out = grid.out
     with open_executor() as executor:
         from fl_sim.runs.results.printing import report_line
         from fl_sim.studies.sweep.run import check_sweep, failure, run_cells, wants_pages
 
-        unfinished = check_sweep(grid, out, executor, flags=given)
+        unfinished = check_sweep(grid, out, executor, flags=given, redo=redo)
         if check:
             print(f"{len(grid.cells)} cells are valid; {len(unfinished)} are still to run")
             return

@@ -135,7 +135,8 @@ def _serve(
     store.keep_only(*kept_versions)
     phase = runner.phases[round_info.phase]
     transform = upload_transform(instruction, client, phase, storage, shared)
-    work = partial(_train, runner, client, round_info, storage, transform)
+    share = instruction.work.get(client, 1)
+    work = partial(_train, runner, client, round_info, storage, transform, share)
     trained = storage.release(runner, client, shared, work)
     if trained.private and runner.job.stores_state(phase.trains):
         store.save(round_info.round, trained.private)
@@ -164,10 +165,12 @@ def _train(
     round_info: RoundInfo,
     storage: Storage,
     transform: UploadTransform,
+    share: float,
     secret: bytes,
 ) -> Trained:
     """Train for one round, and check the tensors before any is stored or sent."""
-    trainer, non_finite = runner.train(client, round_info, storage.data(client), secret)
+    data = storage.data(client)
+    trainer, non_finite, logged = runner.train(client, round_info, data, secret, share)
     loss = trainer.mean_loss
     if non_finite:
         storage.tell_administrator(
@@ -188,7 +191,7 @@ def _train(
     # Under DP-SGD, peak memory would tell of the batches that were drawn.
     memory = 0 if runner.job.settings.epsilon else peak_memory(runner.device)
     result = ClientResult(
-        client=client, loss=loss, peak_memory=memory, repeatable=runner.repeatable
+        client=client, loss=loss, logged=logged, peak_memory=memory, repeatable=runner.repeatable
     )
     return Trained(result, transform(upload), private)
 

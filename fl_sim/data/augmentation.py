@@ -1,9 +1,51 @@
-"""Augment a batch of uint8 images with random shifts and flips."""
+"""The random changes to a batch of training images that the setting `augment` names."""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
+from torchvision.transforms import v2
+
+from fl_sim.utils.code_hashes import code_digest
+from fl_sim.utils.errors import InputError, describe_exception
+
+Transform = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-def augment(pixels: np.ndarray, kind: str, rng: np.random.Generator) -> np.ndarray:
+class Augmentation:
+    """Shifts are made on the stored pixels, and the rest at the model's size, in order."""
+
+    def __init__(self, names: str, root: str = "") -> None:
+        self._crop = next((name for name in names.split(",") if name in _CROPS), "")
+        self._transforms = [
+            _TRANSFORMS.get(name) or _checked(name, own_function(name, root))
+            for name in names.split(",")
+            if name not in _CROPS
+        ]
+
+    def shifted(self, pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return _shift(pixels, self._crop, rng) if self._crop else pixels
+
+    def transformed(
+        self, images: Tensor, targets: Tensor, rng: np.random.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """Change images whose values are from 0 to 255. Transforms see three channels of 0 to 1."""
+        if not self._transforms:
+            return images, targets
+        images = images.expand(-1, 3, -1, -1) / 255
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(int(rng.integers(2**63)))
+            for transform in self._transforms:
+                images, targets = transform(images, targets)
+        return 255 * images, targets
+
+
+def _shift(pixels: np.ndarray, kind: str, rng: np.random.Generator) -> np.ndarray:
     """Shift each image by up to an eighth of its size, and with `crop-flip` mirror half of them."""
     count, height, width, _ = pixels.shape
 
@@ -19,3 +61,60 @@ def augment(pixels: np.ndarray, kind: str, rng: np.random.Generator) -> np.ndarr
     images = np.arange(count)
     augmented: np.ndarray = pixels[images[:, None, None], rows[:, :, None], columns[:, None, :]]
     return augmented
+
+
+def _flip_rotate(images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Give each image one of the square's eight orientations."""
+    turned = []
+    for image, orientation in zip(images, torch.randint(8, (len(images),)).tolist(), strict=True):
+        mirrored = image.flip(2) if orientation >= 4 else image
+        turned.append(mirrored.rot90(orientation % 4, (1, 2)))
+    return torch.stack(turned) if turned else images, targets
+
+
+def _colour(images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    # On a whole batch, torchvision would give every image the same change.
+    jitter = v2.ColorJitter(brightness=0.2, contrast=0.2, saturation=0.2, hue=0.05)
+    return torch.stack([jitter(image) for image in images]) if len(images) else images, targets
+
+
+_CROPS = ("crop", "crop-flip")
+_TRANSFORMS: dict[str, Transform] = {"flip-rotate": _flip_rotate, "colour": _colour}
+
+
+def own_function(name: str, root: str = "") -> Any:
+    """Import a user's `module:function`, from Python's path or else from `root`."""
+    module, _, attribute = name.partition(":")
+    if root and root not in sys.path:
+        sys.path.append(root)
+    try:
+        return getattr(import_module(module), attribute)
+    except Exception as error:  # a user's module may raise anything
+        raise InputError(f"cannot import augment '{name}': {describe_exception(error)}") from error
+
+
+def own_function_code(name: str) -> str:
+    """Hash a user's function, with all the user's code that it reaches."""
+    return code_digest(_as_class(name, id(own_function(name))), name) if name else ""
+
+
+@cache
+def _as_class(name: str, identity: int) -> type:
+    """Wrap the function, since hashes are of classes. `identity` tells a redefined one apart."""
+    return type("", (), {"__module__": name.partition(":")[0], "function": own_function(name)})
+
+
+def _checked(name: str, function: Any) -> Transform:
+    def transform(images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        result = function(images, targets)
+        is_pair = isinstance(result, tuple | list) and len(result) == 2
+        if not (is_pair and all(isinstance(one, Tensor) for one in result)):
+            raise InputError(f"augment '{name}' must return two tensors: the images and targets.")
+        if result[0].shape != images.shape or len(result[1]) != len(targets):
+            raise InputError(
+                f"augment '{name}' must keep a batch's shape, {tuple(images.shape)}, and a target "
+                "for each image."
+            )
+        return result[0], result[1]
+
+    return transform

@@ -9,7 +9,6 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from fl_sim.data.augmentation import augment as augment
 from fl_sim.settings.values import Interpolation
 
 _BY_CHANNEL = Field(min_length=3, max_length=3)
@@ -46,6 +45,10 @@ class Preprocessor:
 
     def __call__(self, pixels: np.ndarray) -> Tensor:
         """Turn uint8 (images, height, width, 1 or 3) into normalized (images, 3, size, size)."""
+        return self.normalized(self.resized(pixels))
+
+    def resized(self, pixels: np.ndarray) -> Tensor:
+        """Give images at the model's size, with their own channels and values from 0 to 255."""
         images = to_device(pixels, self.device).permute(0, 3, 1, 2).contiguous().float()
         image_size = self.preprocessing.side
         shape = (image_size, image_size)
@@ -58,4 +61,7 @@ class Preprocessor:
         elif images.shape[2:] != shape:
             # In deterministic mode, `interpolate` is slow on a GPU for the sake of its gradient.
             images = torch.ops.aten.upsample_bilinear2d(images, list(shape), False)
+        return images
+
+    def normalized(self, images: Tensor) -> Tensor:
         return (images - self._mean) / self._std

@@ -86,7 +86,7 @@ class Selection:
         return hashlib.sha256(content.tobytes()).hexdigest()[:16]
 
 
-def _are_class_numbers(classes: Sequence[str], source_classes: Sequence[str]) -> bool:
+def are_class_numbers(classes: Sequence[str], source_classes: Sequence[str]) -> bool:
     """Say whether a source's labels are numbers, which `classes` names in order from 0."""
     are_numbers = all(name.isdecimal() and len(name) < 9 for name in source_classes)
     is_one_to_one = are_numbers and len(set(map(int, source_classes))) == len(source_classes)
@@ -96,7 +96,7 @@ def _are_class_numbers(classes: Sequence[str], source_classes: Sequence[str]) ->
 @lru_cache(maxsize=8)
 def label_codes(classes: tuple[str, ...], source_classes: tuple[str, ...]) -> np.ndarray:
     """Give each of a source's own classes its label among `classes`, or -1."""
-    if _are_class_numbers(classes, source_classes):
+    if are_class_numbers(classes, source_classes):
         return np.array([int(name) if int(name) < len(classes) else -1 for name in source_classes])
     code = {name_key(name): label for label, name in enumerate(classes)}
     return np.array([code.get(name_key(name), -1) for name in source_classes])
@@ -109,7 +109,7 @@ def unknown_classes(
 
     Only `classes` that a user has `declared` can name numbers: any other order is arbitrary.
     """
-    if declared and _are_class_numbers(classes, source_classes):
+    if declared and are_class_numbers(classes, source_classes):
         return [name for name in source_classes if int(name) >= len(classes)]
     known = set(map(name_key, classes))
     return [name for name in source_classes if name_key(name) not in known]
@@ -122,7 +122,7 @@ def require_known_classes(
     if not unknown:
         return
     remedy = "Rename it, or add it to `classes`."
-    if _are_class_numbers(classes, images.classes):
+    if are_class_numbers(classes, images.classes):
         remedy = f"`classes` names numbers in order from 0. {remedy}"
     raise InputError(
         f"{origin} has the class '{unknown[0]}', which the run lacks ({listing(classes)}).\n"

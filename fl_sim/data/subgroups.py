@@ -22,6 +22,7 @@ from fl_sim.utils.names import name_key, natural_order, plain_integer, unify
 MISSING = "(missing)"
 _FILE = "subgroups.safetensors"
 _BLANKS = ("", "na", "n/a", "nan", "null", "<na>", "?", "-")
+_MISSING_CODES = (1, 9, 99, 999, 9999)
 # 1,000 may be a thousand or one. DICOM writes an age as 054Y.
 _NUMBER = re.compile(r"([+-]?[0-9]+(?:\.[0-9]*|,(?![0-9]{3}$)[0-9]+)?)[Yy]?")
 _OPEN_RANGE = re.compile(r"(?:>=?|≥) ?([0-9]+)|([0-9]+) ?\+")  # as de-identified ages end
@@ -76,8 +77,9 @@ def _group(column: SubgroupColumn, cells: list[str], images: ImageCache) -> dict
     if column.cuts:
         names = _range_names(column.cuts)
         values = {}
-        for cell in distinct:
-            number = _as_number(cell, column.cuts)
+        numbers = {cell: _as_number(cell, column.cuts) for cell in distinct}
+        _refuse_missing_codes(column.name, [one for one in numbers.values() if one is not None])
+        for cell, number in numbers.items():
             if number is None:
                 raise InputError(
                     f"`subgroups` cuts '{column.name}' into ranges, and for "
@@ -96,6 +98,18 @@ def _group(column: SubgroupColumn, cells: list[str], images: ImageCache) -> dict
     by_image = np.array([values.get(cell, MISSING) for cell in cells])
     groups = {name: np.flatnonzero(by_image == name) for name in (*names, MISSING)}
     return {name: indices for name, indices in groups.items() if len(indices)}
+
+
+def _refuse_missing_codes(column: str, numbers: list[float]) -> None:
+    """Refuse a number such as -1 or 999 that lies far from the rest, as a code for missing does."""
+    usual = [number for number in numbers if abs(number) not in _MISSING_CODES or 0 < number < 99]
+    for number in sorted(set(numbers).difference(usual)) if usual else ():
+        if number < 0 < min(usual) or abs(number) > 3 * max(map(abs, usual)):
+            raise InputError(
+                f"'{column}' has the value {number:g}, and its others are from {min(usual):g} to "
+                f"{max(usual):g}. If it stands for a missing value, leave those cells blank. If "
+                "not, change it a little."
+            )
 
 
 def _range_names(cuts: tuple[float, ...]) -> list[str]:

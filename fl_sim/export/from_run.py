@@ -13,7 +13,11 @@ from fl_sim.protocol.plan import SERVER, Plan, SplitSizes
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.index import remember_run
 from fl_sim.runs.plan.splitting import split_data
-from fl_sim.runs.results.evaluation import evaluation_results, verified_predictions
+from fl_sim.runs.results.evaluation import (
+    breakdown_summary,
+    evaluation_results,
+    verified_predictions,
+)
 from fl_sim.runs.results.summary import load_summary
 from fl_sim.runs.results.warnings import task_warnings, warnings_about
 from fl_sim.server.state import State
@@ -24,13 +28,13 @@ from fl_sim.utils.errors import InputError, suggestion
 def run_model(folder: RunFolder, client: str | None, request: ExportRequest) -> ExportedModel:
     """Export the model that a client was scored with, or the shared model if `client` is None."""
     state, warnings = finished_state(folder)
+    owner = _model_owner(folder, state.plan, client)
+    if owner == SERVER and state.plan.settings.target:
+        warnings = _qualified(warnings, folder, state, "on the domains that trained it")
+    if request.changes:
+        warnings = _qualified(warnings, folder, state, f"without its {request.changes}")
     plan = state.plan.model_copy(update={"job": request.applied_to(state.plan.job)})
     state = replace(state, plan=plan)
-    owner = _model_owner(folder, plan, client)
-    if owner == SERVER and plan.settings.target:
-        warnings = _qualified(warnings, state, "on the domains that trained it")
-    if request.changes:
-        warnings = _qualified(warnings, state, f"without its {request.changes}")
     tensors = folder.tensors_of(state, owner)
     round_info = plan.round_info(state.round)
     origin = Origin(
@@ -57,9 +61,11 @@ def run_model(folder: RunFolder, client: str | None, request: ExportRequest) -> 
     return model
 
 
-def _qualified(warnings: tuple[str, ...], state: State, condition: str) -> tuple[str, ...]:
+def _qualified(
+    warnings: tuple[str, ...], folder: RunFolder, state: State, condition: str
+) -> tuple[str, ...]:
     """Say when a run's warnings about predictions hold, where the card describes other ones."""
-    about_predictions = tuple(task_warnings(state))
+    about_predictions = (*task_warnings(state), *breakdown_summary(folder, state)[1])
     return tuple(
         f"{condition}, {text}" if text.endswith(about_predictions) else text for text in warnings
     )

@@ -12,9 +12,7 @@ from fl_sim.models.export_format import Facts, Recalibration
 from fl_sim.privacy.statement import model_card_guarantee
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import SplitSizes
-from fl_sim.runs.results.evaluation import (
-    has_summed_tables,
-)
+from fl_sim.runs.results.evaluation import has_summed_tables
 from fl_sim.settings.fields import validate
 from fl_sim.settings.layers import format_value
 from fl_sim.tasks.registry import score_options, task_for
@@ -116,6 +114,12 @@ class ModelResults:
             warnings.append("mixing=random draws anew, so no two predictions or scores will agree.")
         if point:
             warnings += _threshold_warnings(point)
+        before, after = (self.recalibration and self.recalibration.test_errors) or (None, None)
+        if before is not None and after is not None and round(after, 1) > round(before, 1):
+            warnings.append(
+                f"recalibration raised the calibration error on the test images, from {before:.1f} "
+                f"to {after:.1f}. On few images, that can be chance."
+            )
         if self.recalibration and self.validation:
             counts = zip(job.classes, self.validation.counts, strict=True)
             rare = [f"{name} ({count})" for name, count in counts if count < _MIN_CALIBRATING]

@@ -7,6 +7,8 @@ from fl_sim.methods.a2xp_experts import FrameExperts, PrefixExperts
 from fl_sim.methods.apfl import APFL
 from fl_sim.methods.closed_form import ClosedForm
 from fl_sim.methods.ditto import Ditto
+from fl_sim.methods.fedala import FedALA
+from fl_sim.methods.fedamp import FedAMP
 from fl_sim.methods.fedavg import FedAvg
 from fl_sim.methods.fedavg_ft import FedAvgFineTuned
 from fl_sim.methods.fedbabu import FedBABU
@@ -14,8 +16,10 @@ from fl_sim.methods.fedbn import FedBN
 from fl_sim.methods.fedperfix import FedPerfix
 from fl_sim.methods.fedperfix_free_prefix import FedPerfixFreePrefix
 from fl_sim.methods.fedperfix_prefix_only import FedPerfixPrefixOnly
+from fl_sim.methods.fedproto import FedProto
 from fl_sim.methods.fedprox import FedProx
 from fl_sim.methods.fedrep import FedRep
+from fl_sim.methods.fedrod import FedRoD
 from fl_sim.methods.fedsa_lora import FedSaLora
 from fl_sim.methods.ffa_lora import FfaLora
 from fl_sim.methods.linear_probe import LinearProbe
@@ -47,6 +51,10 @@ METHODS: dict[str, type[Method]] = {
     "fedbn": FedBN,
     "fedrep": FedRep,
     "fedbabu": FedBABU,
+    "fedproto": FedProto,
+    "fedala": FedALA,
+    "fedrod": FedRoD,
+    "fedamp": FedAMP,
     "vanilla-attention": VanillaAttention,
     "partial": Partial,
     "closed-form": ClosedForm,

@@ -165,7 +165,7 @@ def _effects_by_image(sites: Sequence[Predictions], effects: Effects) -> np.ndar
     for site, site_effects in zip(sites, effects, strict=True):
         influence = np.zeros(site.images)
         for label, effect in site_effects.items():
-            level = np.unique(site.log_probabilities[:, label], return_inverse=True)[1]
+            level = np.unique(site.log_odds[:, label], return_inverse=True)[1]
             is_positive = site.classification.has_class(site.labels, label)
             influence += effect[is_positive.astype(int), level]
         by_site.append(influence)

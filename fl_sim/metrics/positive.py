@@ -69,7 +69,7 @@ class Positive:
         """Score each patient by their likeliest image. They are positive if any image is."""
         state = self.merged(predictions)
         is_positive = state.classification.has_class(state.labels, self.label)
-        likeliest = _highest_by_patient(state.patients, state.log_probabilities[:, self.label])
+        likeliest = _highest_by_patient(state.patients, state.log_odds[:, self.label])
         labelled = _highest_by_patient(state.patients, is_positive)
         return replace(state.subset(likeliest), labels=state.labels[labelled])
 

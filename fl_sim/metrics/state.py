@@ -20,7 +20,7 @@ class Ranking(NamedTuple):
     """The numbers of negative and of positive images at each of a class's probabilities."""
 
     probabilities: np.ndarray
-    """The distinct probabilities, in rising order."""
+    """The probabilities, in rising order. Several may have been rounded to 0 or to 1."""
     negatives: np.ndarray
     positives: np.ndarray
 
@@ -168,6 +168,10 @@ class Predictions(MetricState):
         return self.classification.log_probabilities(self.logits)
 
     @cached_property
+    def log_odds(self) -> np.ndarray:
+        return self.classification.log_odds(self.logits)
+
+    @cached_property
     def predicted(self) -> np.ndarray:
         if self.threshold:
             return self.threshold.decide(np.exp(self.log_probabilities))
@@ -185,10 +189,10 @@ class Predictions(MetricState):
         return np.asarray(is_right.reshape(self.images, -1).mean(axis=1))
 
     def ranking(self, label: int) -> Ranking:
-        levels, level = np.unique(self.log_probabilities[:, label], return_inverse=True)
+        levels, level = np.unique(self.log_odds[:, label], return_inverse=True)
         is_positive = self.classification.has_class(self.labels, label)
         cells = np.bincount(2 * level + is_positive, minlength=2 * len(levels))
-        return Ranking(np.exp(levels), cells[0::2], cells[1::2])
+        return Ranking(np.exp(-np.logaddexp(0, -levels)), cells[0::2], cells[1::2])
 
 
 def pooled(states: Sequence[MetricState]) -> MetricState:

@@ -39,11 +39,9 @@ def ranks(predictions: "Predictions") -> np.ndarray:
     """Make two histograms of each class's log odds: in its negative and in its positive images."""
     task, classes = predictions.classification, predictions.outputs
     bins = rank_bins(classes)
-    logs = predictions.log_probabilities
-    log_odds = logs - np.log(-np.expm1(np.minimum(logs, -1e-300)))
     # The bins are narrow where a model is unsure, and still differ where it is very sure.
-    place = (np.arcsinh(log_odds) / np.arcsinh(_MAX_LOG_ODDS) + 1) / 2
-    bin_numbers = (place * bins).astype(np.int64).clip(0, bins - 1)
+    place = (np.arcsinh(predictions.log_odds) / np.arcsinh(_MAX_LOG_ODDS) + 1) / 2
+    bin_numbers = (place * bins).clip(0, bins - 1).astype(np.int64)
     is_positive = np.column_stack([task.has_class(predictions.labels, c) for c in range(classes)])
     cells = (2 * np.arange(classes) + is_positive) * bins + bin_numbers
     return np.bincount(cells.ravel(), minlength=classes * 2 * bins).reshape(classes, 2, -1)

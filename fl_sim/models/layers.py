@@ -92,6 +92,17 @@ def classifiers(model: nn.Module) -> tuple[nn.Module, ...]:
 
 
 def classifier(model: nn.Module) -> nn.Module:
+    """Find the layer that turns a model's features into logits.
+
+    Args:
+        model: A timm network, a network of your own, or a wrapper with `get_classifier()`.
+
+    Returns:
+        The layer itself, which in most networks is an `nn.Linear`.
+
+    Raises:
+        InputError: If the model has no classifier, or has two.
+    """
     head, *others = classifiers(model)
     if others:
         raise InputError("it needs a network with one classifier, and this one has two.")

@@ -45,6 +45,10 @@ def _why_not_dp(settings: Settings, methods: Methods) -> str:
         )
     if ":" in settings.model:
         return "a network of your own may let one image affect another's result. Use timm's."
+    if settings.own_augmentation:
+        return "an `augment` of your own may let one image affect another. Use the built-in ones."
+    if settings.client_sampler != "uniform":
+        return "each site's cost is counted for uniform sampling. Leave out `client-sampler`."
     if settings.compile:
         return "`compile` bypasses the hooks that give each image's gradient. Leave it out."
     if settings.method != "closed-form":
@@ -63,6 +67,8 @@ def _why_not_dp(settings: Settings, methods: Methods) -> str:
 
 
 def _why_not_secagg(settings: Settings, methods: Methods, aggregators: Aggregators) -> str:
+    if settings.client_sampler != "uniform":
+        return "every site must be in every round, so leave out `client-sampler`."
     if settings.fraction < 1:
         return "two rounds that differ by one site would show its update, so `fraction` must be 1."
     supported = [name for name, kind in aggregators.items() if kind.supports_secure_aggregation]
@@ -72,7 +78,7 @@ def _why_not_secagg(settings: Settings, methods: Methods, aggregators: Aggregato
             f"gets only their sum. Choose from: {listing(supported)}."
         )
     if settings.method in methods and not methods[settings.method].supports_secure_aggregation:
-        return f"each of {settings.method}'s experts comes from one site, so no sum hides it."
+        return f"{settings.method} needs a tensor that comes from one site, so no sum hides it."
     return ""
 
 

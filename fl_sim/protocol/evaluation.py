@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, FiniteFloat
 
 from fl_sim.protocol.privacy import NoisedTables
 from fl_sim.protocol.record import Record
@@ -13,6 +13,12 @@ MAX_SUBGROUPS_SENT = 20
 
 Scores = Annotated[dict[str, float | None], Field(max_length=64)]
 """The values of a task's metrics on one split of one client. An undefined one is None."""
+MAX_LOGGED, MAX_LOGGED_NAME = 32, 64
+Logged = Annotated[
+    dict[Annotated[str, Field(max_length=MAX_LOGGED_NAME)], FiniteFloat],
+    Field(max_length=MAX_LOGGED),
+]
+"""The values that a method has logged on one client, by name."""
 Packed = dict[str, str]
 """A metric state's tables, as protocol/sums.py encodes them."""
 
@@ -65,6 +71,7 @@ class Evaluation(Record):
     val: Scores | None = None
     observed: dict[str, list[float]] = Field(default_factory=dict)
     """The method's own statistics. They cover all the test images, and never a single one."""
+    logged: Logged = Field(default_factory=dict)
     warning: str = Field(default="", max_length=500)
     sums: dict[str, Packed] = Field(default_factory=dict)
     """The packed metric state of each split, from which scores over several clients follow."""

@@ -29,6 +29,9 @@ class Job(Record):
     model_root: str = ""
     model_code: str = ""
     """The folder and the hash of a user's own network."""
+    augment_root: str = ""
+    augment_code: str = ""
+    """Those of a user's own augmentation."""
     noise: dict[str, Noise] = Field(default_factory=dict)
     """Each client's DP-SGD noise multiplier, under `epsilon`. A real site checks its own."""
     sizes: dict[str, NoisedSizes] = Field(default_factory=dict)
@@ -45,7 +48,8 @@ class Job(Record):
         job = self.with_files_in(Path())
         server_data = "held by the server" if self.settings.server_data else ""
         settings = job.settings.model_copy(update=LOCAL_DEFAULTS | {"server_data": server_data})
-        blanked = dict.fromkeys(("method_root", "method_code", "model_root", "frozen_file"), "")
+        local = ("method_root", "method_code", "model_root", "augment_root", "frozen_file")
+        blanked = dict.fromkeys(local, "")
         return job.model_copy(update={"settings": settings, **blanked})
 
     def terms(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, Metadata, MetricRecord,
 from pydantic import Field, TypeAdapter
 
 from fl_sim import __version__
-from fl_sim.protocol.evaluation import Evaluation
+from fl_sim.protocol.evaluation import Evaluation, Logged
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import RoundInfo, SplitSizes
 from fl_sim.protocol.privacy import Limit, NoisedSizes, NoisedTables, Offer
@@ -57,6 +57,8 @@ class Instruction(Record):
     """The clients to serve, each with the round whose private state it starts from; 0 is none."""
     kept: dict[str, list[int]] = Field(default_factory=dict)
     """Other versions that a client must keep, since the run may go back to them."""
+    work: dict[str, Annotated[float, Field(gt=0, le=1)]] = Field(default_factory=dict)
+    """The share of its usual steps that a client takes, where that is not all of them."""
     wire: WireKind = "flat"
     folder: str = ""
     """The run folder, in simulation. A real site takes no path from the server."""
@@ -115,6 +117,7 @@ class ClientResult(Record):
     undecided: bool = False
     """Whether the error is only that a person has yet to approve the run."""
     loss: float | None = None
+    logged: Logged = Field(default_factory=dict)
     evaluation: Evaluation | None = None
     site_info: SiteInfo | None = stored_as("survey", default=None)
     device: str = ""

@@ -1,5 +1,6 @@
 """The plan: what a run will do, as plain data that is stored in its folder."""
 
+import math
 from typing import Literal, Self
 
 from pydantic import Field
@@ -104,6 +105,13 @@ class Plan(Record):
     aggregator_root: str = ""
     aggregator_code: str = ""
     """The folder and the hash of a user's own aggregator, which only the server needs."""
+    sampler_root: str = ""
+    sampler_code: str = ""
+    """Those of a user's own client sampler."""
+    method_aggregates: bool = False
+    """Whether the method brings its own aggregator for its weights."""
+    has_client_models: bool = False
+    """Whether an aggregator gives each client tensors of its own."""
     split_sizes: dict[str, SplitSizes] = stored_as("holdings")
     server: SplitSizes
     """The numbers of images that the server itself holds."""
@@ -159,7 +167,8 @@ class Plan(Record):
 
     @property
     def has_personal_models(self) -> bool:
-        return any(self.tensors[name].kind != "statistic" for name in self.names("private"))
+        kinds = {self.tensors[name].kind for name in self.names("private")}
+        return self.has_client_models or bool(kinds - {"statistic"})
 
     @property
     def uses_aggregator(self) -> bool:
@@ -192,6 +201,11 @@ class Plan(Record):
         if phase.on_server:
             return []
         return sorted(self.split_sizes) if phase.everyone else self.job.sample(server_round)
+
+    def download_bytes(self, server_round: int, client: str) -> int:
+        """Count the bytes of the tensors that a client receives in one message of a round."""
+        names = self.phase_at(server_round)[0].receives.get(client, self.names("shared"))
+        return 4 * sum(math.prod(self.tensors[name].shape) for name in names)
 
     def weight(self, client: str) -> int:
         """Return the weight that a client has in a mean."""

@@ -155,7 +155,7 @@ def heat_map(rows: Mapping[str, Sequence[float]], sites: Sequence[str], label: s
         shading = axes.imshow(scores, cmap="Blues", aspect="auto", interpolation="nearest")
         figure.colorbar(shading, label=label, shrink=0.8)
         known = np.nan_to_num(scores)
-        print_counts(axes, known, np.asarray(shading.norm(known)) > 0.55)
+        print_counts(axes, scores, np.asarray(shading.norm(known)) > 0.55, zeros=True)
         name_ticks(axes, sites)
         name_ticks(axes, list(rows), vertical=True)
         axes.set(xlabel="tested at", ylabel="trained at")

@@ -35,12 +35,26 @@ class ClinicalReport(ScoreReport):
         if not (positive and scores):
             return []
         counted = "by noised counts" if scores.noised else f"on {scores.images:,} images"
-        return [
-            f"For {positive.words}, {counted}, the sensitivity is "
-            f"{with_interval(scores.sensitivity)} and the specificity "
-            f"{with_interval(scores.specificity)}. The PPV is {with_interval(scores.ppv)}, the NPV "
-            f"{with_interval(scores.npv)} and the AUC {with_interval(scores.auc)}, all in percent."
-        ]
+        start = f"{counted.capitalize()}, with {positive.words} as positive"
+        rates = {"sensitivity": scores.sensitivity, "specificity": scores.specificity}
+        if not all(rates.values()):  # the other scores would follow from the labels alone
+            known = [f"the {name} is {with_interval(one)}" for name, one in rates.items() if one]
+            return (
+                [f"{start}, {''.join(known)} percent. No other score has a meaning."]
+                if known
+                else []
+            )
+        text = (
+            f"{start}, the sensitivity is {with_interval(scores.sensitivity)}, the specificity "
+            f"{with_interval(scores.specificity)} and the AUC {with_interval(scores.auc)}, all in "
+            "percent. At their prevalence of "
+            f"{100 * scores.positives / max(1, scores.images):.0f}%, the PPV is "
+            f"{with_interval(scores.ppv)} and the NPV {with_interval(scores.npv)}."
+        )
+        if scores.prevalence:
+            ppv, npv = map(with_interval, scores.at_prevalence.values())
+            text += f" At {100 * scores.prevalence:g}%, they would be {ppv} and {npv}."
+        return [text]
 
     def lead_parts(self) -> list[Part]:
         results = self.results
@@ -90,6 +104,11 @@ class ClinicalReport(ScoreReport):
             mixed = by_patient.patients - by_patient.overall.images
             if mixed:
                 notes[-1] += f" That leaves out {mixed:,} whose images have different labels."
+        if self.results.threshold:
+            notes.append(
+                "Predicted classes follow the model's threshold, here and below. That trades "
+                "accuracy for sensitivity."
+            )
         title = "Scores on the test images"
         return headline_table(title, task.reported_metrics, rows | self.unseen, notes)
 

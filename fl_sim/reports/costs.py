@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -13,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from fl_sim.methods.registry import methods
+from fl_sim.models.devices import preserve_torch_state
 from fl_sim.models.layers import tensors_of
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import SERVER, Plan, Role
@@ -21,7 +23,8 @@ from fl_sim.training.context import TrainingContext
 from fl_sim.training.data_loader import Batch, BatchLoader
 from fl_sim.training.model_building import build_model, build_phases
 from fl_sim.training.trainer import Trainer
-from fl_sim.utils.errors import InputError
+from fl_sim.utils.code_hashes import may_be_same_code
+from fl_sim.utils.errors import InputError, describe_exception
 
 _IMAGES, _BATCH = 4, 2  # two batches, since Per-FedAvg takes them in pairs
 
@@ -39,20 +42,23 @@ def parameter_count(plan: Plan, role: Role) -> int:
     return sum(math.prod(plan.tensors[name].shape) for name in plan.names(role))
 
 
-class _ShapeOnlyLoader(BatchLoader):
-    """A loader of images that have a shape and no values, so that counting computes nothing."""
+class _StandInLoader(BatchLoader):
+    """A loader of random images. On the device `meta`, they have a shape and no values."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, device: str) -> None:
         self.job = job
-        self.device = torch.device("meta")
+        self.device = torch.device(device)
         self.task = task_for(job.settings)
         self.targets = self.task.blank_targets(_IMAGES, len(job.classes))
 
     def __len__(self) -> int:
         return _IMAGES
 
+    def passes(self) -> Iterator[np.ndarray]:
+        yield np.arange(_IMAGES)
+
     def images(self, positions: np.ndarray, rng: np.random.Generator | None = None) -> torch.Tensor:
-        return torch.empty(
+        return torch.rand(
             len(positions), 3, self.job.image_size, self.job.image_size, device=self.device
         )
 
@@ -70,12 +76,18 @@ class _OneEpochTrainer(Trainer):
 
 
 def count_flops(plan: Plan) -> Flops | None:
-    """Count the FLOPs. Return None if a user's method cannot be imported or needs real values."""
+    counted = flops_or_reason(plan)
+    return counted if isinstance(counted, Flops) else None
+
+
+def flops_or_reason(plan: Plan) -> Flops | str:
+    """Count the FLOPs, or say why they cannot be counted."""
     # Runs that differ only in these settings share one count.
     neutral = {
         "local_epochs": 1,
         "batch_size": _BATCH,
         "precision": "fp32",
+        "augment": "none",
         "seed": 0,
         "out": "",
         "lr": 1.0,
@@ -84,17 +96,24 @@ def count_flops(plan: Plan) -> Flops | None:
         update={"run_id": "", "settings": plan.settings.model_copy(update=neutral)}
     )
     try:
-        return _count(job.model_dump_json(), plan.names("frozen"))
-    except (InputError, RuntimeError):
-        return None
+        if not may_be_same_code(job.method_code, methods.code(job.settings, job.method_root)):
+            return "its code has changed since it ran"
+        with suppress(RuntimeError, TypeError):  # the method may need its tensors' values
+            return _count(job.model_dump_json(), plan.names("frozen"), "meta")
+        with preserve_torch_state():
+            return _count(job.model_dump_json(), plan.names("frozen"), "cpu")
+    except InputError as error:
+        return str(error).partition("\n")[0].rstrip(".")
+    except Exception as error:  # a user's method may raise anything
+        return f"it fails on {_IMAGES} stand-in images, with {describe_exception(error)}"
 
 
 @cache
-def _count(job_json: str, frozen: tuple[str, ...]) -> Flops:
+def _count(job_json: str, frozen: tuple[str, ...], device: str) -> Flops:
     job = Job.model_validate_json(job_json)
     method = methods.create(job.settings, job.method_root)
-    model = build_model(method, job, pretrained=False).to("meta")
-    loader = _ShapeOnlyLoader(job)
+    model = build_model(method, job, pretrained=False).to(device)
+    loader = _StandInLoader(job, device)
     locked = [tensors_of(model)[name].requires_grad_(False) for name in frozen]
     phase = build_phases(method, model, job)[-1]
     client = SERVER if phase.on_server else job.clients[0]

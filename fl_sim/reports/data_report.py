@@ -16,7 +16,7 @@ from fl_sim.reports.table_formats import Table
 from fl_sim.runs.execute.progress import describe_patients
 from fl_sim.runs.plan.splitting import Split
 from fl_sim.utils.diagnostics import messages
-from fl_sim.utils.errors import listing
+from fl_sim.utils.errors import listing, plural
 from fl_sim.utils.terminal import aligned, printable
 
 _MAX_DUPLICATES_PRINTED = 20
@@ -54,7 +54,8 @@ def _clients_table(split: Split) -> Table:
 def _overview(split: Split) -> str:
     total = sum(len(selection) for data in split.everyone().values() for selection in data.values())
     classes = f"{len(split.classes)} classes: {listing(split.classes, most=12)}"
-    return f"{total:,} images on {len(split.clients):,} clients, in {classes}"
+    clients = f"{len(split.clients):,} {plural('client', len(split.clients))}"
+    return f"{total:,} images on {clients}, in {classes}"
 
 
 def as_text(split: Split) -> str:

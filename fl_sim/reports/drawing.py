@@ -84,10 +84,10 @@ def name_ticks(axes: Axes, names: Sequence[str], vertical: bool = False) -> None
         )
 
 
-def print_counts(axes: Axes, counts: np.ndarray, dark: np.ndarray) -> None:
+def print_counts(axes: Axes, counts: np.ndarray, dark: np.ndarray, zeros: bool = False) -> None:
     """Write the counts in the cells of a heatmap, if the cells are large enough."""
     if all(np.less_equal(counts.shape, _MAX_COUNTED)):
-        for row, column in np.argwhere(counts > 0).tolist():
+        for row, column in np.argwhere(counts >= 0 if zeros else counts > 0).tolist():
             axes.text(
                 column,
                 row,

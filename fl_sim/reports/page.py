@@ -21,6 +21,7 @@ from fl_sim.reports.table_formats import Table
 _TEMPLATE = """\
 {% macro text(words) %}
 {% if words.address is defined %}<a href="{{ words.address | urlencode }}">{{ words }}</a>
+{%- elif words.is_bold is defined %}<strong>{{ words }}</strong>
 {%- else %}{{ words }}{% endif %}
 {% endmacro %}
 {% macro table(part) %}

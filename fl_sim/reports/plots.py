@@ -48,6 +48,29 @@ def curves(named: Mapping[str, Curve], x_label: str, y_label: str, log_x: bool =
     return picture
 
 
+def panels(by_panel: Mapping[str, Mapping[str, Curve]], x_label: str, y_label: str = "") -> Picture:
+    """Draw curves in titled panels. With a `y_label`, the panels share that axis."""
+    names = list(dict.fromkeys(name for named in by_panel.values() for name in named))
+    columns = 2 if len(by_panel) == 4 else min(3, len(by_panel))
+    rows = math.ceil(len(by_panel) / columns)
+    with drawing(max(3.4, 2.4 * rows, 0.2 * len(names) + 0.6)) as (figure, picture):
+        grid = figure.subplots(rows, columns, sharey=bool(y_label), squeeze=False)
+        for axes, (title, named) in zip(grid.flat, by_panel.items(), strict=False):
+            # A name has the same colour in every panel, even if some lack it.
+            lines = _lines(axes, {name: named.get(name, ((), ())) for name in names})
+            axes.set(title=clipped(title, 36), xlabel=x_label)
+            if all(float(x).is_integer() for xs, _ in named.values() for x in xs):
+                axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+        for axes in grid.flat[len(by_panel) :]:
+            axes.remove()
+        for axes in grid[:, 0]:
+            axes.set_ylabel(y_label)
+        if any(names):
+            labels = list(map(clipped, names))
+            figure.legend(lines, labels, loc="outside right upper", frameon=False)
+    return picture
+
+
 def learning_curves(scores: Mapping[str, Curve], loss: Curve, metric: Metric) -> Picture:
     panels = {}
     if scores:

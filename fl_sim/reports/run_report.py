@@ -4,6 +4,7 @@ import math
 import shutil
 from typing import Any
 
+from fl_sim import compat
 from fl_sim.metrics.metric import LOSS
 from fl_sim.metrics.results import EvaluationResults
 from fl_sim.metrics.state import Predictions
@@ -52,7 +53,7 @@ def write_run_report(folder: RunFolder) -> None:
     plan = folder.read_plan()
     summary = load_summary(folder)
     records = folder.read_metrics()
-    parts = _learning_curves(plan, records)
+    parts = [*_learning_curves(plan, records), *_logged_values(records)]
     links: list[str] = []
     verdict: list[str] = []
     if summary.get("status") == "completed":
@@ -99,6 +100,15 @@ def _learning_curves(plan: Plan, records: Records) -> list[Part]:
     if not (scores or loss[0]):
         return []
     return [Plot("Learning curves", plots.learning_curves(scores, loss, metric))]
+
+
+def _logged_values(records: Records) -> list[Part]:
+    rows = [{"round": record["round"], **record.get("logged", {})} for record in records]
+    names = sorted({name for row in rows for name in row} - {"round"})
+    if not names:
+        return []
+    picture = plots.panels({name: {"": _curve(rows, name)} for name in names}, "round")
+    return [Plot("The method's own values", picture, "Means over the clients.")]
 
 
 def _curve(records: Records, key: str) -> plots.Curve:
@@ -201,16 +211,17 @@ def _bytes_sent(plan: Plan, records: Records) -> Table:
         trained_by = "the server" if phase.on_server else "the clients"
         up = byte_size(sum(record["bytes_up"] for record in in_phase))
         down = byte_size(sum(record["bytes_down"] for record in in_phase))
-        rows.append([phase.name, str(len(in_phase)), trained_by, up, down])
+        training = byte_size(sum(compat.training_bytes_down(one, plan) for one in in_phase))
+        rows.append([phase.name, str(len(in_phase)), trained_by, up, training, down])
     shared, private, frozen = (
         parameter_count(plan, role) for role in ("shared", "private", "frozen")
     )
     note = (
-        f"What a deployment sends, evaluation included. {shared:,} numbers are shared, "
-        f"{private:,} stay private and {frozen:,} are frozen. Beside the tensors below, a "
+        f"What a deployment sends. Evaluation adds only to the downloads. {shared:,} numbers are "
+        f"shared, {private:,} stay private and {frozen:,} are frozen. Beside the tensors below, a "
         "client sends only overall numbers, such as its image counts and its scores."
     )
-    header = ["Phase", "Rounds", "Trained by", "To the server", "To the clients"]
+    header = ["Phase", "Rounds", "Trained by", "To the server", "To the clients", "With evaluation"]
     return Table("Bytes sent", header, rows, [note])
 
 

@@ -86,8 +86,6 @@ def positive_table(
     first = next(iter(assessed.values()))
     words = " or ".join(filter(None, [", ".join(first.classes[:-1]), first.classes[-1]]))
     header = ["", "Number", "Positive", "Sensitivity", "Specificity", "PPV", "NPV", "AUC"]
-    if first.prevalence:
-        header += [f"{name} at {100 * first.prevalence:g}%" for name in ("PPV", "NPV")]
     rows = []
     for name, scores in assessed.items():
         estimates = [scores.sensitivity, scores.specificity, scores.ppv, scores.npv, scores.auc]
@@ -96,16 +94,21 @@ def positive_table(
                 f"{name} (noised)" if scores.noised else name,
                 f"{scores.images:,}",
                 f"{scores.positives:,}",
-                *map(with_interval, [*estimates, *scores.at_prevalence.values()]),
+                *map(with_interval, estimates),
             ]
         )
+        if scores.prevalence:
+            stated = map(with_interval, scores.at_prevalence.values())
+            rows.append(
+                [f"at a prevalence of {100 * scores.prevalence:g}%", *[""] * 4, *stated, ""]
+            )
     what = "the sum of those probabilities" if len(first.classes) > 1 else "that probability"
     note = (
         f"In percent, with 95% intervals. An image is called {words} if {what} is at least "
         f"{threshold or 0.5:.4g}. The PPV and NPV hold only where the disease is as common as it "
         "is here"
     )
-    note += ", or as their heading says." if first.prevalence else "."
+    note += ", or as their row says." if first.prevalence else "."
     return Table(title or f"Detecting {words}", header, rows, [] if title else [note])
 
 

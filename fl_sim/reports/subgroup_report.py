@@ -87,7 +87,7 @@ def _gap_table(gaps: Sequence[Gap]) -> Table:
         "model is weak, and not why: age, site and camera often go together."
     )
     return Table(
-        "The largest gaps", ["Column", "Score", "Worse", "Better", "Gap", ""], rows, [note]
+        "The largest gaps", ["Column", "Score", "Worse", "Better", "Gap", "Verdict"], rows, [note]
     )
 
 

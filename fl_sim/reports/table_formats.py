@@ -14,12 +14,19 @@ _LATEX = {
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     "±": r"$\pm$",
+    "†": r"$^\dagger$",
     # After a row's \\, LaTeX would read a bracket or a star as an option.
     "[": "{[}",
     "]": "{]}",
     "*": "{*}",
     "\n": " ",
 }
+
+
+class Bold(str):
+    """A cell that is shown in bold."""
+
+    is_bold = True
 
 
 @dataclass(frozen=True)
@@ -29,10 +36,23 @@ class Table:
     rows: list[list[str]]
     notes: list[str] = field(default_factory=list)
 
+    def without_empty_columns(self) -> "Table":
+        """Leave out the columns in which every cell is n/a."""
+        kept = [
+            column
+            for column in range(len(self.header))
+            if not self.rows or any(row[column] != "n/a" for row in self.rows)
+        ]
+        header, *rows = ([row[column] for column in kept] for row in (self.header, *self.rows))
+        return Table(self.title, header, rows, self.notes)
+
 
 def markdown(tables: list[Table]) -> str:
+    def cell(words: str) -> str:
+        return f"**{markdown_text(words)}**" if isinstance(words, Bold) else markdown_text(words)
+
     def line(cells: list[str]) -> str:
-        return f"| {' | '.join(map(markdown_text, cells))} |"
+        return f"| {' | '.join(map(cell, cells))} |"
 
     blocks = []
     for table in tables:
@@ -51,7 +71,8 @@ def latex(tables: list[Table]) -> str:
     """Write the tables as LaTeX that needs no package."""
 
     def text(words: str) -> str:
-        return "".join(_LATEX.get(character, character) for character in words)
+        escaped = "".join(_LATEX.get(character, character) for character in words)
+        return rf"\textbf{{{escaped}}}" if isinstance(words, Bold) else escaped
 
     def line(cells: list[str]) -> str:
         return " & ".join(map(text, cells)) + r" \\"

@@ -16,6 +16,7 @@ from fl_sim.io.files import read_json, read_record, replacing, write_json, write
 from fl_sim.io.tensors import Tensors, load_tensors, save_tensors
 from fl_sim.protocol.plan import RUN_FORMAT, Plan
 from fl_sim.protocol.shared_folder import SharedFolder
+from fl_sim.server.client_models import ClientModels
 from fl_sim.server.state import CHOSEN, Checkpoint, State
 from fl_sim.server.stopping import reports_its_last_round
 from fl_sim.tasks.registry import task_for
@@ -54,6 +55,10 @@ class RunFolder(SharedFolder):
     @property
     def frozen_file(self) -> Path:
         return self.path / "frozen.safetensors"
+
+    @property
+    def client_models(self) -> ClientModels:
+        return ClientModels(self.path / "client-models")
 
     def read_plan(self) -> Plan:
         if not self.plan_file.is_file():
@@ -97,6 +102,9 @@ class RunFolder(SharedFolder):
         )
         for file in set(self.path.glob("checkpoint-*")) - retained_files:
             file.unlink()
+        if state.plan.has_client_models:
+            retained = [one.model_versions for one in checkpoint.retained.values()]
+            self.client_models.keep_only([checkpoint.model_versions, *retained])
 
     def append_metrics(self, checkpoint: Checkpoint) -> None:
         with writing(self.metrics_file), self.metrics_file.open("a", encoding="utf-8") as file:
@@ -109,7 +117,8 @@ class RunFolder(SharedFolder):
         file = self.checkpoint_file
         if retained_round is not None:
             file = self._retained_file(retained_round)
-        return State.from_stored(self.read_plan(), *load_tensors(file))
+        state = State.from_stored(self.read_plan(), *load_tensors(file))
+        return replace(state, client_models=self.client_models)
 
     def reported_state(self, state: State) -> State:
         """Return the state whose models a finished run reports, as though it were the last."""
@@ -133,7 +142,8 @@ class RunFolder(SharedFolder):
         """Return the shared tensors that a party receives, together with its private ones."""
         plan = state.plan
         phase = plan.phase_at(state.round)[0]
-        received = {name: state.shared[name] for name in phase.receives.get(party, state.shared)}
+        shared = state.shared_for(party)
+        received = {name: shared[name] for name in phase.receives.get(party, shared)}
         version = state.checkpoint.versions.get(party, 0) if plan.names("private") else 0
         private = StateStore(self.client(party), plan.job.run_id).load(version)
         return {**received, **private}

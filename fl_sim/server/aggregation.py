@@ -1,5 +1,7 @@
 """Applying a round's aggregators to its uploads, and checking what they return."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -33,6 +35,9 @@ def aggregate(state: State, weights: dict[str, int], load: LoadUpload) -> State:
             group.aggregator, aggregator_states.get(group.key), before, uploads, server_round
         )
         shared.update(after)
+        if group.aggregator.personalizes:
+            update = aggregator_states[group.key], after
+            state = _give_to_clients(state, group.aggregator, update, uploads)
     return replace(state, shared=shared, aggregator_states=aggregator_states)
 
 
@@ -44,25 +49,57 @@ def _apply(
     server_round: int,
 ) -> Update:
     """Run one aggregator, and turn any fault of it into an error that names it."""
-    name = type(aggregator).__name__
+    with _blaming(aggregator, server_round):
+        returned = aggregator.update(state or aggregator.init(shared), shared, uploads)
+        state, updated = _validated(returned, shared)
+    # A mean of finite numbers is finite, and this pass would cost every round.
+    if not isinstance(aggregator, Mean):
+        _require_finite(aggregator, updated, server_round)
+    return state, updated
+
+
+def _give_to_clients(
+    state: State, aggregator: Aggregator, update: Update, uploads: Uploads
+) -> State:
+    """Store the tensors that an aggregator gives to single clients, as it yields them."""
+    assert state.client_models
+    server_round = state.round + 1
+    versions = dict(state.checkpoint.model_versions)
+    with _blaming(aggregator, server_round):
+        returned = aggregator.for_clients(*update, uploads)
+        for client, given in returned.items() if isinstance(returned, dict) else returned:
+            if client not in state.plan.split_sizes:
+                raise ValueError(f"`for_clients` names {client!r}, which is no client")
+            expected = {name: update[1][name] for name in given if name in update[1]}
+            _, tensors = _validated(({}, given), expected)
+            _require_finite(aggregator, tensors, server_round)
+            version = versions.get(client)
+            earlier = state.client_models.load(client, version) if version else {}
+            state.client_models.save(client, server_round, {**earlier, **tensors})
+            versions[client] = server_round
+    return state.with_checkpoint(model_versions=versions)
+
+
+@contextmanager
+def _blaming(aggregator: Aggregator, server_round: int) -> Iterator[None]:
     try:
         with np.errstate(over="ignore", invalid="ignore"):
-            returned = aggregator.update(state or aggregator.init(shared), shared, uploads)
-            state, updated = _validated(returned, shared)
-    except MachineError:
+            yield
+    except (MachineError, DivergedError):
         raise
     except Exception as error:  # a user's aggregator may raise anything
         raise RunError(
-            f"the aggregator {name} failed in round {server_round}: {describe_exception(error)}"
+            f"the aggregator {type(aggregator).__name__} failed in round {server_round}: "
+            f"{describe_exception(error)}"
         ) from error
-    # A mean of finite numbers is finite, and this pass would cost every round.
-    if isinstance(aggregator, Mean):
-        return state, updated
-    if not all(np.isfinite(tensor).all() for tensor in updated.values()):
+
+
+def _require_finite(aggregator: Aggregator, tensors: Tensors, server_round: int) -> None:
+    if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
+        name = type(aggregator).__name__
         raise DivergedError(
             f"the aggregator {name} gave NaN or infinity in round {server_round}.", server_round
         )
-    return state, updated
 
 
 def _validated(returned: object, shared: Tensors) -> Update:

@@ -1,6 +1,7 @@
 """Which aggregator combines which tensors in a round."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from fl_sim.aggregation.aggregator import Aggregator, Mean
 from fl_sim.aggregation.closed_form import ClosedFormAggregator
@@ -8,6 +9,9 @@ from fl_sim.aggregation.registry import aggregators
 from fl_sim.protocol.plan import PhasePlan, Plan
 from fl_sim.tasks.registry import task_for
 from fl_sim.utils.errors import RunError
+
+if TYPE_CHECKING:
+    from fl_sim.training.method import Method
 
 _WEIGHTS, _STATISTICS, _OTHERS = "weights", "statistics", "others"
 
@@ -71,6 +75,10 @@ def _chosen_aggregator(plan: Plan) -> Aggregator:
     root = plan.aggregator_root
     if settings.scope != "federated":  # there is one party
         return Mean()
+    if plan.method_aggregates:
+        rule = _method(plan).weights_rule()
+        assert rule
+        return rule
     if aggregators.code(settings, root, as_loaded=True) != plan.aggregator_code:
         raise RunError(f"the aggregator {settings.aggregator} has changed since this run began.")
     return aggregators.create(settings, root)
@@ -79,6 +87,10 @@ def _chosen_aggregator(plan: Plan) -> Aggregator:
 def _statistics_aggregator(plan: Plan) -> Aggregator:
     if plan.settings.scope != "federated":
         return Mean()
+    return _method(plan).statistics_rule()
+
+
+def _method(plan: Plan) -> "Method":
     from fl_sim.methods.registry import methods  # most runs' servers never load PyTorch
 
-    return methods.create(plan.settings, plan.job.method_root).statistics_rule()
+    return methods.create(plan.settings, plan.job.method_root)

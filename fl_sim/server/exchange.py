@@ -1,6 +1,6 @@
 """Turning a round's requests into Flower's messages, and their replies into responses."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -134,14 +134,18 @@ class MessageExchange:
             round_info=request.round_info,
             versions={client: checkpoint.versions.get(client, 0) for client in assignment.clients},
             kept=kept,
+            work={
+                name: share for name, share in request.work.items() if name in assignment.clients
+            },
             queue=assignment.queue,
             warnings=request.warnings,
         )
 
-    def _recipients(self, request: Request) -> list[_Recipients]:
+    def _recipients(self, request: Request) -> Iterator[_Recipients]:
         """Group the request's clients by the tensors that they receive."""
         if request.kind == "finish":
-            return [_Recipients(request.workloads, {}, None)]
+            yield _Recipients(request.workloads, {}, None)
+            return
         shared = request.state.shared
         wire = self.transport.wire
         # The tensors that were just evaluated are trained from next, so they are packed once.
@@ -152,15 +156,19 @@ class MessageExchange:
         phase, _ = request.state.plan.phase_at(request.round_info.round)
         by_names: dict[tuple[str, ...] | None, dict[str, int]] = {}
         for client, workload in request.workloads.items():
-            by_names.setdefault(phase.receives.get(client), {})[client] = workload
-        recipients = []
+            names = phase.receives.get(client)
+            if client in request.state.checkpoint.model_versions:
+                own = request.state.shared_for(client)
+                tensors = {name: own[name] for name in (shared if names is None else names)}
+                yield _Recipients({client: workload}, tensors, wire.pack(tensors))
+            else:
+                by_names.setdefault(names, {})[client] = workload
         for names, workloads in by_names.items():
             if names is None:
-                recipients.append(_Recipients(workloads, *self._packed))
+                yield _Recipients(workloads, *self._packed)
             else:
                 tensors = {name: shared[name] for name in names}
-                recipients.append(_Recipients(workloads, tensors, wire.pack(tensors)))
-        return recipients
+                yield _Recipients(workloads, tensors, wire.pack(tensors))
 
     def _run_on_server(self, request: Request) -> tuple[ClientResult, Tensors]:
         from fl_sim.server.local_training import ServerTrainer  # most servers never load PyTorch

@@ -30,6 +30,8 @@ class Request:
     """The request that follows if this one succeeds. A transport may send the two together."""
     warnings: tuple[str, ...] = ()
     """The warnings about the run's result, which go out with `finish`."""
+    work: dict[str, float] = field(default_factory=dict)
+    """The share of its usual steps that a client takes, where that is not all of them."""
 
 
 @dataclass

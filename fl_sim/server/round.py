@@ -10,12 +10,13 @@ from dataclasses import replace
 from fl_sim.protocol.messages import ClientResult
 from fl_sim.protocol.plan import SERVER
 from fl_sim.server.aggregation import aggregate
+from fl_sim.server.client_sampler import participants
 from fl_sim.server.receivers import receiver_for
 from fl_sim.server.requests import TIMED_OUT, Exchange, Request, Responses
 from fl_sim.server.screening import Screening
 from fl_sim.server.state import State
 from fl_sim.server.stopping import is_over, require_quorum, with_retained_rounds, without_last_good
-from fl_sim.server.summary_metrics import client_scores, summary_metrics
+from fl_sim.server.summary_metrics import client_scores, mean_of_defined, summary_metrics
 from fl_sim.server.totals import add_sums, validation_score
 from fl_sim.tasks.registry import task_for
 
@@ -36,9 +37,11 @@ def training_request(state: State) -> Request:
     plan = state.plan
     server_round = state.round + 1
     phase, _ = plan.phase_at(server_round)
-    workloads = {name: plan.training_images(name) for name in plan.sample(server_round)}
+    work = participants(plan, server_round).work
+    workloads = {name: plan.training_images(name) for name in work}
     server_splits = ("train",) if phase.on_server else ()
-    return Request("train", state, plan.round_info(server_round), workloads, server_splits)
+    request = Request("train", state, plan.round_info(server_round), workloads, server_splits)
+    return replace(request, work={name: share for name, share in work.items() if share < 1})
 
 
 def _next_training(committed: State, state: State) -> Request | None:
@@ -65,7 +68,8 @@ def after_training(state: State, responses: Responses) -> State:
     receiver = receiver_for(plan.settings)
     screening = Screening() if phase.on_server else receiver.screen(state, responses)
     responses = replace(responses, results=responses.results | screening.refused)
-    require_quorum(plan, server_round, responses.results, trained=True)
+    if responses.results:  # a client sampler may leave a round empty
+        require_quorum(plan, server_round, responses.results, trained=True)
 
     results = responses.succeeded()
     weights = {name: plan.weight(name) for name in results if name != SERVER}
@@ -80,14 +84,16 @@ def after_training(state: State, responses: Responses) -> State:
     versions = state.checkpoint.versions
     if plan.job.stores_state(phase.trains):
         versions = versions | dict.fromkeys(weights, server_round)
-    peak_memory = max(result.peak_memory for result in results.values())
+    peak_memory = max((result.peak_memory for result in results.values()), default=0)
     after = next_round(trained).with_checkpoint(
         versions=versions,
         peak_memory=max(peak_memory, state.checkpoint.peak_memory),
         usual_update=screening.usual_update,
     )
     after = after.with_record(trained=list(weights), train_loss=loss, bytes_up=screening.bytes_up)
-    after = _record_responses(after, responses)
+    after = _record_dropouts(_record_responses(after, responses))
+    after = after.with_record(bytes_down_training=after.checkpoint.record["bytes_down"])
+    after = _record_logged(after, "train", [result.logged for result in results.values()])
     if screening.outliers:
         after = after.with_record(out_of_line=screening.outliers)
     return after
@@ -195,7 +201,30 @@ def _record_evaluations(state: State, responses: Responses) -> State:
     scores[task.headline.by_client_key] = client_scores(task.headline, evaluations)
     if task.selection_metric(state.plan.settings) is not task.headline:
         scores["val_score"] = validation_score(state)
-    return state.with_record(**scores)
+    logged = [evaluation.logged for name, evaluation in evaluations.items() if name != SERVER]
+    return _record_logged(state.with_record(**scores), "eval", logged)
+
+
+def _record_dropouts(state: State) -> State:
+    """Record the clients that a sampler made drop out, and the models that they would have got."""
+    dropped = participants(state.plan, state.round).dropped
+    if not dropped:
+        return state
+    wasted = sum(state.plan.download_bytes(state.round, name) for name in dropped)
+    bytes_down = state.checkpoint.record["bytes_down"] + wasted
+    return state.with_record(dropped_out=dropped, bytes_down=bytes_down)
+
+
+def _record_logged(state: State, step: str, by_client: list[dict[str, float]]) -> State:
+    """Record the mean of each value that the method has logged, over the clients that have it."""
+    names = sorted({name for values in by_client for name in values})
+    means = {
+        f"{step}/{name}": mean_of_defined(values.get(name) for values in by_client)
+        for name in names
+    }
+    if not means:
+        return state
+    return state.with_record(logged=state.checkpoint.record.get("logged", {}) | means)
 
 
 def _record_responses(state: State, responses: Responses) -> State:

@@ -85,7 +85,8 @@ def _update_size(state: State, phase: PhasePlan, client: str, upload: Tensors) -
     weight_names = _weight_names(state, phase, client)
     check_finite({name: upload[name] for name in upload.keys() - weight_names})
     batches = math.ceil(plan.training_images(client) / plan.settings.batch_size)
-    return UpdateSize(norm=_l2_norm(weight_names, upload, state.shared), batches=batches)
+    received = state.shared_for(client)
+    return UpdateSize(norm=_l2_norm(weight_names, upload, received), batches=batches)
 
 
 def _weight_names(state: State, phase: PhasePlan, client: str) -> list[str]:

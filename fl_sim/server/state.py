@@ -12,6 +12,7 @@ from fl_sim.io.tensors import Tensors
 from fl_sim.protocol.evaluation import Evaluation
 from fl_sim.protocol.plan import Plan
 from fl_sim.protocol.record import Record, stored_as
+from fl_sim.server.client_models import ClientModels
 
 _MAX_RECORD_CHARACTERS = 2**16
 _AGGREGATOR_PREFIX = ".rule/"  # no tensor of a model starts with a dot
@@ -32,6 +33,7 @@ class RetainedRound(Record):
 
     round: int
     versions: dict[str, int]
+    model_versions: dict[str, int] = Field(default_factory=dict)
     notes: dict[str, float] = Field(default_factory=dict)
     """Whatever the retention rule must remember about it, such as its validation score."""
 
@@ -51,6 +53,8 @@ class Checkpoint(Record):
     round: int = 0
     versions: dict[str, int] = Field(default_factory=dict)
     """Each client's last accepted round."""
+    model_versions: dict[str, int] = Field(default_factory=dict)
+    """The round in which an aggregator last gave each client tensors of its own."""
     record: dict[str, Any] = Field(default_factory=dict)
     """The round's line in metrics.jsonl, which is appended only after the commit."""
     earlier_records: tuple[dict[str, Any], ...] = ()
@@ -88,6 +92,7 @@ class State:
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     aggregator_states: Mapping[str, Tensors] = field(default_factory=dict)
     """The state of each aggregator, by the group of tensors that it updates."""
+    client_models: ClientModels | None = None
 
     @classmethod
     def from_stored(cls, plan: Plan, tensors: Tensors, note: object) -> Self:
@@ -114,7 +119,22 @@ class State:
 
     def retain(self, **notes: float) -> RetainedRound:
         """Describe this round as one to keep."""
-        return RetainedRound(round=self.round, versions=self.checkpoint.versions, notes=notes)
+        return RetainedRound(
+            round=self.round,
+            versions=self.checkpoint.versions,
+            model_versions=self.checkpoint.model_versions,
+            notes=notes,
+        )
+
+    def own_tensors(self, client: str) -> Tensors:
+        """Open the tensors that an aggregator has given to one client, if it has."""
+        version = self.checkpoint.model_versions.get(client)
+        return self.client_models.load(client, version) if self.client_models and version else {}
+
+    def shared_for(self, client: str) -> Tensors:
+        """Return the shared tensors as one client gets them."""
+        own = self.own_tensors(client)
+        return {**self.shared, **own} if own else self.shared
 
     def with_checkpoint(self, **changes: Any) -> Self:
         """Return a copy with these fields of the checkpoint changed."""

@@ -29,6 +29,7 @@ from fl_sim.settings.spelling import dashed, describe_invalid
 from fl_sim.settings.subgroups import Subgroups
 from fl_sim.settings.values import (
     Arguments,
+    Augmentations,
     ChannelMean,
     ChannelStd,
     Count,
@@ -75,6 +76,12 @@ class Settings(BaseModel):
     aggregator: Annotated[str, Info(METHOD, "a built-in aggregator, or module:Class")] = "mean"
     aggregator_args: Annotated[
         Arguments, Info(METHOD, "the aggregator's arguments, as lr=0.01,tau=0.001")
+    ] = {}
+    client_sampler: Annotated[
+        str, Info(METHOD, "uniform, or module:Class, to choose each round's clients")
+    ] = "uniform"
+    client_sampler_args: Annotated[
+        Arguments, Info(METHOD, "the client sampler's arguments, as rate=0.2")
     ] = {}
     scope: Annotated[
         Literal["federated", "alone", "pooled"],
@@ -248,8 +255,8 @@ class Settings(BaseModel):
     momentum: Annotated[FractionBelowOne, Info(TRAINING, "SGD's momentum")] = 0.0
     weight_decay: Annotated[Real, Field(ge=0), Info(TRAINING, "weight decay")] = 0.0
     augment: Annotated[
-        Literal["none", "crop", "crop-flip"],
-        Info(TRAINING, "augmentation: none, crop or crop-flip"),
+        Augmentations,
+        Info(TRAINING, "none, or any of crop, crop-flip, flip-rotate, colour and module:function"),
     ] = "none"
     class_weights: Annotated[
         Literal["none", "balanced"], Info(TRAINING, "class weights in the loss: none or balanced")
@@ -382,6 +389,11 @@ class Settings(BaseModel):
     def splits_by_hash(self) -> bool:
         """Whether no unit's split may depend on another unit."""
         return bool(self.epsilon or self.hash_split)
+
+    @property
+    def own_augmentation(self) -> str:
+        """The `module:function` in `augment`, or ""."""
+        return next((name for name in self.augment.split(",") if ":" in name), "")
 
     @property
     def starts_in_closed_form(self) -> bool:

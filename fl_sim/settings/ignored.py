@@ -28,7 +28,8 @@ def _is_simulated(settings: Settings) -> bool:
 
 _RULES = (
     _Rule(
-        "rounds fraction local_epochs lr optimizer momentum weight_decay augment schedule patience",
+        "rounds fraction client_sampler local_epochs lr optimizer momentum weight_decay augment "
+        "schedule patience",
         lambda settings: settings.method == "closed-form",
         "the method closed-form takes no gradient steps",
     ),
@@ -49,7 +50,7 @@ _RULES = (
         "the engine inline has no workers",
     ),
     _Rule(
-        "fraction secure_aggregation",
+        "fraction secure_aggregation client_sampler client_sampler_args",
         lambda settings: settings.scope != "federated",
         "only the scope federated combines clients",
     ),

@@ -1,5 +1,6 @@
 """Settings as they are given: one layer from each file or command line, merged in order."""
 
+import inspect
 import os
 import re
 import tomllib
@@ -34,8 +35,8 @@ def _normalize_value(key: str, value: Any, base: Path) -> Any:
             name: _absolute(item, base) if is_weights_file(item) else item
             for name, item in parse_arguments(key, value).items()
         }
-    if isinstance(value, type):
-        return f"{value.__module__}:{value.__qualname__}"
+    if isinstance(value, type) or (key == "augment" and inspect.isfunction(value)):
+        return import_name(value)
     if isinstance(value, os.PathLike):
         return _absolute(os.fspath(value), base)
     if not isinstance(value, str) or not value:
@@ -48,6 +49,11 @@ def _normalize_value(key: str, value: Any, base: Path) -> Any:
     if key == "weights" and value != "pretrained" and os.path.isdir(base / value):
         return _absolute(value, base)
     return _absolute(value, base) if setting_info(key).is_path(value) else value
+
+
+def import_name(code: Any) -> str:
+    """Name a class or a function as module:name."""
+    return f"{code.__module__}:{code.__qualname__}"
 
 
 def _absolute(value: str, base: Path) -> str:

@@ -4,14 +4,13 @@ import dataclasses
 import sys
 from collections.abc import Mapping
 from importlib import import_module
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.spelling import dashed, describe_invalid
-from fl_sim.utils.code_hashes import code_digest, loaded_code_digest
+from fl_sim.utils.code_hashes import code_digest, import_root, loaded_code_digest
 from fl_sim.utils.errors import InputError, describe_exception, suggestion
 
 Base = TypeVar("Base")
@@ -29,6 +28,10 @@ class Registry(Generic[Base]):
     forms: Mapping[tuple[str, str], type[Base]] = dataclasses.field(default_factory=dict)
     """Variants with other arguments and defaults, by name and the value of the argument `form`."""
 
+    @property
+    def _words(self) -> str:
+        return self.key.replace("_", " ")
+
     def find(self, settings: Settings, root: str = "") -> type[Base]:
         """Return the class. A user's module is looked for on Python's path, then in `root`."""
         name = getattr(settings, self.key)
@@ -37,18 +40,18 @@ class Registry(Generic[Base]):
             return self.forms.get((name, str(form)), self.built_in[name])
         module, colon, attribute = name.partition(":")
         if not colon:
-            raise InputError(f"unknown {self.key} '{name}'. {suggestion(name, self.built_in)}")
+            raise InputError(f"unknown {self._words} '{name}'. {suggestion(name, self.built_in)}")
         if root and root not in sys.path:
             sys.path.append(root)
         try:
             found = getattr(import_module(module), attribute)
         except Exception as error:  # a user's module may raise anything
             raise InputError(
-                f"cannot import the {self.key} '{name}': {describe_exception(error)}"
+                f"cannot import the {self._words} '{name}': {describe_exception(error)}"
             ) from error
         if not (isinstance(found, type) and issubclass(found, self.base)):
             raise InputError(
-                f"the {self.key} '{name}' is not a subclass of fl_sim.{self.base.__name__}."
+                f"the {self._words} '{name}' is not a subclass of fl_sim.{self.base.__name__}."
             )
         return found
 
@@ -62,11 +65,15 @@ class Registry(Generic[Base]):
         for given in arguments:
             if given not in known:
                 hint = suggestion(dashed(given), map(dashed, known))
-                raise InputError(f"the {self.key} {name} has no argument '{dashed(given)}'. {hint}")
+                raise InputError(
+                    f"the {self._words} {name} has no argument '{dashed(given)}'. {hint}"
+                )
         try:
             instance: Base = TypeAdapter(cls).validate_python(arguments)
         except ValidationError as error:
-            raise InputError(f"{self.key}-args of {name}: {describe_invalid(error)}") from error
+            raise InputError(
+                f"{dashed(self.key)}-args of {name}: {describe_invalid(error)}"
+            ) from error
         except PydanticUserError as error:
             raise InputError(
                 f"the fields of {name} must be numbers, text or lists: {error}"
@@ -80,12 +87,7 @@ class Registry(Generic[Base]):
         """Return the folder from which other processes can import a user's class."""
         if self.is_built_in(settings):
             return ""
-        module = getattr(settings, self.key).partition(":")[0]
-        file = Path(getattr(sys.modules[module], "__file__", None) or "main").absolute()
-        depth = module.count(".")
-        if file.stem == "__init__":
-            depth += 1
-        return str(file.parents[depth])
+        return import_root(getattr(settings, self.key))
 
     def code(self, settings: Settings, root: str = "", as_loaded: bool = False) -> str:
         """Return a hash of a user's class, or "" for a built-in one."""

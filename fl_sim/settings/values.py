@@ -151,3 +151,28 @@ Window = Annotated[tuple[Real, Real], BeforeValidator(_centre_and_width)]
 Roles = Annotated[dict[str, str], BeforeValidator(_roles)]
 DicomDecoding = Literal["standard", "linear"]
 Epsilon = Annotated[Annotated[Real, Field(ge=0.01, le=1000)] | None, BeforeValidator(_off_as_none)]
+
+
+AUGMENTATIONS = ("crop", "crop-flip", "flip-rotate", "colour")
+
+
+def _augmentations(given: object) -> str:
+    """Check a list of augmentations, and write it with commas."""
+    parts = given if isinstance(given, list | tuple) else re.split("[,+]", str(given))
+    names = [str(part).strip() for part in parts]
+    if names == ["none"]:
+        return "none"
+    for name in names:
+        if name not in AUGMENTATIONS and ":" not in name:
+            raise ValueError(
+                f"should be none, or any of {', '.join(AUGMENTATIONS)} and module:function"
+            )
+    if (
+        sum(":" in name for name in names) > 1
+        or sum(name.startswith("crop") for name in names if ":" not in name) > 1
+    ):
+        raise ValueError("should have one function at most, and one of crop and crop-flip")
+    return ",".join(names)
+
+
+Augmentations = Annotated[str, BeforeValidator(_augmentations)]

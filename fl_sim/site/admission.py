@@ -44,6 +44,8 @@ def refuse_servers_code(settings: Settings) -> None:
     for value in (settings.model, *arguments):
         if is_own(str(value)):
             raise InputError(f"this site builds only timm's networks, not '{value}'.")
+    if settings.own_augmentation:
+        raise InputError(f"this site calls no function such as '{settings.own_augmentation}'.")
 
 
 def admit(job: Job, policy: Policy) -> None:
@@ -113,14 +115,18 @@ def require_counts(data: ClientData, job: Job, policy: Policy) -> None:
                 f"{rule}, and its {split} split is smaller. Choose another `test-fraction`, "
                 "`val-fraction` or `subset`."
             )
-    sends_classes = job.settings.starts_in_closed_form and job.settings.scope == "federated"
+    settings = job.settings
+    sender = "a closed-form head" if settings.starts_in_closed_form else ""
+    if METHODS.get(settings.method, Method).sends_class_statistics:
+        sender = settings.method
+    sends_classes = sender and settings.scope == "federated"
     if (
         sends_classes
         and not job.settings.epsilon
         and not policy.allows_counts(_class_counts(data, job.classes))
     ):
         raise RefusalError(
-            f"{rule}, and a closed-form head sends each class's count and sum of features. "
+            f"{rule}, and {sender} sends each class's count and sum of features. "
             "One of its classes has fewer training images."
         )
 

@@ -44,14 +44,15 @@ def _rules(rule: Rule, fields: str) -> dict[str, Rule]:
 
 RULES: dict[type[Record], dict[str, Rule]] = {
     ClientResult: _rules(Rule.INDEPENDENT, "client error undecided evaluation site_info")
-    | _rules(Rule.WITHHELD, "machine_fault diverged loss device place peak_memory repeatable"),
+    | _rules(Rule.WITHHELD, "machine_fault diverged device place peak_memory repeatable")
+    | _rules(Rule.WITHHELD, "loss logged"),
     SiteInfo: _rules(Rule.INDEPENDENT, "classes image_size layout weights code")
     | _rules(Rule.INDEPENDENT, "limit offer lacks_earlier_run evaluations")
     | _rules(Rule.NOISED, "sizes noised_cohort")
     | _rules(Rule.WITHHELD, "split_sizes images grey_span leaked left_out cohort allows"),
     Evaluation: _rules(Rule.NOISED, "noised")
     | _rules(Rule.EXACT_SCORE, "test val sums details warning")
-    | _rules(Rule.WITHHELD, "observed"),
+    | _rules(Rule.WITHHELD, "observed logged"),
     Details: _rules(Rule.EXACT_SCORE, "labels everyone by_patient scores")
     | _rules(Rule.WITHHELD, "subgroups subgroup_scores withheld"),
     GroupSums: _rules(Rule.EXACT_SCORE, "patients overall positive"),
@@ -72,6 +73,8 @@ def outgoing(
     report: ClientResult, tensors: Tensors, policy: Policy, charges: Collection[str]
 ) -> tuple[ClientResult, Tensors]:
     """Return the part of a reply that may leave. `charges` are the releases that pay for it."""
+    if policy.min_count > 1:  # a method's own numbers may rest on fewer patients than that
+        report = _without_logged(report)
     if not policy.epsilon:
         return report, tensors
     allowed = {Rule.INDEPENDENT}
@@ -80,6 +83,11 @@ def outgoing(
     if policy.exact_scores:
         allowed.add(Rule.EXACT_SCORE)
     return _filter_record(report, allowed), tensors if charges else {}
+
+
+def _without_logged(report: ClientResult) -> ClientResult:
+    evaluation = report.evaluation and report.evaluation.model_copy(update={"logged": {}})
+    return report.model_copy(update={"logged": {}, "evaluation": evaluation})
 
 
 def error_text(error: Exception, kit: Path | None = None, fixed: bool = False) -> str:

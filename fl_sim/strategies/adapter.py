@@ -74,6 +74,8 @@ class Federated(Strategy):
             raise InputError(
                 "`patience` needs fl-sim's own loop: Flower's cannot be stopped early."
             )
+        if plan.has_client_models:
+            raise InputError("a model for each client needs fl-sim's own loop: Flower's has one.")
         folder = RunFolder(Path(plan.settings.out))
         if folder.has_progress():
             raise InputError(

@@ -75,6 +75,10 @@ class Classification(Task):
         """Apply the activation and the logarithm, in float64."""
 
     @abstractmethod
+    def log_odds(self, logits: np.ndarray) -> np.ndarray:
+        """Give each class's log odds. They keep apart the probabilities that round to 1."""
+
+    @abstractmethod
     def predict(self, logits: np.ndarray) -> np.ndarray:
         """Make predictions, in the form of the targets."""
 
@@ -329,6 +333,9 @@ class Classification(Task):
         never = [] if is_noised(state) else np.array(classes)[state.never_predicted()].tolist()
         if never:
             warnings.append(f"the model never predicts {listing(never)}, which these images have.")
+        absent = [] if is_noised(state) else np.array(classes)[state.counts == 0].tolist()
+        if absent and state.classes_with_auc():
+            warnings.append(f"no image is of {listing(absent)}, so no score says anything of that.")
         return warnings
 
     def positive_labels(

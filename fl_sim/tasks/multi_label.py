@@ -154,6 +154,9 @@ class MultiLabel(Classification):
     def log_probabilities(self, logits: np.ndarray) -> np.ndarray:
         return np.asarray(-np.logaddexp(0, -logits.astype(np.float64)))
 
+    def log_odds(self, logits: np.ndarray) -> np.ndarray:
+        return logits.astype(np.float64)
+
     def predict(self, logits: np.ndarray) -> np.ndarray:
         return np.asarray(logits >= 0)
 

@@ -94,6 +94,14 @@ class SingleLabel(Classification):
         shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
         return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True)))
 
+    def log_odds(self, logits: np.ndarray) -> np.ndarray:
+        logs = self.log_probabilities(logits)
+        is_likeliest = np.arange(logs.shape[1]) == logs.argmax(axis=1)[:, None]
+        others = np.where(is_likeliest, -np.inf, logs)
+        # One minus the greatest probability would round to 0, so the others are summed instead.
+        rest = np.logaddexp.reduce(others, axis=1, keepdims=True)
+        return np.asarray(logs - np.where(is_likeliest, rest, np.log1p(-np.exp(others))))
+
     def predict(self, logits: np.ndarray) -> np.ndarray:
         return np.asarray(logits.argmax(axis=1))
 

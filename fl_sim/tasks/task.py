@@ -107,6 +107,12 @@ class Task(LabelReader, ABC):
         """Make targets of the right shape and type, for counting a method's arithmetic."""
         return np.zeros((examples, outputs), np.float32)
 
+    def class_counts(self, targets: np.ndarray, n_classes: int) -> np.ndarray:
+        """Count the examples of each class, from class numbers or from 0/1 columns."""
+        if targets.ndim > 1:
+            return np.asarray(targets.sum(axis=0))
+        return np.bincount(targets, minlength=n_classes)
+
     def class_weights(self, targets: np.ndarray, n_classes: int) -> np.ndarray | None:
         """Return the weights that make all the classes of these examples count alike."""
         return None

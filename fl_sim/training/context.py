@@ -1,7 +1,7 @@
 """The inputs of one client's round of training."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from torch import Tensor
@@ -10,6 +10,7 @@ from fl_sim.models.speedups.cuda_graphs import CudaGraphs
 from fl_sim.training.data_loader import BatchLoader
 from fl_sim.training.dp_sgd import DpSgd
 from fl_sim.training.feature_cache import FeatureCache
+from fl_sim.training.logged_values import LoggedValues
 from fl_sim.training.schedules import Cosine
 
 
@@ -25,6 +26,9 @@ class TrainingContext:
     validation: BatchLoader | None = None
     locked: Collection[Tensor] = ()
     """The tensors that this client must not change in this phase."""
+    work: float = 1.0
+    """The share of its usual steps that the client takes."""
+    logged: LoggedValues = field(default_factory=LoggedValues)
     schedule: Cosine | None = None
     dp_sgd: DpSgd | None = None
     feature_cache: FeatureCache | None = None

@@ -12,14 +12,15 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from fl_sim.data.preprocessing import Preprocessor, augment, to_device
+from fl_sim.data.augmentation import Augmentation
+from fl_sim.data.preprocessing import Preprocessor, to_device
 from fl_sim.data.selections import Selection
 from fl_sim.io.tensors import load_tensors, save_tensors
 from fl_sim.models.devices import autocast
 from fl_sim.protocol.job import Job
 from fl_sim.tasks.registry import task_for
 from fl_sim.training.feature_cache import FeatureCache
-from fl_sim.utils.errors import MachineError
+from fl_sim.utils.errors import InputError, MachineError
 from fl_sim.utils.seeds import digest
 
 _IMAGES_PER_PASS = 64
@@ -44,33 +45,49 @@ class BatchLoader:
         self.job, self.split = job, split
         self.task = task_for(job.settings)
         self.device = preprocessor.device
-        self._selection = selection
+        self.selection = selection
         self._preprocessor = preprocessor
 
     def __len__(self) -> int:
-        return len(self._selection)
+        return len(self.selection)
 
     @cached_property
     def targets(self) -> np.ndarray:
-        return self.task.targets(self._selection, self.job.classes)
+        return self.task.targets(self.selection, self.job.classes)
 
     def column(self, name: str) -> list[str]:
         """Return each image's `domain` or `client` as its source gives it, or else ""."""
-        values = self._selection.cache.columns.get(name)
-        return [values[index] if values else "" for index in self._selection.indices]
+        values = self.selection.cache.columns.get(name)
+        return [values[index] if values else "" for index in self.selection.indices]
 
     def autocast(self) -> AbstractContextManager[Any]:
         return autocast(self.device, self.job.settings.precision)
 
     def images(self, positions: np.ndarray, rng: np.random.Generator | None = None) -> Tensor:
         """Load preprocessed images. With a generator, they get the run's augmentation too."""
-        pixels = self._selection.cache.pixels[self._selection.indices[positions]]
-        if rng is not None and self.job.settings.augment != "none":
-            pixels = augment(pixels, self.job.settings.augment, rng)
-        return self._preprocessor(pixels)
+        if rng is None or self.job.settings.augment == "none":
+            return self._preprocessor(self._pixels(positions))
+        images, targets = self.batch(positions, rng)
+        is_own = self.job.settings.own_augmentation
+        if is_own and not torch.equal(targets, self.targets_at(positions)):
+            raise InputError(f"{self.job.settings.method} cannot let `augment` change labels.")
+        return images
 
     def batch(self, positions: np.ndarray, rng: np.random.Generator | None = None) -> Batch:
-        return Batch(self.images(positions, rng), self.targets_at(positions))
+        targets = self.targets_at(positions)
+        if rng is None or self.job.settings.augment == "none":
+            return Batch(self.images(positions), targets)
+        pixels = self._augmentation.shifted(self._pixels(positions), rng)
+        images = self._preprocessor.resized(pixels)
+        images, targets = self._augmentation.transformed(images, targets, rng)
+        return Batch(self._preprocessor.normalized(images), targets)
+
+    def _pixels(self, positions: np.ndarray) -> np.ndarray:
+        return np.asarray(self.selection.cache.pixels[self.selection.indices[positions]])
+
+    @cached_property
+    def _augmentation(self) -> Augmentation:
+        return Augmentation(self.job.settings.augment, self.job.augment_root)
 
     def targets_at(self, positions: np.ndarray) -> Tensor:
         return to_device(self.targets[positions], self.device)
@@ -81,7 +98,7 @@ class BatchLoader:
 
         It never depends on free memory, since a batch's size can change the last bit of results.
         """
-        if self._selection.is_isolated:
+        if self.selection.is_isolated:
             return 1
         # Without gradients, four batches take less memory than one does in training.
         fits = max(_IMAGES_PER_PASS, 4 * self.job.settings.batch_size)
@@ -124,13 +141,13 @@ class BatchLoader:
 
     def _stored_embeddings(self, model: nn.Module, feature_cache: FeatureCache) -> np.ndarray:
         """Map the embeddings from their file, or compute them and store them if there is room."""
-        if self._selection.blocks:
+        if self.selection.blocks:
             return self._from_blocks(model, feature_cache)
         path = self._embeddings_file(feature_cache.key)
         with suppress(MachineError):  # missing or damaged: compute them again
             return load_tensors(path)[0]["embeddings"]
         embeddings = self._embed(model, feature_cache).numpy()
-        free_bytes = shutil.disk_usage(self._selection.cache.folder).free
+        free_bytes = shutil.disk_usage(self.selection.cache.folder).free
         if not feature_cache.token_bytes or embeddings.nbytes + _SPARE_DISK_BYTES < free_bytes:
             with suppress(MachineError):  # another run may be writing the same file
                 save_tensors(path, {"embeddings": embeddings})
@@ -138,7 +155,7 @@ class BatchLoader:
 
     def _from_blocks(self, model: nn.Module, feature_cache: FeatureCache) -> np.ndarray:
         """Gather the embeddings from those of the larger sets that hold these images."""
-        selection, rows, parts = self._selection, [], []
+        selection, rows, parts = self.selection, [], []
         for block in selection.blocks:
             loader = BatchLoader(
                 Selection(selection.cache, block), self.split, self.job, self._preprocessor
@@ -156,9 +173,9 @@ class BatchLoader:
         # Arguments such as num_heads change what a network computes, and none of its tensors.
         architecture = settings.model + self.job.model_code
         network = (key, architecture, repr(settings.model_args), timm.__version__)
-        images = (self._selection.fingerprint(), repr(self._preprocessor.preprocessing))
+        images = (self.selection.fingerprint(), repr(self._preprocessor.preprocessing))
         name = digest(network, images, arithmetic)
-        return self._selection.cache.folder / "embeddings" / f"{name}.safetensors"
+        return self.selection.cache.folder / "embeddings" / f"{name}.safetensors"
 
     @torch.no_grad()
     def _embed(self, model: nn.Module, feature_cache: FeatureCache) -> Tensor:
@@ -166,7 +183,7 @@ class BatchLoader:
         model.eval()
         with self.autocast():
             if not len(self):  # a blank image gives the width
-                blank = np.zeros((1, *self._selection.cache.shape[1:]), np.uint8)
+                blank = np.zeros((1, *self.selection.cache.shape[1:]), np.uint8)
                 return feature_cache.embed(self._preprocessor(blank)).float()[:0].cpu()
             embeddings = None
             for positions in self.passes():

@@ -10,6 +10,7 @@ from torch import nn
 from fl_sim.aggregation.aggregator import Aggregator, Mean
 from fl_sim.models.layers import drop_personal_copy
 from fl_sim.settings.fields import Settings
+from fl_sim.training.evaluator import Evaluator
 from fl_sim.training.phases import Outline, Phase
 from fl_sim.training.trainer import Trainer
 
@@ -41,7 +42,9 @@ class Method:
     A user's method is refused under `epsilon` whatever it says, since nothing can check it.
     """
     supports_secure_aggregation: ClassVar[bool] = True
-    """Internal: false for a built-in method with a tensor that only one client sends."""
+    """Internal: false for a built-in method whose server must see single uploads."""
+    sends_class_statistics: ClassVar[bool] = False
+    """Internal: whether a built-in method uploads class counts, which `min-count` covers."""
 
     # The model and the roles of its tensors
 
@@ -140,6 +143,14 @@ class Method:
         """
         return Mean()
 
+    def weights_rule(self) -> Aggregator | None:
+        """Choose how the server combines the shared weights, if that is part of the method.
+
+        Returns:
+            An aggregator, which the setting `aggregator` then cannot replace. By default, None.
+        """
+        return None
+
     # Training
 
     def plan_phases(self, model: nn.Module, run: Outline) -> list[Phase]:
@@ -169,6 +180,15 @@ class Method:
         Args:
             model: The client's model. Changes to it are discarded after the evaluation.
             trainer: The client's training images, for fine-tuning.
+        """
+
+    def evaluate(self, model: nn.Module, evaluator: Evaluator) -> None:
+        """Log values of your own on a client's test images, at each evaluation.
+
+        Args:
+            model: The client's model in evaluation mode, before `personalize`. Changes to it are
+                discarded, so nothing here can affect the run's own scores.
+            evaluator: The client's test images, and the means to score and to log.
         """
 
     def epochs_per_round(self, settings: Settings) -> int:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
 from typing import NamedTuple, TypeVar
@@ -21,7 +22,9 @@ from fl_sim.training.client_weights import ClientWeights
 from fl_sim.training.context import TrainingContext
 from fl_sim.training.data_loader import BatchLoader
 from fl_sim.training.dp_sgd import check_dp_support
+from fl_sim.training.evaluator import Evaluator
 from fl_sim.training.feature_cache import FeatureCache
+from fl_sim.training.logged_values import LoggedValues
 from fl_sim.training.method import Method
 from fl_sim.training.model_building import (
     assign_roles,
@@ -50,6 +53,7 @@ class TrainingResult(NamedTuple):
     trainer: Trainer
     non_finite: int
     """How many outputs or gradients DP-SGD counted as zero, because they were not finite."""
+    logged: dict[str, float]
 
 
 class ModelRunner:
@@ -75,6 +79,7 @@ class ModelRunner:
         self.repeatable = True
         self._chooses_kernels = device.type == "cuda"  # a CPU's kernels are all deterministic
         self._is_in_eval_mode = False
+        self._logged = LoggedValues()
 
     @cached_property
     def preprocessor(self) -> Preprocessor:
@@ -84,13 +89,18 @@ class ModelRunner:
         return BatchLoader(data[split], split, self.job, self.preprocessor)
 
     def train(
-        self, client: str, round_info: RoundInfo, data: ClientData, secret: bytes = b""
+        self,
+        client: str,
+        round_info: RoundInfo,
+        data: ClientData,
+        secret: bytes = b"",
+        work: float = 1,
     ) -> TrainingResult:
         """Do one client's round. Under `epsilon`, noise is added only if `secret` seeds it."""
         phase = self.phases[round_info.phase]
 
         def attempt() -> TrainingResult:
-            context = self._training_context(client, round_info, data, secret)
+            context = replace(self._training_context(client, round_info, data, secret), work=work)
             trainer = Trainer(context)
             self.weights.mark_changed(frozen_too=False)
             if phase.collect:
@@ -98,7 +108,7 @@ class ModelRunner:
             else:
                 phase.train(self.model, trainer)
             non_finite = context.dp_sgd.non_finite if context.dp_sgd else 0
-            return TrainingResult(trainer, non_finite)
+            return TrainingResult(trainer, non_finite, context.logged.means())
 
         return self._repeatably(attempt)
 
@@ -114,6 +124,7 @@ class ModelRunner:
                 round=round_info.round,
                 rng=self._enter_train_mode(client, round_info, "evaluate", party),
                 loader=self.loader(data, "train"),
+                logged=self._logged,
                 may_cache_features=self._speedups.may_cache_features,
                 cuda_graphs=self._speedups.cuda_graphs,
             )
@@ -147,14 +158,27 @@ class ModelRunner:
     ) -> tuple[Evaluation, Logits]:
         phase = self.phases[round_info.phase]
         warning = self.method.model_warning(self.model)
+        self._logged = LoggedValues()
+        self._let_method_evaluate(client, round_info, data)
         logits = self.predict(client, round_info, data)
         observed = {}
         if phase.observe and round_info.final and "test" in logits:
             with torch.no_grad():
                 observed = phase.observe(client, self.loader(data, "test"))
         scores = dict(score(self.job, round_info, data, logits))
-        fields = scores | {"observed": observed, "warning": warning}
+        fields = scores | {"observed": observed, "warning": warning, "logged": self._logged.means()}
         return Evaluation.model_validate(fields), logits
+
+    def _let_method_evaluate(self, client: str, round_info: RoundInfo, data: ClientData) -> None:
+        if type(self.method).evaluate is Method.evaluate or client == SERVER:
+            return
+        if not len(data.get("test", ())):
+            return
+        self._enter_train_mode(client, round_info, "evaluate", client)
+        self.weights.mark_changed(frozen_too=True)
+        evaluator = Evaluator(client, round_info.round, self.loader(data, "test"), self._logged)
+        self.method.evaluate(self.model.eval(), evaluator)
+        self.weights.reload()
 
     def _training_context(
         self, client: str, round_info: RoundInfo, data: ClientData, secret: bytes

@@ -1,9 +1,10 @@
 """The trainer, through which a method trains on one client's images for one round."""
 
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 import torch
@@ -33,6 +34,7 @@ class Trainer:
         round: The round's number in the run, from 1.
         round_in_phase: The round's number in its phase, from 1.
         lr: The setting `lr`, before any schedule scales it.
+        rng: The generator that draws the batches, seeded by the run, the round and the client.
     """
 
     def __init__(self, context: TrainingContext) -> None:
@@ -43,7 +45,7 @@ class Trainer:
         self._context = context
         self._loader = context.loader
         self._settings = context.loader.job.settings
-        self._rng = context.rng
+        self.rng = context.rng
         self._locked = set(map(id, context.locked))
         self._schedule = context.schedule
         self._dp_sgd = context.dp_sgd
@@ -58,6 +60,12 @@ class Trainer:
     def targets(self) -> np.ndarray:
         """The target of each of the client's training images, such as its class's number."""
         return self._loader.targets
+
+    @cached_property
+    def class_counts(self) -> Tensor:
+        """The number of the client's training images of each class, on the model's device."""
+        counts = self._loader.task.class_counts(self.targets, len(self._loader.job.classes))
+        return to_device(counts.astype(np.float32), self._loader.device)
 
     @property
     def lr_sum(self) -> float:
@@ -101,7 +109,7 @@ class Trainer:
         """
         parameters = self._trained_parameters(model, only)
         feature_cache = self._feature_cache_for(model, parameters, epochs, steps)
-        predict = self._loader.predictor(model, feature_cache, self._rng)
+        predict = self._loader.predictor(model, feature_cache, self.rng)
         make_optimizer = optimizer or self.optimizer
         scheduled = self._follow_schedule(make_optimizer(parameters))
         if self._dp_sgd:
@@ -110,6 +118,7 @@ class Trainer:
             )
         # A CUDA graph would keep the first client's class weights.
         is_eager = feature_cache or penalty or self._class_weights is not None
+        is_eager = is_eager or bool(self._settings.own_augmentation)  # targets may change shape
         use_graphs = not is_eager and supports_cuda_graphs(model)
         cuda_graphs = self._context.cuda_graphs if use_graphs else None
 
@@ -117,11 +126,14 @@ class Trainer:
             return self._compute_loss(model, lambda: model(images), labels)
 
         def backward(positions: np.ndarray) -> Tensor:
-            labels = self._loader.targets_at(positions)
-            if cuda_graphs and len(positions) == self._settings.batch_size:
-                images = self._loader.images(positions, self._rng)
-                return cuda_graphs.backward(loss_of, (images, labels), parameters)
-            loss = self._compute_loss(model, lambda: predict(positions), labels)
+            if feature_cache:
+                labels = self._loader.targets_at(positions)
+                loss = self._compute_loss(model, lambda: predict(positions), labels)
+            else:
+                batch = self._loader.batch(positions, self.rng)
+                if cuda_graphs and len(positions) == self._settings.batch_size:
+                    return cuda_graphs.backward(loss_of, batch, parameters)
+                loss = loss_of(*batch)
             objective = loss if penalty is None else loss + penalty()
             objective.backward()
             return loss
@@ -159,7 +171,7 @@ class Trainer:
             Pairs of preprocessed images and their labels, on the model's device.
         """
         for positions in self._positions(epochs, steps):
-            yield self._loader.batch(positions, self._rng)
+            yield self._loader.batch(positions, self.rng)
 
     def loss(
         self,
@@ -184,6 +196,66 @@ class Trainer:
         loss = self._compute_loss(model, lambda: forward(images), labels)
         self.record_loss(loss, len(labels))
         return loss
+
+    def forward(self, model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Call a model at the run's precision, and keep what its classifier reads.
+
+        Args:
+            model: Any model that `fl_sim.classifier` finds the classifier of.
+            images: A batch's images.
+
+        Returns:
+            The features and the logits, as float32. Gradients flow through both.
+        """
+        read: list[Tensor] = []
+        with (
+            classifier(model).register_forward_pre_hook(lambda _, inputs: read.append(inputs[0])),
+            fixed_statistics(model.modules() if len(images) == 1 else ()),
+            self._loader.autocast(),
+        ):
+            logits = model(images)
+        return read[-1].float(), logits.float()
+
+    @torch.no_grad()
+    def features(self, model: nn.Module) -> tuple[Tensor, Tensor]:
+        """Compute the features of all the client's training images, in evaluation mode.
+
+        Args:
+            model: Any model that `fl_sim.classifier` finds the classifier of.
+
+        Returns:
+            The features, without augmentation or gradients, and the labels.
+        """
+        modes = [(module, module.training) for module in model.modules()]
+        model.eval()
+        batches = map(self._loader.images, self._loader.passes())
+        features = torch.cat([self.forward(model, images)[0] for images in batches])
+        for module, was_training in modes:
+            module.train(was_training)
+        return features, to_device(self.targets, self._loader.device)
+
+    def criterion(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Compute the task's loss on logits of your own. It is not counted in `train_loss`.
+
+        Args:
+            logits: A batch's logits.
+            labels: Its labels.
+
+        Returns:
+            The mean loss, with the run's class weights.
+        """
+        return self._loader.task.loss(logits, labels, self._class_weights)
+
+    def log(self, name: str, value: SupportsFloat) -> None:
+        """Report a value as `train/NAME`, or from `personalize` as `eval/NAME`.
+
+        It is averaged over its calls in a round, and then over the clients.
+
+        Args:
+            name: Up to 64 characters. A method may use 32 names.
+            value: A number, or a tensor of one.
+        """
+        self._context.logged.add(name, value)
 
     def record_loss(self, loss: Tensor, images: int) -> None:
         """Count a loss of your own in the reported `train_loss`, as `fit` and `loss` do.
@@ -288,7 +360,10 @@ class Trainer:
             batches = sample_units(self._dp_sgd, total)
         else:
             total = steps or epochs * math.ceil(images / size)
-            batches = sample_batches(images, size, epochs, steps, self._rng)
+            batches = sample_batches(images, size, epochs, steps, self.rng)
+            if self._context.work < 1:
+                total = math.ceil(round(self._context.work * total, 9))
+                batches = itertools.islice(batches, total)
         for step, positions in enumerate(batches):
             factor = self._schedule.factor(step, total) if self._schedule else 1
             for group, rate in self._base_rates.values():

@@ -60,6 +60,16 @@ def loaded_code_digest(cls: type, name: str) -> str:
     return _loaded[cls, name][0] if (cls, name) in _loaded else code_digest(cls, name)
 
 
+def import_root(name: str) -> str:
+    """Return the folder from which other processes can import `module:name`, once this one has."""
+    module = name.partition(":")[0]
+    file = Path(getattr(sys.modules[module], "__file__", None) or "main").absolute()
+    depth = module.count(".")
+    if file.stem == "__init__":
+        depth += 1
+    return str(file.parents[depth])
+
+
 def _reachable_code(cls: type, given: str) -> Iterator[str]:
     """Yield the source of each top-level statement that the class depends on."""
     package = cls.__module__.partition(".")[0]

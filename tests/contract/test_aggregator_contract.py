@@ -47,7 +47,7 @@ def test_real_sites_give_the_simulations_bits_under_a_rule(sites, change):
 
 def test_the_manuals_own_aggregator_runs_and_an_edit_to_it_does_not_resume(tiny, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/aggregators.md").read_text(), re.S)
-    (source,) = (block for block in blocks if "fl_sim.Aggregator" in block)
+    (source,) = (block for block in blocks if "class Clipped" in block)
     assert len(source.splitlines()) < 25
     Path("clipped.py").write_text(source)
     monkeypatch.setattr(sys, "path", list(sys.path))

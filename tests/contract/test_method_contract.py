@@ -18,6 +18,7 @@ ARGUMENTS = {
     "meta-prompt": {"head_rounds": 1, "expert_steps": 2},
     "partial": {"layers": "norm,head"},
 }
+UPLOAD_THEIR_OWN = ("fedamp",)
 NEED_ATTENTION = ("fedperfix", "vanilla-attention", "lora", "ffa-lora", "fedsa-lora")
 CASES = [
     *((method, "vit") for method in [*METHODS, "fedprox:FedProx"]),
@@ -55,9 +56,9 @@ def baseline(settings, tmp_path_factory):
     def tensors(runner):
         return {name: tensor.clone() for name, tensor in runner.model.state_dict().items()}
 
-    def watched(runner, client, round_info, data, secret):
+    def watched(runner, client, round_info, data, *rest):
         before = tensors(runner)
-        trained = train(runner, client, round_info, data, secret)
+        trained = train(runner, client, round_info, data, *rest)
         trainings.append((client, before, tensors(runner)))
         return trained
 
@@ -82,7 +83,8 @@ def test_private_and_frozen_tensors_are_in_no_message_nor_in_a_file_that_one_ref
     secrets = {
         t.numpy().tobytes() for state in stored for t in state.values() if len(t.unique()) > 1
     }
-    assert not secrets & {tensor.tobytes() for tensors in travelled for tensor in tensors.values()}
+    sent = {tensor.tobytes() for tensors in travelled for tensor in tensors.values()}
+    assert bool(secrets & sent) == (plan.settings.method in UPLOAD_THEIR_OWN)
     assert summary["bytes_up"] == sum(
         t.nbytes for one in traffic for up in one.up.values() for t in up.values()
     )

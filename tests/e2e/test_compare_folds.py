@@ -151,7 +151,10 @@ def test_under_epsilon_the_winner_is_a_private_run_and_privacy_has_a_price(pretr
     cost = numbers["federated_minus_no_noise"][0]
     assert cost == pytest.approx(private["test"][0] - plain["test"][0]) and cost != 0
     assert any(text.startswith("Privacy at ε = 50 changes") for text in numbers["answer"])
-    assert "without noise" not in numbers["winner"]
+    assert (
+        "without noise" not in numbers["winner"]
+        and "before any privacy noise" in numbers["summary"][2]
+    )
     assert command("run", "out/winner.toml", "--out", "again")[0] == 0
     again = read("again/summary.json")
     assert 0 < again["privacy"]["epsilon"] <= 50
@@ -167,6 +170,7 @@ def test_every_usual_candidate_can_run_privately(pretrained, three_sites):
     assert {"lora, federated", "fedperfix-prefix-only, federated"} < set(numbers["candidates"])
 
 
+@pytest.mark.long
 def test_without_weights_each_sites_own_network_is_scored_at_the_others(three_sites):
     given = TINY | HEADS | {"model": "vit_mini", "candidates": "fedavg", "rounds": 3}
     numbers = fl_sim.compare(**given, data=three_sites, out="out")

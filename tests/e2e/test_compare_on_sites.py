@@ -66,6 +66,7 @@ def test_a_site_refuses_to_send_its_model_unless_its_policy_says_so_and_it_train
         read_policy({"share-model": True, "epsilon": 8})
 
 
+@pytest.mark.long
 def test_real_sites_have_the_simulations_folds(sites, given, data):
     point_sites(sites, data, methods=["closed-form"])
     real = fl_sim.compare(**given, **ON_SITES, folds=2, out="real")

@@ -86,7 +86,7 @@ def test_a_runs_new_scores_are_scikit_learns_and_its_report_leads_with_them(year
     assert ours == pytest.approx(100 * np.array(theirs), abs=0.01)
     assert (old["images"], numbers["by_patient"]["images"]) == (is_old.sum(), 300)
     text = page_text(year / "run/report.html")
-    assert text.index("For 2, 3 or 4, on 600 images, the sens") < text.index("mean client accuracy")
+    assert text.index("On 600 images, with 2, 3 or 4 as positive") < text.index("mean client acc")
     assert "The cohort" in text
 
 
@@ -261,3 +261,34 @@ def test_recalibration_is_platts_on_validation_images_and_the_card_says_what_it_
         False,
         True,
     ]
+
+
+def test_numbers_that_may_count_from_one_are_refused_and_others_are_named(pretrained):
+    names = "none,mild,moderate,severe,worst"
+    data = write_clinic("all.csv", range(60))
+    fl_sim.run(**pretrained | RUN, data=data, classes=names, out="run")
+    new = write_clinic("new.csv", range(100, 140))
+    words = ["evaluate", export("run", "model"), "--report", "false", "--subgroups", "sex,age:50"]
+    status, _, logged = command(*words, "--data", new)
+    assert status == 0 and "0 as none, 1 as mild" in logged and "ignored" not in logged
+    without_zero = rows_where(new, "some.csv", lambda row: row["label"] != "0")
+    status, _, logged = command(*words, "--data", without_zero)
+    assert status == 2 and "may count from 1" in logged
+    status, _, logged = command(*words, "--data", without_zero, "--classes", names)
+    assert status == 0 and "no image is of none" in logged
+
+
+@pytest.mark.parametrize("code", ["-1", "999"])
+def test_an_age_that_is_a_code_for_missing_joins_no_band(year, code):
+    data = write_clinic("new.csv", range(1000, 1020))
+    data.write_text(data.read_text().rstrip().rpartition(",")[0] + f",{code}\n")
+    with pytest.raises(fl_sim.InputError, match=f"'age' has the value {code}.*leave those cells"):
+        fl_sim.evaluate(year / "model", data=data, subgroups="age:50:70")
+
+
+def test_a_card_at_a_threshold_says_that_the_runs_gaps_were_without_it(pretrained):
+    data = write_clinic("all.csv", range(400), hard_from=60, grades=2)
+    summary = fl_sim.run(**pretrained | RUN, data=data, positive=1, subgroups="age:60", out="run")
+    (gap,) = (text for text in summary["warnings"] if "clearly worse where age" in text)
+    card = read(Path(export("run", "model", "--sensitivity", 90), "model.json"))
+    assert f"without its threshold, {gap}" in card["warnings"] and gap not in card["warnings"]

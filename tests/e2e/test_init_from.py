@@ -156,6 +156,7 @@ def test_real_sites_update_to_the_simulations_bits_with_a_new_site(sites):
         sites.train(init_from="model", out="other")
 
 
+@pytest.mark.long
 def test_a_limited_site_never_starts_from_private_weights_that_had_no_noise(sites):
     point_sites(sites, data := write_clinic("all.csv", range(90), sites="abc"))
     sites.train(method="fedperfix-prefix-only", out="plain")

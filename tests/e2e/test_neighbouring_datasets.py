@@ -12,9 +12,9 @@ from hostile import Operator, phases, weights_for, write_site
 from PIL import Image
 from samples import picture
 
+from fl_sim.data.augmentation import _shift
 from fl_sim.data.partitions.holdout import hash_split
 from fl_sim.data.partitions.samples import SPLIT_NAMES
-from fl_sim.data.preprocessing import augment
 from fl_sim.privacy.gaussian import add_noise
 from fl_sim.privacy.keys import Keyring
 from fl_sim.privacy.secure_random import Stream
@@ -72,8 +72,8 @@ class Coupling:
         for module in ("privacy.secure_aggregation", "site.privacy_budget"):
             monkeypatch.setattr(f"fl_sim.{module}.os", SimpleNamespace(urandom=bytes))
         monkeypatch.setattr(
-            "fl_sim.training.data_loader.augment",
-            lambda pixels, kind, _: augment(pixels, kind, np.random.default_rng(0)),
+            "fl_sim.data.augmentation._shift",
+            lambda pixels, kind, _: _shift(pixels, kind, np.random.default_rng(0)),
         )
 
     def add_noise(self, values, deviation, sensitivity, _):

@@ -74,7 +74,7 @@ def test_an_update_that_would_overflow_ends_the_run(tiny):
         ({"fraction": 0.7}, "`fraction` must be 1"),
         ({"aggregator": "median"}, "may read each site's update"),
         ({"method": "scaffold"}, "rule of its own"),
-        (TINY_A2XP | {"target": ""}, "experts comes from one site"),
+        (TINY_A2XP | {"target": ""}, "comes from one site"),
     ],
 )
 def test_what_would_reveal_one_site_is_refused(tiny, given, cause):

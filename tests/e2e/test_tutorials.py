@@ -81,6 +81,11 @@ def test_the_notebooks_method_and_aggregator_do_what_it_says(programs):
     summaries = [json.loads((run / "summary.json").read_text()) for run in (fedavg, own, both)]
     assert re.findall(r": ([\d.]+)%", output) == [f"{s['accuracy_mean']:.1f}" for s in summaries]
 
+    rows = read_csv(report.parents[1] / "sweep/table.csv")
+    assert [bool(row["train/drift"]) for row in rows] == [False, False, True, True]
+    assert float(rows[1]["bytes_up"]) < float(rows[0]["bytes_up"])
+    assert rows[1]["bytes_down_training"] == rows[0]["bytes_down_training"]
+
     head = {"head.weight", "head.bias"}
     assert (set(private(fedavg, "c00")), set(private(own, "c00"))) == (set(), head)
     assert set(shared(fedavg)) - set(shared(own)) == head

@@ -181,7 +181,12 @@ class Executor:
 
 def _require_importable_code(settings: Settings) -> None:
     """Refuse a method, an aggregator or a network that exists only in this process."""
-    names = [settings.method, settings.aggregator]
+    names = [
+        settings.method,
+        settings.aggregator,
+        settings.client_sampler,
+        settings.own_augmentation,
+    ]
     local_names = [name for name in names if name.startswith("__main__:")]
     if is_own(settings.model) and not own_network.is_importable(settings.model):
         local_names.append(settings.model)

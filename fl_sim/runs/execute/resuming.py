@@ -29,6 +29,10 @@ log = logging.getLogger("fl_sim")
 _REPORT_KEYS = keys_where(lambda info: info.group == REPORT)
 
 
+class AnotherRunError(InputError):
+    """A folder holds a run with other settings, code or data."""
+
+
 def check_resumable(plan: Plan, folder: RunFolder) -> Plan | None:
     """Return the stored plan that `plan` continues, or None for a fresh start.
 
@@ -50,12 +54,16 @@ def check_resumable(plan: Plan, folder: RunFolder) -> Plan | None:
 
 
 def _code_changes(earlier: Plan, plan: Plan) -> list[str]:
-    """Describe the first edit, if any, to a user's own method, aggregator or network."""
+    """Describe the first edit, if any, to a user's own code."""
     settings = plan.settings
     if earlier.job.method_code not in ("", plan.job.method_code):
         return [f"the method {settings.method} has changed: its code was edited"]
     if earlier.aggregator_code != plan.aggregator_code:
         return [f"the aggregator {settings.aggregator} has changed: its code was edited"]
+    if earlier.sampler_code != plan.sampler_code:
+        return [f"the client sampler {settings.client_sampler} has changed: its code was edited"]
+    if earlier.job.augment_code != plan.job.augment_code:
+        return [f"augment '{settings.own_augmentation}' has changed: its code was edited"]
     if plan.job.model_code and earlier.fingerprints["weights"] != plan.fingerprints["weights"]:
         return [f"{describe_weights(settings)} have changed"]
     return []
@@ -84,7 +92,7 @@ def settings_changes(earlier: Settings, settings: Settings) -> list[str]:
 
 def refuse_changes(changes: list[str], folder: RunFolder) -> None:
     if changes:
-        raise InputError(
+        raise AnotherRunError(
             f"{folder.path} holds another run:\n"
             + "".join(f"  {line}\n" for line in changes)
             + "Undo the change to resume it, or choose another `out`."

@@ -15,6 +15,7 @@ _TAGS = {
     "seconds": "cost/seconds",
     "bytes_up": "cost/bytes_up",
     "bytes_down": "cost/bytes_down",
+    "bytes_down_training": "cost/bytes_down_training",
 }
 _MAX_CLIENTS = 100
 
@@ -80,6 +81,8 @@ class _EventWriter:
                 by_client = record.get(self._metric.by_client_key, {})
                 if len(by_client) <= _MAX_CLIENTS:
                     scalars |= {f"clients/{name}": value for name, value in by_client.items()}
+                logged = record.get("logged", {})
+                scalars |= {f"logged/{name}": value for name, value in logged.items()}
                 for tag, value in scalars.items():
                     if value is not None:
                         self._writer.add_scalar(tag, value, record["round"])

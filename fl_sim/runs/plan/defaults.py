@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from fl_sim import compat
 from fl_sim.aggregation.aggregator import Aggregator
 from fl_sim.aggregation.registry import AGGREGATORS, aggregators
+from fl_sim.data.augmentation import own_function
 from fl_sim.methods.registry import METHODS, methods
 from fl_sim.models import own_network
 from fl_sim.models.configurations import settings_from_weights
@@ -19,6 +20,7 @@ from fl_sim.models.naming import is_own
 from fl_sim.privacy.validation import require_sound_settings
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.plan.earlier_model import with_earlier_settings
+from fl_sim.server.client_sampler import client_samplers
 from fl_sim.settings.fields import RawSettings, Settings, consistent, validate
 from fl_sim.settings.identity import default_out
 from fl_sim.settings.layers import normalize
@@ -45,6 +47,9 @@ def resolve(given: Settings) -> Settings:
     if is_own(given.model):
         _check_own_network(given)
         own_network.add_import_root(working_folder)
+    if given.own_augmentation:
+        _check_own_augmentation(given, working_folder)
+    client_samplers.create(given, working_folder)
     if given.tensorboard:
         require_extra("tensorboard", "tensorboard")
     method = methods.create(given, working_folder)
@@ -109,10 +114,22 @@ def _with_privacy(settings: Settings) -> Settings:
 
 def _check_aggregator(settings: Settings) -> None:
     aggregator = aggregators.find(settings)
-    if aggregator.update is Aggregator.update and not aggregators.is_built_in(settings):
+    is_mean = (
+        aggregator.update is Aggregator.update and not aggregators.create(settings).personalizes
+    )
+    if is_mean and not aggregators.is_built_in(settings):
         raise InputError(
             f"the aggregator {settings.aggregator} defines no `update`, so it would be the mean."
         )
+
+
+def _check_own_augmentation(given: Settings, working_folder: str) -> None:
+    if given.federation:
+        raise InputError(
+            f"augment '{given.own_augmentation}' is for simulation: a real site calls no function "
+            "that the server names. There, change the batches in a method's `train`."
+        )
+    own_function(given.own_augmentation, working_folder)
 
 
 def _check_own_network(given: Settings) -> None:

@@ -11,6 +11,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from fl_sim.aggregation.aggregator import Mean
 from fl_sim.aggregation.registry import aggregators
+from fl_sim.data.augmentation import Augmentation, own_function_code
 from fl_sim.data.checks.classes import ONE_CLASS
 from fl_sim.data.selections import ClientData, count, count_for
 from fl_sim.data.split_record import SplitRecord
@@ -31,8 +32,9 @@ from fl_sim.runs.plan.preflight import preflight_notes, preflight_warnings
 from fl_sim.runs.plan.server_images import refuse_target_images, server_data_notes
 from fl_sim.runs.plan.splitting import split_data
 from fl_sim.runs.plan.starting_point import StartingPoint
+from fl_sim.server.client_sampler import client_samplers, participants
 from fl_sim.settings.fields import Settings
-from fl_sim.tasks.registry import score_options
+from fl_sim.tasks.registry import score_options, task_for
 from fl_sim.training.closed_form import head_names
 from fl_sim.training.fingerprints import (
     argument_files,
@@ -45,9 +47,10 @@ from fl_sim.training.memory_check import check_model_fits
 from fl_sim.training.model_building import initialize
 from fl_sim.training.model_runner import ModelRunner
 from fl_sim.training.phases import InternalPhase
+from fl_sim.utils.code_hashes import import_root
 from fl_sim.utils.diagnostics import UNUSED_PATIENTS, clients_of
-from fl_sim.utils.errors import InputError, listing
-from fl_sim.utils.seeds import digest
+from fl_sim.utils.errors import InputError, RunError, describe_exception, listing
+from fl_sim.utils.seeds import derive_rng, digest
 
 
 @dataclass(frozen=True)
@@ -126,6 +129,8 @@ def make_job(
         method_code=methods.code(settings),
         model_code=own_network.code_hash(settings.model, settings.model_args, len(classes)),
         model_root=own_network.import_root(settings.model),
+        augment_root=import_root(settings.own_augmentation) if settings.own_augmentation else "",
+        augment_code=own_function_code(settings.own_augmentation),
         ancestors=ancestors_of(settings),
     )
 
@@ -178,6 +183,10 @@ def plan_job(
         job=job,
         aggregator_root=aggregators.root(settings),
         aggregator_code=aggregators.code(settings),
+        sampler_root=client_samplers.root(settings),
+        sampler_code=client_samplers.code(settings),
+        method_aggregates=runner.method.weights_rule() is not None,
+        has_client_models=_has_client_models(runner),
         split_sizes=split_sizes,
         server=count(server),
         tensors=runner.weights.specs,
@@ -197,15 +206,46 @@ def plan_job(
             "`patience` reads validation images, and there are none. Raise `val-fraction`."
         )
     _require_aggregator_used(plan)
+    _try_own_code(plan)
     if settings.uses_secagg:
         _require_secagg_support(plan, runner)
     plan = plan.model_copy(update={"warnings": (*warnings, *preflight_warnings(runner, plan))})
     return with_budgets(plan, runner, {POOL: pool} if pool else split_sizes), initial
 
 
+def _has_client_models(runner: ModelRunner) -> bool:
+    method, settings = runner.method, runner.job.settings
+    rules = method.weights_rule() or aggregators.create(settings), method.statistics_rule()
+    return settings.scope == "federated" and any(rule.personalizes for rule in rules)
+
+
+def _try_own_code(plan: Plan) -> None:
+    """Call a user's sampler and augmentation once, so that their faults show before training."""
+    settings = plan.settings
+    try:
+        participants(plan, plan.rounds)
+    except RunError as error:
+        raise InputError(str(error)) from error
+    if not settings.own_augmentation:
+        return
+    images = torch.zeros(2, 3, plan.job.image_size, plan.job.image_size)
+    targets = torch.from_numpy(task_for(settings).blank_targets(2, len(plan.job.classes)))
+    try:
+        Augmentation(settings.augment).transformed(images, targets, derive_rng(0))
+    except InputError:
+        raise
+    except Exception as error:  # a user's function may raise anything
+        raise InputError(
+            f"augment '{settings.own_augmentation}' failed on (images, targets): "
+            f"{describe_exception(error)}"
+        ) from error
+
+
 def _require_aggregator_used(plan: Plan) -> None:
     """Refuse a user's aggregator that would be unused. It gets only what every client sends."""
     settings = plan.settings
+    if plan.method_aggregates and settings.aggregator != "mean":
+        raise InputError(f"{settings.method} has an aggregator of its own. Leave out `aggregator`.")
     if settings.scope != "federated" or aggregators.is_built_in(settings):
         return
     if not plan.uses_aggregator:
@@ -220,6 +260,10 @@ def _require_secagg_support(plan: Plan, runner: ModelRunner) -> None:
     for phase in plan.phases:
         if any(len(set(names.values())) > 1 for names in (phase.sends, phase.receives)):
             raise InputError(f"{start} exchanges other tensors with each site in '{phase.name}'.")
+    if plan.method_aggregates:
+        raise InputError(
+            f"{start} has an aggregator of its own, which may read each site's update."
+        )
     if type(runner.method.statistics_rule()) is not Mean:
         raise InputError(f"{start} has a rule of its own, which may read each site's statistics.")
 

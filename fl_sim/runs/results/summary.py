@@ -125,6 +125,7 @@ def _completed_summary(folder: RunFolder, last: State, reported: State) -> dict[
     costs = {
         key: sum(record[key] for record in records) for key in ("bytes_up", "bytes_down", "seconds")
     }
+    costs["bytes_down_training"] = sum(compat.training_bytes_down(one, plan) for one in records)
     if last.checkpoint.result:  # a final evaluation that belongs to no round
         costs["bytes_down"] += last.checkpoint.result.bytes_down
     positive, gap_warnings = breakdown_summary(folder, reported)
@@ -145,12 +146,21 @@ def _completed_summary(folder: RunFolder, last: State, reported: State) -> dict[
         headline.target_key: target_score(headline, evaluations),
         "clients": clients,
         **costs,
+        **_logged(records, reported),
         "left_out": [
             {"round": record["round"], "client": client, "reason": reason}
             for record in records
             for client, reason in record["left_out"].items()
         ],
     }
+
+
+def _logged(records: list[dict[str, Any]], reported: State) -> dict[str, Any]:
+    """Give the last value that the method logged under each name, up to the reported round."""
+    logged: dict[str, float] = {}
+    for record in records[: reported.round]:
+        logged |= record.get("logged", {})
+    return {"logged": dict(sorted(logged.items()))} if logged else {}
 
 
 def _privacy(plan: Plan) -> dict[str, Any] | None:

@@ -9,8 +9,10 @@ from pydantic import Field
 from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.metric import Metric
 from fl_sim.protocol.record import Record
+from fl_sim.studies.compare.candidates import WITHOUT_NOISE
 
 MAX_SITES = 32
+_WIDE_SPREAD = 20  # points
 ACROSS_FILE = "across-sites.json"
 
 ScoresBySite = dict[str, Estimate | None]
@@ -67,11 +69,18 @@ class AcrossSites(Record):
                 if self.why_not
                 else ""
             )
-        text = (
-            f"A new hospital can expect {_a(metric.words)} of about {mean(federated):.0f} from the "
-            f"federated {self.method} model: each site, when left out, got from "
-            f"{min(federated):.0f} to {max(federated):.0f}."
-        )
+        model = f"the federated {self.method.removesuffix(WITHOUT_NOISE)} model"
+        if self.method.endswith(WITHOUT_NOISE):
+            model += ", before any privacy noise"
+        spread = f"each site, when left out, got from {min(federated):.0f} to {max(federated):.0f}"
+        if max(federated) - min(federated) > _WIDE_SPREAD:
+            text = (
+                f"A new hospital cannot count on the {metric.words} of {model}, and should test it "
+                f"first: {spread}, with a mean of {mean(federated):.0f}."
+            )
+        else:
+            score = f"{_a(metric.words)} of about {mean(federated):.0f}"
+            text = f"A new hospital can expect {score} from {model}: {spread}."
         borrowed = [site.borrowed for site in self.unseen.values() if site.borrowed is not None]
         if borrowed:
             text += f" Borrowing one site's own model gives about {mean(borrowed):.0f}."

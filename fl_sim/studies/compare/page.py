@@ -79,10 +79,12 @@ def write_comparison_page(
 def _overview(outcome: Outcome) -> Table:
     """Make the small table under the recommendation."""
     metrics = [outcome.metric, *(outcome.positive.metrics[:2] if outcome.positive else ())]
+    has_twins = bool(outcome.federated_without_noise)
     ways = {
         "Federated": outcome.federated,
         "Federated, without noise": outcome.federated_without_noise,
-        "Each site alone": outcome.alone,
+        "Each site alone, private": outcome.chosen("alone") if has_twins else (),
+        "Each site alone" + (", without noise" if has_twins else ""): outcome.alone,
         "All the images pooled": outcome.pooled,
     }
     rows = [

@@ -56,6 +56,8 @@ def recommendation(outcome: Outcome) -> str:
             f"helps.{_try_folds(outcome, '')}"
         )
     change = f"the {words} by {with_interval(gain, '+')} points over each site alone"
+    if outcome.federated_without_noise:
+        change += " without noise"
     if decision == "federate":
         best = outcome.best("federated")
         assert best
@@ -64,9 +66,12 @@ def recommendation(outcome: Outcome) -> str:
             return text
         return f"{text} Its settings are in {FEDERATED}, and not in {WINNER}."
     if decision == "do not federate":
-        return (
+        text = (
             f"Do not federate for these sites' own patients: it changes {change}.{_harm(outcome)}"
         )
+        if not outcome.federated_without_noise:
+            return text
+        return f"{text} {WINNER} is private: to train alone without noise, remove its `epsilon`."
     return (
         f"Collect more: federating changes {change}, so it may help or not.{_more(outcome, gain)}"
     )

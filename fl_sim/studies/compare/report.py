@@ -19,6 +19,7 @@ from fl_sim.studies.sweep.results import read_results
 from fl_sim.utils.errors import InputError, RunError
 
 _FORMAT = 1
+_MAX_WARNINGS = 12
 
 
 def read_outcome(out: Path) -> Outcome:
@@ -99,18 +100,20 @@ def _warnings(outcome: Outcome) -> list[str]:
     if noisy:
         warnings.append(noisy)
     best = list(filter(None, map(outcome.best, ("federated", "alone", "pooled"))))
+    of_data = outcome.plans[0].warnings  # the folds' differ only in their counts
     names_by_warning: dict[str, list[str]] = {}
     for candidate in best:
-        # The folds' warnings differ in their counts, so the first fold's stand for them all.
-        for warning in candidate.first.summary["warnings"]:
-            names_by_warning.setdefault(warning, []).append(f"({candidate.name})")
+        for fold, run in enumerate(candidate.runs, start=1):
+            name = candidate.name + (f", fold {fold}" if outcome.folds > 1 else "")
+            for warning in run.summary["warnings"]:
+                if fold == 1 or warning not in run.plan.warnings:
+                    names_by_warning.setdefault(warning, []).append(f"({name})")
     of_runs = []
     for warning, names in names_by_warning.items():
-        is_everywhere = len(names) == len(best)
+        is_everywhere = warning in of_data if outcome.folds > 1 else len(names) == len(best)
         of_runs.append(warning if is_everywhere else f"in {' and '.join(names)}, {warning}")
-    if outcome.folds == 1:
-        return warnings + of_runs
-    results = outcome.results(outcome.winners)
-    of_data = outcome.plans[0].warnings
-    of_runs = [text if text in of_data else f"in the first fold, {text}" for text in of_runs]
+    results = outcome.results(outcome.winners) if outcome.folds > 1 else None
+    if len(of_runs) > _MAX_WARNINGS:
+        rest = f"{CANDIDATES}/report.html has {len(of_runs) - _MAX_WARNINGS} more warnings."
+        of_runs = [*of_runs[:_MAX_WARNINGS], rest]
     return warnings + of_runs + (results.warnings() if results else [])

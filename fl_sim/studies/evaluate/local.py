@@ -1,7 +1,8 @@
 """Scoring models on images that are on this machine."""
 
 import logging
-from collections.abc import Iterator, Sequence
+import shlex
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from fl_sim.data.cache import ImageCache
 from fl_sim.data.checks.patients import diagnose_patients
 from fl_sim.data.cohort import CohortCounter
 from fl_sim.data.partitions.samples import positions_by_value
-from fl_sim.data.selections import Selection
+from fl_sim.data.selections import Selection, are_class_numbers
 from fl_sim.data.split_record import SplitRecord, leave_out_seen
 from fl_sim.data.subgroups import read_subgroups
 from fl_sim.metrics.results import EvaluationResults, SiteDetails
@@ -24,15 +25,18 @@ from fl_sim.studies.evaluate.training_patients import find_splits
 from fl_sim.tasks.registry import score_options, task_for
 from fl_sim.training.inference import open_for, predict_for
 from fl_sim.utils.diagnostics import messages
-from fl_sim.utils.errors import InputError
+from fl_sim.utils.errors import InputError, listing
 
 log = logging.getLogger("fl_sim")
 
 
 def score_here(
-    job: Job, models: Sequence[Model], runs: Sequence[Path], threads: int | None
+    job: Job, models: Sequence[Model], runs: Sequence[Path], given: Collection[str]
 ) -> Outcome:
-    """Score the models on the data's images, but for those of patients who trained either."""
+    """Score the models on the data's images, but for those of patients who trained either.
+
+    `given` has the settings that the user gave, and that are not a model's or a default.
+    """
     settings, task = job.settings, task_for(job.settings)
     device = choose_device(settings.device)
     # The records are read first, since decoding changed data deletes the earlier images.
@@ -40,6 +44,7 @@ def score_here(
     caches = [open_for(model.spec) for model in models]
     cache = caches[0]
     _check_labels(cache, job)
+    numbering = [] if "classes" in given else _check_numbering(cache, job)
     subgroups = read_subgroups(cache, settings, task)
     indices, left_out = leave_out_seen(caches, record)
     if not len(indices):
@@ -55,7 +60,9 @@ def score_here(
     for model, own_cache in zip(models, caches, strict=True):
         log.info("scoring %s on %s images", model.name, f"{len(indices):,}")
         with preserve_torch_state():
-            torch.set_num_threads(threads or torch.get_num_threads())
+            torch.set_num_threads(
+                settings.threads if "threads" in given else torch.get_num_threads()
+            )
             home = next(model.exported.parameters()).device
             images = Selection(own_cache, indices)
             predictions = predict_for(job, model.spec, model.exported.network, images, device)
@@ -85,7 +92,7 @@ def score_here(
         left_out=left_out if record else None,
         is_checked=not unchecked,
         data_warnings=[*unchecked, *messages(diagnostics, "warning")],
-        notes=messages(diagnostics, "note"),
+        notes=[*numbering, *messages(diagnostics, "note")],
         cache=cache,
     )
 
@@ -100,6 +107,20 @@ def _check_labels(cache: ImageCache, job: Job) -> None:
             f"{problem}\nRename it, or leave its images out. If the labels are numbers, name them "
             "in order from 0 with `classes`."
         ) from error
+
+
+def _check_numbering(cache: ImageCache, job: Job) -> list[str]:
+    """Say how numbers were read as the model's classes, or refuse those that may start at 1."""
+    if not are_class_numbers(job.classes, tuple(cache.classes)):
+        return []
+    numbers = sorted(map(int, cache.classes))
+    reading = listing(f"{number} as {job.classes[number]}" for number in numbers)
+    if numbers[0]:
+        raise InputError(
+            f"the labels are numbers and none is 0, so they may count from 1. To read {reading}, "
+            f"give --classes {shlex.quote(','.join(job.classes))}. Otherwise, write their names."
+        )
+    return [f"read the label {reading}."]
 
 
 def _partial_checks(

@@ -89,6 +89,7 @@ def _spec(about: Description, raw: RawSettings) -> ModelSpec:
     """Describe a model, with the given settings for reading the data in place of its own."""
     reading = {key: value for key, value in raw.items() if setting_info(key).group == DATA}
     reading.pop("classes", None)
+    reading["subgroups"] = raw.get("subgroups", ())  # or their columns would be called unused
     training = about.facts.training if about.facts else {}
     origin = {key: training[key] for key in ("weights", "seed") if training.get(key)}
     settings = validate(about.settings | about.input_settings | origin | reading)

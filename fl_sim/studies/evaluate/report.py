@@ -112,7 +112,7 @@ def _comparison(outcome: Outcome) -> list[str]:
         "worse": f"{first} is worse than {second}",
         "cannot tell": f"these images cannot tell {first} from {second}",
     }[_verdict(main)]
-    text = f"On the same patients, {opening}."
+    text = f"On the same patients, {opening} by the {main.metric.words}."
     ours, theirs = main.scores
     if ours and theirs and main.difference:
         text += (
@@ -120,6 +120,14 @@ def _comparison(outcome: Outcome) -> list[str]:
             f"{main.metric.text(theirs.value)}, a difference of "
             f"{with_interval(main.difference, '+', digits_of(main.metric))}."
         )
+    for verdict in ("better", "worse"):
+        others = [
+            f"{one.words} ({one.difference.value:+{digits_of(one.metric)}})"
+            for one in outcome.contrasts
+            if one.difference and _verdict(one) == verdict != _verdict(main)
+        ]
+        if others:
+            text += f" But {first} is clearly {verdict} in {listing(others)}."
     return [text]
 
 

@@ -46,7 +46,7 @@ def run_evaluation(
     if settings.federation:
         outcome = score_on_sites(job, models, put_query)
     else:
-        outcome = score_here(job, models, runs, settings.threads if "threads" in raw else None)
+        outcome = score_here(job, models, runs, raw)
     for file in (PAGE, PREDICTIONS_CSV, MISTAKES):  # they would be of an earlier evaluation
         (out / file).unlink(missing_ok=True)
     shutil.rmtree(out / PLOTS, ignore_errors=True)

@@ -1,7 +1,9 @@
 """Reading a sweep file, and expanding its grid into cells."""
 
+import inspect
 import itertools
 import math
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ from typing import Any
 from fl_sim.protocol.record import Record
 from fl_sim.settings.fields import ARGUMENT_KEYS, RawSettings, Settings
 from fl_sim.settings.files import locate, read_toml, with_presets
-from fl_sim.settings.layers import format_value, merge
+from fl_sim.settings.layers import format_value, import_name, merge
 from fl_sim.settings.spelling import dashed, underscored
 from fl_sim.utils import limits
 from fl_sim.utils.errors import InputError, suggestion
@@ -55,6 +57,10 @@ class Sweep:
     baseline: str
     cells: list[tuple[Cell, RawSettings]]
 
+    @property
+    def out(self) -> Path:
+        return Path(self.cells[0][1].get("out") or Path.cwd() / "runs" / self.name)
+
 
 def read_sweep(file: str, flags: RawSettings) -> Sweep:
     """Read a sweep file. Flags override everything in it, and replace an axis of the same name."""
@@ -64,6 +70,27 @@ def read_sweep(file: str, flags: RawSettings) -> Sweep:
         return _expand(_lowered(table), path, flags)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def sweep_of(file: str | None, tables: dict[str, Any], flags: RawSettings) -> Sweep:
+    """Make a sweep from Python's tables, which replace those of any file. Classes become names."""
+    path = locate(file, Path.cwd()) if file else Path.cwd() / "sweep"
+    table = _lowered(read_toml(path)) if file else {}
+    given = {key: _plain(value) for key, value in tables.items() if value is not None}
+    return _expand(table | given, path, flags)
+
+
+def _plain(value: Any) -> Any:
+    """Convert a value to what a TOML file would hold."""
+    if isinstance(value, type) or inspect.isfunction(value):
+        return import_name(value)
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _expand(table: dict[str, Any], path: Path, flags: RawSettings) -> Sweep:

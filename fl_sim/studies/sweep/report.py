@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from fl_sim import compat
 from fl_sim.io.files import write_text
-from fl_sim.metrics.metric import Metric
 from fl_sim.privacy.statement import describe_total_spending, noised_figures_note
 from fl_sim.reports import plots
 from fl_sim.reports.page import Link, Part, Plot, write_page
@@ -16,13 +16,15 @@ from fl_sim.reports.table_formats import Table, latex, markdown
 from fl_sim.studies.sweep.paired import paired_tables
 from fl_sim.studies.sweep.results import Row, Run, SweepResults, read_results, row_label, short_key
 from fl_sim.studies.sweep.rows import row_values
-from fl_sim.studies.sweep.tables import clients_csv, rows_csv, sweep_tables
+from fl_sim.studies.sweep.tables import clients_csv, flat_rows, rows_csv, sweep_tables
 from fl_sim.utils.errors import listing
 
 _MAX_LINES = 40
+_MAX_LOGGED = 8
 _MAX_SPLITS = 4
 _MAX_WARNINGS = 12
 
+_Panels = dict[str, dict[str, plots.Curve]]
 _Lines = dict[str, dict[float, list[float]]]
 """For each line of a plot, the scores at each x."""
 
@@ -39,7 +41,8 @@ def write_sweep_report(out: Path, with_page: bool = True) -> list[str]:
     results = read_results(out)
     by_row = [(row, row_values(row, results)) for row in results.rows]
     tables = sweep_tables(results, by_row) + paired_tables(results)
-    write_text(out / "table.md", markdown(tables))
+    write_text(out / "table.md", markdown(tables))  # scripts rely on its columns
+    tables = [table.without_empty_columns() for table in tables]
     write_text(out / "table.tex", latex(tables))
     write_text(out / "table.csv", rows_csv(by_row))
     write_text(out / "clients.csv", clients_csv(results))
@@ -70,6 +73,11 @@ def write_sweep_report(out: Path, with_page: bool = True) -> list[str]:
         out / "report.html", f"Sweep: {results.name}", [lead, *privacy_lead(runs)], parts, warnings
     )
     return warnings
+
+
+def read_rows(out: Path) -> list[dict[str, Any]]:
+    results = read_results(out)
+    return flat_rows([(row, row_values(row, results)) for row in results.rows])
 
 
 def privacy_lead(runs: list[Run]) -> list[str]:
@@ -105,15 +113,15 @@ def _warnings_of(runs: list[Run]) -> list[str]:
     return [*lines[:_MAX_WARNINGS], rest]
 
 
-def _history(row: Row, metric: Metric) -> np.ndarray:
+def _history(row: Row, key: str) -> np.ndarray:
     """Return the rounds, megabytes and scores of a row, each shaped (evaluations, seeds)."""
     by_seed = []
     for run in row.runs.values():
         points = {}
         sent = 0
         for record in run.folder.read_metrics():
-            sent += record["bytes_up"] + record["bytes_down"]
-            score = record.get(metric.mean_key)
+            sent += record["bytes_up"] + compat.training_bytes_down(record, run.plan)
+            score = (record | record.get("logged", {})).get(key)
             if score is not None:
                 points[record["round"]] = record["round"], sent / 1e6, score
         by_seed.append(points)
@@ -123,22 +131,35 @@ def _history(row: Row, metric: Metric) -> np.ndarray:
 
 def _learning_curves(results: SweepResults) -> Iterator[Part]:
     metric = results.task.headline
-    rows = [row for row in results.rows if row.runs]
-    if not rows:
+    by_round, by_bytes = _curves_by_setting(results, metric.mean_key)
+    if not by_round:
         return
     note = "Means over clients and seeds. A band runs from the lowest seed to the highest."
-    if len(rows) > _MAX_LINES:
+    if sum(bool(row.runs) for row in results.rows) > _MAX_LINES:
         note += f" The first {_MAX_LINES} rows."
-    by_round: dict[str, plots.Curve] = {}
-    by_bytes: dict[str, plots.Curve] = {}
-    for row in rows[:_MAX_LINES]:
-        rounds, megabytes, scores = _history(row, metric)
-        by_round[row.label] = rounds.mean(axis=1), scores
-        by_bytes[row.label] = megabytes.mean(axis=1), scores
-    picture = plots.curves(by_round, "round", metric.axis_label)
+    picture = plots.panels(by_round, "round", metric.axis_label)
     yield Plot(f"{metric.title} over rounds", picture, note)
-    picture = plots.curves(by_bytes, "megabytes sent, both ways", metric.axis_label)
+    picture = plots.panels(by_bytes, "megabytes for training, both ways", metric.axis_label)
     yield Plot(f"{metric.title} over bytes", picture, note)
+    for name in results.logged_names[:_MAX_LOGGED]:
+        by_round, _ = _curves_by_setting(results, name)
+        if by_round:
+            yield Plot(f"{name} over rounds", plots.panels(by_round, "round", name), note)
+
+
+def _curves_by_setting(results: SweepResults, key: str) -> tuple[_Panels, _Panels]:
+    """Gather a value's curves over rounds and over bytes, with a panel for each setting."""
+    by_round: _Panels = {}
+    by_bytes: _Panels = {}
+    for row in [row for row in results.rows if row.runs][:_MAX_LINES]:
+        history = _history(row, key)
+        if not history.size:
+            continue
+        rounds, megabytes, scores = history
+        line, setting = results.place(row)
+        by_round.setdefault(setting, {})[line] = rounds.mean(axis=1), scores
+        by_bytes.setdefault(setting, {})[line] = megabytes.mean(axis=1), scores
+    return by_round, by_bytes
 
 
 def _gains(results: SweepResults) -> Iterator[Part]:

@@ -268,6 +268,19 @@ class SweepResults:
                 return run.task
         return task_for(Settings())
 
+    def place(self, row: Row) -> tuple[str, str]:
+        """Name a row's method, and its setting: what the grid varies for every method."""
+        common = [key for key in row.varied if all(key in other.varied for other in self.rows)]
+        if len({other.method for other in self.rows}) == 1:  # its own arguments make the lines
+            common = [key for key in common if not key.startswith("method-args.")]
+        own = {key: value for key, value in row.varied.items() if key not in common}
+        setting = _assignments({key: row.varied[key] for key in common})
+        return row_label(row.method, own), ", ".join(setting)
+
+    @cached_property
+    def logged_names(self) -> list[str]:
+        return sorted({name for run in self.chosen_runs for name in run.summary.get("logged", ())})
+
     def partner(self, row: Row, method: str) -> Row | None:
         """Find the one other row of `method` that was run under the same conditions as `row`."""
         matches = [

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from fl_sim import compat
 from fl_sim.metrics.auc import AUC
 from fl_sim.metrics.metric import LOSS, Metric
 from fl_sim.reports.costs import count_flops, parameter_count
 from fl_sim.server.summary_metrics import mean_of_defined
-from fl_sim.studies.sweep.results import Row, SweepResults
+from fl_sim.studies.sweep.results import Row, Run, SweepResults
 from fl_sim.tasks.task import Task
 
 
@@ -62,7 +63,14 @@ def row_values(row: Row, results: SweepResults) -> dict[str, Any]:
     for metric in task.reported_metrics:
         by_seed = [scores.get(metric.name) for scores in overall]
         values[f"overall_{metric.name}"] = mean_of_defined(by_seed)
+    values["bytes_down_training"] = mean_of_defined(map(_training_downloads, runs))
+    for name in results.logged_names:
+        values[name] = mean_of_defined(run.summary.get("logged", {}).get(name) for run in runs)
     return values
+
+
+def _training_downloads(run: Run) -> int:
+    return sum(compat.training_bytes_down(one, run.plan) for one in run.folder.read_metrics())
 
 
 def _headline_values(row: Row, results: SweepResults) -> dict[str, float | None]:

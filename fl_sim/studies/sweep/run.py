@@ -13,7 +13,7 @@ from fl_sim.privacy.statement import describe_total_spending
 from fl_sim.protocol.plan import Plan
 from fl_sim.runs.execute.executor import Executor
 from fl_sim.runs.execute.progress import OnRound
-from fl_sim.runs.execute.resuming import check_resumable, is_complete
+from fl_sim.runs.execute.resuming import AnotherRunError, check_resumable, is_complete
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.plan.defaults import former_defaults_in
 from fl_sim.runs.plan.planning import Prepared
@@ -22,6 +22,7 @@ from fl_sim.runs.results.summary import load_summary
 from fl_sim.settings.fields import RawSettings, Settings, validate
 from fl_sim.settings.ignored import ignored_by_runs
 from fl_sim.settings.spelling import dashed
+from fl_sim.studies.sweep import redo as redoing
 from fl_sim.studies.sweep.grid import Cell, Sweep
 from fl_sim.studies.sweep.report import write_sweep_report
 from fl_sim.studies.sweep.results import SWEEP_FILE, SweepRecord
@@ -41,8 +42,13 @@ def check_sweep(
     executor: Executor,
     check: Callable[[Plan], None] = lambda _: None,
     flags: RawSettings | None = None,
+    redo: bool | None = None,
 ) -> list[tuple[Cell, Prepared]]:
-    """Plan every cell, and return those that are still to be run. Warn of ignored `flags`."""
+    """Plan every cell, and return those that are still to be run. Warn of ignored `flags`.
+
+    With `redo`, they include the cells whose code, settings or data have changed. It is None for a
+    command that has no such flag.
+    """
     ours = (LOCK_NAME, SWEEP_FILE + PARTIAL_SUFFIX)
     if not (out / SWEEP_FILE).exists() and holds_other_things(out, ours):
         raise InputError(f"{out} exists and is not a sweep folder. Choose another `out`.")
@@ -62,15 +68,56 @@ def check_sweep(
                     "Raise `val-fraction`."
                 )
             _require_same_split(plan, raw, split_defaults)
-            finished = check_resumable(plan, folder) and is_complete(plan, load_summary(folder))
-            has_outputs = folder.report_file.exists() or not plan.settings.report
-            if not (finished and has_outputs):
+            if _must_be_redone(plan, folder, redo):
+                beside = validate(raw | {"out": str(redoing.new_folder(folder.path))})
+                unfinished.append((cell, executor.prepare(beside).without_weights()))
+            elif not _is_finished(plan, folder):
                 unfinished.append((cell, prepared.without_weights()))
         except InputError as error:
             raise InputError(f"in the cell {cell.label}: {error}") from error
     warn(ignored_by_runs(flags or {}, requested))
     _announce_spending([prepared for _, prepared in unfinished])
     return unfinished
+
+
+def _must_be_redone(plan: Plan, folder: RunFolder, redo: bool | None) -> bool:
+    if redoing.is_being_replaced(folder.path):
+        return True
+    try:
+        check_resumable(plan, folder)
+    except AnotherRunError as error:
+        if redo:
+            return True
+        if redo is None:
+            raise
+        raise InputError(f"{error} To run the changed cells again, add --redo.") from error
+    return False
+
+
+def _is_finished(plan: Plan, folder: RunFolder) -> bool:
+    if not (folder.plan_file.exists() and folder.has_progress()):
+        return False
+    has_outputs = folder.report_file.exists() or not plan.settings.report
+    return is_complete(plan, load_summary(folder)) and has_outputs
+
+
+def _run_cell(
+    prepared: Prepared, folder: Path, executor: Executor, on_round: OnRound | None
+) -> None:
+    """Run a cell in its folder or, if it was planned in another, replace that folder afterwards."""
+    planned = RunFolder(Path(prepared.plan.settings.out))
+    if planned.path.name == folder.name:
+        executor.run(prepared, on_round)
+        return
+    try:
+        check_resumable(prepared.plan, planned)
+    except AnotherRunError:
+        redoing.discard_attempt(folder)
+    try:
+        executor.run(prepared, on_round)
+    except RunError as error:
+        raise RunError(f"{error}\nThe tables keep its earlier results.") from error
+    redoing.replace_results(folder)
 
 
 def _with_folders(sweep: Sweep, out: Path) -> Iterator[tuple[Cell, RawSettings]]:
@@ -152,7 +199,7 @@ def run_cells(
         for number, (cell, prepared) in enumerate(unfinished, done + 1):
             log.info("cell %d/%d: %s", number, len(sweep.cells), cell.label)
             try:
-                executor.run(prepared, begin(cell))
+                _run_cell(prepared, out / cell.folder, executor, begin(cell))
             except (RunError, InputError) as error:
                 log.error("the cell %s failed: %s", cell.label, error)
                 failed.append(cell.label)

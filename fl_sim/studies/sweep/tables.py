@@ -6,10 +6,12 @@ from typing import Any
 from fl_sim.io.text import csv_text
 from fl_sim.metrics.auc import AUC
 from fl_sim.metrics.metric import LOSS, Metric
+from fl_sim.reports.costs import flops_or_reason
 from fl_sim.reports.score_tables import digits_of, with_unit
 from fl_sim.reports.table_formats import Table, byte_size
 from fl_sim.server.summary_metrics import mean_of_defined
 from fl_sim.settings.layers import format_value
+from fl_sim.studies.sweep.main_table import main_table
 from fl_sim.studies.sweep.results import Row, SweepResults, coverage_of, row_label
 from fl_sim.studies.sweep.rows import other_metrics, sample_std
 from fl_sim.tasks.task import Task
@@ -17,6 +19,14 @@ from fl_sim.utils.terminal import percent
 
 RowValues = list[tuple[Row, dict[str, Any]]]
 """Each row with its numbers, as `row_values` computes them."""
+
+
+def flat_rows(by_row: RowValues) -> list[dict[str, Any]]:
+    axes = list(dict.fromkeys(key for row, _ in by_row for key in row.varied))
+    return [
+        {"method": row.method} | {key: row.varied.get(key) for key in axes} | values
+        for row, values in by_row
+    ]
 
 
 def rows_csv(by_row: RowValues) -> str:
@@ -47,10 +57,12 @@ def clients_csv(results: SweepResults) -> str:
 
 def sweep_tables(results: SweepResults, by_row: RowValues) -> list[Table]:
     tables = [
+        main_table(results),
         _target_table(results),
         _headline_table(results, by_row),
         _overall_table(results.task, by_row),
         _other_metrics_table(results.task, by_row),
+        _logged_table(results, by_row),
         _cost_table(by_row),
         _search_table(results),
     ]
@@ -156,6 +168,20 @@ def _other_metrics_table(task: Task, by_row: RowValues) -> Table:
     return Table(title, ["Method", *header], rows, [note])
 
 
+def _logged_table(results: SweepResults, by_row: RowValues) -> Table:
+    names = results.logged_names
+    rows = [
+        [
+            _row_name(row, values),
+            *("n/a" if values[n] is None else f"{values[n]:.4g}" for n in names),
+        ]
+        for row, values in by_row
+        if any(values[name] is not None for name in names)
+    ]
+    note = "The last value under each name, as the mean over the clients and then the seeds."
+    return Table("The methods' own values", ["Method", *names], rows, [note])
+
+
 def _cost_table(by_row: RowValues) -> Table:
     header = [
         "Method",
@@ -165,18 +191,25 @@ def _cost_table(by_row: RowValues) -> Table:
         "Training MFLOPs",
         "Inference MFLOPs",
         "Seconds",
+        "Sent down for training",
     ]
     rows = [[_row_name(row, values), *_cost_cells(values)] for row, values in by_row]
     note = (
-        "Bytes and seconds are for a whole run. FLOPs are for one image, "
-        "and in training for one local epoch."
+        "Bytes and seconds are for a whole run. Sent down includes evaluation. FLOPs are "
+        "for one image, and in training for one local epoch."
     )
-    return Table("Cost", header, rows, [note])
+    reasons = {
+        row.method: flops_or_reason(row.first_run.plan)
+        for row, values in by_row
+        if row.first_run and values["training_flops"] is None
+    }
+    missing = [f"{method} has no FLOPs: {reason}." for method, reason in reasons.items()]
+    return Table("Cost", header, rows, [note, *missing])
 
 
 def _cost_cells(values: dict[str, Any]) -> list[str]:
     if not values["seeds"]:
-        return ["n/a"] * 6
+        return ["n/a"] * 7
     megaflops = [
         "n/a" if values[key] is None else f"{values[key] / 1e6:,.1f}"
         for key in ("training_flops", "inference_flops")
@@ -187,6 +220,7 @@ def _cost_cells(values: dict[str, Any]) -> list[str]:
         f"{values['private_parameters']:,}",
         *megaflops,
         f"{values['seconds']:.0f}",
+        byte_size(values["bytes_down_training"]),
     ]
 
 

@@ -9,7 +9,7 @@ from sklearn.calibration import calibration_curve
 
 from fl_sim.metrics.auc import AUC, beats_chance, curves
 from fl_sim.metrics.calibration import CALIBRATION_ERROR, reliability_curve
-from fl_sim.metrics.state import Predictions
+from fl_sim.metrics.state import Predictions, SummedState
 from fl_sim.tasks.single_label import SingleLabel
 
 CASES = given(seed=st.integers(0, 999), classes=st.integers(2, 5))
@@ -66,3 +66,16 @@ def test_a_patient_at_several_sites_counts_once():
         covered.append(auc.low <= 50 <= auc.high)
         above_chance.append(beats_chance(*[site] * 4))
     assert 0.92 <= np.mean(covered) <= 0.98 and np.mean(above_chance) <= 0.05
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_probabilities_that_round_to_one_keep_their_order(classes):
+    rng = np.random.default_rng(0)
+    labels = rng.integers(2, size=200)
+    logits = np.zeros((200, classes))
+    logits[:, 1] = 100 * rng.normal(labels + 2)
+    confident = Predictions(SingleLabel(), logits, labels, np.arange(200), np.arange(200))
+    expected = 100 * metrics.roc_auc_score(labels, logits[:, 1])
+    assert AUC.of_class(1).value(confident) == pytest.approx(expected)
+    sums = SummedState(confident.task, confident.task.tables(confident))
+    assert AUC.of_class(1).value(sums) == pytest.approx(expected, abs=0.1)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.special import softmax
+from scipy.special import logsumexp, softmax
 from sklearn import metrics
 
 from fl_sim.metrics.state import Predictions, SummedState
@@ -54,5 +54,7 @@ def test_the_area_from_summed_histograms_is_close_to_the_exact_one(classes, spre
     overall = task.overall(
         SummedState(task, {key: one[key] + two[key] for key in one}), range(classes)
     )
-    areas = metrics.roc_auc_score(np.eye(classes)[labels], softmax(logits, axis=1))
+    # Probabilities would round to 1, and tie.
+    log_odds = [logits[:, k] - logsumexp(np.delete(logits, k, 1), axis=1) for k in range(classes)]
+    areas = metrics.roc_auc_score(np.eye(classes)[labels], np.column_stack(log_odds))
     assert overall["auc"] == pytest.approx(100 * areas, abs=0.1)
