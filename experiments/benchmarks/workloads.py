@@ -133,6 +133,14 @@ def memory(files: Settings, scratch: Path) -> Race:
     )
 
 
+def mixtures(files: Settings, scratch: Path) -> Race:
+    # Every client trains, and so the server makes a model for each.
+    fedamp = {"method": "fedamp", "rounds": 2, "fraction": 1.0, "local_epochs": 1, "eval_every": 1}
+    return _by_clients(
+        "FedAMP on more clients", lambda n: generate(scratch, n, 2000 // n, 1000 // n) | fedamp
+    )
+
+
 def _on_a_gpu(scratch: Path, precision: str, rounds: int) -> Race:
     settings = SMALL | VIT_S | generate(scratch, 64, train=700, test=236)
     settings |= {"device": "cuda", "precision": precision, "fraction": 0.125, "rounds": rounds}
@@ -150,6 +158,7 @@ RACES: dict[str, Callable[[Settings, Path], Race]] = {
     "overhead": overhead,
     "scale": scale,
     "memory": memory,
+    "mixtures": mixtures,
     "gpu-fp32": lambda _, scratch: _on_a_gpu(scratch, "fp32", rounds=3),
     "gpu-bf16": lambda _, scratch: _on_a_gpu(scratch, "bf16", rounds=5),
 }

@@ -287,6 +287,7 @@ def test_two_sites_give_the_simulations_bits_under_a_rule_and_an_absent_one_catc
 
     _, b = site("a"), site("b")
     both("scaffold", method="scaffold", aggregator="fedadam")
+    both("fedamp", method="fedamp", rounds=3)
     lora = {"method": "lora", "head_init": "closed-form", "rounds": 1}
     both("lora", **lora)
 
