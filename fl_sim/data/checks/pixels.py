@@ -69,6 +69,9 @@ def _diagnose_brightness(traits: list[ImageTraits], settings: Settings) -> list[
             f"Set bit-depth = {bits} to use their whole range."
         )
         diagnostics.append(Diagnostic.warning("dark-images", text, bit_depth=str(bits)))
+    if not peaks and settings.bit_depth < 16:
+        text = "`bit-depth` is ignored: it is for 16-bit images with no stated depth or window."
+        diagnostics.append(Diagnostic.note("ignored-setting", text))
     peaks = [image.truncated_peak for image in traits if image.truncated_peak is not None]
     if peaks and max(peaks) < 64:
         text = (

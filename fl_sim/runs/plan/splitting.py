@@ -123,6 +123,7 @@ def split_data(settings: Settings) -> Split:
         *duplicates.diagnostics(),
         *diagnose_clients(clients),
         *_settings_diagnostics(images, settings, len(clients)),
+        *_diagnose_selection([*clients.values(), server], settings),
     ]
     if settings.init_from:
         diagnostics += diagnose_earlier_split(samples, earlier_splits, partitioned.server.test)
@@ -177,6 +178,13 @@ def _settings_diagnostics(
             yield Diagnostic.note("ignored-setting", text)
     if "clients" in settings.model_fields_set and settings.clients != clients:
         text = f"clients = {settings.clients} is ignored: this partition has {clients}."
+        yield Diagnostic.note("ignored-setting", text)
+
+
+def _diagnose_selection(parties: list[ClientData], settings: Settings) -> Iterator[Diagnostic]:
+    is_changed = settings.select_by != task_for(settings).default_settings()["select_by"]
+    if is_changed and not any(len(data["val"]) for data in parties):
+        text = "`select-by` is ignored: there are no validation images. Set `val-fraction`."
         yield Diagnostic.note("ignored-setting", text)
 
 

@@ -1,7 +1,9 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 from samples import command, write_classes
 
 
@@ -40,3 +42,24 @@ def test_data_does_not_describe_the_digits_in_the_place_of_real_sites():
 def test_data_names_the_flags_that_do_not_bear_on_the_split(shapes, words, note):
     status, _, errors = command("data", "--data", shapes, "--clients", 2, "--json", *words.split())
     assert status == 0 and note in errors and ("ignored" in errors) == bool(note)
+
+
+@pytest.mark.parametrize(("dtype", "is_ignored"), [(np.uint8, True), (np.uint16, False)])
+def test_bit_depth_is_named_as_ignored_where_no_image_has_16_bits(dtype, is_ignored):
+    generator = np.random.default_rng(0)
+    for label in ("bar", "dot"):
+        Path("data", label).mkdir(parents=True)
+        for index in range(8):
+            pixels = generator.integers(0, 256, (8, 8)).astype(dtype)
+            Image.fromarray(pixels).save(f"data/{label}/{index}.png")
+    status, _, errors = command("data", "--data", "data", "--clients", 1, "--bit-depth", 8)
+    assert status == 0
+    assert ("`bit-depth` is ignored" in errors) == is_ignored
+
+
+@pytest.mark.parametrize(("val_fraction", "is_ignored"), [(0, True), (0.2, False)])
+def test_select_by_is_named_as_ignored_without_validation_images(shapes, val_fraction, is_ignored):
+    words = ["--select-by", "loss", "--val-fraction", val_fraction]
+    status, _, errors = command("data", "--data", shapes, "--clients", 2, *words)
+    assert status == 0
+    assert ("`select-by` is ignored: there are no validation" in errors) == is_ignored
