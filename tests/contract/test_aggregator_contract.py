@@ -16,6 +16,10 @@ from fl_sim.runs.folder import RunFolder
 @pytest.mark.long
 def test_every_rule_combines_with_every_method(each_method, aggregator):
     settings = each_method | {"aggregator": aggregator, "rounds": 1}
+    if settings["method"] == "fedamp":
+        with pytest.raises(fl_sim.InputError, match="aggregator of its own"):
+            fl_sim.run(**settings)
+        return
     summary = fl_sim.run(**settings)
     assert (summary["status"], summary["left_out"]) == ("completed", [])
     assert set(shared("run")) == set(prepare(settings).initial)

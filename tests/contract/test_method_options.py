@@ -50,7 +50,7 @@ def test_training_stays_on_its_device_and_never_waits_for_a_value(each_method):
     runner = create_runner(prepared.plan.job, torch.device("meta"))
     runner._feature_cache = lambda *_: None  # its key is a checksum of values
     for name in runner.phases:
-        trainer, _ = runner.train("c00", RoundInfo(round=1, phase=name), prepared.data["c00"])
+        trainer = runner.train("c00", RoundInfo(round=1, phase=name), prepared.data["c00"]).trainer
         assert trainer._images_seen > 0
         assert trainer._loss_sum.is_meta
 
