@@ -15,6 +15,7 @@ from fl_sim.protocol.plan import POOL, SERVER, SplitSizes
 from fl_sim.settings.fields import Settings
 from fl_sim.utils.errors import InputError, listing
 from fl_sim.utils.names import name_key
+from fl_sim.utils.seeds import digest
 
 
 @dataclass(frozen=True)
@@ -234,3 +235,10 @@ def for_evaluation(everyone: dict[str, ClientData], party: str) -> ClientData:
     if POOL in everyone:
         data["train"] = everyone[POOL]["train"]
     return data
+
+
+def fingerprint(data: ClientData) -> str:
+    """Hash a client's splits, by which a resumed run or a site shows that it has the same."""
+    return digest(
+        {split: selection.fingerprint() for split, selection in data.items() if len(selection)}
+    )

@@ -2,7 +2,13 @@
 
 from dataclasses import replace
 
-from fl_sim.data.selections import ClientData, Selection, for_evaluation, load_selections
+from fl_sim.data.selections import (
+    ClientData,
+    Selection,
+    fingerprint,
+    for_evaluation,
+    load_selections,
+)
 from fl_sim.export.building import add_card, personalized_model, runner_for
 from fl_sim.export.results import ExportRequest, ModelResults
 from fl_sim.export.scoring import verified_results
@@ -21,7 +27,6 @@ from fl_sim.runs.results.evaluation import (
 from fl_sim.runs.results.summary import load_summary
 from fl_sim.runs.results.warnings import task_warnings, warnings_about
 from fl_sim.server.state import State
-from fl_sim.training.fingerprints import fingerprint
 from fl_sim.utils.errors import InputError, suggestion
 
 

@@ -18,7 +18,6 @@ from fl_sim.protocol.plan import RUN_FORMAT, Plan
 from fl_sim.protocol.shared_folder import SharedFolder
 from fl_sim.server.client_models import ClientModels
 from fl_sim.server.state import CHOSEN, Checkpoint, State
-from fl_sim.server.stopping import reports_its_last_round
 from fl_sim.tasks.registry import task_for
 from fl_sim.utils.errors import InputError, MachineError
 
@@ -122,7 +121,7 @@ class RunFolder(SharedFolder):
 
     def reported_state(self, state: State) -> State:
         """Return the state whose models a finished run reports, as though it were the last."""
-        if reports_its_last_round(state):
+        if state.reports_its_last_round:
             return state
         best = state.checkpoint.retained.get(CHOSEN)
         reported_round = best.round if best else state.round

@@ -117,6 +117,10 @@ class State:
     def round(self) -> int:
         return self.checkpoint.round
 
+    @property
+    def reports_its_last_round(self) -> bool:
+        return self.plan.round_info(self.round).final and CHOSEN not in self.checkpoint.retained
+
     def retain(self, **notes: float) -> RetainedRound:
         """Describe this round as one to keep."""
         return RetainedRound(

@@ -45,13 +45,9 @@ def is_over(state: State) -> bool:
     return any(rule(state) for rule in STOPPING_RULES)
 
 
-def reports_its_last_round(state: State) -> bool:
-    return state.plan.round_info(state.round).final and CHOSEN not in state.checkpoint.retained
-
-
 def is_concluded(state: State) -> bool:
     """Say whether the run is over, and its models have had their final evaluation."""
-    if reports_its_last_round(state):
+    if state.reports_its_last_round:
         return state.checkpoint.final
     return is_over(state) and state.checkpoint.result is not None
 

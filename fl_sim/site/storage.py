@@ -12,6 +12,7 @@ from fl_sim.data.partitions.partitioning import partition_site
 from fl_sim.data.selections import (
     ClientData,
     count_for,
+    fingerprint,
     load_selections,
     save_selections,
     select,
@@ -54,7 +55,7 @@ from fl_sim.site.split import refuse_patients_as_classes
 from fl_sim.site.state import SiteState
 from fl_sim.site.stored_replies import Charge, Releases
 from fl_sim.tasks.registry import score_options, task_for
-from fl_sim.training.fingerprints import fingerprint, specs_digest, weights_fingerprint
+from fl_sim.training.fingerprints import specs_digest, weights_fingerprint
 from fl_sim.training.inputs import open_for_model
 from fl_sim.training.model_runner import ModelRunner
 from fl_sim.training.privacy_costs import dp_sgd_for

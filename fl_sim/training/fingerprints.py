@@ -1,10 +1,9 @@
-"""Hashes by which a resumed run, or a site, shows that it has the same images and weights."""
+"""Hashes by which a resumed run, or a site, shows that it has the same weights."""
 
 import hashlib
 from functools import cache
 from pathlib import Path
 
-from fl_sim.data.selections import ClientData
 from fl_sim.data.sources.listing import file_stamp
 from fl_sim.models import own_network
 from fl_sim.models.locations import weights_files
@@ -17,12 +16,6 @@ from fl_sim.training.method import Method
 from fl_sim.training.phases import Outline
 from fl_sim.utils.errors import InputError
 from fl_sim.utils.seeds import digest
-
-
-def fingerprint(data: ClientData) -> str:
-    return digest(
-        {split: selection.fingerprint() for split, selection in data.items() if len(selection)}
-    )
 
 
 def argument_files(settings: Settings) -> dict[str, str]:

@@ -23,7 +23,6 @@ from fl_sim.server.stopping import (
     DivergedError,
     is_concluded,
     is_over,
-    reports_its_last_round,
     without_last_good,
 )
 from fl_sim.server.transports import Transport
@@ -89,7 +88,7 @@ def _evaluate_reported_models(folder: RunFolder, state: State, exchange: Exchang
         if was_concluded
         else evaluate_as_final(before, exchange)
     )
-    if reports_its_last_round(state):
+    if state.reports_its_last_round:
         if state.checkpoint.evaluations and not was_concluded:
             # The round was evaluated already. Count that once, as a run of this length would.
             return after.with_record(bytes_down=state.checkpoint.record["bytes_down"])

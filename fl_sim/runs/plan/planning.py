@@ -13,7 +13,7 @@ from fl_sim.aggregation.aggregator import Mean
 from fl_sim.aggregation.registry import aggregators
 from fl_sim.data.augmentation import Augmentation, own_function_code
 from fl_sim.data.checks.classes import ONE_CLASS
-from fl_sim.data.selections import ClientData, count, count_for
+from fl_sim.data.selections import ClientData, count, count_for, fingerprint
 from fl_sim.data.split_record import SplitRecord
 from fl_sim.data.subgroups import Subgroups
 from fl_sim.engines.ray import cluster_address
@@ -40,7 +40,6 @@ from fl_sim.training.fingerprints import (
     argument_files,
     describe_weights,
     file_digest,
-    fingerprint,
     weights_fingerprint,
 )
 from fl_sim.training.memory_check import check_model_fits

@@ -16,7 +16,7 @@ from fl_sim.data.checks.splits import diagnose_clients, diagnose_earlier_split
 from fl_sim.data.cohort import CohortCounter
 from fl_sim.data.partitions.partitioning import partition, split_server
 from fl_sim.data.partitions.samples import UNDECIDED
-from fl_sim.data.selections import ClientData, Selection, pool_of, select, whole
+from fl_sim.data.selections import ClientData, Selection, fingerprint, pool_of, select, whole
 from fl_sim.data.sources.image_files import Decoding
 from fl_sim.data.sources.registry import LAYOUT_KEYS, open_images
 from fl_sim.data.split_record import SplitRecord
@@ -27,7 +27,6 @@ from fl_sim.runs.folder import RunFolder
 from fl_sim.settings.fields import LOCAL_DEFAULTS, PARTITIONS, Settings
 from fl_sim.settings.values import is_named_data
 from fl_sim.tasks.registry import task_for
-from fl_sim.training.fingerprints import fingerprint
 from fl_sim.training.inputs import open_for_model
 from fl_sim.utils.diagnostics import Diagnostic, messages
 from fl_sim.utils.errors import InputError, MachineError
