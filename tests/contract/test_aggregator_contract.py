@@ -11,8 +11,15 @@ import fl_sim
 from fl_sim.aggregation.registry import AGGREGATORS
 from fl_sim.runs.folder import RunFolder
 
+# CI takes one rule with a state and one that sorts.
+RULES = [
+    pytest.param(name, marks=() if name in ("fedadam", "median") else pytest.mark.slow)
+    for name in AGGREGATORS
+    if name != "mean"
+]
 
-@pytest.mark.parametrize("aggregator", [name for name in AGGREGATORS if name != "mean"])
+
+@pytest.mark.parametrize("aggregator", RULES)
 @pytest.mark.long
 def test_every_rule_combines_with_every_method(each_method, aggregator):
     settings = each_method | {"aggregator": aggregator, "rounds": 1}

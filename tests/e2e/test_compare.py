@@ -50,6 +50,7 @@ def test_it_says_how_long_it_will_take_and_its_report_opens_with_the_answer(comp
     assert not broken_links(out / "report.html")
 
 
+@pytest.mark.long
 def test_the_winner_is_not_pooled_and_its_file_repeats_it(compared):
     out, numbers, *_ = compared
     assert "pooled" not in numbers["winner"]
@@ -57,6 +58,7 @@ def test_the_winner_is_not_pooled_and_its_file_repeats_it(compared):
     assert outcome("again") == outcome(out / numbers["candidates"][numbers["winner"]]["folder"])
 
 
+@pytest.mark.long
 def test_repeating_it_trains_nothing_and_report_rebuilds_its_page(compared, pretrained, patients):
     out, numbers, *_ = compared
     seen, page = [], (out / "report.html").read_text()
@@ -76,6 +78,7 @@ def test_repeating_it_trains_nothing_and_report_rebuilds_its_page(compared, pret
         (None, "cannot tell whether federating beats", "cannot tell how far"),
     ],
 )
+@pytest.mark.long
 def test_the_sentences_follow_the_intervals(compared, gap, alone, pooled):
     result = read_outcome(compared[0])
     vars(result).update(dict.fromkeys(["over_alone", "over_pooled"], gap and Estimate(*gap)))
@@ -90,6 +93,7 @@ def test_the_sentences_follow_the_intervals(compared, gap, alone, pooled):
         ((3, -5, 11), r"Collect more: .* --folds 5; on one split, about [\d,]+0 more patients"),
     ],
 )
+@pytest.mark.long
 def test_the_recommendation_says_what_to_do_and_names_a_site_that_is_harmed(compared, gain, words):
     result = read_outcome(compared[0])
     by_site = {"a": Estimate(-3, -9, 3), "b": Estimate(-14, -20, -8)}
@@ -97,6 +101,7 @@ def test_the_recommendation_says_what_to_do_and_names_a_site_that_is_harmed(comp
     assert re.match(words, recommendation(result))
 
 
+@pytest.mark.long
 def test_a_tie_goes_to_the_simplest_candidate_but_a_stored_comparison_keeps_its_winner(
     compared, monkeypatch
 ):

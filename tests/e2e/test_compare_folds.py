@@ -12,6 +12,8 @@ from sklearn.metrics import roc_auc_score
 import fl_sim
 from fl_sim.training.data_loader import BatchLoader
 
+pytestmark = pytest.mark.long
+
 HEADS = {"candidates": "closed-form", "report": False}
 
 
@@ -110,7 +112,6 @@ def test_the_folds_pass_each_image_through_the_network_once(pretrained, monkeypa
     assert sum(counts) == 180
 
 
-@pytest.mark.long
 def test_a_folds_test_labels_change_no_choice_in_it_and_a_killed_comparison_resumes(pretrained):
     data = Path(write_patients(Path("scans"), 96))
     given = pretrained | {"data": data, "folds": 2, "candidates": "closed-form,lora", "rounds": 1}
@@ -162,7 +163,6 @@ def test_under_epsilon_the_winner_is_a_private_run_and_privacy_has_a_price(pretr
     assert again["clients"] == stored["clients"]
 
 
-@pytest.mark.long
 def test_every_usual_candidate_can_run_privately(pretrained, three_sites):
     given = pretrained | {"data": three_sites, "epsilon": 50, "rounds": 1, "report": False}
     numbers = fl_sim.compare(**given, out="out")
@@ -170,7 +170,6 @@ def test_every_usual_candidate_can_run_privately(pretrained, three_sites):
     assert {"lora, federated", "fedperfix-prefix-only, federated"} < set(numbers["candidates"])
 
 
-@pytest.mark.long
 def test_without_weights_each_sites_own_network_is_scored_at_the_others(three_sites):
     given = TINY | HEADS | {"model": "vit_mini", "candidates": "fedavg", "rounds": 3}
     numbers = fl_sim.compare(**given, data=three_sites, out="out")

@@ -26,6 +26,7 @@ def data():
     return write_clinic("all.csv", range(240), sites="abc", grades=2)
 
 
+@pytest.mark.long
 def test_only_a_site_that_shares_its_model_has_it_scored_elsewhere(sites, given, data):
     point_sites(sites, data, evaluate=True)
     sites.point("a", Path("a.csv"), evaluate=True, share_model=True)

@@ -108,6 +108,7 @@ def test_a_model_json_that_would_give_wrong_answers_is_refused_with_its_field(ti
             fl_sim.load("model")
 
 
+@pytest.mark.long
 def test_the_data_page_is_written_though_nobody_reads_the_output(tiny):
     reader, writer = os.pipe()
     os.close(reader)

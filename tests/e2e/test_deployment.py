@@ -159,7 +159,7 @@ def test_two_sites_on_loopback_reach_the_simulations_bits_and_take_their_models_
 
 
 @pytest.mark.engine
-@pytest.mark.long
+@pytest.mark.slow
 def test_two_sites_on_loopback_describe_their_cohorts_and_score_a_model_as_a_simulation_does(
     programs,
 ):

@@ -23,6 +23,7 @@ engine = pytest.mark.engine
 
 
 @engine
+@pytest.mark.long
 def test_inline_and_one_and_two_ray_workers_give_the_same_bits(programs, tmp_path):
     """At vit_mini's full width, where the products are large enough to take every fast path."""
     settings = {"rounds": 2, "local_epochs": 1, "fraction": 0.5, "threads": 1, "device": "cpu"}
@@ -88,7 +89,7 @@ def test_plain_flwr_run_trains_twelve_clients_and_a2xp_with_no_federation_flags(
 
 
 @engine
-@pytest.mark.long
+@pytest.mark.slow
 def test_flowers_clipping_acts_on_real_weights_in_a_users_own_server_app(
     programs, flower, shapes, tmp_path
 ):
@@ -154,7 +155,7 @@ def test_a_worker_that_hangs_ends_in_status_1_with_the_round_uncommitted(program
 
 
 @engine
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_sweep_killed_outright_leaves_no_process_and_repeats_no_finished_cell(
     programs, tiny, tmp_path
 ):

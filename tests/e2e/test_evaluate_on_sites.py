@@ -98,6 +98,7 @@ def test_sites_give_the_simulations_scores_and_cohort_in_sums_alone(data, model)
     assert "results by age" in page_text("a/sent.html")
 
 
+@pytest.mark.long
 def test_a_run_on_sites_gives_the_simulations_subgroups_and_evaluate_repeats_it(
     sites, data, weights
 ):

@@ -133,6 +133,7 @@ def test_what_cannot_be_continued_is_refused_and_other_classes_get_a_new_head(pr
         fl_sim.run(**TINY, weights="model/model.safetensors", data=data)
 
 
+@pytest.mark.long
 def test_real_sites_update_to_the_simulations_bits_with_a_new_site(sites):
     settings = {"method": "fedperfix", "method_args": "hidden=4"}
     point_sites(sites, write_clinic("all.csv", range(60), sites="abc"))

@@ -21,6 +21,8 @@ THREE_METHODS = """
 from dataclasses import dataclass
 import fl_sim
 
+pytestmark = pytest.mark.long
+
 @dataclass(frozen=True)
 class One(fl_sim.Method):
     def train(self, model, trainer):
@@ -141,7 +143,6 @@ def test_a_method_that_reads_its_tensors_values_has_flops(tiny):
     assert count_flops(prepare(tiny | {"method": "fedala"}).plan).training >= fedavg.training
 
 
-@pytest.mark.long
 def test_on_vit_small_apfl_adds_about_seven_times_the_flops_that_fedperfix_adds(tiny):
     vit = tiny | {"model": "vit_small_patch16_224", "model_args": {}, "image_size": 224}
     fedavg, apfl, fedperfix = (

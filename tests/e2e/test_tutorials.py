@@ -39,7 +39,7 @@ def test_the_readme_leads_from_folders_to_a_real_sites_predictions(programs):
 
 
 @pytest.mark.engine
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_first_tutorial_ends_in_a_models_predictions(programs):
     output = follow("docs/tutorials/compare.md", programs)
     assert output.count("scans/oslo/three/") == len(list(Path("scans/oslo/three").iterdir()))
@@ -47,7 +47,7 @@ def test_the_first_tutorial_ends_in_a_models_predictions(programs):
 
 
 @pytest.mark.engine
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_tutorial_on_real_sites_spends_six_of_eight(programs):
     assert "privacy spent: epsilon 6 of 8" in follow("docs/tutorials/real-sites.md", programs)
     assert "with ε at most 6" in Path("oslo-model/model-card.md").read_text()

@@ -57,6 +57,7 @@ def test_from_sums_intervals_are_no_narrower_and_few_patients_give_none():
     assert differences.difference(ACCURACY, few[:1], few[1:]) is None
 
 
+@pytest.mark.long
 def test_areas_and_their_differences_are_covered_when_most_classes_have_one_image():
     rng, classes, covered = np.random.default_rng(0), 30, []
     for _ in range(300):

@@ -25,7 +25,7 @@ def test_the_patients_needed_are_those_of_the_usual_power_formula():
     assert (sought, needed) == (4, pytest.approx(196, abs=0.1))
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_with_no_gain_five_folds_cover_the_truth_and_seldom_recommend_federating():
     figures = gain_trials(WORLDS["no gain, 300 patients"], 5, 200)
     assert abs(figures["gain"]) < 0.3
