@@ -48,9 +48,15 @@ def curves(named: Mapping[str, Curve], x_label: str, y_label: str, log_x: bool =
     return picture
 
 
-def panels(by_panel: Mapping[str, Mapping[str, Curve]], x_label: str, y_label: str = "") -> Picture:
+def panels(
+    by_panel: Mapping[str, Mapping[str, Curve]],
+    x_label: str,
+    y_label: str = "",
+    colour_order: Sequence[str] = (),
+) -> Picture:
     """Draw curves in titled panels. With a `y_label`, the panels share that axis."""
-    names = list(dict.fromkeys(name for named in by_panel.values() for name in named))
+    drawn = [name for named in by_panel.values() for name in named]
+    names = list(dict.fromkeys([*colour_order, *drawn]))
     columns = 2 if len(by_panel) == 4 else min(3, len(by_panel))
     rows = math.ceil(len(by_panel) / columns)
     with drawing(max(3.4, 2.4 * rows, 0.2 * len(names) + 0.6)) as (figure, picture):
@@ -66,8 +72,11 @@ def panels(by_panel: Mapping[str, Mapping[str, Curve]], x_label: str, y_label: s
         for axes in grid[:, 0]:
             axes.set_ylabel(y_label)
         if any(names):
-            labels = list(map(clipped, names))
-            figure.legend(lines, labels, loc="outside right upper", frameon=False)
+            shown = [i for i, name in enumerate(names) if name in drawn]
+            labels = [clipped(names[i]) for i in shown]
+            figure.legend(
+                [lines[i] for i in shown], labels, loc="outside right upper", frameon=False
+            )
     return picture
 
 

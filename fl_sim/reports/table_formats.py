@@ -1,10 +1,12 @@
 """Tables as Markdown and as LaTeX. Every cell is escaped, so that it stays text."""
 
 import re
+import textwrap
 from dataclasses import dataclass, field
 
 from rich import filesize
 
+_HEADER_WIDTH = 12
 _LATEX = {
     **{special: f"\\{special}" for special in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -72,19 +74,28 @@ def latex(tables: list[Table]) -> str:
 
     def text(words: str) -> str:
         escaped = "".join(_LATEX.get(character, character) for character in words)
+        escaped = re.sub(r"(?<![^ (])-(?=\d)", "$-$", escaped)
         return rf"\textbf{{{escaped}}}" if isinstance(words, Bold) else escaped
 
     def line(cells: list[str]) -> str:
         return " & ".join(map(text, cells)) + r" \\"
 
+    def stacked(words: str) -> str:
+        parts = textwrap.wrap(words, _HEADER_WIDTH, break_long_words=False, break_on_hyphens=False)
+        joined = r"\\".join(map(text, parts))
+        return rf"\shortstack[r]{{\strut {joined}}}" if len(parts) > 1 else joined
+
     lines = []
     for table in tables:
         lines += [
-            r"\begin{table}\centering\footnotesize",
+            r"\begin{table}\centering\footnotesize\setlength{\tabcolsep}{4pt}",
             rf"\caption{{{text(' '.join([f'{table.title}.', *table.notes]))}}}",
+            r"\smallskip\centerline{%",  # a wide table goes into both margins, and not off the page
             rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}",
-            *(r"\hline", line(table.header), r"\hline", *map(line, table.rows), r"\hline"),
-            r"\end{tabular}",
+            r"\hline",
+            " & ".join(map(stacked, table.header)) + r" \\",
+            *(r"\hline", *map(line, table.rows), r"\hline"),
+            r"\end{tabular}}",
             r"\end{table}",
             "",
         ]

@@ -17,11 +17,11 @@ import fl_sim
 from fl_sim.reports.costs import count_flops
 from fl_sim.studies.sweep.main_table import holm, paired_p_value
 
+pytestmark = pytest.mark.long
+
 THREE_METHODS = """
 from dataclasses import dataclass
 import fl_sim
-
-pytestmark = pytest.mark.long
 
 @dataclass(frozen=True)
 class One(fl_sim.Method):
@@ -64,6 +64,12 @@ def test_redo_runs_only_the_edited_method_and_keeps_its_results_until_then(tiny,
     assert [row["accuracy_mean"] for row in read_csv("run/table.csv")] == [
         row["accuracy_mean"] for row in before
     ]
+    statuses = [row["status"] for row in read_csv("run/table.csv")]
+    assert statuses == ["completed", "completed", "outdated (1 of 1 cells)"]
+    assert "| three:Two | outdated |" in Path("run/table.md").read_text()
+
+    edit("trainer.log('version', 1); trainer.fit(model)")
+    assert command(*words)[0] == 0 and read_csv("run/table.csv") == before
 
     edit("trainer.log('version', 2); trainer.fit(model)")
     status, _, logged = command(*words, "--redo")
@@ -72,6 +78,23 @@ def test_redo_runs_only_the_edited_method_and_keeps_its_results_until_then(tiny,
     assert after[:2] == before[:2] and float(after[2]["train/version"]) == 2
     assert len(list(Path("run/cells").iterdir())) == 3
     assert "cell " not in command(*words)[2]
+
+
+def test_a_redo_that_stops_halfway_does_not_pass_for_finished(tiny, edit):
+    def interrupt(record):
+        if record["seed"] == 1:
+            raise KeyboardInterrupt
+
+    given = tiny | {"grid": {"method": ["three:Two"], "seed": [0, 1, 2]}, "report": False}
+    edit("trainer.fit(model)")
+    fl_sim.sweep(**given)
+    edit("trainer.fit(model); trainer.fit(model)")
+    with pytest.raises(KeyboardInterrupt):
+        fl_sim.sweep(**given, redo=True, on_round=interrupt)
+    assert command("report", "run")[0] == 0
+    assert read_csv("run/table.csv")[0]["status"] == "outdated (2 of 3 cells)"
+    page = Path("run/report.html").read_text()
+    assert "1 of 3 cells completed" in page and "from before an edit" in page
 
 
 @pytest.fixture(scope="module")

@@ -35,7 +35,8 @@ def main_table(results: SweepResults) -> Table:
     def cell(line: str, column: str) -> str:
         own = scores.get((line, column))
         if not own:
-            return "n/a"
+            row = rows.get((line, column))
+            return "outdated" if row and any(run.is_outdated for run in row.all_runs) else "n/a"
         text = metric.number(float(np.mean(own)))
         if len(own) > 1:
             text += f" ± {metric.number(sample_std(own))}"
@@ -73,7 +74,7 @@ def _differences(results: SweepResults, row: Row) -> list[float]:
     for run, other in results.pairs(row, results.baseline) if row.status == "completed" else ():
         ours, theirs = _score(run, metric), _score(other, metric)
         is_paired = run.has_split_of(other) and run.scores.keys() == other.scores.keys()
-        if is_paired and ours is not None and theirs is not None:
+        if is_paired and not other.is_outdated and ours is not None and theirs is not None:
             differences.append(ours - theirs)
     return differences
 

@@ -7,6 +7,7 @@ from fl_sim.io.files import writing
 from fl_sim.io.locks import exclusive
 
 _NEW, _OLD = ".new", ".old"
+_OUTDATED = "outdated"
 
 
 def new_folder(folder: Path) -> Path:
@@ -16,6 +17,22 @@ def new_folder(folder: Path) -> Path:
 def is_being_replaced(folder: Path) -> bool:
     """Say whether `replace_results` was interrupted after it had moved the old results away."""
     return new_folder(folder).exists() and not folder.exists()
+
+
+def is_outdated(folder: Path) -> bool:
+    """Say whether a cell holds results that `--redo` has set out to replace."""
+    return (folder / _OUTDATED).exists()
+
+
+def mark_outdated(folder: Path, outdated: bool) -> None:
+    """Set the mark, which goes with the old results, or clear it after an edit was undone."""
+    if not folder.exists() or is_outdated(folder) == outdated:
+        return
+    with writing(folder):
+        if outdated:
+            (folder / _OUTDATED).touch()
+        else:
+            (folder / _OUTDATED).unlink()
 
 
 def discard_attempt(folder: Path) -> None:

@@ -17,7 +17,7 @@ from fl_sim.studies.sweep.paired import paired_tables
 from fl_sim.studies.sweep.results import Row, Run, SweepResults, read_results, row_label, short_key
 from fl_sim.studies.sweep.rows import row_values
 from fl_sim.studies.sweep.tables import clients_csv, flat_rows, rows_csv, sweep_tables
-from fl_sim.utils.errors import listing
+from fl_sim.utils.errors import listing, plural
 
 _MAX_LINES = 40
 _MAX_LOGGED = 8
@@ -53,9 +53,9 @@ def write_sweep_report(out: Path, with_page: bool = True) -> list[str]:
         (out / "report.html").unlink(missing_ok=True)
         return warnings
     unfinished = [
-        [_linked(run), run.status, run.summary.get("error", "")]
+        [_linked(run), _status(run), run.summary.get("error", "")]
         for run in runs
-        if run.status != "completed"
+        if _status(run) != "completed"
     ]
     parts = [
         Table("Unfinished cells", ["Cell", "Status", "Cause"], unfinished),
@@ -65,7 +65,7 @@ def write_sweep_report(out: Path, with_page: bool = True) -> list[str]:
         *_cost_of_privacy(results),
         *_swept_numbers(results),
         *_splits(results),
-        Table("Cells", ["Cell", "Status"], [[_linked(run), run.status] for run in runs]),
+        Table("Cells", ["Cell", "Status"], [[_linked(run), _status(run)] for run in runs]),
     ]
     done = len(runs) - len(unfinished)
     lead = f"{done} of {len(runs)} cells completed. Each has its own report: see Cells."
@@ -91,6 +91,10 @@ def privacy_lead(runs: list[Run]) -> list[str]:
     return lines + [f"Note: {note}" for note in notes if note]
 
 
+def _status(run: Run) -> str:
+    return "outdated" if run.is_outdated else run.status
+
+
 def _linked(run: Run) -> str:
     label, page = run.cell.label, run.folder.report_file
     return Link(label, f"{run.cell.folder}/{page.name}") if page.exists() else label
@@ -109,7 +113,8 @@ def _warnings_of(runs: list[Run]) -> list[str]:
         lines.append(f"in {where}, {warning}")
     if len(lines) <= _MAX_WARNINGS:
         return lines
-    rest = f"the cells' own reports have {len(lines) - _MAX_WARNINGS} more warnings."
+    more = len(lines) - _MAX_WARNINGS
+    rest = f"the cells' own reports have {more} more {plural('warning', more)}."
     return [*lines[:_MAX_WARNINGS], rest]
 
 
@@ -137,6 +142,7 @@ def _learning_curves(results: SweepResults) -> Iterator[Part]:
     note = "Means over clients and seeds. A band runs from the lowest seed to the highest."
     if sum(bool(row.runs) for row in results.rows) > _MAX_LINES:
         note += f" The first {_MAX_LINES} rows."
+    methods = [line for panel in by_round.values() for line in panel]
     picture = plots.panels(by_round, "round", metric.axis_label)
     yield Plot(f"{metric.title} over rounds", picture, note)
     picture = plots.panels(by_bytes, "megabytes for training, both ways", metric.axis_label)
@@ -144,7 +150,8 @@ def _learning_curves(results: SweepResults) -> Iterator[Part]:
     for name in results.logged_names[:_MAX_LOGGED]:
         by_round, _ = _curves_by_setting(results, name)
         if by_round:
-            yield Plot(f"{name} over rounds", plots.panels(by_round, "round", name), note)
+            picture = plots.panels(by_round, "round", name, colour_order=methods)
+            yield Plot(f"{name} over rounds", picture, note)
 
 
 def _curves_by_setting(results: SweepResults, key: str) -> tuple[_Panels, _Panels]:

@@ -19,6 +19,7 @@ from fl_sim.server.state import State
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.layers import format_value
 from fl_sim.studies.sweep.grid import Cell
+from fl_sim.studies.sweep.redo import is_outdated
 from fl_sim.tasks.registry import task_for
 from fl_sim.tasks.task import Task
 from fl_sim.utils.terminal import coverage
@@ -76,6 +77,10 @@ class Run:
     @property
     def status(self) -> str:
         return str(self.summary.get("status", "not run"))
+
+    @cached_property
+    def is_outdated(self) -> bool:
+        return is_outdated(self.folder.path)
 
     @cached_property
     def scores(self) -> dict[str, float]:
@@ -197,6 +202,9 @@ class Row:
     @property
     def status(self) -> str:
         statuses = [run.status for run in self.all_runs]
+        outdated = sum(run.is_outdated for run in self.all_runs)
+        if outdated:
+            return f"outdated ({outdated} of {len(statuses)} cells)"
         failed = statuses.count("failed")
         if failed:
             return f"failed ({failed} of {len(statuses)} cells)"
@@ -314,6 +322,10 @@ class SweepResults:
     def comparison_warnings(self) -> list[str]:
         warnings = []
         for row in self.rows:
+            if any(run.is_outdated for run in row.all_runs):
+                warnings.append(
+                    f"{row.label} has results from before an edit. --redo replaces them."
+                )
             for method in dict.fromkeys([self.baseline, "local"]):
                 pairs = self.pairs(row, method)
                 if not all(run.has_split_of(other) for run, other in pairs):

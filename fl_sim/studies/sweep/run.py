@@ -116,7 +116,7 @@ def _run_cell(
     try:
         executor.run(prepared, on_round)
     except RunError as error:
-        raise RunError(f"{error}\nThe tables keep its earlier results.") from error
+        raise RunError(f"{error}\nThe tables keep its earlier results, as outdated.") from error
     redoing.replace_results(folder)
 
 
@@ -193,6 +193,7 @@ def run_cells(
             name=sweep.name, baseline=sweep.baseline, cells=[cell for cell, _ in sweep.cells]
         )
         write_text(out / SWEEP_FILE, record.model_dump_json(indent=1) + "\n")
+        _mark_outdated_cells(sweep, unfinished, out)
         done = len(sweep.cells) - len(unfinished)
         if done:
             log.info("%d of %d cells are finished already", done, len(sweep.cells))
@@ -206,6 +207,14 @@ def run_cells(
         for warning in write_sweep_report(out, with_page=wants_pages(sweep)):
             log.warning("%s", warning)
     return failed
+
+
+def _mark_outdated_cells(sweep: Sweep, unfinished: list[tuple[Cell, Prepared]], out: Path) -> None:
+    """Mark them all first, so that a redo that stops halfway cannot mix old and new unnoticed."""
+    planned = {Path(prepared.plan.settings.out).name for _, prepared in unfinished}
+    for cell, _ in sweep.cells:
+        folder = out / cell.folder
+        redoing.mark_outdated(folder, redoing.new_folder(folder).name in planned)
 
 
 def wants_pages(sweep: Sweep) -> bool:
