@@ -53,13 +53,16 @@ class FedProto(Method):
         prototypes, counts = model.get_buffer("prototypes"), model.get_buffer("prototype_counts")
         optimizer = trainer.optimizer(model.parameters())
         for images, labels in trainer.batches():
+            if labels.is_floating_point():
+                raise InputError("fedproto cannot let `augment` mix labels.")
             features, logits = trainer.forward(model, images)
             loss = trainer.criterion(logits, labels)
             is_known = counts[labels, None] > 0
             distance = (is_known * (features - prototypes[labels]).square()).mean()
             trainer.step(optimizer, loss + self.pull * distance)
             trainer.record_loss(loss, len(labels))
-            trainer.log("prototype_distance", distance)
+            # Before there are prototypes there is no distance, and a NaN is not logged.
+            trainer.log("prototype_distance", distance.where(counts.any(), torch.nan))
 
         features, labels = trainer.features(model)
         members = nn.functional.one_hot(labels, len(counts)).float()

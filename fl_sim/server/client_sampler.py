@@ -105,7 +105,11 @@ def _ask(sampler: ClientSampler, plan: Plan, server_round: int) -> Participants:
         raise ValueError("`select` returned a client twice")
     work, dropped = {}, []
     for name in selected:
-        if sampler.drops_out(server_round, name, derive_rng(seed, "drop", server_round, name)):
+        rng = derive_rng(seed, "drop", server_round, name)
+        drops_out = sampler.drops_out(server_round, name, rng)
+        if drops_out not in (True, False):
+            raise ValueError(f"`drops_out` must return True or False, and returned {drops_out!r}")
+        if drops_out:
             dropped.append(name)
             continue
         rng = derive_rng(seed, "work", server_round, name)

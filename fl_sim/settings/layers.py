@@ -5,6 +5,7 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,10 @@ def _normalize_value(key: str, value: Any, base: Path) -> Any:
         }
     if isinstance(value, type) or (key == "augment" and inspect.isfunction(value)):
         return import_name(value)
+    if f"{key}_args" in ARGUMENT_KEYS and is_dataclass(value):
+        raise InputError(
+            f"give `{key}` the class {type(value).__name__}, and its arguments as `{key}_args`."
+        )
     if isinstance(value, os.PathLike):
         return _absolute(os.fspath(value), base)
     if not isinstance(value, str) or not value:

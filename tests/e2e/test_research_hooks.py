@@ -71,6 +71,8 @@ def test_wrong_tensors_for_a_client_stop_the_run_and_name_the_aggregator(tiny, f
         ({"client_sampler": "research:Wrong", "client_sampler_args": "names=c9"}, "unlike c9"),
         ({"client_sampler": "research:Wrong", "client_sampler_args": "names=c00+c00"}, "twice"),
         ({"client_sampler": "research:Wrong", "client_sampler_args": "share=2"}, "at most 1"),
+        ({"client_sampler": "research:Absent", "client_sampler_args": "answer=0.3"}, "True or"),
+        ({"client_sampler": fl_sim.ClientSampler()}, "arguments as `client_sampler_args`"),
         ({"augment": "color"}, "colour"),
         ({"augment": "research:images_only"}, "must return two tensors"),
         ({"augment": "research:missing"}, "cannot import"),
@@ -167,3 +169,18 @@ def test_training_bytes_equal_a_count_by_hand_whatever_eval_every_is(tiny):
     for summary in (often, rarely):
         assert summary["bytes_down_training"] == summary["bytes_up"] == 3 * 2 * 4 * numbers
     assert often["bytes_down"] > rarely["bytes_down"] > rarely["bytes_down_training"]
+
+
+def test_a_run_in_which_everyone_always_drops_out_says_so(tiny):
+    summary = fl_sim.run(**tiny, client_sampler="research:Absent")
+    assert any("no client trained" in warning for warning in summary["warnings"])
+    summary = fl_sim.run(**tiny | {"out": "some"}, client_sampler="research:Same")
+    assert not any("no client trained" in warning for warning in summary["warnings"])
+
+
+def test_fedproto_logs_no_distance_before_it_has_prototypes_and_names_mixed_labels(tiny):
+    fl_sim.run(**tiny, method="fedproto")
+    first, second = (record.get("logged", {}) for record in metrics("run"))
+    assert "train/prototype_distance" not in first and second["train/prototype_distance"] > 0
+    with pytest.raises((fl_sim.InputError, fl_sim.RunError), match="`augment` mix labels"):
+        fl_sim.run(**tiny | {"out": "mixed"}, method="fedproto", augment="research:soft_labels")

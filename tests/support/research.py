@@ -81,3 +81,15 @@ def everything_is_class_one(images, targets):
 
 def images_only(images, targets):
     return images
+
+
+@dataclass(frozen=True)
+class Absent(fl_sim.ClientSampler):
+    answer: float = 1
+
+    def drops_out(self, round, client, rng):
+        return self.answer
+
+
+def soft_labels(images, targets):
+    return images, torch.nn.functional.one_hot(targets, 3).float()

@@ -3,6 +3,7 @@
 from typing import Any
 
 from fl_sim.protocol.plan import SERVER
+from fl_sim.server.client_sampler import client_samplers
 from fl_sim.server.state import State
 from fl_sim.server.summary_metrics import mean_of_defined
 from fl_sim.server.totals import summed, summed_state
@@ -20,6 +21,7 @@ def warnings_about(state: State, records: Records) -> list[str]:
     """List the warnings about a result, given the reported round's state and metrics.jsonl."""
     return [
         *state.plan.warnings,
+        *_nobody_trained(state, records),
         *_unscored_clients(state),
         *_events_by_client(records, "left_out", "was left out of"),
         *_events_by_client(records, "out_of_line", "was counted, but is suspect, in"),
@@ -29,6 +31,14 @@ def warnings_about(state: State, records: Records) -> list[str]:
         *task_warnings(state),
         *_training_did_not_help(state, records),
     ]
+
+
+def _nobody_trained(state: State, records: Records) -> list[str]:
+    if client_samplers.is_built_in(state.plan.settings) or not records:
+        return []
+    if any(record["trained"] for record in records if record["phase"] == records[-1]["phase"]):
+        return []
+    return ["no client trained: in every round, the client sampler chose none or all dropped out."]
 
 
 def _unscored_clients(state: State) -> list[str]:
