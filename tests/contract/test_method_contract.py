@@ -30,7 +30,14 @@ CASES = [
 ]
 
 
-@pytest.fixture(params=CASES, ids="-on-".join, scope="module")
+def marked(case):
+    """CI runs four methods on the ResNet, and the slow tests run the rest."""
+    method, model = case
+    is_slow = model == "resnet" and method not in ("fedavg", "fedbn", "apfl", "fedamp")
+    return pytest.param(case, marks=pytest.mark.slow if is_slow else ())
+
+
+@pytest.fixture(params=[marked(case) for case in CASES], ids="-on-".join, scope="module")
 def settings(request, domains):
     method, model = request.param
     with pytest.MonkeyPatch.context() as patch:

@@ -70,7 +70,7 @@ def test_a_round_may_have_more_clients_than_a_process_may_have_open_files(tiny):
 
 
 @engine
-@pytest.mark.long
+@pytest.mark.slow
 def test_plain_flwr_run_trains_twelve_clients_and_a2xp_with_no_federation_flags(
     programs, flower, tiny, tiny_a2xp, tmp_path
 ):
@@ -113,7 +113,7 @@ def test_flowers_clipping_acts_on_real_weights_in_a_users_own_server_app(
 
 
 @engine
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_killed_worker_and_then_ctrl_c_still_give_the_undisturbed_result(
     programs, tiny, tmp_path
 ):

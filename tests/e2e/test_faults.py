@@ -231,10 +231,10 @@ def run_until_killed(settings, instant):
     ("method", "aggregator"),
     [
         ("fedperfix", "fedadam"),
-        ("apfl", "mean"),
-        ("scaffold", "mean"),
-        ("a2xp", "mean"),
-        ("prefix experts", "mean"),
+        *(
+            pytest.param(method, "mean", marks=pytest.mark.slow)
+            for method in ("apfl", "scaffold", "a2xp", "prefix experts")
+        ),
     ],
 )
 @pytest.mark.long

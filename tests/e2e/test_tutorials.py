@@ -55,7 +55,7 @@ def test_the_tutorial_on_real_sites_spends_six_of_eight(programs):
 
 
 @pytest.mark.engine
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_tutorial_on_next_year_compares_the_models_on_patients_that_neither_saw(programs):
     output = follow("docs/tutorials/next-year.md", programs)
     numbers = json.loads(Path("old-against-new/evaluation.json").read_text())
