@@ -20,24 +20,18 @@ ARGUMENTS = {
 }
 UPLOAD_THEIR_OWN = ("fedamp",)
 NEED_ATTENTION = ("fedperfix", "vanilla-attention", "lora", "ffa-lora", "fedsa-lora")
+RESNET_MARKS = {"fedbn": ()} | dict.fromkeys(("fedavg", "apfl", "fedamp"), pytest.mark.long)
 CASES = [
     *((method, "vit") for method in [*METHODS, "fedprox:FedProx"]),
     *(
-        pytest.param((method, "resnet"), marks=() if method == "fedbn" else pytest.mark.long)
+        pytest.param((method, "resnet"), marks=RESNET_MARKS.get(method, pytest.mark.slow))
         for method in METHODS
         if not method.startswith(NEED_ATTENTION)
     ),
 ]
 
 
-def marked(case):
-    """CI runs four methods on the ResNet, and the slow tests run the rest."""
-    method, model = case
-    is_slow = model == "resnet" and method not in ("fedavg", "fedbn", "apfl", "fedamp")
-    return pytest.param(case, marks=pytest.mark.slow if is_slow else ())
-
-
-@pytest.fixture(params=[marked(case) for case in CASES], ids="-on-".join, scope="module")
+@pytest.fixture(params=CASES, ids="-on-".join, scope="module")
 def settings(request, domains):
     method, model = request.param
     with pytest.MonkeyPatch.context() as patch:
