@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from rich import filesize
@@ -74,11 +75,11 @@ def latex(tables: list[Table]) -> str:
 
     def text(words: str) -> str:
         escaped = "".join(_LATEX.get(character, character) for character in words)
-        escaped = re.sub(r"(?<![^ (])-(?=\d)", "$-$", escaped)
+        escaped = re.sub(r"(?<![^ (])-(?=\d)", "$-$", escaped)  # a negative number's minus
         return rf"\textbf{{{escaped}}}" if isinstance(words, Bold) else escaped
 
-    def line(cells: list[str]) -> str:
-        return " & ".join(map(text, cells)) + r" \\"
+    def line(cells: list[str], cell: Callable[[str], str] = text) -> str:
+        return " & ".join(map(cell, cells)) + r" \\"
 
     def stacked(words: str) -> str:
         parts = textwrap.wrap(words, _HEADER_WIDTH, break_long_words=False, break_on_hyphens=False)
@@ -92,9 +93,9 @@ def latex(tables: list[Table]) -> str:
             rf"\caption{{{text(' '.join([f'{table.title}.', *table.notes]))}}}",
             r"\smallskip\centerline{%",  # a wide table goes into both margins, and not off the page
             rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}",
+            *(r"\hline", line(table.header, stacked), r"\hline"),
+            *map(line, table.rows),
             r"\hline",
-            " & ".join(map(stacked, table.header)) + r" \\",
-            *(r"\hline", *map(line, table.rows), r"\hline"),
             r"\end{tabular}}",
             r"\end{table}",
             "",

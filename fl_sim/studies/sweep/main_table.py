@@ -36,7 +36,7 @@ def main_table(results: SweepResults) -> Table:
         own = scores.get((line, column))
         if not own:
             row = rows.get((line, column))
-            return "outdated" if row and any(run.is_outdated for run in row.all_runs) else "n/a"
+            return "outdated" if row and row.outdated_cells else "n/a"
         text = metric.number(float(np.mean(own)))
         if len(own) > 1:
             text += f" ± {metric.number(sample_std(own))}"

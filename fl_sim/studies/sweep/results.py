@@ -200,11 +200,14 @@ class Row:
         return next(iter(self.runs.values()), None)
 
     @property
+    def outdated_cells(self) -> int:
+        return sum(run.is_outdated for run in self.all_runs)
+
+    @property
     def status(self) -> str:
         statuses = [run.status for run in self.all_runs]
-        outdated = sum(run.is_outdated for run in self.all_runs)
-        if outdated:
-            return f"outdated ({outdated} of {len(statuses)} cells)"
+        if self.outdated_cells:
+            return f"outdated ({self.outdated_cells} of {len(statuses)} cells)"
         failed = statuses.count("failed")
         if failed:
             return f"failed ({failed} of {len(statuses)} cells)"
@@ -322,7 +325,7 @@ class SweepResults:
     def comparison_warnings(self) -> list[str]:
         warnings = []
         for row in self.rows:
-            if any(run.is_outdated for run in row.all_runs):
+            if row.outdated_cells:
                 warnings.append(
                     f"{row.label} has results from before an edit. --redo replaces them."
                 )
