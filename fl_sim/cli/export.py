@@ -88,15 +88,18 @@ def predict(
     probabilities: Annotated[
         bool, typer.Option("--probabilities", help="add each class's probability")
     ] = False,
+    out: Annotated[
+        Path | None, path_option("a new folder for the masks (segmentation only)")
+    ] = None,
 ) -> None:
-    """Classify images with an exported model, and print CSV."""
+    """Classify or segment images with an exported model, and print CSV."""
     settings = validate(given)
     with heavy_imports():
         from fl_sim.export import predicting, standalone
 
     model = standalone.load(folder)
     rows = predicting.predict(
-        model, images, settings.device, expert_weights, probabilities, settings.skip_unreadable
+        model, images, settings.device, expert_weights, probabilities, settings.skip_unreadable, out
     )
     sys.stdout.write(printable(csv_text(rows)))
 

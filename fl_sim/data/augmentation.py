@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from fl_sim.utils.code_hashes import code_digest
@@ -28,8 +29,13 @@ class Augmentation:
             if name not in _CROPS
         ]
 
-    def shifted(self, pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return _shift(pixels, self._crop, rng) if self._crop else pixels
+    def shifted(
+        self, pixels: np.ndarray, targets: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        if not self._crop:
+            return pixels, targets
+        sources = _draw_shifts(pixels.shape[:3], self._crop, rng)
+        return pixels[sources], targets[sources] if _are_masks(targets) else targets
 
     def transformed(
         self, images: Tensor, targets: Tensor, rng: np.random.Generator
@@ -45,9 +51,18 @@ class Augmentation:
         return 255 * images, targets
 
 
-def _shift(pixels: np.ndarray, kind: str, rng: np.random.Generator) -> np.ndarray:
-    """Shift each image by up to an eighth of its size, and with `crop-flip` mirror half of them."""
-    count, height, width, _ = pixels.shape
+def _are_masks(targets: np.ndarray | Tensor) -> bool:
+    return targets.ndim == 3
+
+
+def _draw_shifts(
+    shape: tuple[int, ...], kind: str, rng: np.random.Generator
+) -> tuple[np.ndarray, ...]:
+    """Shift each image by up to an eighth of its size, and with `crop-flip` mirror half of them.
+
+    The result indexes a batch, with the place that each pixel comes from.
+    """
+    count, height, width = shape
 
     def shifted_indices(length: int) -> np.ndarray:
         max_shift = max(1, length // 8)
@@ -58,18 +73,21 @@ def _shift(pixels: np.ndarray, kind: str, rng: np.random.Generator) -> np.ndarra
     columns = shifted_indices(width)
     if kind == "crop-flip":
         columns = np.where(rng.random((count, 1)) < 0.5, columns[:, ::-1], columns)
-    images = np.arange(count)
-    augmented: np.ndarray = pixels[images[:, None, None], rows[:, :, None], columns[:, None, :]]
-    return augmented
+    return np.arange(count)[:, None, None], rows[:, :, None], columns[:, None, :]
 
 
 def _flip_rotate(images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Give each image one of the square's eight orientations."""
-    turned = []
-    for image, orientation in zip(images, torch.randint(8, (len(images),)).tolist(), strict=True):
-        mirrored = image.flip(2) if orientation >= 4 else image
-        turned.append(mirrored.rot90(orientation % 4, (1, 2)))
-    return torch.stack(turned) if turned else images, targets
+    orientations = torch.randint(8, (len(images),)).tolist()
+
+    def turned(batch: Tensor) -> Tensor:
+        pictures = []
+        for picture, orientation in zip(batch, orientations, strict=True):
+            mirrored = picture.flip(-1) if orientation >= 4 else picture
+            pictures.append(mirrored.rot90(orientation % 4, (-2, -1)))
+        return torch.stack(pictures) if pictures else batch
+
+    return turned(images), turned(targets) if _are_masks(targets) else targets
 
 
 def _colour(images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,6 +124,8 @@ def _as_class(name: str, identity: int) -> type:
 
 def _checked(name: str, function: Any) -> Transform:
     def transform(images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        if _are_masks(targets):  # so that torchvision's transforms move them with the images
+            images, targets = tv_tensors.Image(images), tv_tensors.Mask(targets)
         result = function(images, targets)
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         if not (is_pair and all(isinstance(one, Tensor) for one in result)):
@@ -115,6 +135,6 @@ def _checked(name: str, function: Any) -> Transform:
                 f"augment '{name}' must keep a batch's shape, {tuple(images.shape)}, and a target "
                 "for each image."
             )
-        return result[0], result[1]
+        return result[0].as_subclass(Tensor), result[1].as_subclass(Tensor)
 
     return transform

@@ -15,12 +15,13 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
+from fl_sim.data.mask_store import MASKS_FILE, MaskStore, write_masks
 from fl_sim.data.near_duplicates import find_copies, join_units
 from fl_sim.data.partitions.samples import UNDECIDED, Samples
 from fl_sim.data.sources.listing import Source, file_stamp
 from fl_sim.io.files import read_json, restrict_to_owner, sync, write_json, writing
 from fl_sim.io.locks import exclusive, is_held
-from fl_sim.io.tensors import load_tensors, save_tensors
+from fl_sim.io.tensors import load_tensors, read_rows, save_tensors
 from fl_sim.settings.fields import Settings
 from fl_sim.utils.diagnostics import Diagnostic
 from fl_sim.utils.errors import InputError, MachineError
@@ -65,6 +66,14 @@ class ImageCache:
     def pixels(self) -> np.ndarray:
         """Map the images as an array shaped (images, height, width, channels)."""
         return np.asarray(np.memmap(self.folder / _PIXELS_FILE, np.uint8, "r", shape=self.shape))
+
+    def read(self, indices: np.ndarray) -> np.ndarray:
+        """Read some images. Unlike `pixels`, this leaves no pages in the process's memory."""
+        return read_rows(self.folder / _PIXELS_FILE, indices, self.shape[1:], np.uint8)
+
+    @cached_property
+    def masks(self) -> MaskStore | None:
+        return MaskStore(self.folder, self._arrays) if "mask_ends" in self._arrays else None
 
     @cached_property
     def columns(self) -> dict[str, list[str]]:
@@ -199,7 +208,8 @@ class ImageCache:
 def _open_if_intact(folder: Path) -> ImageCache | None:
     """Return the cache if every image is as it was decoded. A power cut can leave only zeros."""
     try:
-        stamps = [file_stamp(folder / name) for name in (_PIXELS_FILE, _INDEX_FILE, _COLUMNS_FILE)]
+        files = [folder / name for name in (_PIXELS_FILE, _INDEX_FILE, _COLUMNS_FILE)]
+        stamps = map(file_stamp, [*files, *folder.glob(MASKS_FILE)])
         return _verify(folder, *stamps)
     except (MachineError, InputError, OSError, ValueError):
         return None
@@ -213,7 +223,7 @@ def _verify(folder: Path, *stamps: str) -> ImageCache | None:
     with (folder / _PIXELS_FILE).open("rb") as file:  # read, not mapped, so that memory stays flat
         digests = b"".join(_image_digest(file.read(image_bytes)) for _ in range(cache.shape[0]))
     is_valid = digests == cache.digests.tobytes() and isinstance(cache.columns, dict)
-    return cache if is_valid else None
+    return cache if is_valid and (not cache.masks or cache.masks.is_intact()) else None
 
 
 def _image_digest(pixels: bytes | memoryview) -> bytes:
@@ -289,6 +299,8 @@ def _build(source: Source, folder: Path) -> None:
         index[_LABEL_MATRIX_KEY] = listing.label_matrix
     if listing.sizes is not None:
         index["sizes"] = listing.sizes
+    if listing.masks is not None:
+        index |= write_masks(folder, listing.masks)
     metadata = {
         "resized": listing.sizes is not None,
         "left_out": listing.left_out,

@@ -58,6 +58,15 @@ class Selection:
         label_matrix[:, codes] = self.cache.label_matrix[self.indices]
         return label_matrix
 
+    def mask(
+        self, position: int, classes: Sequence[str], size: tuple[int, int] | None = None
+    ) -> np.ndarray:
+        """Give each pixel of one image its position in `classes`, at its own size or another."""
+        masks, index = self.cache.masks, self.indices[position]
+        assert masks is not None
+        codes = label_codes(tuple(classes), tuple(self.cache.classes)).astype(np.uint8)
+        return np.asarray(codes[masks.resized(index, size) if size else masks[index]])
+
     def of_each_class(self, classes: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """List every pair of an image's index and one of `classes` that it has."""
         if self.cache.label_matrix is None:
@@ -84,6 +93,8 @@ class Selection:
         content = np.stack([self.cache.digests[self.indices], self.cache.labels[self.indices]])
         if self.cache.label_matrix is not None:
             content = np.vstack([content, self.cache.label_matrix[self.indices].T])
+        if self.cache.masks:
+            content = np.vstack([content, self.cache.masks.digests[self.indices]])
         return hashlib.sha256(content.tobytes()).hexdigest()[:16]
 
 

@@ -52,12 +52,14 @@ def read_subgroups(images: ImageCache, settings: Settings, reader: LabelReader) 
             by_row = entries.attributes[column.name]
             cells = [by_row[rows[path]] if path in rows else "" for path in paths]
         else:
-            cells = _cells_without_table(column.name, images, settings)
+            cells = _cells_without_table(column.name, images, settings, reader)
         subgroups[column.name] = _group(column, cells, images)
     return subgroups
 
 
-def _cells_without_table(name: str, images: ImageCache, settings: Settings) -> list[str]:
+def _cells_without_table(
+    name: str, images: ImageCache, settings: Settings, reader: LabelReader
+) -> list[str]:
     """Read a role, such as `domain`, or a part of each path, such as `folder2`."""
     roles = [role for role in ("client", "domain") if role in images.columns]
     if name_key(name) in roles:
@@ -68,7 +70,7 @@ def _cells_without_table(name: str, images: ImageCache, settings: Settings) -> l
     if "path" not in images.columns or data.is_dir() or data.suffix.lower() == ".zip":
         hint = "To report by other columns, list the images in a manifest that has them."
     else:
-        hint = suggestion(name, manifest_header(data, settings))
+        hint = suggestion(name, manifest_header(data, settings, reader))
     raise MissingColumnError(name, data, hint)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,14 @@ import torch
 
 from fl_sim.data.decoding.decoded import NoPixelsError
 from fl_sim.data.sources.file_search import describe_skipped, images_under
+from fl_sim.data.sources.listing import ImageFile, on_disk
+from fl_sim.data.sources.nnunet import with_channels
+from fl_sim.export.mask_files import mask_paths, write_masks
 from fl_sim.export.standalone import ExportedModel
 from fl_sim.models.devices import autocast, choose_device
 from fl_sim.settings.fields import Settings, validate
 from fl_sim.tasks.registry import task_for
+from fl_sim.tasks.task import Task
 from fl_sim.utils.errors import InputError
 
 log = logging.getLogger("fl_sim")
@@ -20,15 +25,20 @@ log = logging.getLogger("fl_sim")
 _BATCH_SIZE = 64
 
 
-def _images_at(path: str) -> list[str]:
+def _images_at(path: str) -> list[tuple[ImageFile, str]]:
+    """List a file, or a folder's images, each with the name that its mask would get."""
     if not os.path.isdir(path):
-        return [path]
+        return [(on_disk(Path(path), path), os.path.basename(path))]
     images, skipped = images_under(Path(path))
     if not images:
         raise InputError(f"the folder {path} has no images.")
     for note in describe_skipped(skipped):
         log.warning("%s: %s", path, note.message)
-    return [os.path.join(path, image.name) for image in images]
+    listed = []
+    for image, stem in with_channels(images):
+        name = os.path.join(os.path.dirname(image.name), stem) if stem else image.name
+        listed.append((replace(image, name=os.path.join(path, image.name)), name))
+    return listed
 
 
 @torch.no_grad()
@@ -39,30 +49,40 @@ def predict(
     expert_weights: bool = False,
     probabilities: bool = False,
     skip_unreadable: bool = False,
+    out: Path | None = None,
 ) -> list[tuple[object, ...]]:
-    """Return a header and a row for each image. Unreadable images are named together at the end."""
+    """Return a header and a row for each image. Unreadable images are named together at the end.
+
+    A model that segments also writes each image's mask, in the folder `out`.
+    """
     about = model.description
     settings = validate(about.settings)
     task = task_for(settings)
+    _check_request(task, out, probabilities)
     experts = _mixed_experts(model, settings) if expert_weights else []
     torch_device = choose_device(device)
     model.to(torch_device)
-    files = [file for path in paths for file in _images_at(path)]
+    listed = [one for path in paths for one in _images_at(path)]
+    files = [file for file, _ in listed]
+    masks = mask_paths(out, {file.name: name for file, name in listed}) if out else {}
     rows: list[tuple[object, ...]] = []
     problems: list[str] = []
     for start in range(0, len(files), _BATCH_SIZE):
-        batch_files, images = [], []
+        batch_files, images, sizes = [], [], []
         for file in files[start : start + _BATCH_SIZE]:
             try:
-                images.append(model.preprocess(file))
-                batch_files.append(file)
+                image, size = model.decode(file)
             except InputError as error:
                 # A folder of DICOM may hold files without pixels, such as reports.
-                is_not_an_image = isinstance(error.__cause__, NoPixelsError) and file not in paths
-                if is_not_an_image or skip_unreadable:
+                has_no_pixels = isinstance(error.__cause__, NoPixelsError)
+                if (has_no_pixels and file.name not in paths) or skip_unreadable:
                     log.warning("skipped %s", error)
                 else:
                     problems.append(str(error))
+                continue
+            batch_files.append(file.name)
+            images.append(image)
+            sizes.append(size)
         if problems or not images:
             continue
         batch = torch.stack(images).to(torch_device)
@@ -70,9 +90,13 @@ def predict(
         if not logits.isfinite().all():
             raise InputError("the model's outputs are not finite. Was its model.json edited?")
         columns: dict[str, Any] = {"path": batch_files}
-        columns |= task.prediction_columns(
-            logits, about.classes, about.threshold, probabilities, about.positive_classes
-        )
+        if masks:
+            predicted = map(task.mask_from, logits, sizes)
+            columns |= write_masks([masks[name] for name in batch_files], predicted, about.classes)
+        else:
+            columns |= task.prediction_columns(
+                logits, about.classes, about.threshold, probabilities, about.positive_classes
+            )
         if experts:
             columns |= _weight_columns(model, settings, experts, batch)
         if not rows:
@@ -85,6 +109,15 @@ def predict(
     if not rows:
         raise InputError("none of the files holds an image.")
     return rows
+
+
+def _check_request(task: Task, out: Path | None, probabilities: bool) -> None:
+    if task.predicts_masks and not out:
+        raise InputError("this model predicts masks. Give a new folder for them, with --out.")
+    if task.predicts_masks and probabilities:
+        raise InputError("this model predicts masks. For probabilities, use `fl_sim.load`.")
+    if out and not task.predicts_masks:
+        raise InputError("--out is for masks. This model prints CSV: send that to a file with >.")
 
 
 def _mixed_experts(model: ExportedModel, settings: Settings) -> list[str]:

@@ -12,7 +12,7 @@ from fl_sim.data.decoding.grey_levels import IntensityScaling
 from fl_sim.data.decoding.images import from_memory
 from fl_sim.data.preprocessing import Preprocessor
 from fl_sim.data.sources.image_files import read_image
-from fl_sim.data.sources.listing import on_disk
+from fl_sim.data.sources.listing import ImageFile, on_disk
 from fl_sim.export.card import model_card
 from fl_sim.export.onnx_file import to_onnx
 from fl_sim.io.files import replacing, require_unused, write_json, write_text
@@ -93,7 +93,8 @@ class ExportedModel(nn.Module):
             images: A batch of the results of `preprocess`, on the model's device.
 
         Returns:
-            Float32 logits shaped (images, classes).
+            Float32 logits shaped (images, classes), or for segmentation (images, classes, height,
+            width), where the first class is the background.
         """
         with autocast(images.device, self._settings.precision):
             logits: Tensor = self.network(images)
@@ -111,9 +112,16 @@ class ExportedModel(nn.Module):
         Raises:
             InputError: If the image cannot be read.
         """
+        return self.decode(image)[0]
+
+    def decode(self, image: object) -> tuple[Tensor, tuple[int, int]]:
+        """Internal: do the job of `preprocess`, and give the image's own height and width too."""
         name = str(image) if isinstance(image, str | os.PathLike) else "the image"
         try:
-            if isinstance(image, str | os.PathLike):
+            if isinstance(image, ImageFile):
+                name = image.name
+                decoded = read_image(image, IntensityScaling.of(self._settings))
+            elif isinstance(image, str | os.PathLike):
                 decoded = read_image(
                     on_disk(Path(image), name), IntensityScaling.of(self._settings)
                 )
@@ -122,7 +130,8 @@ class ExportedModel(nn.Module):
         except UnreadableImageError as error:
             raise InputError(f"{name}: {error}.") from error
         pixels = decoded.pixels(*self._about.stored_size, self._about.preprocessing.interpolation)
-        return Preprocessor(self._about.preprocessing, torch.device("cpu"))(pixels[None])[0]
+        preprocessor = Preprocessor(self._about.preprocessing, torch.device("cpu"))
+        return preprocessor(pixels[None])[0], (decoded.image.height, decoded.image.width)
 
     def save(self, folder: str | os.PathLike[str], onnx: bool = False) -> None:
         """Write a folder that `fl_sim.load` and `fl-sim predict` read, with a model card.

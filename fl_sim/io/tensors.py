@@ -1,6 +1,7 @@
 """Save this project's safetensors files atomically, and read them by memory map."""
 
 import json
+import os
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -112,3 +113,15 @@ def _damaged(path: Path, cause: str) -> MachineError:
     return MachineError(
         f"{path} is damaged: {cause}.\nRestore it from a backup, or start again in another folder."
     )
+
+
+def read_rows(
+    path: Path, rows: np.ndarray, row_shape: tuple[int, ...], dtype: type[np.generic]
+) -> np.ndarray:
+    """Read some rows of a file that holds nothing but an array."""
+    values = np.empty((len(rows), *row_shape), dtype)
+    with path.open("rb", buffering=0) as file:
+        for value, row in zip(values, rows.tolist(), strict=True):
+            if os.preadv(file.fileno(), [value.data], row * value.nbytes) < value.nbytes:
+                raise MachineError(f"{path} is cut short. Delete it, and run the command again.")
+    return values

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from fl_sim.methods.expert_phases import experts_phase, head_phase, mixer_phase, require_sources
 from fl_sim.methods.linear_probe import PROBE_LR, PROBE_ROUNDS
-from fl_sim.models.experts import ExpertMixture, Frames, Keys, Prefixes
-from fl_sim.models.layers import classifier, layer_names, names_of
+from fl_sim.models.experts import ExpertMixture, Frames, Keys, Prefixes, query_width
+from fl_sim.models.layers import layer_names, names_of
 from fl_sim.protocol.plan import POOL, SERVER
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.values import Count, Positive, Real
+from fl_sim.tasks.registry import task_for
 from fl_sim.training.data_loader import BatchLoader
 from fl_sim.training.feature_cache import FeatureCache
 from fl_sim.training.method import SPEEDUPS, Method
@@ -73,7 +74,7 @@ class Experts(Method):
         return names_of(model, [model.network]) - layer_names(model, "head")
 
     def check_settings(self, settings: Settings) -> None:
-        if settings.head_init != "closed-form":
+        if settings.head_init != "closed-form" and task_for(settings).has_closed_form_head:
             raise InputError(f"a2xp with form={self.form} needs `head-init` closed-form.")
         if settings.scope == "alone":
             raise InputError(
@@ -90,7 +91,7 @@ class Experts(Method):
         sources = len(run.clients)
         if self.prompts == "averaged":
             return ExpertMixture(network, self.expert_type(network, run, sources), 1, None)
-        width = classifier(network).get_parameter("weight").shape[1]
+        width = query_width(network)
         keys = Keys(sources, width, self.temperature) if self.mixing != "constant" else None
         return ExpertMixture(network, self.expert_type(network, run, 1), sources, keys)
 
@@ -124,6 +125,8 @@ class PrefixExperts(Experts):
     hidden: Annotated[Count, Field(le=65536)] = 32
     scale: Annotated[Real, Field(gt=0)] = 1.5
     depth: Count | None = None
+
+    segmentation = True
 
     def expert_type(self, network: nn.Module, run: Outline, size_factor: int) -> Prefixes:
         return Prefixes(network, size_factor * self.hidden, self.scale, self.depth)
@@ -160,6 +163,8 @@ def _leave_one_domain_out_phase(
         # The query is the feature that the head was solved from, so it is on disk already.
         plain = head.feature_cache(client) if head.feature_cache and trained else None
         queries = plain or FeatureCache(model.embed, finish)
+        if queries.token_bytes:  # a decoder reads every token, and a query is their mean
+            queries = FeatureCache(model.embed, finish, f"{queries.key} queries")
         return replace(queries, finish=finish, extra_columns=partial(_visible_experts, client))
 
     def train(_: nn.Module, trainer: Trainer) -> None:

@@ -29,6 +29,7 @@ class APFL(Method):
     each round, and is the model that is evaluated."""
 
     allowed_speedups = SPEEDUPS
+    segmentation = True
 
     def build(self, model: nn.Module) -> nn.Module:
         add_personal_copy(model)

@@ -25,6 +25,7 @@ class Ditto(Method):
     """The strength of the penalty, which is the paper's lambda."""
 
     allowed_speedups = SPEEDUPS
+    segmentation = True
 
     def build(self, model: nn.Module) -> nn.Module:
         return add_personal_copy(model)

@@ -13,4 +13,5 @@ class FedAvg(Method):
     """
 
     allowed_speedups = SPEEDUPS
+    segmentation = True
     supports_dp = True

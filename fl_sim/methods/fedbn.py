@@ -17,6 +17,7 @@ class FedBN(Method):
     """
 
     allowed_speedups = SPEEDUPS
+    segmentation = True
     supports_dp = True
 
     def private(self, model: nn.Module) -> set[str]:

@@ -28,6 +28,8 @@ class PrefixMethod(Method):
     """Whether prefixes are added to the keys and values, or are extra keys and values."""
 
     allowed_speedups = SPEEDUPS
+    segmentation = True
+    shares_only_backbone = True
     supports_dp = True
 
     def adapter(self, width: int, prefixes_width: int) -> nn.Module:

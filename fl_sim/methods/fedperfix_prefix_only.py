@@ -16,6 +16,8 @@ class FedPerfixPrefixOnly(FedPerfix):
     Only the adapters are shared. The final norm and the head are private, and the rest is frozen.
     """
 
+    shares_only_backbone = False
+
     def private(self, model: nn.Module) -> set[str]:
         return layer_names(model, "final-norm", "head")
 

@@ -22,6 +22,7 @@ class FedProx(Method):
     mu: Annotated[Real, Field(ge=0)] = 0.01
 
     allowed_speedups = SPEEDUPS
+    segmentation = True
     supports_dp = True
 
     def train(self, model: nn.Module, trainer: Trainer) -> None:

@@ -23,6 +23,8 @@ class FedRep(Method):
     """Whether to train both parts at once, as the FedPerfix paper's baseline does."""
 
     allowed_speedups = SPEEDUPS
+    segmentation = True
+    shares_only_backbone = True
     supports_dp = True
 
     def private(self, model: nn.Module) -> set[str]:

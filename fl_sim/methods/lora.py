@@ -27,6 +27,7 @@ class Lora(Method):
     """How many of the last attention layers are adapted. By default, all are."""
 
     allowed_speedups = SPEEDUPS
+    segmentation = True
     supports_dp = True
 
     def build(self, model: nn.Module) -> nn.Module:

@@ -12,6 +12,7 @@ from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.noised import informative, is_noised
 from fl_sim.metrics.positive import Positive
 from fl_sim.metrics.rates import Rates, rates_by_class
+from fl_sim.metrics.segmentation import DICE, FALSE_ALARMS, HD95, IOU, MISSES
 from fl_sim.metrics.state import MetricState, Predictions
 from fl_sim.protocol.record import Record, stored_as
 
@@ -57,6 +58,32 @@ class Assessment(Record):
     @property
     def has_confusion_matrix(self) -> bool:
         return any(scores.called for scores in self.per_class.values())
+
+
+class StructureScores(Record):
+    """The scores of one structure, or their means. Noised tables give few of them."""
+
+    dice: Estimate | None
+    iou: Estimate | None
+    hd95: Estimate | float | None
+    miss_rate: Estimate | None
+    false_alarm_rate: Estimate | None
+    present: int | None
+    """The number of images that have the structure, summed over the structures."""
+    missed: int | None
+    absent: int | None
+    false_alarms: int | None
+
+
+class MaskScores(StructureScores):
+    """The scores of a model that segments, with their 95% intervals."""
+
+    images: int
+    noised: bool
+    per_class: dict[str, StructureScores]
+
+
+AnyScores = Assessment | MaskScores | MetricScores
 
 
 class PositiveScores(Record):
@@ -114,4 +141,28 @@ def assess_classifier(state: MetricState, classes: Sequence[str]) -> Assessment:
         auc=informative(AUC.estimate(state)),
         calibration_error=None if is_noised(state) else CALIBRATION_ERROR.value(state),
         per_class=per_class,
+    )
+
+
+def assess_masks(state: MetricState, classes: Sequence[str]) -> MaskScores:
+    per_class = {name: _structure_scores(state, at) for at, name in enumerate(classes[1:])}
+    overall = dict(_structure_scores(state, None))
+    return MaskScores(**overall, images=state.images, noised=is_noised(state), per_class=per_class)
+
+
+def _structure_scores(state: MetricState, structure: int | None) -> StructureScores:
+    dice, iou, hd95 = (metric.of_structure(structure) for metric in (DICE, IOU, HD95))
+    misses, alarms = MISSES.of_structure(structure), FALSE_ALARMS.of_structure(structure)
+    missed, present = (None, None) if is_noised(state) else misses.events(state)
+    false_alarms, absent = (None, None) if is_noised(state) else alarms.events(state)
+    return StructureScores(
+        dice=dice.estimate(state),
+        iou=iou.estimate(state),
+        hd95=hd95.estimate(state) or hd95.value(state),
+        miss_rate=misses.estimate(state),
+        false_alarm_rate=alarms.estimate(state),
+        present=present,
+        missed=missed,
+        absent=absent,
+        false_alarms=false_alarms,
     )

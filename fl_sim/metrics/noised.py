@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from fl_sim.metrics.confidence_intervals import Estimate, Z
-from fl_sim.metrics.noised_tables import Layout
+from fl_sim.metrics.noised_tables import ClassLayout, Layout
 from fl_sim.metrics.state import MetricState, Ranking, SummedState
 from fl_sim.metrics.tables import OUTCOMES
 from fl_sim.protocol.privacy import NoisedTables
@@ -92,6 +92,16 @@ def accuracy(sums: NoisedState) -> Estimate | None:
     return _share(sums.tables["answers"], sums.variances["answers"], min_sigmas=0)
 
 
+def mean_share(sums: NoisedState, name: str, row: int | None) -> Estimate | None:
+    """Estimate one row's share in a table of pairs, or the mean of those that show through."""
+    if name not in sums.tables:
+        return None
+    rows = range(len(sums.tables[name])) if row is None else [row]
+    shares = [_share(sums.tables[name][at], sums.variances[name][at], _MIN_SIGMAS) for at in rows]
+    known = list(filter(None, shares))
+    return _mean(known, overlap=len(known)) if known else None
+
+
 def rate(
     sums: NoisedState, label: int, pair: Sequence[str], min_sigmas: float = _MIN_SIGMAS
 ) -> Estimate | None:
@@ -107,14 +117,14 @@ def balanced_accuracy(sums: NoisedState) -> Estimate | None:
     if "confusion" not in sums.tables:
         return None
     layout = sums.layout
-    pairs = layout.task.recall_outcomes
+    pairs = sums.classification.recall_outcomes
     for min_sigmas in (_MIN_SIGMAS, 0):
         recalls = [
             rate(sums, label, pair, min_sigmas) for label in range(layout.classes) for pair in pairs
         ]
         known = [recall for recall in recalls if recall]
         if len(known) > 1:
-            return _mean(known, overlap=layout.task.recall_variance_inflation(len(known)))
+            return _mean(known, overlap=sums.classification.recall_variance_inflation(len(known)))
     return None
 
 
@@ -129,6 +139,7 @@ def auc(
     if not all("ranks" in site.tables for site in sites):
         return None
     layout = sites[0].layout
+    assert isinstance(layout, ClassLayout)
     rows = range(len(layout.ranked)) if labels is None or len(layout.ranked) == 1 else labels
     # A mean over all the classes falls back on those that noise drowns, if it has no others.
     cutoffs = (_MIN_SIGMAS, 0) if labels is None else (_MIN_SIGMAS,)

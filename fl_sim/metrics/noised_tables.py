@@ -5,6 +5,7 @@ patients, and its images share a weight of 1.
 """
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -14,12 +15,12 @@ from fl_sim.metrics import tables as exact_tables
 from fl_sim.metrics.state import Predictions, SummedState
 from fl_sim.privacy.gaussian import add_noise
 from fl_sim.privacy.secure_random import Stream
-from fl_sim.protocol.job import Job
 from fl_sim.protocol.privacy import NoisedTables
 from fl_sim.protocol.sums import Counts
 
 if TYPE_CHECKING:
     from fl_sim.tasks.classification import Classification
+    from fl_sim.tasks.task import Task
 
 MAX_CLASSES = 100
 """With more classes than this, the tables by class would be nothing but noise."""
@@ -29,25 +30,67 @@ _BINS = len(_EDGES) + 1
 _TABLES_BY_SELECTION_METRIC = {"balanced-accuracy": ("confusion",), "auc": ("ranks",)}
 
 
-def table_names(job: Job, split: str) -> tuple[str, ...]:
-    """Name the tables that a split sends. Validation sends only what `select-by` reads."""
-    if len(job.classes) > MAX_CLASSES:
-        return ("answers",)
-    if split == "val":
-        return ("answers", *_TABLES_BY_SELECTION_METRIC.get(job.settings.select_by, ()))
-    return ("answers", "confusion", "ranks")
+@dataclass(frozen=True)
+class Layout(ABC):
+    """The shapes of a task's tables, and the most that one unit can add to each.
+
+    Every layout has `answers`, two counts whose sum is the number of units.
+    """
+
+    task: "Task"
+    classes: int
+
+    @abstractmethod
+    def names(self, split: str, select_by: str) -> tuple[str, ...]:
+        """Name the tables that a split sends. Validation sends only what `select-by` reads."""
+
+    @abstractmethod
+    def shape(self, name: str) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def scale(self, name: str) -> np.ndarray:
+        """Return each entry's scale. Divided by it, what a unit adds has L2 norm 1 at most."""
+
+    @abstractmethod
+    def tally(self, predictions: Predictions) -> Counts:
+        """Count without noise. The logits must be finite, and `patients` must number the units."""
+
+    @abstractmethod
+    def coarsened(self, sums: SummedState) -> Counts:
+        """Turn the exact sums of a site without a limit into these tables."""
+
+    def deviation(self, name: str, noise: float, tables: int) -> np.ndarray:
+        """Return each entry's standard deviation, if so many tables share one release equally."""
+        return np.asarray(self.scale(name) * noise * math.sqrt(tables))
+
+    def noised(
+        self, tables: Counts, names: tuple[str, ...], noise: float, stream: Stream
+    ) -> NoisedTables:
+        """Release the named tables as one Gaussian mechanism. A table that is absent is zero."""
+        released = {}
+        for name in names:
+            exact = tables.get(name, np.zeros(self.shape(name)))
+            values = add_noise(exact, self.deviation(name, noise, len(names)), 1, stream)
+            released[name] = values.round(3).ravel().tolist()
+        return NoisedTables(noise=noise, tables=released)
 
 
 @dataclass(frozen=True)
-class Layout:
-    """The shapes of the tables, and the most that one unit can add to each.
+class ClassLayout(Layout):
+    """A classifier's tables.
 
     `answers` counts the right and the wrong predictions. `confusion` is the task's confusion table.
     `ranks` has two histograms of each ranked class's odds: in negative and in positive images.
     """
 
     task: "Classification"
-    classes: int
+
+    def names(self, split: str, select_by: str) -> tuple[str, ...]:
+        if self.classes > MAX_CLASSES:
+            return ("answers",)
+        if split == "val":
+            return ("answers", *_TABLES_BY_SELECTION_METRIC.get(select_by, ()))
+        return ("answers", "confusion", "ranks")
 
     @property
     def ranked(self) -> list[int]:
@@ -61,7 +104,6 @@ class Layout:
         }[name]
 
     def scale(self, name: str) -> np.ndarray:
-        """Return each entry's scale. Divided by it, what a unit adds has L2 norm 1 at most."""
         scale = np.ones(self.shape(name))
         if name == "confusion":
             scale *= self.task.confusion_l2_sensitivity(self.classes)
@@ -69,12 +111,7 @@ class Layout:
             scale[:, 0], scale[:, 1] = self.task.histogram_l2_divisors(self.classes)
         return scale
 
-    def deviation(self, name: str, noise: float, tables: int) -> np.ndarray:
-        """Return each entry's standard deviation, if so many tables share one release equally."""
-        return np.asarray(self.scale(name) * noise * math.sqrt(tables))
-
     def tally(self, predictions: Predictions) -> Counts:
-        """Count without noise. The logits must be finite, and `patients` must number the units."""
         _, units, sizes = np.unique(predictions.patients, return_inverse=True, return_counts=True)
         weights = 1 / sizes[units]
         hits = predictions.hits
@@ -90,19 +127,7 @@ class Layout:
             np.add.at(ranks[row], (is_positive, bins), weights)
         return tables | {"confusion": confusion, "ranks": ranks}
 
-    def noised(
-        self, tables: Counts, names: tuple[str, ...], noise: float, stream: Stream
-    ) -> NoisedTables:
-        """Release the named tables as one Gaussian mechanism. A table that is absent is zero."""
-        released = {}
-        for name in names:
-            exact = tables.get(name, np.zeros(self.shape(name)))
-            values = add_noise(exact, self.deviation(name, noise, len(names)), 1, stream)
-            released[name] = values.round(3).ravel().tolist()
-        return NoisedTables(noise=noise, tables=released)
-
     def coarsened(self, sums: SummedState) -> Counts:
-        """Turn the exact sums of a site without a limit into these tables."""
         fine = sums.table("ranks")[self.ranked]
         bins = self._bins(exact_tables.lower_edges(fine.shape[-1]))
         ranks = np.stack([fine[..., bins == i].sum(axis=-1) for i in range(_BINS)], axis=-1)

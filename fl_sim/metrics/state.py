@@ -51,12 +51,17 @@ class MetricState(ABC):
 
     @property
     def images(self) -> int:
-        return int(self.outcomes[0].sum())
+        return self.task.count_examples(self)
 
     @property
     def patient_size(self) -> float:
         """The mean number of images that an image's patient has."""
-        return float(self.table("moments")[0].sum() / self.images)
+        return self.task.patient_size(self)
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """The number of images of each class."""
+        return self.task.class_sizes(self)
 
     # The rest is for the tasks that classify.
 
@@ -72,11 +77,6 @@ class MetricState(ABC):
     def outcomes(self) -> np.ndarray:
         """Each class's true positives, false negatives, false positives and true negatives."""
         return self.classification.outcomes(self.table("confusion"))
-
-    @cached_property
-    def counts(self) -> np.ndarray:
-        """The number of images of each class."""
-        return np.asarray(self.outcomes[:, 0] + self.outcomes[:, 1])
 
     def classes_with_auc(self) -> list[int]:
         """List the classes that have both positive and negative images."""
@@ -109,6 +109,7 @@ class Predictions(MetricState):
     """Each example's output and target. They stay on the machine that holds the examples."""
 
     logits: np.ndarray
+    """Each example's row of `Task.kept_outputs`. A map of logits is reduced to measurements."""
     labels: np.ndarray
     indices: np.ndarray
     """Each example's position in the image cache."""
@@ -149,7 +150,7 @@ class Predictions(MetricState):
     @property
     def outputs(self) -> int:
         """The number of the model's outputs, which for a classifier is that of the classes."""
-        return int(self.logits.shape[1])
+        return self.task.count_outputs(self.logits)
 
     @cached_property
     def _tables(self) -> Counts:

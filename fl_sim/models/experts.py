@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fl_sim.models.layers import classifier
 from fl_sim.models.prefix import add_prefixes, last_attention_layers
 from fl_sim.models.prompts import Frame, FrozenNetwork
+from fl_sim.models.segmentation import SegmentationViT
 from fl_sim.models.speedups.class_token import pre_logits
 from fl_sim.utils.errors import InputError
 
@@ -112,6 +114,13 @@ class Keys(nn.Module):
         return scores
 
 
+def query_width(network: nn.Module) -> int:
+    """Count the features from which the mixer weighs the experts."""
+    if isinstance(network, SegmentationViT):
+        return int(network.embed_dim)
+    return classifier(network).get_parameter("weight").shape[1]
+
+
 class ExpertMixture(FrozenNetwork):
     """A frozen network that applies a weighted mixture of experts to each image.
 
@@ -143,6 +152,8 @@ class ExpertMixture(FrozenNetwork):
         if self.keys is None:
             return images.new_empty(images.shape[0], 0)
         with torch.no_grad():
+            if isinstance(self.network, SegmentationViT):
+                return self.network.summary(images)
             return pre_logits(self.network, images)
 
     def expert_weights(self, embeddings: Tensor, visible: Tensor | None = None) -> Tensor:

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, model_validator
 from fl_sim import compat
 from fl_sim.data.preprocessing import Preprocessing
 from fl_sim.io.files import read_record
-from fl_sim.metrics.assessment import Assessment, MetricScores, PositiveScores
+from fl_sim.metrics.assessment import AnyScores, PositiveScores
 from fl_sim.metrics.rates import Rates
 from fl_sim.metrics.state import Threshold
 from fl_sim.metrics.thresholds import OperatingPoint
@@ -65,7 +65,7 @@ class Facts(Record):
     """The split sizes of the model's client, or of all the clients together."""
     noised_sizes: bool = False
     scored_on: str
-    scores: Assessment | MetricScores | None
+    scores: AnyScores | None
     at_threshold: bool = False
     """Whether the scores are at the operating point. Those of release 0.2.0 never did."""
     privacy: str = ""

@@ -40,6 +40,8 @@ _TYPES: dict[str, tuple[type[nn.Module], ...]] = {
 KINDS = (*_TYPES, "position", "final-norm", "head")
 CLASSIFIER_NAME = "classifier_name"
 """The attribute that holds the name of the classifier in a user's own network."""
+BACKBONE_NAMES = "backbone_names"
+"""The attribute that names a network's tensors below its head, before a method has added any."""
 HAS_DP_HOOKS = "has_dp_hooks"
 """The attribute that a layer has while Opacus hooks it. No speed-up may then bypass it."""
 
@@ -133,6 +135,16 @@ def names_of(model: nn.Module, parts: Iterable[object]) -> set[str]:
 
 def body_names(model: nn.Module) -> set[str]:
     return set(tensors_of(model)) - layer_names(model, "head")
+
+
+def backbone_names(model: nn.Module) -> set[str]:
+    """Name the tensors that `backbone-lr` is for, in the network and in any copy of it."""
+    tensors: list[Tensor] = []
+    for network in model.modules():
+        names = vars(network).get(BACKBONE_NAMES, ())
+        if names:
+            tensors += [tensor for name, tensor in tensors_of(network).items() if name in names]
+    return names_of(model, tensors)
 
 
 def overwrite(model: nn.Module, values: Mapping[str, Tensor]) -> None:

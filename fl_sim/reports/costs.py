@@ -49,10 +49,13 @@ class _StandInLoader(BatchLoader):
         self.job = job
         self.device = torch.device(device)
         self.task = task_for(job.settings)
-        self.targets = self.task.blank_targets(_IMAGES, len(job.classes))
+        self.targets = self.task.blank_targets(_IMAGES, len(job.classes), job.image_size)
 
     def __len__(self) -> int:
         return _IMAGES
+
+    def targets_at(self, positions: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(self.targets[positions]).to(self.device)
 
     def passes(self) -> Iterator[np.ndarray]:
         yield np.arange(_IMAGES)

@@ -12,6 +12,7 @@ from fl_sim.data.selections import count
 from fl_sim.protocol.shared_folder import DATA_PAGE
 from fl_sim.reports import page
 from fl_sim.reports.cohort_report import cohort_numbers, cohort_plots, cohort_table
+from fl_sim.reports.overlays import mask_gallery
 from fl_sim.reports.table_formats import Table
 from fl_sim.runs.execute.progress import describe_patients
 from fl_sim.runs.plan.splitting import Split
@@ -21,6 +22,7 @@ from fl_sim.utils.terminal import aligned, printable
 
 _MAX_DUPLICATES_PRINTED = 20
 _MAX_STRIPS = 200
+_MAX_MASK_GALLERIES = 12
 _SAMPLES_PER_STRIP = 8
 _SAMPLE_SIZE = 56
 
@@ -80,6 +82,9 @@ def _contact_sheets(split: Split) -> list[page.Part]:
     """Show a few training images of each class, and of each site."""
     trained = {name: data["train"] for name, data in split.clients.items()}
     cache = next(iter(trained.values())).cache
+    if cache.masks:
+        shown = list(trained.items())[:_MAX_MASK_GALLERIES]
+        return [mask_gallery(f"Masks of {name}", images, split.classes) for name, images in shown]
     indices, labels = np.hstack(
         [images.of_each_class(split.classes) for images in trained.values()]
     )

@@ -1,4 +1,4 @@
-"""Each test image's result: predictions.csv, and mistakes.html. Both stay where the images are."""
+"""Each test image's result in predictions.csv, and a page of cases. Both stay with the images."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,8 @@ from fl_sim.protocol.plan import SERVER
 from fl_sim.reports.page import Gallery, Link, picture_url, write_page
 from fl_sim.utils.errors import InputError, MachineError
 
-PREDICTIONS_CSV, MISTAKES = "predictions.csv", "mistakes.html"
+PREDICTIONS_CSV, MISTAKES, OVERLAYS = "predictions.csv", "mistakes.html", "overlays.html"
+_KEEP_ON_SITE = "This page holds images and their file names: keep it where the images are kept."
 _MAX_MISTAKES = 48
 _THUMBNAIL_SIZE = 160
 
@@ -55,12 +56,16 @@ def write_cases(
     write_text(folder / PREDICTIONS_CSV, csv_text(_rows(predictions, owners, cache, classes)))
     if with_page:
         _write_mistakes(folder / MISTAKES, predictions, owners, cache, classes)
+        overlays = predictions.task.overlays(predictions, cache, classes)
+        if overlays:
+            write_page(folder / OVERLAYS, "Predicted masks", [_KEEP_ON_SITE], overlays)
 
 
 def links_to_cases(folder: Path) -> list[str]:
     captions = {
         PREDICTIONS_CSV: "each test image's prediction",
         MISTAKES: "the most confident mistakes",
+        OVERLAYS: "the worst, typical and best masks",
     }
     return [
         Link(f"{name}: {captions[name]}", name) for name in captions if (folder / name).exists()
@@ -102,7 +107,7 @@ def _write_mistakes(
     lead = [
         f"The model is wrong on {len(wrong):,} of {len(owners):,} test images. "
         "Where it is very sure, check the label too.",
-        "This page holds images and their file names: keep it where the images are kept.",
+        _KEEP_ON_SITE,
     ]
     gallery = Gallery("The most confident first", pictures, width=_THUMBNAIL_SIZE)
     write_page(path, "Mistakes", lead, [gallery] if pictures else [])

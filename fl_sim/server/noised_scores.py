@@ -6,12 +6,10 @@ from typing import Any
 from fl_sim.metrics.auc import AUC
 from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.noised import NoisedState, informative
-from fl_sim.metrics.noised_tables import table_names
-from fl_sim.metrics.rates import rates_by_class
 from fl_sim.protocol.evaluation import Evaluation, Scores
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.privacy import NoisedTables
-from fl_sim.tasks.registry import task_for
+from fl_sim.tasks.registry import noised_table_names, task_for
 
 
 def with_scores(evaluation: Evaluation, job: Job) -> Evaluation:
@@ -19,7 +17,7 @@ def with_scores(evaluation: Evaluation, job: Job) -> Evaluation:
     task = task_for(job.settings)
     update = {}
     for split, sent in evaluation.noised.items():
-        if split not in ("val", "test") or set(sent.tables) != set(table_names(job, split)):
+        if split not in ("val", "test") or set(sent.tables) != set(noised_table_names(job, split)):
             raise ValueError("it sent the wrong set of noised tables")
         known = headline_values(_received(sent, job), split == "test")
         if known[task.headline.name] is not None:
@@ -42,21 +40,14 @@ def headline_values(sums: NoisedState, is_reported: bool = True) -> Scores:
     scores needs one, however rough.
     """
     estimates = {metric.name: metric.estimate(sums) for metric in sums.task.reported_metrics}
-    if is_reported:
+    if is_reported and AUC.name in estimates:
         estimates[AUC.name] = informative(estimates[AUC.name])
     return {name: _value(estimate) for name, estimate in estimates.items()}
 
 
 def overall(sums: NoisedState, classes: Sequence[str]) -> dict[str, Any]:
     """Return the scores of `Task.overall`, as far as the noised tables give them."""
-    result: dict[str, Any] = {"noised": True, "confusion": None, "per_class": None}
-    if "confusion" in sums.tables:
-        result["confusion"] = sums.table("confusion").tolist()
-        result["per_class"] = {
-            name: {key: _value(rates[key]) for key in ("sensitivity", "specificity")}
-            for name, rates in zip(classes, rates_by_class(sums), strict=True)
-        }
-    return headline_values(sums) | result
+    return headline_values(sums) | {"noised": True} | sums.task.overall_by_class(sums, classes)
 
 
 def _received(sent: NoisedTables, job: Job) -> NoisedState:

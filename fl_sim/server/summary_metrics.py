@@ -25,11 +25,12 @@ def validation_scores(evaluations: dict[str, Evaluation]) -> list[Scores]:
 
 def client_scores(metric: Metric, evaluations: dict[str, Evaluation]) -> dict[str, float]:
     """Return the test score of each client that has one."""
-    return {
-        name: evaluation.test[metric.name] or 0.0
+    scores = {
+        name: evaluation.test[metric.name]
         for name, evaluation in evaluations.items()
         if evaluation.test and name != SERVER
     }
+    return {name: score for name, score in scores.items() if score is not None}
 
 
 def target_score(metric: Metric, evaluations: dict[str, Evaluation]) -> float | None:

@@ -134,7 +134,7 @@ class Settings(BaseModel):
     ] = False
     task: Annotated[
         str,
-        Info(DATA, "single-label or multi-label", site=True, exported=True),
+        Info(DATA, "single-label, multi-label or segmentation", site=True, exported=True),
     ] = "single-label"
     classes: Annotated[
         Names, Info(DATA, "class names in label order; by default, those found")
@@ -249,6 +249,10 @@ class Settings(BaseModel):
     ] = 2
     batch_size: Annotated[Count, Info(TRAINING, "images in a batch", onboard=True)] = 32
     lr: Annotated[Positive, Info(TRAINING, "learning rate", onboard=True)] = 5e-4
+    backbone_lr: Annotated[
+        Annotated[Real, Field(ge=0)] | None,
+        Info(TRAINING, "learning rate of the network below its head; 0 freezes it"),
+    ] = None
     optimizer: Annotated[Literal["adamw", "adam", "sgd"], Info(TRAINING, "adamw, adam or sgd")] = (
         "adamw"
     )
@@ -267,7 +271,7 @@ class Settings(BaseModel):
     ] = "constant"
     select_by: Annotated[
         str,
-        Info(TRAINING, "validation metric: accuracy, balanced-accuracy, auc or loss"),
+        Info(TRAINING, "validation metric: accuracy, balanced-accuracy, auc, loss or dice"),
     ] = "accuracy"
     patience: Annotated[
         Count | None,

@@ -29,7 +29,7 @@ def _is_simulated(settings: Settings) -> bool:
 _RULES = (
     _Rule(
         "rounds fraction client_sampler local_epochs lr optimizer momentum weight_decay augment "
-        "schedule patience",
+        "schedule patience backbone_lr",
         lambda settings: settings.method == "closed-form",
         "the method closed-form takes no gradient steps",
     ),

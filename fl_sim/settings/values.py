@@ -10,7 +10,7 @@ from fl_sim.utils import limits
 from fl_sim.utils.errors import suggestion
 from fl_sim.utils.names import name_key
 
-ROLES = ("path", "label", "client", "domain", "group", "split")
+ROLES = ("path", "label", "mask", "client", "domain", "group", "split")
 """The roles that a manifest's column, or a folder level, can have."""
 
 

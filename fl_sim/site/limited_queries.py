@@ -15,7 +15,6 @@ from fl_sim.data.inventory import decoded
 from fl_sim.data.partitions.samples import SPLIT_NAMES
 from fl_sim.data.selections import Selection
 from fl_sim.io.tensors import Tensors
-from fl_sim.metrics.noised_tables import table_names
 from fl_sim.metrics.state import Predictions
 from fl_sim.privacy.gaussian import add_noise, whole_noise
 from fl_sim.privacy.secure_random import Stream
@@ -32,7 +31,7 @@ from fl_sim.site.privacy_budget import SiteBudget
 from fl_sim.site.queries import QueryStorage
 from fl_sim.site.split import listed_images
 from fl_sim.site.stored_replies import Charge
-from fl_sim.tasks.registry import score_options, task_for
+from fl_sim.tasks.registry import noised_table_names, score_options, task_for
 from fl_sim.utils.errors import InputError
 
 
@@ -137,7 +136,7 @@ class LimitedQueryStorage(QueryStorage):
         for name, state in states.items():
             layout = state.task.noised_layout(state.outputs)
             tables = layout.tally(state) if state.images else {}
-            noisers[name] = partial(layout.noised, tables, table_names(self.job, "test"))
+            noisers[name] = partial(layout.noised, tables, noised_table_names(self.job, "test"))
         return noisers
 
     def _noised_scores(self, predictions: list[Predictions], stream: Stream) -> SiteInfo:

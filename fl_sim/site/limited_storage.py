@@ -14,7 +14,7 @@ from fl_sim.data.selections import ClientData, Selection, count_for, save_select
 from fl_sim.data.split_record import save_split_record
 from fl_sim.io.files import write_text
 from fl_sim.io.tensors import Tensors
-from fl_sim.metrics.noised_tables import Layout, table_names
+from fl_sim.metrics.noised_tables import Layout
 from fl_sim.privacy.secure_random import KEY_BYTES
 from fl_sim.protocol.messages import Instruction, SiteInfo
 from fl_sim.protocol.plan import RoundInfo, SplitSizes
@@ -29,7 +29,7 @@ from fl_sim.site.privacy_ledger import Account
 from fl_sim.site.split import listed_images
 from fl_sim.site.storage import SiteStorage, site_data
 from fl_sim.site.stored_replies import Charge, instruction_name
-from fl_sim.tasks.registry import task_for
+from fl_sim.tasks.registry import noised_table_names, task_for
 from fl_sim.training.model_runner import ModelRunner
 from fl_sim.training.privacy_costs import dp_sgd_for, score_costs
 from fl_sim.training.scoring import predictions_of, score
@@ -283,7 +283,7 @@ class LimitedStorage(SiteStorage):
     def _dry_run_scoring(self, runner: ModelRunner, client: str, round_info: RoundInfo) -> None:
         """Fail now if scoring would fail on any image whose outputs are finite."""
         data = self._dry_run_data
-        logits = np.zeros((1, len(self.job.classes)), np.float32)
+        logits = task_for(self.job.settings).blank_outputs(1, len(self.job.classes))
         if runner.predict(client, round_info, data)["test"].shape != logits.shape:
             raise InputError("the network does not give one output for each class.")
         score(self.job, round_info, data, {"test": logits})
@@ -323,7 +323,7 @@ class LimitedStorage(SiteStorage):
         if split in logits:
             predictions = predictions_of(self.job, data[split], logits[split])
             tables = layout.tally(replace(predictions, patients=data[split].patients()))
-        noise = partial(layout.noised, tables, table_names(self.job, split), cost.noise)
+        noise = partial(layout.noised, tables, noised_table_names(self.job, split), cost.noise)
         charge = Charge(cost, partial(self._charge, split, cost))
         return self._releases.scores_once(f"{split}-{instruction}", noise, charge, NoisedTables)
 

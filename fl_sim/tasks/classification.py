@@ -17,19 +17,21 @@ from fl_sim.data.checks import classes as class_checks
 from fl_sim.data.partitions.samples import TEST
 from fl_sim.data.selections import ClientData, label_codes, require_known_classes, unknown_classes
 from fl_sim.metrics.accuracy import ACCURACY, BALANCED_ACCURACY, MACRO_F1
-from fl_sim.metrics.assessment import Assessment, MetricScores, assess_classifier
+from fl_sim.metrics.assessment import AnyScores, Assessment, assess_classifier
 from fl_sim.metrics.auc import AUC
 from fl_sim.metrics.calibration import CALIBRATION_ERROR
 from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.metric import LOSS, Metric, Shapes
 from fl_sim.metrics.noised import NoisedState, is_noised
-from fl_sim.metrics.noised_tables import Layout
+from fl_sim.metrics.noised_tables import ClassLayout
+from fl_sim.metrics.rates import rates_by_class
 from fl_sim.metrics.results import EvaluationResults
 from fl_sim.metrics.state import MetricState, Predictions, Threshold
 from fl_sim.metrics.thresholds import OperatingPoint
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import Plan
 from fl_sim.settings.fields import Settings
+from fl_sim.tasks.comparison import ClassifierComparison
 from fl_sim.tasks.task import Columns, Task
 from fl_sim.utils.diagnostics import Diagnostic
 from fl_sim.utils.errors import InputError, listing, suggestion
@@ -51,7 +53,8 @@ class Classification(Task):
 
     metrics = (ACCURACY, LOSS, BALANCED_ACCURACY, MACRO_F1, AUC)
 
-    supports_compare = True
+    comparison = ClassifierComparison()
+    has_closed_form_head = True
     gives_probabilities = True
 
     head_type: ClassVar[type[ClosedFormHead]]
@@ -292,8 +295,8 @@ class Classification(Task):
     def per_client_tables(self) -> tuple[str, ...]:
         return ("confusion",)
 
-    def noised_layout(self, n_classes: int) -> Layout:
-        return Layout(self, n_classes)
+    def noised_layout(self, n_classes: int) -> ClassLayout:
+        return ClassLayout(self, n_classes)
 
     def overall(self, state: MetricState, classes: Sequence[str]) -> dict[str, Any]:
         per_class = {
@@ -302,6 +305,15 @@ class Classification(Task):
         }
         by_class = {"confusion": state.table("confusion").tolist(), "per_class": per_class}
         return super().overall(state, classes) | by_class
+
+    def overall_by_class(self, state: MetricState, classes: Sequence[str]) -> dict[str, Any]:
+        if isinstance(state, NoisedState) and "confusion" not in state.tables:
+            return {"confusion": None, "per_class": None}
+        per_class = {
+            name: {key: _value(rates[key]) for key in ("sensitivity", "specificity")}
+            for name, rates in zip(classes, rates_by_class(state), strict=True)
+        }
+        return {"confusion": state.table("confusion").tolist(), "per_class": per_class}
 
     def assess(self, state: MetricState, classes: Sequence[str]) -> Assessment:
         return assess_classifier(state, classes)
@@ -407,9 +419,7 @@ class Classification(Task):
 
         return ClinicalReport(results, overall_label)
 
-    def card_tables(
-        self, scores: Assessment | MetricScores, scored_on: str, at_threshold: bool
-    ) -> list["Table"]:
+    def card_tables(self, scores: AnyScores, scored_on: str, at_threshold: bool) -> list["Table"]:
         from fl_sim.reports.score_tables import class_table, headline_table
 
         assert isinstance(scores, Assessment)
@@ -438,6 +448,10 @@ class Classification(Task):
 def _classes_held(data: ClientData, classes: Sequence[str]) -> list[str]:
     names = [name for images in data.values() for name in class_checks.classes_in(images, classes)]
     return list(dict.fromkeys(names))
+
+
+def _value(estimate: Estimate | None) -> float | None:
+    return estimate.value if estimate else None
 
 
 def _percent(part: int, whole: int) -> float | None:

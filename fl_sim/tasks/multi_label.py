@@ -12,7 +12,7 @@ from fl_sim.aggregation.multi_label_head import MultiLabelHead
 from fl_sim.data.selections import Selection
 from fl_sim.data.sources.label_arrays import label_matrix_listing
 from fl_sim.data.sources.labels import read_label_sets
-from fl_sim.data.sources.listing import Labels, Listing
+from fl_sim.data.sources.listing import Entries, Labels, Listing
 from fl_sim.io.tables import Table
 from fl_sim.metrics.accuracy import BALANCED_ACCURACY
 from fl_sim.metrics.assessment import Assessment
@@ -83,7 +83,7 @@ class MultiLabel(Classification):
 
     # Data
 
-    def check_folders(self, root: Path) -> None:
+    def list_folders(self, root: Path, settings: Settings) -> Entries:
         raise InputError(
             f"task = multi-label needs a table of labels as `data`, and {root} holds folders."
         )

@@ -66,7 +66,7 @@ class SingleLabel(Classification):
 
     # Training
 
-    def blank_targets(self, examples: int, outputs: int) -> np.ndarray:
+    def blank_targets(self, examples: int, outputs: int, image_size: int) -> np.ndarray:
         return np.zeros(examples, np.int64)
 
     def class_weights(self, targets: np.ndarray, n_classes: int) -> np.ndarray:

@@ -10,7 +10,7 @@ from fl_sim.aggregation.closed_form import ClosedFormHead
 from fl_sim.data.cache import ImageCache
 from fl_sim.data.selections import ClientData, Selection
 from fl_sim.data.sources.label_reader import LabelReader
-from fl_sim.metrics.assessment import Assessment, MetricScores
+from fl_sim.metrics.assessment import AnyScores, MetricScores
 from fl_sim.metrics.metric import LOSS, Metric, Shapes
 from fl_sim.metrics.noised_tables import Layout
 from fl_sim.metrics.positive import Positive
@@ -23,12 +23,15 @@ from fl_sim.protocol.plan import Plan
 from fl_sim.protocol.sums import Counts
 from fl_sim.settings.fields import Settings
 from fl_sim.settings.spelling import dashed
+from fl_sim.tasks.comparison import Comparison
 from fl_sim.utils.diagnostics import Diagnostic
 from fl_sim.utils.errors import InputError, suggestion
+from fl_sim.utils.names import natural_order
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
 
+    from fl_sim.reports.page import Part
     from fl_sim.reports.score_report import ScoreReport
     from fl_sim.reports.table_formats import Table
     from fl_sim.training.method import Method
@@ -46,8 +49,13 @@ class Task(LabelReader, ABC):
 
     metrics: ClassVar[tuple[Metric, ...]]
     """The metrics that each client reports. The first is the headline."""
-    supports_compare: ClassVar[bool] = False
-    """Whether it has the scores from which `compare` draws its answer."""
+    comparison: ClassVar[Comparison | None] = None
+    """How `compare` judges its candidates, if it can."""
+    has_closed_form_head: ClassVar[bool] = False
+    freezes_backbone: ClassVar[bool] = False
+    """Whether a pretrained backbone is frozen, unless `backbone-lr` is given."""
+    predicts_masks: ClassVar[bool] = False
+    """Whether `fl-sim predict` writes files, with `mask_from`."""
     gives_probabilities: ClassVar[bool] = False
     """Whether its outputs are logits, which an export can recalibrate."""
 
@@ -67,6 +75,14 @@ class Task(LabelReader, ABC):
 
     def default_settings(self) -> dict[str, Any]:
         return {"select_by": dashed(self.headline.name)}
+
+    def complete_classes(self, classes: Sequence[str]) -> tuple[str, ...]:
+        """Add to a user's `classes` any that go without saying."""
+        return tuple(classes)
+
+    def order_classes(self, names: set[str]) -> tuple[str, ...]:
+        """Put in order the classes that real sites say they have."""
+        return tuple(natural_order(names))
 
     def check_settings(self, settings: Settings) -> None:
         """Raise an InputError if the task cannot work with these settings."""
@@ -103,7 +119,23 @@ class Task(LabelReader, ABC):
 
     # Training
 
-    def blank_targets(self, examples: int, outputs: int) -> np.ndarray:
+    def with_head(self, network: "nn.Module", job: Job) -> "nn.Module":
+        """Give a network this task's head. It comes with a linear one."""
+        return network
+
+    def check_output(self, output: object, job: Job) -> None:
+        """Raise an InputError unless this is the right shape for a model's output on one image."""
+        shape = tuple(getattr(output, "shape", ()))
+        if shape != (1, len(job.classes)):
+            raise InputError(
+                f"{job.settings.model} gives outputs shaped {shape}, not one score for each class."
+            )
+
+    def separable_loss(self, logits: "Tensor", targets: "Tensor") -> "Tensor":
+        """Compute a mean of terms that each depend on one example alone, as DP-SGD needs."""
+        return self.loss(logits, targets, None)
+
+    def blank_targets(self, examples: int, outputs: int, image_size: int) -> np.ndarray:
         """Make targets of the right shape and type, for counting a method's arithmetic."""
         return np.zeros((examples, outputs), np.float32)
 
@@ -125,6 +157,31 @@ class Task(LabelReader, ABC):
         raise NotImplementedError
 
     # Scoring
+
+    def kept_outputs(
+        self, logits: "Tensor", images: Selection, positions: np.ndarray, classes: Sequence[str]
+    ) -> np.ndarray:
+        """Reduce a batch's logits to a row for each example, from which the metrics follow."""
+        return logits.float().cpu().numpy()
+
+    def blank_outputs(self, examples: int, outputs: int) -> np.ndarray:
+        """Make rows of zeros, like those of `kept_outputs`."""
+        return np.zeros((examples, outputs), np.float32)
+
+    def count_outputs(self, kept: np.ndarray) -> int:
+        return int(kept.shape[1])
+
+    def count_examples(self, state: MetricState) -> int:
+        """Read the number of examples from summed tables."""
+        return int(state.outcomes[0].sum())
+
+    def patient_size(self, state: MetricState) -> float:
+        """Read the mean number of examples that an example's patient has."""
+        return float(state.table("moments")[0].sum() / state.images)
+
+    def class_sizes(self, state: MetricState) -> np.ndarray:
+        """Read the number of examples of each class."""
+        return np.asarray(state.outcomes[:, 0] + state.outcomes[:, 1])
 
     @property
     def headline(self) -> Metric:
@@ -201,7 +258,11 @@ class Task(LabelReader, ABC):
         """Make summary.json's `overall`, from the state of all the clients' examples."""
         return {metric.name: metric.value(state) for metric in self.reported_metrics}
 
-    def assess(self, state: MetricState, classes: Sequence[str]) -> Assessment | MetricScores:
+    def overall_by_class(self, state: MetricState, classes: Sequence[str]) -> dict[str, Any]:
+        """Make the part of `overall` that is by class, from a state that may be noised."""
+        return {}
+
+    def assess(self, state: MetricState, classes: Sequence[str]) -> AnyScores:
         """Make the record of scores that evaluation.json and model.json hold."""
         scores = {
             metric.name: metric.estimate(state) or metric.value(state)
@@ -265,6 +326,10 @@ class Task(LabelReader, ABC):
             raise InputError(f"a model for {self.name} gives no probabilities.")
         return dict(zip(classes, logits.double().round(decimals=6).T.tolist(), strict=True))
 
+    def mask_from(self, logits: "Tensor", size: tuple[int, ...]) -> np.ndarray:
+        """Turn one image's logits into its mask, if the task `predicts_masks`."""
+        raise NotImplementedError
+
     def evaluation_columns(self, predictions: Predictions, classes: Sequence[str]) -> Columns:
         """Make the columns of predictions.csv, which set predictions beside their targets."""
         targets = predictions.labels.reshape(predictions.images, -1)
@@ -282,6 +347,12 @@ class Task(LabelReader, ABC):
 
     # Reports and model cards. These import late, since drawing is slow to load.
 
+    def overlays(
+        self, predictions: Predictions, cache: ImageCache, classes: Sequence[str]
+    ) -> list["Part"]:
+        """Draw some predictions over their images."""
+        return []
+
     def report(
         self, results: EvaluationResults, overall_label: str = "All the clients"
     ) -> "ScoreReport":
@@ -289,15 +360,13 @@ class Task(LabelReader, ABC):
 
         return ScoreReport(results, overall_label)
 
-    def card_tables(
-        self, scores: Assessment | MetricScores, scored_on: str, at_threshold: bool
-    ) -> list["Table"]:
+    def card_tables(self, scores: AnyScores, scored_on: str, at_threshold: bool) -> list["Table"]:
         from fl_sim.reports.score_report import metric_table
 
         assert isinstance(scores, MetricScores)
         return [metric_table("Scores on test images", self.reported_metrics, {scored_on: scores})]
 
-    def card_scores(self, state: MetricState, classes: Sequence[str]) -> Assessment | MetricScores:
+    def card_scores(self, state: MetricState, classes: Sequence[str]) -> AnyScores:
         """Assess a model for its card, without any score that would mislead."""
         return self.assess(state, classes)
 

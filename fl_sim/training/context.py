@@ -26,6 +26,8 @@ class TrainingContext:
     validation: BatchLoader | None = None
     locked: Collection[Tensor] = ()
     """The tensors that this client must not change in this phase."""
+    backbone: Collection[Tensor] = ()
+    """The tensors that are trained at `backbone-lr`."""
     work: float = 1.0
     """The share of its usual steps that the client takes."""
     logged: LoggedValues = field(default_factory=LoggedValues)

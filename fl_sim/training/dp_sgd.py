@@ -15,7 +15,15 @@ from fl_sim.protocol.plan import TensorSpec
 from fl_sim.protocol.privacy import Mechanism
 from fl_sim.utils.errors import InputError
 
-_SUPPORTED_LAYERS = (nn.Linear, LoraLinear, nn.Conv2d, nn.LayerNorm, LayerNorm, LayerScale)
+_SUPPORTED_LAYERS = (
+    nn.Linear,
+    LoraLinear,
+    nn.Conv2d,
+    nn.GroupNorm,
+    nn.LayerNorm,
+    LayerNorm,
+    LayerScale,
+)
 
 
 @dataclass

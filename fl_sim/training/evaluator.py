@@ -42,9 +42,8 @@ class Evaluator:
             The task's headline score on the test images, such as the accuracy in percent.
         """
         loader = self._loader
-        with loader.autocast():
-            logits = torch.cat([model(images) for images, _ in self.batches()])
-        predictions = predictions_of(loader.job, loader.selection, logits.float().cpu().numpy())
+        outputs = loader.kept_outputs(loader.predictor(model, None))
+        predictions = predictions_of(loader.job, loader.selection, outputs)
         value = loader.task.headline.value(predictions)
         return float("nan") if value is None else value
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fl_sim.io.tensors import checksum
 from fl_sim.models.layers import classifier
+from fl_sim.models.segmentation import SegmentationViT
 from fl_sim.models.speedups.class_token import final_tokens, pre_logits, tokens_before
 from fl_sim.utils.seeds import digest
 
@@ -44,6 +45,8 @@ def weights_key(network: nn.Module, names: set[str] | None = None) -> str:
 
 def cache_backbone(network: nn.Module, key: str = "") -> FeatureCache:
     """Split a timm network before its classifier, to train or evaluate the classifier alone."""
+    if isinstance(network, SegmentationViT):
+        return cache_tokens(network, len(network.blocks), key)
     return FeatureCache(
         embed=lambda images: pre_logits(network, images),
         finish=lambda _, features: classifier(network)(features),
@@ -54,6 +57,13 @@ def cache_backbone(network: nn.Module, key: str = "") -> FeatureCache:
 def cache_tokens(vit: Any, block: int, key: str) -> FeatureCache:
     """Split a ViT before one of its blocks, to train or evaluate only the blocks from there on."""
     tokens = vit.patch_embed.num_patches + vit.num_prefix_tokens
+    if isinstance(vit, SegmentationViT):
+        return FeatureCache(
+            embed=lambda images: vit.tokens_before(images, block),
+            finish=lambda images, kept: vit.head(vit.features_from(images(), kept, block)),
+            key=digest(key, "tokens", vit.kept_before(block)),
+            token_bytes=4 * tokens * vit.embed_dim * len(vit.kept_before(block)),
+        )
     return FeatureCache(
         embed=lambda images: tokens_before(vit, images, block),
         finish=lambda _, x: vit.forward_head(final_tokens(vit, x, block)),

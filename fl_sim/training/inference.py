@@ -68,19 +68,20 @@ class Predictor:
         return Preprocessor(preprocessing(self.job.settings, self.job.image_size), self.device)
 
     @torch.no_grad()
-    def __call__(self, images: Selection) -> np.ndarray:
-        """Compute every image's logits. The network is back on the CPU afterwards."""
+    def __call__(self, images: Selection, order: list[int] | None = None) -> np.ndarray:
+        """Compute every image's kept outputs. The network is back on the CPU afterwards.
+
+        `order` finds each of the job's classes among the network's outputs.
+        """
         loader = BatchLoader(images, "test", self.job, self._preprocessor)
-        logits = np.empty((len(images), len(self.job.classes)), np.float32)
+        predict = loader.predictor(self.network, None)
         self.network.to(self.device)
         try:
-            for positions in loader.passes():
-                inputs = loader.images(positions)
-                with loader.autocast():
-                    logits[positions] = self.network(inputs).float().cpu().numpy()
+            return loader.kept_outputs(
+                lambda positions: predict(positions)[:, order or slice(None)]
+            )
         finally:
             self.network.cpu()
-        return logits
 
 
 def open_for(model: ModelSpec) -> ImageCache:
@@ -94,8 +95,8 @@ def predict_for(
     job: Job, model: ModelSpec, network: nn.Module, images: Selection, device: torch.device
 ) -> Predictions:
     """Run a model at its own threshold, with its outputs in the order of the job's classes."""
-    order = output_order(job, model)
-    logits = Predictor(network, model.job, device)(images)[:, order]
+    reordered = model.job.model_copy(update={"classes": job.classes})
+    logits = Predictor(network, reordered, device)(images, output_order(job, model))
     return replace(predictions_of(job, images, logits), threshold=threshold_in(job, model))
 
 

@@ -29,11 +29,13 @@ class Method:
         allowed_speedups: Any of "features", "layers" and "replay" (CUDA graphs). Each bypasses a
             module's `forward`, so a method must ask for it.
         multi_label: Whether the method's own training takes a 0/1 label for each class.
+        segmentation: Whether the method takes a mask as each image's target.
         default_settings: Values for the settings that a user does not give, such as `{"lr": 0.05}`.
     """
 
     allowed_speedups: ClassVar[Collection[str]] = ()
     multi_label: ClassVar[bool] = False
+    segmentation: ClassVar[bool] = False
     default_settings: ClassVar[Mapping[str, Any]] = {}
 
     supports_dp: ClassVar[bool] = False
@@ -43,6 +45,8 @@ class Method:
     """
     supports_secure_aggregation: ClassVar[bool] = True
     """Internal: false for a built-in method whose server must see single uploads."""
+    shares_only_backbone: ClassVar[bool] = False
+    """Internal: whether a built-in method would have nothing to share on a frozen backbone."""
     sends_class_statistics: ClassVar[bool] = False
     """Internal: whether a built-in method uploads class counts, which `min-count` covers."""
 

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from fl_sim.io.tensors import Tensors, load_tensors
 from fl_sim.models import own_network
 from fl_sim.models.factory import create_network
-from fl_sim.models.layers import overwrite, tensors_of
+from fl_sim.models.layers import BACKBONE_NAMES, backbone_names, body_names, overwrite, tensors_of
 from fl_sim.models.weights import load_weights
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import Role, TensorSpec
+from fl_sim.tasks.registry import task_for
 from fl_sim.training import closed_form
 from fl_sim.training.dp_sgd import token_names
 from fl_sim.training.method import SPEEDUPS, Method
@@ -41,6 +42,9 @@ def build_model(method: Method, job: Job, pretrained: bool = True) -> nn.Module:
             warnings = load_weights(network, settings.weights, settings.model, antialias)
             setattr(network, LOADING_WARNINGS, tuple(warnings))
         try:
+            network = task_for(settings).with_head(network, job)
+            if settings.backbone_lr is not None:
+                setattr(network, BACKBONE_NAMES, frozenset(body_names(network)))
             model = method.build_for_run(network, Outline.of(job), pretrained)
             if settings.starts_in_closed_form and isinstance(model, nn.Module):
                 closed_form.attach(model, job)
@@ -66,6 +70,9 @@ def assign_roles(method: Method, model: nn.Module, job: Job) -> dict[str, Tensor
     if job.settings.epsilon:
         private -= token_names(model)
         frozen |= token_names(model)
+    if job.settings.backbone_lr == 0:
+        private -= backbone_names(model)
+        frozen |= backbone_names(model)
 
     def role(name: str) -> Role:
         is_integer = not tensors[name].is_floating_point()

@@ -15,6 +15,7 @@ from fl_sim.data.preprocessing import Preprocessor
 from fl_sim.data.selections import ClientData
 from fl_sim.models.devices import is_unrepeatable, repeatable_kernels, seed_device
 from fl_sim.models.factory import preprocessing
+from fl_sim.models.layers import backbone_names
 from fl_sim.protocol.evaluation import Evaluation
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import POOL, SERVER, RoundInfo
@@ -85,6 +86,10 @@ class ModelRunner:
     def preprocessor(self) -> Preprocessor:
         return Preprocessor(preprocessing(self.job.settings, self.job.image_size), self.device)
 
+    @cached_property
+    def _backbone(self) -> list[Tensor]:
+        return [self.weights.tensors[name] for name in backbone_names(self.model)]
+
     def loader(self, data: ClientData, split: str) -> BatchLoader:
         return BatchLoader(data[split], split, self.job, self.preprocessor)
 
@@ -124,6 +129,8 @@ class ModelRunner:
                 round=round_info.round,
                 rng=self._enter_train_mode(client, round_info, "evaluate", party),
                 loader=self.loader(data, "train"),
+                locked=self._backbone if self.job.settings.backbone_lr == 0 else (),
+                backbone=self._backbone,
                 logged=self._logged,
                 may_cache_features=self._speedups.may_cache_features,
                 cuda_graphs=self._speedups.cuda_graphs,
@@ -144,7 +151,7 @@ class ModelRunner:
         self._is_in_eval_mode = is_plain and not self.weights.is_guarded
 
     def predict(self, client: str, round_info: RoundInfo, data: ClientData) -> Logits:
-        """Compute the logits of the validation and the test images, where there are any."""
+        """Compute the kept outputs of the validation and the test images, where there are any."""
         self.personalize(client, round_info, data)
         phase = self.phases[round_info.phase]
         return {
@@ -200,6 +207,7 @@ class ModelRunner:
             validation=self.loader(data, "val") if len(data.get("val", ())) else None,
             rng=rng,
             locked=self._locked_tensors(client, phase),
+            backbone=self._backbone,
             schedule=Cosine(round_in_phase, phase.rounds) if is_scheduled else None,
             dp_sgd=dp_sgd,
             feature_cache=self._feature_cache(client, phase),
@@ -221,10 +229,7 @@ class ModelRunner:
 
     @torch.no_grad()
     def _logits(self, loader: BatchLoader, feature_cache: FeatureCache | None) -> np.ndarray:
-        predict = loader.predictor(self.model, feature_cache)
-        with loader.autocast():
-            logits = torch.cat([predict(positions) for positions in loader.passes()])
-        return logits.float().cpu().numpy()
+        return loader.kept_outputs(loader.predictor(self.model, feature_cache))
 
     def _select_client(self, client: str, round_info: RoundInfo, purpose: str, party: str) -> None:
         """Seed the random layers for `party`, and route the model to the client's own parts."""

@@ -7,6 +7,7 @@ from torch import nn
 
 from fl_sim.models.layers import body_names, classifiers, has_random_layers, names_of
 from fl_sim.models.naming import is_own
+from fl_sim.models.segmentation import SegmentationViT
 from fl_sim.models.speedups.class_token import can_be_split, use_class_token
 from fl_sim.models.speedups.cuda_graphs import CudaGraphs
 from fl_sim.models.speedups.lean_layers import use_lean_layers
@@ -83,7 +84,7 @@ def _frozen_blocks_cache(
     # A user's method may train a copy of the model, and DP-SGD pads and divides its batches.
     if not is_built_in(type(method)) or job.settings.epsilon or phase.personalize:
         return None
-    if not can_be_split(vit) or has_random_layers(vit):
+    if not (can_be_split(vit) or isinstance(vit, SegmentationViT)) or has_random_layers(vit):
         return None
     stem = [vit.patch_embed, vit.cls_token, vit.reg_token, vit.pos_embed, vit.norm_pre]
     for block in reversed(range(1, len(vit.blocks))):

@@ -14,6 +14,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from fl_sim.data.preprocessing import to_device
 from fl_sim.models.layers import classifier, classifiers, has_random_layers
+from fl_sim.models.segmentation import SegmentationViT
 from fl_sim.models.speedups.cuda_graphs import supports_cuda_graphs
 from fl_sim.training.context import TrainingContext
 from fl_sim.training.data_loader import Batch
@@ -109,12 +110,12 @@ class Trainer:
         """
         parameters = self._trained_parameters(model, only)
         feature_cache = self._feature_cache_for(model, parameters, epochs, steps)
-        predict = self._loader.predictor(model, feature_cache, self.rng)
+        forward = self._loader.forward_with_targets(model, feature_cache, self.rng)
         make_optimizer = optimizer or self.optimizer
         scheduled = self._follow_schedule(make_optimizer(parameters))
         if self._dp_sgd:
             return self._fit_with_dp_sgd(
-                model, parameters, predict, scheduled, penalty, epochs, steps
+                model, parameters, forward, scheduled, penalty, epochs, steps
             )
         # A CUDA graph would keep the first client's class weights.
         is_eager = feature_cache or penalty or self._class_weights is not None
@@ -123,12 +124,11 @@ class Trainer:
         cuda_graphs = self._context.cuda_graphs if use_graphs else None
 
         def loss_of(images: Tensor, labels: Tensor) -> Tensor:
-            return self._compute_loss(model, lambda: model(images), labels)
+            return self._compute_loss(model, lambda: (model(images), labels), len(labels))
 
         def backward(positions: np.ndarray) -> Tensor:
             if feature_cache:
-                labels = self._loader.targets_at(positions)
-                loss = self._compute_loss(model, lambda: predict(positions), labels)
+                loss = self._compute_loss(model, partial(forward, positions), len(positions))
             else:
                 batch = self._loader.batch(positions, self.rng)
                 if cuda_graphs and len(positions) == self._settings.batch_size:
@@ -193,7 +193,7 @@ class Trainer:
             The task's mean loss, with the run's precision and class weights.
         """
         forward = model if weights is None else partial(torch.func.functional_call, model, weights)
-        loss = self._compute_loss(model, lambda: forward(images), labels)
+        loss = self._compute_loss(model, lambda: (forward(images), labels), len(labels))
         self.record_loss(loss, len(labels))
         return loss
 
@@ -282,6 +282,10 @@ class Trainer:
             "weight_decay": self._settings.weight_decay,
             "fused": self._loader.device.type in ("cpu", "cuda") or None,
         }
+        if self._settings.backbone_lr:
+            parameters = _with_own_rate(
+                parameters, self._context.backbone, self._settings.backbone_lr
+            )
         if self._settings.optimizer == "sgd":
             sgd = SGD(parameters, momentum=self._settings.momentum, **options)
             return self._follow_schedule(sgd)
@@ -304,7 +308,7 @@ class Trainer:
         self,
         model: nn.Module,
         parameters: list[nn.Parameter],
-        predict: Callable[[np.ndarray], Tensor],
+        forward: Callable[[np.ndarray], tuple[Tensor, Tensor]],
         optimizer: Optimizer,
         penalty: Callable[[], Tensor] | None,
         epochs: int | None,
@@ -314,9 +318,7 @@ class Trainer:
         assert self._dp_sgd
 
         def loss_of(positions: np.ndarray) -> Tensor:
-            return self._compute_loss(
-                model, lambda: predict(positions), self._loader.targets_at(positions)
-            )
+            return self._compute_loss(model, partial(forward, positions), len(positions))
 
         def backward(positions: np.ndarray) -> Tensor:
             noisy_backward(positions)
@@ -372,12 +374,16 @@ class Trainer:
             yield positions
 
     def _compute_loss(
-        self, model: nn.Module, predict: Callable[[], Tensor], labels: Tensor
+        self, model: nn.Module, forward: Callable[[], tuple[Tensor, Tensor]], examples: int
     ) -> Tensor:
+        """Compute the loss of a function that returns a batch's logits and its targets."""
         # One image has no batch statistics, so BatchNorm uses its running ones.
-        fixed = model.modules() if len(labels) == 1 else ()
+        fixed = model.modules() if examples == 1 else ()
         with fixed_statistics(fixed), self._loader.autocast():
-            return self._loader.task.loss(predict().float(), labels, self._class_weights)
+            logits, targets = forward()
+            if self._dp_sgd:
+                return self._loader.task.separable_loss(logits.float(), targets)
+            return self._loader.task.loss(logits.float(), targets, self._class_weights)
 
     def _feature_cache_for(
         self,
@@ -398,9 +404,29 @@ class Trainer:
         return None
 
 
+def _with_own_rate(
+    parameters: Iterable[Any], special: Collection[Tensor], lr: float
+) -> list[dict[str, Any]]:
+    """Regroup an optimizer's parameters, so that some of them get another learning rate."""
+    given = list(parameters)
+    groups = given if given and isinstance(given[0], dict) else [{"params": given}]
+    special_ids = set(map(id, special))
+    regrouped = []
+    for group in groups:
+        members = (
+            [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+        )
+        regrouped.append(group | {"params": [one for one in members if id(one) not in special_ids]})
+        own = [one for one in members if id(one) in special_ids]
+        regrouped.append(group | {"params": own, "lr": lr})
+    return [group for group in regrouped if group["params"]]
+
+
 def _has_fixed_features(model: nn.Module, trained: list[nn.Parameter]) -> bool:
     """Say whether the classifier's input for an image stays the same throughout training."""
     if not isinstance(model, VisionTransformer | ResNet) or len(classifiers(model)) > 1:
+        return False
+    if isinstance(model, SegmentationViT):  # all its tokens would not fit in memory
         return False
     if getattr(model, "drop_rate", False) or has_random_layers(model):
         return False

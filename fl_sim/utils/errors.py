@@ -74,3 +74,7 @@ def describe_exception(error: BaseException) -> str:
         if not (frame.filename.startswith("<") or any(map(file.is_relative_to, libraries))):
             return f"{text} ({file.name}, line {frame.lineno}, in {frame.name})"
     return text
+
+
+def with_article(words: str) -> str:
+    return f"an {words}" if words[0].lower() in "aeiou" else f"a {words}"

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Mapping
 
-from fl_sim.data.checks.names import is_patient, is_patients_id
+from fl_sim.data.checks.names import MASK_FOLDER, is_patient, is_patients_id
 from fl_sim.data.partitions.samples import split_code
 from fl_sim.data.sources.columns import flag_for
 from fl_sim.data.sources.file_search import without_image_suffix
@@ -73,6 +73,10 @@ def flags_to_try(sheet: Sheet, given: Mapping[str, str], task: str) -> str:
         if name
     }
     guesses = _guess_roles(cells)
+    with_images = [name for name, own in cells.items() if any(map(is_image_name, own))]
+    masks = [name for name in cells if MASK_FOLDER.fullmatch(name) and name in with_images]
+    if task == "segmentation" or masks:
+        return _flags_for_masks(with_images, masks, guesses["group"])
     multi_label = task == "multi-label"
     binary = _longest_binary_run(cells)
     if len(binary) > 1 and (multi_label or not guesses["label"]):
@@ -88,6 +92,15 @@ def flags_to_try(sheet: Sheet, given: Mapping[str, str], task: str) -> str:
     needed = {role: name for role, name in roles.items() if name.lower() != role}
     task_flag = " --task multi-label" if multi_label else ""
     return f"Try {flag_for(needed, task_flag)}."
+
+
+def _flags_for_masks(with_images: list[str], masks: list[str], groups: list[str]) -> str:
+    paths = [name for name in with_images if name not in masks]
+    roles = {"path": [*paths, "COLUMN"][0], "mask": [*masks, *paths[1:], "COLUMN"][0]}
+    roles |= {"group": groups[0]} if groups else {}
+    needed = {role: name for role, name in roles.items() if name.lower() != role}
+    flags = flag_for(needed, " --task segmentation") if needed else "`--task segmentation`"
+    return f"To train on masks, try {flags}."
 
 
 def _guess_roles(cells: dict[str, list[str]]) -> dict[str, list[str]]:

@@ -97,3 +97,12 @@ def from_memory(image: object, scaling: IntensityScaling) -> Decoded:
     if pixels.shape[2:] == (1,):
         pixels = pixels[..., 0]
     return _to_rgb(Image.fromarray(pixels), scaling)
+
+
+def joined_channels(channels: list[Decoded]) -> Decoded:
+    """Make one image of two or three grey ones. A third channel that is missing stays black."""
+    if len({channel.image.size for channel in channels}) > 1:
+        raise UnreadableImageError("its channels differ in size")
+    bands = [channel.image.convert("L") for channel in channels]
+    bands += [Image.new("L", bands[0].size)] * (3 - len(bands))
+    return replace(channels[0], image=Image.merge("RGB", bands))

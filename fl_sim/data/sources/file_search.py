@@ -20,18 +20,25 @@ from fl_sim.utils.errors import InputError
 
 _SYSTEM_NAMES = ("__macosx", "thumbs.db", "desktop.ini", "dicomdir", "@eadir", "$recycle.bin")
 EXCLUDED = "excluded"
+MASK_SUFFIXES = (".gif",)
+"""The suffixes that only masks have."""
 
 Skipped = dict[str, str]
 """The reason why each file was skipped, by its name."""
 
 
-def images_under(root: Path, exclude: Sequence[str] = ()) -> tuple[list[ImageFile], Skipped]:
-    """List the images in a folder or a zip file in path order, and the files that are skipped."""
+def images_under(
+    root: Path, exclude: Sequence[str] = (), also: tuple[str, ...] = ()
+) -> tuple[list[ImageFile], Skipped]:
+    """List the images in a folder or a zip file in path order, and the files that are skipped.
+
+    The files whose names end in any of `also` are listed too.
+    """
     is_excluded = matcher(exclude)
     files = _walk(root) if root.is_dir() else _unzip(root)
     images, skipped = [], {}
     for file in sorted(files, key=lambda file: file.name):
-        reason = EXCLUDED if is_excluded(file.name) else _reason_to_skip(file)
+        reason = EXCLUDED if is_excluded(file.name) else _reason_to_skip(file, also)
         if reason:
             skipped[file.name] = reason
         else:
@@ -91,7 +98,7 @@ def describe_skipped(skipped: Skipped) -> list[Diagnostic]:
 
 def without_image_suffix(name: str) -> str:
     stem, suffix = os.path.splitext(name)
-    return stem if suffix.lower() in IMAGE_SUFFIXES or suffix.lower() == ".ima" else name
+    return stem if suffix.lower() in (*IMAGE_SUFFIXES, *MASK_SUFFIXES, ".ima") else name
 
 
 def _walk(root: Path) -> Iterator[ImageFile]:
@@ -122,11 +129,11 @@ def _unzip(path: Path) -> Iterator[ImageFile]:
             yield ImageFile(name, str(entry.CRC), entry.file_size, opener, (str(path), name))
 
 
-def _reason_to_skip(file: ImageFile) -> str:
+def _reason_to_skip(file: ImageFile, also: tuple[str, ...]) -> str:
     if any(part.startswith(".") or part in _SYSTEM_NAMES for part in file.name.lower().split("/")):
         return "hidden or system"
     suffix = os.path.splitext(file.name)[1].strip().lower()
-    if suffix in IMAGE_SUFFIXES:
+    if suffix in IMAGE_SUFFIXES or file.name.lower().endswith(also):
         return ""
     # Scanners give DICOM files any name. A pipe has no size, and reading it would block.
     if file.size:

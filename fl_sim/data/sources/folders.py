@@ -60,15 +60,21 @@ def folder_entries(root: Path, settings: Settings) -> Entries:
     if guesses_labels:
         warnings += layout.diagnose_class_folders(folders, settings)
 
-    given = {role: _values(named, paths) for role, named in settings.columns.items() if named}
+    given = columns_of_files(root, paths, settings)
     labels = given.pop("label", None) or [info.label for info in infos]
     if "group" not in settings.columns:
         warnings += diagnose_ids_in_file_names(paths, len(set(labels)), settings)
     splits = [info.split for info in infos]
     if "split" in given:
-        splits = [_split_named(name) for name in given.pop("split")]
+        splits = [split_named(name) for name in given.pop("split")]
     columns = {"domain": [info.domain for info in infos]} if infos[0].domain else {}
     return Entries(files, labels, splits, columns | given, describe_skipped(skipped) + warnings)
+
+
+def columns_of_files(root: Path, paths: list[str], settings: Settings) -> dict[str, list[str]]:
+    """Give each path its value for each role in `columns`."""
+    _named_levels(root, settings)
+    return {role: _values(named, paths) for role, named in settings.columns.items() if named}
 
 
 def _values(named: str, paths: list[str]) -> list[str]:
@@ -103,7 +109,7 @@ def _named_levels(root: Path, settings: Settings) -> dict[str, int]:
     return levels
 
 
-def _split_named(name: str) -> int:
+def split_named(name: str) -> int:
     code = split_meant(name)
     if code is None:
         raise InputError(f"`columns` takes '{name}' for a split, which is not train, val or test.")

@@ -6,12 +6,13 @@ import os
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self, TypeVar
 
 import numpy as np
 
@@ -23,7 +24,7 @@ from fl_sim.data.decoding.decoded import (
     UnreadableImageError,
 )
 from fl_sim.data.decoding.grey_levels import IntensityScaling
-from fl_sim.data.decoding.images import decode
+from fl_sim.data.decoding.images import decode, joined_channels
 from fl_sim.data.sources.columns import AWAITS_PATIENT_ID, NO_ID, is_unknown
 from fl_sim.data.sources.label_reader import LabelReader
 from fl_sim.data.sources.listing import Entries, ImageFile, Listing, Source
@@ -39,6 +40,7 @@ _CHUNK_IMAGES = 32
 _THREADS = min(8, os.cpu_count() or 1)
 _MAX_SKIPPED_SHARE = 0.02  # above this, skipping is a warning and not a note
 
+T = TypeVar("T")
 Outcome = ImageTraits | UnreadableImageError
 """The result of decoding one file."""
 
@@ -85,11 +87,18 @@ def native_image_size(longest: int, limit: int) -> int:
 
 
 def read_image(file: ImageFile, scaling: IntensityScaling) -> Decoded:
+    if file.channels:
+        return joined_channels([read_image(channel, scaling) for channel in file.channels])
+    return read_file(file, partial(decode, scaling=scaling))
+
+
+def read_file(file: ImageFile, decoder: Callable[[IO[bytes]], T]) -> T:
+    """Open a file and decode it. Every failure is raised as an UnreadableImageError."""
     if file.size > limits.IMAGE_FILE_BYTES:
         raise UnreadableImageError(f"over the limit of {limits.IMAGE_FILE_BYTES >> 20} MiB")
     try:
         with file.open() as opened:
-            return decode(opened, scaling)
+            return decoder(opened)
     except (OSError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise UnreadableImageError(getattr(error, "strerror", None) or str(error)) from error
 
@@ -147,6 +156,7 @@ def _listing(entries: Entries, rows: Sequence[int], reader: LabelReader) -> List
     listing = reader.listing(classes, by_image, np.array(select(entries.splits)))
     listing.columns = {"path": [file.name for file in select(entries.files)]}
     listing.columns |= {key: unify(select(values)) for key, values in entries.columns.items()}
+    listing.rows = rows
     listing.left_out = entries.left_out + len(entries.files) - len(rows)
     return listing
 

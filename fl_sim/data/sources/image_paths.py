@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 
 from fl_sim.data.checks.names import MASK_FOLDER
@@ -16,7 +16,7 @@ from fl_sim.data.sources.file_search import (
     images_under,
     matcher,
 )
-from fl_sim.data.sources.listing import ImageFile, on_disk
+from fl_sim.data.sources.listing import ImageFile, Labels, MaskFile, on_disk
 from fl_sim.io.tables import Table
 from fl_sim.settings.fields import Settings
 from fl_sim.utils.diagnostics import Diagnostic
@@ -41,6 +41,10 @@ class _ImageRoot:
             if os.path.isfile(os.path.join(self.path, spelling)):
                 return on_disk(self.path / spelling, os.path.normpath(spelling))
         return None
+
+    def missing(self, name: str) -> ImageFile:
+        """Describe a file that is not there, so that it is named with all the others later."""
+        return on_disk(self.path / name, name)
 
     def ending_in(self, parts: list[str]) -> list[ImageFile]:
         """List the images whose paths end in these parts, in any case, with or without a suffix."""
@@ -83,6 +87,31 @@ def locate(table: Table, settings: Settings) -> Located:
     if not root.path.exists():
         raise InputError(f"the image-root {root.path} does not exist.")
     return _Locator(table, root, settings).run()
+
+
+def locate_masks(
+    table: Table, written: Labels, images: Located, settings: Settings
+) -> list[tuple[MaskFile, ...]]:
+    """Find the masks of each located image. `written` has the paths that each row gives."""
+    folders = dict.fromkeys([table.path.parent, Path(settings.image_root or table.path.parent)])
+    roots = [_ImageRoot(folder) for folder in folders]
+    every_path = [text for paths in written for text in paths]
+    above = [_folders_above(root, every_path) for root in roots]
+    if len({row for row, _ in images.files}) < len(images.files):
+        raise InputError(f"a row of {table.path} names a folder, and a mask is for one image.")
+
+    def find(text: str, row: int, image: ImageFile) -> MaskFile:
+        readings = (_readings(root, text, n) for root, n in zip(roots, above, strict=True))
+        found = next(filter(None, chain.from_iterable(readings)), [])
+        files = [file for file in found if file.location != image.location]
+        if len(files) > 1:
+            options = listing((file.name for file in files), most=4)
+            raise table.error(row, f"the mask '{text}' could be any of {options}.")
+        if found and not files:
+            raise table.error(row, f"the mask '{text}' is the image itself. Give its folder too.")
+        return MaskFile(replace(files[0], name=text) if files else roots[0].missing(text))
+
+    return [tuple(find(text, row, image) for text in written[row]) for row, image in images.files]
 
 
 class _Locator:
@@ -132,7 +161,7 @@ class _Locator:
                 f"'{text}' could be any of {listing((file.name for file in matches), most=4)}. "
                 "Narrow `image-root`, or leave the others out with `exclude`.",
             )
-        file = matches[0] if matches else on_disk(self._root.path / text, text)
+        file = matches[0] if matches else self._root.missing(text)
         if not self._claim(row, os.path.join(self._root.path, file.name)):
             return
         self._result.files.append((row, replace(file, name=text)))

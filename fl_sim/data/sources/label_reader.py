@@ -6,10 +6,12 @@ from typing import ClassVar
 
 import numpy as np
 
+from fl_sim.data.sources.folders import folder_entries
 from fl_sim.data.sources.label_arrays import one_label_listing
 from fl_sim.data.sources.labels import read_one_label
-from fl_sim.data.sources.listing import Labels, Listing
+from fl_sim.data.sources.listing import Entries, Labels, Listing
 from fl_sim.io.tables import Table
+from fl_sim.settings.fields import Settings
 from fl_sim.utils.diagnostics import Diagnostic
 
 
@@ -20,9 +22,15 @@ class LabelReader:
     """The value of the setting `task`."""
     labels_may_be_empty: ClassVar[bool] = False
     """Whether an image that has none of the classes is still an example."""
+    target_role: ClassVar[str] = "label"
+    """The role of the manifest's column that holds the targets."""
 
-    def check_folders(self, root: Path) -> None:
-        """Raise an InputError if the names of folders cannot be this task's labels."""
+    def list_folders(self, root: Path, settings: Settings) -> Entries:
+        """List the images in a folder or a zip file, with the targets that their paths give."""
+        return folder_entries(root, settings)
+
+    def check_arrays(self, data: str) -> None:
+        """Raise an InputError if a named set or an .npz file cannot hold this task's targets."""
 
     def read_table(self, table: Table) -> tuple[Labels, list[Diagnostic]]:
         """Read each row's labels, from a table that has only the columns of labels."""

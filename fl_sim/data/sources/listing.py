@@ -1,9 +1,9 @@
 """The records in which a source hands its images to the cache."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -28,6 +28,10 @@ class Listing:
     """The number of images that were listed and then left out."""
     sizes: np.ndarray | None = None
     """Each file's own width and height, if the images were resized."""
+    rows: Sequence[int] = ()
+    """Each image's position among the `Entries` that it was listed from."""
+    masks: Iterable[np.ndarray] | None = None
+    """Each image's mask at its own size, as positions in `classes`."""
 
     @classmethod
     def from_label_matrix(
@@ -73,6 +77,16 @@ class ImageFile:
     open: Callable[[], IO[bytes]]
     location: tuple[str, str]
     """The file's path and "", or else the path of a zip file and the member's name."""
+    channels: tuple["ImageFile", ...] = ()
+    """The file of each channel, if the image is stored in several."""
+
+
+class MaskFile(NamedTuple):
+    """One of an image's masks."""
+
+    file: ImageFile
+    structure: str = ""
+    """The part of its path that may name the one structure that it outlines."""
 
 
 Labels = list[str] | list[tuple[str, ...]]
@@ -91,6 +105,26 @@ class Entries:
     left_out: int = 0
     attributes: dict[str, list[str]] = field(default_factory=dict)
     """Each file's value in the manifest's columns that `subgroups` names."""
+    masks: list[tuple[MaskFile, ...]] | None = None
+    structures: dict[int, str] = field(default_factory=dict)
+    """The names that the data itself gives to the numbers in its masks."""
+
+    def only(self, rows: Sequence[int]) -> Self:
+        """Keep some of the entries, and count the others as left out."""
+
+        def kept(values: Sequence[Any]) -> list[Any]:
+            return [values[row] for row in rows]
+
+        return replace(
+            self,
+            files=kept(self.files),
+            labels=kept(self.labels),
+            splits=kept(self.splits),
+            columns={name: kept(values) for name, values in self.columns.items()},
+            left_out=self.left_out + len(self.files) - len(rows),
+            attributes={name: kept(values) for name, values in self.attributes.items()},
+            masks=kept(self.masks) if self.masks else None,
+        )
 
 
 def file_stamp(path: Path) -> str:

@@ -27,7 +27,7 @@ from fl_sim.data.sources.columns import (
     is_unknown,
     values_of_files,
 )
-from fl_sim.data.sources.image_paths import locate
+from fl_sim.data.sources.image_paths import locate, locate_masks
 from fl_sim.data.sources.label_reader import LabelReader
 from fl_sim.data.sources.listing import Entries
 from fl_sim.io.tables import (
@@ -47,12 +47,13 @@ from fl_sim.utils.diagnostics import UNUSED_PATIENTS, Diagnostic
 from fl_sim.utils.errors import InputError, listing
 from fl_sim.utils.names import name_key, plain_integer
 
+_TARGETS = ("label", "mask")
 _NAME_ROLES = ("client", "domain", "group")
 
 
 def manifest_entries(path: Path, settings: Settings, reader: LabelReader) -> Entries:
     """List the images in a manifest, with what their rows say of them."""
-    sheet, roles = _open(path, settings)
+    sheet, roles = _open(path, settings, reader.target_role)
     sources = {role: _columns_of(sheet, role, named, settings) for role, named in roles.items()}
     used = dict.fromkeys(name for names in sources.values() for name in names)
     reported = _subgroup_columns(sheet, settings)
@@ -82,9 +83,11 @@ def manifest_entries(path: Path, settings: Settings, reader: LabelReader) -> Ent
         diagnostics.insert(0, Diagnostic.note("unused-columns", text))
 
     rows = [row for row, _ in located.files]
+    masks = locate_masks(table, labels, located, settings) if "mask" in roles else None
     return Entries(
         files=[file for _, file in located.files],
-        labels=_select(labels, rows),
+        labels=[""] * len(rows) if masks else _select(labels, rows),
+        masks=masks,
         splits=_select(splits, rows),
         columns={name: _select(values, rows) for name, values in columns.items()},
         diagnostics=diagnostics + located.diagnostics,
@@ -100,36 +103,40 @@ def _subgroup_columns(sheet: Sheet, settings: Settings) -> dict[str, str]:
     return {name: column for name, column in columns.items() if column}
 
 
-def manifest_header(path: Path, settings: Settings) -> list[str]:
-    return [name for name in _open(path, settings)[0].header if name]
+def manifest_header(path: Path, settings: Settings, reader: LabelReader) -> list[str]:
+    return [name for name in _open(path, settings, reader.target_role)[0].header if name]
 
 
 def _select(values: list[Any], rows: list[int]) -> list[Any]:
     return [values[row] for row in rows]
 
 
-def _open(path: Path, settings: Settings) -> tuple[Sheet, dict[str, str]]:
-    """Choose the sheet, and return it with the column or the template of each of its roles."""
+def _open(path: Path, settings: Settings, target: str) -> tuple[Sheet, dict[str, str]]:
+    """Choose the sheet, and return it with the column or the template of each of its roles.
+
+    `target` is the one of the roles label and mask that the task reads.
+    """
     given = settings.columns
     sheets = read_sheets(path, partial(_split_at_spaces, "path" not in given))
     headless = choose_sheet(_without_header(sheet, given) for sheet in sheets)
     if headless:
-        if len(headless.header) > 2 and "label" not in given:
+        if len(headless.header) > 2 and target not in given:
+            flag = numbered_flag(headless.top_rows(), given).replace("label=", f"{target}=")
             raise InputError(
                 f"{path} has {len(headless.header)} columns and no header. Name them by number, "
-                f"as in {numbered_flag(headless.top_rows(), given)}."
+                f"as in {flag}."
             )
-        roles = {"path": "1", "label": "2"} | given
+        roles = {"path": "1", target: "2"} | given
         return headless, {role: name for role, name in roles.items() if name}
-    roles = {"path": "path", "label": "label"} | given
+    roles = {"path": "path", target: target} | given
     required = fields_of(roles["path"]) or [roles["path"]]
-    if "label" not in given:
-        required.append("label")
+    if target not in given:
+        required.append(target)
     sheet = sheet_with_columns(sheets, required)
     if not sheet:
         raise _missing_columns_error(guess_sheet(sheets), required, settings)
-    roles = {role: role for role in ROLES if sheet.find(role)} | roles
-    return sheet, {role: name for role, name in roles.items() if name or role == "label"}
+    roles = {role: role for role in ROLES if role not in _TARGETS and sheet.find(role)} | roles
+    return sheet, {role: name for role, name in roles.items() if name or role == target}
 
 
 def _missing_columns_error(sheet: Sheet, names: list[str], settings: Settings) -> InputError:
@@ -224,6 +231,8 @@ def _by_role(
             values[role] = read(columns[0], role)
         else:
             values[role] = cells.columns[columns[0]]
+    if "mask" in values:
+        return replace(cells, columns=values), replace(cells, columns={"mask": values["mask"]})
     labels = {name: cells.columns[name] for name in sources["label"]}
     if "label" in values or "label" not in settings.columns:
         labels = {"label": values.get("label") or labels[sources["label"][0]]}

@@ -1,13 +1,14 @@
 """Opening the setting `data`, whatever kind of source it names, as a cache of images."""
 
+from functools import partial
 from pathlib import Path
 
 from fl_sim.data.cache import ImageCache, cached
-from fl_sim.data.sources.folders import folder_entries
 from fl_sim.data.sources.image_files import Decoding, from_files
 from fl_sim.data.sources.label_reader import LabelReader
 from fl_sim.data.sources.listing import Entries, Source
 from fl_sim.data.sources.manifests import manifest_entries
+from fl_sim.data.sources.masks import with_masks
 from fl_sim.data.sources.named import named_source
 from fl_sim.data.sources.npz import npz_source
 from fl_sim.io.tables import TABLE_SUFFIXES
@@ -46,7 +47,7 @@ def _open_source(
         raise InputError("`data` is empty. Give the path of your images with --data.")
     if is_named_data(data):
         root = Path(settings.data_root or settings.cache_folder / "downloads")
-        _refuse_layout(data, settings)
+        _check_arrays(data, settings, reader)
         return named_source(data, root, reader), (data, str(root))
     path = Path(data)
     if not path.exists():
@@ -56,9 +57,12 @@ def _open_source(
         raise InputError(message)
     entries = listed_files(data, settings, reader)
     if entries:
-        return from_files(path, entries, decoding, settings, reader), (data, decoding.key)
+        open_files = partial(from_files, path, decoding=decoding, settings=settings, reader=reader)
+        if entries.masks:
+            return with_masks(open_files, entries, settings.skip_unreadable), (data, decoding.key)
+        return open_files(entries), (data, decoding.key)
     if path.suffix.lower() == ".npz":
-        _refuse_layout(data, settings)
+        _check_arrays(data, settings, reader)
         return npz_source(path, reader), data
     raise InputError(
         f"the data {path} is not a folder, a .zip, an .npz file, or a CSV or .xlsx manifest. "
@@ -71,14 +75,17 @@ def listed_files(data: str, settings: Settings, reader: LabelReader) -> Entries 
     path = Path(data)
     if is_named_data(data):
         return None
+    for role in {"label", "mask"} & settings.columns.keys() - {reader.target_role}:
+        remedy = " To train on masks, give `--task segmentation`." if role == "mask" else ""
+        raise InputError(f"`columns` names a {role}, and the task is {reader.name}.{remedy}")
     if path.is_dir() or path.suffix.lower() == ".zip":
-        reader.check_folders(path)
-        return folder_entries(path, settings)
+        return reader.list_folders(path, settings)
     is_table = path.suffix.lower() in ("", *TABLE_SUFFIXES)  # FLamby's tables have no suffix
     return manifest_entries(path, settings, reader) if is_table else None
 
 
-def _refuse_layout(data: str, settings: Settings) -> None:
+def _check_arrays(data: str, settings: Settings, reader: LabelReader) -> None:
+    reader.check_arrays(data)
     for key in LAYOUT_KEYS:
         if getattr(settings, key):
             raise InputError(f"`{dashed(key)}` is for image files, and {data} holds arrays.")

@@ -11,13 +11,16 @@ import torch
 from timm.models import ResNet, VisionTransformer
 from torch import Tensor, nn
 
+from fl_sim.models.segmentation import SegmentationViT
+
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 """A function that runs the forward pass on images and labels, and returns their loss."""
 
 
 def supports_cuda_graphs(model: nn.Module) -> bool:
     """Say whether a model is known to launch the same kernels for every batch of one size."""
-    return isinstance(model, VisionTransformer | ResNet)
+    # A decoder's deterministic resizing has not been checked inside a graph.
+    return isinstance(model, VisionTransformer | ResNet) and not isinstance(model, SegmentationViT)
 
 
 class _CapturedStep:

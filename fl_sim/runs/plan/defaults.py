@@ -34,6 +34,7 @@ from fl_sim.utils.imports import require_extra
 log = logging.getLogger("fl_sim")
 
 _VAL_FRACTION = 0.1
+_BACKBONE_LR = 2e-5
 # These change no shape, so another `model` would load the weights without them, and be wrong.
 _SHAPELESS_VIT_ARGUMENTS = ("num_heads", "act_layer", "norm_eps", "antialias_positions")
 _HUB_PREFIX = re.compile(r"^hf[-_]hub:")
@@ -58,6 +59,10 @@ def resolve(given: Settings) -> Settings:
     settings = _with_privacy(_with_defaults(given, method))
     task.check_settings(consistent(settings))
     method.check_settings(settings)
+    if settings.backbone_lr == 0 and method.shares_only_backbone:
+        raise InputError(
+            f"{settings.method} shares only the backbone, and backbone-lr = 0 freezes it."
+        )
     settings = aggregators.with_default_arguments(
         methods.with_default_arguments(settings), working_folder
     )
@@ -79,13 +84,20 @@ def resolve(given: Settings) -> Settings:
 
 def _with_defaults(given: Settings, method: Method) -> Settings:
     """Fill in what was not given from the task, the method and the name of the weights."""
-    defaults = task_for(given).default_settings() | _method_defaults(method, given)
+    task = task_for(given)
+    defaults = task.default_settings() | _method_defaults(method, given)
+    if not task.has_closed_form_head:
+        defaults.pop("head_init", None)
+    if task.freezes_backbone and given.weights:
+        defaults.setdefault("backbone_lr", _BACKBONE_LR if method.shares_only_backbone else 0.0)
     implied_model = model_implied_by(given.weights)
     if implied_model:
         defaults["model"] = implied_model
     if given.patience or (given.starts_in_closed_form and not given.epsilon):
         defaults.setdefault("val_fraction", _VAL_FRACTION)
     unset = {key: value for key, value in defaults.items() if key not in given.model_fields_set}
+    if given.classes:
+        unset["classes"] = task.complete_classes(given.classes)
     return given.model_copy(update=unset)
 
 

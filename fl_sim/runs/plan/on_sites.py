@@ -1,7 +1,7 @@
 """Planning a run on real sites, which must first agree on class names and on the model."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -175,7 +175,7 @@ def _new_job(settings: Settings, clients: tuple[str, ...], ask: Ask) -> Job:
     plan_job(draft, {}, {}, {}, [])
     described = ask("describe", draft)
     classes_by_site = {site: info.classes for site, info in described.items()}
-    classes = agree_on_classes(classes_by_site, settings.classes)
+    classes = agree_on_classes(classes_by_site, settings.classes, task_for(settings).order_classes)
     largest_size = min(MINI_MAX_IMAGE_SIZE, max(info.image_size for info in described.values()))
     return make_job(settings, classes, clients, fixed_size or largest_size)
 
@@ -204,7 +204,9 @@ def _check_settings(settings: Settings, clients: tuple[str, ...]) -> list[str]:
 
 
 def agree_on_classes(
-    classes_by_site: dict[str, tuple[str, ...]], declared: tuple[str, ...]
+    classes_by_site: dict[str, tuple[str, ...]],
+    declared: tuple[str, ...],
+    order: Callable[[set[str]], Sequence[str]] = natural_order,
 ) -> tuple[str, ...]:
     """Return the declared classes, or else those that at least two sites have.
 
@@ -213,7 +215,7 @@ def agree_on_classes(
     site_counts = Counter(unify([name for names in classes_by_site.values() for name in names]))
     min_sites = min(2, len(classes_by_site))
     common = [name for name, count in site_counts.items() if count >= min_sites]
-    classes = declared or tuple(natural_order(common))
+    classes = declared or tuple(order(set(common)))
     for site, names in sorted(classes_by_site.items()):
         for name in unknown_classes(names, classes, bool(declared)):
             raise InputError(

@@ -228,7 +228,9 @@ def _try_own_code(plan: Plan) -> None:
     if not settings.own_augmentation:
         return
     images = torch.zeros(2, 3, plan.job.image_size, plan.job.image_size)
-    targets = torch.from_numpy(task_for(settings).blank_targets(2, len(plan.job.classes)))
+    targets = torch.from_numpy(
+        task_for(settings).blank_targets(2, len(plan.job.classes), plan.job.image_size)
+    )
     try:
         Augmentation(settings.augment).transformed(images, targets, derive_rng(0))
     except InputError:
@@ -307,12 +309,8 @@ def _check_forward_pass(runner: ModelRunner) -> int:
         raise InputError(
             f"{job.settings.model} cannot take images of image-size {job.image_size}: {error}"
         ) from error
-    shape = tuple(getattr(output, "shape", ()))
-    if shape != (1, len(job.classes)):
-        raise InputError(
-            f"{job.settings.model} gives outputs shaped {shape}, not one score for each class."
-        )
-    if job.model_code and output.min() >= 0 and abs(output.sum() - 1) < 1e-5:
+    task_for(job.settings).check_output(output, job)
+    if job.model_code and output.min() >= 0 and (output.sum(dim=1) - 1).abs().max() < 1e-5:
         raise InputError(f"{job.settings.model} gives probabilities, not logits. Drop its softmax.")
     return sum(sizes)
 

@@ -57,9 +57,12 @@ def _weights_warnings(runner: ModelRunner, plan: Plan) -> Iterator[str]:
         )
     is_vit = any(isinstance(module, VisionTransformer | Eva) for module in runner.model.modules())
     safe_rate = _SAFE_RATES[is_vit, settings.optimizer == "sgd"]
-    if not mostly_frozen and settings.lr > safe_rate:
+    key, rate = (
+        ("backbone-lr", settings.backbone_lr) if settings.backbone_lr else ("lr", settings.lr)
+    )
+    if not mostly_frozen and rate > safe_rate:
         yield (
-            f"{settings.method} fine-tunes all of a pretrained network at lr = {settings.lr:g}, "
+            f"{settings.method} fine-tunes all of a pretrained network at {key} = {rate:g}, "
             f"which can wreck its features. Try {safe_rate / 5:g}, or the preset `pretrained`."
         )
 

@@ -2,13 +2,12 @@
 
 import math
 
-from fl_sim.metrics.noised_tables import table_names
 from fl_sim.privacy import renyi
 from fl_sim.privacy.statement import noised_figures_note
 from fl_sim.protocol.plan import Plan
 from fl_sim.settings.fields import Settings
 from fl_sim.site.privacy_ledger import ROUNDING
-from fl_sim.tasks.registry import task_for
+from fl_sim.tasks.registry import noised_table_names, task_for
 from fl_sim.utils.errors import InputError, listing
 
 _MAX_SCORE_NOISE = 10  # percentage points
@@ -74,7 +73,7 @@ def noisy_choice_warning(plan: Plan) -> str:
 
 def _points_of_noise(plan: Plan) -> float:
     """Estimate the standard deviation that noise gives to the clients' mean score, at most."""
-    tables = len(table_names(plan.job, "val"))
+    tables = len(noised_table_names(plan.job, "val"))
     variances = [
         tables * (budget.scores["val"][0].noise / max(1, plan.split_sizes[name].n_val)) ** 2
         for name, budget in plan.budgets.items()

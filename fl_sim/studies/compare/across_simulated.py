@@ -69,8 +69,11 @@ def solve_head(solver: ClosedFormHead, sites: Sequence[SiteFeatures], classes: i
 
 
 def across_simulated_sites(outcome: Outcome) -> AcrossSites:
-    if outcome.plans[0].settings.weights:
+    if outcome.plans[0].settings.weights and outcome.task.has_closed_form_head:
         return _of_heads(outcome)
+    cause = "the network is not pretrained"
+    if not outcome.task.has_closed_form_head:
+        cause = "that takes a run for each site"
     own = [_of_own_models(run) for run in outcome.alone]
     return AcrossSites(
         method=outcome.alone[0].cell.method if outcome.alone else "",
@@ -78,7 +81,7 @@ def across_simulated_sites(outcome: Outcome) -> AcrossSites:
             site: _by_site(outcome, [fold[site] for fold in own]) for site in outcome.sites if own
         },
         federated={site: outcome.score(outcome.federated, site=site) for site in outcome.sites},
-        why_not="the network is not pretrained. To leave a site out, give `fl-sim run` a `target`.",
+        why_not=f"{cause}. To leave a site out, give `fl-sim run` a `target`.",
     )
 
 

@@ -10,6 +10,7 @@ from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.metric import Metric
 from fl_sim.protocol.record import Record
 from fl_sim.studies.compare.candidates import WITHOUT_NOISE
+from fl_sim.utils.errors import with_article
 
 MAX_SITES = 32
 _WIDE_SPREAD = 20  # points
@@ -79,7 +80,7 @@ class AcrossSites(Record):
                 f"first: {spread}, with a mean of {mean(federated):.0f}."
             )
         else:
-            score = f"{_a(metric.words)} of about {mean(federated):.0f}"
+            score = f"{with_article(metric.words)} of about {mean(federated):.0f}"
             text = f"A new hospital can expect {score} from {model}: {spread}."
         borrowed = [site.borrowed for site in self.unseen.values() if site.borrowed is not None]
         if borrowed:
@@ -87,7 +88,3 @@ class AcrossSites(Record):
         if not are_real:
             text += " These clients are drawn from one set, and a real hospital will differ more."
         return text
-
-
-def _a(words: str) -> str:
-    return f"an {words}" if words[0].lower() in "aeiou" else f"a {words}"

@@ -1,7 +1,5 @@
 """The reasons for a comparison's recommendation, in sentences that a clinician can read."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from fl_sim.metrics.auc import AUC
@@ -14,7 +12,7 @@ from fl_sim.studies.compare.leakage import describe_leaks
 from fl_sim.studies.compare.outcome import Outcome
 from fl_sim.studies.compare.recommendation import NEGLIGIBLE, direction
 from fl_sim.studies.compare.selection import Candidate
-from fl_sim.utils.errors import listing, plural
+from fl_sim.utils.errors import listing, plural, with_article
 
 _SCOPES = {
     "federated": "federated",
@@ -22,7 +20,6 @@ _SCOPES = {
     "pooled": "trained on the pooled images",
 }
 _MAX_SITES_IN_WORDS = 6
-_MAX_CLASSES_IN_WORDS = 3
 
 
 def answer(outcome: Outcome) -> list[str]:
@@ -70,25 +67,29 @@ def _nothing_learned(outcome: Outcome) -> list[str]:
             "withhold them, or the classes are too many. The candidates' own reports have scores.",
             "Do not deploy any of these models on this evidence alone.",
         ]
-    auc = outcome.score(outcome.winners, AUC)
+    comparison = outcome.comparison
+    metric = comparison.metric
+    score = outcome.score(outcome.winners, metric)
+    has_score = f"has {with_article(metric.words)} of {with_interval(score)}"
+    chance = comparison.chance(metric, results.overall)
     if is_noised(results.overall):
         return [
             "The noised scores cannot show that anything was learned. The candidate that did best "
-            f"on validation has an AUC of {with_interval(auc)}, and guessing gives 50.",
+            f"on validation {has_score}, and it would have to be clearly above {chance:.0f}.",
             "Do not deploy any of these models on this evidence alone. Each site can see its own "
             "exact scores, with `fl-sim report KIT --run ID`.",
         ]
-    if not auc:
+    if not score:
         return [
-            "These data cannot tell whether anything was learned: no site has results on test "
-            "images of two classes, and knowing a site's one class takes no image.",
+            f"These data cannot tell whether anything was learned: {comparison.why_unscored}.",
             refusal,
         ]
     on_pool = outcome.pooled
     if outcome.beats_chance(on_pool):
         cause = (
-            f"The pooled images do give an AUC of {with_interval(outcome.score(on_pool, AUC))}, "
-            "so more rounds or another method may help."
+            f"The pooled images do give {with_article(metric.words)} of "
+            f"{with_interval(outcome.score(on_pool, metric))}, so more rounds or another method "
+            "may help."
         )
     else:
         cause = (
@@ -97,7 +98,8 @@ def _nothing_learned(outcome: Outcome) -> list[str]:
         )
     return [
         "Nothing was learned that these data can show. The candidate that did best on validation "
-        f"images has an AUC of {with_interval(auc)} on the test images, and guessing gives 50.",
+        f"images {has_score} on the test images, and {comparison.without_skill} gives "
+        f"{chance:.0f}.",
         f"{refusal} {cause}",
     ]
 
@@ -192,6 +194,8 @@ def _test_results(outcome: Outcome) -> str:
     text = f"Its {outcome.metric.words} on the test images is {score}"
     if is_noised(results.overall):
         headline = outcome.task.headline
+        if headline is outcome.metric:
+            return f"{text}, by noised counts."
         estimate = with_interval(headline.estimate(results.overall))
         return f"{text}, and its {headline.words} is {estimate}, both by noised counts."
     if outcome.positive:
@@ -202,38 +206,22 @@ def _test_results(outcome: Outcome) -> str:
             f"{text}. For {outcome.positive.words}, its sensitivity is {sensitivity} and its "
             f"specificity {specificity}."
         )
+    describe = outcome.comparison.describe
     others = [
         state for site, state in results.clients.items() if site not in outcome.one_class_sites
     ]
     if outcome.one_class_sites and outcome.winner.first.plan.has_personal_models and others:
         # There, a model of the site's own is always right.
         left_out = listing(outcome.one_class_sites)
-        return f"{text}. Apart from {left_out}, {_sensitivities(pooled(others), results.classes)}."
-    return f"{text}, and {_sensitivities(results.overall, results.classes)}."
-
-
-def _sensitivities(overall: MetricState, classes: Sequence[str]) -> str:
-    """Give each class's sensitivity, or with many classes the share of correct answers."""
-    hits, counts = overall.outcomes[:, 0], overall.counts
-    if len(classes) > _MAX_CLASSES_IN_WORDS:
-        text = overall.classification.describe_hits(hits.sum(), counts.sum())
-        return f"{text} ({hits.sum() / max(1, counts.sum()):.1%})"
-    by_class = [
-        f"{hit / count:.1%} ({hit:,} of {count:,}) for “{name}”"
-        for hit, count, name in zip(hits, counts, classes, strict=True)
-        if count
-    ]
-    return f"its sensitivity is {' and '.join(by_class)}"
+        return f"{text}. Apart from {left_out}, {describe(pooled(others), results.classes)}."
+    return f"{text}, and {describe(results.overall, results.classes)}."
 
 
 def _caveat(outcome: Outcome) -> str:
     results = outcome.results(outcome.winners)
     assert results
-    never = results.overall.never_predicted()
-    count = 0 if is_noised(results.overall) else never.sum()
-    if count:
-        return f"It is not ready, though: it never predicts {count} of the {len(never)} classes."
-    return ""
+    never = outcome.comparison.never_predicted(results.overall)
+    return f"It is not ready, though: it never predicts {never}." if never else ""
 
 
 def _for_one_class(outcome: Outcome) -> str:

@@ -21,13 +21,7 @@ from fl_sim.utils.errors import InputError
 WITHOUT_NOISE = " without noise"
 """The end of the name of a private candidate's twin, which shows what privacy costs."""
 
-_COMMON_SETTINGS = {
-    "blind_split": True,
-    "val_fraction": 0.15,
-    "select_by": "auc",
-    "class_weights": "balanced",
-}
-_PRETRAINED_ROUNDS = 5
+_COMMON_SETTINGS = {"blind_split": True, "val_fraction": 0.15}
 _MAX_POOLED_THREADS = 8
 _EVERY_SCOPE = ("federated", "alone", "pooled")
 
@@ -57,6 +51,12 @@ _TRAINED = {
     (False, True): [_Entry("fedrep"), _Entry("fedperfix"), _Entry("fedavg", _EVERY_SCOPE)],
     (False, False): [_Entry("fedrep"), _Entry("fedavg", _EVERY_SCOPE)],
 }
+_WITHOUT_CLOSED_FORM = [
+    _Entry("fedavg", _EVERY_SCOPE),
+    _Entry("fedbn"),
+    _Entry("lora", _EVERY_SCOPE, {"method_args": {"depth": 4}}),
+]
+"""For a pretrained ViT whose head must be trained. The first two leave the backbone frozen."""
 
 
 def candidates(given: RawSettings) -> Sweep:
@@ -125,6 +125,8 @@ def _entries_for(settings: Settings, is_private: bool) -> list[_Entry]:
         network = create_network(settings.model, settings.model_args, 2, image_size)
     is_vit = isinstance(network, VisionTransformer)
     is_pretrained = bool(settings.weights)
+    if is_pretrained and not task_for(settings).has_closed_form_head:
+        return _WITHOUT_CLOSED_FORM
     entries = []
     if is_pretrained:
         entries.append(_HEAD)
@@ -139,10 +141,10 @@ def _entries_for(settings: Settings, is_private: bool) -> list[_Entry]:
 def _check_comparable(given: RawSettings) -> None:
     """Refuse a task or a setting that a comparison cannot work with."""
     task = task_for(validate(given))
-    if not task.supports_compare:
+    if not task.comparison:
         raise InputError(
-            f"compare judges classifiers by their AUC, and the task {task.name} is not "
-            "classification. To compare methods on it, use `fl-sim sweep`."
+            f"the task {task.name} is not classification or segmentation, which compare can "
+            "judge. To compare methods on it, use `fl-sim sweep`."
         )
     if given.get("scope", "federated") != "federated":
         raise InputError("compare runs every scope itself. Leave out `scope`.")
@@ -167,11 +169,14 @@ def _base_settings(given: RawSettings) -> RawSettings:
     is_pretrained = not model or model.startswith(("hf-hub:", "hf_hub:"))
     if "weights" in given:
         is_pretrained = bool(given["weights"])
+    comparison = task_for(validate(given)).comparison
+    assert comparison
+    common = _COMMON_SETTINGS | dict(comparison.settings)
     if not is_pretrained:
-        return dict(_COMMON_SETTINGS)
-    preset = read_preset("pretrained") | {"rounds": _PRETRAINED_ROUNDS}
+        return common
+    preset = read_preset(comparison.preset) | dict(comparison.preset_changes)
     unwanted = ("method", "weights", "image_size") if model else ("method",)
-    return _COMMON_SETTINGS | {key: value for key, value in preset.items() if key not in unwanted}
+    return common | {key: value for key, value in preset.items() if key not in unwanted}
 
 
 def _threads(entry: _Entry, scope: str, given: RawSettings) -> RawSettings:

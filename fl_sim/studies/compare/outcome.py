@@ -4,9 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import cast
 
-from fl_sim.metrics.auc import AUC, beats_chance
+from fl_sim.metrics.auc import AUC
 from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.metric import LOSS, Metric
 from fl_sim.metrics.positive import Positive
@@ -17,8 +16,9 @@ from fl_sim.studies.compare import leakage
 from fl_sim.studies.compare.folds import gap_over_folds, joined, score_over_folds
 from fl_sim.studies.compare.selection import Candidate, best_of
 from fl_sim.studies.sweep.results import Run
-from fl_sim.tasks.classification import Classification
+from fl_sim.tasks.comparison import Comparison
 from fl_sim.tasks.registry import score_options
+from fl_sim.tasks.task import Task
 
 DEPLOYABLE = ("federated", "alone")
 
@@ -128,8 +128,13 @@ class Outcome:
         )
 
     @property
-    def task(self) -> Classification:
-        return cast(Classification, self.winner.first.task)
+    def task(self) -> Task:
+        return self.winner.first.task
+
+    @property
+    def comparison(self) -> Comparison:
+        assert self.task.comparison
+        return self.task.comparison
 
     @property
     def sites(self) -> list[str]:
@@ -206,13 +211,15 @@ class Outcome:
 
     def beats_chance(self, runs: Runs) -> bool:
         results = self.results(runs)
-        if not results or not beats_chance(*self._strata(runs).values()):
+        metric = self.comparison.metric
+        if not results or not self.comparison.beats_chance(list(self._strata(runs).values())):
             return False
-        leak_effect = leakage.max_effect(self.leaks, results.overall, AUC)
+        leak_effect = leakage.max_effect(self.leaks, results.overall, metric)
         if not leak_effect and self.folds == 1:
             return True
-        auc = self.score(runs, AUC)
-        return bool(auc and auc.low - leak_effect > 50)
+        score = self.score(runs, metric)
+        chance = self.comparison.chance(metric, results.overall)
+        return bool(score and score.low - leak_effect > chance)
 
     @cached_property
     def over_alone(self) -> Estimate | None:

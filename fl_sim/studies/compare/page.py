@@ -4,7 +4,6 @@ import math
 from pathlib import Path
 from typing import Any
 
-from fl_sim.metrics.auc import AUC
 from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.reports import clinical_plots
 from fl_sim.reports.page import Link, Part, Plot, Prose, write_page
@@ -28,16 +27,14 @@ _METHODS = {
     "closed-form with own prior": "the same, adjusted to how common each class is at a site",
     "lora": "small low-rank changes to the frozen network",
     "fedperfix-prefix-only": "shared adapters on the frozen network, and each site's classifier",
-    "fedavg": "the whole network, averaged",
-    "fedbn": "the network averaged, but for each site's own normalization layers",
+    "fedavg": "all that is trained, averaged",
+    "fedbn": "all that is trained, averaged, but for each site's own normalization layers",
     "fedrep": "the network averaged, but for each site's own classifier",
     "fedperfix": "the network averaged, with each site's own adapters and classifier",
 }
 _TERMS = (
     "Federated, the sites train together and no image leaves them. Alone, each trains by itself. "
-    "Pooled, one party has all the images, which shows what could be reached. The AUC is how "
-    "often, in percent, an image of a class is rated above one of another: 50 is guessing, and 100 "
-    "is perfect."
+    "Pooled, one party has all the images, which shows what could be reached."
 )
 
 
@@ -94,7 +91,7 @@ def _overview(outcome: Outcome) -> Table:
     ]
     header = ["", "Method", *(metric.title for metric in metrics)]
     about = f" The scores are for {outcome.positive.words}." if outcome.positive else ""
-    return Table("", header, rows, [_TERMS + about])
+    return Table("", header, rows, [f"{_TERMS} {outcome.comparison.terms}{about}"])
 
 
 def _methods(runs: Runs) -> str:
@@ -147,14 +144,15 @@ def _candidates(out: Path, outcome: Outcome) -> list[Part]:
     done = [one for one in outcome.completed if one.first.results]
     header = [f"Validation {first.selection_metric.words}"]
     header += [metric.title for metric in outcome.task.reported_metrics]
+    frozen = ", and is frozen" if settings.backbone_lr == 0 else ""
     used = {one.method: _METHODS.get(one.method) for one in outcome.candidates}
     notes = [
         "The winner, and the best of each kind, are chosen on validation images alone. The "
-        "other scores are of the test images, in percent, with 95% intervals. Here the AUC "
-        "compares images within a site, so it can differ from that of all the images together.",
+        "other scores are of the test images, in percent, with 95% intervals."
+        + outcome.comparison.metric_note,
         "; ".join(f"{name} is {meaning}" for name, meaning in used.items() if meaning)
         + f". The network is {Path(settings.weights).name or settings.model}, at "
-        f"{first.plan.job.image_size} pixels.",
+        f"{first.plan.job.image_size} pixels{frozen}.",
     ]
     rows = [_row(out, outcome, candidate) for candidate in done]
     table = Table("Candidates", ["Candidate", *header, "Uploaded", "Time"], rows, notes)
@@ -162,12 +160,14 @@ def _candidates(out: Path, outcome: Outcome) -> list[Part]:
     scored = {name: score for name, score in scores.items() if score}
     if not scored:
         return [table]
-    choices = outcome.task.choices_per_decision(len(first.plan.job.classes))
-    chance = 50 if outcome.metric.name == AUC.name else 100 / choices
+    results = done[0].first.results
+    assert results
+    chance = outcome.comparison.chance(outcome.metric, results.overall)
     picture = clinical_plots.intervals(scored, f"test {words}, %", chance)
     note = (
-        "The grey line is guessing. Two intervals can overlap though one candidate is clearly "
-        "better, since both saw the same images: the answer above allows for that."
+        f"The grey line is {outcome.comparison.without_skill}. Two intervals can overlap though "
+        "one candidate is clearly better, since both saw the same images: the answer above "
+        "allows for that."
     )
     return [table, Plot(f"Each candidate's {words}", picture, note)]
 

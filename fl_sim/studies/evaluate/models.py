@@ -71,6 +71,9 @@ def evaluation_job(models: Sequence[Model], raw: RawSettings) -> Job:
         "classes": first.about.classes if first.about.declared_classes else (),
     }
     settings = validate(first.spec.job.settings.model_dump() | defaults | raw)
+    settings = settings.model_copy(
+        update={"classes": task_for(settings).complete_classes(settings.classes)}
+    )
     classes = settings.classes or first.about.classes
     job = first.spec.job.model_copy(
         update={"settings": settings, "classes": classes, "clients": ()}

@@ -1,0 +1,207 @@
+"""Adding masks to a source of images: reading them all, and then giving each pixel its class."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from fl_sim.data.decoding.decoded import UnreadableImageError
+from fl_sim.data.decoding.masks import MaskValue, decode_mask
+from fl_sim.data.sources.image_files import read_file
+from fl_sim.data.sources.listing import Entries, Listing, MaskFile, Source
+from fl_sim.data.sources.mask_values import Numbering, number_values
+from fl_sim.utils import limits
+from fl_sim.utils.diagnostics import Diagnostic
+from fl_sim.utils.errors import InputError, listing
+from fl_sim.utils.names import natural_order
+from fl_sim.utils.seeds import digest
+
+BACKGROUND = "background"
+_READER_VERSION = 1
+"""Raise this when a change makes files decode to other masks, so that caches are rebuilt."""
+
+
+def with_masks(
+    open_images: Callable[[Entries], Source], entries: Entries, may_skip: bool
+) -> Source:
+    """Open the entries' images, and give each the masks that its entry names."""
+    assert entries.masks is not None
+    by_image = entries.masks
+    files = [(one.file.name, one.file.stamp, one.structure) for own in by_image for one in own]
+    images = open_images(entries)
+
+    def read() -> tuple[Listing, Iterator[np.ndarray]]:
+        reader = _MaskReader(entries.structures)
+        usable = entries.only(reader.survey(by_image, may_skip))
+        result, pixels = open_images(usable).read()
+
+        def chunks() -> Iterator[np.ndarray]:
+            yield from pixels
+            reader.complete(result, usable)
+
+        return result, chunks()
+
+    stamp = digest(_READER_VERSION, images.stamp, files, entries.structures)
+    return replace(images, stamp=stamp, read=read)
+
+
+class _Surveyed(NamedTuple):
+    """What is remembered of a file between its two readings."""
+
+    structure: str
+    size: tuple[int, ...]
+    values: tuple[MaskValue, ...]
+    corners: set[MaskValue]
+    was_thresholded: bool
+
+
+@dataclass
+class _MaskReader:
+    """It reads every mask twice, since a value's meaning depends on the values in the others."""
+
+    declared: dict[int, str]
+    _files: dict[str, _Surveyed] = field(default_factory=dict)
+    _skipped: list[str] = field(default_factory=list)
+
+    def survey(self, by_image: Sequence[tuple[MaskFile, ...]], may_skip: bool) -> list[int]:
+        """Note each file's values, and list the images whose masks can all be read."""
+        usable = []
+        for row, masks in enumerate(by_image):
+            problems = list(filter(None, map(self._note, masks)))
+            self._skipped += problems
+            if not problems:
+                usable.append(row)
+        if self._skipped and not (may_skip and usable):
+            raise InputError(
+                f"{len(self._skipped):,} of the {sum(map(len, by_image)):,} masks cannot be read. "
+                "Repair them, or set `skip-unreadable`:\n" + "\n".join(self._skipped)
+            )
+        return usable
+
+    def _note(self, mask: MaskFile) -> str:
+        """Read one file, and return what is wrong with it, if anything."""
+        try:
+            codes, values, was_thresholded = read_file(mask.file, decode_mask)
+        except UnreadableImageError as error:
+            return f"{mask.file.name}: {error}"
+        corners = {values[code] for code in codes[[0, 0, -1, -1], [0, -1, 0, -1]]}
+        size = codes.shape[::-1]
+        self._files[mask.file.name] = _Surveyed(
+            mask.structure, size, values, corners, was_thresholded
+        )
+        return ""
+
+    def complete(self, result: Listing, entries: Entries) -> None:
+        """Give a listing its classes and its masks, once its images have been decoded."""
+        assert entries.masks is not None
+        by_image = [entries.masks[row] for row in result.rows]
+        self._check_sizes(result, by_image)
+        label_matrix = np.array([self._classes_in(masks) for masks in by_image])
+        labelled = Listing.from_label_matrix(self._classes, label_matrix, result.splits)
+        result.classes, result.labels = labelled.classes, labelled.labels
+        result.label_matrix = labelled.label_matrix
+        result.masks = map(self._label_map, by_image)
+        result.diagnostics += self._diagnostics()
+
+    def _check_sizes(self, result: Listing, by_image: list[tuple[MaskFile, ...]]) -> None:
+        assert result.sizes is not None
+        problems = []
+        for path, size, masks in zip(result.columns["path"], result.sizes, by_image, strict=True):
+            for file, _ in masks:
+                own = self._files[file.name].size
+                if own != tuple(size):
+                    problems.append(
+                        f"{file.name} is {own[0]} x {own[1]}, and {path} is {size[0]} x {size[1]}"
+                    )
+        if problems:
+            raise InputError(
+                f"{len(problems):,} masks have another size than their images, so they may be "
+                "rotated, cropped or of other images:\n" + "\n".join(problems)
+            )
+
+    @cached_property
+    def _numbering(self) -> Numbering:
+        files = defaultdict(list)
+        for name, file in self._files.items():
+            for value in file.values:
+                files[value].append(name)
+        return number_values(files, {0, *self.declared} if self.declared else ())
+
+    @cached_property
+    def _named_by_files(self) -> list[str]:
+        """The structures, if each has files of its own."""
+        files = {file.structure: name for name, file in self._files.items()}
+        if len(files) < 2:
+            return []
+        if "" in files or max(self._numbering.numbers.values()) > 1:
+            raise InputError(
+                f"cannot tell whether {listing(files.values())} are masks of one structure or of "
+                "several. Give each structure files of its own, or one number in all the files."
+            )
+        return natural_order(files)
+
+    @cached_property
+    def _names(self) -> dict[int, str]:
+        """The name of each label number."""
+        if self._named_by_files:
+            return dict(enumerate([BACKGROUND, *self._named_by_files]))
+        if self.declared:
+            return {0: BACKGROUND} | self.declared
+        return {number: str(number) for number in sorted({0, *self._numbering.numbers.values()})}
+
+    @property
+    def _classes(self) -> list[str]:
+        if len(self._names) > limits.STRUCTURES + 1:
+            raise InputError(
+                f"the masks have {len(self._names) - 1:,} structures; the limit is "
+                f"{limits.STRUCTURES}."
+            )
+        return list(self._names.values())
+
+    def _classes_of(self, mask: MaskFile) -> np.ndarray:
+        """Give each of a file's values its position among the classes."""
+        numbers = [self._numbering.numbers[value] for value in self._files[mask.file.name].values]
+        if self._named_by_files:
+            return np.array(numbers, np.uint8) * (1 + self._named_by_files.index(mask.structure))
+        return np.searchsorted(list(self._names), numbers).astype(np.uint8)
+
+    def _classes_in(self, masks: tuple[MaskFile, ...]) -> np.ndarray:
+        """Mark the classes that an image has. Every image counts as having the background."""
+        found = [0, *(label for mask in masks for label in self._classes_of(mask))]
+        return np.isin(np.arange(len(self._names)), found)
+
+    def _label_map(self, masks: tuple[MaskFile, ...]) -> np.ndarray:
+        """Join an image's masks into one array of positions among the classes."""
+        layers = [self._classes_of(mask)[read_file(mask.file, decode_mask).codes] for mask in masks]
+        joined: np.ndarray = np.maximum.reduce(layers)
+        if any(((layer > 0) & (layer != joined)).any() for layer in layers):
+            raise InputError(
+                f"{listing(mask.file.name for mask in masks)} give one pixel two structures. Join "
+                "them into one mask, in which each pixel has one label."
+            )
+        return joined
+
+    def _diagnostics(self) -> Iterator[Diagnostic]:
+        if self._skipped:
+            text = "skipped the images of masks that cannot be read:\n" + "\n".join(self._skipped)
+            yield Diagnostic.warning("unreadable-masks", text)
+        if self._numbering.note:
+            yield Diagnostic.note("mask-values", self._numbering.note)
+        if self._named_by_files:
+            text = f"read the masks' names as the structures {listing(self._named_by_files)}."
+            yield Diagnostic.note("mask-values", text)
+        thresholded = sum(file.was_thresholded for file in self._files.values())
+        if thresholded:
+            text = f"{thresholded:,} masks are JPEGs or have soft edges, and were cut at 128."
+            yield Diagnostic.note("soft-masks", text)
+        numbers = self._numbering.numbers
+        inverted = [name for name, own in self._files.items() if all(map(numbers.get, own.corners))]
+        if inverted:
+            text = (
+                f"{len(inverted):,} masks have a structure in all four corners, so they may be "
+                f"inverted: {listing(inverted, most=3)}. The background must be 0, or black."
+            )
+            yield Diagnostic.warning("inverted-masks", text)
