@@ -34,11 +34,45 @@ def is_dicom(file: IO[bytes]) -> bool:
 
 def read_dicom(file: IO[bytes]) -> tuple[Any, np.ndarray]:
     """Return pydicom's Dataset, and the stored values of its one frame."""
+    scan, frames = _read_image(file)
+    check_size(scan.Columns, scan.Rows, frames)
+    values = _read_pixels(scan, file)
+    frame_ndim = 3 if int(scan.get("SamplesPerPixel") or 1) > 1 else 2
+    if values.ndim > frame_ndim:  # it has frames that it did not declare
+        check_size(1, 1, len(values))
+    return scan, values
+
+
+def read_dicom_frames(file: IO[bytes]) -> tuple[Any, np.ndarray]:
+    """Return pydicom's Dataset, and its stored values as (frames, rows, columns, samples).
+
+    The caller checks the size of all frames together, from the header.
+    """
+    # A read from disk allocates the length that an element claims. One from memory does not.
+    file = io.BytesIO(file.read())
+    scan, frames = _read_image(file)
+    check_size(scan.Columns, scan.Rows, 1)
+    if scan.file_meta.TransferSyntaxUID.is_compressed:
+        _check_fragments(scan, frames)
+    values = _read_pixels(scan, file)
+    values = values.reshape(-1, scan.Rows, scan.Columns, int(scan.get("SamplesPerPixel") or 1))
+    if len(values) != frames:
+        raise UnreadableImageError(f"it has {len(values)} frames, but its header says {frames}")
+    return scan, values
+
+
+def read_dataset(file: IO[bytes], stop_before_pixels: bool = False) -> Any:
+    """Return pydicom's Dataset, without decoding any pixels."""
     try:
         import pydicom
     except ImportError as error:
         raise MissingDecoderError(f"DICOM needs pydicom: {_INSTALL_EXTRA}") from error
-    scan = pydicom.dcmread(file, force=True)
+    return pydicom.dcmread(file, force=True, stop_before_pixels=stop_before_pixels)
+
+
+def _read_image(file: IO[bytes]) -> tuple[Any, int]:
+    """Return the Dataset of a file that has pixels, and the number of frames that it declares."""
+    scan = read_dataset(file)
     if not scan.file_meta.get("TransferSyntaxUID"):
         scan.file_meta.TransferSyntaxUID = _infer_transfer_syntax(scan)
     if not any(name in scan for name in _PIXEL_ELEMENTS):
@@ -48,12 +82,20 @@ def read_dicom(file: IO[bytes]) -> tuple[Any, np.ndarray]:
     frames = str(scan.get("NumberOfFrames") or 1)
     if not (scan.get("Columns") and scan.get("Rows") and frames.isdecimal()):
         raise UnreadableImageError("its Rows, Columns or NumberOfFrames is missing or no number")
-    check_size(scan.Columns, scan.Rows, int(frames))
-    values = _read_pixels(scan, file)
-    frame_ndim = 3 if int(scan.get("SamplesPerPixel") or 1) > 1 else 2
-    if values.ndim > frame_ndim:  # it has frames that it did not declare
-        check_size(1, 1, len(values))
-    return scan, values
+    return scan, int(frames)
+
+
+def _check_fragments(scan: Any, frames: int) -> None:
+    """Refuse missing compressed frames, since pydicom allocates them all before it decodes one."""
+    from pydicom.encaps import parse_fragments
+    from pydicom.uid import MPEGTransferSyntaxes
+
+    syntax = scan.file_meta.TransferSyntaxUID
+    if syntax in MPEGTransferSyntaxes:
+        raise UnreadableImageError(f"{syntax.name} is video; export the clip as JPEG frames")
+    fragments = parse_fragments(scan.PixelData)[0] - 1  # the first item is a table of offsets
+    if fragments < frames:
+        raise UnreadableImageError(f"it is cut short: its header says {frames:,} frames")
 
 
 def _infer_transfer_syntax(scan: Any) -> Any:
