@@ -14,7 +14,7 @@ from fl_sim.settings.fields import Settings
 FORMER_DEFAULTS: dict[str, dict[str, Any]] = {"apfl": {"apart": False}}
 """By method, the arguments whose defaults were different in release 0.1.0."""
 
-NEWER_EXPORT_SETTINGS = {"task", "window"}
+NEWER_EXPORT_SETTINGS = {"task", "window", "slices", "axes", "pooling"}
 """The settings that format 1 of model.json lacks. They are stored only if not at their defaults."""
 
 _FORMER_APFL = (
@@ -154,6 +154,7 @@ def to_oldest_export_format(description: dict[str, Any]) -> dict[str, Any]:
     # Programs pass format 1's `preprocessing` on as arguments, so it must have no further key.
     interpolation = preprocessing.pop("interpolation")
     has_newer_settings = description["settings"].keys() & NEWER_EXPORT_SETTINGS
+    has_newer_settings = has_newer_settings or description["examples"] != "image"
     if description["operating_point"] or has_newer_settings or interpolation != "bilinear":
         return description | {"format": 2}
     return description | {"format": 1, "preprocessing": preprocessing}

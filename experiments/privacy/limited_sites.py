@@ -23,7 +23,7 @@ import fl_sim
 from fl_sim.engines.processes import QUIET, free_port
 from fl_sim.metrics import noised
 from fl_sim.metrics.accuracy import ACCURACY
-from fl_sim.metrics.noised_tables import Layout
+from fl_sim.metrics.noised_tables import ClassLayout
 from fl_sim.metrics.state import Predictions
 from fl_sim.privacy.secure_random import Stream, simulated_secret
 from fl_sim.tasks.single_label import SingleLabel
@@ -111,7 +111,7 @@ def trial(seed: int, domains: dict[str, list[Path]], work: Path) -> dict[str, fl
 
     # Other test sets of the same sizes, with other noise, through the sites' and the server's code.
     summary = json.loads((folder / "run/summary.json").read_text())
-    layout, covered = Layout(SingleLabel(), len(model.classes)), 0
+    layout, covered = ClassLayout(SingleLabel(), len(model.classes)), 0
     for number in range(RESAMPLES):
         sums = []
         for site, (logits, labels) in populations.items():

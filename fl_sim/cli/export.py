@@ -80,10 +80,15 @@ def predict(
     given: RawSettings,
     folder: Annotated[Path, path_argument("DIR", "an exported model")],
     images: Annotated[
-        list[str], typer.Argument(metavar="IMAGE ...", help="an image file, or a folder of them")
+        list[str],
+        typer.Argument(metavar="IMAGE ...", help="an image or a volume, or a folder of them"),
     ],
     expert_weights: Annotated[
         bool, typer.Option("--expert-weights", help="add each expert's weight (A2XP mixers only)")
+    ] = False,
+    image_weights: Annotated[
+        bool,
+        typer.Option("--image-weights", help="give each image of a bag a row, with its weight"),
     ] = False,
     probabilities: Annotated[
         bool, typer.Option("--probabilities", help="add each class's probability")
@@ -98,9 +103,10 @@ def predict(
         from fl_sim.export import predicting, standalone
 
     model = standalone.load(folder)
-    rows = predicting.predict(
-        model, images, settings.device, expert_weights, probabilities, settings.skip_unreadable, out
+    request = predicting.Request(
+        settings.device, expert_weights, image_weights, probabilities, settings.skip_unreadable, out
     )
+    rows = predicting.predict(model, images, request)
     sys.stdout.write(printable(csv_text(rows)))
 
 

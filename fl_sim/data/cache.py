@@ -1,6 +1,5 @@
 """Decode images once, into a uint8 file that every worker memory-maps."""
 
-import hashlib
 import logging
 import math
 import shutil
@@ -15,13 +14,23 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from fl_sim.data.mask_store import MASKS_FILE, MaskStore, write_masks
+from fl_sim.data.cache_writer import (
+    BAGS_FILE,
+    COLUMNS_FILE,
+    INDEX_FILE,
+    LABEL_MATRIX_KEY,
+    PIXELS_FILE,
+    image_digest,
+    write_cache,
+)
+from fl_sim.data.mask_store import MASKS_FILE, MaskStore
 from fl_sim.data.near_duplicates import find_copies, join_units
 from fl_sim.data.partitions.samples import UNDECIDED, Samples
 from fl_sim.data.sources.listing import Source, file_stamp
-from fl_sim.io.files import read_json, restrict_to_owner, sync, write_json, writing
+from fl_sim.io.files import read_json, restrict_to_owner, write_json, writing
 from fl_sim.io.locks import exclusive, is_held
 from fl_sim.io.tensors import load_tensors, read_rows, save_tensors
+from fl_sim.protocol.job import ExampleKind
 from fl_sim.settings.fields import Settings
 from fl_sim.utils.diagnostics import Diagnostic
 from fl_sim.utils.errors import InputError, MachineError
@@ -30,13 +39,9 @@ from fl_sim.utils.seeds import digest
 log = logging.getLogger("fl_sim")
 
 _FORMAT = 1
-_PIXELS_FILE = "pixels.u8"
-_INDEX_FILE = "index.safetensors"
-_COLUMNS_FILE = "columns.json"
 _DIAGNOSTICS_FILE = "listed.json"
 _COPIES_FILE = "copies.safetensors"
 _USERS_FOLDER = "users"
-_LABEL_MATRIX_KEY = "findings"
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class ImageCache:
                 f"the decoded images in {self.folder} are gone. "
                 "Run the same command to decode them again."
             )
-        return load_tensors(self.folder / _INDEX_FILE)
+        return load_tensors(self.folder / INDEX_FILE)
 
     @property
     def _arrays(self) -> dict[str, np.ndarray]:
@@ -64,12 +69,38 @@ class ImageCache:
 
     @cached_property
     def pixels(self) -> np.ndarray:
-        """Map the images as an array shaped (images, height, width, channels)."""
-        return np.asarray(np.memmap(self.folder / _PIXELS_FILE, np.uint8, "r", shape=self.shape))
+        """Map an image of each example, shaped (examples, height, width, channels).
 
-    def read(self, indices: np.ndarray) -> np.ndarray:
+        A bag's is its middle one, by which the checks and the reports know it.
+        """
+        return np.asarray(np.memmap(self.folder / PIXELS_FILE, np.uint8, "r", shape=self.shape))
+
+    @property
+    def example_kind(self) -> ExampleKind:
+        kind: ExampleKind = self._metadata.get("examples", "image")
+        return kind
+
+    @property
+    def images_file(self) -> Path:
+        return self.folder / (PIXELS_FILE if self.example_kind == "image" else BAGS_FILE)
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """The number of each example's first image among all the images, and then their count."""
+        return self._arrays.get("bag_starts", np.arange(self.shape[0] + 1))
+
+    def images_of(self, example: int) -> np.ndarray:
+        return np.arange(self.starts[example], self.starts[example + 1])
+
+    def read(self, images: np.ndarray) -> np.ndarray:
         """Read some images. Unlike `pixels`, this leaves no pages in the process's memory."""
-        return read_rows(self.folder / _PIXELS_FILE, indices, self.shape[1:], np.uint8)
+        return read_rows(self.images_file, images, self.shape[1:], np.uint8)
+
+    def slicing_of(self, example: int) -> tuple[int, tuple[float, ...]] | None:
+        """Return the axis of a volume's slices, and the spacing of that stack in millimetres."""
+        if "spacings" not in self._arrays:
+            return None
+        return int(self._arrays["slice_axes"][example]), tuple(self._arrays["spacings"][example])
 
     @cached_property
     def masks(self) -> MaskStore | None:
@@ -78,7 +109,7 @@ class ImageCache:
     @cached_property
     def columns(self) -> dict[str, list[str]]:
         """Read each image's path, domain, client and group, as far as the source has them."""
-        columns: dict[str, list[str]] = read_json(self.folder / _COLUMNS_FILE)
+        columns: dict[str, list[str]] = read_json(self.folder / COLUMNS_FILE)
         return columns
 
     @cached_property
@@ -102,14 +133,24 @@ class ImageCache:
     def diagnostics(self) -> list[Diagnostic]:
         """Join what the latest listing of the files found, and what decoding them did."""
         stored = [*_read_diagnostics(self.folder), *self._metadata.get("diagnostics", ())]
-        return [Diagnostic(**fields) for fields in stored]
+        diagnostics = [Diagnostic(**fields) for fields in stored]
+        if self.example_kind != "image":
+            kind, part = ("bag", "images") if self.example_kind == "bag" else ("volume", "slices")
+            text = (
+                f"read {self.shape[0]:,} {kind}s, with {self.starts[-1]:,} {part}. Wherever images "
+                f"are counted, each {kind} counts as one."
+            )
+            diagnostics.append(Diagnostic.note("bags", text))
+        return diagnostics
 
     @cached_property
     def copies(self) -> np.ndarray:
         """Give each image a number that its exact and near copies share. It is computed once."""
+        if self.example_kind != "image":  # two bags may well have one image alike
+            return np.asarray(np.unique(self.digests, return_inverse=True)[1])
         with suppress(MachineError):
             return load_tensors(self.folder / _COPIES_FILE)[0]["copies"].copy()
-        copies = find_copies(self.folder / _PIXELS_FILE, self.pixels, self.digests)
+        copies = find_copies(self.folder / PIXELS_FILE, self.pixels, self.digests)
         with suppress(MachineError):  # another process may be writing the same file
             save_tensors(self.folder / _COPIES_FILE, {"copies": copies})
         return copies
@@ -128,7 +169,7 @@ class ImageCache:
     @property
     def label_matrix(self) -> np.ndarray | None:
         """Return the 0/1 labels, shaped (images, classes), or None unless they are multi-label."""
-        return self._arrays.get(_LABEL_MATRIX_KEY)
+        return self._arrays.get(LABEL_MATRIX_KEY)
 
     def label_pairs(self) -> tuple[np.ndarray, np.ndarray]:
         """List every pair of an image's index and a class that it has, in the images' order."""
@@ -150,9 +191,9 @@ class ImageCache:
     @cached_property
     def rgb_digests(self) -> np.ndarray:
         """Hash each image as three channels, so that a grey array matches the same image's file."""
-        if self.shape[3] == 3:
+        if self.shape[3] == 3 or self.example_kind != "image":
             return self.digests
-        digests = (_image_digest(image.repeat(3, axis=2).data) for image in self.pixels)
+        digests = (image_digest(image.repeat(3, axis=2).data) for image in self.pixels)
         return np.frombuffer(b"".join(digests), "<i8")
 
     @property
@@ -208,8 +249,8 @@ class ImageCache:
 def _open_if_intact(folder: Path) -> ImageCache | None:
     """Return the cache if every image is as it was decoded. A power cut can leave only zeros."""
     try:
-        files = [folder / name for name in (_PIXELS_FILE, _INDEX_FILE, _COLUMNS_FILE)]
-        stamps = map(file_stamp, [*files, *folder.glob(MASKS_FILE)])
+        files = [folder / name for name in (PIXELS_FILE, INDEX_FILE, COLUMNS_FILE)]
+        stamps = map(file_stamp, [*files, *folder.glob(MASKS_FILE), *folder.glob(BAGS_FILE)])
         return _verify(folder, *stamps)
     except (MachineError, InputError, OSError, ValueError):
         return None
@@ -220,14 +261,11 @@ def _verify(folder: Path, *stamps: str) -> ImageCache | None:
     """Compare the pixels with their digests. `stamps` serve only as the key of the `lru_cache`."""
     cache = ImageCache(folder)
     image_bytes = math.prod(cache.shape[1:])
-    with (folder / _PIXELS_FILE).open("rb") as file:  # read, not mapped, so that memory stays flat
-        digests = b"".join(_image_digest(file.read(image_bytes)) for _ in range(cache.shape[0]))
+    sizes = np.diff(cache.starts) * image_bytes
+    with cache.images_file.open("rb") as file:  # read, not mapped, so that memory stays flat
+        digests = b"".join(image_digest(file.read(size)) for size in sizes)
     is_valid = digests == cache.digests.tobytes() and isinstance(cache.columns, dict)
     return cache if is_valid and (not cache.masks or cache.masks.is_intact()) else None
-
-
-def _image_digest(pixels: bytes | memoryview) -> bytes:
-    return hashlib.sha256(pixels).digest()[:8]
 
 
 def cached(source: Source, identity: object, root: Path) -> ImageCache:
@@ -263,60 +301,13 @@ def _read_diagnostics(folder: Path) -> list[dict[str, Any]]:
 
 
 def _rebuild(source: Source, folder: Path) -> None:
-    if (folder / _INDEX_FILE).exists():
+    if (folder / INDEX_FILE).exists():
         log.warning("the decoded images in %s are damaged; decoding again.", folder)
     for version in folder.parent.iterdir():
         if version == folder or not any(map(is_held, version.glob(f"{_USERS_FOLDER}/*"))):
             shutil.rmtree(version, ignore_errors=True)  # NFS keeps what is still mapped
     try:
-        _build(source, folder)
+        write_cache(source, folder)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
-
-
-def _build(source: Source, folder: Path) -> None:
-    listing, chunks = source.read()
-    restrict_to_owner(folder)
-    (folder / _PIXELS_FILE).touch(0o600)
-    digests = bytearray()
-    # Appended, not mapped, so that memory stays flat however large the cache grows.
-    with (folder / _PIXELS_FILE).open("wb") as file:
-        for chunk in map(np.ascontiguousarray, chunks):
-            if not digests:
-                _require_room(folder, len(listing.labels) * math.prod(chunk.shape[1:]))
-            file.write(chunk.ravel().data)
-            for image in chunk:
-                digests += _image_digest(image.data)
-    sync(folder / _PIXELS_FILE)
-    write_json(folder / _COLUMNS_FILE, listing.columns)
-    index = {
-        "labels": listing.labels.astype(np.int64),
-        "splits": listing.splits.astype(np.int64),
-        "digests": np.frombuffer(digests, "<i8"),
-    }
-    if listing.label_matrix is not None:
-        index[_LABEL_MATRIX_KEY] = listing.label_matrix
-    if listing.sizes is not None:
-        index["sizes"] = listing.sizes
-    if listing.masks is not None:
-        index |= write_masks(folder, listing.masks)
-    metadata = {
-        "resized": listing.sizes is not None,
-        "left_out": listing.left_out,
-        "shape": [len(listing.labels), *chunk.shape[1:]],
-        "classes": listing.classes,
-        "diagnostics": list(map(asdict, listing.diagnostics)),
-        "official_splits": source.official_splits,
-    }
-    save_tensors(folder / _INDEX_FILE, index, metadata)  # last: it marks the cache as complete
-
-
-def _require_room(folder: Path, size: int) -> None:
-    free = shutil.disk_usage(folder).free
-    if size > free:
-        raise InputError(
-            f"the decoded images need {size / 2**30:,.2f} GiB, and {folder.parents[1]} has "
-            f"{free / 2**30:,.2f} GiB free. Point `cache-dir` to a larger disk, or lower "
-            "`image-size`."
-        )

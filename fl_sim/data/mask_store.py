@@ -2,7 +2,7 @@
 
 import hashlib
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,16 +13,19 @@ from fl_sim.io.files import sync
 MASKS_FILE = "masks.z"
 
 
-def write_masks(folder: Path, masks: Iterable[np.ndarray]) -> dict[str, np.ndarray]:
+def write_masks(folder: Path, by_example: Iterable[Sequence[np.ndarray]]) -> dict[str, np.ndarray]:
     """Write uint8 masks one after another, and return the arrays by which they are found."""
     ends, shapes, digests = [0], [], bytearray()
     (folder / MASKS_FILE).touch(0o600)
     with (folder / MASKS_FILE).open("wb") as file:
-        for mask in masks:
-            pixels = mask.tobytes()
-            ends.append(ends[-1] + file.write(zlib.compress(pixels, level=1)))
-            shapes.append(mask.shape)
-            digests += hashlib.sha256(pixels).digest()[:8]
+        for masks in by_example:
+            digest = hashlib.sha256()
+            for mask in masks:
+                pixels = mask.tobytes()
+                ends.append(ends[-1] + file.write(zlib.compress(pixels, level=1)))
+                shapes.append(mask.shape)
+                digest.update(pixels)
+            digests += digest.digest()[:8]
     sync(folder / MASKS_FILE)
     return {
         "mask_ends": np.array(ends, np.int64),
@@ -61,6 +64,7 @@ class MaskStore:
 
     @property
     def digests(self) -> np.ndarray:
+        """A hash of each example's masks."""
         return self.arrays["mask_digests"]
 
     def is_intact(self) -> bool:

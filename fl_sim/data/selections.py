@@ -59,13 +59,20 @@ class Selection:
         return label_matrix
 
     def mask(
-        self, position: int, classes: Sequence[str], size: tuple[int, int] | None = None
+        self, image: int, classes: Sequence[str], size: tuple[int, int] | None = None
     ) -> np.ndarray:
-        """Give each pixel of one image its position in `classes`, at its own size or another."""
-        masks, index = self.cache.masks, self.indices[position]
+        """Give each pixel of one of the cache's images its position in `classes`."""
+        masks = self.cache.masks
         assert masks is not None
         codes = label_codes(tuple(classes), tuple(self.cache.classes)).astype(np.uint8)
-        return np.asarray(codes[masks.resized(index, size) if size else masks[index]])
+        return np.asarray(codes[masks.resized(image, size) if size else masks[image]])
+
+    def images(self) -> tuple[np.ndarray, np.ndarray]:
+        """List the examples' images by their numbers in the cache, and each one's example here."""
+        starts = self.cache.starts[self.indices]
+        sizes = self.cache.starts[self.indices + 1] - starts
+        owners = np.repeat(np.arange(len(self)), sizes)
+        return starts[owners] + np.arange(len(owners)) - (sizes.cumsum() - sizes)[owners], owners
 
     def of_each_class(self, classes: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """List every pair of an image's index and one of `classes` that it has."""

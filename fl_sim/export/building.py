@@ -77,6 +77,7 @@ def personalized_model(
         preprocessing=runner.preprocessor.preprocessing,
         settings=stored_settings,
         dicom_decoding=settings.dicom_decoding or "linear",
+        examples=job.examples,
         client=client,
         clients=job.clients if phase.route or _may_be_built_by_client(runner) else (),
         phase=phase_name,

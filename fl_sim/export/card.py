@@ -1,10 +1,12 @@
 """The model card, model-card.md: a model's origin, scores, preprocessing and limits."""
 
+from fl_sim.data.decoding.volume import SOFT_TISSUE_WINDOW
 from fl_sim.models.export_format import Description, Facts, Recalibration
 from fl_sim.privacy.statement import describe_spent
 from fl_sim.protocol.plan import SERVER
 from fl_sim.reports.score_tables import grade_table, positive_table, threshold_table
 from fl_sim.reports.table_formats import Table, markdown, markdown_text
+from fl_sim.settings.fields import validate
 from fl_sim.tasks.task import Task
 
 _LIMITS = (
@@ -112,9 +114,11 @@ def _steps(about: Description, task: Task) -> list[str]:
     height, width = about.stored_size
     sizes = dict.fromkeys([f"{width} × {height}", f"{pixels.side} × {pixels.side}"])
     outputs, decision = task.describe_prediction(about.operating_point, len(about.positive) > 1)
+    if about.examples != "image" and task.pools_bags:
+        decision = f"{_pooling(about)} {decision}"
+    decoding = "Decode it to 8-bit RGB, upright, with a grey image repeated in the three channels. "
     return [
-        "Decode it to 8-bit RGB, upright, with a grey image repeated in the three channels. "
-        + _grey_levels(about),
+        _slicing(about) if about.examples == "volume" else decoding + _grey_levels(about),
         f"Resize all of it, with no crop, to {' and then to '.join(sizes)} pixels: "
         f"{pixels.interpolation} with antialiasing, as Pillow does.",
         f"Divide by 255, subtract the mean {pixels.mean} and divide by the deviation {pixels.std}.",
@@ -122,6 +126,28 @@ def _steps(about: Description, task: Task) -> list[str]:
         + outputs,
         decision,
     ]
+
+
+def _slicing(about: Description) -> str:
+    settings = validate(about.settings)
+    centre, width = settings.window or SOFT_TISSUE_WINDOW
+    count = f"{settings.slices} evenly spread" if isinstance(settings.slices, int) else "all the"
+    axes = " and ".join(settings.axes) or "thickest"
+    return (
+        f"Bring the volume to RAS+. Show CT through the window {centre:g},{width:g}, and scale "
+        f"anything else between its 0.5th and 99.5th percentiles. Take {count} {axes} slices, with "
+        "the head or the front at the top, and treat each as an 8-bit image. This is a 2D network, "
+        "which sees one slice at a time."
+    )
+
+
+def _pooling(about: Description) -> str:
+    if about.settings.get("pooling") != "attention":
+        return "Average the logits of all the images of one example."
+    return (
+        "One more output, the last, is each image's attention score. Average the logits of one "
+        "example's images, weighted by the softmax of those scores."
+    )
 
 
 def _grey_levels(about: Description) -> str:

@@ -1,23 +1,26 @@
-"""`fl-sim predict`, which gives an exported model's prediction for each image file."""
+"""`fl-sim predict`, which gives an exported model's prediction for each image, bag or volume."""
 
 import logging
-import os
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 
+from fl_sim.data.checks.pixels import ImageTraits
 from fl_sim.data.decoding.decoded import NoPixelsError
-from fl_sim.data.sources.file_search import describe_skipped, images_under
-from fl_sim.data.sources.listing import ImageFile, on_disk
-from fl_sim.data.sources.nnunet import with_channels
-from fl_sim.export.mask_files import mask_paths, write_masks
+from fl_sim.data.sources.listing import ImageFile
+from fl_sim.export.inputs import find_inputs
+from fl_sim.export.mask_files import mask_paths, write_mask
 from fl_sim.export.standalone import ExportedModel
 from fl_sim.models.devices import autocast, choose_device
 from fl_sim.settings.fields import Settings, validate
 from fl_sim.tasks.registry import task_for
-from fl_sim.tasks.task import Task
+from fl_sim.tasks.task import Columns, Task
 from fl_sim.utils.errors import InputError
 
 log = logging.getLogger("fl_sim")
@@ -25,99 +28,136 @@ log = logging.getLogger("fl_sim")
 _BATCH_SIZE = 64
 
 
-def _images_at(path: str) -> list[tuple[ImageFile, str]]:
-    """List a file, or a folder's images, each with the name that its mask would get."""
-    if not os.path.isdir(path):
-        return [(on_disk(Path(path), path), os.path.basename(path))]
-    images, skipped = images_under(Path(path))
-    if not images:
-        raise InputError(f"the folder {path} has no images.")
-    for note in describe_skipped(skipped):
-        log.warning("%s: %s", path, note.message)
-    listed = []
-    for image, stem in with_channels(images):
-        name = os.path.join(os.path.dirname(image.name), stem) if stem else image.name
-        listed.append((replace(image, name=os.path.join(path, image.name)), name))
-    return listed
+@dataclass(frozen=True)
+class Request:
+    """The options of `fl-sim predict`."""
+
+    device: str = "auto"
+    expert_weights: bool = False
+    image_weights: bool = False
+    probabilities: bool = False
+    skip_unreadable: bool = False
+    out: Path | None = None
+
+
+class _Example(NamedTuple):
+    file: ImageFile
+    images: Tensor
+    traits: ImageTraits
 
 
 @torch.no_grad()
-def predict(
-    model: ExportedModel,
-    paths: list[str],
-    device: str,
-    expert_weights: bool = False,
-    probabilities: bool = False,
-    skip_unreadable: bool = False,
-    out: Path | None = None,
-) -> list[tuple[object, ...]]:
-    """Return a header and a row for each image. Unreadable images are named together at the end.
-
-    A model that segments also writes each image's mask, in the folder `out`.
-    """
+def predict(model: ExportedModel, paths: list[str], request: Request) -> list[tuple[object, ...]]:
+    """Return a header and a row for each example. A model that segments also writes the masks."""
     about = model.description
     settings = validate(about.settings)
     task = task_for(settings)
-    _check_request(task, out, probabilities)
-    experts = _mixed_experts(model, settings) if expert_weights else []
-    torch_device = choose_device(device)
-    model.to(torch_device)
-    listed = [one for path in paths for one in _images_at(path)]
-    files = [file for file, _ in listed]
-    masks = mask_paths(out, {file.name: name for file, name in listed}) if out else {}
+    kind = "image" if about.examples == "bag" and not task.pools_bags else about.examples
+    _check_request(request, task, has_bags=kind != "image")
+    experts = _mixed_experts(model, settings) if request.expert_weights else []
+    device = choose_device(request.device)
+    model.to(device)
+    inputs = find_inputs(paths, kind)
+    masks = mask_paths(request.out, inputs) if request.out else {}
+    examples = _readable(model, [file for file, _ in inputs], paths, request.skip_unreadable)
+    batch_size = _BATCH_SIZE if kind == "image" and not masks else 1
     rows: list[tuple[object, ...]] = []
-    problems: list[str] = []
-    for start in range(0, len(files), _BATCH_SIZE):
-        batch_files, images, sizes = [], [], []
-        for file in files[start : start + _BATCH_SIZE]:
-            try:
-                image, size = model.decode(file)
-            except InputError as error:
-                # A folder of DICOM may hold files without pixels, such as reports.
-                has_no_pixels = isinstance(error.__cause__, NoPixelsError)
-                if (has_no_pixels and file.name not in paths) or skip_unreadable:
-                    log.warning("skipped %s", error)
-                else:
-                    problems.append(str(error))
-                continue
-            batch_files.append(file.name)
-            images.append(image)
-            sizes.append(size)
-        if problems or not images:
-            continue
-        batch = torch.stack(images).to(torch_device)
-        logits = model(batch).cpu()
-        if not logits.isfinite().all():
-            raise InputError("the model's outputs are not finite. Was its model.json edited?")
-        columns: dict[str, Any] = {"path": batch_files}
+    for batch in iter(lambda: list(islice(examples, batch_size)), []):
+        images = torch.cat([example.images for example in batch]).to(device)
+        columns: Columns = {"path": [example.file.name for example in batch]}
         if masks:
-            predicted = map(task.mask_from, logits, sizes)
-            columns |= write_masks([masks[name] for name in batch_files], predicted, about.classes)
+            columns |= _segment(model, task, images, batch[0].traits, masks[batch[0].file.name])
+        elif kind == "image":
+            columns |= _classify(model, task, model(images), request)
         else:
-            columns |= task.prediction_columns(
-                logits, about.classes, about.threshold, probabilities, about.positive_classes
-            )
+            columns = _classify_bag(model, task, images, batch[0].file, request)
         if experts:
-            columns |= _weight_columns(model, settings, experts, batch)
-        if not rows:
-            rows.append(tuple(columns))
+            columns |= _weight_columns(model, settings, experts, images)
+        rows = rows or [tuple(columns)]
         rows += zip(*columns.values(), strict=True)
-    if problems:
-        raise InputError(
-            f"{len(problems)} of the {len(files)} images cannot be read:\n" + "\n".join(problems)
-        )
     if not rows:
         raise InputError("none of the files holds an image.")
     return rows
 
 
-def _check_request(task: Task, out: Path | None, probabilities: bool) -> None:
-    if task.predicts_masks and not out:
+def _check_request(request: Request, task: Task, has_bags: bool) -> None:
+    if task.predicts_masks and not request.out:
         raise InputError("this model predicts masks. Give a new folder for them, with --out.")
-    if task.predicts_masks and probabilities:
+    if task.predicts_masks and request.probabilities:
         raise InputError("this model predicts masks. For probabilities, use `fl_sim.load`.")
-    if out and not task.predicts_masks:
+    if request.out and not task.predicts_masks:
         raise InputError("--out is for masks. This model prints CSV: send that to a file with >.")
+    if request.image_weights and not (has_bags and task.pools_bags):
+        raise InputError("--image-weights is for a model that classifies bags or volumes.")
+    if request.expert_weights and has_bags:
+        raise InputError("--expert-weights is for single images, and this model takes bags.")
+
+
+def _readable(
+    model: ExportedModel, files: list[ImageFile], given: list[str], may_skip: bool
+) -> Iterator[_Example]:
+    """Yield the examples until one cannot be read, and then name all of those together."""
+    problems = []
+    for file in files:
+        try:
+            example = _Example(file, *model.read(file))
+        except InputError as error:
+            # A folder of DICOM may hold files without pixels, such as reports.
+            is_no_image = isinstance(error.__cause__, NoPixelsError) and file.name not in given
+            if is_no_image or may_skip:
+                log.warning("skipped %s", error)
+            else:
+                problems.append(str(error))
+        else:
+            if not problems:
+                yield example
+    if problems:
+        raise InputError(
+            f"{len(problems)} of the {len(files)} images cannot be read:\n" + "\n".join(problems)
+        )
+
+
+def _finite(logits: Tensor) -> Tensor:
+    if not logits.isfinite().all():
+        raise InputError("the model's outputs are not finite. Was its model.json edited?")
+    return logits
+
+
+def _classify(model: ExportedModel, task: Task, logits: Tensor, request: Request) -> Columns:
+    about = model.description
+    return task.prediction_columns(
+        _finite(logits.cpu()),
+        about.classes,
+        about.threshold,
+        request.probabilities,
+        about.positive_classes,
+    )
+
+
+def _classify_bag(
+    model: ExportedModel, task: Task, images: Tensor, bag: ImageFile, request: Request
+) -> Columns:
+    """Make the bag's row or, with `image_weights`, repeat that for each of its images."""
+    logits, weights = model.pool(images)
+    columns: Columns = {"path": [bag.name]}
+    columns |= _classify(model, task, logits[None], request)
+    if not request.image_weights:
+        return columns
+    columns = {name: values * len(images) for name, values in columns.items()}
+    columns["image"] = [f"slice {number}" for number in range(1, len(images) + 1)]
+    if bag.kind == "bag":
+        columns["image"] = [member.name for member in bag.parts]
+    columns["weight"] = [round(weight, 6) for weight in weights.tolist()]
+    return columns
+
+
+def _segment(
+    model: ExportedModel, task: Task, images: Tensor, traits: ImageTraits, path: Path
+) -> Columns:
+    maps = (logits for part in images.split(_BATCH_SIZE) for logits in _finite(model(part)))
+    slices = np.array([task.mask_from(logits, traits.size[::-1]) for logits in maps])
+    cells = write_mask(path, slices, traits, model.classes)
+    return {name: [value] for name, value in cells.items()}
 
 
 def _mixed_experts(model: ExportedModel, settings: Settings) -> list[str]:
@@ -131,8 +171,8 @@ def _mixed_experts(model: ExportedModel, settings: Settings) -> list[str]:
 
 
 def _weight_columns(
-    model: ExportedModel, settings: Settings, experts: list[str], images: torch.Tensor
-) -> dict[str, list[float]]:
+    model: ExportedModel, settings: Settings, experts: list[str], images: Tensor
+) -> Columns:
     mixer: Any = model.network
     with autocast(images.device, settings.precision):
         weights = mixer.expert_weights(mixer.embed(images))

@@ -7,11 +7,13 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from fl_sim.data.checks.pixels import ImageTraits
 from fl_sim.data.decoding.decoded import UnreadableImageError
 from fl_sim.data.decoding.grey_levels import IntensityScaling
 from fl_sim.data.decoding.images import from_memory
+from fl_sim.data.decoding.slices import Slicing
 from fl_sim.data.preprocessing import Preprocessor
-from fl_sim.data.sources.image_files import read_image
+from fl_sim.data.sources.examples import read_example, read_image
 from fl_sim.data.sources.listing import ImageFile, on_disk
 from fl_sim.export.card import model_card
 from fl_sim.export.onnx_file import to_onnx
@@ -19,6 +21,7 @@ from fl_sim.io.files import replacing, require_unused, write_json, write_text
 from fl_sim.io.tensors import Tensors, load_tensors, save_tensors
 from fl_sim.methods.registry import methods
 from fl_sim.models import own_network
+from fl_sim.models.bag_pooling import image_weights, pool
 from fl_sim.models.devices import autocast
 from fl_sim.models.export_format import (
     DESCRIPTION_FILE,
@@ -34,6 +37,7 @@ from fl_sim.utils.code_hashes import may_be_same_code
 from fl_sim.utils.errors import InputError, MachineError
 
 _CARD_FILE = "model-card.md"
+_IMAGES_PER_PASS = 64
 
 
 class ExportedModel(nn.Module):
@@ -98,7 +102,21 @@ class ExportedModel(nn.Module):
         """
         with autocast(images.device, self._settings.precision):
             logits: Tensor = self.network(images)
-        return logits.float()
+        return logits[:, : len(self.classes)].float()
+
+    def pool(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Classify one bag, such as a study's images or a volume's slices.
+
+        Args:
+            images: The bag's preprocessed images, on the model's device.
+
+        Returns:
+            The bag's logits shaped (classes,), and each image's weight in them.
+        """
+        with autocast(images.device, self._settings.precision):
+            outputs = torch.cat([self.network(part) for part in images.split(_IMAGES_PER_PASS)])
+        has_scores = self._settings.pooling == "attention"
+        return pool(outputs, [len(outputs)], has_scores)[0], image_weights(outputs, has_scores)
 
     def preprocess(self, image: object) -> Tensor:
         """Decode, resize and normalize one image, as training did.
@@ -112,26 +130,27 @@ class ExportedModel(nn.Module):
         Raises:
             InputError: If the image cannot be read.
         """
-        return self.decode(image)[0]
-
-    def decode(self, image: object) -> tuple[Tensor, tuple[int, int]]:
-        """Internal: do the job of `preprocess`, and give the image's own height and width too."""
         name = str(image) if isinstance(image, str | os.PathLike) else "the image"
+        scaling = IntensityScaling.of(self._settings)
         try:
-            if isinstance(image, ImageFile):
-                name = image.name
-                decoded = read_image(image, IntensityScaling.of(self._settings))
-            elif isinstance(image, str | os.PathLike):
-                decoded = read_image(
-                    on_disk(Path(image), name), IntensityScaling.of(self._settings)
-                )
+            if isinstance(image, str | os.PathLike):
+                decoded = read_image(on_disk(Path(image), name), scaling)
             else:
-                decoded = from_memory(image, IntensityScaling.of(self._settings))
+                decoded = from_memory(image, scaling)
         except UnreadableImageError as error:
             raise InputError(f"{name}: {error}.") from error
         pixels = decoded.pixels(*self._about.stored_size, self._about.preprocessing.interpolation)
-        preprocessor = Preprocessor(self._about.preprocessing, torch.device("cpu"))
-        return preprocessor(pixels[None])[0], (decoded.image.height, decoded.image.width)
+        return Preprocessor(self._about.preprocessing, torch.device("cpu"))(pixels[None])[0]
+
+    def read(self, file: ImageFile) -> tuple[Tensor, ImageTraits]:
+        """Internal: preprocess all of an example's images, and tell what its files are like."""
+        scaling, slicing = IntensityScaling.of(self._settings), Slicing.of(self._settings)
+        size, pixels = self._about.stored_size, self._about.preprocessing
+        try:
+            example = read_example(file, scaling, slicing, size, pixels.interpolation)
+        except UnreadableImageError as error:
+            raise InputError(f"{file.name}: {error}.") from error
+        return Preprocessor(pixels, torch.device("cpu"))(example.pixels), example.traits
 
     def save(self, folder: str | os.PathLike[str], onnx: bool = False) -> None:
         """Write a folder that `fl_sim.load` and `fl-sim predict` read, with a model card.

@@ -15,3 +15,4 @@ class FedAvg(Method):
     allowed_speedups = SPEEDUPS
     segmentation = True
     supports_dp = True
+    supports_attention = True

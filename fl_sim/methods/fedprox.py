@@ -24,6 +24,7 @@ class FedProx(Method):
     allowed_speedups = SPEEDUPS
     segmentation = True
     supports_dp = True
+    supports_attention = True
 
     def train(self, model: nn.Module, trainer: Trainer) -> None:
         trainer.fit(model, penalty=proximal(model, model, self.mu))

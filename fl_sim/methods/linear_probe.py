@@ -23,6 +23,7 @@ class LinearProbe(Method):
 
     allowed_speedups = SPEEDUPS
     supports_dp = True
+    supports_attention = True
 
     default_settings: ClassVar[Mapping[str, Any]] = {
         "partition": "domain",

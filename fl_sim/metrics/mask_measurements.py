@@ -7,23 +7,42 @@ from dataclasses import dataclass
 import numpy as np
 
 _PER_CLASS = 4
+_UNDEFINED = -1.0
 _PREVIEW_NUMBERS = 256
 _PREVIEW_HEADER = 3
 _PREVIEW_SIDE = 256
 
 
 def measure(
-    predicted: np.ndarray, true: np.ndarray, classes: int, spacing: Sequence[float] | None = None
+    predicted: Sequence[np.ndarray],
+    true: Sequence[np.ndarray],
+    classes: int,
+    spacing: Sequence[float] | None = None,
 ) -> np.ndarray:
-    """Compare two label maps of one shape, and return one row of `Measurements`."""
-    overlap = np.bincount(true[predicted == true], minlength=classes)
-    predicted_size = np.bincount(predicted.ravel(), minlength=classes)
-    true_size = np.bincount(true.ravel(), minlength=classes)
-    distances = np.zeros(classes)
+    """Compare the label maps of one example's images, and return one row of `Measurements`.
+
+    With a `spacing`, they are a volume's slices, and distances are in three dimensions.
+    """
+    pairs = list(zip(predicted, true, strict=True))
+    counts = np.array([_count(*pair, classes) for pair in pairs])
+    totals = counts.sum(axis=0)
+    if spacing:
+        pairs = [(np.stack(predicted), np.stack(true))]
+    distances = np.full(classes, _UNDEFINED)
     for label in range(1, classes):
-        if predicted_size[label] and true_size[label]:
-            distances[label] = hd95(predicted == label, true == label, spacing)
-    return np.concatenate([overlap, predicted_size, true_size, distances, _preview(predicted)])
+        regions = ((ours == label, theirs == label) for ours, theirs in pairs)
+        if totals[1:, label].all():
+            found = [hd95(*both, spacing) for both in regions if both[0].any() and both[1].any()]
+            distances[label] = np.mean(found) if found else _UNDEFINED
+    _, predicted_areas, true_areas = counts[..., 1:].sum(axis=2).T
+    shown = int(np.argmax(true_areas if true_areas.any() else predicted_areas))
+    return np.concatenate([*totals, distances, [shown], _preview(predicted[shown])])
+
+
+def _count(predicted: np.ndarray, true: np.ndarray, classes: int) -> list[np.ndarray]:
+    """Count each class's pixels in both maps at once, in the predicted one and in the true one."""
+    parts = true[predicted == true], predicted.ravel(), true.ravel()
+    return [np.bincount(part, minlength=classes) for part in parts]
 
 
 def hd95(one: np.ndarray, other: np.ndarray, spacing: Sequence[float] | None = None) -> float:
@@ -53,7 +72,7 @@ def _preview(mask: np.ndarray) -> np.ndarray:
         small = mask[::step, ::step].astype(np.uint8)
         packed = zlib.compress(small.tobytes())
         if len(packed) <= room:
-            return np.array([0, *small.shape, *np.frombuffer(packed.ljust(room, b"\0"), "<u4")])
+            return np.array([*small.shape, *np.frombuffer(packed.ljust(room, b"\0"), "<u4")])
         step *= 2
 
 
@@ -89,7 +108,7 @@ class Measurements:
 
     @property
     def hd95(self) -> np.ndarray:
-        """It is 0 where it is undefined, which is where either mask lacks the structure."""
+        """It is negative where it is undefined, which is where either mask lacks the structure."""
         return self._part(3)[:, 1:]
 
     @property
@@ -97,8 +116,8 @@ class Measurements:
         """The size of each whole image, in a single column."""
         return np.asarray(self._part(2).sum(axis=1, keepdims=True))
 
-    def preview(self, example: int) -> np.ndarray:
-        """Return one example's predicted mask, at a resolution that is enough to draw it."""
-        _, height, width, *words = self.rows[example, -_PREVIEW_NUMBERS:].astype("<u4")
+    def preview(self, example: int) -> tuple[int, np.ndarray]:
+        """Return an example's most telling image, and its predicted mask at a low resolution."""
+        image, height, width, *words = self.rows[example, -_PREVIEW_NUMBERS:].astype("<u4")
         pixels = zlib.decompress(np.array(words, "<u4").tobytes())
-        return np.frombuffer(pixels, np.uint8).reshape(height, width)
+        return int(image), np.frombuffer(pixels, np.uint8).reshape(height, width)

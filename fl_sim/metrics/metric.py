@@ -77,6 +77,8 @@ class Metric(ABC):
 
     def text(self, value: float | None) -> str:
         """Write a value with its unit, as in a sentence."""
+        if value is None:
+            return "n/a"
         separator = "" if self.unit in ("%", "") else " "
         return self.number(value) + separator + self.unit
 

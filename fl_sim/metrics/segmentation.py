@@ -149,7 +149,7 @@ def _iou(masks: Measurements) -> Scored:
 
 
 def _hd95(masks: Measurements) -> Scored:
-    return Scored(masks.hd95, (masks.true > 0) & (masks.predicted > 0))
+    return Scored(masks.hd95, (masks.true > 0) & (masks.hd95 >= 0))
 
 
 def _misses(masks: Measurements) -> Scored:

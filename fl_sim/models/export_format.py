@@ -12,6 +12,7 @@ from fl_sim.metrics.assessment import AnyScores, PositiveScores
 from fl_sim.metrics.rates import Rates
 from fl_sim.metrics.state import Threshold
 from fl_sim.metrics.thresholds import OperatingPoint
+from fl_sim.protocol.job import ExampleKind
 from fl_sim.protocol.lineage import Ancestor
 from fl_sim.protocol.plan import SplitSizes
 from fl_sim.protocol.record import Record
@@ -95,6 +96,7 @@ class Description(Origin):
     settings: dict[str, object]
     """The settings that decide the architecture, and how an image is read."""
     dicom_decoding: DicomDecoding = "linear"
+    examples: ExampleKind = "image"
     client: str
     phase: str
     clients: tuple[str, ...]
@@ -120,7 +122,9 @@ class Description(Origin):
     def input_settings(self) -> dict[str, object]:
         """The settings that would give a run this model's preprocessing."""
         pixels = self.preprocessing
-        return {
+        # Without `slices`, DICOM files would be read as images of their own.
+        slices = {"slices": self.settings.get("slices", "all")} if self.examples == "volume" else {}
+        return slices | {
             "image_size": pixels.side,
             "mean": pixels.mean,
             "std": pixels.std,

@@ -1,7 +1,7 @@
 """The job: the part of a run's plan that the server sends to every client."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
@@ -13,6 +13,9 @@ from fl_sim.settings.identity import identity
 from fl_sim.settings.values import is_weights_file
 from fl_sim.utils.seeds import derive_rng
 
+ExampleKind = Literal["image", "bag", "volume"]
+"""What has one target: an image, a bag of 2D images, or one or more volumes."""
+
 
 class Job(Record):
     """All that a client needs in order to build the run's model and to train it."""
@@ -22,6 +25,7 @@ class Job(Record):
     classes: tuple[str, ...]
     clients: tuple[str, ...]
     image_size: int
+    examples: ExampleKind = "image"
     method_root: str = ""
     """The folder from which a user's own method is imported, in simulation."""
     method_code: str = ""

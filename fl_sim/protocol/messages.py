@@ -10,7 +10,7 @@ from pydantic import Field, TypeAdapter
 
 from fl_sim import __version__
 from fl_sim.protocol.evaluation import Evaluation, Logged
-from fl_sim.protocol.job import Job
+from fl_sim.protocol.job import ExampleKind, Job
 from fl_sim.protocol.plan import RoundInfo, SplitSizes
 from fl_sim.protocol.privacy import Limit, NoisedSizes, NoisedTables, Offer
 from fl_sim.protocol.queries import Cohort, LeftOut, Query
@@ -75,11 +75,12 @@ class Instruction(Record):
 class SiteInfo(Record):
     """A real site's answer to a query, before round one or outside any run.
 
-    `describe` fills in the first two fields, and `join` all before `offer` but `image_size`.
+    `describe` fills in the first three fields, and `join` the classes and the rest before `offer`.
     """
 
     classes: tuple[str, ...] = Field(default=(), max_length=limits.CLASSES)
     image_size: int = Field(default=4, ge=4)
+    examples: ExampleKind = "image"
     split_sizes: SplitSizes | None = stored_as("holding", default=None)
     images: str = ""
     layout: str = ""

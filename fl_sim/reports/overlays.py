@@ -19,17 +19,28 @@ _TINT = 0.35
 
 
 def overlay(
-    images: Selection, position: int, classes: Sequence[str], predicted: np.ndarray | None = None
+    images: Selection,
+    position: int,
+    classes: Sequence[str],
+    preview: tuple[int, np.ndarray] | None = None,
 ) -> Image.Image:
-    """Draw one example in its own proportions."""
-    true = images.mask(position, classes)
-    scale = _SIDE / max(true.shape)
-    size = max(1, round(scale * true.shape[1])), max(1, round(scale * true.shape[0]))
-    pixels = images.cache.read(images.indices[position : position + 1])[0]
+    """Draw one example in its own proportions. Of a bag, it takes the largest mask's image."""
+    cache, example = images.cache, images.indices[position]
+    rows = cache.images_of(example)
+    if preview:
+        row = rows[preview[0]]
+    else:
+        row = max(rows, key=lambda row: np.count_nonzero(images.mask(row, classes)))
+    true = images.mask(row, classes)
+    _, spacing = cache.slicing_of(example) or (None, (1, 1))
+    height, width = np.multiply(true.shape, spacing[-2:])
+    scale = _SIDE / max(height, width)
+    size = max(1, round(scale * width)), max(1, round(scale * height))
+    pixels = cache.read(np.array([row]))[0]
     picture = np.array(Image.fromarray(pixels).resize(size), float)
     true = _resized(true, size)
     picture[true > 0] += _TINT * (PALETTE[true] - picture)[true > 0]
-    outlined = true if predicted is None else _resized(predicted, size)
+    outlined = _resized(preview[1], size) if preview else true
     edge = _edges(outlined)
     picture[edge] = PALETTE[outlined[edge]]
     return Image.fromarray(picture.astype(np.uint8))

@@ -16,8 +16,9 @@ _DEFINITIONS = (
     "towards the false alarms, which are images in which any pixel of it is predicted. The "
     "intervals are at 95%, and count a patient's images together.",
     "HD95 is the larger of the two directed 95th percentiles of the distances between the true and "
-    "the predicted boundary, in pixels. A missed structure, of which no pixel is predicted, has a "
-    "Dice of 0 and no HD95: so read the HD95 with the number missed.",
+    "the predicted boundary, in pixels. A volume is scored whole, in millimetres. A missed "
+    "structure, of which no pixel is predicted, has a Dice of 0 and no HD95: so read the HD95 "
+    "with the number missed.",
 )
 _NOISED = (
     "A site's privacy limit has added noise to these figures, and their intervals include it. A "

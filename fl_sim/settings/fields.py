@@ -30,6 +30,7 @@ from fl_sim.settings.subgroups import Subgroups
 from fl_sim.settings.values import (
     Arguments,
     Augmentations,
+    Axes,
     ChannelMean,
     ChannelStd,
     Count,
@@ -153,6 +154,14 @@ class Settings(BaseModel):
         Info(DATA, "standard, or linear as in release 0.1.0; by default, as the run began"),
     ] = None
     """Once resolved, it is None only in a run that release 0.1.0 began."""
+    slices: Annotated[
+        Annotated[Count, Field(le=limits.BAG_IMAGES)] | Literal["all"] | None,
+        Info(DATA, "slices of a volume along each axis, or all", exported=True),
+    ] = None
+    axes: Annotated[
+        Axes,
+        Info(DATA, "any of sagittal, coronal and axial, or all; by default, one", exported=True),
+    ] = ()
     subset: Annotated[
         PositiveFraction, Info(DATA, "fraction of the images to use, drawn by the seed")
     ] = 1.0
@@ -235,6 +244,10 @@ class Settings(BaseModel):
         Literal["random", "closed-form"],
         Info(MODEL, "classifier initialization: random or closed-form"),
     ] = "random"
+    pooling: Annotated[
+        Literal["mean", "attention"],
+        Info(MODEL, "how a bag's features become one: mean or attention", exported=True),
+    ] = "mean"
     init_from: Annotated[
         str,
         Info(MODEL, "a finished run or an exported model to start from", is_path=bool, local=True),
@@ -430,8 +443,9 @@ def keys_where(test: Callable[[Info], object]) -> tuple[str, ...]:
 
 
 SITE_KEYS = keys_where(lambda info: info.site)
+_MODELS_OWN = ("task", "subset", "slices", "axes")
 EVALUATE_KEYS = (
-    *(key for key in keys_where(lambda info: info.group == DATA) if key not in ("task", "subset")),
+    *(key for key in keys_where(lambda info: info.group == DATA) if key not in _MODELS_OWN),
     *keys_where(lambda info: info.group == REPORT),
     *("epsilon", "delta", "threads", "device", "report", "out"),
     *("federation", "site_timeout", "round_timeout"),

@@ -17,7 +17,10 @@ min-samples test-fraction val-fraction keep-splits target server-data model mode
 image-size fraction local-epochs batch-size lr optimizer momentum weight-decay augment seed
 eval-every precision federation""".split()  # noqa: SIM905
 # Sites hold hashes of identities from before these keys, so they count only when they are set.
-_LATER_KEYS = ("init_from", "hash_split", "folds", "fold", "client_sampler", "backbone_lr")
+_LATER_KEYS = (
+    *("init_from", "hash_split", "folds", "fold", "client_sampler"),
+    *("backbone_lr", "slices", "axes", "pooling"),
+)
 
 
 def identity(settings: Settings) -> dict[str, Any]:

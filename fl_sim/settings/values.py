@@ -10,7 +10,7 @@ from fl_sim.utils import limits
 from fl_sim.utils.errors import suggestion
 from fl_sim.utils.names import name_key
 
-ROLES = ("path", "label", "mask", "client", "domain", "group", "split")
+ROLES = ("path", "label", "mask", "bag", "client", "domain", "group", "split")
 """The roles that a manifest's column, or a folder level, can have."""
 
 
@@ -176,3 +176,22 @@ def _augmentations(given: object) -> str:
 
 
 Augmentations = Annotated[str, BeforeValidator(_augmentations)]
+
+
+AXES = ("sagittal", "coronal", "axial")
+"""The slices across the three axes of a RAS+ volume."""
+
+
+def _axes(given: object) -> tuple[str, ...]:
+    """Read a list of axes, by name or by number, and put it in one order."""
+    parts = given if isinstance(given, list | tuple) else str(given).replace(",", " ").split()
+    spellings = {name: name for name in AXES} | {str(at): name for at, name in enumerate(AXES)}
+    keys = {name_key(str(part)) for part in parts}
+    if keys == {"all"}:
+        return AXES
+    if keys - spellings.keys():
+        raise ValueError(f"should be all, or any of {', '.join(AXES)}, which are also 0, 1 and 2")
+    return tuple(name for name in AXES if name in {spellings[key] for key in keys})
+
+
+Axes = Annotated[tuple[str, ...], BeforeValidator(_axes)]

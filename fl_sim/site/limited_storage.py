@@ -118,7 +118,8 @@ class LimitedStorage(SiteStorage):
     def site_info(self, runner: ModelRunner | None) -> SiteInfo:
         classes = self._budget.listed.split.classes
         if runner is None:  # the site's own image size would reveal that of its largest image
-            return SiteInfo(classes=classes, image_size=self.job.image_size)
+            kind = self._budget.listed.inventory.examples
+            return SiteInfo(classes=classes, image_size=self.job.image_size, examples=kind)
         require_classes(self.job, classes)
         account = self._account()
         if account and account.ended and self.job.settings.uses_secagg and not self._has_finished():

@@ -46,7 +46,7 @@ RULES: dict[type[Record], dict[str, Rule]] = {
     ClientResult: _rules(Rule.INDEPENDENT, "client error undecided evaluation site_info")
     | _rules(Rule.WITHHELD, "machine_fault diverged device place peak_memory repeatable")
     | _rules(Rule.WITHHELD, "loss logged"),
-    SiteInfo: _rules(Rule.INDEPENDENT, "classes image_size layout weights code")
+    SiteInfo: _rules(Rule.INDEPENDENT, "classes image_size examples layout weights code")
     | _rules(Rule.INDEPENDENT, "limit offer lacks_earlier_run evaluations")
     | _rules(Rule.NOISED, "sizes noised_cohort")
     | _rules(Rule.WITHHELD, "split_sizes images grey_span leaked left_out cohort allows"),

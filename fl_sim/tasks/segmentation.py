@@ -3,7 +3,7 @@
 The first class is the background, and the others are the structures.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -40,7 +40,7 @@ from fl_sim.settings.fields import Settings
 from fl_sim.tasks.comparison import Comparison
 from fl_sim.tasks.task import Columns, Task
 from fl_sim.utils.diagnostics import Diagnostic
-from fl_sim.utils.errors import InputError, listing
+from fl_sim.utils.errors import InputError, listing, plural
 from fl_sim.utils.names import name_key, natural_order
 
 if TYPE_CHECKING:
@@ -102,6 +102,7 @@ class Segmentation(Task):
     target_role = "mask"
     metrics = (DICE, IOU, HD95, MISSES, FALSE_ALARMS)
     comparison = MaskComparison()
+    pools_bags = False
     predicts_masks = True
     freezes_backbone = True
 
@@ -122,6 +123,10 @@ class Segmentation(Task):
         super().check_settings(settings)
         if settings.starts_in_closed_form:
             raise InputError("segmentation has no closed-form head. Leave out `head-init`.")
+        if isinstance(settings.slices, int) or len(settings.axes) > 1:
+            raise InputError("a volume's mask needs all its `slices`, along one of the `axes`.")
+        if settings.pooling != "mean":
+            raise InputError("each image has a mask of its own. Leave out `pooling`.")
         if settings.class_weights != "none":
             raise InputError("the Dice loss already weighs structures alike. Drop `class-weights`.")
 
@@ -195,7 +200,9 @@ class Segmentation(Task):
         yield from _diagnose_sites({site: set(names) for site, names in held.items()})
 
     def describe_outputs(self, names: Sequence[str]) -> str:
-        return f"with masks of {listing(names[1:], most=16)}"
+        return (
+            f"with masks of the {plural('structure', len(names) - 1)} {listing(names[1:], most=16)}"
+        )
 
     def targets(self, images: Selection, classes: Sequence[str]) -> np.ndarray:
         """Mark the classes that each image has. The masks themselves are read by the batch."""
@@ -238,14 +245,22 @@ class Segmentation(Task):
     def kept_outputs(
         self, logits: "Tensor", images: Selection, positions: np.ndarray, classes: Sequence[str]
     ) -> np.ndarray:
+        pairs = zip(logits, positions, strict=True)
+        return np.array([self.measure_example([one], images, at, classes) for one, at in pairs])
+
+    def measure_example(
+        self, logits: Iterable["Tensor"], images: Selection, position: int, classes: Sequence[str]
+    ) -> np.ndarray:
         """Measure each predicted mask against the true one, at the true one's own resolution."""
-        rows = np.full((len(positions), mask_measurements.row_width(len(classes))), np.nan)
-        for row, position in enumerate(positions):
-            if logits[row].isfinite().all():
-                true = images.mask(position, classes)
-                predicted = self.mask_from(logits[row], true.shape)
-                rows[row] = mask_measurements.measure(predicted, true, len(classes))
-        return rows
+        cache, example = images.cache, images.indices[position]
+        true = [images.mask(image, classes) for image in cache.images_of(example)]
+        predicted = []
+        for own, mask in zip(logits, true, strict=True):
+            if not own.isfinite().all():
+                return np.full(mask_measurements.row_width(len(classes)), np.nan)
+            predicted.append(self.mask_from(own, mask.shape))
+        _, spacing = cache.slicing_of(example) or (None, None)
+        return mask_measurements.measure(predicted, true, len(classes), spacing)
 
     def mask_from(self, logits: "Tensor", size: tuple[int, ...]) -> np.ndarray:
         """Resize one image's logits, and only then choose each pixel's class."""

@@ -1,7 +1,7 @@
 """The base class of the tasks. A task loads PyTorch only when used, since the server reads it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -54,6 +54,8 @@ class Task(LabelReader, ABC):
     has_closed_form_head: ClassVar[bool] = False
     freezes_backbone: ClassVar[bool] = False
     """Whether a pretrained backbone is frozen, unless `backbone-lr` is given."""
+    pools_bags: ClassVar[bool] = True
+    """Whether a bag gets one output. Otherwise its images train apart, and are scored together."""
     predicts_masks: ClassVar[bool] = False
     """Whether `fl-sim predict` writes files, with `mask_from`."""
     gives_probabilities: ClassVar[bool] = False
@@ -121,12 +123,16 @@ class Task(LabelReader, ABC):
 
     def with_head(self, network: "nn.Module", job: Job) -> "nn.Module":
         """Give a network this task's head. It comes with a linear one."""
-        return network
+        if job.settings.pooling == "mean":
+            return network
+        from fl_sim.models.bag_pooling import with_attention
+
+        return with_attention(network)
 
     def check_output(self, output: object, job: Job) -> None:
         """Raise an InputError unless this is the right shape for a model's output on one image."""
         shape = tuple(getattr(output, "shape", ()))
-        if shape != (1, len(job.classes)):
+        if shape != (1, len(job.classes) + (job.settings.pooling == "attention")):
             raise InputError(
                 f"{job.settings.model} gives outputs shaped {shape}, not one score for each class."
             )
@@ -163,6 +169,12 @@ class Task(LabelReader, ABC):
     ) -> np.ndarray:
         """Reduce a batch's logits to a row for each example, from which the metrics follow."""
         return logits.float().cpu().numpy()
+
+    def measure_example(
+        self, logits: Iterable["Tensor"], images: Selection, position: int, classes: Sequence[str]
+    ) -> np.ndarray:
+        """Make one such row from the logits of each of a bag's images, unless it `pools_bags`."""
+        raise NotImplementedError
 
     def blank_outputs(self, examples: int, outputs: int) -> np.ndarray:
         """Make rows of zeros, like those of `kept_outputs`."""

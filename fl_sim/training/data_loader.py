@@ -42,16 +42,38 @@ class BatchLoader:
         self.preprocessor = preprocessor
 
     def __len__(self) -> int:
-        return len(self.selection)
+        return len(self.owners)
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        """The number that the cache has for the image at each position."""
+        return self.selection.images()[0]
+
+    @cached_property
+    def owners(self) -> np.ndarray:
+        """The example that each position belongs to. They differ only where there are bags."""
+        return self.selection.images()[1]
 
     @cached_property
     def targets(self) -> np.ndarray:
-        return self.task.targets(self.selection, self.job.classes)
+        return np.asarray(self.task.targets(self.selection, self.job.classes)[self.owners])
+
+    def for_training(self) -> "BatchLoader":
+        """Return the loader whose positions a training batch counts."""
+        return self
+
+    def pooled(self, outputs: Tensor, inputs: Tensor, are_logits: bool = True) -> Tensor:
+        """Turn the outputs of a batch's images into those of its examples."""
+        return outputs
+
+    def call(self, model: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        """Compute the logits of a batch's examples, which may be bags."""
+        return self.pooled(model(inputs.flatten(0, 1) if inputs.ndim == 5 else inputs), inputs)
 
     def column(self, name: str) -> list[str]:
         """Return each image's `domain` or `client` as its source gives it, or else ""."""
         values = self.selection.cache.columns.get(name)
-        return [values[index] if values else "" for index in self.selection.indices]
+        return [values[index] if values else "" for index in self.selection.indices[self.owners]]
 
     def autocast(self) -> AbstractContextManager[Any]:
         return autocast(self.device, self.job.settings.precision)
@@ -73,14 +95,16 @@ class BatchLoader:
         return Batch(self.preprocessor.normalized(images), targets)
 
     def _pixels(self, positions: np.ndarray) -> np.ndarray:
-        return self.selection.cache.read(self.selection.indices[positions])
+        return self.selection.cache.read(self.rows[positions])
 
     def _stored_targets(self, positions: np.ndarray) -> np.ndarray:
         """Read a batch's labels, or its masks at the size of the stored images."""
         cache = self.selection.cache
         if not cache.masks:
             return np.asarray(self.targets[positions])
-        masks = [self.selection.mask(at, self.job.classes, cache.size) for at in positions]
+        masks = [
+            self.selection.mask(row, self.job.classes, cache.size) for row in self.rows[positions]
+        ]
         return np.array(masks, np.int64).reshape(-1, *cache.size)
 
     @cached_property
@@ -108,13 +132,18 @@ class BatchLoader:
         for start in range(0, len(self), self.pass_size):
             yield np.arange(start, min(start + self.pass_size, len(self)))
 
-    def kept_outputs(self, predict: Callable[[np.ndarray], Tensor]) -> np.ndarray:
-        """Run a predictor on all the images, and keep what the task needs to score them."""
-        classes = self.job.classes
+    def kept_outputs(
+        self, model: nn.Module, feature_cache: FeatureCache | None, order: list[int] | None = None
+    ) -> np.ndarray:
+        """Run a model on all the examples, and keep what the task needs to score them.
+
+        `order` finds each of the job's classes among the model's outputs.
+        """
+        predict, classes = self.predictor(model, feature_cache), self.job.classes
         kept = self.task.blank_outputs(len(self), len(classes))
         for positions in self.passes():
             with self.autocast():
-                logits = predict(positions)
+                logits = predict(positions)[:, order or slice(None)]
             kept[positions] = self.task.kept_outputs(logits, self.selection, positions, classes)
         return kept
 
@@ -168,5 +197,5 @@ class BatchLoader:
         return torch.from_numpy(embeddings).to(self.device, copy=True)
 
     def of(self, images: Selection) -> "BatchLoader":
-        """Make a loader like this one for other images."""
+        """Make a loader of single images, with this one's settings."""
         return BatchLoader(images, self.split, self.job, self.preprocessor)

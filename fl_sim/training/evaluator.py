@@ -29,7 +29,8 @@ class Evaluator:
         Yields:
             Pairs of preprocessed images and their labels, on the model's device.
         """
-        return map(self._loader.batch, self._loader.passes())
+        loader = self._loader.for_training()
+        return map(loader.batch, loader.passes())
 
     @torch.no_grad()
     def score(self, model: nn.Module) -> float:
@@ -42,7 +43,7 @@ class Evaluator:
             The task's headline score on the test images, such as the accuracy in percent.
         """
         loader = self._loader
-        outputs = loader.kept_outputs(loader.predictor(model, None))
+        outputs = loader.kept_outputs(model, None)
         predictions = predictions_of(loader.job, loader.selection, outputs)
         value = loader.task.headline.value(predictions)
         return float("nan") if value is None else value

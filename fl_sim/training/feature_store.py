@@ -77,12 +77,9 @@ class FeatureStore:
         """Yield the store of each larger set, with its images' positions here and there."""
         selection = self.loader.selection
         for block in selection.blocks:
-            _, here, there = np.intersect1d(selection.indices, block, return_indices=True)
-            yield (
-                replace(self, loader=self.loader.of(Selection(selection.cache, block))),
-                here,
-                there,
-            )
+            loader = self.loader.of(Selection(selection.cache, block))
+            _, here, there = np.intersect1d(self.loader.rows, loader.rows, return_indices=True)
+            yield replace(self, loader=loader), here, there
 
     def _file(self, suffix: str) -> Path:
         """Name the file by everything that can change a bit of the features."""

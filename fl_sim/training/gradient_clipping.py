@@ -147,6 +147,8 @@ def _per_image_gradients(
         grad_sample = vars(parameter)["grad_sample"]
         if not isinstance(grad_sample, Tensor):
             raise RuntimeError("a trained layer bypassed the hooks that give each image's gradient")
+        if len(grad_sample) > len(positions):  # they are the images of one bag
+            grad_sample = grad_sample.unflatten(0, (len(positions), -1)).sum(dim=1)
         gradients.append(grad_sample.flatten(1).float())
         vars(parameter)["grad_sample"] = parameter.grad = None
     return gradients

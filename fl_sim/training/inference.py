@@ -16,12 +16,12 @@ from fl_sim.data.sources.registry import open_images
 from fl_sim.io.tensors import Tensors
 from fl_sim.metrics.state import Predictions, Threshold
 from fl_sim.models.factory import preprocessing
-from fl_sim.protocol.job import Job
+from fl_sim.protocol.job import ExampleKind, Job
 from fl_sim.protocol.plan import SERVER
 from fl_sim.protocol.queries import ModelSpec
 from fl_sim.tasks.registry import task_for
+from fl_sim.training.bag_loader import loader_for
 from fl_sim.training.closed_form import closed_form_names
-from fl_sim.training.data_loader import BatchLoader
 from fl_sim.training.method import Method
 from fl_sim.training.model_building import build_model, build_phases
 from fl_sim.training.scoring import predictions_of
@@ -69,17 +69,11 @@ class Predictor:
 
     @torch.no_grad()
     def __call__(self, images: Selection, order: list[int] | None = None) -> np.ndarray:
-        """Compute every image's kept outputs. The network is back on the CPU afterwards.
-
-        `order` finds each of the job's classes among the network's outputs.
-        """
-        loader = BatchLoader(images, "test", self.job, self._preprocessor)
-        predict = loader.predictor(self.network, None)
+        """Compute every image's kept outputs. The network is back on the CPU afterwards."""
+        loader = loader_for(images, "test", self.job, self._preprocessor)
         self.network.to(self.device)
         try:
-            return loader.kept_outputs(
-                lambda positions: predict(positions)[:, order or slice(None)]
-            )
+            return loader.kept_outputs(self.network, None, order)
         finally:
             self.network.cpu()
 
@@ -88,7 +82,20 @@ def open_for(model: ModelSpec) -> ImageCache:
     """Open the data that a model's job names, decoded as that model's own images were."""
     settings = model.job.settings
     decoding = Decoding.of(settings, model.stored_size)
-    return open_images(settings.data, decoding, settings, task_for(settings))
+    images = open_images(settings.data, decoding, settings, task_for(settings))
+    require_same_kind(model.job, images.example_kind)
+    return images
+
+
+def require_same_kind(job: Job, kind: ExampleKind) -> None:
+    """Refuse to score a model on a kind of example that it cannot be meant for."""
+    words = {"image": "single images", "bag": "bags of images", "volume": "volumes"}
+    needs_bags = job.examples == "bag" and task_for(job.settings).pools_bags
+    if (job.examples == "volume") != (kind == "volume") or (needs_bags and kind == "image"):
+        hint = " Name the column that joins them with `columns`." if needs_bags else ""
+        raise InputError(
+            f"the model was trained on {words[job.examples]}, and the data has {words[kind]}.{hint}"
+        )
 
 
 def predict_for(

@@ -45,6 +45,8 @@ class Method:
     """
     supports_secure_aggregation: ClassVar[bool] = True
     """Internal: false for a built-in method whose server must see single uploads."""
+    supports_attention: ClassVar[bool] = False
+    """Internal: whether a built-in method can train a head that pools bags by attention."""
     shares_only_backbone: ClassVar[bool] = False
     """Internal: whether a built-in method would have nothing to share on a frozen backbone."""
     sends_class_statistics: ClassVar[bool] = False

@@ -19,6 +19,7 @@ from fl_sim.models.layers import backbone_names
 from fl_sim.protocol.evaluation import Evaluation
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import POOL, SERVER, RoundInfo
+from fl_sim.training.bag_loader import loader_for
 from fl_sim.training.client_weights import ClientWeights
 from fl_sim.training.context import TrainingContext
 from fl_sim.training.data_loader import BatchLoader
@@ -91,7 +92,7 @@ class ModelRunner:
         return [self.weights.tensors[name] for name in backbone_names(self.model)]
 
     def loader(self, data: ClientData, split: str) -> BatchLoader:
-        return BatchLoader(data[split], split, self.job, self.preprocessor)
+        return loader_for(data[split], split, self.job, self.preprocessor)
 
     def train(
         self,
@@ -128,7 +129,7 @@ class ModelRunner:
                 client=party,
                 round=round_info.round,
                 rng=self._enter_train_mode(client, round_info, "evaluate", party),
-                loader=self.loader(data, "train"),
+                loader=self.loader(data, "train").for_training(),
                 locked=self._backbone if self.job.settings.backbone_lr == 0 else (),
                 backbone=self._backbone,
                 logged=self._logged,
@@ -203,7 +204,7 @@ class ModelRunner:
             client=client,
             round=round_info.round,
             round_in_phase=round_in_phase,
-            loader=self.loader(data, "train"),
+            loader=self.loader(data, "train").for_training(),
             validation=self.loader(data, "val") if len(data.get("val", ())) else None,
             rng=rng,
             locked=self._locked_tensors(client, phase),
@@ -229,7 +230,7 @@ class ModelRunner:
 
     @torch.no_grad()
     def _logits(self, loader: BatchLoader, feature_cache: FeatureCache | None) -> np.ndarray:
-        return loader.kept_outputs(loader.predictor(self.model, feature_cache))
+        return loader.kept_outputs(self.model, feature_cache)
 
     def _select_client(self, client: str, round_info: RoundInfo, purpose: str, party: str) -> None:
         """Seed the random layers for `party`, and route the model to the client's own parts."""

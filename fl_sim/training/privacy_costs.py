@@ -11,6 +11,7 @@ from fl_sim.data.selections import Selection
 from fl_sim.privacy.gaussian import head_noise, release_noise
 from fl_sim.privacy.secure_random import Stream
 from fl_sim.protocol.privacy import Costs, Limit, Mechanism, merged
+from fl_sim.tasks.registry import task_for
 from fl_sim.training.dp_sgd import DpSgd
 from fl_sim.training.phases import InternalPhase
 
@@ -35,14 +36,16 @@ def dp_sgd_for(
     settings = runner.job.settings
     patients, units = np.unique(images.patients(), return_inverse=True)
     stated_units = images.stated.training_units if images.stated else len(patients)
+    pools_bags = images.cache.example_kind != "image" and task_for(settings).pools_bags
     return DpSgd(
         stream=Stream(secret),
-        units=units,
+        units=units if pools_bags else units[images.images()[1]],
         cost=round_cost(runner, phase, stated_units, runner.job.noise[client]),
         clip=settings.clip,
         stated_units=stated_units,
-        # A Poisson batch exceeds its expected size half of the time, so leave room.
-        images_per_pass=1 if images.is_isolated else 2 * settings.batch_size,
+        # A Poisson batch exceeds its expected size half of the time, so leave room. A bag goes by
+        # itself, since its gradient is the sum of all that its pass gives.
+        images_per_pass=1 if images.is_isolated or pools_bags else 2 * settings.batch_size,
     )
 
 

@@ -16,6 +16,7 @@ from fl_sim.data.preprocessing import to_device
 from fl_sim.models.layers import classifier, classifiers, has_random_layers
 from fl_sim.models.segmentation import SegmentationViT
 from fl_sim.models.speedups.cuda_graphs import supports_cuda_graphs
+from fl_sim.training.bag_loader import BagLoader
 from fl_sim.training.context import TrainingContext
 from fl_sim.training.data_loader import Batch
 from fl_sim.training.feature_cache import FeatureCache, cache_backbone
@@ -120,11 +121,14 @@ class Trainer:
         # A CUDA graph would keep the first client's class weights.
         is_eager = feature_cache or penalty or self._class_weights is not None
         is_eager = is_eager or bool(self._settings.own_augmentation)  # targets may change shape
+        is_eager = is_eager or isinstance(self._loader, BagLoader)  # and so may bags
         use_graphs = not is_eager and supports_cuda_graphs(model)
         cuda_graphs = self._context.cuda_graphs if use_graphs else None
 
         def loss_of(images: Tensor, labels: Tensor) -> Tensor:
-            return self._compute_loss(model, lambda: (model(images), labels), len(labels))
+            return self._compute_loss(
+                model, lambda: (self._loader.call(model, images), labels), len(labels)
+            )
 
         def backward(positions: np.ndarray) -> Tensor:
             if feature_cache:
@@ -168,7 +172,8 @@ class Trainer:
             steps: The number of batches. If given, it overrides `epochs`.
 
         Yields:
-            Pairs of preprocessed images and their labels, on the model's device.
+            Pairs of preprocessed images and their labels, on the model's device. Bags are shaped
+            (bags, images, 3, height, width), which `loss` and `forward` take and a model does not.
         """
         for positions in self._positions(epochs, steps):
             yield self._loader.batch(positions, self.rng)
@@ -193,7 +198,9 @@ class Trainer:
             The task's mean loss, with the run's precision and class weights.
         """
         forward = model if weights is None else partial(torch.func.functional_call, model, weights)
-        loss = self._compute_loss(model, lambda: (forward(images), labels), len(labels))
+        loss = self._compute_loss(
+            model, lambda: (self._loader.call(forward, images), labels), len(labels)
+        )
         self.record_loss(loss, len(labels))
         return loss
 
@@ -213,8 +220,8 @@ class Trainer:
             fixed_statistics(model.modules() if len(images) == 1 else ()),
             self._loader.autocast(),
         ):
-            logits = model(images)
-        return read[-1].float(), logits.float()
+            logits = self._loader.call(model, images)
+        return self._loader.pooled(read[-1], images, are_logits=False).float(), logits.float()
 
     @torch.no_grad()
     def features(self, model: nn.Module) -> tuple[Tensor, Tensor]:

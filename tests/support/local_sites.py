@@ -63,8 +63,8 @@ class LocalSites(InlineGrid):
     def job_of(self, out):
         return RunFolder(Path(out)).read_plan().job
 
-    def point(self, site, data, **policy):
-        own = {"data": str(data.absolute())}
+    def point(self, site, data, settings=(), **policy):
+        own = {"data": str(data.absolute()), **dict(settings)}
         state = SiteState(Path(site))
         state.set_up(site, Path.cwd(), own, read_policy(policy))
         Path(site, "keys/split.key").write_text(site * 32)  # or the tests' splits would vary

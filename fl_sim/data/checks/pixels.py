@@ -8,6 +8,7 @@ import numpy as np
 
 from fl_sim.data.checks.layout import CLASSES_LIKE_PATIENTS
 from fl_sim.data.decoding.decoded import Decoded
+from fl_sim.data.decoding.volume import Grid
 from fl_sim.data.sources.columns import PATIENT_ID, as_columns, flag_for
 from fl_sim.data.sources.listing import Listing
 from fl_sim.settings.fields import Settings
@@ -32,7 +33,13 @@ class ImageTraits(NamedTuple):
     like_a_mask: bool
     truncated_peak: int | None
     size: tuple[int, int]
-    """Its own width and height."""
+    """Its own width and height, or those of a volume's slices."""
+    sizes: tuple[tuple[int, int], ...] = ()
+    """The same for each file of a bag."""
+    grid: Grid | None = None
+    axis: int = 0
+    channels: int = 0
+    """These three are a volume's own grid, the first axis of its slices, and its modalities."""
 
     @classmethod
     def of(cls, decoded: Decoded) -> Self:

@@ -48,4 +48,7 @@ def check_size(width: int, height: int, frames: int) -> None:
             f"{width} x {height} is over the limit of {limits.IMAGE_PIXELS:,} pixels"
         )
     if frames > 1:
-        raise UnreadableImageError(f"it has {frames} frames; save each as an image of its own")
+        raise UnreadableImageError(
+            f"it has {frames} frames; save each as an image of its own or, if it is DICOM, "
+            "set `slices` to all"
+        )

@@ -60,7 +60,9 @@ def from_numbers(numbers: np.ndarray) -> StoredMask:
             "from 0. Was it interpolated?"
         )
     _check_count(len(values))
-    codes = np.searchsorted(values, numbers).astype(np.uint8)
+    codes = np.empty(numbers.shape, np.uint8)
+    for row, part in enumerate(numbers):  # since a whole volume's positions would be int64
+        codes[row] = np.searchsorted(values, part)
     return StoredMask(codes, tuple(MaskValue(int(value)) for value in values))
 
 

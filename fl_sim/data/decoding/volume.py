@@ -120,9 +120,9 @@ def reraise_as_unreadable(prefix: str = "") -> Iterator[None]:
 
 def looks_like_ct(values: np.ndarray) -> bool:
     """Tell whether values look like Hounsfield units: air at about -1000, and some tissue."""
-    air = np.count_nonzero((values >= -1100) & (values <= -800))
+    air = int(np.count_nonzero((values >= -1100) & (values <= -800)))
     # Signed MRI, such as a phase map, runs on below air. A scanner's padding lies lower still.
-    below_air = np.count_nonzero((values >= -1450) & (values <= -1150))
+    below_air = int(np.count_nonzero((values >= -1450) & (values <= -1150)))
     return bool(air > max(0.005 * values.size, 4 * below_air) and (values > -200).any())
 
 
@@ -134,7 +134,7 @@ def grey_levels(
     `window` is a centre and a width. It also applies to a channel whose modality is unknown.
     `are_ct` says which channels are CT, and overrides what the volume's file says.
     """
-    levels = np.empty(volume.values.shape, np.uint8)
+    levels: np.ndarray = np.empty(volume.values.shape, np.uint8)
     for channel in range(levels.shape[3]):
         values = _finite(volume.values[..., channel])
         is_ct = are_ct[channel] if channel < len(are_ct) else None
@@ -145,7 +145,7 @@ def grey_levels(
         scale = apply_window if is_ct else scale_to_rgb
         bounds = (window or SOFT_TISSUE_WINDOW) if is_ct else _black_and_white(values)
         for z in range(levels.shape[2]):  # so that only one slice at a time is held as floats
-            levels[:, :, z, channel] = scale(values[:, :, z], *bounds).getchannel(0)
+            levels[:, :, z, channel] = np.asarray(scale(values[:, :, z], *bounds).getchannel(0))
     if volume.is_inverted:
         np.subtract(255, levels, out=levels)
     return levels
@@ -157,7 +157,8 @@ def _finite(values: np.ndarray) -> np.ndarray:
     if is_finite.all():
         return values
     finite = values[is_finite] if is_finite.any() else np.zeros(1)
-    return np.nan_to_num(values, nan=finite.min(), neginf=finite.min(), posinf=finite.max())
+    low, high = finite.min(), finite.max()
+    return np.asarray(np.nan_to_num(values, nan=low, neginf=low, posinf=high))
 
 
 def _black_and_white(values: np.ndarray) -> tuple[float, float]:

@@ -12,6 +12,8 @@ from fl_sim.utils.names import name_key, path_parts, plain_integer
 
 PATIENT_ID = "PatientID"
 """As the group, this name means DICOM's attribute, unless a manifest has such a column."""
+SERIES_ID = "SeriesInstanceUID"
+"""As the bag, this name means that each DICOM series is one example."""
 FIELD = re.compile(r"\{([^{}:]+)(?::0?([0-9]{1,2})d?)?\}")
 """A field of a template: {column}, or {column:03} to pad with zeros."""
 AWAITS_PATIENT_ID = "\N{OBJECT REPLACEMENT CHARACTER}"
@@ -53,7 +55,8 @@ def name_parts(path: str) -> list[str]:
 def is_file_field(name: str, role: str) -> bool:
     """Say whether a name stands for a part of an image's path, or for DICOM's PatientID."""
     is_patient_id = role == "group" and name_key(name) == name_key(PATIENT_ID)
-    return role != "path" and bool(folder_level(name) or _numbered("name", name) or is_patient_id)
+    is_attribute = is_patient_id or (role == "bag" and name_key(name) == name_key(SERIES_ID))
+    return role != "path" and bool(folder_level(name) or _numbered("name", name) or is_attribute)
 
 
 def values_of_files(name: str, paths: list[str]) -> list[str]:

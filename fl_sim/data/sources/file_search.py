@@ -14,6 +14,7 @@ from typing import NoReturn
 
 from fl_sim.data.decoding.dicom_files import is_dicom
 from fl_sim.data.decoding.images import IMAGE_SUFFIXES
+from fl_sim.data.decoding.nifti import is_nifti_name
 from fl_sim.data.sources.listing import ImageFile, on_disk
 from fl_sim.utils.diagnostics import Diagnostic
 from fl_sim.utils.errors import InputError
@@ -97,8 +98,16 @@ def describe_skipped(skipped: Skipped) -> list[Diagnostic]:
 
 
 def without_image_suffix(name: str) -> str:
+    if is_nifti_name(name):
+        return name[: name.lower().rindex(".nii")]
     stem, suffix = os.path.splitext(name)
     return stem if suffix.lower() in (*IMAGE_SUFFIXES, *MASK_SUFFIXES, ".ima") else name
+
+
+def is_picture_name(name: str) -> bool:
+    """Say whether a file is named as a 2D image in another format than DICOM."""
+    suffix = os.path.splitext(name)[1].strip().lower()
+    return suffix in (*IMAGE_SUFFIXES, *MASK_SUFFIXES) and suffix not in (".dcm", ".dicom")
 
 
 def _walk(root: Path) -> Iterator[ImageFile]:
@@ -133,7 +142,7 @@ def _reason_to_skip(file: ImageFile, also: tuple[str, ...]) -> str:
     if any(part.startswith(".") or part in _SYSTEM_NAMES for part in file.name.lower().split("/")):
         return "hidden or system"
     suffix = os.path.splitext(file.name)[1].strip().lower()
-    if suffix in IMAGE_SUFFIXES or file.name.lower().endswith(also):
+    if suffix in IMAGE_SUFFIXES or is_nifti_name(file.name) or file.name.lower().endswith(also):
         return ""
     # Scanners give DICOM files any name. A pipe has no size, and reading it would block.
     if file.size:

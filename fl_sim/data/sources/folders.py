@@ -8,6 +8,7 @@ from fl_sim.data.checks.layout import Folder, FolderInfo
 from fl_sim.data.checks.names import means_images, split_meant
 from fl_sim.data.checks.patients import diagnose_ids_in_file_names
 from fl_sim.data.partitions.samples import TRAIN, UNDECIDED, split_code
+from fl_sim.data.sources.bags import as_series, only_one_kind, wants_series, with_bags
 from fl_sim.data.sources.columns import (
     fields_of,
     fill_template,
@@ -24,6 +25,7 @@ from fl_sim.data.sources.file_search import (
 )
 from fl_sim.data.sources.listing import Entries, ImageFile
 from fl_sim.settings.fields import Settings
+from fl_sim.utils.diagnostics import Diagnostic
 from fl_sim.utils.errors import InputError
 
 _LAYOUTS = (
@@ -37,6 +39,16 @@ def folder_entries(root: Path, settings: Settings) -> Entries:
     images, skipped = images_under(root, settings.exclude)
     levels = _named_levels(root, settings)
     guesses_labels = "label" not in levels
+    if guesses_labels and "bag" in levels:
+        raise InputError(
+            "`columns` says which folders are bags, so it must say which are classes too, as in "
+            "`--columns label=folder1,bag=folder2`."
+        )
+    images = only_one_kind(images, skipped)
+    of_series: list[Diagnostic] = []
+    if wants_series(images, settings):
+        joined, of_series = as_series(images, keep_folder=_names_folders(settings))
+        images = [file for file, _ in joined]
     excluded = [name for name, reason in skipped.items() if reason == EXCLUDED]
     warnings = diagnose_unused_patterns(settings.exclude, excluded)
     unread_tables = layout.diagnose_label_files(skipped) if guesses_labels else []
@@ -62,13 +74,20 @@ def folder_entries(root: Path, settings: Settings) -> Entries:
 
     given = columns_of_files(root, paths, settings)
     labels = given.pop("label", None) or [info.label for info in infos]
-    if "group" not in settings.columns:
+    if not settings.columns.keys() & {"group", "bag"}:
         warnings += diagnose_ids_in_file_names(paths, len(set(labels)), settings)
     splits = [info.split for info in infos]
     if "split" in given:
         splits = [split_named(name) for name in given.pop("split")]
     columns = {"domain": [info.domain for info in infos]} if infos[0].domain else {}
-    return Entries(files, labels, splits, columns | given, describe_skipped(skipped) + warnings)
+    diagnostics = describe_skipped(skipped) + of_series + warnings
+    return with_bags(Entries(files, labels, splits, columns | given, diagnostics), settings)
+
+
+def _names_folders(settings: Settings) -> bool:
+    """Say whether `columns` counts the folders of each path."""
+    names = [name for named in settings.columns.values() for name in fields_of(named) or [named]]
+    return any(map(folder_level, names))
 
 
 def columns_of_files(root: Path, paths: list[str], settings: Settings) -> dict[str, list[str]]:

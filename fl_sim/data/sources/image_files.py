@@ -4,32 +4,30 @@ import hashlib
 import math
 import os
 import warnings
-import zipfile
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 
 from fl_sim.data.checks.pixels import ImageTraits, diagnose_pixels
+from fl_sim.data.checks.volumes import diagnose_volumes
 from fl_sim.data.decoding.decoded import (
-    Decoded,
     MissingDecoderError,
     NoPixelsError,
     UnreadableImageError,
 )
 from fl_sim.data.decoding.grey_levels import IntensityScaling
-from fl_sim.data.decoding.images import decode, joined_channels
+from fl_sim.data.decoding.slices import Slicing
+from fl_sim.data.sources.bags import kind_of
 from fl_sim.data.sources.columns import AWAITS_PATIENT_ID, NO_ID, is_unknown
+from fl_sim.data.sources.examples import Example, read_example
 from fl_sim.data.sources.label_reader import LabelReader
 from fl_sim.data.sources.listing import Entries, ImageFile, Listing, Source
 from fl_sim.settings.fields import Settings
-from fl_sim.utils import limits
 from fl_sim.utils.diagnostics import Diagnostic
 from fl_sim.utils.errors import InputError
 from fl_sim.utils.names import natural_order, unify
@@ -38,9 +36,9 @@ _DECODER_VERSION = 2
 """Raise this when a change makes files decode to other pixels, so that caches are rebuilt."""
 _CHUNK_IMAGES = 32
 _THREADS = min(8, os.cpu_count() or 1)
+_MAX_BAGS_AT_ONCE = 2
 _MAX_SKIPPED_SHARE = 0.02  # above this, skipping is a warning and not a note
 
-T = TypeVar("T")
 Outcome = ImageTraits | UnreadableImageError
 """The result of decoding one file."""
 
@@ -54,6 +52,7 @@ class Decoding:
     shrink_to_fit: bool
     """Whether to store the images at their own size if all are smaller than `image_size`."""
     interpolation: str
+    slicing: Slicing = field(default_factory=Slicing)
 
     @classmethod
     def of(cls, settings: Settings, image_size: int, shrink_to_fit: bool = False) -> Self:
@@ -62,6 +61,7 @@ class Decoding:
             IntensityScaling.of(settings),
             shrink_to_fit,
             settings.interpolation or "bilinear",
+            Slicing.of(settings),
         )
 
     @property
@@ -80,27 +80,13 @@ class Decoding:
             key += repr(self.scaling)
         return key
 
+    def read(self, file: ImageFile, side: int) -> Example:
+        return read_example(file, self.scaling, self.slicing, (side, side), self.interpolation)
+
 
 def native_image_size(longest: int, limit: int) -> int:
     """Round the data's own size up to a multiple of 4, so that patches tile it, within a limit."""
     return min(limit, 4 * math.ceil(longest / 4))
-
-
-def read_image(file: ImageFile, scaling: IntensityScaling) -> Decoded:
-    if file.channels:
-        return joined_channels([read_image(channel, scaling) for channel in file.channels])
-    return read_file(file, partial(decode, scaling=scaling))
-
-
-def read_file(file: ImageFile, decoder: Callable[[IO[bytes]], T]) -> T:
-    """Open a file and decode it. Every failure is raised as an UnreadableImageError."""
-    if file.size > limits.IMAGE_FILE_BYTES:
-        raise UnreadableImageError(f"over the limit of {limits.IMAGE_FILE_BYTES >> 20} MiB")
-    try:
-        with file.open() as opened:
-            return decoder(opened)
-    except (OSError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise UnreadableImageError(getattr(error, "strerror", None) or str(error)) from error
 
 
 def from_files(
@@ -132,7 +118,8 @@ def from_files(
         if "group" in listing.columns:
             listing.columns["group"] = _groups(listing.columns, traits)
         diagnostics += diagnose_pixels(listing, traits, entries.diagnostics, settings)
-        listing.diagnostics = diagnostics
+        diagnostics += diagnose_volumes(listing.columns["path"], traits, entries.says_ct, settings)
+        listing.diagnostics, listing.traits = diagnostics, traits
 
     def read() -> tuple[Listing, Iterator[np.ndarray]]:
         listing = _listing(entries, range(len(files)), reader)
@@ -156,7 +143,7 @@ def _listing(entries: Entries, rows: Sequence[int], reader: LabelReader) -> List
     listing = reader.listing(classes, by_image, np.array(select(entries.splits)))
     listing.columns = {"path": [file.name for file in select(entries.files)]}
     listing.columns |= {key: unify(select(values)) for key, values in entries.columns.items()}
-    listing.rows = rows
+    listing.rows, listing.examples = rows, kind_of(entries.files)
     listing.left_out = entries.left_out + len(entries.files) - len(rows)
     return listing
 
@@ -167,7 +154,7 @@ def _stored_size(files: list[ImageFile], decoding: Decoding) -> int:
     longest = 1
     for file in files:
         with suppress(UnreadableImageError):  # named later, with all the others
-            longest = max(longest, *read_image(file, decoding.scaling).image.size)
+            longest = max(longest, *decoding.read(file, side=1).traits.size)
         if longest >= decoding.image_size:
             break
     return native_image_size(longest, decoding.image_size)
@@ -176,28 +163,34 @@ def _stored_size(files: list[ImageFile], decoding: Decoding) -> int:
 def decode_all(
     files: list[ImageFile], decoding: Decoding, outcomes: list[Outcome]
 ) -> Iterator[np.ndarray]:
-    """Yield chunks of the images that can be read, and append each file's outcome to a list."""
+    """Yield chunks of the images that can be read, and append each file's outcome to a list.
+
+    Unless each file is one image, each chunk is one file's images.
+    """
+    has_bags = kind_of(files) != "image"
+    chunk_size = 1 if has_bags else _CHUNK_IMAGES
 
     def decode_chunk(start: int) -> tuple[np.ndarray, list[Outcome]]:
-        images = []
+        images = [np.empty((0, image_size, image_size, 3), np.uint8)]
         results: list[Outcome] = []
-        for file in files[start : start + _CHUNK_IMAGES]:
+        for file in files[start : start + chunk_size]:
             try:
-                decoded = read_image(file, decoding.scaling)
+                example = decoding.read(file, image_size)
             except UnreadableImageError as error:
                 # A new error has no traceback, which would hold on to the file.
                 results.append(type(error)(str(error)))
             else:
-                images.append(decoded.pixels(image_size, image_size, decoding.interpolation))
-                results.append(ImageTraits.of(decoded))
-        return np.array(images, np.uint8).reshape(-1, image_size, image_size, 3), results
+                images.append(example.pixels)
+                results.append(example.traits)
+        return np.concatenate(images), results
 
-    with warnings.catch_warnings(), ThreadPoolExecutor(_THREADS) as pool:
+    threads = min(_THREADS, _MAX_BAGS_AT_ONCE) if has_bags else _THREADS
+    with warnings.catch_warnings(), ThreadPoolExecutor(threads) as pool:
         warnings.simplefilter("ignore")  # odd metadata, and sizes that are refused here anyway
         image_size = _stored_size(files, decoding)
-        starts = range(0, len(files), _CHUNK_IMAGES)
-        for first in range(0, len(starts), _THREADS):  # a few chunks at a time, to bound memory
-            for pixels, results in pool.map(decode_chunk, starts[first : first + _THREADS]):
+        starts = range(0, len(files), chunk_size)
+        for first in range(0, len(starts), threads):  # a few chunks at a time, to bound memory
+            for pixels, results in pool.map(decode_chunk, starts[first : first + threads]):
                 outcomes += results
                 yield pixels
 

@@ -53,7 +53,7 @@ class _ImageRoot:
             index = self._by_tail[depth] = {}
             for file in self._images:
                 *folders, name = map(name_key, file.name.split("/")[-depth:])
-                for last in {name, re.sub(r"\.[a-z]+$", "", name)}:
+                for last in {name, re.sub(r"(\.nii)?\.[a-z]+$", "", name)}:
                     index.setdefault((*folders, last), []).append(file)
         return self._by_tail[depth].get(tuple(map(name_key, parts)), [])
 
@@ -97,8 +97,6 @@ def locate_masks(
     roots = [_ImageRoot(folder) for folder in folders]
     every_path = [text for paths in written for text in paths]
     above = [_folders_above(root, every_path) for root in roots]
-    if len({row for row, _ in images.files}) < len(images.files):
-        raise InputError(f"a row of {table.path} names a folder, and a mask is for one image.")
 
     def find(text: str, row: int, image: ImageFile) -> MaskFile:
         readings = (_readings(root, text, n) for root, n in zip(roots, above, strict=True))
@@ -111,7 +109,9 @@ def locate_masks(
             raise table.error(row, f"the mask '{text}' is the image itself. Give its folder too.")
         return MaskFile(replace(files[0], name=text) if files else roots[0].missing(text))
 
-    return [tuple(find(text, row, image) for text in written[row]) for row, image in images.files]
+    by_row = dict(images.files)
+    masks = {row: tuple(find(text, row, by_row[row]) for text in written[row]) for row in by_row}
+    return [masks[row] for row, _ in images.files]
 
 
 class _Locator:

@@ -3,12 +3,20 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Self
+from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
 
+from fl_sim.protocol.job import ExampleKind
 from fl_sim.utils.diagnostics import Diagnostic
 from fl_sim.utils.names import natural_order
+from fl_sim.utils.seeds import digest
+
+if TYPE_CHECKING:
+    from fl_sim.data.checks.pixels import ImageTraits
+
+
+FileKind = Literal["file", "channels", "series", "bag"]
 
 
 @dataclass
@@ -30,8 +38,11 @@ class Listing:
     """Each file's own width and height, if the images were resized."""
     rows: Sequence[int] = ()
     """Each image's position among the `Entries` that it was listed from."""
-    masks: Iterable[np.ndarray] | None = None
-    """Each image's mask at its own size, as positions in `classes`."""
+    traits: Sequence["ImageTraits"] = ()
+    masks: Iterable[Sequence[np.ndarray]] | None = None
+    """The mask of each of each example's images, at its own size, as positions in `classes`."""
+    examples: ExampleKind = "image"
+    """Unless each example is an image, every chunk of pixels is one example's."""
 
     @classmethod
     def from_label_matrix(
@@ -69,7 +80,7 @@ class Source:
 
 @dataclass(frozen=True)
 class ImageFile:
-    """An image's file, on disk or in a zip file."""
+    """An image's file, on disk or in a zip file, or several files that are read as one."""
 
     name: str
     stamp: str
@@ -77,8 +88,14 @@ class ImageFile:
     open: Callable[[], IO[bytes]]
     location: tuple[str, str]
     """The file's path and "", or else the path of a zip file and the member's name."""
-    channels: tuple["ImageFile", ...] = ()
-    """The file of each channel, if the image is stored in several."""
+    kind: FileKind = "file"
+    parts: tuple["ImageFile", ...] = ()
+    """The files that it is made of, unless its kind is file."""
+
+
+def joined_files(kind: FileKind, name: str, parts: Sequence[ImageFile]) -> ImageFile:
+    stamp = digest([(part.name, part.stamp) for part in parts])
+    return replace(parts[0], name=name, stamp=stamp, kind=kind, parts=tuple(parts))
 
 
 class MaskFile(NamedTuple):
@@ -87,6 +104,8 @@ class MaskFile(NamedTuple):
     file: ImageFile
     structure: str = ""
     """The part of its path that may name the one structure that it outlines."""
+    member: int = 0
+    """The image that it is for, within a bag."""
 
 
 Labels = list[str] | list[tuple[str, ...]]
@@ -108,6 +127,7 @@ class Entries:
     masks: list[tuple[MaskFile, ...]] | None = None
     structures: dict[int, str] = field(default_factory=dict)
     """The names that the data itself gives to the numbers in its masks."""
+    says_ct: bool = False
 
     def only(self, rows: Sequence[int]) -> Self:
         """Keep some of the entries, and count the others as left out."""

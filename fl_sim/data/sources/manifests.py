@@ -18,6 +18,7 @@ from fl_sim.data.checks.columns import (
 from fl_sim.data.checks.patients import diagnose_ids_in_file_names
 from fl_sim.data.partitions.partition_file import read_splits
 from fl_sim.data.partitions.samples import split_code
+from fl_sim.data.sources.bags import with_bags, with_series
 from fl_sim.data.sources.columns import (
     as_columns,
     fields_of,
@@ -48,7 +49,7 @@ from fl_sim.utils.errors import InputError, listing
 from fl_sim.utils.names import name_key, plain_integer
 
 _TARGETS = ("label", "mask")
-_NAME_ROLES = ("client", "domain", "group")
+_NAME_ROLES = ("client", "domain", "group", "bag")
 
 
 def manifest_entries(path: Path, settings: Settings, reader: LabelReader) -> Entries:
@@ -84,7 +85,7 @@ def manifest_entries(path: Path, settings: Settings, reader: LabelReader) -> Ent
 
     rows = [row for row, _ in located.files]
     masks = locate_masks(table, labels, located, settings) if "mask" in roles else None
-    return Entries(
+    entries = Entries(
         files=[file for _, file in located.files],
         labels=[""] * len(rows) if masks else _select(labels, rows),
         masks=masks,
@@ -94,6 +95,21 @@ def manifest_entries(path: Path, settings: Settings, reader: LabelReader) -> Ent
         left_out=len(table.lines) - len(set(rows)),
         attributes={name: _select(cells.cells(column), rows) for name, column in reported.items()},
     )
+    entries = with_series(entries, settings)
+    _refuse_shared_masks(entries, path)
+    return with_bags(entries, settings)
+
+
+def _refuse_shared_masks(entries: Entries, path: Path) -> None:
+    """Refuse a row whose folder has several images or series, but one mask."""
+    by_row: dict[int, list[str]] = {}
+    for file, masks in zip(entries.files, entries.masks or (), strict=False):
+        by_row.setdefault(id(masks), []).append(file.name)  # a row's files share one tuple
+    for names in (names for names in by_row.values() if len(names) > 1):
+        raise InputError(
+            f"a row of {path} gives one mask to {listing(names, most=4)}. Name one image, or a "
+            "folder with one series."
+        )
 
 
 def _subgroup_columns(sheet: Sheet, settings: Settings) -> dict[str, str]:
@@ -240,7 +256,7 @@ def _by_role(
 
 
 def _name_columns(table: Table) -> dict[str, list[str]]:
-    """Read those of client, domain and group that have values. Only a group may be blank."""
+    """Read those of client, domain, group and bag that have values. Only a group may be blank."""
     columns = {}
     for role in _NAME_ROLES:
         if not any(table.columns.get(role, ())):

@@ -6,7 +6,9 @@ from pathlib import Path
 from fl_sim.data.checks.names import like_patients
 from fl_sim.data.checks.patients import diagnose_ids_in_file_names
 from fl_sim.data.sources import nnunet
+from fl_sim.data.sources.bags import as_series, only_one_kind, with_bags
 from fl_sim.data.sources.columns import as_columns, flag_for
+from fl_sim.data.sources.examples import is_volume
 from fl_sim.data.sources.file_search import (
     EXCLUDED,
     MASK_SUFFIXES,
@@ -31,7 +33,12 @@ def mask_entries(root: Path, settings: Settings) -> Entries:
     """List a folder's images, each with its masks."""
     files, skipped = images_under(root, settings.exclude, (*MASK_SUFFIXES, nnunet.DESCRIPTION))
     descriptions = [file for file in files if file.name.lower().endswith(nnunet.DESCRIPTION)]
-    images, masks = separate([file for file in files if file not in descriptions])
+    files = only_one_kind([file for file in files if file not in descriptions], skipped)
+    images, masks = separate(files)
+    of_series: list[Diagnostic] = []
+    if any(map(is_volume, masks)):
+        joined, of_series = as_series(images, keep_folder=False)
+        images = [file for file, _ in joined]
     cases = nnunet.with_channels(images)
     images = [image for image, _ in cases]
     pairs = pair(images, masks, {image.name: stem for image, stem in cases})
@@ -39,6 +46,7 @@ def mask_entries(root: Path, settings: Settings) -> Entries:
         raise InputError(f"no image in {root} has a mask. {_LAYOUTS}")
     excluded = [name for name, reason in skipped.items() if reason == EXCLUDED]
     diagnostics = describe_skipped(skipped) + diagnose_unused_patterns(settings.exclude, excluded)
+    diagnostics += of_series
     diagnostics += _diagnose_unpaired(root, images, pairs, settings)
 
     paired = [file for file in images if file.name in pairs.masks]
@@ -49,10 +57,10 @@ def mask_entries(root: Path, settings: Settings) -> Entries:
         splits = [split_named(name) for name in given.pop("split")]
     sites = ["/".join(pairs.site_folders[path]) for path in paths]
     columns = {"domain": sites} if all(sites) and not like_patients(set(sites)) else {}
-    if "group" not in settings.columns:
+    if not settings.columns.keys() & {"group", "bag"}:
         diagnostics += _diagnose_patients(paths, settings)
     description = _one_description(descriptions)
-    return Entries(
+    entries = Entries(
         files=paired,
         labels=[""] * len(paired),
         splits=splits,
@@ -61,7 +69,9 @@ def mask_entries(root: Path, settings: Settings) -> Entries:
         left_out=len(images) - len(paired),
         masks=[tuple(pairs.masks[path]) for path in paths],
         structures=description.labels,
+        says_ct="ct" in map(str.lower, description.modalities),
     )
+    return with_bags(entries, settings)
 
 
 def _one_description(files: list[ImageFile]) -> nnunet.Description:

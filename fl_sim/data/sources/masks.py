@@ -4,14 +4,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
+from fl_sim.data.checks.pixels import ImageTraits
 from fl_sim.data.decoding.decoded import UnreadableImageError
-from fl_sim.data.decoding.masks import MaskValue, decode_mask
-from fl_sim.data.sources.image_files import read_file
-from fl_sim.data.sources.listing import Entries, Listing, MaskFile, Source
+from fl_sim.data.decoding.masks import MaskValue, StoredMask, decode_mask, from_numbers
+from fl_sim.data.decoding.slices import slices_along
+from fl_sim.data.decoding.volume import Grid
+from fl_sim.data.sources.examples import is_volume, read_file, read_volume
+from fl_sim.data.sources.listing import Entries, ImageFile, Listing, MaskFile, Source
 from fl_sim.data.sources.mask_values import Numbering, number_values
 from fl_sim.utils import limits
 from fl_sim.utils.diagnostics import Diagnostic
@@ -48,11 +52,21 @@ def with_masks(
     return replace(images, stamp=stamp, read=read)
 
 
+def _read(file: ImageFile) -> tuple[StoredMask, Grid | None]:
+    if not is_volume(file):
+        return read_file(file, decode_mask), None
+    volume = read_volume(file)
+    if volume.values.shape[3] > 1:
+        raise UnreadableImageError("it has several channels, and each voxel needs one label")
+    return from_numbers(volume.values[..., 0]), volume.grid
+
+
 class _Surveyed(NamedTuple):
     """What is remembered of a file between its two readings."""
 
     structure: str
     size: tuple[int, ...]
+    grid: Grid | None
     values: tuple[MaskValue, ...]
     corners: set[MaskValue]
     was_thresholded: bool
@@ -84,13 +98,13 @@ class _MaskReader:
     def _note(self, mask: MaskFile) -> str:
         """Read one file, and return what is wrong with it, if anything."""
         try:
-            codes, values, was_thresholded = read_file(mask.file, decode_mask)
+            (codes, values, was_thresholded), grid = _read(mask.file)
         except UnreadableImageError as error:
             return f"{mask.file.name}: {error}"
-        corners = {values[code] for code in codes[[0, 0, -1, -1], [0, -1, 0, -1]]}
-        size = codes.shape[::-1]
+        corners = {values[code] for code in codes[np.ix_(*[[0, -1]] * codes.ndim)].flat}
+        size = codes.shape if grid else codes.shape[::-1]
         self._files[mask.file.name] = _Surveyed(
-            mask.structure, size, values, corners, was_thresholded
+            mask.structure, size, grid, values, corners, was_thresholded
         )
         return ""
 
@@ -103,24 +117,30 @@ class _MaskReader:
         labelled = Listing.from_label_matrix(self._classes, label_matrix, result.splits)
         result.classes, result.labels = labelled.classes, labelled.labels
         result.label_matrix = labelled.label_matrix
-        result.masks = map(self._label_map, by_image)
+        result.masks = map(self._label_maps, by_image, result.traits)
         result.diagnostics += self._diagnostics()
 
     def _check_sizes(self, result: Listing, by_image: list[tuple[MaskFile, ...]]) -> None:
-        assert result.sizes is not None
-        problems = []
-        for path, size, masks in zip(result.columns["path"], result.sizes, by_image, strict=True):
-            for file, _ in masks:
-                own = self._files[file.name].size
-                if own != tuple(size):
-                    problems.append(
-                        f"{file.name} is {own[0]} x {own[1]}, and {path} is {size[0]} x {size[1]}"
-                    )
+        examples = zip(result.columns["path"], result.traits, by_image, strict=True)
+        found = (self._mismatch(one, path, own) for path, own, masks in examples for one in masks)
+        problems = list(filter(None, found))
         if problems:
             raise InputError(
-                f"{len(problems):,} masks have another size than their images, so they may be "
-                "rotated, cropped or of other images:\n" + "\n".join(problems)
+                f"{len(problems):,} masks do not fit their images, so they may be rotated, "
+                "cropped, resampled or of other images:\n" + "\n".join(problems)
             )
+        if len({bool(traits.grid) for traits in result.traits}) > 1:
+            raise InputError("some of the images are volumes and some are 2D. Leave one kind out.")
+
+    def _mismatch(self, mask: MaskFile, path: str, image: ImageTraits) -> str:
+        own, name = self._files[mask.file.name], mask.file.name
+        if own.grid and image.grid and own.grid.matches(image.grid):
+            return ""
+        expected = image.grid.canonical().shape if image.grid else image.sizes[mask.member]
+        if own.size != expected:
+            sizes = [" x ".join(map(str, size)) for size in (own.size, expected)]
+            return f"{name} is {sizes[0]}, and {path} is {sizes[1]}"
+        return f"{name} is on another grid than {path}: their affines differ" if own.grid else ""
 
     @cached_property
     def _numbering(self) -> Numbering:
@@ -173,9 +193,16 @@ class _MaskReader:
         found = [0, *(label for mask in masks for label in self._classes_of(mask))]
         return np.isin(np.arange(len(self._names)), found)
 
+    def _label_maps(self, masks: tuple[MaskFile, ...], traits: ImageTraits) -> list[np.ndarray]:
+        """Make the mask of each of an example's images, or slices."""
+        if traits.grid:
+            return list(slices_along(self._label_map(masks), traits.axis))
+        by_member = groupby(masks, lambda mask: mask.member)
+        return [self._label_map(tuple(own)) for _, own in by_member]
+
     def _label_map(self, masks: tuple[MaskFile, ...]) -> np.ndarray:
         """Join an image's masks into one array of positions among the classes."""
-        layers = [self._classes_of(mask)[read_file(mask.file, decode_mask).codes] for mask in masks]
+        layers = [self._classes_of(mask)[_read(mask.file)[0].codes] for mask in masks]
         joined: np.ndarray = np.maximum.reduce(layers)
         if any(((layer > 0) & (layer != joined)).any() for layer in layers):
             raise InputError(
@@ -201,7 +228,7 @@ class _MaskReader:
         inverted = [name for name, own in self._files.items() if all(map(numbers.get, own.corners))]
         if inverted:
             text = (
-                f"{len(inverted):,} masks have a structure in all four corners, so they may be "
+                f"{len(inverted):,} masks have a structure in every corner, so they may be "
                 f"inverted: {listing(inverted, most=3)}. The background must be 0, or black."
             )
             yield Diagnostic.warning("inverted-masks", text)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
+from fl_sim.data.decoding.slices import Slicing
 from fl_sim.data.partitions.samples import TEST, TRAIN, UNDECIDED
 from fl_sim.data.sources.label_reader import LabelReader
 from fl_sim.data.sources.listing import Listing, Source
@@ -22,9 +23,9 @@ Parts = dict[int, tuple[np.ndarray, np.ndarray]]
 _MEDMNIST_TASKS = {"multi-label, binary-class": "multi-label"}
 
 
-def named_source(name: str, root: Path, reader: LabelReader) -> Source:
+def named_source(name: str, root: Path, reader: LabelReader, slicing: Slicing) -> Source:
     if "mnist" in name:
-        return _medmnist(name, root, reader)
+        return _medmnist(name, root, reader, slicing)
     _require_task(name, "single-label", reader)
     return _source(name, _digits if name == "digits" else lambda: _cifar(name, root))
 
@@ -72,7 +73,7 @@ def _cifar(name: str, root: Path) -> tuple[list[str], Parts]:
     }
 
 
-def _medmnist(name: str, root: Path, reader: LabelReader) -> Source:
+def _medmnist(name: str, root: Path, reader: LabelReader, slicing: Slicing) -> Source:
     """Open a set such as `bloodmnist`, or `bloodmnist_224` for a larger image size."""
     from medmnist import INFO
 
@@ -81,8 +82,6 @@ def _medmnist(name: str, root: Path, reader: LabelReader) -> Source:
         raise InputError(f"unknown MedMNIST set '{family}'. {suggestion(family, INFO)}")
     info = INFO[family]
     size_suffix = f"_{size}" if size not in ("", "28") else ""
-    if family.endswith("3d"):
-        raise InputError(f"{name} holds 3D volumes. Only the 2D MedMNIST sets are supported.")
     if f"url{size_suffix}" not in info:
         sizes = [key.removeprefix("url_") for key in info if key.startswith("url_")]
         raise InputError(f"{family} has no size {size}. {suggestion('', ['28', *sizes])}")
@@ -91,7 +90,7 @@ def _medmnist(name: str, root: Path, reader: LabelReader) -> Source:
     if not zipfile.is_zipfile(file):  # absent, or partly downloaded
         with _downloading(name, root), FileLock(file.with_suffix(".lock")):
             _download(info[f"url{size_suffix}"], file, info[f"MD5{size_suffix}"])
-    return npz_source(file, reader, list(info["label"].values()))
+    return npz_source(file, reader, slicing, list(info["label"].values()))
 
 
 def _download(url: str, file: Path, md5: str) -> None:

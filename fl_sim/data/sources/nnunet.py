@@ -3,10 +3,10 @@
 import json
 import os
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
-from fl_sim.data.sources.listing import ImageFile
+from fl_sim.data.sources.listing import ImageFile, joined_files
 from fl_sim.data.sources.mask_pairs import stem_of
 from fl_sim.utils import limits
 from fl_sim.utils.errors import InputError, listing
@@ -62,8 +62,7 @@ def with_channels(images: list[ImageFile]) -> list[tuple[ImageFile, str]]:
     for image in images:
         stem, channels = cases.get(image.name, ("", []))
         if len(channels) > 1:
-            stamp = repr([channel.stamp for channel in channels])
-            image = replace(image, channels=tuple(channels), stamp=stamp)
+            image = joined_files("channels", image.name, channels)
         if image.name not in later:
             joined.append((image, stem))
     return joined

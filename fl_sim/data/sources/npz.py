@@ -6,10 +6,12 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from fl_sim.data.decoding.slices import Slicing
 from fl_sim.data.partitions.samples import SPLIT_NAMES, UNDECIDED
 from fl_sim.data.sources.label_reader import LabelReader
 from fl_sim.data.sources.listing import Listing, Source, file_stamp
@@ -27,8 +29,11 @@ class _Header:
     offset: int
 
 
-def npz_source(path: Path, reader: LabelReader, classes: list[str] | None = None) -> Source:
-    return Source(file_stamp(path), lambda: _read(path, reader, classes), official_splits=True)
+def npz_source(
+    path: Path, reader: LabelReader, slicing: Slicing, classes: list[str] | None = None
+) -> Source:
+    read = partial(_read, path, reader, slicing, classes)
+    return Source(file_stamp(path), read, official_splits=True)
 
 
 @contextmanager
@@ -43,7 +48,7 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
 
 
 def _check_npz(path: Path) -> dict[str, _Header]:
-    """Refuse, from the headers alone, what cannot be labelled 2D images."""
+    """Refuse, from the headers alone, what cannot be labelled images or volumes."""
     with _opened(path) as archive:
         entries = [entry for entry in archive.infolist() if entry.filename.endswith(".npy")]
         headers = {entry.filename[:-4]: _header(archive, entry) for entry in entries}
@@ -110,11 +115,12 @@ def _check_pair(path: Path, prefix: str, headers: dict[str, _Header]) -> None:
         problem = f"{prefix}labels is missing."
     elif len(shape) == 4 and shape[1] in (1, 3) and shape[3] not in (1, 3):
         problem = f"{prefix}images has its channels first {shape}. Move them last."
-    elif not (len(shape) == 3 or (len(shape) == 4 and shape[3] in (1, 3))) or 0 in shape[1:]:
-        kind = "3D volumes" if len(shape) > 3 else "no images"
-        problem = f"{prefix}images {shape} holds {kind}. Only 2D grey or RGB images are supported."
+    elif len(shape) not in (3, 4) or shape[3:] in ((2,), (4,)) or 0 in shape[1:]:
+        problem = f"{prefix}images {shape} holds no images, grey or RGB, and no grey volumes."
     elif shape[1] * shape[2] > limits.IMAGE_PIXELS:
         problem = f"its images {shape[1:3]} are over the limit of {limits.IMAGE_PIXELS:,} pixels."
+    elif math.prod(shape[1:]) > limits.VOLUME_VOXELS:
+        problem = f"its volumes {shape[1:]} are over the limit of {limits.VOLUME_VOXELS:,} voxels."
     elif images.dtype != np.uint8:
         problem = f"{prefix}images is {images.dtype}. Scale it to uint8, from 0 to 255."
     elif math.prod(labels.shape[2:]) != 1 or not 0 < math.prod(labels.shape[1:]) <= limits.CLASSES:
@@ -138,7 +144,7 @@ def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
 
 
 def _read(
-    path: Path, reader: LabelReader, class_names: list[str] | None
+    path: Path, reader: LabelReader, slicing: Slicing, class_names: list[str] | None
 ) -> tuple[Listing, Iterator[np.ndarray]]:
     headers = _check_npz(path)
     prefixes = _prefixes(headers)
@@ -150,7 +156,16 @@ def _read(
         values = np.concatenate(parts)
         splits = np.repeat(list(prefixes.values()), [len(part) for part in parts])
         listed = reader.read_array(path, values, splits, class_names)
-    return listed, _chunks(path, [f"{prefix}images" for prefix in prefixes], headers)
+    names = [f"{prefix}images" for prefix in prefixes]
+    chunks = _chunks(path, names, headers)
+    shape = headers[names[0]].shape
+    if len(shape) < 4 or shape[3] in (1, 3):
+        return listed, chunks
+    if len({tuple(np.delete(shape[1:], axis)) for axis in slicing.axes}) > 1:
+        raise InputError(f"{path}: only cubes can be cut along several `axes`, not {shape[1:]}.")
+    listed.examples = "volume"
+    volumes = (volume[..., None] for chunk in chunks for volume in chunk)
+    return listed, (np.array(list(slicing.cut(volume, (1, 1, 1)))) for volume in volumes)
 
 
 def _chunks(path: Path, names: list[str], headers: dict[str, _Header]) -> Iterator[np.ndarray]:

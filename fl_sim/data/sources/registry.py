@@ -29,7 +29,7 @@ def open_images(
     source, identity = _open_source(data, decoding, settings, reader)
     # Runs that read one source in two ways must not delete each other's cache.
     options = settings.model_dump(
-        include={*LAYOUT_KEYS, "task", "skip_unreadable"}, exclude_defaults=True
+        include={*LAYOUT_KEYS, "task", "skip_unreadable", "slices", "axes"}, exclude_defaults=True
     )
     images = cached(source, (identity, options) if options else identity, settings.cache_folder)
     if len(images.classes) > limits.CLASSES:
@@ -48,7 +48,7 @@ def _open_source(
     if is_named_data(data):
         root = Path(settings.data_root or settings.cache_folder / "downloads")
         _check_arrays(data, settings, reader)
-        return named_source(data, root, reader), (data, str(root))
+        return named_source(data, root, reader, decoding.slicing), (data, str(root))
     path = Path(data)
     if not path.exists():
         message = f"the data {path} does not exist."
@@ -63,7 +63,7 @@ def _open_source(
         return open_files(entries), (data, decoding.key)
     if path.suffix.lower() == ".npz":
         _check_arrays(data, settings, reader)
-        return npz_source(path, reader), data
+        return npz_source(path, reader, decoding.slicing), data
     raise InputError(
         f"the data {path} is not a folder, a .zip, an .npz file, or a CSV or .xlsx manifest. "
         "If it is a table in plain text, rename it to end in .csv."

@@ -59,6 +59,8 @@ def resolve(given: Settings) -> Settings:
     settings = _with_privacy(_with_defaults(given, method))
     task.check_settings(consistent(settings))
     method.check_settings(settings)
+    if settings.pooling == "attention":
+        _check_attention(settings, method)
     if settings.backbone_lr == 0 and method.shares_only_backbone:
         raise InputError(
             f"{settings.method} shares only the backbone, and backbone-lr = 0 freezes it."
@@ -90,6 +92,8 @@ def _with_defaults(given: Settings, method: Method) -> Settings:
         defaults.pop("head_init", None)
     if task.freezes_backbone and given.weights:
         defaults.setdefault("backbone_lr", _BACKBONE_LR if method.shares_only_backbone else 0.0)
+    if given.pooling == "attention":
+        defaults["backbone_lr"] = 0.0
     implied_model = model_implied_by(given.weights)
     if implied_model:
         defaults["model"] = implied_model
@@ -122,6 +126,14 @@ def _with_privacy(settings: Settings) -> Settings:
             update={"method_args": settings.method_args | {"rule": "ridge"}}
         )
     return settings.model_copy(update={"quorum": 1.0}) if settings.uses_secagg else settings
+
+
+def _check_attention(settings: Settings, method: Method) -> None:
+    if settings.starts_in_closed_form or settings.backbone_lr or not method.supports_attention:
+        raise InputError(
+            "pooling = attention trains a head on frozen features, by gradient steps. Give "
+            "`--method fedavg --head-init random`, or fedprox or linear-probe, and no backbone-lr."
+        )
 
 
 def _check_aggregator(settings: Settings) -> None:

@@ -21,7 +21,7 @@ from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.plan.earlier_model import EarlierModel
 from fl_sim.runs.plan.planning import Prepared, make_job, plan_job
 from fl_sim.runs.plan.site_limits import with_limit_warnings
-from fl_sim.runs.plan.splitting import load_server_data
+from fl_sim.runs.plan.splitting import load_server_data, require_bags_if_needed
 from fl_sim.settings.fields import Settings
 from fl_sim.tasks.registry import score_options, task_for
 from fl_sim.training.fingerprints import specs_digest
@@ -161,7 +161,7 @@ def _with_site_limits(job: Job, joined: dict[str, SiteInfo], limits: dict[str, L
 def _resumed_job(settings: Settings, clients: tuple[str, ...], earlier: Plan) -> Job:
     refuse_changes(settings_changes(earlier.settings, settings), RunFolder(Path(settings.out)))
     job = make_job(settings, earlier.job.classes, clients, earlier.job.image_size)
-    kept = ("run_id", "noise", "sizes", "whole_noise")
+    kept = ("run_id", "noise", "sizes", "whole_noise", "examples")
     return job.model_copy(update={key: getattr(earlier.job, key) for key in kept})
 
 
@@ -177,7 +177,16 @@ def _new_job(settings: Settings, clients: tuple[str, ...], ask: Ask) -> Job:
     classes_by_site = {site: info.classes for site, info in described.items()}
     classes = agree_on_classes(classes_by_site, settings.classes, task_for(settings).order_classes)
     largest_size = min(MINI_MAX_IMAGE_SIZE, max(info.image_size for info in described.values()))
-    return make_job(settings, classes, clients, fixed_size or largest_size)
+    kinds = {info.examples: site for site, info in described.items()}
+    if "volume" in kinds and len(kinds) > 1:
+        other = kinds.get("image") or kinds["bag"]
+        raise InputError(
+            f"{kinds['volume']} has volumes, and {other} has 2D images. If those are DICOM "
+            "slices, set `slices` to all, which joins them into series."
+        )
+    kind = max(kinds, key=lambda kind: kind != "image")
+    require_bags_if_needed(settings, kind)
+    return make_job(settings, classes, clients, fixed_size or largest_size, kind)
 
 
 def _check_settings(settings: Settings, clients: tuple[str, ...]) -> list[str]:

@@ -22,7 +22,7 @@ from fl_sim.methods.registry import create_runner, methods
 from fl_sim.models import own_network
 from fl_sim.models.devices import choose_device
 from fl_sim.privacy.validation import require_enough_sites
-from fl_sim.protocol.job import Job
+from fl_sim.protocol.job import ExampleKind, Job
 from fl_sim.protocol.plan import POOL, RUN_FORMAT, Leaks, PhasePlan, Plan, SplitSizes
 from fl_sim.protocol.privacy import Limit
 from fl_sim.runs.folder import RunFolder
@@ -49,6 +49,7 @@ from fl_sim.training.phases import InternalPhase
 from fl_sim.utils.code_hashes import import_root
 from fl_sim.utils.diagnostics import UNUSED_PATIENTS, clients_of
 from fl_sim.utils.errors import InputError, RunError, describe_exception, listing
+from fl_sim.utils.limits import SAMPLED_IMAGES
 from fl_sim.utils.seeds import derive_rng, digest
 
 
@@ -90,7 +91,8 @@ def plan_simulation(settings: Settings) -> Prepared:
     """Split the data and plan a simulation. The settings must be resolved."""
     _local_device(settings)  # a missing device is reported before any image is decoded
     split = split_data(settings)
-    job = make_job(split.settings, split.classes, tuple(split.clients), split.image_size)
+    kind = split.server["test"].cache.example_kind
+    job = make_job(split.settings, split.classes, tuple(split.clients), split.image_size, kind)
     score_options(job)  # it raises if `positive` does not suit the classes
     split_sizes = {
         name: count_for(data, settings, job.classes) for name, data in split.clients.items()
@@ -116,7 +118,11 @@ def plan_simulation(settings: Settings) -> Prepared:
 
 
 def make_job(
-    settings: Settings, classes: tuple[str, ...], clients: tuple[str, ...], image_size: int
+    settings: Settings,
+    classes: tuple[str, ...],
+    clients: tuple[str, ...],
+    image_size: int,
+    examples: ExampleKind = "image",
 ) -> Job:
     return Job(
         run_id="",
@@ -124,6 +130,7 @@ def make_job(
         classes=classes,
         clients=clients,
         image_size=image_size,
+        examples=examples,
         method_root=methods.root(settings),
         method_code=methods.code(settings),
         model_code=own_network.code_hash(settings.model, settings.model_args, len(classes)),
@@ -312,7 +319,8 @@ def _check_forward_pass(runner: ModelRunner) -> int:
     task_for(job.settings).check_output(output, job)
     if job.model_code and output.min() >= 0 and (output.sum(dim=1) - 1).abs().max() < 1e-5:
         raise InputError(f"{job.settings.model} gives probabilities, not logits. Drop its softmax.")
-    return sum(sizes)
+    has_bags = job.examples != "image" and task_for(job.settings).pools_bags
+    return sum(sizes) * (SAMPLED_IMAGES if has_bags else 1)
 
 
 def _plan_phase(runner: ModelRunner, phase: InternalPhase) -> PhasePlan:

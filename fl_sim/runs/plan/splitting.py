@@ -21,6 +21,7 @@ from fl_sim.data.sources.image_files import Decoding
 from fl_sim.data.sources.registry import LAYOUT_KEYS, open_images
 from fl_sim.data.split_record import SplitRecord
 from fl_sim.data.subgroups import Subgroups, read_subgroups
+from fl_sim.protocol.job import ExampleKind
 from fl_sim.protocol.plan import POOL, SERVER
 from fl_sim.protocol.queries import Cohort
 from fl_sim.runs.folder import RunFolder
@@ -94,6 +95,7 @@ def split_data(settings: Settings) -> Split:
     # The earlier split is read first, since decoding changed data deletes the earlier images.
     earlier = recorded_split(RunFolder(Path(settings.init_from))) if settings.init_from else None
     images, image_size = open_for_model(settings)
+    require_bags_if_needed(settings, images.example_kind)
     samples = images.samples_for(settings)
     given = settings.model_fields_set
     if samples.clients is not None and "partition" not in given:
@@ -131,6 +133,19 @@ def split_data(settings: Settings) -> Split:
     return Split(
         settings, classes, image_size, clients, server, diagnostics, duplicates, subgroups, earlier
     )
+
+
+def require_bags_if_needed(settings: Settings, kind: ExampleKind) -> None:
+    """Refuse the settings that do not suit this kind of example."""
+    if kind != "volume" and (settings.slices or settings.axes):
+        raise InputError("`slices` and `axes` are for volumes, and the data has none.")
+    if kind == "image" and settings.pooling == "attention":
+        raise InputError(
+            "pooling = attention is for bags, and each image here is an example of its own. Name "
+            "the column that joins them, as in `--columns bag=study`."
+        )
+    if kind != "image" and settings.own_augmentation and task_for(settings).pools_bags:
+        raise InputError("an `augment` of your own may change targets, which a bag's images lack.")
 
 
 def recorded_split(folder: RunFolder) -> SplitRecord | None:

@@ -102,6 +102,7 @@ def _spec(about: Description, raw: RawSettings) -> ModelSpec:
         classes=about.classes,
         clients=about.clients,
         image_size=about.preprocessing.side,
+        examples=about.examples,
     )
     height, width = about.stored_size
     lineage = (*about.ancestors, about.as_ancestor())

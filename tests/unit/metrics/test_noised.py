@@ -12,7 +12,7 @@ from fl_sim.metrics import noised
 from fl_sim.metrics.accuracy import ACCURACY
 from fl_sim.metrics.auc import beats_chance
 from fl_sim.metrics.noised import NoisedState
-from fl_sim.metrics.noised_tables import Layout
+from fl_sim.metrics.noised_tables import ClassLayout
 from fl_sim.metrics.rates import rates_by_class
 from fl_sim.metrics.state import Predictions, SummedState
 from fl_sim.privacy.secure_random import Stream, simulated_secret
@@ -20,7 +20,11 @@ from fl_sim.tasks.multi_label import MultiLabel
 from fl_sim.tasks.single_label import SingleLabel
 
 NAMES = ("answers", "confusion", "ranks")
-LAYOUTS = [Layout(SingleLabel(), 2), Layout(SingleLabel(), 5), Layout(MultiLabel(), 3)]
+LAYOUTS = [
+    ClassLayout(SingleLabel(), 2),
+    ClassLayout(SingleLabel(), 5),
+    ClassLayout(MultiLabel(), 3),
+]
 
 
 def draw(rng, layout, patients, most_images=1, skill=1.5):
@@ -140,7 +144,7 @@ def test_a_site_with_exact_sums_is_added_to_the_noised_ones():
 
 
 def test_an_auc_that_could_be_anything_is_not_shown_and_the_recalls_can_still_show_learning():
-    layout = Layout(SingleLabel(), 2)
+    layout = ClassLayout(SingleLabel(), 2)
     ranks = np.zeros(layout.shape("ranks"))
     ranks[0, :, 4] = 40  # every unit is in one bin
     tables = {

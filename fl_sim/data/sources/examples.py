@@ -1,0 +1,149 @@
+"""Reading one example from its files: an image, a volume, or a bag of either."""
+
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import IO, NamedTuple, TypeVar
+
+import numpy as np
+from PIL import Image
+
+from fl_sim.data.checks.pixels import ImageTraits
+from fl_sim.data.decoding.decoded import Decoded, UnreadableImageError
+from fl_sim.data.decoding.dicom_series import find_series, read_series
+from fl_sim.data.decoding.grey_levels import IntensityScaling
+from fl_sim.data.decoding.images import decode, joined_channels
+from fl_sim.data.decoding.nifti import is_nifti_name, read_nifti
+from fl_sim.data.decoding.slices import Slicing
+from fl_sim.data.decoding.volume import Volume, check_volume_size, grey_levels, looks_like_ct
+from fl_sim.data.sources.listing import ImageFile
+from fl_sim.utils import limits
+
+T = TypeVar("T")
+
+
+class Example(NamedTuple):
+    """An example's images at one size, shaped (images, height, width, 3), and its traits."""
+
+    pixels: np.ndarray
+    traits: ImageTraits
+
+
+def read_file(file: ImageFile, decoder: Callable[[IO[bytes]], T]) -> T:
+    """Open a file and decode it. Every failure is raised as an UnreadableImageError."""
+    if file.size > limits.IMAGE_FILE_BYTES:
+        raise UnreadableImageError(f"over the limit of {limits.IMAGE_FILE_BYTES >> 20} MiB")
+    try:
+        with file.open() as opened:
+            return decoder(opened)
+    except (OSError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise UnreadableImageError(getattr(error, "strerror", None) or str(error)) from error
+
+
+def read_image(file: ImageFile, scaling: IntensityScaling) -> Decoded:
+    if file.kind == "channels":
+        return joined_channels([read_image(channel, scaling) for channel in file.parts])
+    return read_file(file, partial(decode, scaling=scaling))
+
+
+def is_volume(file: ImageFile) -> bool:
+    if file.kind == "channels":
+        return is_volume(file.parts[0])
+    # A manifest's row may leave out the suffix.
+    return file.kind == "series" or any(map(is_nifti_name, file.location))
+
+
+def read_example(
+    file: ImageFile,
+    scaling: IntensityScaling,
+    slicing: Slicing,
+    size: tuple[int, int],
+    interpolation: str,
+) -> Example:
+    """Decode an example, and resize each of its images to a height and a width."""
+    members = file.parts if file.kind == "bag" else (file,)
+    images, traits = [], []
+    for member in members:
+        try:
+            decoded, own_traits = _images_of(member, scaling, slicing)
+        except UnreadableImageError as error:
+            if member is file:
+                raise
+            raise type(error)(f"{member.name}: {error}") from error
+        images += [image.pixels(*size, interpolation) for image in decoded]
+        traits.append(own_traits)
+        if len(images) > limits.BAG_IMAGES:
+            raise UnreadableImageError(
+                f"it has over {limits.BAG_IMAGES:,} images or slices, which is the limit"
+            )
+    return Example(np.array(images), traits[0]._replace(sizes=tuple(one.size for one in traits)))
+
+
+def _images_of(
+    file: ImageFile, scaling: IntensityScaling, slicing: Slicing
+) -> tuple[Iterator[Decoded], ImageTraits]:
+    if not is_volume(file):
+        decoded = read_image(file, scaling)
+        return iter([decoded]), ImageTraits.of(decoded)
+    volume = read_volume(file)
+    spacing = volume.grid.canonical().spacing
+    axes = slicing.axes_for(spacing)
+    if not slicing.count and sum(volume.values.shape[axis] for axis in axes) > limits.BAG_IMAGES:
+        raise UnreadableImageError(f"it has over {limits.BAG_IMAGES:,} slices; set `slices`")
+    levels, is_windowed = _levels(volume, scaling.window)
+    width, height = (side for axis, side in enumerate(levels.shape[:3]) if axis != axes[0])
+    traits = ImageTraits(
+        deep_peak=None,
+        windowed=is_windowed,
+        needs_window=False,
+        patient=volume.patient,
+        like_a_mask=False,
+        truncated_peak=None,
+        size=(width, height),
+        grid=volume.grid,
+        axis=axes[0],
+        channels=levels.shape[3],
+    )
+    return map(_as_picture, slicing.cut(levels, spacing)), traits
+
+
+def read_volume(file: ImageFile) -> Volume:
+    if file.kind == "series":
+        found, others = find_series(file.parts)
+        if len(found) != 1 or others:
+            raise UnreadableImageError("its files are no longer one series")
+        return read_series(found[0])
+    if file.kind != "channels":
+        return read_file(file, read_nifti)
+    volumes = [read_volume(file.parts[0])]
+    check_volume_size(volumes[0].grid.shape, len(file.parts) * volumes[0].values.shape[3])
+    volumes += map(read_volume, file.parts[1:])
+    if not all(volume.grid.matches(volumes[0].grid) for volume in volumes):
+        raise UnreadableImageError("its channels are on different grids; register them first")
+    return replace(volumes[0], values=np.concatenate([one.values for one in volumes], axis=3))
+
+
+def _levels(volume: Volume, window: tuple[float, float] | None) -> tuple[np.ndarray, bool]:
+    """Scale a volume to uint8, and say whether any channel was taken for CT."""
+    channels = np.moveaxis(volume.values, 3, 0)
+    is_dicom = volume.is_ct is not None
+    if is_dicom and len(channels) == 3 and volume.values.dtype == np.uint8:  # a clip in colour
+        return volume.values, False
+    if is_dicom:
+        are_ct = [bool(volume.is_ct)] * len(channels)
+    elif window and len(channels) == 1:
+        are_ct = [True]
+    else:
+        are_ct = [looks_like_ct(channel) for channel in channels]
+    return grey_levels(volume, window, are_ct), any(are_ct)
+
+
+def _as_picture(levels: np.ndarray) -> Decoded:
+    """Repeat a single channel. A third that is missing stays black."""
+    channels = levels.shape[2]
+    padding = ((0, 0), (0, 0), (0, 3 - channels))
+    return Decoded(
+        Image.fromarray(np.pad(levels, padding, "edge" if channels == 1 else "constant"))
+    )

@@ -1,0 +1,266 @@
+"""Volumes from NIfTI, DICOM and MedMNIST's files, to scores and to masks on their own grids."""
+
+import csv
+import io
+import json
+import shutil
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import pytest
+import torch
+from local_sites import NODES
+from masks import SEGMENTING, dice
+from samples import TINY, command, outcome, read_csv, said, shared, split_of
+from scipy import ndimage
+from volumes import reoriented, save_multi_frame, save_nifti, save_series
+
+import fl_sim
+from fl_sim.data.inventory import decoded
+from fl_sim.settings.fields import validate
+from fl_sim.site.split import listed_images
+from fl_sim.site.state import SiteState
+from fl_sim.tasks.registry import task_for
+from fl_sim.training.trainer import Trainer
+
+SPACING = (0.8, 1.1, 3.0)
+AFFINE = np.diag([*SPACING, 1])
+
+
+def scan(seed, shape=(14, 18, 6)):
+    """Noise with a bright box, and the box's mask."""
+    rng = np.random.default_rng(seed)
+    mask = np.zeros(shape, np.uint8)
+    x, y, z = rng.integers(1, 6), rng.integers(1, 8), rng.integers(0, 3)
+    mask[x : x + 6, y : y + 8, z : z + 3] = 1
+    return (rng.integers(0, 200, shape) + 700 * mask.astype(int)).astype(np.int16), mask
+
+
+def write_site(root, seeds):
+    for seed in seeds:
+        for folder, values in zip(("images", "labels"), scan(seed), strict=True):
+            Path(root, folder).mkdir(parents=True, exist_ok=True)
+            save_nifti(Path(root, folder, f"case{seed}.nii.gz"), values, AFFINE)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    root = tmp_path_factory.mktemp("volumes")
+    for number, site in enumerate(NODES):
+        write_site(root / site, range(100 * number, 100 * number + 10))
+    return root
+
+
+@pytest.fixture
+def segmenting(data):
+    return SEGMENTING | {"data": data, "partition": "domain", "rounds": 1}
+
+
+def predicted(*words):
+    status, printed, errors = command("predict", "model", *words)
+    assert status == 0, errors
+    return list(csv.DictReader(io.StringIO(printed)))
+
+
+def in_every_form(values):
+    """Save one volume in five ways, and return the paths."""
+    turned = reoriented(values, AFFINE, (2, 0, 1), (True, False, True))
+    Path("forms").mkdir()
+    save_nifti("forms/plain.nii.gz", values, AFFINE)
+    save_nifti("forms/turned.nii", *turned)
+    save_series(Path("forms/axial"), values, AFFINE)
+    save_series(Path("forms/coronal"), *turned)
+    save_multi_frame("forms/frames.dcm", *turned)
+    return sorted(Path("forms").iterdir())
+
+
+def surface_distances(one, other):
+    edges = [region & ~ndimage.binary_erosion(region) for region in (one, other)]
+    return ndimage.distance_transform_edt(~edges[1], SPACING)[edges[0]]
+
+
+@pytest.mark.report
+def test_a_volume_is_scored_in_3d_and_gets_one_mask_however_it_is_saved(segmenting, data):
+    summary = fl_sim.run(**segmenting | {"rounds": 3})
+    assert summary["overall"]["dice"] > 70
+    command("export", "run", "--out", "model")
+    for number, row in enumerate(read_csv("run/predictions.csv")):
+        (written,) = predicted(data / row["path"], "--out", f"masks{number}")
+        ours = nibabel.load(written["mask"]).get_fdata() > 0
+        true = nibabel.load(data / row["path"].replace("images", "labels")).get_fdata() > 0
+        hd95 = max(
+            np.percentile(surface_distances(*both), 95) for both in [(ours, true), (true, ours)]
+        )
+        assert (float(row["dice"]), float(row["hd95"])) == pytest.approx(
+            (dice(ours, true), hd95), abs=1e-3
+        )
+        millilitres = ours.sum() * np.prod(SPACING) / 1000
+        assert float(written["millilitres of 1"]) == pytest.approx(millilitres, abs=1e-3)
+
+    masks = [
+        nibabel.load(row["mask"]) for row in predicted(*in_every_form(scan(7)[0]), "--out", "out")
+    ]
+    upright = [nibabel.as_closest_canonical(mask) for mask in masks]
+    assert len(masks) == 5 and upright[0].get_fdata().any()
+    for mask in upright:
+        assert mask.get_fdata().tolist() == upright[0].get_fdata().tolist()
+        assert mask.affine == pytest.approx(AFFINE, abs=1e-3)
+    own, ours = nibabel.load("forms/turned.nii"), nibabel.load("out/turned.nii.gz")
+    assert ours.shape == own.shape and ours.affine == pytest.approx(own.affine)
+    scores = fl_sim.evaluate("model", data=data, out="scores")["overall"]
+    assert scores["dice"][0] == pytest.approx(summary["overall"]["dice"], abs=0.01)
+
+
+def write_classes(save):
+    for seed in range(12):
+        folder = Path("data", ("dim", "lit")[seed % 2])
+        folder.mkdir(parents=True, exist_ok=True)
+        values, mask = scan(seed)
+        save(folder / f"v{seed}", values if seed % 2 else values * (1 - mask), seed)
+
+
+CLASSIFYING = TINY | {"method": "fedavg", "data": "data", "partition": "iid", "clients": 1}
+
+
+def test_a_classifier_gives_one_answer_however_a_volume_is_saved():
+    write_classes(lambda path, values, _: save_nifti(f"{path}.nii.gz", values, AFFINE))
+    fl_sim.run(**CLASSIFYING, slices=2, axes="all", out="run")
+    command("export", "run", "--out", "model")
+    rows = predicted(*in_every_form(scan(7)[0]), "--probabilities")
+    assert len(rows) == 5 and len({row["probability of lit"] for row in rows}) == 1
+    assert len(predicted("forms/axial", "--image-weights")) == 6
+    assert (
+        "trained on volumes" in command("predict", "model", next(Path("forms/axial").iterdir()))[2]
+    )
+
+
+def cache_of(**settings):
+    split = split_of(**CLASSIFYING | {"image_size": 16, "min_samples": 1} | settings)
+    return split, split.clients["c00"]["train"].cache
+
+
+@pytest.mark.parametrize("asking", [{"slices": "all"}, {"columns": "bag=SeriesInstanceUID"}])
+def test_series_in_one_folder_are_told_apart_and_equal_their_nifti_files(asking):
+    write_classes(lambda path, values, _: save_nifti(f"{path}.nii.gz", values, AFFINE))
+    expected = sorted(cache_of()[1].digests)
+    shutil.rmtree("data")
+    write_classes(
+        lambda path, values, seed: save_series(path.parent, values, AFFINE, prefix=f"s{seed}-")
+    )
+    save_series(Path("data/lit"), scan(50)[0], AFFINE, prefix="x", ImageType=["LOCALIZER"])
+    split, cache = cache_of(**asking)
+    assert sorted(cache.digests) == expected
+    assert "skipped 6 localizer images" in said(split)
+    assert len(cache_of()[1].digests) == 13 * 6  # as before, unless series are asked for
+
+
+def test_a_gap_in_a_series_is_named():
+    write_classes(lambda path, values, _: save_series(path, values, AFFINE, shuffled=False))
+    sorted(Path("data/lit/v3").iterdir())[2].unlink()
+    with pytest.raises(fl_sim.InputError, match=r"lit/v3: .*gap"):
+        cache_of(slices="all")
+
+
+def test_slices_are_spread_over_the_part_that_is_not_empty():
+    volumes = np.zeros((12, 16, 16, 16), np.uint8)
+    volumes[..., 4:12] = 100 + np.arange(4, 12)
+    np.savez("cubes.npz", images=volumes, labels=np.arange(12) % 2)
+    _, cache = cache_of(data="cubes.npz", slices=4)
+    assert cache.read(cache.images_of(5))[:, 0, 0, 0].tolist() == [105, 107, 109, 111]
+    assert len(cache_of(data="cubes.npz", slices=4, axes="0,1,2")[1].images_of(5)) == 12
+
+
+def test_the_default_slices_are_those_that_were_acquired_and_upright():
+    values = np.zeros((4, 16, 16), np.int16)
+    values[:, :, -4:] = 100  # the top of the head
+    thick = np.diag([5, 1, 1, 1])
+    write_classes(lambda path, _, seed: save_nifti(f"{path}.nii", values + seed, thick))
+    _, cache = cache_of()
+    slices = cache.read(cache.images_of(0))
+    assert len(slices) == 4 and slices[0, :, 0, 0].tolist() == [255] * 4 + [0] * 12
+
+
+def test_ct_is_windowed_and_other_volumes_among_it_get_a_warning():
+    hounsfield = np.full((16, 16, 2), -1000, np.int16)
+    hounsfield[8:] = 40
+    write_classes(lambda path, *_: save_nifti(f"{path}.nii", hounsfield, AFFINE))
+    assert np.unique(cache_of()[1].pixels[0]).tolist() == [0, 128]
+    save_nifti("data/lit/v1.nii", hounsfield + 1024, AFFINE)
+    assert "not recognized as CT, and are scaled by their percentiles: lit/v1.nii" in said(
+        cache_of()[0]
+    )
+
+
+def test_the_decathlons_and_nnunets_modalities_are_the_same_channels():
+    for seed in range(10):
+        values, mask = scan(seed)
+        both = np.stack([values, scan(seed + 50)[0]], axis=-1)
+        files = {"d/imagesTr/c{}": both, "d/labelsTr/c{}": mask, "n/labelsTr/c{}": mask}
+        files |= {"n/imagesTr/c{}_0000": both[..., 0], "n/imagesTr/c{}_0001": both[..., 1]}
+        for name, own in files.items():
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            save_nifti(name.format(seed) + ".nii.gz", own, AFFINE)
+    Path("d/dataset.json").write_text(json.dumps({"labels": {"0": "background", "1": "box"}}))
+    Path("n/dataset.json").write_text(json.dumps({"labels": {"background": 0, "box": 1}}))
+    (split, one), (_, other) = (cache_of(data=root, task="segmentation") for root in "dn")
+    assert one.digests.tolist() == other.digests.tolist() and split.classes == ("background", "box")
+    assert one.pixels[..., 1].any() and not one.pixels[..., 2].any()
+    fl_sim.run(**CLASSIFYING | {"data": "n", "task": "segmentation", "rounds": 1}, out="run")
+    command("export", "run", "--out", "model")
+    assert predicted("n/imagesTr", "--out", "out")[3]["mask"] == "out/c3.nii.gz"
+
+
+def test_a_mask_may_have_another_orientation_but_not_another_grid():
+    write_site("data", range(10))
+    before = cache_of(task="segmentation")[1].masks.digests.tolist()
+    mask = scan(3)[1]
+    save_nifti("data/labels/case3.nii.gz", *reoriented(mask, AFFINE, (1, 0, 2), (True,) * 3))
+    save_series(Path("data/images/case3"), scan(3)[0], AFFINE)
+    Path("data/images/case3.nii.gz").unlink()
+    assert cache_of(task="segmentation")[1].masks.digests.tolist() == before
+    save_nifti("data/labels/case3.nii.gz", mask, AFFINE + np.eye(4, k=3))
+    with pytest.raises(
+        fl_sim.InputError, match=r"case3.nii.gz is on another grid than images/case3"
+    ):
+        cache_of(task="segmentation")
+
+
+def test_batches_count_slices_and_privacy_counts_volumes(segmenting, monkeypatch):
+    fit, seen = Trainer.fit, []
+
+    def counted(trainer, model):
+        seen.append((fit(trainer, model), trainer._dp_sgd))
+
+    monkeypatch.setattr(Trainer, "fit", counted)
+    volumes = fl_sim.run(**segmenting | {"batch_size": 6})["clients"]["a"]["n_train"]
+    assert seen[0][0] == volumes
+    seen.clear()
+    summary = fl_sim.run(**segmenting | {"epsilon": 8, "batch_size": 100, "out": "private"})
+    trained = sorted(one["n_train"] for one in summary["clients"].values())
+    assert sorted(np.bincount(dp.units).tolist() for _, dp in seen) == [[6] * n for n in trained]
+
+
+def test_resuming_is_exact_and_real_sites_give_the_simulations_bits(segmenting, data, sites):
+    fl_sim.run(**segmenting | {"rounds": 2, "out": "whole"})
+    for rounds in (1, 2):
+        fl_sim.run(**segmenting | {"rounds": rounds, "out": "resumed"})
+    assert outcome("resumed") == outcome("whole")
+    for site in NODES:
+        sites.point(site, data / site, {"task": "segmentation"})
+    summary = sites.train(task="segmentation", method="fedavg", image_size=16)
+    torch.testing.assert_close(shared("run"), shared("whole"), atol=0, rtol=0)
+    assert summary["overall"] == outcome("whole")["summary"]["overall"]
+
+
+def test_a_site_with_a_limit_keeps_masks_with_their_slices_and_outlasts_a_changed_volume(sites):
+    write_site("scans", range(10))
+    sites.point("a", Path("scans"), {"task": "segmentation"}, epsilon=8)
+    inventory = listed_images(SiteState(Path("a"))).inventory
+    save_nifti("scans/images/case0.nii.gz", scan(0, (14, 19, 6))[0], AFFINE)
+    settings = validate({"data": "scans", "task": "segmentation", "axes": "coronal"})
+    cache = decoded(inventory, settings, task_for(settings), 16)
+    assert np.diff(cache.starts).tolist() == [18] * 9 + [1]
+    rows = cache.images_of(4)
+    masks = np.array([cache.masks.resized(row, (16, 16)) for row in rows])
+    assert dice(cache.read(rows)[..., 0] > 128, masks > 0) > 90
