@@ -19,6 +19,7 @@ from fl_sim.settings.fields import LOCAL_DEFAULTS, RawSettings, validate
 from fl_sim.settings.ignored import ignored_by_runs
 from fl_sim.site.storage import split_site
 from fl_sim.tasks.registry import task_for
+from fl_sim.training.inference import require_same_kind
 from fl_sim.training.model_runner import ModelRunner
 from fl_sim.training.scoring import predictions_of
 from fl_sim.utils.errors import InputError, RunError
@@ -82,6 +83,8 @@ def _new_site_job(run: RunFolder, plan: Plan, given: RawSettings) -> Job:
     if given.get("task", plan.settings.task) != plan.settings.task:
         raise InputError(f"{run.path} is {plan.settings.task}, and onboarding cannot change that.")
     kept = {"data_root": plan.settings.data_root}
+    if plan.job.examples == "volume":  # or DICOM files would be read as images of their own
+        kept["slices"] = str(plan.settings.slices or "all")
     settings = validate(plan.settings.model_dump() | _DEFAULTS | kept | given)
     warn(ignored_by_runs(given, [settings.model_copy(update={"federation": ""})]))
     return plan.job.model_copy(update={"settings": settings})
@@ -90,6 +93,7 @@ def _new_site_job(run: RunFolder, plan: Plan, given: RawSettings) -> Job:
 def _new_site_data(job: Job) -> ClientData:
     settings = job.settings
     data = split_site(job, _NEW_SITE)
+    require_same_kind(job, data["train"].cache.example_kind)
     task_for(settings).check_labels(data["train"].cache, job.classes, settings.data, settings)
     if not len(data["test"]):
         raise InputError(f"{settings.data} leaves no test images to measure the result on.")

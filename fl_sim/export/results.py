@@ -30,6 +30,7 @@ _TRAINING_SETTINGS = (
     "local-epochs",
     "batch-size",
     "lr",
+    "backbone-lr",
     "class-weights",
     "seed",
 )
@@ -89,7 +90,9 @@ class ModelResults:
         grade_metrics = options.grade_metrics if test else ()
         return Facts(
             training={
-                key: format_value(written[key]) for key in _TRAINING_SETTINGS if key not in unused
+                key: format_value(written[key])
+                for key in _TRAINING_SETTINGS
+                if key in written and key not in unused
             },
             clients=len(job.clients),
             images=self.images.model_copy(update={"class_counts": {}}),

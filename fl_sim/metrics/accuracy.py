@@ -111,6 +111,6 @@ class MacroF1(Metric):
 
 ACCURACY = Accuracy("accuracy", "accuracy")
 BALANCED_ACCURACY = BalancedAccuracy(
-    "balanced_accuracy", "balanced accuracy", needs_every_class=True
+    "balanced_accuracy", "balanced accuracy", needs_every_class=True, reveals_counts=True
 )
-MACRO_F1 = MacroF1("macro_f1", "macro-F1")
+MACRO_F1 = MacroF1("macro_f1", "macro-F1", reveals_counts=True)

@@ -32,6 +32,8 @@ class Metric(ABC):
     higher_is_better: bool = True
     needs_every_class: bool = False
     """If true, validation pools the clients' examples, because a small client lacks classes."""
+    reveals_counts: bool = False
+    """Whether its value can be solved for small counts, so that `min-count` withholds it."""
 
     def table_shapes(self, task: "Task", outputs: int) -> Shapes:
         """Name and shape the tables of this metric's state, whatever the number of examples."""

@@ -53,7 +53,7 @@ class NoisedState(MetricState):
 
     @property
     def images(self) -> int:
-        return max(0, round(self.tables["answers"].sum()))
+        return max(0, round(self.tables[self.layout.units_table].sum()))
 
     @property
     def patient_size(self) -> float:

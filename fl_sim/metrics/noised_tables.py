@@ -7,7 +7,7 @@ patients, and its images share a weight of 1.
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -32,10 +32,10 @@ _TABLES_BY_SELECTION_METRIC = {"balanced-accuracy": ("confusion",), "auc": ("ran
 
 @dataclass(frozen=True)
 class Layout(ABC):
-    """The shapes of a task's tables, and the most that one unit can add to each.
+    """The shapes of a task's tables, and the most that one unit can add to each."""
 
-    Every layout has `answers`, two counts whose sum is the number of units.
-    """
+    units_table: ClassVar[str] = "answers"
+    """The table whose sum is the number of units."""
 
     task: "Task"
     classes: int

@@ -128,6 +128,8 @@ class MaskMetric(Metric):
 class MaskRate(MaskMetric):
     """The share of some examples in which an event occurs."""
 
+    reveals_counts: bool = True
+
     def events(self, state: MetricState) -> tuple[int, int]:
         """Count the events, and the examples in which they could have occurred."""
         totals, counts = self.sums(state)
@@ -185,18 +187,22 @@ EXAMPLES = MaskMetric("examples", "examples", per_example=_every_example)
 class MaskLayout(Layout):
     """The tables that a site with a privacy limit sends for masks.
 
-    `answers` counts the units with a structure, and those with none. The others have a row for
+    `structures` counts the units with a structure, and those with none. The others have a row for
     each structure, to which a unit adds its mean score as a share, and one minus that.
     """
 
+    units_table = "structures"
+
     def names(self, split: str, select_by: str) -> tuple[str, ...]:
-        return ("answers", DICE.name, *([FALSE_ALARMS.name] if split == "test" else ()))
+        return (self.units_table, DICE.name, *([FALSE_ALARMS.name] if split == "test" else ()))
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return (2,) if name == "answers" else (self.classes - 1, 2)
+        return (2,) if name == self.units_table else (self.classes - 1, 2)
 
     def scale(self, name: str) -> np.ndarray:
-        return np.full(self.shape(name), 1 if name == "answers" else np.sqrt(self.classes - 1))
+        return np.full(
+            self.shape(name), 1 if name == self.units_table else np.sqrt(self.classes - 1)
+        )
 
     def tally(self, predictions: Predictions) -> Counts:
         units = np.unique(predictions.patients, return_inverse=True)[1]
@@ -210,7 +216,9 @@ class MaskLayout(Layout):
             counted[metric.name] = counts > 0
             tables[metric.name] = np.column_stack([shares, (counts > 0).sum(axis=0) - shares])
         has_structure = counted[DICE.name].any(axis=1)
-        return tables | {"answers": np.array([has_structure.sum(), (~has_structure).sum()], float)}
+        return tables | {
+            self.units_table: np.array([has_structure.sum(), (~has_structure).sum()], float)
+        }
 
     def coarsened(self, sums: SummedState) -> Counts:
         tables = {}
@@ -218,4 +226,4 @@ class MaskLayout(Layout):
             totals, counts = metric.sums(sums)
             tables[metric.name] = np.column_stack([totals / 100, counts - totals / 100])
         with_structure = DICE.sums(sums)[1].max()
-        return tables | {"answers": np.array([with_structure, sums.images - with_structure])}
+        return tables | {self.units_table: np.array([with_structure, sums.images - with_structure])}

@@ -19,7 +19,14 @@ from fl_sim.utils.errors import listing, plural
 
 SENT_PAGE = "sent.html"
 _EXACT, _NOISED, _PUBLIC = "exact", "noised", "tells nothing of the images"
-_TABLES = {"answers": "right and wrong", "confusion": "confusion matrix", "ranks": "histograms"}
+_TABLES = {
+    "answers": "right and wrong",
+    "confusion": "confusion matrix",
+    "ranks": "histograms",
+    "structures": "with and without a structure",
+    "dice": "Dice",
+    "false_alarm_rate": "false alarms",
+}
 _NEVER_SENT = (
     "No image, file name, patient's id or single prediction is ever part of a message. Exact "
     "figures and weights without noise can reveal images all the same. The server also sees when "
@@ -152,7 +159,9 @@ def _evaluation_items(evaluation: dict[str, Any]) -> Iterator[tuple[str, str]]:
         if split in evaluation:
             yield f"{name} scores", _EXACT
         if split in evaluation.get("sums", {}):
-            yield f"a confusion matrix and histograms of the {name} images", _EXACT
+            has_confusion = "confusion" in evaluation["sums"][split]
+            what = "a confusion matrix and histograms" if has_confusion else "sums of the scores"
+            yield f"{what} of the {name} images", _EXACT
         if split in evaluation.get("noised", {}):
             tables = [_TABLES[table] for table in evaluation["noised"][split]["tables"]]
             yield f"counts of the {name} results: {listing(tables)}", _NOISED

@@ -144,13 +144,13 @@ def within_policy(evaluation: Evaluation, policy: Policy, settings: Settings) ->
     """
     if policy.min_count == 1:
         return evaluation
-    by_class = {"balanced_accuracy", "macro_f1"}
+    by_class = {metric.name for metric in task_for(settings).metrics if metric.reveals_counts}
     hidden = {"test": by_class, "val": by_class - {settings.select_by.replace("-", "_")}}
     scores = {}
     for split, names in hidden.items():
         split_scores = getattr(evaluation, split)
         if split_scores:
-            scores[split] = split_scores | dict.fromkeys(names)
+            scores[split] = split_scores | dict.fromkeys(sorted(names))
     why = (
         f"the site's policy (min-count = {policy.min_count}) withholds its results by class, so "
         "the overall scores leave it out."

@@ -13,6 +13,7 @@ from fl_sim.site import provenance
 from fl_sim.site.policy import Policy
 from fl_sim.site.split import SiteSplit, stored_split
 from fl_sim.site.state import SiteState
+from fl_sim.tasks.registry import task_for
 from fl_sim.training.model_building import assign_roles, build_model, roles_in_scope
 from fl_sim.utils.errors import listing
 
@@ -82,11 +83,13 @@ def _sent_once(settings: Settings, split: SiteSplit | None, unit: str) -> str:
     if split:
         items = [
             f"the class names ({listing(split.classes)})",
+            "whether it has volumes or bags",
             f"noised numbers of {unit}s by split",
             "the policy's terms, and what is left of its ε",
         ]
     else:
         items = ["the names of this site's classes", "the size of its images"]
+        items.append("whether they are volumes or bags")
         items += ["their numbers by split", "a hash of them"]
         if not settings.epsilon:
             items += ["their range of grey levels", "how many test images are copies"]
@@ -119,9 +122,9 @@ def _scores_sent(settings: Settings, policy: Policy, split: SiteSplit | None, un
     whose = f"on about {share:.0%} of its {unit}s"
     if split and not policy.exact_scores:
         when = "at the end, and for validation at each evaluation" if settings.patience else "once"
-        what = "counts of right and wrong answers, a confusion matrix and histograms"
+        what = task_for(settings).noised_tables
         return f"Would leave with noise, {when}: {what} {whose}."
-    tables = ", with confusion matrices and histograms of probabilities"
+    tables = f", with {task_for(settings).exact_tables}"
     text = f"Would leave exactly: scores {whose}{tables if policy.min_count == 1 else ''}."
     return f"{text}\nThe policy has {EXACT_SCORES}" if split else text
 
@@ -143,16 +146,13 @@ def details_sent(settings: Settings, policy: Policy) -> str:
 def describe_scoring(job: Job, models: Sequence[Job], policy: Policy) -> str:
     """Describe a request of `fl-sim evaluate`."""
     names = [f"{model.settings.method} on {model.settings.model}" for model in models]
+    task = task_for(job.settings)
     lines = [f"scoring {' and '.join(names)} on this site's images, with no training."]
     if policy.epsilon and not policy.exact_scores:
-        lines.append(
-            f"Would leave with noise, at ε = {job.settings.epsilon:g}: counts of right and wrong "
-            "answers, a confusion matrix and histograms."
-        )
+        epsilon = job.settings.epsilon
+        lines.append(f"Would leave with noise, at ε = {epsilon:g}: {task.noised_tables}.")
     elif policy.min_count == 1:
-        lines.append(
-            "Would leave exactly: counts, confusion matrices and histograms of probabilities."
-        )
+        lines.append(f"Would leave exactly: counts, {task.exact_tables}.")
     else:
         lines.append(
             f"Would leave exactly: counts and scores that show none below {policy.min_count}."

@@ -54,6 +54,8 @@ class Classification(Task):
     metrics = (ACCURACY, LOSS, BALANCED_ACCURACY, MACRO_F1, AUC)
 
     comparison = ClassifierComparison()
+    exact_tables = "confusion matrices and histograms of probabilities"
+    noised_tables = "counts of right and wrong answers, a confusion matrix and histograms"
     has_closed_form_head = True
     gives_probabilities = True
 

@@ -102,6 +102,8 @@ class Segmentation(Task):
     target_role = "mask"
     metrics = (DICE, IOU, HD95, MISSES, FALSE_ALARMS)
     comparison = MaskComparison()
+    exact_tables = "sums of the scores and of their products, and counts of misses and false alarms"
+    noised_tables = "sums of Dice, and counts of structures and of false alarms"
     pools_bags = False
     predicts_masks = True
     freezes_backbone = True

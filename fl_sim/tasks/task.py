@@ -51,6 +51,9 @@ class Task(LabelReader, ABC):
     """The metrics that each client reports. The first is the headline."""
     comparison: ClassVar[Comparison | None] = None
     """How `compare` judges its candidates, if it can."""
+    exact_tables: ClassVar[str] = "sums of the scores"
+    noised_tables: ClassVar[str] = "sums of the scores"
+    """These two tell a site's administrator what its tables hold."""
     has_closed_form_head: ClassVar[bool] = False
     freezes_backbone: ClassVar[bool] = False
     """Whether a pretrained backbone is frozen, unless `backbone-lr` is given."""

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -164,10 +165,18 @@ def _register_grad_samplers() -> None:
         register_grad_sampler,
     )
 
+    register_grad_sampler(nn.Conv2d)(_conv_grad_sample)
     register_grad_sampler(OneDnnLinear)(compute_linear_grad_sample)
     register_grad_sampler(LayerNorm)(compute_layer_norm_grad_sample)
     register_grad_sampler(LayerScale)(_layer_scale_grad_sample)
     register_grad_sampler(LoraLinear)(_lora_grad_sample)
+
+
+def _conv_grad_sample(layer: nn.Conv2d, inputs: list[Tensor], backprops: Tensor) -> Any:
+    """Opacus unfolds an input by its strides, and gets wrong gradients if channels are last."""
+    from opacus.grad_sample import compute_conv_grad_sample
+
+    return compute_conv_grad_sample(layer, [inputs[0].contiguous()], backprops.contiguous())
 
 
 def _layer_scale_grad_sample(

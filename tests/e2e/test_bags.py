@@ -10,11 +10,11 @@ import torch
 from local_sites import NODES
 from masks import SEGMENTING, dice, save, write_sites
 from PIL import Image
+from references import watch_gradients
 from samples import TINY, command, outcome, read_csv, shared, split_of
 
 import fl_sim
 from fl_sim.methods.registry import METHODS
-from fl_sim.training import gradient_clipping
 
 
 def write_bags(root, bags=36, sizes=(1, 2, 11), sites="ab"):
@@ -72,7 +72,9 @@ def test_a_bag_is_one_example_whose_features_are_its_images_mean(bags, manifest,
 @pytest.mark.long
 @pytest.mark.parametrize("method", sorted(METHODS.keys() - {"a2xp", "meta-prompt"}))
 def test_each_method_trains_on_bags(bags, method):
-    assert not fl_sim.run(**bags | {"method": method, "augment": "crop"})["left_out"]
+    assert not fl_sim.run(**bags | {"method": method, "augment": "crop", "partition": "manifest"})[
+        "left_out"
+    ]
 
 
 def test_prefix_experts_train_on_bags(bags):
@@ -121,27 +123,11 @@ def test_what_bags_cannot_do_is_refused(bags, change, cause):
 
 @pytest.mark.parametrize("change", [{"method": "lora"}, {"pooling": "attention"}])
 def test_under_epsilon_a_whole_bags_gradient_is_clipped_as_one(bags, change, monkeypatch):
-    plain, checked = gradient_clipping._per_image_gradients, []
-
-    def compared(parameters, loss_of, positions):
-        losses = []
-
-        def remembered(positions):
-            losses.append(loss_of(positions))
-            for parameter in parameters:
-                parameter.register_hook(lambda grad, key=id(parameter): whole.update({key: grad}))
-            return losses[-1]
-
-        whole = {}
-        gradients = plain(parameters, remembered, positions)
-        checked.append((gradients, [whole[id(one)].flatten()[None] for one in parameters]))
-        return gradients
-
-    monkeypatch.setattr(gradient_clipping, "_per_image_gradients", compared)
+    checked = watch_gradients(monkeypatch)
     assert not fl_sim.run(**bags | change | {"epsilon": 8})["left_out"]
-    assert len(checked) > 10
-    for by_hooks, by_autograd in checked:
-        torch.testing.assert_close(by_hooks, by_autograd, atol=1e-5, rtol=1e-3)
+    assert len(checked) > 10 and all(len(positions) == 1 for positions, _, _ in checked)
+    for _, by_hooks, by_autograd in checked:
+        torch.testing.assert_close([one[0] for one in by_hooks], by_autograd, atol=1e-5, rtol=1e-3)
 
 
 def test_resuming_is_exact_though_large_bags_are_sampled(bags):

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+from masks import SEGMENTING, write_sites
 from samples import (
     FL_SIM,
     PREFIX_ARGS,
@@ -150,3 +151,39 @@ def test_a_worker_whose_cuda_context_died_is_replaced(tiny, programs, tmp_path):
     output = programs.finish([*FL_SIM, "run", *flags(settings), "--method-args", arguments])
     assert "Restarting the engine" in output
     assert outcome("run")["summary"]["left_out"] == []
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"backbone_lr": 0},
+        {"method": "fedperfix", "augment": "crop,flip-rotate"},
+        {"method": "lora", "method_args": "depth=1", "precision": "bf16"},
+        {"method": "lora", "epsilon": 8},
+    ],
+    ids=["frozen", "fedperfix", "bf16", "dp-sgd"],
+)
+def test_segmentation_resumes_exactly_and_predicts(change, caplog):
+    settings = SEGMENTING | {"data": write_sites("data") / "all.csv", "device": "cuda"} | change
+    fl_sim.run(**settings | {"out": "whole"})
+    if "epsilon" not in change:  # its noise depends on the number of rounds
+        for rounds in (1, 2):
+            fl_sim.run(**settings | {"rounds": rounds})
+        assert outcome("run") == outcome("whole")
+    assert "deterministic" not in caplog.text
+    assert command("export", "whole", "--client", "a", "--out", "model")[0] == 0
+    assert command("predict", "model", "data/a/images", "--out", "masks")[0] == 0
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"task": "segmentation", "columns": "bag=group"},
+        {"columns": "label=sex,bag=group"},
+        {"columns": "label=sex,bag=group", "pooling": "attention"},
+    ],
+    ids=["masks", "mean", "attention"],
+)
+def test_bags_on_a_gpu_are_close_to_the_cpu(change):
+    data = {"data": write_sites("data", each=24) / "all.csv", "task": "single-label"}
+    assert_close_to_the_cpu_at_fp32(SEGMENTING | data | change, 5e-3, device="cuda")

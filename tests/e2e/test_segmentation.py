@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from local_sites import NODES
+from local_sites import NODES, fingerprints
 from masks import SEGMENTING, dice, drawn, save, write_sites
 from PIL import Image
+from references import watch_gradients
 from safetensors.torch import save_file
 from samples import (
     PREFIX_ARGS,
@@ -34,20 +35,10 @@ from fl_sim.models.factory import create_network
 from fl_sim.site.state import SiteState
 from fl_sim.training import gradient_clipping
 
-SUPPORTED = [
-    "fedavg",
-    "fedprox",
-    "fedbn",
-    "fedrep",
-    "apfl",
-    "ditto",
-    "lora",
-    "ffa-lora",
-    "fedsa-lora",
-    "fedperfix",
-    "fedperfix-prefix-only",
-    "fedperfix-free-prefix",
-]
+SUPPORTED = (
+    *("fedavg", "fedprox", "fedbn", "fedrep", "apfl", "ditto", "lora", "ffa-lora", "fedsa-lora"),
+    *("fedperfix", "fedperfix-prefix-only", "fedperfix-free-prefix"),
+)
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +72,7 @@ def test_predicts_files_reproduce_the_reported_dice_and_evaluate_agrees(frozen, 
     assert command("export", "run", "--out", "model")[0] == 0
     tested = [row["path"] for row in read_csv("run/predictions.csv")]
     status, printed, _ = command("predict", "model", folder, "--out", "masks")
-    areas = {row["mask"]: row for row in csv.DictReader(io.StringIO(printed))}
+    areas = {row["path"]: row for row in csv.DictReader(io.StringIO(printed))}
     assert status == 0
     means, false_alarms = [], 0
     for label, name in enumerate(("red", "green"), 1):
@@ -89,7 +80,7 @@ def test_predicts_files_reproduce_the_reported_dice_and_evaluate_agrees(frozen, 
         for path in tested:
             predicted = np.array(Image.open(f"masks/{path}")) == label
             true = np.array(Image.open(folder / path.replace("images", "masks"))) == label
-            assert int(areas[f"masks/{path}"][f"pixels of {name}"]) == predicted.sum()
+            assert int(areas[str(folder / path)][f"pixels of {name}"]) == predicted.sum()
             scores += [dice(predicted, true)] if true.any() else []
             false_alarms += predicted.any() and not true.any()
         means.append(np.mean(scores))
@@ -198,7 +189,7 @@ def test_augmentation_moves_masks_with_their_images(names, monkeypatch):
 
 def test_under_epsilon_each_images_gradient_is_its_own(frozen, monkeypatch):
     """Dice over a batch would let one patient change another's gradient, after clipping."""
-    compared = []
+    compared, passes = [], watch_gradients(monkeypatch)
     plain = gradient_clipping._per_image_gradients
 
     def checked(parameters, loss_of, positions):
@@ -213,6 +204,9 @@ def test_under_epsilon_each_images_gradient_is_its_own(frozen, monkeypatch):
     assert compared
     for together, alone in compared:
         torch.testing.assert_close(together, alone, atol=1e-4, rtol=1e-3)
+    for _, by_hooks, by_autograd in passes:
+        summed = [one.sum(dim=0) for one in by_hooks]
+        torch.testing.assert_close(summed, by_autograd, atol=1e-4, rtol=1e-3)
 
 
 def test_under_epsilon_masks_are_augmented_too(settings):
@@ -328,10 +322,31 @@ def test_real_sites_give_the_simulations_bits_and_send_only_sums(sites, hospital
 
 
 def test_secure_aggregation_gives_the_plain_decoder(sites, hospitals):
+    for site in NODES:
+        command("pin", site, *fingerprints())
     given = ON_SITES | {"rounds": 1, "optimizer": "sgd"}
     sites.train(**given)
     sites.train(**given, secure_aggregation=True, out="secure")
     torch.testing.assert_close(shared("secure"), shared("run"), atol=1e-5, rtol=0)
+
+
+def test_a_site_with_min_count_sends_no_count_of_misses_or_false_alarms(sites, hospitals):
+    hospitals(min_count=3)
+    summary = sites.train(**ON_SITES, rounds=1)
+    scores = summary["clients"]["a"]
+    assert scores["dice"] is not None and summary["overall"] is None
+    assert (scores["miss_rate"], scores["false_alarm_rate"]) == (None, None)
+
+
+def test_evaluate_and_data_ask_real_sites(sites, hospitals, frozen):
+    fl_sim.run(**frozen | {"data": write_sites("own", "d") / "all.csv", "classes": "x"})
+    command("export", "run", "--out", "model")
+    hospitals(evaluate=True, statistics=True)
+    there = fl_sim.evaluate("model", federation="kit", site_timeout=0.01, out="there")
+    here = fl_sim.evaluate("model", data="scans", out="here")
+    assert there["overall"]["dice"] == pytest.approx(here["overall"]["dice"], abs=0.01)
+    assert not Path("there/overlays.html").exists()
+    assert command("data", "--task", "segmentation", "--federation", "kit", "--out", "d")[0] == 0
 
 
 @pytest.mark.report

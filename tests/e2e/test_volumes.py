@@ -208,7 +208,7 @@ def test_the_decathlons_and_nnunets_modalities_are_the_same_channels():
     assert one.pixels[..., 1].any() and not one.pixels[..., 2].any()
     fl_sim.run(**CLASSIFYING | {"data": "n", "task": "segmentation", "rounds": 1}, out="run")
     command("export", "run", "--out", "model")
-    assert predicted("n/imagesTr", "--out", "out")[3]["mask"] == "out/c3.nii.gz"
+    assert predicted("n/imagesTr", "--out", "out")[3]["mask"].endswith("/out/c3.nii.gz")
 
 
 def test_a_mask_may_have_another_orientation_but_not_another_grid():

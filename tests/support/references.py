@@ -1,5 +1,9 @@
+from functools import partial
+
 import torch
 from samples import A2XP_ARGS
+
+from fl_sim.training import gradient_clipping
 
 
 def with_arguments(settings, **arguments):
@@ -44,3 +48,22 @@ def weights_by_hand(model, image, visible):
 def logits_by_hand(model, image, visible=(1, 1, 1)):
     weights = weights_by_hand(model, image, visible)
     return model.network.head(feature_by_hand(model.network, image, model.experts, weights))
+
+
+def watch_gradients(monkeypatch):
+    """Record each pass of DP-SGD: its positions, its per-sample gradients, and autograd's sum."""
+    plain, passes = gradient_clipping._per_image_gradients, []
+
+    def watched(parameters, loss_of, positions):
+        whole = {}
+        hooks = [
+            one.register_hook(partial(whole.__setitem__, at)) for at, one in enumerate(parameters)
+        ]
+        gradients = plain(parameters, loss_of, positions)
+        for hook in hooks:
+            hook.remove()
+        passes.append((positions, gradients, [whole[at].flatten().clone() for at in sorted(whole)]))
+        return gradients
+
+    monkeypatch.setattr(gradient_clipping, "_per_image_gradients", watched)
+    return passes

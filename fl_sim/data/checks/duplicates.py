@@ -113,7 +113,7 @@ class Duplicates:
         if not count:
             return ""
         subject = "image has" if count == 1 else "images have"
-        return f"{count} {subject} duplicates in other splits or clients, which inflates accuracy."
+        return f"{count} {subject} duplicates in other splits or clients, which inflates scores."
 
     def _describe_near_copies(self) -> str:
         images = self._images

@@ -93,7 +93,7 @@ def _cohort(job: Job, site: str, info: SiteInfo, scored: Scored) -> Cohort:
     by_patient = bool(info.limit and info.limit.unit == "patient")
     noise = 0.0
     if isinstance(state, NoisedState):
-        noise = float(state.variances["answers"].sum() ** 0.5)
+        noise = float(state.variances[state.layout.units_table].sum() ** 0.5)
     return Cohort(
         images=None if by_patient else state.images,
         patients=state.images if by_patient else None,

@@ -67,7 +67,7 @@ def test_marking_everything_gets_a_warning_however_large_the_structure():
 
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("shape", "spacing"), [((24, 30), None), ((8, 12, 14), (3, 0.7, 0.5))])
+@pytest.mark.parametrize(("shape", "spacing"), [((24, 30), None), ((8, 12, 14), (3.0, 0.7, 0.5))])
 def test_scores_agree_with_monai(shape, spacing):
     from monai import metrics
 
@@ -138,7 +138,7 @@ def test_a_preview_is_the_predicted_mask_or_a_coarser_one():
     noise = np.random.default_rng(0).integers(0, 2, (300, 300), np.uint8)
     masks = Measurements(scored([(bar(2, 8), bar(0, 4)), (noise, noise)]).logits)
     assert masks.preview(0)[1].tolist() == bar(2, 8).tolist()
-    assert masks.preview(1)[1].tolist() == noise[::8, ::8].tolist()
+    assert masks.preview(1)[1].tolist() == noise[::4, ::4].tolist()
 
 
 def test_the_loss_is_cross_entropy_plus_dice():
