@@ -145,16 +145,16 @@ def upgrade_predictions(stored: Tensors, prefix: str) -> Tensors:
 def to_oldest_export_format(description: dict[str, Any]) -> dict[str, Any]:
     """Convert the contents of model.json to the oldest format whose readers give the same answers.
 
-    Format 2 has a threshold only for two classes. Readers of format 1 would ignore a threshold,
-    the newer settings and any interpolation but bilinear.
+    Format 2 has no bags, and a threshold only for two classes. Readers of format 1 would ignore a
+    threshold, the newer settings and any interpolation but bilinear.
     """
-    if description["operating_point"] and len(description["classes"]) > 2:
+    has_newer_threshold = description["operating_point"] and len(description["classes"]) > 2
+    if has_newer_threshold or description["examples"] != "image":
         return description | {"format": 3}
     preprocessing = dict(description["preprocessing"])
     # Programs pass format 1's `preprocessing` on as arguments, so it must have no further key.
     interpolation = preprocessing.pop("interpolation")
     has_newer_settings = description["settings"].keys() & NEWER_EXPORT_SETTINGS
-    has_newer_settings = has_newer_settings or description["examples"] != "image"
     if description["operating_point"] or has_newer_settings or interpolation != "bilinear":
         return description | {"format": 2}
     return description | {"format": 1, "preprocessing": preprocessing}

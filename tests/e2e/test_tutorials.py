@@ -3,13 +3,17 @@
 import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
-from samples import ROOT, TINY, TINY_VIT, flags, metrics, private, read_csv, shared
+from masks import dice
+from PIL import Image
+from samples import ROOT, TINY, TINY_VIT, command, flags, metrics, private, read_csv, shared
 
 from fl_sim.engines.processes import free_port
 
@@ -92,3 +96,17 @@ def test_the_notebooks_method_and_aggregator_do_what_it_says(programs):
     # The clients differ in size, so counting them equally gives another mean from round one on.
     losses = [[record["train_loss"] for record in metrics(run)] for run in (own, both)]
     assert losses[0][0] == losses[1][0] and losses[0][1] != losses[1][1]
+
+
+@pytest.mark.long
+def test_the_tutorial_on_segmentation_leads_from_folders_to_a_mask():
+    """It runs in this process, which spares four starts of Python."""
+    runpy.run_path(ROOT / "docs/tutorials/sample_masks.py")
+    page = (ROOT / "docs/tutorials/segmentation.md").read_text()
+    for line in re.findall(r"^fl-sim (.*)", page, re.M):
+        small = flags(SMALL | {"image_size": 16, "rounds": 3}) if line.startswith("run") else []
+        assert command(*shlex.split(line), *small)[0] == 0
+    predicted, true = (
+        np.array(Image.open(f"{at}/7.png")) for at in ("masks", "lesions/oslo/masks")
+    )
+    assert np.unique(predicted).tolist() == [0, 1] and dice(predicted > 0, true > 0) > 70
