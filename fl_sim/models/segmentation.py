@@ -65,6 +65,18 @@ def resized(maps: Tensor, size: tuple[int, ...]) -> Tensor:
     return functional.interpolate(maps, tuple(size), mode="bilinear")
 
 
+def label_map(logits: Tensor, size: tuple[int, ...]) -> Tensor:
+    """Resize one image's logits, and only then choose each pixel's class."""
+    # It takes one class at a time, since an image may be huge.
+    maps = (resized(one[None, None].float(), size)[0, 0] for one in logits)
+    best = next(maps)
+    labels = torch.zeros_like(best, dtype=torch.uint8)
+    for label, scores in enumerate(maps, 1):
+        labels.masked_fill_(scores > best, label)
+        best = best.maximum(scores)
+    return labels
+
+
 class SegmentationViT(VisionTransformer):
     """A timm ViT, converted in place. Its tensors keep their names, and `head` is the decoder."""
 

@@ -11,7 +11,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from fl_sim.data.cohort import CohortCounter, table_scales
-from fl_sim.data.inventory import decoded
+from fl_sim.data.inventory_cache import decoded
 from fl_sim.data.partitions.samples import SPLIT_NAMES
 from fl_sim.data.selections import Selection
 from fl_sim.io.tensors import Tensors

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fl_sim.client.storage import Scored, Trained, Work
-from fl_sim.data.inventory import decoded
+from fl_sim.data.inventory_cache import decoded
 from fl_sim.data.partitions.samples import SPLIT_NAMES
 from fl_sim.data.selections import ClientData, Selection, count_for, save_selections
 from fl_sim.data.split_record import save_split_record

@@ -232,15 +232,14 @@ class Segmentation(Task):
         return np.zeros((examples, image_size, image_size), np.int64)
 
     def loss(self, logits: "Tensor", targets: "Tensor", weights: "Tensor | None") -> "Tensor":
-        """Half of the Dice term is over the whole batch, so that empty images count in it."""
-        entropy, overlap, predicted, true = _loss_terms(logits, targets)
-        of_each = _soft_dice_loss(overlap, predicted, true)
-        of_batch = _soft_dice_loss(overlap.sum(0), predicted.sum(0), true.sum(0))
-        return entropy + (of_each + of_batch) / 2
+        from fl_sim.models.dice_loss import mask_loss
+
+        return mask_loss(logits, targets, is_separable=False)
 
     def separable_loss(self, logits: "Tensor", targets: "Tensor") -> "Tensor":
-        entropy, *sums = _loss_terms(logits, targets)
-        return entropy + _soft_dice_loss(*sums)
+        from fl_sim.models.dice_loss import mask_loss
+
+        return mask_loss(logits, targets, is_separable=True)
 
     # Scoring
 
@@ -265,18 +264,9 @@ class Segmentation(Task):
         return mask_measurements.measure(predicted, true, len(classes), spacing)
 
     def mask_from(self, logits: "Tensor", size: tuple[int, ...]) -> np.ndarray:
-        """Resize one image's logits, and only then choose each pixel's class."""
-        import torch
+        from fl_sim.models.segmentation import label_map
 
-        from fl_sim.models.segmentation import resized
-
-        best = resized(logits[None, :1].float(), size)[0, 0]
-        labels = torch.zeros_like(best, dtype=torch.uint8)
-        for label in range(1, len(logits)):  # one class at a time, since an image may be huge
-            scores = resized(logits[None, label : label + 1].float(), size)[0, 0]
-            labels.masked_fill_(scores > best, label)
-            best = best.maximum(scores)
-        return labels.cpu().numpy()
+        return label_map(logits, size).cpu().numpy()
 
     def blank_outputs(self, examples: int, outputs: int) -> np.ndarray:
         return np.zeros((examples, mask_measurements.row_width(outputs)))
@@ -429,24 +419,3 @@ def _never_found(state: MetricState) -> np.ndarray:
         return np.zeros(len(state.counts) - 1, bool)
     totals, counts = DICE.sums(state)
     return np.asarray((counts > 0) & (totals == 0))
-
-
-def _loss_terms(logits: "Tensor", targets: "Tensor") -> tuple["Tensor", ...]:
-    """Return the mean cross-entropy, and three soft areas shaped (images, structures)."""
-    import torch
-
-    from fl_sim.models.segmentation import resized
-
-    logs = resized(logits, targets.shape[1:]).log_softmax(dim=1)
-    # PyTorch's own cross-entropy of maps has no deterministic kernel on a GPU.
-    labels = torch.arange(logs.shape[1], device=logs.device).view(1, -1, 1, 1)
-    true = (targets[:, None] == labels).to(logs.dtype)
-    entropy = -(logs * true).sum(dim=1).mean()
-    predicted, true = logs[:, 1:].exp(), true[:, 1:]
-    return entropy, *(area.sum(dim=(2, 3)) for area in (predicted * true, predicted, true))
-
-
-def _soft_dice_loss(overlap: "Tensor", predicted: "Tensor", true: "Tensor") -> "Tensor":
-    """Average one minus Dice. An absent structure adds 0, or predicting nothing would pay."""
-    dice = 2 * overlap / (predicted + true).clamp(min=1)
-    return ((1 - dice) * (true > 0)).mean()

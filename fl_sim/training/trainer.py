@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from timm.models import ResNet, VisionTransformer
 from torch import Tensor, nn
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import Optimizer
 
 from fl_sim.data.preprocessing import to_device
 from fl_sim.models.layers import classifier, classifiers, has_random_layers
@@ -21,6 +21,7 @@ from fl_sim.training.context import TrainingContext
 from fl_sim.training.data_loader import Batch
 from fl_sim.training.feature_cache import FeatureCache, cache_backbone
 from fl_sim.training.gradient_clipping import dp_backward
+from fl_sim.training.optimizers import create_optimizer
 from fl_sim.training.sampler import sample_batches, sample_units
 from fl_sim.training.step import fixed_statistics, take_step, training_only
 
@@ -284,20 +285,11 @@ class Trainer:
         Returns:
             A new optimizer, whose learning rate follows the run's `schedule`.
         """
-        options: dict[str, Any] = {
-            "lr": self.lr if lr is None else lr,
-            "weight_decay": self._settings.weight_decay,
-            "fused": self._loader.device.type in ("cpu", "cuda") or None,
-        }
-        if self._settings.backbone_lr:
-            parameters = _with_own_rate(
-                parameters, self._context.backbone, self._settings.backbone_lr
-            )
-        if self._settings.optimizer == "sgd":
-            sgd = SGD(parameters, momentum=self._settings.momentum, **options)
-            return self._follow_schedule(sgd)
-        kind = AdamW if self._settings.optimizer == "adamw" else Adam
-        return self._follow_schedule(kind(parameters, **options))
+        rate = self.lr if lr is None else lr
+        backbone, device = self._context.backbone, self._loader.device
+        return self._follow_schedule(
+            create_optimizer(parameters, rate, self._settings, backbone, device)
+        )
 
     def _trained_parameters(
         self, model: nn.Module, only: Collection[str] | None
@@ -409,24 +401,6 @@ class Trainer:
         if has_several_epochs and _has_fixed_features(model, parameters):
             return cache_backbone(model)
         return None
-
-
-def _with_own_rate(
-    parameters: Iterable[Any], special: Collection[Tensor], lr: float
-) -> list[dict[str, Any]]:
-    """Regroup an optimizer's parameters, so that some of them get another learning rate."""
-    given = list(parameters)
-    groups = given if given and isinstance(given[0], dict) else [{"params": given}]
-    special_ids = set(map(id, special))
-    regrouped = []
-    for group in groups:
-        members = (
-            [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
-        )
-        regrouped.append(group | {"params": [one for one in members if id(one) not in special_ids]})
-        own = [one for one in members if id(one) in special_ids]
-        regrouped.append(group | {"params": own, "lr": lr})
-    return [group for group in regrouped if group["params"]]
 
 
 def _has_fixed_features(model: nn.Module, trained: list[nn.Parameter]) -> bool:

@@ -17,7 +17,7 @@ from scipy import ndimage
 from volumes import reoriented, save_multi_frame, save_nifti, save_series
 
 import fl_sim
-from fl_sim.data.inventory import decoded
+from fl_sim.data.inventory_cache import decoded
 from fl_sim.settings.fields import validate
 from fl_sim.site.split import listed_images
 from fl_sim.site.state import SiteState
