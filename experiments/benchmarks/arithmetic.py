@@ -14,8 +14,7 @@ from fl_sim.methods.registry import create_runner
 from fl_sim.models.speedups.onednn import linear
 from fl_sim.protocol.job import Job
 from fl_sim.protocol.plan import RoundInfo
-from fl_sim.training.data_loader import BatchLoader
-from fl_sim.training.feature_cache import FeatureCache
+from fl_sim.training.feature_store import FeatureStore, TokenReader
 from fl_sim.utils.cores import usable_cores
 
 FIRST_TURN = RoundInfo(round=1, phase="train")
@@ -33,9 +32,10 @@ def first_images(data: ClientData, count: int) -> ClientData:
     return {split: replace(one, indices=one.indices[:count]) for split, one in data.items()}
 
 
-def _blank_tokens(loader: BatchLoader, model: Any, cache: FeatureCache) -> np.ndarray:
-    values = np.zeros((len(loader), cache.token_bytes // 4), np.float32)
-    return values.reshape(len(loader), -1, model.embed_dim)
+def _blank_tokens(store: FeatureStore) -> TokenReader:
+    values = np.zeros((len(store.loader), store.cache.token_bytes // 4), np.float32)
+    model: Any = store.model
+    return values.reshape(len(store.loader), -1, model.embed_dim).__getitem__
 
 
 def count_operations(job: Job, data: ClientData, shortcuts: bool) -> Operations:
@@ -49,7 +49,7 @@ def count_operations(job: Job, data: ClientData, shortcuts: bool) -> Operations:
         patch("fl_sim.models.speedups.class_token._is_launch_bound", return_value=on_gpu),
         # Cached tokens cost no arithmetic after the first round, and have no values here.
         patch("fl_sim.training.speedups.weights_key", return_value="any"),
-        patch.object(BatchLoader, "_stored_embeddings", _blank_tokens),
+        patch.object(FeatureStore, "tokens", _blank_tokens),
     ):
         with FlopCounterMode(display=False) as training:
             runner.train(client, FIRST_TURN, image)

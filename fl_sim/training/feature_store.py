@@ -21,6 +21,8 @@ from fl_sim.utils.seeds import digest
 if TYPE_CHECKING:
     from fl_sim.training.data_loader import BatchLoader
 
+_MAX_BYTES_IN_MEMORY = 2**31
+
 TokenReader = Callable[[np.ndarray], np.ndarray]
 """A function from positions in a split to those images' tokens."""
 
@@ -47,12 +49,15 @@ class FeatureStore:
         return embeddings
 
     def tokens(self) -> TokenReader | None:
-        """Open the file of every image's tokens, or return None if the disk has no room for it."""
+        """Get every image's tokens, or return None if neither the disk nor memory has room."""
         if self.loader.selection.blocks:
             return self._tokens_from_blocks()
         file = TokenFile(self._file(".tokens"))
         size = self.cache.token_bytes * len(self.loader)
-        return file.read if file.ensure(size, self._compute_passes) else None
+        if file.ensure(size, self._compute_passes):
+            return file.read
+        # Computing them in the same batches gives the bits that the file would have had.
+        return self._compute_all().__getitem__ if size <= _MAX_BYTES_IN_MEMORY else None
 
     def _embeddings_from_blocks(self) -> np.ndarray:
         rows, parts = [], []

@@ -33,6 +33,7 @@ def test_no_other_private_name_is_used():
     assert {*used, *imported} - defined == {
         "_pos_embed",
         "_linear_pointwise",
+        "_replace",  # a named tuple's, which is documented
         "_exit",
         "_worksheet_path",
     }

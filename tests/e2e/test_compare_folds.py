@@ -10,7 +10,7 @@ from samples import TINY, broken_links, command, flags, page_text, read_csv, wri
 from sklearn.metrics import roc_auc_score
 
 import fl_sim
-from fl_sim.training.data_loader import BatchLoader
+from fl_sim.training.feature_store import FeatureStore
 
 pytestmark = pytest.mark.long
 
@@ -100,13 +100,13 @@ def test_a_site_left_out_gets_the_figures_of_a_run_with_that_target(pretrained, 
 
 
 def test_the_folds_pass_each_image_through_the_network_once(pretrained, monkeypatch):
-    counts, compute = [], BatchLoader._embed
+    counts, compute = [], FeatureStore._compute
 
     def counting(loader, *arguments):
         counts.append(len(embeddings := compute(loader, *arguments)))
         return embeddings
 
-    monkeypatch.setattr(BatchLoader, "_embed", counting)
+    monkeypatch.setattr(FeatureStore, "_compute", counting)
     monkeypatch.setenv("XDG_CACHE_HOME", str(Path("empty").absolute()))
     fl_sim.compare(**pretrained | HEADS, data=write_patients(Path("scans"), 60), folds=2, out="out")
     assert sum(counts) == 180

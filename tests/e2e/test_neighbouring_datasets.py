@@ -11,14 +11,18 @@ import pytest
 from hostile import Operator, phases, weights_for, write_site
 from PIL import Image
 from samples import picture
+from volumes import save_nifti
 
-from fl_sim.data.augmentation import _shift
+from fl_sim.data.augmentation import _draw_shifts
 from fl_sim.data.partitions.holdout import hash_split
 from fl_sim.data.partitions.samples import SPLIT_NAMES
 from fl_sim.privacy.gaussian import add_noise
 from fl_sim.privacy.keys import Keyring
 from fl_sim.privacy.secure_random import Stream
+from fl_sim.training.bag_loader import BagLoader
 
+TASKS = ("single-label", "segmentation")
+"""As a kind of patient, each of these means one who has volumes."""
 POLICY = {"epsilon": 10**6}
 NOISE_IN = ("aggregation.dp_ridge", "training.gradient_clipping", "metrics.noised_tables")
 METHODS = [
@@ -72,8 +76,8 @@ class Coupling:
         for module in ("privacy.secure_aggregation", "site.privacy_budget"):
             monkeypatch.setattr(f"fl_sim.{module}.os", SimpleNamespace(urandom=bytes))
         monkeypatch.setattr(
-            "fl_sim.data.augmentation._shift",
-            lambda pixels, kind, _: _shift(pixels, kind, np.random.default_rng(0)),
+            "fl_sim.data.augmentation._draw_shifts",
+            lambda shape, kind, _: _draw_shifts(shape, kind, np.random.default_rng(0)),
         )
 
     def add_noise(self, values, deviation, sensitivity, _):
@@ -115,19 +119,46 @@ def add_patient(operator, manifest, split, kind, grouped):
     return folder / "more.csv", folder / names[0]
 
 
+def add_volumes(operator, manifest, split):
+    """Write a manifest with one more patient, who has two volumes."""
+    seed = operator.state.keyring("a").split_seed()
+    keys = (f"zz{attempt}" for attempt in range(200))
+    key = next(one for one in keys if SPLIT_NAMES[hash_split([one], seed, 0.25, 0.15)[0]] == split)
+    rows = "".join(volume_row(number, key) for number in (100, 101))
+    (more := manifest.with_name("more.csv")).write_text(manifest.read_text() + rows)
+    return more
+
+
+def volume_row(number, patient):
+    values = np.random.default_rng(number).integers(0, 255, (8, 8, 3 + number % 8), np.uint8)
+    save_nifti(f"scans/{number}.nii", values, np.eye(4))
+    save_nifti(f"scans/{number}_mask.nii", (values > 200).astype(np.uint8), np.eye(4))
+    return f"{number}.nii,{number}_mask.nii,{number % 2},{patient}\n"
+
+
 def neighbours(split, kind, grouped, patients):
-    manifest = write_site("scans", patients, grouped)
-    first = Operator(manifest, "first", **POLICY, classes=["ill", "well"])
+    if kind in TASKS:
+        rows = "".join(volume_row(number, number) for number in range(patients))
+        (manifest := Path("scans/all.csv").absolute()).write_text(f"path,mask,label,group\n{rows}")
+        terms = POLICY | {"task": kind, "classes": ["0", "1"]}
+    else:
+        manifest = write_site("scans", patients, grouped)
+        terms = POLICY | {"classes": ["ill", "well"]}
+    first = Operator(manifest, "first", **terms)
     Path("first/keys/split.key").write_bytes(bytes(32))
     peers = {name: Keyring(Path(name), name) for name in "bc"}
     first.state.keyring("a").pin({name: one.fingerprint for name, one in peers.items()}, False)
-    first.join(epsilon=20)
+    asked = {"method": "fedavg", "task": first.task, "classes": tuple(terms["classes"])}
+    first.join(epsilon=20, **asked)
     shutil.copytree("first", "second")
-    more, file = add_patient(first, manifest, split, kind, grouped)
+    if kind in TASKS:
+        more = add_volumes(first, manifest, split)
+    else:
+        more, file = add_patient(first, manifest, split, kind, grouped)
     if kind == "damaged":
         file.write_bytes(file.read_bytes()[:40])
-    second = Operator(more, "second", **POLICY, classes=["ill", "well"])
-    second.ask("describe", second.draft())  # so that it has listed its images
+    second = Operator(more, "second", **terms)
+    second.ask("describe", second.draft(**asked))  # so that it has listed its images
     if kind == "damaged later":
         file.write_bytes(b"no image")
     return first, second, peers
@@ -227,3 +258,20 @@ def test_nor_does_an_odd_or_unreadable_one_even_in_a_split_that_is_otherwise_emp
     grouped, patients = seed % 2 == 0, (2, 9)[seed // 2 % 2]
     seen = compare_sites(split, kind, grouped, patients, methods, 10 + seed, monkeypatch)
     assert seen["uploaded"] and seen["answered"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("split", ["train", "test"])
+@pytest.mark.parametrize("task", TASKS)
+def test_nor_does_one_with_volumes_whether_they_are_classified_or_segmented(
+    split, task, monkeypatch
+):
+    # The two sites draw alike only if no bag's sample depends on the bags before it.
+    monkeypatch.setattr(
+        BagLoader, "_sampled", lambda loader, bag, most, _: loader._members(bag)[:most]
+    )
+    common = {"task": task, "classes": ("0", "1"), "augment": "none", "axes": "coronal"}
+    common |= {"select_by": "dice" if task == "segmentation" else "auc", "lr": 1e-3}
+    methods = [common | {"method": name} for name in ("fedavg", "lora", "fedrep")]
+    seen = compare_sites(split, task, True, 9, methods, 3, monkeypatch)
+    assert seen["uploaded"] and seen["moved"]

@@ -32,7 +32,6 @@ import fl_sim
 from fl_sim.data.augmentation import Augmentation
 from fl_sim.methods.registry import METHODS, create_runner
 from fl_sim.models.factory import create_network
-from fl_sim.site.state import SiteState
 from fl_sim.training import gradient_clipping
 
 SUPPORTED = (
@@ -356,8 +355,9 @@ def test_a_site_with_a_limit_sends_a_noised_dice_whose_interval_has_its_own(
     hospitals(epsilon=1000, test_fraction=0.5)
     summary = sites.train(**ON_SITES, epsilon=200, local_epochs=3)
     assert summary["overall"]["noised"] and summary["overall"]["hd95"] is None
+    assert command("report", "run")[0] == 0
     for site in NODES:
         assert command("report", site)[0] == 0
-        (own,) = SiteState(Path(site)).folder.rglob("evaluation.json")
+        (own,) = Path(site).rglob("evaluation.json")
         _, low, high = read("run/evaluation.json")["clients"][site]["dice"]
         assert low <= read(own)["overall"]["dice"][0] <= high

@@ -57,12 +57,14 @@ def write_site(root, patients=40, grouped=True):
 class Operator:
     """It talks to the one site `a`, whose state is in `folder`."""
 
-    def __init__(self, data, folder="a", **policy):
+    def __init__(self, data, folder="a", task="single-label", **policy):
+        self.task = task
         self.state = SiteState(Path(folder).absolute())
         self.start(data, **policy)
 
     def start(self, data, **policy):
-        self.state.set_up("a", Path.cwd() / "kit", {"data": str(data)}, read_policy(policy))
+        own = {"data": str(data), "task": self.task}
+        self.state.set_up("a", Path.cwd() / "kit", own, read_policy(policy))
 
     def draft(self, classes=CLASSES, sites=("a",), unchecked=None, **given):
         """Make a job. `unchecked` are settings that an honest server would refuse."""

@@ -144,7 +144,7 @@ def refuse_wrong_classes(
         flag = _exclude_flag(map(glob.escape, mask_folders), settings)
         raise InputError(
             f"{root} would be read as the classes {listing(labels)}, but {mask_folders[0]}/ holds "
-            f"masks. To train on them, give `--task segmentation`. Or leave it out with {flag}."
+            f"masks. Leave it out with {flag} or, to train on masks, give `--task segmentation`."
             f"\n{anyway}"
         )
     unsplit = {folder: info for folder, info in infos.items() if info.split == UNDECIDED}
@@ -190,8 +190,8 @@ def diagnose_masks(
         return []
     text = (
         f"{sum(paired.values()):,} of the {len(paths):,} files look like masks, and would be "
-        "classified as images. To train on them, give `--task segmentation`. Or leave them out "
-        f"with {_exclude_flag(paired, settings)}."
+        f"classified as images. Leave them out with {_exclude_flag(paired, settings)} or, to train "
+        "on masks, give `--task segmentation`."
     )
     return [Diagnostic.warning("masks", text, exclude=_exclude_value(paired, settings))]
 

@@ -196,7 +196,10 @@ def _settings_diagnostics(
 
 
 def _diagnose_selection(parties: list[ClientData], settings: Settings) -> Iterator[Diagnostic]:
-    defaults = task_for(settings).default_settings()["select_by"], Settings().select_by
+    defaults = (
+        task_for(settings).default_settings()["select_by"],
+        Settings.model_fields["select_by"].default,
+    )
     is_changed = settings.select_by not in defaults
     if is_changed and not any(len(data["val"]) for data in parties):
         text = "`select-by` is ignored: there are no validation images. Set `val-fraction`."

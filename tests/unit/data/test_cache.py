@@ -24,7 +24,7 @@ def test_a_changed_file_invalidates_the_cache_and_an_unchanged_one_is_not_decode
     assert pixels().any()
     Image.new("RGB", (8, 8)).save("data/bar/0.png")
     assert not pixels().any()
-    monkeypatch.setattr("fl_sim.data.sources.image_files.decode", None)
+    monkeypatch.setattr("fl_sim.data.sources.examples.decode", None)
     assert not pixels().any()
 
 

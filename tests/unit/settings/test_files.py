@@ -44,7 +44,12 @@ def test_a_bad_settings_file_is_refused_with_its_cause(text, cause):
 
 @pytest.mark.parametrize("name", presets())
 def test_every_preset_is_valid(name):
-    recipes = {"pretrained": "lora", "private": "lora", "a2xp-prefix": "a2xp"}
+    recipes = {
+        "pretrained": "lora",
+        "private": "lora",
+        "a2xp-prefix": "a2xp",
+        "segmentation": "fedavg",
+    }
     expected = name if name in METHODS else recipes.get(name, "fedperfix")
     assert resolved(read_settings(name, Path())).method == expected
 

@@ -17,7 +17,7 @@ def last_block(tiny):
 
 
 def stored_tokens():
-    return list(Path("cache").rglob("embeddings/*"))
+    return list(Path("cache").rglob("embeddings/*.tokens"))
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_tokens_that_are_damaged_or_have_no_room_on_disk_give_the_same_bits(
     fl_sim.run(**last_block | {"out": "damaged"})
     for file in stored_tokens():
         file.unlink()
-    monkeypatch.setattr("fl_sim.training.data_loader._SPARE_DISK_BYTES", 2**60)
+    monkeypatch.setattr("fl_sim.training.token_file._SPARE_DISK_BYTES", 2**60)
     fl_sim.run(**last_block | {"out": "full"})
     assert not stored_tokens()
     assert outcome("damaged") == outcome("full") == outcome("undisturbed")

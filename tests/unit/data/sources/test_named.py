@@ -18,7 +18,7 @@ IMAGES, LABELS = np.zeros((20, 8, 8), np.uint8), np.arange(20) % 2
     [
         ("chestmnist", "--task multi-label"),
         ("breastmnist_100", "28, 64, 128, 224"),
-        ("organmnist3d", "3D"),
+        ("organmnist3d_128", "28, 64"),
         ("brestmnist", "'breastmnist'"),
     ],
 )

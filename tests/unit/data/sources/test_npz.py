@@ -23,9 +23,9 @@ IMAGES, LABELS = np.zeros((20, 8, 8), np.uint8), np.arange(20) % 2
         (lambda p: np.savez(p, train_images=IMAGES, train_labels=np.ones((20, 14))), "multi-label"),
         (
             lambda p: np.savez(
-                p, train_images=np.zeros((20, 8, 8, 8), np.uint8), train_labels=LABELS
+                p, train_images=np.zeros((20, 8, 8, 8, 3), np.uint8), train_labels=LABELS
             ),
-            "3D",
+            "no grey volumes",
         ),
         (lambda p: np.savez(p, images=IMAGES, labels=LABELS.astype(object)), "pickled"),
         (lambda p: np.savez(p, images=IMAGES / 2, labels=LABELS), "float64"),
