@@ -342,6 +342,12 @@ class Segmentation(Task):
             )
         elif dice.value < _USEFUL_DICE:
             warnings.append(f"the Dice is only {dice.value:.1f}, so most outlines are far off.")
+        absent = [] if is_noised(state) else names[state.counts[1:] == 0].tolist()
+        if dice and absent:
+            warnings.append(
+                f"no test image has the structure {listing(absent)}, so the Dice leaves it out. "
+                "Check that the masks' values mean what the model's classes do."
+            )
         if alarms and alarms.value > _MAX_FALSE_ALARM_RATE:
             warnings.append(
                 f"the model draws a structure in {alarms.value:.0f}% of the test images that lack "

@@ -104,7 +104,8 @@ class BagLoader(BatchLoader):
             members = self._members(bag)
             for start in range(0, len(members), self.pass_size):
                 with self.autocast():
-                    yield predict(members[start : start + self.pass_size])
+                    outputs = predict(members[start : start + self.pass_size])
+                yield outputs
 
         kept = self.task.blank_outputs(len(self), len(classes))
         for bag in range(len(self)):

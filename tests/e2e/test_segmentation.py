@@ -24,6 +24,7 @@ from samples import (
     prepare,
     private,
     read_csv,
+    resolved,
     shared,
 )
 from torch import nn
@@ -227,6 +228,12 @@ def test_resuming_is_exact(frozen, change):
     for rounds in (1, 2):
         fl_sim.run(**frozen | change | {"rounds": rounds})
     assert outcome("run") == outcome("whole")
+
+
+def test_a_run_that_starts_from_another_keeps_its_weights_and_its_frozen_backbone(frozen):
+    fl_sim.run(**frozen)
+    settings = resolved({"init_from": "run", "method": "fedprox"})
+    assert (settings.weights, settings.backbone_lr) == (frozen["weights"], 0)
 
 
 def small_unet(classes):

@@ -152,7 +152,8 @@ def test_series_in_one_folder_are_told_apart_and_equal_their_nifti_files(asking)
     split, cache = cache_of(**asking)
     assert sorted(cache.digests) == expected
     assert "skipped 6 localizer images" in said(split)
-    assert len(cache_of()[1].digests) == 13 * 6  # as before, unless series are asked for
+    split, cache = cache_of()
+    assert len(cache.digests) == 13 * 6 and "give `--slices all`" in said(split)
 
 
 def test_a_gap_in_a_series_is_named():

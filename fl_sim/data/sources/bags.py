@@ -20,6 +20,8 @@ from fl_sim.utils.diagnostics import Diagnostic
 from fl_sim.utils.errors import InputError, listing
 from fl_sim.utils.names import name_key, natural_order, unify
 
+_FILES_TRIED = 8
+
 
 class Joined(NamedTuple):
     """One example's file, and the positions of the listed files that it was made of."""
@@ -46,11 +48,26 @@ def wants_series(files: Sequence[ImageFile], settings: Settings) -> bool:
         or any(map(is_volume, files))
     ):
         return True
-    first = [file for file in files[:1] if not is_picture_name(file.name)]
+    return _make_a_volume(files[:1])  # one file does if it has several frames
+
+
+def diagnose_slices(files: Sequence[ImageFile]) -> list[Diagnostic]:
+    """Point out DICOM slices that are read as images of their own."""
+    if not _make_a_volume(files[:_FILES_TRIED]):
+        return []
+    text = (
+        "these DICOM files are slices of series, and each is taken as an image of its own. To make "
+        "each series one example, give `--slices all`."
+    )
+    return [Diagnostic.note("separate-slices", text, slices="all")]
+
+
+def _make_a_volume(files: Sequence[ImageFile]) -> bool:
     try:
-        return any(not series.is_localizer for series in find_series(first)[0])  # it has frames
+        found, _ = find_series([file for file in files if not is_picture_name(file.name)])
     except MissingDecoderError:  # decoding says so, with the names of the files
         return False
+    return any(not series.is_localizer for series in found)
 
 
 def as_series(
@@ -123,8 +140,10 @@ def only_one_kind(files: list[ImageFile], skipped: dict[str, str]) -> list[Image
 def with_series(entries: Entries, settings: Settings) -> Entries:
     """Join a manifest's DICOM files into series, unless each has a mask of its own."""
     masks = [mask.file for own in entries.masks or () for mask in own]
-    if not (any(map(is_volume, masks)) if masks else wants_series(entries.files, settings)):
+    if masks and not any(map(is_volume, masks)):
         return entries
+    if not (masks or "bag" in entries.columns or wants_series(entries.files, settings)):
+        return replace(entries, diagnostics=entries.diagnostics + diagnose_slices(entries.files))
     joined, diagnostics = as_series(entries.files, keep_folder=False)
     merged = _merged(entries, joined, "series")
     return replace(merged, diagnostics=entries.diagnostics + diagnostics)

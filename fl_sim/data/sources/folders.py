@@ -8,7 +8,13 @@ from fl_sim.data.checks.layout import Folder, FolderInfo
 from fl_sim.data.checks.names import means_images, split_meant
 from fl_sim.data.checks.patients import diagnose_ids_in_file_names
 from fl_sim.data.partitions.samples import TRAIN, UNDECIDED, split_code
-from fl_sim.data.sources.bags import as_series, only_one_kind, wants_series, with_bags
+from fl_sim.data.sources.bags import (
+    as_series,
+    diagnose_slices,
+    only_one_kind,
+    wants_series,
+    with_bags,
+)
 from fl_sim.data.sources.columns import (
     fields_of,
     fill_template,
@@ -25,7 +31,6 @@ from fl_sim.data.sources.file_search import (
 )
 from fl_sim.data.sources.listing import Entries, ImageFile
 from fl_sim.settings.fields import Settings
-from fl_sim.utils.diagnostics import Diagnostic
 from fl_sim.utils.errors import InputError
 
 _LAYOUTS = (
@@ -45,10 +50,11 @@ def folder_entries(root: Path, settings: Settings) -> Entries:
             "`--columns label=folder1,bag=folder2`."
         )
     images = only_one_kind(images, skipped)
-    of_series: list[Diagnostic] = []
     if wants_series(images, settings):
         joined, of_series = as_series(images, keep_folder=_names_folders(settings))
         images = [file for file, _ in joined]
+    else:
+        of_series = diagnose_slices(images)
     excluded = [name for name, reason in skipped.items() if reason == EXCLUDED]
     warnings = diagnose_unused_patterns(settings.exclude, excluded)
     unread_tables = layout.diagnose_label_files(skipped) if guesses_labels else []

@@ -80,7 +80,7 @@ def split_of(file: ImageFile) -> int:
         if nnunet:
             return TEST if nnunet[1].lower() == "ts" else UNDECIDED
         code = split_meant(_MASK_WORD.sub("", folder) or folder)
-        if code is not None and re.search(r"[a-z]{3}", folder, re.IGNORECASE):
+        if code is not None:
             return code
     return UNDECIDED
 

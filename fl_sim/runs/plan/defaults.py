@@ -90,7 +90,7 @@ def _with_defaults(given: Settings, method: Method) -> Settings:
     defaults = task.default_settings() | _method_defaults(method, given)
     if not task.has_closed_form_head:
         defaults.pop("head_init", None)
-    if task.freezes_backbone and given.weights:
+    if task.freezes_backbone and (given.weights or given.init_from):
         defaults.setdefault("backbone_lr", _BACKBONE_LR if method.shares_only_backbone else 0.0)
     if given.pooling == "attention":
         defaults["backbone_lr"] = 0.0
@@ -179,6 +179,8 @@ def _without_hub_prefix(given: Settings) -> Settings:
                 f"model = {given.model} brings its own weights. Leave out one of the two."
             )
         given = validate(kept | {"weights": name})  # this replaces a preset's weights
+    if not _HUB_PREFIX.match(given.weights):  # or `weights` would count as given
+        return given
     return given.model_copy(update={"weights": _HUB_PREFIX.sub("", given.weights)})
 
 

@@ -13,6 +13,7 @@ from fl_sim.models.own_network import is_importable
 from fl_sim.protocol.plan import Plan
 from fl_sim.runs.execute.executor import Executor
 from fl_sim.runs.execute.progress import OnRound, duration
+from fl_sim.runs.plan.planning import Prepared
 from fl_sim.settings.fields import RawSettings, validate
 from fl_sim.settings.identity import default_out
 from fl_sim.settings.spelling import underscored
@@ -42,7 +43,8 @@ def run_comparison(
         raise InputError(f"{out} exists and is not a comparison's folder. Choose another `out`.")
     sweep = candidates(given)
     unfinished = check_sweep(sweep, out / CANDIDATES, executor, _require_validation)
-    left = estimate_seconds([prepared.plan for _, prepared in unfinished])
+    runs = [prepared for _, prepared in unfinished]
+    left = estimate_seconds([run.plan for run in runs], _images_per_example(runs))
     if left:
         folds = validate(given).folds
         how_many = f"{len(left)} {plural('candidate' if folds == 1 else 'fold', len(left))}"
@@ -75,6 +77,12 @@ def run_comparison(
     if failed:
         raise failure(failed, sweep)
     return numbers, out
+
+
+def _images_per_example(runs: list[Prepared]) -> float:
+    """Measure the mean size of a bag. That of real sites is not known."""
+    caches = (images.cache for run in runs for own in run.data.values() for images in own.values())
+    return next((float(cache.starts[-1] / cache.shape[0]) for cache in caches), 1)
 
 
 def _default_out(given: RawSettings) -> Path:

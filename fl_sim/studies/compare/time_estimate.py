@@ -12,6 +12,7 @@ from fl_sim.reports.costs import count_flops
 from fl_sim.utils.cores import usable_cores
 
 _IMAGES = 8
+_HEAD_ONLY_COST = 1.25
 _USUAL_TRAINING_COST = 3  # forward passes
 # For each run, and for each of its rounds: starting workers, messages and the report.
 _OVERHEAD_SECONDS = {"inline": (4, 0.1), "ray": (12, 0.5), "sites": (8, 1.5)}
@@ -33,7 +34,7 @@ def estimate_seconds(plans: list[Plan]) -> list[float]:
             has_features = True
         engine = "sites" if plan.settings.federation else plan.settings.engine
         per_run, per_round = _OVERHEAD_SECONDS[engine]
-        computing = seconds_per_pass * passes / _speed_up(plan, plans[0])
+        computing = seconds_per_pass * passes * images_per_example / _speed_up(plan, plans[0])
         estimates.append(per_run + per_round * plan.rounds + computing)
     return estimates
 
@@ -52,7 +53,12 @@ def _training_passes(plan: Plan) -> float:
     evaluations = math.ceil(rounds / settings.eval_every)
     if plan.chooses_round:  # the chosen round is evaluated again
         evaluations += 1
-    training = rounds * settings.local_epochs * share * cost * trained_images
+    epochs = rounds * settings.local_epochs * share
+    if settings.backbone_lr == 0 and settings.augment == "none" and cost < _HEAD_ONLY_COST:
+        # The backbone's output is cached, so each image passes through it once.
+        head = cost - 1
+        return trained_images * (1 + epochs * head) + scored_images * (1 + evaluations * head / 3)
+    training = epochs * cost * trained_images
     return training + evaluations * scored_images
 
 
