@@ -110,7 +110,7 @@ def add_card(
         results = recalibrate(model, results)
     point = results.choose_threshold(job, request.sensitivity) if request.sensitivity else None
     facts = results.facts(job, point, privacy_unit)
-    warnings = (*origin.warnings, *results.warnings(job, point))
+    warnings = tuple(dict.fromkeys([*origin.warnings, *results.warnings(job, point)]))
     warn(warnings)
     update = dict(origin) | {"facts": facts, "operating_point": point, "warnings": warnings}
     positive = score_options(job).positive

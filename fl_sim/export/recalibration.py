@@ -16,6 +16,8 @@ from fl_sim.metrics.calibration import CALIBRATION_ERROR
 from fl_sim.metrics.state import MetricState, Predictions
 from fl_sim.models.export_format import Recalibration
 from fl_sim.models.layers import classifiers
+from fl_sim.settings.fields import validate
+from fl_sim.tasks.registry import task_for
 from fl_sim.utils.errors import InputError
 
 _PRIOR_DEVIATION = 10  # it keeps the fit finite where the validation images are separable
@@ -24,11 +26,11 @@ _MIN_SCALE = 0.01  # of standardized logits, so that images keep their order
 
 def recalibrate(model: ExportedModel, results: ModelResults) -> ModelResults:
     """Change the model in place, and return its results after the change."""
-    validation = results.validation
+    validation, task = results.validation, task_for(validate(model.description.settings))
+    if not task.gives_probabilities:
+        raise InputError(f"a model for {task.name} has no probabilities to recalibrate.")
     if not isinstance(validation, Predictions):
         raise InputError(results.why_no_validation("recalibration is fitted"))
-    if not validation.task.gives_probabilities:
-        raise InputError(f"a model for {validation.task.name} has no probabilities to recalibrate.")
     if not validation.classes_with_auc():
         raise InputError(
             "recalibration needs validation images of two classes, and these have one."

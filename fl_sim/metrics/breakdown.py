@@ -39,6 +39,8 @@ class ScoreOptions:
         positive = None
         if settings.positive:
             positive = task.positive(settings.positive, classes, is_declared)
+        elif settings.prevalence and not task.gives_probabilities:
+            raise InputError(f"`prevalence` is for classification, and the task is {task.name}.")
         elif settings.prevalence:
             raise InputError("`prevalence` needs `positive`, the classes that count as disease.")
         group_metrics = positive.metrics if positive else task.subgroup_metrics(classes)

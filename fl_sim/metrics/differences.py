@@ -20,7 +20,7 @@ def difference(
     """Estimate our score minus theirs, or return None if there are too few patients to tell."""
     our_score = metric.estimate(*ours)
     their_score = metric.estimate(*theirs)
-    if not (our_score and their_score):
+    if not (our_score and their_score and metric.is_comparable(ours, theirs)):
         return None
     patients = metric.informative_patients(ours)
     all_patients = count_patients(ours)

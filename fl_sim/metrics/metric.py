@@ -55,6 +55,10 @@ class Metric(ABC):
         """Compute how far each example moves the score, if two models can be compared on it."""
         return None
 
+    def is_comparable(self, ours: Sequence[MetricState], theirs: Sequence[MetricState]) -> bool:
+        """Say whether two models' scores are over the same examples, so that they can be compared."""
+        return True
+
     def informative_patients(self, sites: Sequence[MetricState]) -> float:
         """Count the patients on whom the score mostly rests."""
         return count_patients(sites)

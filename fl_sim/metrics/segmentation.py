@@ -73,6 +73,10 @@ class MaskMetric(Metric):
             is_scored &= np.arange(len(counts)) == self.structure
         return np.asarray(is_scored / counts.clip(1) / max(1, is_scored.sum()))
 
+    def _means(self, totals: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Give the mean from which each structure's examples are measured."""
+        return np.asarray(totals / counts.clip(1))
+
     def value(self, state: MetricState) -> float | None:
         if noised.is_noised(state):
             estimate = self.estimate(state)
@@ -90,9 +94,25 @@ class MaskMetric(Metric):
             return None
         totals, counts = self.sums(state)
         weights = self._weights(counts)
-        gradient = np.concatenate([[0], weights, -weights * totals / counts.clip(1)])
+        gradient = np.concatenate([[0], weights, -weights * self._means(totals, counts)])
         variance = max(0, gradient @ state.table(self.name) @ gradient / _FIXED_POINT)
-        return self._interval(value, variance, self.informative_patients([state]))
+        interval = self._interval(value, variance, self.informative_patients([state]))
+        return self._widened(interval, state, np.flatnonzero(weights)) if interval else None
+
+    def _widened(self, interval: Estimate, state: MetricState, structures: np.ndarray) -> Estimate:
+        """Allow for a structure whose few examples all scored alike, and so seem to be certain."""
+        if len(structures) == 1:
+            return interval
+        own = [self.of_structure(structure).estimate(state) for structure in structures.tolist()]
+        counts = self.sums(state)[1]
+        shares = (self._weights(counts) * counts)[structures]
+        known = [share * np.array(one) for share, one in zip(shares, own, strict=True) if one]
+        values, lows, highs = np.reshape(known, (-1, 3)).T
+        value, low, high = interval
+        low = min(low, value - float(np.linalg.norm(values - lows)))
+        return Estimate(
+            value, max(0, low), max(high, value + float(np.linalg.norm(highs - values)))
+        )
 
     def _interval(self, value: float, variance: float, patients: float) -> Estimate | None:
         if self.unit == "%":
@@ -114,10 +134,16 @@ class MaskMetric(Metric):
         squares = state.table(self.name)[-len(weights) :, -len(weights) :] / _FIXED_POINT
         return float(1 / (weights @ squares @ weights)) if weights.any() else 0
 
+    def is_comparable(self, ours: Sequence[MetricState], theirs: Sequence[MetricState]) -> bool:
+        """Require equal counts, or a model would gain in HD95 by missing the hard cases."""
+        if noised.is_noised(*ours, *theirs):
+            return True
+        return np.array_equal(self.sums(pooled(ours))[1], self.sums(pooled(theirs))[1])
+
     def influences(self, sites: Sequence[Predictions]) -> np.ndarray:
         values, counts = self.scored(Predictions.joined(sites))
         sizes = counts.sum(axis=0)
-        means = values.sum(axis=0) / sizes.clip(1)
+        means = self._means(values.sum(axis=0), sizes)
         return np.asarray((values - means * counts) @ self._weights(sizes))
 
     def revealed_counts(self, state: MetricState) -> list[int]:
@@ -126,9 +152,16 @@ class MaskMetric(Metric):
 
 @dataclass(frozen=True, kw_only=True)
 class MaskRate(MaskMetric):
-    """The share of some examples in which an event occurs."""
+    """The share of some examples in which an event occurs, over all the structures together."""
 
     reveals_counts: bool = True
+
+    def _weights(self, counts: np.ndarray) -> np.ndarray:
+        is_scored = super()._weights(counts) > 0
+        return np.asarray(is_scored / max(1, counts[is_scored].sum()))
+
+    def _means(self, totals: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        return np.full(len(totals), self._weights(counts) @ totals)
 
     def events(self, state: MetricState) -> tuple[int, int]:
         """Count the events, and the examples in which they could have occurred."""

@@ -166,7 +166,7 @@ def _clients(plan: Plan, summary: dict[str, Any]) -> list[Part]:
     in_percent = all(metric.unit == "%" for metric in metrics)
     note = (
         f"{'In percent, on' if in_percent else 'On'} each client's own test split. "
-        "A score is n/a if that split has one class, a policy withholds it, or it is too noisy."
+        "A score is n/a if that split lacks a class, a policy withholds it, or it is too noisy."
     )
     header = ["Client", "Train", "Val", "Test", *(metric.title for metric in metrics)]
     table = Table("Clients", header, rows, [note])

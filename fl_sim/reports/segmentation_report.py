@@ -9,14 +9,14 @@ from fl_sim.reports.score_report import ScoreReport
 from fl_sim.reports.score_tables import with_interval
 from fl_sim.reports.table_formats import Table
 
-_HEADER = ["Dice, %", "IoU, %", "HD95", "Missed", "False alarms"]
+_HEADER = ["Dice, %", "IoU, %", "HD95, pixels or mm", "Missed", "False alarms"]
 _DEFINITIONS = (
     "Dice and IoU are taken at each mask's own resolution, for each image that has the structure, "
     "and averaged over those images and then over the structures. An image without it counts only "
     "towards the false alarms, which are images in which any pixel of it is predicted. The "
     "intervals are at 95%, and count a patient's images together.",
     "HD95 is the larger of the two directed 95th percentiles of the distances between the true and "
-    "the predicted boundary, in pixels. A volume is scored whole, in millimetres. A missed "
+    "the predicted boundary, in pixels for 2D images and in millimetres for volumes. A missed "
     "structure, of which no pixel is predicted, has a Dice of 0 and no HD95: so read the HD95 "
     "with the number missed.",
 )

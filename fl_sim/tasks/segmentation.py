@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from fl_sim.data.cache import ImageCache
-from fl_sim.data.selections import ClientData, Selection, require_known_classes, whole
+from fl_sim.data.selections import (
+    ClientData,
+    Selection,
+    are_class_numbers,
+    require_known_classes,
+    whole,
+)
 from fl_sim.data.sources.listing import Entries, Labels, Listing
 from fl_sim.data.sources.mask_folders import mask_entries
 from fl_sim.data.sources.masks import BACKGROUND
@@ -178,6 +184,13 @@ class Segmentation(Task):
     def check_labels(
         self, images: ImageCache, classes: Sequence[str], origin: str, settings: Settings
     ) -> None:
+        highest = int(images.classes[-1]) if are_class_numbers(classes, images.classes) else 0
+        if settings.classes and highest >= len(classes):
+            raise InputError(
+                f"the masks in {origin} have the labels {listing(images.classes[1:], most=16)}, and "
+                f"`classes` names only those up to {len(classes) - 1}. It needs a name for each "
+                "number from 1, even one that no mask has. Or leave it out."
+            )
         require_known_classes(images, classes, origin, settings)
 
     def split_diagnostics(
@@ -190,6 +203,9 @@ class Segmentation(Task):
         def held(selection: Selection) -> set[str]:
             return {classes[label] for label in selection.of_each_class(classes)[1]}
 
+        if are_class_numbers(classes, images.classes) and len(classes) > 2:
+            names = listing((f"{at} is {name}" for at, name in enumerate(classes) if at), most=16)
+            yield Diagnostic.note("structure-names", f"in the masks, {names}.")
         trained = set().union(*(held(data["train"]) for data in clients.values()))
         untrained = [name for name in classes[1:] if name not in trained]
         if untrained:

@@ -297,6 +297,8 @@ def test_compare_judges_by_dice_and_scores_each_model_at_each_site(frozen):
     alone = read(
         Path("comparison", numbers["candidates"]["fedavg, alone"]["folder"], "summary.json")
     )
+    assert numbers["candidates"]["fedavg, alone"]["validation"] == alone["val_score"]
+    assert alone["val_score"] != alone["val_dice"]  # the pooled score, and not the clients' mean
     assert numbers["cross_site"]["a"]["a"][0] == pytest.approx(alone["clients"]["a"]["dice"])
     assert numbers["cross_site"]["a"]["b"] and "AUC" not in page_text("comparison/report.html")
 

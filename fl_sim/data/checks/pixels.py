@@ -36,6 +36,7 @@ class ImageTraits(NamedTuple):
     """Its own width and height, or those of a volume's slices."""
     sizes: tuple[tuple[int, int], ...] = ()
     """The same for each file of a bag."""
+    is_turned: bool = False
     grid: Grid | None = None
     axis: int = 0
     channels: int = 0
@@ -52,6 +53,7 @@ class ImageTraits(NamedTuple):
             like_a_mask=has_few_colours and decoded.deep_peak is None and not decoded.needs_window,
             truncated_peak=int(np.asarray(decoded.image).max()) if decoded.is_truncated else None,
             size=decoded.image.size,
+            is_turned=decoded.is_turned,
         )
 
 

@@ -35,6 +35,8 @@ class Decoded:
     """A DICOM file's PatientID."""
     is_truncated: bool = False
     """True for 16-bit colour of which only the high 8 bits can be read."""
+    is_turned: bool = False
+    """True if an EXIF tag has rotated or mirrored it."""
 
     def pixels(self, height: int, width: int, interpolation: str) -> np.ndarray:
         """Return the resized image, shaped (height, width, 3)."""

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fl_sim.data.decoding.decoded import Decoded, UnreadableImageError, check_size
 from fl_sim.data.decoding.dicom import decode_dicom
@@ -63,7 +63,8 @@ def _decode_picture(file: IO[bytes], scaling: IntensityScaling) -> Decoded:
             "`bit-depth` cannot be applied to a 16-bit colour PNG; convert it to TIFF, or to 8 bits"
         )
     opened.load()
-    decoded = _to_rgb(ImageOps.exif_transpose(opened), scaling)
+    is_turned = opened.getexif().get(ExifTags.Base.Orientation) in range(2, 9)
+    decoded = replace(_to_rgb(ImageOps.exif_transpose(opened), scaling), is_turned=is_turned)
     if is_16_bit_colour and opened.format == "TIFF":  # only the high bytes have been read
         return replace(decoded, deep_peak=256 * int(np.asarray(decoded.image).max()) + 255)
     return replace(decoded, is_truncated=is_16_bit_colour)

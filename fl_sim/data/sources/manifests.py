@@ -31,6 +31,7 @@ from fl_sim.data.sources.columns import (
 from fl_sim.data.sources.image_paths import locate, locate_masks
 from fl_sim.data.sources.label_reader import LabelReader
 from fl_sim.data.sources.listing import Entries
+from fl_sim.data.sources.mask_pairs import with_structures
 from fl_sim.io.tables import (
     Sheet,
     Table,
@@ -96,7 +97,9 @@ def manifest_entries(path: Path, settings: Settings, reader: LabelReader) -> Ent
         attributes={name: _select(cells.cells(column), rows) for name, column in reported.items()},
     )
     entries = with_series(entries, settings)
-    _refuse_shared_masks(entries, path)
+    if entries.masks:
+        _refuse_shared_masks(entries, path)
+        entries.masks = with_structures(entries.masks)
     return with_bags(entries, settings)
 
 
@@ -203,6 +206,9 @@ def _columns_of(sheet: Sheet, role: str, named: str, settings: Settings) -> list
         return [
             column(name) for name in fields if sheet.find(name) or not is_file_field(name, role)
         ]
+    if role == "mask" and "," in named:
+        template = "|".join(f"{{{name.strip()}}}" for name in named.split(","))
+        raise InputError(f"for masks in several columns, give {flag_for({'mask': template})}.")
     if role != "label":
         return [column(named)]
     # Labels may be in several columns, as in A,B or A..Z.

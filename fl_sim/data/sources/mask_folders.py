@@ -18,7 +18,7 @@ from fl_sim.data.sources.file_search import (
 )
 from fl_sim.data.sources.folders import columns_of_files, split_named
 from fl_sim.data.sources.listing import Entries, ImageFile
-from fl_sim.data.sources.mask_pairs import Pairs, pair, separate, split_of
+from fl_sim.data.sources.mask_pairs import Pairs, pair, separate, split_of, with_structures
 from fl_sim.settings.fields import Settings
 from fl_sim.utils.diagnostics import UNUSED_PATIENTS, Diagnostic
 from fl_sim.utils.errors import InputError, listing
@@ -43,7 +43,8 @@ def mask_entries(root: Path, settings: Settings) -> Entries:
     images = [image for image, _ in cases]
     pairs = pair(images, masks, {image.name: stem for image, stem in cases})
     if not pairs.masks:
-        raise InputError(f"no image in {root} has a mask. {_LAYOUTS}")
+        notes = "".join(f" It {note.message}" for note in describe_skipped(skipped))
+        raise InputError(f"no image in {root} has a mask.{notes} {_LAYOUTS}")
     excluded = [name for name, reason in skipped.items() if reason == EXCLUDED]
     diagnostics = describe_skipped(skipped) + diagnose_unused_patterns(settings.exclude, excluded)
     diagnostics += of_series
@@ -67,7 +68,7 @@ def mask_entries(root: Path, settings: Settings) -> Entries:
         columns=columns | given,
         diagnostics=diagnostics,
         left_out=len(images) - len(paired),
-        masks=[tuple(pairs.masks[path]) for path in paths],
+        masks=with_structures([tuple(pairs.masks[path]) for path in paths]),
         structures=description.labels,
         says_ct="ct" in map(str.lower, description.modalities),
     )

@@ -10,11 +10,12 @@ from fl_sim.data.partitions.samples import TEST, UNDECIDED
 from fl_sim.data.sources.file_search import without_image_suffix
 from fl_sim.data.sources.listing import ImageFile, MaskFile
 from fl_sim.utils.errors import InputError, listing
-from fl_sim.utils.names import name_key
+from fl_sim.utils.names import name_key, path_parts, unify
 
 _IMAGE_AFFIX = re.compile(r"[ _.-](images?|img)$|^(images?|img)[ _.-]", re.IGNORECASE)
 _LAST_PART = re.compile(r"(.+)[ _.-]([^ _.-]+)")
 _MASK_WORD = re.compile(r"masks?|labels?|annotations?|gt|ground[ _-]?truths?", re.IGNORECASE)
+_MASK_WITHIN = re.compile(r"[ _.-]mask[ _.-]", re.IGNORECASE)
 _NNUNET_SPLIT = re.compile(r"(?:images|labels)(tr|ts)", re.IGNORECASE)
 
 Folders = tuple[str, ...]
@@ -42,7 +43,7 @@ def separate(files: list[ImageFile]) -> tuple[list[ImageFile], list[ImageFile]]:
     """Tell the images from the masks: by their folders if any holds masks, or else by name."""
     shared = _count_shared_folders(files)
     masks = [file for file in files if _mask_level(_folders(file), shared) is not None]
-    masks = masks or [file for file in files if MASK_AFFIX.search(stem_of(file))]
+    masks = masks or [file for file in files if _is_named_as_mask(stem_of(file))]
     names = {file.name for file in masks}
     return [file for file in files if file.name not in names], masks
 
@@ -73,6 +74,45 @@ def pair(images: list[ImageFile], masks: list[ImageFile], stems: dict[str, str])
     return pairs
 
 
+def with_structures(by_image: list[tuple[MaskFile, ...]]) -> list[tuple[MaskFile, ...]]:
+    """Name structures after the folders, or the ends of names, in which an image's masks differ.
+
+    Only files that differ in nothing but a number are taken for pieces of one structure.
+    """
+    if not any(one.structure for masks in by_image for one in masks):
+        for name_of in (_folder_name, _last_word):
+            if any(len({name_of(one.file) for one in masks}) > 1 for masks in by_image):
+                by_image = [
+                    tuple(MaskFile(one.file, name_of(one.file)) for one in own) for own in by_image
+                ]
+                break
+    for masks in by_image:
+        _refuse_versions(masks)
+    spellings = iter(unify([one.structure for masks in by_image for one in masks]))
+    return [tuple(one._replace(structure=next(spellings)) for one in masks) for masks in by_image]
+
+
+def _refuse_versions(masks: tuple[MaskFile, ...]) -> None:
+    """Refuse files of one name, which are not pieces, unless they are of different structures."""
+    if len({(name_key(stem_of(one.file)), one.structure) for one in masks}) < len(masks):
+        raise InputError(
+            f"{listing(one.file.name for one in masks)} are masks of one image, and may be "
+            "versions of each other. Leave all but one out with `exclude`."
+        )
+
+
+def _folder_name(file: ImageFile) -> str:
+    folder = ["", *path_parts(file.name)][-2]
+    return _MASK_WORD.sub("", folder).strip(" _-")
+
+
+def _last_word(file: ImageFile) -> str:
+    stem = MASK_AFFIX.sub("", stem_of(file))
+    parts = _LAST_PART.fullmatch(stem)
+    word = parts[2] if parts else stem
+    return word if word.isalpha() else ""
+
+
 def split_of(file: ImageFile) -> int:
     """Find the split that a file's folders name. nnU-Net's imagesTr is still to be divided."""
     for folder in _folders(file):
@@ -87,6 +127,10 @@ def split_of(file: ImageFile) -> int:
 
 def stem_of(file: ImageFile) -> str:
     return without_image_suffix(file.name.rpartition("/")[2])
+
+
+def _is_named_as_mask(stem: str) -> bool:
+    return bool(MASK_AFFIX.search(stem) or _MASK_WITHIN.search(stem))
 
 
 def _folders(file: ImageFile) -> Folders:
@@ -137,7 +181,10 @@ def _places_of_mask(mask: ImageFile, shared: int) -> Iterator[tuple[_Place, str]
         yield _Place(above, below[:-1], name_key(below[-1])), _structure_named(plain)
     parts = _LAST_PART.fullmatch(plain)
     if parts:  # as in case1_liver.png
-        yield _Place(above, below, name_key(parts[1])), _structure_named(parts[2])
+        yield (
+            _Place(above, below, name_key(MASK_AFFIX.sub("", parts[1]))),
+            _structure_named(parts[2]),
+        )
 
 
 def _structure_named(text: str) -> str:

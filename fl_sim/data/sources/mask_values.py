@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
-from fl_sim.data.decoding.masks import MaskValue
+from fl_sim.data.decoding.masks import Colour, MaskValue
 from fl_sim.utils import limits
 from fl_sim.utils.errors import InputError, listing
 
@@ -23,6 +23,7 @@ class Numbering(NamedTuple):
     numbers: dict[MaskValue, int]
     note: str = ""
     """How the values were numbered, unless that is plain."""
+    warning: str = ""
 
 
 def number_values(files: Files, declared: Iterable[int] = ()) -> Numbering:
@@ -65,9 +66,9 @@ def _by_number(files: Files, declared: set[int]) -> Numbering:
         rank = {0: 0} | dict(zip(levels, sorted(declared - {0}) or _from_one(levels), strict=True))
         reading = listing((f"{level} as {rank[level]}" for level in levels), most=16)
         note = f"read the masks' grey level {reading}." if len(levels) > 1 else ""
-        return Numbering({value: rank[level] for value, level in stored.items()}, note)
-    highest = max(declared, default=limits.STRUCTURES)
-    odd = [value for value, level in stored.items() if level > highest]
+        numbers = {value: rank[level] for value, level in stored.items()}
+        return Numbering(numbers, note, _scaling_warning(files, levels))
+    odd = sorted((one for one in stored if stored[one] > limits.STRUCTURES), key=stored.__getitem__)
     if declared:
         odd = [value for value, level in stored.items() if level not in declared]
         raise InputError(
@@ -83,9 +84,24 @@ def _by_number(files: Files, declared: set[int]) -> Numbering:
     return Numbering(stored)
 
 
+def _scaling_warning(files: Files, levels: list[int]) -> str:
+    """Warn if every mask reaches white, as it would had each been scaled by its own maximum."""
+    levels_of: dict[str, set[int]] = {}
+    for value, names in files.items():
+        for name in names if value.number else ():
+            levels_of.setdefault(name, set()).add(value.number or 0)
+    partial = sorted(name for name, own in levels_of.items() if len(own) < len(levels))
+    if not partial or not all(255 in own for own in levels_of.values()):
+        return ""
+    return (
+        "every mask that is not empty reaches 255. If each was scaled by its own maximum, 255 is "
+        f"another structure in {listing(partial, most=3)} than in the rest."
+    )
+
+
 def _by_colour(files: Files) -> Numbering:
     stored = {value: value.colour or _BLACK for value in files}
-    colours = sorted(set(stored.values()) - {_BLACK}, reverse=True)  # red, green and then blue
+    colours = sorted(set(stored.values()) - {_BLACK}, key=_red_first)
     if _BLACK not in stored.values() or len(colours) > _MAX_COLOURS:
         rarest = sorted(files, key=lambda value: len(files[value]))[:1]
         raise InputError(
@@ -98,7 +114,12 @@ def _by_colour(files: Files) -> Numbering:
     return Numbering({value: rank[colour] for value, colour in stored.items()}, note)
 
 
-def _from_one(items: list[int] | list[tuple[int, int, int]]) -> range:
+def _red_first(colour: Colour) -> tuple[tuple[float, ...], int]:
+    """Order colours from red to green to blue, and the shades of one from the darkest."""
+    return tuple(-channel / max(colour) for channel in colour), max(colour)
+
+
+def _from_one(items: list[int] | list[Colour]) -> range:
     return range(1, len(items) + 1)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fl_sim.data.checks.masks import diagnose_pairs
 from fl_sim.data.checks.pixels import ImageTraits
 from fl_sim.data.decoding.decoded import UnreadableImageError
 from fl_sim.data.decoding.masks import MaskValue, StoredMask, decode_mask, from_numbers
@@ -119,6 +120,7 @@ class _MaskReader:
         result.label_matrix = labelled.label_matrix
         result.masks = map(self._label_maps, by_image, result.traits)
         result.diagnostics += self._diagnostics()
+        result.diagnostics += diagnose_pairs(result.columns["path"], result.traits, by_image)
 
     def _check_sizes(self, result: Listing, by_image: list[tuple[MaskFile, ...]]) -> None:
         examples = zip(result.columns["path"], result.traits, by_image, strict=True)
@@ -159,7 +161,8 @@ class _MaskReader:
         if "" in files or max(self._numbering.numbers.values()) > 1:
             raise InputError(
                 f"cannot tell whether {listing(files.values())} are masks of one structure or of "
-                "several. Give each structure files of its own, or one number in all the files."
+                "several. If one is an older version or another rater's, leave it out with "
+                "`exclude`. Otherwise, name each file or folder for its structure."
             )
         return natural_order(files)
 
@@ -207,7 +210,8 @@ class _MaskReader:
         if any(((layer > 0) & (layer != joined)).any() for layer in layers):
             raise InputError(
                 f"{listing(mask.file.name for mask in masks)} give one pixel two structures. Join "
-                "them into one mask, in which each pixel has one label."
+                "them into one mask, in which each pixel has one label. If they are two raters' "
+                "or two versions, leave one out with `exclude`."
             )
         return joined
 
@@ -217,6 +221,8 @@ class _MaskReader:
             yield Diagnostic.warning("unreadable-masks", text)
         if self._numbering.note:
             yield Diagnostic.note("mask-values", self._numbering.note)
+        if self._numbering.warning:
+            yield Diagnostic.warning("scaled-masks", self._numbering.warning)
         if self._named_by_files:
             text = f"read the masks' names as the structures {listing(self._named_by_files)}."
             yield Diagnostic.note("mask-values", text)

@@ -26,11 +26,11 @@ _METHODS = {
     "closed-form": "a linear classifier on the frozen network, solved from sums",
     "closed-form with own prior": "the same, adjusted to how common each class is at a site",
     "lora": "small low-rank changes to the frozen network",
-    "fedperfix-prefix-only": "shared adapters on the frozen network, and each site's classifier",
+    "fedperfix-prefix-only": "shared adapters on the frozen network, and each site's head",
     "fedavg": "all that is trained, averaged",
     "fedbn": "all that is trained, averaged, but for each site's own normalization layers",
-    "fedrep": "the network averaged, but for each site's own classifier",
-    "fedperfix": "the network averaged, with each site's own adapters and classifier",
+    "fedrep": "the network averaged, but for each site's own head",
+    "fedperfix": "the network averaged, with each site's own adapters and head",
 }
 _TERMS = (
     "Federated, the sites train together and no image leaves them. Alone, each trains by itself. "
@@ -148,8 +148,7 @@ def _candidates(out: Path, outcome: Outcome) -> list[Part]:
     used = {one.method: _METHODS.get(one.method) for one in outcome.candidates}
     notes = [
         "The winner, and the best of each kind, are chosen on validation images alone. The "
-        "other scores are of the test images, in percent, with 95% intervals."
-        + outcome.comparison.metric_note,
+        "other scores are of the test images, with 95% intervals." + outcome.comparison.metric_note,
         "; ".join(f"{name} is {meaning}" for name, meaning in used.items() if meaning)
         + f". The network is {Path(settings.weights).name or settings.model}, at "
         f"{first.plan.job.image_size} pixels{frozen}.",

@@ -18,7 +18,7 @@ _USUAL_TRAINING_COST = 3  # forward passes
 _OVERHEAD_SECONDS = {"inline": (4, 0.1), "ray": (12, 0.5), "sites": (8, 1.5)}
 
 
-def estimate_seconds(plans: list[Plan]) -> list[float]:
+def estimate_seconds(plans: list[Plan], images_per_example: float = 1) -> list[float]:
     """Estimate each run's duration. Real sites are assumed to be as fast as this machine."""
     if not plans:
         return []

@@ -153,7 +153,9 @@ def _contrast_table(outcome: Outcome) -> Table:
         how = "Real sites send only sums, which cannot be paired, so these intervals are wider."
     else:
         how = "A difference's interval is from a paired bootstrap over patients."
-    note = f"Each model is at its own threshold. {how} The rest of this page is about {first}."
+    note = f"{how} The rest of this page is about {first}."
+    if outcome.scored[0].results and outcome.scored[0].results.overall.task.gives_probabilities:
+        note = f"Each model is at its own threshold. {note}"
     return Table("The two models", ["", first, second, "Difference", first + " is"], rows, [note])
 
 

@@ -93,7 +93,8 @@ class Run:
         if self.status != "completed":
             return None
         metric = self.selection_metric
-        return self.summary[metric.val_key if metric is self.task.headline else "val_score"]
+        is_clients_mean = metric is self.task.headline and not metric.needs_every_class
+        return self.summary[metric.val_key if is_clients_mean else "val_score"]
 
     def by_client(self, key: str) -> dict[str, float]:
         clients = self.summary["clients"].items()

@@ -5,6 +5,7 @@ import pytest
 import torch
 from scipy import ndimage, stats
 
+from fl_sim.metrics.differences import difference
 from fl_sim.metrics.mask_measurements import Measurements, measure
 from fl_sim.metrics.segmentation import DICE, FALSE_ALARMS, HD95, IOU, MISSES
 from fl_sim.metrics.state import Predictions, SummedState, pooled
@@ -152,3 +153,26 @@ def test_the_loss_is_cross_entropy_plus_dice():
     of_batch = 1 - 2 * overlap / (predicted.sum() + 8)
     assert TASK.loss(logits, targets, None) == pytest.approx(entropy + (of_each + of_batch) / 2)
     assert TASK.separable_loss(logits, targets) == pytest.approx(entropy + of_each)
+
+
+def two_structures(found, count=12):
+    """The first is always there and found. The second is in four images, and found or not."""
+    pairs = []
+    for number in range(count):
+        true = bar(0, 8) + 2 * bar(10, 14) * (number < 4)
+        pairs.append((bar(0, 7 + number % 2) + 2 * bar(10, 12) * (found and number < 4), true))
+    return scored(pairs, 3)
+
+
+def test_a_structure_that_was_always_missed_in_few_images_still_widens_the_interval():
+    state = two_structures(found=False)
+    value, _, high = DICE.estimate(state)
+    assert high - value >= DICE.of_structure(1).estimate(state).high / 2 > 20
+    assert MISSES.value(state) == pytest.approx(100 * 4 / 16) and MISSES.events(state) == (4, 16)
+
+
+def test_hd95_is_not_compared_between_models_that_miss_different_structures():
+    finds, misses = two_structures(found=True), two_structures(found=False)
+    assert HD95.value(misses) < HD95.value(finds)
+    assert difference(HD95, [misses], [finds]) is None
+    assert difference(DICE, [misses], [finds]).value < 0

@@ -65,6 +65,7 @@ FORMS = {
     "0/1/2": (2, "png", lambda mask: mask),
     "0/128/255": (2, "png", in_colours(0, 128, 255)),
     "rgb": (2, "png", in_colours((0, 0, 0), (255, 0, 0), (0, 255, 0))),
+    "shades of red": (2, "png", in_colours((0, 0, 0), (1, 0, 0), (2, 0, 0))),
     "palette": (2, "png", with_palette([(68, 1, 84), (0, 128, 0), (128, 0, 0)])),
     "reordered palettes": (2, "png", with_own_palette),
     "colour gif": (2, "gif", in_colours((0, 0, 0), (255, 0, 0), (0, 255, 0))),
@@ -129,14 +130,23 @@ def test_an_images_several_files_are_joined():
     assert_reads([expected[0] | piece, *expected[1:]])
 
 
-@pytest.mark.parametrize("name", ["masks/{1}/{0}.png", "masks/{0}_{1}.png", "masks/{0}/{1}.png"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("masks/{1}/{0}.png", "masks/{0}_{1}.png", "masks/{0}/{1}.png"),
+        *("{1} masks/{0}.png", "masks_{1}/{0}.png", "images/{0}_mask_{1}.png"),
+    ],
+)
 def test_each_structure_may_have_files_of_its_own(name):
     written = cases(2)
+    rows = [f"images/{n}.png,{name.format(n, 'cup')}|{name.format(n, 'disc')}" for n in range(6)]
     for number, (image, mask) in enumerate(written):
         save(f"data/images/{number}.png", image)
         for label, structure in enumerate(("cup", "disc"), 1):
             save("data/" + name.format(number, structure), Image.fromarray(mask == label))
     assert assert_reads([mask for _, mask in written]).classes == ("background", "cup", "disc")
+    Path("data/list.csv").write_text("\n".join(["path,mask", *rows]))
+    assert_reads([mask for _, mask in written], "data/list.csv")
     save("data/" + name.format(0, "disc"), Image.fromarray(written[0][1] > 0))
     with pytest.raises(InputError, match=r"cup.*disc.* give one pixel two structures"):
         masks_read("data")
@@ -206,6 +216,8 @@ SQUARE = np.pad(np.ones((12, 12), np.uint8), ((4, 4), (6, 6)))
         (changed(in_colours((0, 0, 0), (255, 0, 0))(SQUARE)), r"colours \(masks/2.png\)"),
         (changed(SQUARE / np.float32(2), "2.tif"), r"2.tif: .*whole numbers"),
         (changed(np.arange(480).reshape(20, 24).astype(np.uint8)), r"2.png: .*is an image"),
+        (lambda: save("data/masks/2.tif", SQUARE), r"masks/2.png, masks/2.tif .*versions"),
+        (lambda: save("data/masks_old/2.png", SQUARE), r"cannot tell .*masks_old/2.png"),
         (lambda: Path("data/masks/2.png").write_text("x"), r"masks/2.png: not a PNG"),
     ],
 )
@@ -262,3 +274,26 @@ def test_classification_refuses_masks_and_offers_segmentation():
     write("images/{}.png", "masks/{}.png")
     with pytest.raises(InputError, match="give `--task segmentation`"):
         split_of(data="data")
+
+
+def test_a_structure_may_be_spelt_in_another_case_at_each_site():
+    for site, tumour in (("a", "Tumour"), ("b", "tumour")):
+        for number, (image, mask) in enumerate(cases(2)):
+            save(f"data/{site}/images/{number}.png", image)
+            save(f"data/{site}/masks/liver/{number}.png", Image.fromarray(mask == 1))
+            save(f"data/{site}/masks/{tumour}/{number}.png", Image.fromarray(mask == 2))
+    assert len(masks_read("data")[0].classes) == 3
+
+
+def test_masks_that_were_each_scaled_by_their_own_maximum_get_a_warning():
+    write("images/{}.png", "masks/{}.png", in_colours(0, 127, 255), structures=2)
+    save("data/masks/2.png", 255 * SQUARE)
+    assert "another structure in masks/2.png" in masks_read("data")[0].warnings[0]
+
+
+def test_an_image_that_exif_turns_gets_a_warning():
+    write("images/{}.png", "masks/{}.png")
+    exif = Image.Exif()
+    exif[274] = 3
+    save("data/images/2.png", cases()[2][0], exif=exif)
+    assert "EXIF tags: images/2.png" in masks_read("data")[0].warnings[0]
