@@ -56,7 +56,7 @@ class Metric(ABC):
         return None
 
     def is_comparable(self, ours: Sequence[MetricState], theirs: Sequence[MetricState]) -> bool:
-        """Say whether two models' scores are over the same examples, so that they can be compared."""
+        """Say whether two models' scores are over the same examples."""
         return True
 
     def informative_patients(self, sites: Sequence[MetricState]) -> float:

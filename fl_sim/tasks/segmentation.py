@@ -187,9 +187,9 @@ class Segmentation(Task):
         highest = int(images.classes[-1]) if are_class_numbers(classes, images.classes) else 0
         if settings.classes and highest >= len(classes):
             raise InputError(
-                f"the masks in {origin} have the labels {listing(images.classes[1:], most=16)}, and "
-                f"`classes` names only those up to {len(classes) - 1}. It needs a name for each "
-                "number from 1, even one that no mask has. Or leave it out."
+                f"the masks in {origin} have the labels {listing(images.classes[1:], most=16)}, "
+                f"and `classes` names only those up to {len(classes) - 1}. It needs a name for "
+                "each number from 1, even one that no mask has. Or leave it out."
             )
         require_known_classes(images, classes, origin, settings)
 

@@ -223,7 +223,7 @@ def submit_another_app(programs, flower, kit):
 
 
 @pytest.mark.engine
-@pytest.mark.long
+@pytest.mark.slow
 def test_sites_run_no_other_app_outlive_their_workers_and_stop_with_the_run(programs, flower):
     data, port = write_domains(Path("data").absolute(), ["a", "b"]), free_port()
     server = programs.start([*FL_SIM, "serve", (kits := provision(port=port)) / "server"])
