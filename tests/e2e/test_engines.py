@@ -114,7 +114,6 @@ def test_flowers_clipping_acts_on_real_weights_in_a_users_own_server_app(
 
 @engine
 @pytest.mark.slow
-@pytest.mark.slow
 def test_a_killed_worker_and_then_ctrl_c_still_give_the_undisturbed_result(
     programs, tiny, tmp_path
 ):

@@ -34,7 +34,7 @@ def read_description(file: ImageFile) -> Description:
             content = json.load(opened)
         labels = dict(_label(*item) for item in content["labels"].items())
         channels = content.get("channel_names") or content.get("modality") or {}
-        modalities = tuple(str(channels[key]) for key in sorted(channels, key=int))
+        modalities = tuple(map(str, channels.values()))
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise InputError(f"cannot read the labels in {file.name}: {cause}.") from error
@@ -46,9 +46,10 @@ def read_description(file: ImageFile) -> Description:
 def _label(key: str, value: Any) -> tuple[int, str]:
     if isinstance(value, list) or key == "ignore":
         raise ValueError(f"'{key}' is a region or is ignored, and each pixel needs one label")
-    if key.isdecimal() and isinstance(value, str):
-        return int(key), value
-    return int(value), key
+    number, name = (key, value) if key.isdecimal() and isinstance(value, str) else (value, key)
+    if not re.fullmatch(r"[0-9]{1,9}(\.0)?", str(number)):
+        raise ValueError(f"the label '{name}' needs a whole number, and has {number!r}")
+    return int(float(number)), name
 
 
 def with_channels(images: list[ImageFile]) -> list[tuple[ImageFile, str]]:

@@ -164,6 +164,14 @@ def test_dataset_json_names_the_structures(labels):
     assert "skipped 1 images in imagesTs" in said(split)
 
 
+@pytest.mark.parametrize("number", [1.5, float("inf"), None, -1, [1, 2]])
+def test_a_label_in_dataset_json_needs_one_whole_number(number):
+    write("imagesTr/c{}_0000.png", "labelsTr/c{}.png")
+    Path("data/dataset.json").write_text(json.dumps({"labels": {"background": 0, "vein": number}}))
+    with pytest.raises(InputError, match=r"labels in dataset\.json: .*'vein'"):
+        masks_read("data")
+
+
 def test_nnunets_channels_are_joined():
     expected = write("imagesTr/c{}_0000.png", "labelsTr/c{}.png")
     for number in range(6):
