@@ -94,7 +94,7 @@ def test_an_images_own_expert_is_hidden_in_training_and_validation(prefix, mode,
         return classify(self, images, weights)
 
     monkeypatch.setattr(ExpertMixture, "classify_mixed", spy)
-    monkeypatch.setattr("fl_sim.data.augmentation._shift", lambda pixels, *_: pixels)
+    monkeypatch.setattr("fl_sim.data.augmentation._draw_shifts", lambda *_: ())
     _, data, _ = finished_model(prefix | mode)
     hidden = {}
     for party in data.values():

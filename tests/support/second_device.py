@@ -89,6 +89,7 @@ def check_that_mistakes_are_caught():
 
 
 def cases(shapes, domains):
+    from masks import write_sites
     from samples import A2XP_ARGS, PREFIX_ARGS, TINY, TINY_RESNET
 
     from fl_sim.methods.registry import METHODS
@@ -104,6 +105,16 @@ def cases(shapes, domains):
     yield "dp-prefixes", base | {"method": "fedperfix", "epsilon": 3}
     yield "cached-tokens", base | {"method": "lora", "method_args": "depth=1"}
     options = {"class_weights": "balanced", "augment": "crop-flip", "schedule": "cosine"}
+    masks = TINY | {
+        "data": write_sites("masks", "ab", 24) / "all.csv",
+        "rounds": 1,
+        "image_size": 8,
+    }
+    segmenting = masks | {"task": "segmentation", "method": "fedavg"}
+    yield "segmentation", segmenting | {"augment": "crop,flip-rotate"}
+    yield "segmentation-of-bags", segmenting | {"columns": "bag=group", "backbone_lr": 0}
+    bags = {"method": "fedavg", "columns": "label=sex,bag=group", "pooling": "attention"}
+    yield "attention", masks | bags
     yield "resnet", base | TINY_RESNET | options | {"method": "fedbn"}
 
 
@@ -126,7 +137,9 @@ def main(shapes, domains):
             assert operations["addmm"] or operations["mm"], f"{name} never used the device"
             client = ["--client", min(summary["clients"])] if "target" not in settings else []
             export = ["export", name, *client, "--out", f"{name}-model"]
-            for words in (export, ["predict", f"{name}-model", Path(domains, "art", "dot")]):
+            predict = ["predict", f"{name}-model", Path(domains, "art", "dot")]
+            predict += ["--out", f"{name}-masks"] if "task" in settings else []
+            for words in (export, predict):
                 status, _, errors = command(*words)
                 assert status == 0, f"{name}: {errors}"
         print(name, flush=True)
