@@ -136,10 +136,7 @@ class ImageCache:
         diagnostics = [Diagnostic(**fields) for fields in stored]
         if self.example_kind != "image":
             kind, part = ("bag", "images") if self.example_kind == "bag" else ("volume", "slices")
-            text = (
-                f"read {self.shape[0]:,} {kind}s, with {self.starts[-1]:,} {part}. Wherever images "
-                f"are counted, each {kind} counts as one."
-            )
+            text = f"read {self.shape[0]:,} {kind}s, with {self.starts[-1]:,} {part}."
             diagnostics.append(Diagnostic.note("bags", text))
         return diagnostics
 

@@ -3,6 +3,7 @@
 from fl_sim.data.decoding.volume import SOFT_TISSUE_WINDOW
 from fl_sim.models.export_format import Description, Facts, Recalibration
 from fl_sim.privacy.statement import describe_spent
+from fl_sim.protocol.job import counting_notes
 from fl_sim.protocol.plan import SERVER
 from fl_sim.reports.score_tables import grade_table, positive_table, threshold_table
 from fl_sim.reports.table_formats import Table, markdown, markdown_text
@@ -70,11 +71,12 @@ def _origin_table(about: Description) -> Table:
     rows.append(["Classes, in the order of the logits", ", ".join(about.classes)])
     if about.facts:
         rows.append(["Clients in the run", str(about.facts.clients)])
-        rows.append(["Their images" if is_shared else "Its images", _describe_images(about.facts)])
+        whose = "Their" if is_shared else "Its"
+        rows.append([f"{whose} {about.examples}s", _describe_images(about.facts)])
         rows += [[key, value] for key, value in about.facts.training.items() if value]
     if about.facts and about.facts.recalibration:
         rows.append(["Recalibrated", _describe_recalibration(about.facts.recalibration)])
-    return Table("Origin", ["", "Value"], rows)
+    return Table("Origin", ["", "Value"], rows, counting_notes(about.examples))
 
 
 def _describe_recalibration(recalibration: Recalibration) -> str:

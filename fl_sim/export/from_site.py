@@ -62,7 +62,7 @@ def site_model(
             data = site_data(job, state, folder)
         # Fine-tuning adds no noise, so the run's guarantee does not cover its result.
         account = None if data else state.read_ledger().runs.get(run.id)
-        privacy_unit = account.unit if account else ""
+        privacy_unit = job.unit_name(account.unit) if account else ""
         model = personalized_model(runner, site, round_info, tensors, data, metadata["stored_size"])
         splits = load_selections(folder / "split.safetensors")[site]
         stored = ModelResults(count(splits), site)

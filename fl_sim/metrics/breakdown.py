@@ -12,6 +12,7 @@ from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.metrics.metric import Metric
 from fl_sim.metrics.positive import Positive
 from fl_sim.metrics.state import MetricState, Predictions, pooled
+from fl_sim.protocol.job import ExampleKind
 from fl_sim.settings.fields import Settings
 from fl_sim.utils.errors import InputError
 
@@ -31,6 +32,7 @@ class ScoreOptions:
     """The further scores that classes have if they are ordered."""
     group_metrics: tuple[Metric, ...] = ()
     """The scores by which subgroups are compared."""
+    examples: ExampleKind = "image"
 
     @classmethod
     def of(cls, task: "Task", settings: Settings, classes: Sequence[str]) -> Self:

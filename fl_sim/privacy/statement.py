@@ -71,8 +71,9 @@ def what_is_covered(plan: Plan) -> list[str]:
             "Adding or removing one unit of a site's training split changes the probability of "
             "any outcome of training by at most a factor of e to the ε, plus δ. That holds for all "
             "the weights and statistics that the site sends, and for its private weights. A unit "
-            "is an image, or all the images with one `group`. A group is called a patient here; if "
-            "it is a lesion or a study, a patient who has several is protected less."
+            f"is one {plan.job.examples}, or all those with one `group`. A group is called a "
+            "patient here; if it is a lesion or a study, a patient who has several is protected "
+            "less."
         )
     if plan.sites_with_noised_scores:
         lines.append(

@@ -17,6 +17,11 @@ ExampleKind = Literal["image", "bag", "volume"]
 """What has one target: an image, a bag of 2D images, or one or more volumes."""
 
 
+def counting_notes(kind: ExampleKind) -> list[str]:
+    """Say what a report's counts of images stand for, unless they are of images."""
+    return [] if kind == "image" else [f"Wherever images are counted, each {kind} counts as one."]
+
+
 class Job(Record):
     """All that a client needs in order to build the run's model and to train it."""
 
@@ -73,6 +78,10 @@ class Job(Record):
         if self.settings.positive or self.settings.subgroups:
             terms["reports"] = [self.settings.positive, self.settings.subgroups]
         return terms
+
+    def unit_name(self, unit: str) -> str:
+        """Name a unit of privacy. Budgets and ledgers call any single example an image."""
+        return self.examples if unit == "image" else unit
 
     @property
     def clients_per_round(self) -> int:

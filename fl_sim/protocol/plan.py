@@ -179,7 +179,8 @@ class Plan(Record):
 
     @property
     def privacy_unit(self) -> str:
-        return " or ".join(sorted({budget.unit for budget in self.budgets.values()}))
+        units = {self.job.unit_name(budget.unit) for budget in self.budgets.values()}
+        return " or ".join(sorted(units))
 
     @property
     def sites_with_noised_scores(self) -> list[str]:

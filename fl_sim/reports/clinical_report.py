@@ -34,7 +34,7 @@ class ClinicalReport(ScoreReport):
         scores = self.positive_scores(self.results.breakdown.everyone.positive)
         if not (positive and scores):
             return []
-        counted = "by noised counts" if scores.noised else f"on {scores.images:,} images"
+        counted = "by noised counts" if scores.noised else f"on {self.counted(scores.images)}"
         start = f"{counted.capitalize()}, with {positive.words} as positive"
         rates = {"sensitivity": scores.sensitivity, "specificity": scores.specificity}
         if not all(rates.values()):  # the other scores would follow from the labels alone

@@ -27,7 +27,7 @@ def privacy_parts(plan: Plan) -> list[Part]:
     rows = [
         [
             name,
-            budget.unit,
+            plan.job.unit_name(budget.unit),
             f"{budget.units:,}, noised" if name in plan.job.sizes else f"{budget.units:,}",
             f"{budget.epsilon:.3g}",
             f"{settings.delta:g}",

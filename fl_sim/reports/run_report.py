@@ -8,6 +8,7 @@ from fl_sim import compat
 from fl_sim.metrics.metric import LOSS
 from fl_sim.metrics.results import EvaluationResults
 from fl_sim.metrics.state import Predictions
+from fl_sim.protocol.job import counting_notes
 from fl_sim.protocol.plan import SERVER, Plan
 from fl_sim.protocol.shared_folder import PLOTS
 from fl_sim.reports import plots
@@ -83,7 +84,8 @@ def write_run_report(folder: RunFolder) -> None:
     title = f"{plan.settings.method} on {len(plan.split_sizes)} clients"
     if plan.settings.scope != "federated":
         title += f", {plan.settings.scope}"
-    lead = [outcome, *(f"Note: {note}" for note in plan.notes), *links]
+    notes = [f"Note: {note}" for note in plan.notes]
+    lead = [outcome, *notes, *counting_notes(plan.job.examples), *links]
     warnings = summary.get("warnings", plan.warnings)
     write_page(folder.report_file, title, lead, parts, warnings, verdict)
 

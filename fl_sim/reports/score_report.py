@@ -18,6 +18,7 @@ from fl_sim.metrics.state import MetricState
 from fl_sim.reports import subgroup_report
 from fl_sim.reports.page import Part
 from fl_sim.reports.table_formats import Table
+from fl_sim.utils.errors import plural
 
 NUMBERS = "evaluation.json"
 MAX_CLIENTS = 256
@@ -87,6 +88,10 @@ class ScoreReport:
         if not (state and options.positive):
             return None
         return assess_positive(state, options.positive, options.prevalence)
+
+    def counted(self, count: int) -> str:
+        """Give a number of examples with their noun, as in "12 volumes"."""
+        return f"{count:,} {plural(self.results.options.examples, count)}"
 
     def write_numbers(self, folder: Path) -> None:
         write_text(folder / NUMBERS, json.dumps(self.numbers(), allow_nan=False) + "\n")

@@ -34,13 +34,18 @@ class SegmentationReport(ScoreReport):
         scores: MaskScores = self.overall
         sentences = []
         if scores.dice:
-            sentences.append(f"Dice {with_interval(scores.dice)}, on {scores.images:,} images.")
+            sentences.append(
+                f"Dice {with_interval(scores.dice)}, on {self.counted(scores.images)}."
+            )
         if scores.missed is not None and scores.present:
             sentences.append(f"Missed: {scores.missed:,} of {scores.present:,} structures.")
         if scores.false_alarm_rate:
             sentences.append(f"False alarms: {_false_alarms(scores)}.")
         elif not scores.noised:
-            sentences.append("No test image lacks a structure, so false alarms were not measured.")
+            kind = self.results.options.examples
+            sentences.append(
+                f"No test {kind} lacks a structure, so false alarms were not measured."
+            )
         return [" ".join(sentences)] if sentences else []
 
     def parts(self) -> list[Part]:

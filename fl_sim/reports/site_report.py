@@ -10,7 +10,7 @@ from fl_sim.data.selections import load_selections, whole
 from fl_sim.io.tensors import load_tensors
 from fl_sim.metrics.results import EvaluationResults
 from fl_sim.metrics.state import Predictions
-from fl_sim.protocol.job import Job
+from fl_sim.protocol.job import Job, counting_notes
 from fl_sim.protocol.plan import RoundInfo
 from fl_sim.reports.cohort_report import cohort_table
 from fl_sim.reports.page import Link, write_page
@@ -43,7 +43,7 @@ def _write_run_page(state: SiteState, job: Job, results: EvaluationResults) -> P
     report = results.overall.task.report(results, name)
     report.write_numbers(folder)
     lead = [f"This site's own test images, under its model of the run {job.run_id}."]
-    lead += _write_cases(folder, results)
+    lead += [*counting_notes(job.examples), *_write_cases(folder, results)]
     lead.append(Link(f"{SENT_PAGE}: what has left this site", f"../../{SENT_PAGE}"))
     parts = [*report.lead_parts(), *report.parts()]
     with suppress(InputError, MachineError):  # the decoded images may be gone

@@ -35,7 +35,7 @@ def outline_tensors(job: Job) -> Specs | None:
 
 
 def describe_run(job: Job, tensors: Specs | None, state: SiteState, unit: str) -> str:
-    settings, policy = job.settings, state.read_policy()
+    settings, policy, unit = job.settings, state.read_policy(), job.unit_name(unit)
     split = stored_split(state) if policy.epsilon else None
     private = [spec for spec in (tensors or {}).values() if spec.role == "private"]
     kept = f", and private weights ({_size(private)})" if private else ""

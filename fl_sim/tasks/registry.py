@@ -1,5 +1,7 @@
 """The tasks that the setting `task` can name."""
 
+from dataclasses import replace
+
 from fl_sim.metrics.breakdown import ScoreOptions
 from fl_sim.protocol.job import Job
 from fl_sim.settings.fields import Settings
@@ -19,7 +21,8 @@ def task_for(settings: Settings) -> Task:
 
 
 def score_options(job: Job) -> ScoreOptions:
-    return ScoreOptions.of(task_for(job.settings), job.settings, job.classes)
+    options = ScoreOptions.of(task_for(job.settings), job.settings, job.classes)
+    return replace(options, examples=job.examples)
 
 
 def noised_table_names(job: Job, split: str) -> tuple[str, ...]:

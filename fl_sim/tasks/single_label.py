@@ -10,6 +10,7 @@ import numpy as np
 from fl_sim.aggregation.closed_form import ClosedFormHead
 from fl_sim.data.checks import classes as class_checks
 from fl_sim.data.selections import ClientData, Selection
+from fl_sim.metrics.accuracy import BALANCED_ACCURACY
 from fl_sim.metrics.assessment import Assessment
 from fl_sim.metrics.auc import AUC, passes_van_elteren
 from fl_sim.metrics.confidence_intervals import Estimate
@@ -311,6 +312,8 @@ class SingleLabel(Classification):
             warnings.append(
                 f"the model never predicts {listing(never)}, which the test images have."
             )
+        if _is_balanced_by_choice(overall, clients, plan):
+            return warnings
         return warnings + _compare_with_guessing(exact, clients, plan)
 
 
@@ -346,3 +349,19 @@ def _compare_with_guessing(
         f"the overall accuracy of {100 * hits / overall.images:.1f}% is no better than the "
         f"{100 * baseline / overall.images:.1f}% of always guessing {guess}."
     ]
+
+
+def _is_balanced_by_choice(
+    overall: MetricState, clients: Mapping[str, MetricState], plan: Plan
+) -> bool:
+    """Tell whether the run gave up accuracy for balanced accuracy, and clearly beats guessing."""
+    if plan.settings.class_weights != "balanced" or is_noised(overall):
+        return False
+    score = BALANCED_ACCURACY.estimate(overall)
+    guessed = np.zeros(len(overall.counts))
+    for state in clients.values() if plan.has_personal_models else [overall]:
+        guessed[state.counts.argmax()] += state.counts.max()
+    is_present = overall.counts > 0
+    return bool(
+        score and score.low > 100 * np.mean(guessed[is_present] / overall.counts[is_present])
+    )

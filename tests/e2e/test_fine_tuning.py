@@ -192,6 +192,17 @@ def test_shuffled_labels_are_no_better_than_the_commonest_class(tiny):
     assert "of always guessing '0'" in fl_sim.run(**tiny | given)["warnings"][-1]
 
 
+def test_balanced_decisions_that_beat_guessing_get_no_warning_for_their_accuracy(tiny):
+    rng = np.random.default_rng(0)
+    labels = (rng.random(1200) < 0.1).astype(int)
+    levels = np.clip(rng.normal(110 + 30 * labels, 20), 0, 255).astype(np.uint8)
+    np.savez("rare.npz", images=np.tile(levels[:, None, None], (1, 8, 8)), labels=labels)
+    given = {"data": "rare.npz", "method": "closed-form", "class_weights": "balanced"}
+    summary = fl_sim.run(**tiny | given | {"partition": "iid"})
+    assert summary["overall"]["accuracy"] < 85 and summary["overall"]["balanced_accuracy"] > 65
+    assert not any("guessing" in warning for warning in summary["warnings"])
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

@@ -84,6 +84,9 @@ def surface_distances(one, other):
 def test_a_volume_is_scored_in_3d_and_gets_one_mask_however_it_is_saved(segmenting, data):
     summary = fl_sim.run(**segmenting | {"rounds": 3})
     assert summary["overall"]["dice"] > 70
+    assert (
+        f"on {len(read_csv('run/predictions.csv'))} volumes." in Path("run/report.html").read_text()
+    )
     command("export", "run", "--out", "model")
     for number, row in enumerate(read_csv("run/predictions.csv")):
         (written,) = predicted(data / row["path"], "--out", f"masks{number}")
@@ -240,6 +243,21 @@ def test_batches_count_slices_and_privacy_counts_volumes(segmenting, monkeypatch
     summary = fl_sim.run(**segmenting | {"epsilon": 8, "batch_size": 100, "out": "private"})
     trained = sorted(one["n_train"] for one in summary["clients"].values())
     assert sorted(np.bincount(dp.units).tolist() for _, dp in seen) == [[6] * n for n in trained]
+    assert summary["privacy"]["unit"] == "volume"
+    command("export", "private", "--out", "model")
+    assert "for each volume" in Path("model/model-card.md").read_text()
+
+
+@pytest.mark.report
+def test_a_comparison_of_volumes_counts_volumes(segmenting):
+    given = {key: value for key, value in segmenting.items() if key != "method"}
+    given |= {"model": "vit_mini", "candidates": "fedavg", "rounds": 3, "out": "compared"}
+    numbers = fl_sim.compare(**given)
+    winner = Path("compared", numbers["candidates"][numbers["winner"]]["folder"])
+    clients = json.loads((winner / "summary.json").read_text())["clients"]
+    tested = sum(one["n_test"] for one in clients.values())
+    assert f"from {tested} test volumes" in numbers["summary"][1]
+    assert "each volume counts as one" in Path("compared/report.html").read_text()
 
 
 def test_resuming_is_exact_and_real_sites_give_the_simulations_bits(segmenting, data, sites):

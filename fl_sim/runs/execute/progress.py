@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from copy import deepcopy
 from typing import Any
 
+from fl_sim.protocol.job import ExampleKind
 from fl_sim.protocol.plan import Plan
 from fl_sim.runs.plan.transfers import EXAMPLE_MBITS, bytes_per_round, transfer_seconds
 from fl_sim.tasks.registry import task_for
@@ -37,7 +38,7 @@ def _describe_images(plan: Plan) -> str:
     train = sum(sizes.n_train for sizes in split_sizes)
     val = sum(sizes.n_val for sizes in split_sizes)
     test = sum(sizes.n_test for sizes in split_sizes)
-    units = f"{plan.privacy_unit}s by noised counts" if plan.job.sizes else "images"
+    units = f"{plan.privacy_unit}s by noised counts" if plan.job.sizes else f"{plan.job.examples}s"
     return (
         f"{train:,} training, {val:,} validation and {test:,} test {units}, "
         f"{task_for(plan.settings).describe_outputs(classes)}"
@@ -60,9 +61,9 @@ def describe_transfers(plan: Plan) -> str:
     )
 
 
-def describe_patients(count: int | None) -> str:
+def describe_patients(count: int | None, kind: ExampleKind) -> str:
     if count is None:
-        return "patients: not named, so each image counts as one"
+        return f"patients: not named, so each {kind} counts as one"
     return f"patients: {count:,}"
 
 
@@ -80,7 +81,7 @@ class Progress:
         plan, settings = self._plan, self._plan.settings
         log.info("%s", _describe_images(plan))
         if not settings.federation:  # each site shows its own
-            log.info("%s", describe_patients(plan.patients))
+            log.info("%s", describe_patients(plan.patients, plan.job.examples))
         elif any(bytes_per_round(plan)):
             log.info("%s", describe_transfers(plan))
         log.info(

@@ -302,7 +302,7 @@ def _limits(outcome: Outcome) -> str:
 
 
 def _test_images(overall: MetricState, plan: Plan) -> str:
-    text = f"{overall.images:,} test images"
+    text = f"{overall.images:,} test {plan.job.examples}s"
     if overall.patient_size <= 1:
         return text
     if not isinstance(overall, Predictions):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fl_sim.metrics.confidence_intervals import Estimate
+from fl_sim.protocol.job import counting_notes
 from fl_sim.reports import clinical_plots
 from fl_sim.reports.page import Link, Part, Plot, Prose, write_page
 from fl_sim.reports.run_report import cohort_parts
@@ -46,6 +47,7 @@ def write_comparison_page(
     details = [
         *numbers["answer"],
         *privacy_lead(runs),
+        *counting_notes(outcome.plans[0].job.examples),
         f"After the sites' tables, this page is {whose} clinical evaluation.",
     ]
     parts: list[Part] = [Prose("Why", {"": details})]

@@ -52,8 +52,8 @@ def recommendation(outcome: Outcome) -> str:
     words = outcome.metric.words
     if not gain:
         return (
-            "Collect more: too few patients of each class were tested to tell whether federating "
-            f"helps.{_try_folds(outcome, '')}"
+            "Collect more: too few patients were tested, in all or of a class, to tell whether "
+            f"federating helps.{_try_folds(outcome, '')}"
         )
     change = f"the {words} by {with_interval(gain, '+')} points over each site alone"
     if outcome.federated_without_noise:
@@ -103,7 +103,8 @@ def _more(outcome: Outcome, gain: Estimate) -> str:
     )
     share = 1 if outcome.folds > 1 else share
     sought, needed = tested_needed(gain, tested)
-    unit = "images" if plan.patients is None and not plan.settings.federation else "patients"
+    has_patients = plan.patients is not None or plan.settings.federation
+    unit = "patients" if has_patients else f"{plan.job.examples}s"
     more = _rounded_up((needed - tested) / share)
     text = f"about {more:,} more {unit} would show a gain of {sought:.0f} points"
     return _try_folds(outcome, text) or f" {text[0].upper()}{text[1:]}."

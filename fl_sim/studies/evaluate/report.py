@@ -8,6 +8,7 @@ from typing import Any
 from fl_sim import __version__
 from fl_sim.io.files import write_text
 from fl_sim.metrics.state import Predictions
+from fl_sim.protocol.job import counting_notes
 from fl_sim.reports import subgroup_report
 from fl_sim.reports.cohort_report import cohort_numbers, cohort_table
 from fl_sim.reports.page import Part, write_page
@@ -83,15 +84,16 @@ def _summary(outcome: Outcome, report: ScoreReport | None) -> list[str]:
             f"{metric.words} {with_interval(metric.estimate(state), digits=digits_of(metric))}"
             for metric in state.task.reported_metrics
         ]
-        lines = report.summary() or [f"On {state.images:,} images: {', '.join(scores)}."]
+        lines = report.summary() or [f"On {report.counted(state.images)}: {', '.join(scores)}."]
         if len(outcome.scored) > 1:
             lines = [f"{name}: {line}" for line in lines]
     left_out = outcome.left_out
     if left_out and left_out.images:
         whose = f" of {left_out.patients:,} patients" if left_out.patients < left_out.images else ""
         lines.append(
-            f"{left_out.images:,} more images{whose} are left out, since they were used to train "
-            f"or to validate {'either model' if len(outcome.scored) > 1 else 'the model'}."
+            f"{left_out.images:,} more {outcome.job.examples}s{whose} are left out, since they "
+            "were used to train or to validate "
+            f"{'either model' if len(outcome.scored) > 1 else 'the model'}."
         )
     elif outcome.is_checked:
         lines.append(
@@ -189,5 +191,6 @@ def _write_page(
     settings = outcome.job.settings
     where = listing(outcome.cohorts, most=4) if settings.federation else Path(settings.data).name
     title = f"{' and '.join(scored.model.name for scored in outcome.scored)} on {where}"
-    lead = [*(f"Note: {note}" for note in outcome.notes), *links_to_cases(out)]
+    notes = [f"Note: {note}" for note in outcome.notes]
+    lead = [*notes, *counting_notes(outcome.job.examples), *links_to_cases(out)]
     write_page(out / PAGE, title, lead, parts, numbers["warnings"], numbers["summary"])
