@@ -1,6 +1,6 @@
-"""A round on real sites over loopback, beside an earlier release. Run it on an idle machine.
+"""A round on real sites over loopback. Run it on an idle machine.
 
-python sites.py --release DIR, where DIR holds that release's files; docs/speed.md has the tables.
+With --release DIR, an earlier release's files race too. docs/speed.md has the figures.
 """
 
 import argparse
@@ -97,8 +97,10 @@ def federation(code: Path, folder: Path, names: str = "ab") -> Iterator[Federati
         yield made
 
 
-def race(release: Path, repeats: int, scratch: Path) -> str:
-    codes = {"release": release, "checkout": CHECKOUT}
+def race(release: Path | None, repeats: int, scratch: Path) -> str:
+    codes = {"checkout": CHECKOUT}
+    if release:
+        codes["release"] = release.absolute()
     seconds: dict[tuple[str, str], list[float]] = {(w, c): [] for w in WORKLOADS for c in codes}
     for repeat in range(repeats):
         for label in reversed(codes) if repeat % 2 else codes:
@@ -107,12 +109,7 @@ def race(release: Path, repeats: int, scratch: Path) -> str:
                     seconds[workload, label].append(sites.round_seconds(settings))
                     print(label, workload, seconds[workload, label], file=sys.stderr)
     rows = [
-        {
-            "": workload,
-            "Release, s": spread(old := seconds[workload, "release"], 1),
-            "Now, s": spread(new := seconds[workload, "checkout"], 2),
-            "Share of the time": f"{median(new) / median(old):.2f}",
-        }
+        {"": workload} | {f"The {label}, s": spread(seconds[workload, label], 2) for label in codes}
         for workload in WORKLOADS
     ]
     return table("A round on two sites", rows)
@@ -163,13 +160,11 @@ def main() -> None:
     parser.add_argument("--weights", default="facebook/dinov2-small", help="for the part masks")
     parser.add_argument("--repeats", type=int, choices=range(1, 100), default=3, metavar="N")
     arguments = parser.parse_args()
-    if "race" in arguments.parts and not (
-        arguments.release and (arguments.release / "fl_sim").is_dir()
-    ):
-        parser.error("the race needs --release, a folder with fl_sim/ in it")
+    if arguments.release and not (arguments.release / "fl_sim").is_dir():
+        parser.error("--release should be a folder with fl_sim/ in it")
     with tempfile.TemporaryDirectory() as scratch:
         if "race" in arguments.parts:
-            print(race(arguments.release.absolute(), arguments.repeats, Path(scratch)), flush=True)
+            print(race(arguments.release, arguments.repeats, Path(scratch)), flush=True)
         if "masks" in arguments.parts:
             print(masking(arguments.weights, arguments.repeats, Path(scratch)), flush=True)
         if "memory" in arguments.parts:
