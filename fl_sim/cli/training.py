@@ -53,6 +53,10 @@ def _resolved_for_data(given: Settings) -> Settings:
         with heavy_imports():
             from fl_sim.runs.plan.defaults import resolve
         return resolve(given)
+    from fl_sim.tasks.registry import task_for
+
+    task = task_for(given)
+    task.check_settings(given.model_copy(update=task.default_settings()))
     out = given.out or str(default_out(given.model_copy(update={"method": "data"})))
     return given.model_copy(
         update={"out": out, "dicom_decoding": given.dicom_decoding or "standard"}

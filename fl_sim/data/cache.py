@@ -31,6 +31,7 @@ from fl_sim.io.files import read_json, restrict_to_owner, write_json, writing
 from fl_sim.io.locks import exclusive, is_held
 from fl_sim.io.tensors import load_tensors, read_rows, save_tensors
 from fl_sim.protocol.job import ExampleKind
+from fl_sim.protocol.volumes import VolumeForm
 from fl_sim.settings.fields import Settings
 from fl_sim.utils.diagnostics import Diagnostic
 from fl_sim.utils.errors import InputError, MachineError
@@ -79,6 +80,11 @@ class ImageCache:
     def example_kind(self) -> ExampleKind:
         kind: ExampleKind = self._metadata.get("examples", "image")
         return kind
+
+    @property
+    def volume_form(self) -> VolumeForm | None:
+        stored = self._metadata.get("volumes")
+        return VolumeForm(**stored) if stored else None
 
     @property
     def images_file(self) -> Path:

@@ -48,6 +48,7 @@ def write_cache(source: Source, folder: Path) -> None:
         "left_out": listing.left_out,
         "shape": [len(listing.labels), *image_shape],
         "examples": listing.examples,
+        "volumes": listing.volumes.model_dump() if listing.volumes else None,
         "classes": listing.classes,
         "diagnostics": list(map(asdict, listing.diagnostics)),
         "official_splits": source.official_splits,

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from fl_sim import __version__, compat
+from fl_sim.data.decoding.volume import SOFT_TISSUE_WINDOW
 from fl_sim.data.selections import ClientData
 from fl_sim.export.recalibration import recalibrate
 from fl_sim.export.results import ExportRequest, ModelResults
@@ -67,6 +68,9 @@ def personalized_model(
     newer_keys = compat.NEWER_EXPORT_SETTINGS
     stored_settings = settings.model_dump(mode="json", include=_EXPORTED_KEYS - newer_keys)
     stored_settings |= settings.model_dump(mode="json", include=newer_keys, exclude_defaults=True)
+    if job.volumes and (job.volumes.windowed, job.volumes.channels) == ((True,), 1):
+        # A later volume is then windowed too, even if it has no air to be known by.
+        stored_settings["window"] = list(settings.window or SOFT_TISSUE_WINDOW)
     description = Description(
         date=datetime.date.today().isoformat(),
         release=__version__,
@@ -78,6 +82,7 @@ def personalized_model(
         settings=stored_settings,
         dicom_decoding=settings.dicom_decoding or "linear",
         examples=job.examples,
+        volumes=job.volumes,
         client=client,
         clients=job.clients if phase.route or _may_be_built_by_client(runner) else (),
         phase=phase_name,

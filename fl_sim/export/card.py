@@ -8,6 +8,7 @@ from fl_sim.protocol.plan import SERVER
 from fl_sim.reports.score_tables import grade_table, positive_table, threshold_table
 from fl_sim.reports.table_formats import Table, markdown, markdown_text
 from fl_sim.settings.fields import validate
+from fl_sim.settings.values import AXES
 from fl_sim.tasks.task import Task
 
 _LIMITS = (
@@ -133,13 +134,23 @@ def _steps(about: Description, task: Task) -> list[str]:
 def _slicing(about: Description) -> str:
     settings = validate(about.settings)
     centre, width = settings.window or SOFT_TISSUE_WINDOW
-    count = f"{settings.slices} evenly spread" if isinstance(settings.slices, int) else "all the"
-    axes = " and ".join(settings.axes) or "thickest"
+    planes = " and ".join(settings.axes) or (about.volumes.planes if about.volumes else "acquired")
+    if len(settings.axes) == len(AXES):
+        planes = "sagittal, coronal and axial"
+    which = f"Take all its {planes} slices."
+    if isinstance(settings.slices, int):
+        which = (
+            f"Take its {planes} slices from the first to the last that is not empty, divide them "
+            f"into {settings.slices} equal spans along each axis, and keep each span's middle one."
+        )
+    channels = "A slice's grey levels fill all three channels."
+    if about.volumes and about.volumes.channels > 1:
+        channels = f"Its {about.volumes.channels} modalities are the channels, and any other is 0."
     return (
         f"Bring the volume to RAS+. Show CT through the window {centre:g},{width:g}, and scale "
-        f"anything else between its 0.5th and 99.5th percentiles. Take {count} {axes} slices, with "
-        "the head or the front at the top, and treat each as an 8-bit image. This is a 2D network, "
-        "which sees one slice at a time."
+        f"anything else between its 0.5th and 99.5th percentiles, to 8 bits. {which} The head, or "
+        "else the front, is at the top, and the patient's left, or else the back, is at the left. "
+        f"{channels} This is a 2D network, which sees one slice at a time."
     )
 
 

@@ -17,6 +17,11 @@ from fl_sim.utils.names import natural_order
 
 log = logging.getLogger("fl_sim")
 
+_WHAT_IS_A_VOLUME = (
+    " A volume is a .nii or .nii.gz file, a multi-frame DICOM file, or DICOM slices that have "
+    "one SeriesInstanceUID and a position each."
+)
+
 
 class Input(NamedTuple):
     file: ImageFile
@@ -24,8 +29,8 @@ class Input(NamedTuple):
     """Its path within the folder that was given, without a suffix. A mask is named after it."""
 
 
-def find_inputs(paths: list[str], kind: ExampleKind) -> list[Input]:
-    """List the examples, as the kind that a model was trained on."""
+def find_inputs(paths: list[str], kind: ExampleKind, by_folder: bool = False) -> list[Input]:
+    """List the examples, as the kind that a model was trained on, or each folder's as one bag."""
     files, folders = [], {}
     for path in paths:
         for file in _files_at(path):
@@ -34,13 +39,14 @@ def find_inputs(paths: list[str], kind: ExampleKind) -> list[Input]:
     cases = with_channels(files)
     stems = {file.location: stem for file, stem in cases}
     files = [file for file, _ in cases]
-    if kind == "volume":
+    if kind != "image":
         joined, diagnostics = as_series(files, keep_folder=False)
         files = [file for file, _ in joined]
         for diagnostic in diagnostics:
             log.warning("%s", diagnostic.message)
+        _warn_of_partial_series(files, set(paths))
     _check_kind(files, kind)
-    if kind == "bag":
+    if by_folder:
         return [Input(bag, "") for bag in _by_folder(files)]
     return [
         Input(file, _stem(file, folders[file.location], stems[file.location])) for file in files
@@ -59,6 +65,21 @@ def _files_at(path: str) -> list[ImageFile]:
     return [replace(image, name=os.path.join(path, image.name)) for image in images]
 
 
+def _warn_of_partial_series(files: list[ImageFile], paths: set[str]) -> None:
+    """Warn of a series whose files were named one by one, with others of their folder left out."""
+    for series in (file for file in files if file.kind == "series" and len(file.parts) > 1):
+        folder, suffix = os.path.dirname(series.parts[0].name), Path(series.parts[0].name).suffix
+        if series.parts[0].name not in paths:
+            continue
+        alike = [name for name in os.listdir(folder or ".") if Path(name).suffix == suffix]
+        omitted = [name for name in alike if os.path.join(folder, name) not in paths]
+        if omitted:
+            log.warning(
+                "%s is made of the %d files that were given, and its folder has %d more.",
+                *(series.name, len(series.parts), len(omitted)),
+            )
+
+
 def _stem(file: ImageFile, folder: str, case: str) -> str:
     within = os.path.relpath(file.name, folder or ".")
     if within == ".":  # the folder is itself one series
@@ -72,8 +93,10 @@ def _check_kind(files: list[ImageFile], kind: ExampleKind) -> None:
         trained_on, given = (
             ("volumes", "2D images") if kind == "volume" else ("2D images", "volumes")
         )
+        hint = _WHAT_IS_A_VOLUME if kind == "volume" else ""
         raise InputError(
-            f"this model was trained on {trained_on}, and these are {given}: {listing(others)}."
+            f"this model was trained on {trained_on}, and these are {given}: "
+            f"{listing(others)}.{hint}"
         )
 
 

@@ -19,7 +19,7 @@ from fl_sim.settings.fields import LOCAL_DEFAULTS, RawSettings, validate
 from fl_sim.settings.ignored import ignored_by_runs
 from fl_sim.site.storage import split_site
 from fl_sim.tasks.registry import task_for
-from fl_sim.training.inference import require_same_kind
+from fl_sim.training.inference import compare_examples
 from fl_sim.training.model_runner import ModelRunner
 from fl_sim.training.scoring import predictions_of
 from fl_sim.utils.errors import InputError, RunError
@@ -93,7 +93,7 @@ def _new_site_job(run: RunFolder, plan: Plan, given: RawSettings) -> Job:
 def _new_site_data(job: Job) -> ClientData:
     settings = job.settings
     data = split_site(job, _NEW_SITE)
-    require_same_kind(job, data["train"].cache.example_kind)
+    warn(compare_examples(job, data["train"].cache))
     task_for(settings).check_labels(data["train"].cache, job.classes, settings.data, settings)
     if not len(data["test"]):
         raise InputError(f"{settings.data} leaves no test images to measure the result on.")

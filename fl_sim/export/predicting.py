@@ -44,6 +44,7 @@ class _Example(NamedTuple):
     file: ImageFile
     images: Tensor
     traits: ImageTraits
+    names: list[str]
 
 
 @torch.no_grad()
@@ -57,7 +58,8 @@ def predict(model: ExportedModel, paths: list[str], request: Request) -> list[tu
     experts = _mixed_experts(model, settings) if request.expert_weights else []
     device = choose_device(request.device)
     model.to(device)
-    inputs = find_inputs(paths, kind)
+    joins_volumes = bool(about.volumes and about.volumes.per_example[1] > 1)
+    inputs = find_inputs(paths, kind, by_folder=kind == "bag" or joins_volumes)
     masks = mask_paths(request.out, inputs) if request.out else {}
     examples = _readable(model, [file for file, _ in inputs], paths, request.skip_unreadable)
     batch_size = _BATCH_SIZE if kind == "image" and not masks else 1
@@ -70,7 +72,7 @@ def predict(model: ExportedModel, paths: list[str], request: Request) -> list[tu
         elif kind == "image":
             columns |= _classify(model, task, model(images), request)
         else:
-            columns = _classify_bag(model, task, images, batch[0].file, request)
+            columns = _classify_bag(model, task, images, batch[0], request)
         if experts:
             columns |= _weight_columns(model, settings, experts, images)
         rows = rows or [tuple(columns)]
@@ -135,18 +137,16 @@ def _classify(model: ExportedModel, task: Task, logits: Tensor, request: Request
 
 
 def _classify_bag(
-    model: ExportedModel, task: Task, images: Tensor, bag: ImageFile, request: Request
+    model: ExportedModel, task: Task, images: Tensor, bag: _Example, request: Request
 ) -> Columns:
     """Make the bag's row or, with `image_weights`, repeat that for each of its images."""
     logits, weights = model.pool(images)
-    columns: Columns = {"path": [bag.name]}
+    columns: Columns = {"path": [bag.file.name]}
     columns |= _classify(model, task, logits[None], request)
     if not request.image_weights:
         return columns
     columns = {name: values * len(images) for name, values in columns.items()}
-    columns["image"] = [f"slice {number}" for number in range(1, len(images) + 1)]
-    if bag.kind == "bag":
-        columns["image"] = [member.name for member in bag.parts]
+    columns["image"] = [*bag.names]
     columns["weight"] = [round(weight, 6) for weight in weights.tolist()]
     return columns
 

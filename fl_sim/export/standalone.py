@@ -16,6 +16,7 @@ from fl_sim.data.preprocessing import Preprocessor
 from fl_sim.data.sources.examples import read_example, read_image
 from fl_sim.data.sources.listing import ImageFile, on_disk
 from fl_sim.export.card import model_card
+from fl_sim.export.inputs import find_inputs
 from fl_sim.export.onnx_file import to_onnx
 from fl_sim.io.files import replacing, require_unused, write_json, write_text
 from fl_sim.io.tensors import Tensors, load_tensors, save_tensors
@@ -142,15 +143,37 @@ class ExportedModel(nn.Module):
         pixels = decoded.pixels(*self._about.stored_size, self._about.preprocessing.interpolation)
         return Preprocessor(self._about.preprocessing, torch.device("cpu"))(pixels[None])[0]
 
-    def read(self, file: ImageFile) -> tuple[Tensor, ImageTraits]:
-        """Internal: preprocess all of an example's images, and tell what its files are like."""
+    def preprocess_volume(self, path: str | os.PathLike[str]) -> Tensor:
+        """Read one volume, and cut, resize and normalize its slices, as training did.
+
+        Args:
+            path: A NIfTI file, a multi-frame DICOM file, or a folder with one DICOM series.
+
+        Returns:
+            A tensor shaped (slices, 3, image size, image size), on the CPU.
+
+        Raises:
+            InputError: If the path holds no volume that this model can take, or several.
+        """
+        inputs = find_inputs([os.fspath(path)], "volume")
+        if len(inputs) != 1:
+            raise InputError(f"{path} holds {len(inputs)} volumes. Give one.")
+        return self.read(inputs[0].file)[0]
+
+    def read(self, file: ImageFile) -> tuple[Tensor, ImageTraits, list[str]]:
+        """Internal: preprocess an example's images, name them, and tell what its files are like."""
         scaling, slicing = IntensityScaling.of(self._settings), Slicing.of(self._settings)
         size, pixels = self._about.stored_size, self._about.preprocessing
         try:
-            example = read_example(file, scaling, slicing, size, pixels.interpolation)
+            images, traits, names = read_example(file, scaling, slicing, size, pixels.interpolation)
         except UnreadableImageError as error:
             raise InputError(f"{file.name}: {error}.") from error
-        return Preprocessor(pixels, torch.device("cpu"))(example.pixels), example.traits
+        warnings = [f"{file.name} {oddity}." for oddity in traits.oddities]
+        if self._about.volumes and traits.form:
+            warnings += self._about.volumes.differences(traits.form, file.name)
+        for warning in warnings:
+            logging.getLogger("fl_sim").warning("%s", warning)
+        return Preprocessor(pixels, torch.device("cpu"))(images), traits, names
 
     def save(self, folder: str | os.PathLike[str], onnx: bool = False) -> None:
         """Write a folder that `fl_sim.load` and `fl-sim predict` read, with a model card.

@@ -16,6 +16,7 @@ from fl_sim.protocol.job import ExampleKind
 from fl_sim.protocol.lineage import Ancestor
 from fl_sim.protocol.plan import SplitSizes
 from fl_sim.protocol.record import Record
+from fl_sim.protocol.volumes import VolumeForm
 from fl_sim.settings.values import DicomDecoding
 from fl_sim.utils.errors import InputError
 
@@ -97,6 +98,7 @@ class Description(Origin):
     """The settings that decide the architecture, and how an image is read."""
     dicom_decoding: DicomDecoding = "linear"
     examples: ExampleKind = "image"
+    volumes: VolumeForm | None = None
     client: str
     phase: str
     clients: tuple[str, ...]

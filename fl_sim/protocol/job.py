@@ -8,6 +8,7 @@ from pydantic import Field
 from fl_sim.protocol.lineage import Ancestor
 from fl_sim.protocol.privacy import Noise, NoisedSizes
 from fl_sim.protocol.record import Record
+from fl_sim.protocol.volumes import VolumeForm
 from fl_sim.settings.fields import LOCAL_DEFAULTS, Settings
 from fl_sim.settings.identity import identity
 from fl_sim.settings.values import is_weights_file
@@ -31,6 +32,8 @@ class Job(Record):
     clients: tuple[str, ...]
     image_size: int
     examples: ExampleKind = "image"
+    volumes: VolumeForm | None = None
+    """What its volumes are like. Real sites do not say so under `epsilon`."""
     method_root: str = ""
     """The folder from which a user's own method is imported, in simulation."""
     method_code: str = ""

@@ -15,6 +15,7 @@ from fl_sim.protocol.plan import RoundInfo, SplitSizes
 from fl_sim.protocol.privacy import Limit, NoisedSizes, NoisedTables, Offer
 from fl_sim.protocol.queries import Cohort, LeftOut, Query
 from fl_sim.protocol.record import Record, stored_as
+from fl_sim.protocol.volumes import VolumeForm
 from fl_sim.protocol.wires import WireKind
 from fl_sim.utils import limits
 from fl_sim.utils.errors import InputError
@@ -75,12 +76,13 @@ class Instruction(Record):
 class SiteInfo(Record):
     """A real site's answer to a query, before round one or outside any run.
 
-    `describe` fills in the first three fields, and `join` the classes and the rest before `offer`.
+    `describe` fills in the first four fields, and `join` the classes and the rest before `offer`.
     """
 
     classes: tuple[str, ...] = Field(default=(), max_length=limits.CLASSES)
     image_size: int = Field(default=4, ge=4)
     examples: ExampleKind = "image"
+    volumes: VolumeForm | None = None
     split_sizes: SplitSizes | None = stored_as("holding", default=None)
     images: str = ""
     layout: str = ""

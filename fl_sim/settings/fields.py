@@ -147,7 +147,7 @@ class Settings(BaseModel):
     ] = 16
     window: Annotated[
         Window | None,
-        Info(DATA, "centre,width for all DICOM and 16-bit images", site=True, exported=True),
+        Info(DATA, "centre,width for CT, DICOM and 16-bit images", site=True, exported=True),
     ] = None
     dicom_decoding: Annotated[
         DicomDecoding | None,

@@ -49,7 +49,7 @@ RULES: dict[type[Record], dict[str, Rule]] = {
     SiteInfo: _rules(Rule.INDEPENDENT, "classes image_size examples layout weights code")
     | _rules(Rule.INDEPENDENT, "limit offer lacks_earlier_run evaluations")
     | _rules(Rule.NOISED, "sizes noised_cohort")
-    | _rules(Rule.WITHHELD, "split_sizes images grey_span leaked left_out cohort allows"),
+    | _rules(Rule.WITHHELD, "volumes split_sizes images grey_span leaked left_out cohort allows"),
     Evaluation: _rules(Rule.NOISED, "noised")
     | _rules(Rule.EXACT_SCORE, "test val sums details warning")
     | _rules(Rule.WITHHELD, "observed logged"),

@@ -92,6 +92,7 @@ def _sent_once(settings: Settings, split: SiteSplit | None, unit: str) -> str:
         items.append("whether they are volumes or bags")
         items += ["their numbers by split", "a hash of them"]
         if not settings.epsilon:
+            items.append("how any volumes are read")
             items += ["their range of grey levels", "how many test images are copies"]
         elif unit == "patient":
             items.append("its number of training patients")

@@ -283,8 +283,12 @@ class SiteStorage(Storage):
             if runner is None:
                 images, image_size = open_for_model(self.job.settings)
                 refuse_patients_as_classes(images, self.job.settings)
-                classes, kind = tuple(images.classes), images.example_kind
-                return SiteInfo(classes=classes, image_size=image_size, examples=kind)
+                return SiteInfo(
+                    classes=tuple(images.classes),
+                    image_size=image_size,
+                    examples=images.example_kind,
+                    volumes=None if self.job.settings.epsilon else images.volume_form,
+                )
             data = split_site(self.job, self._name, self._state)
             site_subgroups(data["train"].cache, self.job.settings, self._policy)
         require_counts(data, self.job, self._policy)

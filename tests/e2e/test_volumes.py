@@ -283,3 +283,146 @@ def test_a_site_with_a_limit_keeps_masks_with_their_slices_and_outlasts_a_change
     rows = cache.images_of(4)
     masks = np.array([cache.masks.resized(row, (16, 16)) for row in rows])
     assert dice(cache.read(rows)[..., 0] > 128, masks > 0) > 90
+
+
+def hounsfield(seed):
+    """Soft tissue with a bright box, and air along one side."""
+    values = scan(seed)[0] // 4 - 50
+    values[:, :2] = -1000
+    return values
+
+
+@pytest.fixture(scope="module")
+def ct_model(tmp_path_factory):
+    root = tmp_path_factory.mktemp("ct")
+    for seed in range(12):
+        save_nifti(root / "data" / "ab"[seed % 2] / f"{seed}.nii", hounsfield(seed), AFFINE)
+    fl_sim.run(**CLASSIFYING | {"data": root / "data", "out": root / "run", "report": False})
+    command("export", root / "run", "--out", root / "model")
+    return root / "model"
+
+
+def test_a_model_of_ct_windows_a_crop_without_air_as_it_does_the_same_series(ct_model):
+    crop = hounsfield(20)[:, 2:]
+    save_nifti("crop.nii", crop, AFFINE)
+    save_series(Path("series"), crop, AFFINE, modality="CT")
+    Path("series/thumbnail.png").write_bytes(b"not looked at")
+    model = fl_sim.load(ct_model)
+    assert torch.equal(model.preprocess_volume("crop.nii"), model.preprocess_volume("series"))
+    assert model.preprocess_volume("crop.nii").shape[:2] == (6, 3)
+    assert "crop.nii" not in command("predict", ct_model, "crop.nii")[2]
+
+
+def save_odd(name):
+    values, image = hounsfield(20), None
+    if name == "mr":
+        return save_series(Path(name), values, AFFINE, modality="MR")[0].parent
+    if name == "sagittal":
+        image = nibabel.Nifti1Image(values, np.diag([3, 1, 1, 1]))
+    elif name == "unoriented":
+        image = nibabel.Nifti1Image(values, None)
+    elif name == "two-orientations":
+        image = nibabel.Nifti1Image(values, AFFINE)
+        image.set_qform(np.diag([-1, 1, 1, 1]) @ AFFINE, "scanner")
+    changed = {"offset": values + 1024, "mask": scan(20)[1], "slice": values[..., :1]}
+    nibabel.save(image or nibabel.Nifti1Image(changed[name], AFFINE), f"{name}.nii")
+    return f"{name}.nii"
+
+
+@pytest.mark.parametrize(
+    ("name", "warning"),
+    [
+        ("mr", "was not recognized as CT"),
+        ("sagittal", "has sagittal slices, and the model was trained on axial"),
+        ("unoriented", "has no orientation"),
+        ("two-orientations", "a qform and an sform with different orientations"),
+        ("offset", "may not be in Hounsfield units"),
+        ("mask", "may be blank, or a mask"),
+        ("slice", "only one slice thick"),
+    ],
+)
+def test_a_volume_that_may_be_misread_gets_a_warning(ct_model, name, warning):
+    status, _, errors = command("predict", ct_model, save_odd(name))
+    assert status == 0 and warning in errors
+
+
+def test_evaluate_and_predict_refuse_other_channels_and_name_part_of_a_series(ct_model):
+    for seed in range(4):
+        both = np.stack([hounsfield(seed)] * 2, axis=-1)
+        save_nifti(f"two/{'ab'[seed % 2]}/{seed}.nii", both, AFFINE)
+    evaluating = ("evaluate", ct_model, "--data", "two", "--out", "scores")
+    for words in ("predict", ct_model, "two"), evaluating:
+        status, _, errors = command(*words)
+        assert status == 2 and "2 channels, and the model was trained on 1" in errors
+    files = save_series(Path("series"), hounsfield(20), AFFINE, modality="CT")
+    assert "its folder has 3 more" in command("predict", ct_model, *files[:3])[2]
+    assert "its folder" not in command("predict", ct_model, *files)[2]
+
+
+def test_a_window_does_not_hide_a_volume_in_other_units_nor_channels_a_time_series():
+    write_classes(lambda path, _, seed: save_nifti(f"{path}.nii", hounsfield(seed), AFFINE))
+    save_nifti("data/lit/v1.nii", hounsfield(1) + 1024, AFFINE)
+    assert "lit/v1.nii is windowed as CT, but" in said(cache_of(window="40,400")[0])
+
+    def save_times(path, values, _):
+        image = nibabel.Nifti1Image(np.stack([values] * 3, axis=-1), AFFINE)
+        image.header.set_xyzt_units("mm", "sec")
+        image.header.set_zooms((*SPACING, 30))
+        nibabel.save(image, f"{path}.nii")
+
+    write_classes(save_times)
+    assert "has time points, which are read as channels" in said(cache_of()[0])
+
+
+def test_thin_axial_slices_stay_axial_and_mixed_planes_get_a_warning():
+    thin = np.diag([0.98, 0.98, 0.625, 1])
+    write_classes(lambda path, values, _: save_nifti(f"{path}.nii", values, thin))
+    split, cache = cache_of()
+    assert len(cache.images_of(0)) == 6 and "cut into axial slices" in said(split)
+    save_nifti("data/lit/v1.nii", scan(1)[0], np.diag([1, 4, 1, 1]))
+    assert "different planes, coronal and axial" in said(cache_of()[0])
+
+
+@pytest.mark.report
+def test_predict_joins_a_bag_of_volumes_as_training_did():
+    def save_two(path, values, seed):
+        save_nifti(path / "t1.nii", values, AFFINE)
+        save_nifti(path / "t2.nii", scan(seed + 50)[0], AFFINE)
+
+    write_classes(save_two)
+    fl_sim.run(**CLASSIFYING, columns="label=folder1,bag=folder2", report=False, out="run")
+    command("export", "run", "--out", "model")
+    ours = {row["path"]: row for row in predicted("data", "--probabilities")}
+    assert len(ours) == 12
+    for scored in read_csv("run/predictions.csv"):
+        (row,) = (row for path, row in ours.items() if Path(path).name == scored["path"])
+        expected = float(scored["probability of lit"])
+        assert float(row["probability of lit"]) == pytest.approx(expected, abs=1e-4)
+    weights = predicted("data/lit/v1", "--image-weights")
+    assert weights[7]["image"] == "data/lit/v1/t2.nii axial 1"
+    assert "has 1 volume in one bag" in command("predict", "model", "data/lit/v1/t1.nii")[2]
+
+
+def test_masks_that_were_saved_as_scaled_integers_are_rounded():
+    write_site("data", range(10))
+    before = cache_of(task="segmentation")[1].masks.digests.tolist()
+    scaled = nibabel.Nifti1Image(scan(3)[1] * 254, AFFINE)
+    scaled.header.set_slope_inter(1 / 255, 0)
+    nibabel.save(scaled, "data/labels/case3.nii.gz")
+    assert nibabel.load("data/labels/case3.nii.gz").get_fdata().max() < 1
+    assert cache_of(task="segmentation")[1].masks.digests.tolist() == before
+    status, _, errors = command("data", "--task", "segmentation", "--data", "data", "--slices", 4)
+    assert status == 2 and "needs all its `slices`" in errors
+
+
+def test_real_sites_say_how_their_volumes_are_read_unless_the_run_is_private(sites):
+    for number, site in enumerate(NODES):
+        for seed in range(12):
+            values = hounsfield(seed + 20 * number) if number else scan(seed)[0]
+            save_nifti(f"{site}/{'ab'[seed % 2]}/{seed}.nii", values, AFFINE)
+        sites.point(site, Path(site), {})
+    summary = sites.train(method="fedavg", rounds=1)
+    assert any("some of the sites' volumes are CT" in one for one in summary["warnings"])
+    sites.train(method="fedavg", rounds=1, epsilon=8, out="private")
+    jobs = [json.loads(Path(run, "run.json").read_text()) for run in ("run", "private")]
+    assert ['"windowed"' in json.dumps(job) for job in jobs] == [True, False]

@@ -11,6 +11,7 @@ from fl_sim.data.decoding.decoded import Decoded
 from fl_sim.data.decoding.volume import Grid
 from fl_sim.data.sources.columns import PATIENT_ID, as_columns, flag_for
 from fl_sim.data.sources.listing import Listing
+from fl_sim.protocol.volumes import VolumeForm
 from fl_sim.settings.fields import Settings
 from fl_sim.utils.diagnostics import UNUSED_PATIENTS, Diagnostic
 
@@ -39,8 +40,10 @@ class ImageTraits(NamedTuple):
     is_turned: bool = False
     grid: Grid | None = None
     axis: int = 0
-    channels: int = 0
-    """These three are a volume's own grid, the first axis of its slices, and its modalities."""
+    """These two are a volume's own grid, and the first axis of its slices."""
+    form: VolumeForm | None = None
+    oddities: tuple[str, ...] = ()
+    """The signs that a volume may be misread, each worded to follow its name."""
 
     @classmethod
     def of(cls, decoded: Decoded) -> Self:

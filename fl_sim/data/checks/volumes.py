@@ -1,28 +1,93 @@
-"""Checks of how a set's volumes were scaled."""
+"""Checks of how a set's volumes were scaled and sliced."""
+
+from collections.abc import Iterator
+
+import numpy as np
 
 from fl_sim.data.checks.pixels import ImageTraits
+from fl_sim.data.decoding.volume import SOFT_TISSUE_WINDOW, Volume
+from fl_sim.protocol.volumes import VolumeForm
 from fl_sim.settings.fields import Settings
 from fl_sim.utils.diagnostics import Diagnostic
-from fl_sim.utils.errors import InputError, listing
+from fl_sim.utils.errors import listing
+
+_MAX_MASK_VALUES = 6
+_VOXELS_SAMPLED = 2**16
+
+
+def find_oddities(
+    volume: Volume, is_windowed: bool, window: tuple[float, float] | None
+) -> Iterator[str]:
+    """Yield the signs in a volume's values that it is not what it is taken for."""
+    values = volume.values
+    if min(values.shape[:3]) == 1:
+        yield "is only one slice thick"
+    step = max(1, round((values.size / _VOXELS_SAMPLED) ** (1 / 3)))
+    # The sample rules out nearly every volume, so that few are sorted whole.
+    if all(
+        len(np.unique(one)) <= _MAX_MASK_VALUES for one in (values[::step, ::step, ::step], values)
+    ):
+        yield "has so few values that it may be blank, or a mask"
+    centre, width = window or SOFT_TISSUE_WINDOW
+    if is_windowed and centre < width / 2 and not (values < 0).any():
+        yield "is windowed as CT, but has no negative value, so it may not be in Hounsfield units"
+
+
+def form_of(paths: list[str], traits: list[ImageTraits]) -> VolumeForm | None:
+    examples = zip(paths, traits, strict=True)
+    return VolumeForm.of_all((path, one.form) for path, one in examples if one.form)
 
 
 def diagnose_volumes(
     paths: list[str], traits: list[ImageTraits], says_ct: bool, settings: Settings
-) -> list[Diagnostic]:
-    """Say how volumes were scaled, and warn if not all alike. `says_ct` is from dataset.json."""
+) -> Iterator[Diagnostic]:
+    """Say how volumes were read, and warn if not all alike. `says_ct` is from dataset.json."""
+    form = form_of(paths, traits)
+    if not form:
+        return
     volumes = {path: one for path, one in zip(paths, traits, strict=True) if one.grid}
-    by_channels = {one.channels: path for path, one in volumes.items()}
-    if len(by_channels) > 1:
-        counts = listing(f"{path} has {channels}" for channels, path in by_channels.items())
-        raise InputError(f"the volumes differ in their number of channels: {counts}.")
     others = [path for path, one in volumes.items() if not one.windowed]
     if others and (says_ct or len(others) < len(volumes)):
         text = (
             f"{len(others):,} of the {len(volumes):,} volumes were not recognized as CT, and are "
             f"scaled by their percentiles: {listing(others, most=3)}. If they are CT, set `window`."
         )
-        return [Diagnostic.warning("mixed-scaling", text, window="40,400")]
-    if len(others) < len(volumes) and not settings.window:
+        yield Diagnostic.warning("mixed-scaling", text, window="40,400")
+    elif not (others or settings.window):
         text = "the volumes are CT, and get the soft-tissue window. For another, set `window`."
-        return [Diagnostic.note("default-window", text)]
-    return []
+        yield Diagnostic.note("default-window", text)
+    yield from _diagnose_planes(form)
+    if len(form.axes) == 1 and not settings.axes:
+        text = f"the volumes are cut into {form.planes} slices. For another plane, set `axes`."
+        yield Diagnostic.note("default-plane", text)
+    by_oddity: dict[str, list[str]] = {}
+    for path, one in volumes.items():
+        for oddity in one.oddities:
+            by_oddity.setdefault(oddity, []).append(path)
+    for oddity, odd in by_oddity.items():
+        which = (
+            odd[0] if len(odd) == 1 else f"each of {len(odd):,} volumes ({listing(odd, most=3)})"
+        )
+        yield Diagnostic.warning("odd-volumes", f"{which} {oddity}.")
+
+
+def diagnose_sites_volumes(form: VolumeForm | None) -> Iterator[Diagnostic]:
+    """Warn if real sites do not all read their volumes alike."""
+    if not form:
+        return
+    if len(form.windowed) > 1:
+        text = (
+            "some of the sites' volumes are CT, and others were not recognized as CT and are "
+            "scaled by their percentiles. If all are CT, set `window`."
+        )
+        yield Diagnostic.warning("mixed-scaling", text, window="40,400")
+    yield from _diagnose_planes(form)
+
+
+def _diagnose_planes(form: VolumeForm) -> Iterator[Diagnostic]:
+    if len(form.axes) > 1:
+        text = (
+            f"the volumes are cut in different planes, {form.planes}, as their spacings suggest. "
+            "To cut all of them alike, set `axes`."
+        )
+        yield Diagnostic.warning("mixed-planes", text, axes="axial")

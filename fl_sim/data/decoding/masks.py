@@ -10,6 +10,7 @@ from fl_sim.utils import limits
 
 _FORMATS = ("PNG", "GIF", "TIFF", "BMP", "JPEG", "WEBP")
 _LOSSY_FORMATS = ("JPEG", "MPO")
+_ROUNDING = 0.05  # floats that are saved as scaled integers come back nearly whole
 _MAX_COLOUR_NOISE = 32
 _EDGE_WIDTH = 5  # pixels; a wider band of grey is a region, and no blurred edge
 
@@ -54,11 +55,14 @@ def decode_mask(file: IO[bytes]) -> StoredMask:
 def from_numbers(numbers: np.ndarray) -> StoredMask:
     """Describe an array of label numbers, of any type and any number of axes."""
     values = np.unique(numbers)
-    if (values != values.round()).any() or values[0] < 0:
+    wrong = values[(np.abs(values - values.round()) > _ROUNDING) | (values < -_ROUNDING)]
+    if len(wrong) or not np.isfinite(values).all():
         raise UnreadableImageError(
-            f"its values run from {values[0]:g} to {values[-1]:g}, and labels are whole numbers "
-            "from 0. Was it interpolated?"
+            f"it has the value {wrong[0] if len(wrong) else values[-1]:g}, and labels are whole "
+            "numbers from 0. Was it interpolated?"
         )
+    if values.dtype.kind == "f":
+        numbers, values = numbers.round(), np.unique(values.round())
     _check_count(len(values))
     codes = np.empty(numbers.shape, np.uint8)
     for row, part in enumerate(numbers):  # since a whole volume's positions would be int64

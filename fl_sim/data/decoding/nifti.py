@@ -3,6 +3,7 @@
 import gzip
 import logging
 import math
+from collections.abc import Iterator
 from typing import IO, Any, cast
 
 import numpy as np
@@ -41,7 +42,7 @@ def read_nifti(file: IO[bytes]) -> Volume:
             values = _read_values(stream, header, (*grid.shape, channels))
         except EOFError as error:
             raise UnreadableImageError(_CUT_SHORT) from error
-        return Volume(to_canonical(values, grid), grid)
+        return Volume(to_canonical(values, grid), grid, oddities=tuple(_oddities(header)))
 
 
 def _read_header(stream: IO[bytes]) -> Any:
@@ -68,6 +69,19 @@ def _grid_and_channels(header: Any) -> tuple[Grid, int]:
     affine[:3] *= _MILLIMETRES_IN_UNIT.get(int(header["xyzt_units"]) % 8, 1.0)
     check_affine(affine)
     return Grid((x, y, z), affine), channels
+
+
+def _oddities(header: Any) -> Iterator[str]:
+    codes = header["qform_code"], header["sform_code"]
+    if not any(codes):
+        yield "has no orientation in its header, so it may be mirrored or turned"
+    axis_codes = import_nibabel().aff2axcodes
+    if all(codes) and axis_codes(header.get_qform()) != axis_codes(header.get_sform()):
+        yield "has a qform and an sform with different orientations, and the sform is used"
+    # Many writers name a unit of time for any file, but they leave its step at 0 or 1.
+    has_time = header["xyzt_units"] // 8 and header["pixdim"][4] not in (0, 1)
+    if has_time and header["dim"][0] > 3 and header["dim"][4] > 1:
+        yield "has time points, which are read as channels"
 
 
 def _read_values(stream: IO[bytes], header: Any, shape: tuple[int, ...]) -> np.ndarray:

@@ -27,17 +27,26 @@ class Slicing:
         return cls(count, tuple(map(AXES.index, settings.axes)))
 
     def axes_for(self, spacing: Sequence[float]) -> tuple[int, ...]:
-        """By default, take the axis with the thickest voxels, or the axial one if all are alike."""
+        """By default, take the plane of acquisition, which is the one whose pixels are square."""
         if self.axes:
             return self.axes
-        return (next(axis for axis in (2, 1, 0) if _EQUAL_SPACING * spacing[axis] > max(spacing)),)
+        for axis in (2, 1, 0):
+            in_plane = np.delete(spacing, axis)
+            if in_plane.max() < _EQUAL_SPACING * in_plane.min():
+                return (axis,)
+        return (int(np.argmax(spacing)),)
 
-    def cut(self, levels: np.ndarray, spacing: Sequence[float]) -> Iterator[np.ndarray]:
-        """Yield slices of a volume of grey levels that is shaped (x, y, z, channels)."""
+    def choose(self, levels: np.ndarray, spacing: Sequence[float]) -> Iterator[tuple[int, int]]:
+        """Yield the axis and the number of each slice of a volume that is used."""
         for axis in self.axes_for(spacing):
             slices = slices_along(levels, axis)
             for number in _spread(slices, self.count) if self.count else range(len(slices)):
-                yield slices[number]
+                yield axis, number
+
+    def cut(self, levels: np.ndarray, spacing: Sequence[float]) -> Iterator[np.ndarray]:
+        """Yield slices of a volume of grey levels that is shaped (x, y, z, channels)."""
+        for axis, number in self.choose(levels, spacing):
+            yield slices_along(levels, axis)[number]
 
 
 def slices_along(values: np.ndarray, axis: int) -> np.ndarray:

@@ -74,6 +74,8 @@ class Volume:
     """A DICOM file's PatientID."""
     is_inverted: bool = False
     """True for MONOCHROME1, in which the lowest value is white."""
+    oddities: tuple[str, ...] = ()
+    """The signs in its header that it may be misread, each worded to follow its name."""
 
 
 def to_canonical(values: np.ndarray, grid: Grid) -> np.ndarray:

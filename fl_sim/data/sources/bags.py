@@ -82,6 +82,7 @@ def as_series(
         if not (file.parts or is_volume(file) or is_picture_name(file.name)):
             by_folder.setdefault(os.path.dirname(file.name), {})[file.location] = row
     joined, used, localizers, strays = [], set[int](), list[str](), list[str]()
+    scanned = set[str]()
     for folder, rows in by_folder.items():
         try:
             found, others = find_series([files[row] for row in rows.values()])
@@ -95,7 +96,13 @@ def as_series(
             used.update(rows.values())
             localizers += [file.name for one in found if one.is_localizer for file in one.files]
             strays += [file.name for file in others]
-    joined += [Joined(file, [row]) for row, file in enumerate(files) if row not in used]
+        if volumes:
+            scanned.add(folder)
+    for row, file in enumerate(files):
+        if is_picture_name(file.name) and os.path.dirname(file.name) in scanned:
+            strays.append(file.name)
+        elif row not in used:
+            joined.append(Joined(file, [row]))
     return sorted(joined, key=lambda one: min(one.rows)), list(_diagnose(localizers, strays))
 
 
@@ -201,7 +208,8 @@ def _merged(entries: Entries, joined: list[Joined], what: str) -> Entries:
                 raise InputError(
                     f"the {what} '{file.name}' has two {role}s, in {entries.files[rows[0]].name} "
                     f"and {entries.files[other].name}. It is one example, and needs one. If these "
-                    "are two, tell them apart, as with `--columns bag={patient}-{study}`."
+                    "are two, tell them apart, as with `--columns bag={patient}-{study}`, or for "
+                    "folders `bag={folder2}-{folder3}`."
                 )
     merged = entries.only([rows[0] for _, rows in joined])
     attributes = {

@@ -11,14 +11,17 @@ import numpy as np
 from PIL import Image
 
 from fl_sim.data.checks.pixels import ImageTraits
+from fl_sim.data.checks.volumes import find_oddities
 from fl_sim.data.decoding.decoded import Decoded, UnreadableImageError
 from fl_sim.data.decoding.dicom_series import find_series, read_series
 from fl_sim.data.decoding.grey_levels import IntensityScaling
 from fl_sim.data.decoding.images import decode, joined_channels
 from fl_sim.data.decoding.nifti import is_nifti_name, read_nifti
-from fl_sim.data.decoding.slices import Slicing
+from fl_sim.data.decoding.slices import Slicing, slices_along
 from fl_sim.data.decoding.volume import Volume, check_volume_size, grey_levels, looks_like_ct
 from fl_sim.data.sources.listing import ImageFile
+from fl_sim.protocol.volumes import VolumeForm
+from fl_sim.settings.values import AXES
 from fl_sim.utils import limits
 
 T = TypeVar("T")
@@ -29,6 +32,8 @@ class Example(NamedTuple):
 
     pixels: np.ndarray
     traits: ImageTraits
+    names: list[str]
+    """Each image's file, or its plane and its number from 0 in the RAS+ volume."""
 
 
 def read_file(file: ImageFile, decoder: Callable[[IO[bytes]], T]) -> T:
@@ -64,29 +69,43 @@ def read_example(
 ) -> Example:
     """Decode an example, and resize each of its images to a height and a width."""
     members = file.parts if file.kind == "bag" else (file,)
-    images, traits = [], []
+    images, traits, names = [], [], []
     for member in members:
         try:
-            decoded, own_traits = _images_of(member, scaling, slicing)
+            decoded, own_traits, own_names = _images_of(member, scaling, slicing)
         except UnreadableImageError as error:
             if member is file:
                 raise
             raise type(error)(f"{member.name}: {error}") from error
         images += [image.pixels(*size, interpolation) for image in decoded]
         traits.append(own_traits)
+        names += [f"{member.name} {name}" if file.kind == "bag" else name for name in own_names]
         if len(images) > limits.BAG_IMAGES:
             raise UnreadableImageError(
                 f"it has over {limits.BAG_IMAGES:,} images or slices, which is the limit"
             )
-    return Example(np.array(images), traits[0]._replace(sizes=tuple(one.size for one in traits)))
+    return Example(np.array(images), _joined(traits), [name.rstrip() for name in names])
+
+
+def _joined(members: list[ImageTraits]) -> ImageTraits:
+    """Describe an example by its first file, and by what any of its volumes has."""
+    forms = [one.form for one in members if one.form]
+    if len({form.channels for form in forms}) > 1:
+        raise UnreadableImageError("its volumes differ in their number of channels")
+    form = VolumeForm.of_all(("", form) for form in forms)
+    return members[0]._replace(
+        sizes=tuple(one.size for one in members),
+        form=form.model_copy(update={"per_example": (len(forms),) * 2}) if form else None,
+        oddities=tuple(dict.fromkeys(text for one in members for text in one.oddities)),
+    )
 
 
 def _images_of(
     file: ImageFile, scaling: IntensityScaling, slicing: Slicing
-) -> tuple[Iterator[Decoded], ImageTraits]:
+) -> tuple[Iterator[Decoded], ImageTraits, list[str]]:
     if not is_volume(file):
         decoded = read_image(file, scaling)
-        return iter([decoded]), ImageTraits.of(decoded)
+        return iter([decoded]), ImageTraits.of(decoded), [""]
     volume = read_volume(file)
     spacing = volume.grid.canonical().spacing
     axes = slicing.axes_for(spacing)
@@ -104,9 +123,14 @@ def _images_of(
         size=(width, height),
         grid=volume.grid,
         axis=axes[0],
-        channels=levels.shape[3],
+        form=VolumeForm(
+            channels=levels.shape[3], windowed=(is_windowed,), axes=axes[:1], per_example=(1, 1)
+        ),
+        oddities=(*volume.oddities, *find_oddities(volume, is_windowed, scaling.window)),
     )
-    return map(_as_picture, slicing.cut(levels, spacing)), traits
+    chosen = list(slicing.choose(levels, spacing))
+    pictures = (_as_picture(slices_along(levels, axis)[number]) for axis, number in chosen)
+    return pictures, traits, [f"{AXES[axis]} {number}" for axis, number in chosen]
 
 
 def read_volume(file: ImageFile) -> Volume:

@@ -14,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 
 from fl_sim.data.checks.pixels import ImageTraits, diagnose_pixels
-from fl_sim.data.checks.volumes import diagnose_volumes
+from fl_sim.data.checks.volumes import diagnose_volumes, form_of
 from fl_sim.data.decoding.decoded import (
     MissingDecoderError,
     NoPixelsError,
@@ -120,6 +120,7 @@ def from_files(
         diagnostics += diagnose_pixels(listing, traits, entries.diagnostics, settings)
         diagnostics += diagnose_volumes(listing.columns["path"], traits, entries.says_ct, settings)
         listing.diagnostics, listing.traits = diagnostics, traits
+        listing.volumes = form_of(listing.columns["path"], traits)
 
     def read() -> tuple[Listing, Iterator[np.ndarray]]:
         listing = _listing(entries, range(len(files)), reader)

@@ -8,6 +8,7 @@ from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, Self
 import numpy as np
 
 from fl_sim.protocol.job import ExampleKind
+from fl_sim.protocol.volumes import VolumeForm
 from fl_sim.utils.diagnostics import Diagnostic
 from fl_sim.utils.names import natural_order
 from fl_sim.utils.seeds import digest
@@ -43,6 +44,7 @@ class Listing:
     """The mask of each of each example's images, at its own size, as positions in `classes`."""
     examples: ExampleKind = "image"
     """Unless each example is an image, every chunk of pixels is one example's."""
+    volumes: VolumeForm | None = None
 
     @classmethod
     def from_label_matrix(

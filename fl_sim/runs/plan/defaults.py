@@ -129,10 +129,17 @@ def _with_privacy(settings: Settings) -> Settings:
 
 
 def _check_attention(settings: Settings, method: Method) -> None:
-    if settings.starts_in_closed_form or settings.backbone_lr or not method.supports_attention:
+    remedies = []
+    if not method.supports_attention:
+        remedies.append("give `--method fedavg`, or fedprox or linear-probe")
+    if settings.starts_in_closed_form:
+        remedies.append("give `--head-init random`")
+    if settings.backbone_lr:
+        remedies.append("leave out `backbone-lr`")
+    if remedies:
         raise InputError(
-            "pooling = attention trains a head on frozen features, by gradient steps. Give "
-            "`--method fedavg --head-init random`, or fedprox or linear-probe, and no backbone-lr."
+            "pooling = attention trains a head on frozen features, by gradient steps. So "
+            f"{', and '.join(remedies)}."
         )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from fl_sim.data.checks import classes as class_checks
 from fl_sim.data.checks.splits import diagnose_grey_levels
+from fl_sim.data.checks.volumes import diagnose_sites_volumes
 from fl_sim.data.partitions.partitioning import take_target, thinned_domains
 from fl_sim.data.partitions.samples import ClientSplit
 from fl_sim.data.selections import ClientData, select, unknown_classes
@@ -16,6 +17,7 @@ from fl_sim.protocol.job import Job
 from fl_sim.protocol.messages import SiteInfo
 from fl_sim.protocol.plan import SERVER, Leaks, Plan, SplitSizes
 from fl_sim.protocol.privacy import Limit
+from fl_sim.protocol.volumes import VolumeForm
 from fl_sim.runs.execute.resuming import refuse_changes, settings_changes
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.plan.earlier_model import EarlierModel
@@ -95,7 +97,7 @@ def _plan_with_sites(
         job = _with_site_limits(job, joined, limits)
         for site, noised_sizes in job.sizes.items():
             split_sizes[site] = SplitSizes.from_noised(noised_sizes, limits[site].unit)
-    diagnostics = list(_site_diagnostics(job, joined))
+    diagnostics = [*_site_diagnostics(job, joined), *diagnose_sites_volumes(job.volumes)]
     warnings = messages(diagnostics, "warning")
     split_sizes = dict(sorted(split_sizes.items()))
     plan, initial = plan_job(job, split_sizes, server, fingerprints, notes, warnings, limits=limits)
@@ -161,7 +163,7 @@ def _with_site_limits(job: Job, joined: dict[str, SiteInfo], limits: dict[str, L
 def _resumed_job(settings: Settings, clients: tuple[str, ...], earlier: Plan) -> Job:
     refuse_changes(settings_changes(earlier.settings, settings), RunFolder(Path(settings.out)))
     job = make_job(settings, earlier.job.classes, clients, earlier.job.image_size)
-    kept = ("run_id", "noise", "sizes", "whole_noise", "examples")
+    kept = ("run_id", "noise", "sizes", "whole_noise", "examples", "volumes")
     return job.model_copy(update={key: getattr(earlier.job, key) for key in kept})
 
 
@@ -186,7 +188,8 @@ def _new_job(settings: Settings, clients: tuple[str, ...], ask: Ask) -> Job:
         )
     kind = max(kinds, key=lambda kind: kind != "image")
     require_bags_if_needed(settings, kind)
-    return make_job(settings, classes, clients, fixed_size or largest_size, kind)
+    form = VolumeForm.of_all((site, one.volumes) for site, one in described.items() if one.volumes)
+    return make_job(settings, classes, clients, fixed_size or largest_size, kind, form)
 
 
 def _check_settings(settings: Settings, clients: tuple[str, ...]) -> list[str]:

@@ -25,6 +25,7 @@ from fl_sim.privacy.validation import require_enough_sites
 from fl_sim.protocol.job import ExampleKind, Job
 from fl_sim.protocol.plan import POOL, RUN_FORMAT, Leaks, PhasePlan, Plan, SplitSizes
 from fl_sim.protocol.privacy import Limit
+from fl_sim.protocol.volumes import VolumeForm
 from fl_sim.runs.folder import RunFolder
 from fl_sim.runs.plan.earlier_model import EarlierModel, ancestors_of
 from fl_sim.runs.plan.noise_calibration import with_budgets
@@ -91,8 +92,9 @@ def plan_simulation(settings: Settings) -> Prepared:
     """Split the data and plan a simulation. The settings must be resolved."""
     _local_device(settings)  # a missing device is reported before any image is decoded
     split = split_data(settings)
-    kind = split.server["test"].cache.example_kind
-    job = make_job(split.settings, split.classes, tuple(split.clients), split.image_size, kind)
+    cache = split.server["test"].cache
+    examples = cache.example_kind, cache.volume_form
+    job = make_job(split.settings, split.classes, tuple(split.clients), split.image_size, *examples)
     score_options(job)  # it raises if `positive` does not suit the classes
     split_sizes = {
         name: count_for(data, settings, job.classes) for name, data in split.clients.items()
@@ -123,6 +125,7 @@ def make_job(
     clients: tuple[str, ...],
     image_size: int,
     examples: ExampleKind = "image",
+    volumes: VolumeForm | None = None,
 ) -> Job:
     return Job(
         run_id="",
@@ -131,6 +134,7 @@ def make_job(
         clients=clients,
         image_size=image_size,
         examples=examples,
+        volumes=volumes,
         method_root=methods.root(settings),
         method_code=methods.code(settings),
         model_code=own_network.code_hash(settings.model, settings.model_args, len(classes)),

@@ -23,7 +23,7 @@ from fl_sim.studies.evaluate.models import Model
 from fl_sim.studies.evaluate.outcome import Outcome, Scored
 from fl_sim.studies.evaluate.training_patients import find_splits
 from fl_sim.tasks.registry import score_options, task_for
-from fl_sim.training.inference import open_for, predict_for
+from fl_sim.training.inference import compare_examples, open_for, predict_for
 from fl_sim.utils.diagnostics import messages
 from fl_sim.utils.errors import InputError, listing
 
@@ -80,6 +80,11 @@ def score_here(
             threshold=predictions.threshold,
         )
         scored.append(Scored(model, results, SiteDetails()))
+    unlike = [
+        warning
+        for model, own_cache in zip(models, caches, strict=True)
+        for warning in compare_examples(model.spec.job, own_cache)
+    ]
     diagnostics = list(cache.diagnostics)
     diagnostics += diagnose_patients(cache.samples(False), cache.columns.get("path", ()), settings)
     return Outcome(
@@ -91,7 +96,7 @@ def score_here(
         },
         left_out=left_out if record else None,
         is_checked=not unchecked,
-        data_warnings=[*unchecked, *messages(diagnostics, "warning")],
+        data_warnings=[*unchecked, *dict.fromkeys(unlike), *messages(diagnostics, "warning")],
         notes=[*numbering, *messages(diagnostics, "note")],
         cache=cache,
     )

@@ -103,6 +103,7 @@ def _spec(about: Description, raw: RawSettings) -> ModelSpec:
         clients=about.clients,
         image_size=about.preprocessing.side,
         examples=about.examples,
+        volumes=about.volumes,
     )
     height, width = about.stored_size
     lineage = (*about.ancestors, about.as_ancestor())

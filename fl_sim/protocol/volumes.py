@@ -1,0 +1,67 @@
+"""What a set's volumes are like, which a model's later inputs are checked against."""
+
+from collections.abc import Iterable
+from typing import Self
+
+from pydantic import Field
+
+from fl_sim.protocol.record import Record
+from fl_sim.settings.values import AXES
+from fl_sim.utils.errors import InputError, listing, plural
+
+
+class VolumeForm(Record):
+    """The ways in which some volumes were read. Each set has every value that one of them has."""
+
+    channels: int = Field(ge=1, le=3)
+    windowed: tuple[bool, ...] = Field(min_length=1, max_length=2)
+    """True for the volumes that got a window as CT, and False for those scaled by percentiles."""
+    axes: tuple[int, ...] = Field(min_length=1, max_length=3)
+    """The first axis of their slices."""
+    per_example: tuple[int, int]
+    """The fewest and the most volumes that one example has."""
+
+    @classmethod
+    def of_all(cls, forms: Iterable[tuple[str, "VolumeForm"]]) -> Self | None:
+        """Join the forms of named files or sites, and refuse different numbers of channels."""
+        names = {form: name for name, form in forms}
+        by_channels = {form.channels: name for form, name in names.items()}
+        if len(by_channels) > 1:
+            counts = listing(f"{name} has {channels}" for channels, name in by_channels.items())
+            raise InputError(f"the volumes differ in their number of channels: {counts}.")
+        if not names:
+            return None
+        sizes = [size for form in names for size in form.per_example]
+        return cls(
+            channels=next(iter(by_channels)),
+            windowed=tuple(sorted({one for form in names for one in form.windowed})),
+            axes=tuple(sorted({axis for form in names for axis in form.axes})),
+            per_example=(min(sizes), max(sizes)),
+        )
+
+    @property
+    def planes(self) -> str:
+        return " and ".join(name for axis, name in enumerate(AXES) if axis in self.axes)
+
+    def differences(self, other: "VolumeForm", name: str) -> list[str]:
+        """Warn of volumes that are unlike a model's own, or refuse those that it cannot take."""
+        if other.channels != self.channels:
+            raise InputError(
+                f"{name} has {other.channels} {plural('channel', other.channels)}, and the model "
+                f"was trained on {self.channels}. Give all of a case's files together, as "
+                "case_0000 and case_0001, or one file with a fourth axis."
+            )
+        found = []
+        if True not in self.windowed and True in other.windowed:
+            found.append("has CT, and the model was not trained on CT")
+        if False not in self.windowed and False in other.windowed:
+            found.append("was not recognized as CT, on which the model was trained")
+        if not set(other.axes) <= set(self.axes):
+            found.append(f"has {other.planes} slices, and the model was trained on {self.planes}")
+        fewest, most = self.per_example
+        unusual = [size for size in other.per_example if not fewest <= size <= most]
+        if unusual:
+            usual = str(most) if fewest == most else f"{fewest} to {most}"
+            count = f"{unusual[0]} {plural('volume', unusual[0])}"
+            found.append(f"has {count} in one bag, and the model was trained on {usual}")
+        return [f"{name} {text}, so the result may be wrong." for text in found]
