@@ -31,7 +31,7 @@ def follow(page, programs, before=""):
     )
     shim.chmod(0o755)
     path = os.pathsep.join([str(shim.parent), str(Path(sys.executable).parent), os.environ["PATH"]])
-    words = ["bash", "-ec", before + script.replace("8443", str(free_port()))]
+    words = ["bash", "-ec", before + re.sub("844[34]", str(free_port()), script)]
     return programs.finish(words, env=programs.environment | {"PATH": path})
 
 
@@ -47,7 +47,7 @@ def test_the_readme_leads_from_folders_to_a_real_sites_predictions(programs):
 def test_the_first_tutorial_ends_in_a_models_predictions(programs):
     output = follow("docs/tutorials/compare.md", programs)
     assert output.count("scans/oslo/three/") == len(list(Path("scans/oslo/three").iterdir()))
-    assert Path("comparison/report.html").exists() and Path("check/data.html").exists()
+    assert Path("scans-comparison/report.html").exists() and Path("check/data.html").exists()
 
 
 @pytest.mark.engine
