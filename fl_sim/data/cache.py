@@ -102,6 +102,10 @@ class ImageCache:
         """Read some images. Unlike `pixels`, this leaves no pages in the process's memory."""
         return read_rows(self.images_file, images, self.shape[1:], np.uint8)
 
+    def read_pixels(self, examples: np.ndarray) -> np.ndarray:
+        """Read some rows of `pixels` in the same way."""
+        return read_rows(self.folder / PIXELS_FILE, examples, self.shape[1:], np.uint8)
+
     def slicing_of(self, example: int) -> tuple[int, tuple[float, ...]] | None:
         """Return the axis of a volume's slices, and the spacing of that stack in millimetres."""
         if "spacings" not in self._arrays:

@@ -15,7 +15,7 @@ SIZE_EDGES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 """The inner edges of the bins of an image's longer side, in pixels."""
 INTENSITY_BINS = 16
 _SAMPLED_SIDE = 64
-_CHUNK_IMAGES = 512
+_CHUNK_BYTES = 2**22
 _MAX_EMPTY_CLASSES = 100  # with more classes, those that a site lacks are not listed
 
 
@@ -50,9 +50,10 @@ class CohortCounter:
         step = max(1, max(cache.size) // _SAMPLED_SIDE)
         histograms = np.zeros((len(indices), INTENSITY_BINS), np.int64)
         is_grey = np.zeros(len(indices), bool)
-        for start in range(0, len(indices), _CHUNK_IMAGES):
-            rows = slice(start, start + _CHUNK_IMAGES)
-            pixels = cache.pixels[indices[rows], ::step, ::step]
+        chunk = max(1, _CHUNK_BYTES // math.prod(cache.shape[1:]))
+        for start in range(0, len(indices), chunk):
+            rows = slice(start, start + chunk)
+            pixels = cache.read_pixels(indices[rows])[:, ::step, ::step]
             is_grey[rows] = (pixels == pixels[..., :1]).all(axis=(1, 2, 3))
             bins = pixels.reshape(len(pixels), -1) // (256 // INTENSITY_BINS)
             histograms[rows] = [np.bincount(image, minlength=INTENSITY_BINS) for image in bins]
