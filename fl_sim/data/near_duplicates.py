@@ -10,6 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from fl_sim.io.tensors import read_rows
+
 _THUMBNAIL_SIZE = 16
 _DETAIL_SIZE = 32
 _HASHES = 12
@@ -33,7 +35,10 @@ def find_copies(file: Path, pixels: np.ndarray, digests: np.ndarray) -> np.ndarr
     distinct = firsts[~is_blank[firsts]]
     for mirror, pairs in _pairs_to_compare(thumbnails, distinct):
         alike = _are_alike(thumbnails[pairs[:, 0]], np.flip(thumbnails[pairs[:, 1]], mirror))
-        copies += [pair[None] for pair in pairs[alike] if _share_detail(pixels[pair], mirror)]
+        for pair in pairs[alike]:
+            # Mapped pages would stay in memory, and a set of similar images has many such pairs.
+            if _share_detail(read_rows(file, pair, pixels.shape[1:], np.uint8), mirror):
+                copies.append(pair[None])
     return _connected_components(len(digests), np.concatenate(copies))
 
 
