@@ -157,7 +157,7 @@ class ImageCache:
             return np.asarray(np.unique(self.digests, return_inverse=True)[1])
         with suppress(MachineError):
             return load_tensors(self.folder / _COPIES_FILE)[0]["copies"].copy()
-        copies = find_copies(self.folder / PIXELS_FILE, self.pixels, self.digests)
+        copies = find_copies(self.read_pixels, self.digests)
         with suppress(MachineError):  # another process may be writing the same file
             save_tensors(self.folder / _COPIES_FILE, {"copies": copies})
         return copies

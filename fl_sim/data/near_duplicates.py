@@ -5,12 +5,9 @@ time grows with the number of images, and not with its square.
 """
 
 import math
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 
 import numpy as np
-
-from fl_sim.io.tensors import read_rows
 
 _THUMBNAIL_SIZE = 16
 _DETAIL_SIZE = 32
@@ -23,10 +20,13 @@ _CHUNK_BYTES = 2**22
 _BATCH_ROWS = 2048
 _MIRRORS = ((), (-1,), (-2,))  # the axes to flip: none, left to right, and top to bottom
 
+ReadImages = Callable[[np.ndarray], np.ndarray]
+"""Reads the images with the given indices. Mapped ones would stay in the process's memory."""
 
-def find_copies(file: Path, pixels: np.ndarray, digests: np.ndarray) -> np.ndarray:
-    """Give each image but a blank one the index of its first copy. `file` holds `pixels`."""
-    thumbnails = _thumbnails(file, pixels.shape)
+
+def find_copies(read: ReadImages, digests: np.ndarray) -> np.ndarray:
+    """Give each image but a blank one the index of its first copy."""
+    thumbnails = _thumbnails(read, len(digests))
     _, firsts, digest_numbers = np.unique(digests, return_index=True, return_inverse=True)
     is_blank = thumbnails.min(axis=(1, 2)) == thumbnails.max(axis=(1, 2))
     not_blank = np.flatnonzero(~is_blank)
@@ -36,8 +36,7 @@ def find_copies(file: Path, pixels: np.ndarray, digests: np.ndarray) -> np.ndarr
     for mirror, pairs in _pairs_to_compare(thumbnails, distinct):
         alike = _are_alike(thumbnails[pairs[:, 0]], np.flip(thumbnails[pairs[:, 1]], mirror))
         for pair in pairs[alike]:
-            # Mapped pages would stay in memory, and a set of similar images has many such pairs.
-            if _share_detail(read_rows(file, pair, pixels.shape[1:], np.uint8), mirror):
+            if _share_detail(read(pair), mirror):
                 copies.append(pair[None])
     return _connected_components(len(digests), np.concatenate(copies))
 
@@ -77,14 +76,15 @@ def _downsample(images: np.ndarray, size: int) -> np.ndarray:
     return np.asarray(weights(height) @ images.astype(np.float32) @ weights(width).T)
 
 
-def _thumbnails(file: Path, shape: tuple[int, ...]) -> np.ndarray:
-    """Shrink each image's middle channel. The file is read, not mapped, to keep memory flat."""
-    image_bytes = math.prod(shape[1:])
+def _thumbnails(read: ReadImages, count: int) -> np.ndarray:
+    """Shrink each image's middle channel."""
+    indices = np.arange(count)
+    chunk_size = max(1, _CHUNK_BYTES // read(indices[:1]).nbytes)
     parts = []
-    with file.open("rb") as opened:
-        while chunk := opened.read(max(1, _CHUNK_BYTES // image_bytes) * image_bytes):
-            images = np.frombuffer(chunk, np.uint8).reshape(-1, *shape[1:])[..., shape[3] // 2]
-            parts.append(_downsample(images, _THUMBNAIL_SIZE).round().astype(np.uint8))
+    for start in range(0, count, chunk_size):
+        images = read(indices[start : start + chunk_size])
+        middle = images[..., images.shape[3] // 2]
+        parts.append(_downsample(middle, _THUMBNAIL_SIZE).round().astype(np.uint8))
     return np.concatenate(parts)
 
 

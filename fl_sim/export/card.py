@@ -8,8 +8,8 @@ from fl_sim.protocol.plan import SERVER
 from fl_sim.reports.score_tables import grade_table, positive_table, threshold_table
 from fl_sim.reports.table_formats import Table, markdown, markdown_text
 from fl_sim.settings.fields import validate
-from fl_sim.settings.values import AXES
 from fl_sim.tasks.task import Task
+from fl_sim.utils.errors import with_and
 
 _LIMITS = (
     "This is a research model, and no medical device. Its scores come from images set aside at "
@@ -134,9 +134,7 @@ def _steps(about: Description, task: Task) -> list[str]:
 def _slicing(about: Description) -> str:
     settings = validate(about.settings)
     centre, width = settings.window or SOFT_TISSUE_WINDOW
-    planes = " and ".join(settings.axes) or (about.volumes.planes if about.volumes else "acquired")
-    if len(settings.axes) == len(AXES):
-        planes = "sagittal, coronal and axial"
+    planes = with_and(settings.axes) or (about.volumes.planes if about.volumes else "acquired")
     which = f"Take all its {planes} slices."
     if isinstance(settings.slices, int):
         which = (

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fl_sim.data.checks.pixels import ImageTraits
 from fl_sim.data.decoding.decoded import NoPixelsError
+from fl_sim.data.sources.examples import Example
 from fl_sim.data.sources.listing import ImageFile
 from fl_sim.export.inputs import find_inputs
 from fl_sim.export.mask_files import mask_paths, write_mask
@@ -40,13 +41,6 @@ class Request:
     out: Path | None = None
 
 
-class _Example(NamedTuple):
-    file: ImageFile
-    images: Tensor
-    traits: ImageTraits
-    names: list[str]
-
-
 @torch.no_grad()
 def predict(model: ExportedModel, paths: list[str], request: Request) -> list[tuple[object, ...]]:
     """Return a header and a row for each example. A model that segments also writes the masks."""
@@ -65,10 +59,10 @@ def predict(model: ExportedModel, paths: list[str], request: Request) -> list[tu
     batch_size = _BATCH_SIZE if kind == "image" and not masks else 1
     rows: list[tuple[object, ...]] = []
     for batch in iter(lambda: list(islice(examples, batch_size)), []):
-        images = torch.cat([example.images for example in batch]).to(device)
-        columns: Columns = {"path": [example.file.name for example in batch]}
+        images = torch.cat([model.normalize(example.pixels) for example in batch]).to(device)
+        columns: Columns = {"path": [example.name for example in batch]}
         if masks:
-            columns |= _segment(model, task, images, batch[0].traits, masks[batch[0].file.name])
+            columns |= _segment(model, task, images, batch[0].traits, masks[batch[0].name])
         elif kind == "image":
             columns |= _classify(model, task, model(images), request)
         else:
@@ -97,12 +91,12 @@ def _check_request(request: Request, task: Task, has_bags: bool) -> None:
 
 def _readable(
     model: ExportedModel, files: list[ImageFile], given: list[str], may_skip: bool
-) -> Iterator[_Example]:
+) -> Iterator[Example]:
     """Yield the examples until one cannot be read, and then name all of those together."""
     problems = []
     for file in files:
         try:
-            example = _Example(file, *model.read(file))
+            example = model.read(file)
         except InputError as error:
             # A folder of DICOM may hold files without pixels, such as reports.
             is_no_image = isinstance(error.__cause__, NoPixelsError) and file.name not in given
@@ -137,16 +131,16 @@ def _classify(model: ExportedModel, task: Task, logits: Tensor, request: Request
 
 
 def _classify_bag(
-    model: ExportedModel, task: Task, images: Tensor, bag: _Example, request: Request
+    model: ExportedModel, task: Task, images: Tensor, bag: Example, request: Request
 ) -> Columns:
     """Make the bag's row or, with `image_weights`, repeat that for each of its images."""
     logits, weights = model.pool(images)
-    columns: Columns = {"path": [bag.file.name]}
+    columns: Columns = {"path": [bag.name]}
     columns |= _classify(model, task, logits[None], request)
     if not request.image_weights:
         return columns
     columns = {name: values * len(images) for name, values in columns.items()}
-    columns["image"] = [*bag.names]
+    columns["image"] = [*bag.image_names]
     columns["weight"] = [round(weight, 6) for weight in weights.tolist()]
     return columns
 

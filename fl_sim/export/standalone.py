@@ -4,16 +4,16 @@ import logging
 import os
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fl_sim.data.checks.pixels import ImageTraits
 from fl_sim.data.decoding.decoded import UnreadableImageError
 from fl_sim.data.decoding.grey_levels import IntensityScaling
 from fl_sim.data.decoding.images import from_memory
 from fl_sim.data.decoding.slices import Slicing
 from fl_sim.data.preprocessing import Preprocessor
-from fl_sim.data.sources.examples import read_example, read_image
+from fl_sim.data.sources.examples import Example, read_example, read_image
 from fl_sim.data.sources.listing import ImageFile, on_disk
 from fl_sim.export.card import model_card
 from fl_sim.export.inputs import find_inputs
@@ -141,7 +141,7 @@ class ExportedModel(nn.Module):
         except UnreadableImageError as error:
             raise InputError(f"{name}: {error}.") from error
         pixels = decoded.pixels(*self._about.stored_size, self._about.preprocessing.interpolation)
-        return Preprocessor(self._about.preprocessing, torch.device("cpu"))(pixels[None])[0]
+        return self.normalize(pixels[None])[0]
 
     def preprocess_volume(self, path: str | os.PathLike[str]) -> Tensor:
         """Read one volume, and cut, resize and normalize its slices, as training did.
@@ -158,22 +158,26 @@ class ExportedModel(nn.Module):
         inputs = find_inputs([os.fspath(path)], "volume")
         if len(inputs) != 1:
             raise InputError(f"{path} holds {len(inputs)} volumes. Give one.")
-        return self.read(inputs[0].file)[0]
+        return self.normalize(self.read(inputs[0].file).pixels)
 
-    def read(self, file: ImageFile) -> tuple[Tensor, ImageTraits, list[str]]:
-        """Internal: preprocess an example's images, name them, and tell what its files are like."""
+    def read(self, file: ImageFile) -> Example:
+        """Internal: decode an example as training did, and warn if it may be misread."""
         scaling, slicing = IntensityScaling.of(self._settings), Slicing.of(self._settings)
-        size, pixels = self._about.stored_size, self._about.preprocessing
+        size, interpolation = self._about.stored_size, self._about.preprocessing.interpolation
         try:
-            images, traits, names = read_example(file, scaling, slicing, size, pixels.interpolation)
+            example = read_example(file, scaling, slicing, size, interpolation)
         except UnreadableImageError as error:
             raise InputError(f"{file.name}: {error}.") from error
-        warnings = [f"{file.name} {oddity}." for oddity in traits.oddities]
-        if self._about.volumes and traits.form:
-            warnings += self._about.volumes.differences(traits.form, file.name)
+        warnings = [f"{file.name} {oddity}." for oddity in example.traits.oddities]
+        if self._about.volumes and example.traits.form:
+            warnings += self._about.volumes.differences(example.traits.form, file.name)
         for warning in warnings:
             logging.getLogger("fl_sim").warning("%s", warning)
-        return Preprocessor(pixels, torch.device("cpu"))(images), traits, names
+        return example
+
+    def normalize(self, pixels: np.ndarray) -> Tensor:
+        """Internal: turn decoded images into the network's inputs, on the CPU."""
+        return Preprocessor(self._about.preprocessing, torch.device("cpu"))(pixels)
 
     def save(self, folder: str | os.PathLike[str], onnx: bool = False) -> None:
         """Write a folder that `fl_sim.load` and `fl-sim predict` read, with a model card.

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from fl_sim.protocol.record import Record
 from fl_sim.settings.values import AXES
-from fl_sim.utils.errors import InputError, listing, plural
+from fl_sim.utils.errors import InputError, listing, plural, with_and
 
 
 class VolumeForm(Record):
@@ -41,7 +41,7 @@ class VolumeForm(Record):
 
     @property
     def planes(self) -> str:
-        return " and ".join(name for axis, name in enumerate(AXES) if axis in self.axes)
+        return with_and([name for axis, name in enumerate(AXES) if axis in self.axes])
 
     def differences(self, other: "VolumeForm", name: str) -> list[str]:
         """Warn of volumes that are unlike a model's own, or refuse those that it cannot take."""

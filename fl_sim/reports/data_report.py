@@ -9,7 +9,7 @@ from fl_sim.data.cache import ImageCache
 from fl_sim.data.checks.cohorts import Cohorts, diagnose_cohorts
 from fl_sim.data.checks.splits import find_missing_classes
 from fl_sim.data.selections import count
-from fl_sim.protocol.job import ExampleKind, counting_notes
+from fl_sim.protocol.job import counting_notes
 from fl_sim.protocol.shared_folder import DATA_PAGE
 from fl_sim.reports import page
 from fl_sim.reports.cohort_report import cohort_numbers, cohort_plots, cohort_table
@@ -54,15 +54,11 @@ def _clients_table(split: Split) -> Table:
     return Table("Clients", ["client", "train", "val", "test", "classes missing from train"], rows)
 
 
-def _kind(split: Split) -> ExampleKind:
-    return split.server["test"].cache.example_kind
-
-
 def _overview(split: Split) -> str:
     total = sum(len(selection) for data in split.everyone().values() for selection in data.values())
     classes = f"{len(split.classes)} classes: {listing(split.classes, most=12)}"
     clients = f"{len(split.clients):,} {plural('client', len(split.clients))}"
-    return f"{total:,} {_kind(split)}s on {clients}, in {classes}"
+    return f"{total:,} {split.cache.example_kind}s on {clients}, in {classes}"
 
 
 def as_text(split: Split) -> str:
@@ -71,7 +67,7 @@ def as_text(split: Split) -> str:
     lines = [
         _overview(split),
         aligned([table.header, *table.rows]),
-        describe_patients(split.patients, _kind(split)),
+        describe_patients(split.patients, split.cache.example_kind),
     ]
     if split.settings.has_named_clients:
         lines.append(f"\n{sites_as_text(split.cohorts)}")
@@ -129,8 +125,8 @@ def write_page(split: Split) -> Path:
         Table("Duplicates", ["Copies of one image"], [[line] for line in split.duplicates.lines()]),
         *_contact_sheets(split),
     ]
-    lead = [_overview(split), describe_patients(split.patients, _kind(split))]
-    lead += counting_notes(_kind(split))
+    lead = [_overview(split), describe_patients(split.patients, split.cache.example_kind)]
+    lead += counting_notes(split.cache.example_kind)
     lead += [f"Note: {note}" for note in split.notes]
     path = Path(split.settings.out) / DATA_PAGE
     page.write_page(path, "The data", lead, parts, all_warnings(split))

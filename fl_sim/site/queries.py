@@ -30,7 +30,13 @@ from fl_sim.site.small_counts import without_small_counts
 from fl_sim.site.split import refuse_patients_as_classes
 from fl_sim.site.storage import SiteStorage, localized
 from fl_sim.tasks.registry import score_options, task_for
-from fl_sim.training.inference import exported_network, open_for, output_order, predict_for
+from fl_sim.training.inference import (
+    compare_examples,
+    exported_network,
+    open_for,
+    output_order,
+    predict_for,
+)
 from fl_sim.training.initial_values import head_names
 from fl_sim.training.inputs import open_for_model
 from fl_sim.utils.errors import InputError
@@ -148,6 +154,8 @@ class QueryStorage(SiteStorage):
         record, is_lacking = split_of_runs(self._state, self._runs)
         with self._errors_kept_here():
             caches = [open_for(model) for model in self._models]
+            for model, cache in zip(self._models, caches, strict=True):
+                compare_examples(model.job, cache)
             task_for(job.settings).check_labels(
                 caches[0], job.classes, job.settings.data, job.settings
             )

@@ -82,9 +82,7 @@ def open_for(model: ModelSpec) -> ImageCache:
     """Open the data that a model's job names, decoded as that model's own images were."""
     settings = model.job.settings
     decoding = Decoding.of(settings, model.stored_size)
-    images = open_images(settings.data, decoding, settings, task_for(settings))
-    compare_examples(model.job, images)
-    return images
+    return open_images(settings.data, decoding, settings, task_for(settings))
 
 
 def compare_examples(job: Job, images: ImageCache) -> list[str]:

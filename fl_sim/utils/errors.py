@@ -3,7 +3,7 @@
 import site
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -62,6 +62,13 @@ def listing(names: Iterable[str], most: int = 8) -> str:
     items = list(names)
     rest = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + rest
+
+
+def with_and(names: Sequence[str]) -> str:
+    """Join names as a sentence would: a, b and c."""
+    if len(names) < 2:
+        return "".join(names)
+    return f"{', '.join(names[:-1])} and {names[-1]}"
 
 
 def describe_exception(error: BaseException) -> str:

@@ -16,7 +16,7 @@ from fl_sim.settings.fields import Settings
 from fl_sim.utils.diagnostics import UNUSED_PATIENTS, Diagnostic
 
 MIN_GREY_LEVELS = 32
-_MAX_MASK_COLOURS = 6
+MAX_MASK_VALUES = 6
 _MASKS_SHARE = (0.05, 0.8)  # fewer are blank slices, and more are drawings
 _IMAGES_SAMPLED, _ROWS_SAMPLED = 9, 64
 WINDOW_UNUSED = Diagnostic.warning(
@@ -47,7 +47,7 @@ class ImageTraits(NamedTuple):
 
     @classmethod
     def of(cls, decoded: Decoded) -> Self:
-        has_few_colours = bool(decoded.image.getcolors(_MAX_MASK_COLOURS))
+        has_few_colours = bool(decoded.image.getcolors(MAX_MASK_VALUES))
         return cls(
             deep_peak=decoded.deep_peak,
             windowed=decoded.windowed,
@@ -115,7 +115,7 @@ def _diagnose_masks(listing: Listing, traits: list[ImageTraits]) -> list[Diagnos
         return []
     text = (
         f"{len(rows):,} of the {len(traits):,} images look like masks or are blank: they have at "
-        f"most {_MAX_MASK_COLOURS} colours. If so, leave them out with `exclude`."
+        f"most {MAX_MASK_VALUES} colours. If so, leave them out with `exclude`."
     )
     return [Diagnostic.warning("masks", text)]
 

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fl_sim.data.checks.pixels import ImageTraits
+from fl_sim.data.checks.pixels import MAX_MASK_VALUES, ImageTraits
 from fl_sim.data.decoding.volume import SOFT_TISSUE_WINDOW, Volume
+from fl_sim.data.sources.listing import Listing
 from fl_sim.protocol.volumes import VolumeForm
 from fl_sim.settings.fields import Settings
 from fl_sim.utils.diagnostics import Diagnostic
 from fl_sim.utils.errors import listing
 
-_MAX_MASK_VALUES = 6
 _VOXELS_SAMPLED = 2**16
 
 
@@ -24,9 +24,8 @@ def find_oddities(
         yield "is only one slice thick"
     step = max(1, round((values.size / _VOXELS_SAMPLED) ** (1 / 3)))
     # The sample rules out nearly every volume, so that few are sorted whole.
-    if all(
-        len(np.unique(one)) <= _MAX_MASK_VALUES for one in (values[::step, ::step, ::step], values)
-    ):
+    sample = values[::step, ::step, ::step]
+    if all(len(np.unique(one)) <= MAX_MASK_VALUES for one in (sample, values)):
         yield "has so few values that it may be blank, or a mask"
     centre, width = window or SOFT_TISSUE_WINDOW
     if is_windowed and centre < width / 2 and not (values < 0).any():
@@ -39,10 +38,10 @@ def form_of(paths: list[str], traits: list[ImageTraits]) -> VolumeForm | None:
 
 
 def diagnose_volumes(
-    paths: list[str], traits: list[ImageTraits], says_ct: bool, settings: Settings
+    listed: Listing, traits: list[ImageTraits], says_ct: bool, settings: Settings
 ) -> Iterator[Diagnostic]:
     """Say how volumes were read, and warn if not all alike. `says_ct` is from dataset.json."""
-    form = form_of(paths, traits)
+    form, paths = listed.volumes, listed.columns["path"]
     if not form:
         return
     volumes = {path: one for path, one in zip(paths, traits, strict=True) if one.grid}

@@ -1,6 +1,6 @@
 """Cutting a volume into upright slices, choosing among them, and stacking them again."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -36,17 +36,14 @@ class Slicing:
                 return (axis,)
         return (int(np.argmax(spacing)),)
 
-    def choose(self, levels: np.ndarray, spacing: Sequence[float]) -> Iterator[tuple[int, int]]:
-        """Yield the axis and the number of each slice of a volume that is used."""
+    def cut(self, levels: np.ndarray, spacing: Sequence[float]) -> dict[str, np.ndarray]:
+        """Cut grey levels shaped (x, y, z, channels) into slices, named by plane and number."""
+        chosen = {}
         for axis in self.axes_for(spacing):
             slices = slices_along(levels, axis)
             for number in _spread(slices, self.count) if self.count else range(len(slices)):
-                yield axis, number
-
-    def cut(self, levels: np.ndarray, spacing: Sequence[float]) -> Iterator[np.ndarray]:
-        """Yield slices of a volume of grey levels that is shaped (x, y, z, channels)."""
-        for axis, number in self.choose(levels, spacing):
-            yield slices_along(levels, axis)[number]
+                chosen[f"{AXES[axis]} {number}"] = slices[number]
+        return chosen
 
 
 def slices_along(values: np.ndarray, axis: int) -> np.ndarray:

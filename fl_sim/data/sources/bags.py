@@ -30,6 +30,14 @@ class Joined(NamedTuple):
     rows: list[int]
 
 
+class _Folder(NamedTuple):
+    """One folder's examples, and the names of the files in it that are skipped."""
+
+    examples: list[Joined]
+    localizers: list[str]
+    strays: list[str]
+
+
 def kind_of(files: Sequence[ImageFile]) -> ExampleKind:
     members = (
         member for file in files for member in (file.parts if file.kind == "bag" else [file])
@@ -77,33 +85,45 @@ def as_series(
 
     A folder's only series takes the folder's name, unless `keep_folder` is true.
     """
-    by_folder: dict[str, dict[tuple[str, str], int]] = {}
+    by_folder: dict[str, dict[int, ImageFile]] = {}
     for row, file in enumerate(files):
-        if not (file.parts or is_volume(file) or is_picture_name(file.name)):
-            by_folder.setdefault(os.path.dirname(file.name), {})[file.location] = row
-    joined, used, localizers, strays = [], set[int](), list[str](), list[str]()
-    scanned = set[str]()
-    for folder, rows in by_folder.items():
-        try:
-            found, others = find_series([files[row] for row in rows.values()])
-        except MissingDecoderError as error:
-            raise InputError(f"{error}.") from error
-        volumes = [series for series in found if not series.is_localizer]
-        for series, name in zip(volumes, _names(folder, volumes, keep_folder), strict=True):
-            own_rows = [rows[file.location] for file in series.files]
-            joined.append(Joined(joined_files("series", name, series.files), own_rows))
-        if found:
-            used.update(rows.values())
-            localizers += [file.name for one in found if one.is_localizer for file in one.files]
-            strays += [file.name for file in others]
-        if volumes:
-            scanned.add(folder)
-    for row, file in enumerate(files):
-        if is_picture_name(file.name) and os.path.dirname(file.name) in scanned:
-            strays.append(file.name)
-        elif row not in used:
-            joined.append(Joined(file, [row]))
+        by_folder.setdefault(os.path.dirname(file.name), {})[row] = file
+    joined, localizers, strays = [], [], []
+    for folder, own_files in by_folder.items():
+        contents = _sort_folder(folder, own_files, keep_folder)
+        joined += contents.examples
+        localizers += contents.localizers
+        strays += contents.strays
     return sorted(joined, key=lambda one: min(one.rows)), list(_diagnose(localizers, strays))
+
+
+def _sort_folder(folder: str, files: dict[int, ImageFile], keep_folder: bool) -> _Folder:
+    """Find the series among one folder's files, which are given by their rows."""
+    pictures = {row for row, file in files.items() if is_picture_name(file.name)}
+    rows = {
+        file.location: row
+        for row, file in files.items()
+        if not (file.parts or is_volume(file) or row in pictures)
+    }
+    try:
+        found, others = find_series([files[row] for row in rows.values()])
+    except MissingDecoderError as error:
+        raise InputError(f"{error}.") from error
+    if not found:
+        return _Folder([Joined(file, [row]) for row, file in files.items()], [], [])
+    volumes = [series for series in found if not series.is_localizer]
+    examples = []
+    for series, name in zip(volumes, _names(folder, volumes, keep_folder), strict=True):
+        own_rows = [rows[file.location] for file in series.files]
+        examples.append(Joined(joined_files("series", name, series.files), own_rows))
+    strays = [file.name for file in others]
+    for row, file in files.items():
+        if volumes and row in pictures:
+            strays.append(file.name)
+        elif rows.get(file.location) != row:
+            examples.append(Joined(file, [row]))
+    localizers = [file.name for series in found if series.is_localizer for file in series.files]
+    return _Folder(examples, localizers, strays)
 
 
 def _names(folder: str, volumes: list[Series], keep_folder: bool) -> list[str]:

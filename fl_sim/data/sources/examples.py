@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import IO, NamedTuple, TypeVar
@@ -17,11 +17,10 @@ from fl_sim.data.decoding.dicom_series import find_series, read_series
 from fl_sim.data.decoding.grey_levels import IntensityScaling
 from fl_sim.data.decoding.images import decode, joined_channels
 from fl_sim.data.decoding.nifti import is_nifti_name, read_nifti
-from fl_sim.data.decoding.slices import Slicing, slices_along
+from fl_sim.data.decoding.slices import Slicing
 from fl_sim.data.decoding.volume import Volume, check_volume_size, grey_levels, looks_like_ct
 from fl_sim.data.sources.listing import ImageFile
 from fl_sim.protocol.volumes import VolumeForm
-from fl_sim.settings.values import AXES
 from fl_sim.utils import limits
 
 T = TypeVar("T")
@@ -30,9 +29,10 @@ T = TypeVar("T")
 class Example(NamedTuple):
     """An example's images at one size, shaped (images, height, width, 3), and its traits."""
 
+    name: str
     pixels: np.ndarray
     traits: ImageTraits
-    names: list[str]
+    image_names: list[str]
     """Each image's file, or its plane and its number from 0 in the RAS+ volume."""
 
 
@@ -72,19 +72,21 @@ def read_example(
     images, traits, names = [], [], []
     for member in members:
         try:
-            decoded, own_traits, own_names = _images_of(member, scaling, slicing)
+            own_traits, pictures = _images_of(member, scaling, slicing)
         except UnreadableImageError as error:
             if member is file:
                 raise
             raise type(error)(f"{member.name}: {error}") from error
-        images += [image.pixels(*size, interpolation) for image in decoded]
         traits.append(own_traits)
-        names += [f"{member.name} {name}" if file.kind == "bag" else name for name in own_names]
+        for name, picture in pictures:
+            images.append(picture.pixels(*size, interpolation))
+            is_slice_in_bag = own_traits.grid and member is not file
+            names.append(f"{member.name} {name}" if is_slice_in_bag else name)
         if len(images) > limits.BAG_IMAGES:
             raise UnreadableImageError(
                 f"it has over {limits.BAG_IMAGES:,} images or slices, which is the limit"
             )
-    return Example(np.array(images), _joined(traits), [name.rstrip() for name in names])
+    return Example(file.name, np.array(images), _joined(traits), names)
 
 
 def _joined(members: list[ImageTraits]) -> ImageTraits:
@@ -102,10 +104,11 @@ def _joined(members: list[ImageTraits]) -> ImageTraits:
 
 def _images_of(
     file: ImageFile, scaling: IntensityScaling, slicing: Slicing
-) -> tuple[Iterator[Decoded], ImageTraits, list[str]]:
+) -> tuple[ImageTraits, Iterable[tuple[str, Decoded]]]:
+    """Describe one file or series, and decode its images, each with a name."""
     if not is_volume(file):
         decoded = read_image(file, scaling)
-        return iter([decoded]), ImageTraits.of(decoded), [""]
+        return ImageTraits.of(decoded), [(file.name, decoded)]
     volume = read_volume(file)
     spacing = volume.grid.canonical().spacing
     axes = slicing.axes_for(spacing)
@@ -128,9 +131,8 @@ def _images_of(
         ),
         oddities=(*volume.oddities, *find_oddities(volume, is_windowed, scaling.window)),
     )
-    chosen = list(slicing.choose(levels, spacing))
-    pictures = (_as_picture(slices_along(levels, axis)[number]) for axis, number in chosen)
-    return pictures, traits, [f"{AXES[axis]} {number}" for axis, number in chosen]
+    slices = slicing.cut(levels, spacing)
+    return traits, ((name, _as_picture(one)) for name, one in slices.items())
 
 
 def read_volume(file: ImageFile) -> Volume:

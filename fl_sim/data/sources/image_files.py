@@ -118,9 +118,9 @@ def from_files(
         if "group" in listing.columns:
             listing.columns["group"] = _groups(listing.columns, traits)
         diagnostics += diagnose_pixels(listing, traits, entries.diagnostics, settings)
-        diagnostics += diagnose_volumes(listing.columns["path"], traits, entries.says_ct, settings)
-        listing.diagnostics, listing.traits = diagnostics, traits
         listing.volumes = form_of(listing.columns["path"], traits)
+        diagnostics += diagnose_volumes(listing, traits, entries.says_ct, settings)
+        listing.diagnostics, listing.traits = diagnostics, traits
 
     def read() -> tuple[Listing, Iterator[np.ndarray]]:
         listing = _listing(entries, range(len(files)), reader)

@@ -165,7 +165,7 @@ def _read(
         raise InputError(f"{path}: only cubes can be cut along several `axes`, not {shape[1:]}.")
     listed.examples = "volume"
     volumes = (volume[..., None] for chunk in chunks for volume in chunk)
-    return listed, (np.array(list(slicing.cut(volume, (1, 1, 1)))) for volume in volumes)
+    return listed, (np.array([*slicing.cut(volume, (1, 1, 1)).values()]) for volume in volumes)
 
 
 def _chunks(path: Path, names: list[str], headers: dict[str, _Header]) -> Iterator[np.ndarray]:

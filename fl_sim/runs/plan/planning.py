@@ -6,12 +6,9 @@ from pathlib import Path
 from typing import Self
 
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook
 
-from fl_sim.aggregation.aggregator import Mean
 from fl_sim.aggregation.registry import aggregators
-from fl_sim.data.augmentation import Augmentation, own_function_code
+from fl_sim.data.augmentation import own_function_code
 from fl_sim.data.checks.classes import ONE_CLASS
 from fl_sim.data.selections import ClientData, count, count_for, fingerprint
 from fl_sim.data.split_record import SplitRecord
@@ -33,9 +30,15 @@ from fl_sim.runs.plan.preflight import preflight_notes, preflight_warnings
 from fl_sim.runs.plan.server_images import refuse_target_images, server_data_notes
 from fl_sim.runs.plan.splitting import split_data
 from fl_sim.runs.plan.starting_point import StartingPoint
-from fl_sim.server.client_sampler import client_samplers, participants
+from fl_sim.runs.plan.validation import (
+    check_forward_pass,
+    require_aggregator_used,
+    require_secagg_support,
+    try_own_code,
+)
+from fl_sim.server.client_sampler import client_samplers
 from fl_sim.settings.fields import Settings
-from fl_sim.tasks.registry import score_options, task_for
+from fl_sim.tasks.registry import score_options
 from fl_sim.training.closed_form import head_names
 from fl_sim.training.fingerprints import (
     argument_files,
@@ -49,9 +52,8 @@ from fl_sim.training.model_runner import ModelRunner
 from fl_sim.training.phases import InternalPhase
 from fl_sim.utils.code_hashes import import_root
 from fl_sim.utils.diagnostics import UNUSED_PATIENTS, clients_of
-from fl_sim.utils.errors import InputError, RunError, describe_exception, listing
-from fl_sim.utils.limits import SAMPLED_IMAGES
-from fl_sim.utils.seeds import derive_rng, digest
+from fl_sim.utils.errors import InputError, listing
+from fl_sim.utils.seeds import digest
 
 
 @dataclass(frozen=True)
@@ -92,15 +94,14 @@ def plan_simulation(settings: Settings) -> Prepared:
     """Split the data and plan a simulation. The settings must be resolved."""
     _local_device(settings)  # a missing device is reported before any image is decoded
     split = split_data(settings)
-    cache = split.server["test"].cache
-    examples = cache.example_kind, cache.volume_form
+    examples = split.cache.example_kind, split.cache.volume_form
     job = make_job(split.settings, split.classes, tuple(split.clients), split.image_size, *examples)
     score_options(job)  # it raises if `positive` does not suit the classes
     split_sizes = {
         name: count_for(data, settings, job.classes) for name, data in split.clients.items()
     }
     fingerprints = {f"images of {name}": fingerprint(data) for name, data in split.clients.items()}
-    stored_size = split.clients[job.clients[0]]["train"].cache.size
+    stored_size = split.cache.size
     parties = split.parties()
     pool = count_for(parties[POOL], settings) if POOL in parties else None
     plan, initial = plan_job(
@@ -174,7 +175,7 @@ def plan_job(
             job = job.model_copy(
                 update={"frozen_file": str(RunFolder(Path(settings.out)).frozen_file)}
             )
-    activation_bytes = _check_forward_pass(runner)
+    activation_bytes = check_forward_pass(runner)
     phases = list(runner.phases.values())
     if settings.server_data and not any(phase.on_server for phase in phases):
         raise InputError(
@@ -215,10 +216,10 @@ def plan_job(
         raise InputError(
             "`patience` reads validation images, and there are none. Raise `val-fraction`."
         )
-    _require_aggregator_used(plan)
-    _try_own_code(plan)
+    require_aggregator_used(plan)
+    try_own_code(plan)
     if settings.uses_secagg:
-        _require_secagg_support(plan, runner)
+        require_secagg_support(plan, runner)
     plan = plan.model_copy(update={"warnings": (*warnings, *preflight_warnings(runner, plan))})
     return with_budgets(plan, runner, {POOL: pool} if pool else split_sizes), initial
 
@@ -227,57 +228,6 @@ def _has_client_models(runner: ModelRunner) -> bool:
     method, settings = runner.method, runner.job.settings
     rules = method.weights_rule() or aggregators.create(settings), method.statistics_rule()
     return settings.scope == "federated" and any(rule.personalizes for rule in rules)
-
-
-def _try_own_code(plan: Plan) -> None:
-    """Call a user's sampler and augmentation once, so that their faults show before training."""
-    settings = plan.settings
-    try:
-        participants(plan, plan.rounds)
-    except RunError as error:
-        raise InputError(str(error)) from error
-    if not settings.own_augmentation:
-        return
-    images = torch.zeros(2, 3, plan.job.image_size, plan.job.image_size)
-    targets = torch.from_numpy(
-        task_for(settings).blank_targets(2, len(plan.job.classes), plan.job.image_size)
-    )
-    try:
-        Augmentation(settings.augment).transformed(images, targets, derive_rng(0))
-    except InputError:
-        raise
-    except Exception as error:  # a user's function may raise anything
-        raise InputError(
-            f"augment '{settings.own_augmentation}' failed on (images, targets): "
-            f"{describe_exception(error)}"
-        ) from error
-
-
-def _require_aggregator_used(plan: Plan) -> None:
-    """Refuse a user's aggregator that would be unused. It gets only what every client sends."""
-    settings = plan.settings
-    if plan.method_aggregates and settings.aggregator != "mean":
-        raise InputError(f"{settings.method} has an aggregator of its own. Leave out `aggregator`.")
-    if settings.scope != "federated" or aggregators.is_built_in(settings):
-        return
-    if not plan.uses_aggregator:
-        raise InputError(
-            f"the aggregator {settings.aggregator} would never be called, since {settings.method} "
-            "has no weight that every client trains and sends. Leave out `aggregator`."
-        )
-
-
-def _require_secagg_support(plan: Plan, runner: ModelRunner) -> None:
-    start = f"`secure-aggregation` cannot be used: {plan.settings.method}"
-    for phase in plan.phases:
-        if any(len(set(names.values())) > 1 for names in (phase.sends, phase.receives)):
-            raise InputError(f"{start} exchanges other tensors with each site in '{phase.name}'.")
-    if plan.method_aggregates:
-        raise InputError(
-            f"{start} has an aggregator of its own, which may read each site's update."
-        )
-    if type(runner.method.statistics_rule()) is not Mean:
-        raise InputError(f"{start} has a rule of its own, which may read each site's statistics.")
 
 
 def _local_device(settings: Settings) -> str:
@@ -297,34 +247,6 @@ def _initial_runner(job: Job) -> ModelRunner:
 def _starting_point(runner: ModelRunner) -> StartingPoint | None:
     settings = runner.job.settings
     return StartingPoint(EarlierModel.named_by(settings), runner) if settings.init_from else None
-
-
-def _check_forward_pass(runner: ModelRunner) -> int:
-    """Check the model's output for one image, and return the bytes of its activations."""
-    job = runner.job
-    sizes = []
-
-    def record_size(layer: nn.Module, inputs: tuple[object, ...], output: object) -> None:
-        is_leaf = next(layer.children(), None) is None
-        if is_leaf and isinstance(output, Tensor) and not any(output is one for one in inputs):
-            sizes.append(output.nbytes)
-
-    try:
-        with (
-            torch.no_grad(),
-            torch.random.fork_rng(devices=[]),
-            register_module_forward_hook(record_size),
-        ):
-            output = runner.model.eval()(torch.zeros(1, 3, job.image_size, job.image_size))
-    except (RuntimeError, AssertionError, ValueError) as error:
-        raise InputError(
-            f"{job.settings.model} cannot take images of image-size {job.image_size}: {error}"
-        ) from error
-    task_for(job.settings).check_output(output, job)
-    if job.model_code and output.min() >= 0 and (output.sum(dim=1) - 1).abs().max() < 1e-5:
-        raise InputError(f"{job.settings.model} gives probabilities, not logits. Drop its softmax.")
-    has_bags = job.examples != "image" and task_for(job.settings).pools_bags
-    return sum(sizes) * (SAMPLED_IMAGES if has_bags else 1)
 
 
 def _plan_phase(runner: ModelRunner, phase: InternalPhase) -> PhasePlan:

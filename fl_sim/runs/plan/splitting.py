@@ -50,6 +50,11 @@ class Split:
     """The split of the run that `init-from` names, which this one keeps."""
 
     @property
+    def cache(self) -> ImageCache:
+        """The decoded images of `data`, from which the clients' and the target's are selected."""
+        return self.server["test"].cache
+
+    @property
     def notes(self) -> list[str]:
         return messages(self.diagnostics, "note")
 
@@ -60,9 +65,9 @@ class Split:
     @cached_property
     def patients(self) -> int | None:
         """The number of patients among the clients and the target, if the data names them."""
-        selections = [images for data in self.clients.values() for images in data.values()]
-        if "group" not in selections[0].cache.columns:
+        if "group" not in self.cache.columns:
             return None
+        selections = [images for data in self.clients.values() for images in data.values()]
         selections.append(self.server["test"])
         return len(np.unique(np.concatenate([images.patients() for images in selections])))
 

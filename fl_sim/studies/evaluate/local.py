@@ -42,6 +42,9 @@ def score_here(
     # The records are read first, since decoding changed data deletes the earlier images.
     record, unchecked = find_splits(models, runs)
     caches = [open_for(model.spec) for model in models]
+    unlike = []
+    for model, own_cache in zip(models, caches, strict=True):
+        unlike += compare_examples(model.spec.job, own_cache)
     cache = caches[0]
     _check_labels(cache, job)
     numbering = [] if "classes" in given else _check_numbering(cache, job)
@@ -80,11 +83,6 @@ def score_here(
             threshold=predictions.threshold,
         )
         scored.append(Scored(model, results, SiteDetails()))
-    unlike = [
-        warning
-        for model, own_cache in zip(models, caches, strict=True)
-        for warning in compare_examples(model.spec.job, own_cache)
-    ]
     diagnostics = list(cache.diagnostics)
     diagnostics += diagnose_patients(cache.samples(False), cache.columns.get("path", ()), settings)
     return Outcome(
