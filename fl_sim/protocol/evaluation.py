@@ -6,6 +6,7 @@ from pydantic import Field, FiniteFloat
 
 from fl_sim.protocol.privacy import NoisedTables
 from fl_sim.protocol.record import Record
+from fl_sim.protocol.volumes import VolumeForm
 from fl_sim.utils import limits
 
 MAX_SUBGROUPS_SENT = 20
@@ -76,5 +77,7 @@ class Evaluation(Record):
     sums: dict[str, Packed] = Field(default_factory=dict)
     """The packed metric state of each split, from which scores over several clients follow."""
     details: dict[str, Details] = Field(default_factory=dict, max_length=2)
+    volumes: VolumeForm | None = None
+    """How the site has read its volumes for a model that `fl-sim evaluate` sent."""
     noised: dict[str, NoisedTables] = Field(default_factory=dict)
     """What a site with a privacy limit sends for each split, in place of all the other fields."""

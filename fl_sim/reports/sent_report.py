@@ -112,6 +112,10 @@ def _site_info_items(entry: SentEntry) -> Iterator[tuple[str, str]]:
         yield f"class names: {listing(site_info['classes'], most=30)}", "treated as public"
     if "image_size" in site_info:
         yield "an image size", _PUBLIC if entry.is_limited else _EXACT
+    if "examples" in site_info:
+        yield "whether it has bags or volumes", "treated as public"
+    if any("volumes" in record for record in (site_info, *site_info.get("evaluations", ()))):
+        yield "how its volumes are read", _EXACT
     if "holding" in site_info:
         yield "numbers of images by split, and a hash of the images", _EXACT
     if "grey_span" in site_info:

@@ -32,6 +32,7 @@ from fl_sim.site.queries import QueryStorage
 from fl_sim.site.split import listed_images
 from fl_sim.site.stored_replies import Charge
 from fl_sim.tasks.registry import noised_table_names, score_options, task_for
+from fl_sim.training.inference import require_same_examples
 from fl_sim.utils.errors import InputError
 
 
@@ -65,6 +66,8 @@ class LimitedQueryStorage(QueryStorage):
             raise InputError(f"this site's task is {own_task}, and the request's is another.")
         if self._is_scoring:
             require_classes(self.job, self._budget.listed.split.classes)
+        for model in self._models:
+            require_same_examples(model.job, self._budget.listed.inventory.examples)
         if not self._is_exact:
             self._policy.require_noise(self.job.settings, "request")
             self._budget.charge_query(self._terms, self._splits)

@@ -52,7 +52,7 @@ RULES: dict[type[Record], dict[str, Rule]] = {
     | _rules(Rule.WITHHELD, "volumes split_sizes images grey_span leaked left_out cohort allows"),
     Evaluation: _rules(Rule.NOISED, "noised")
     | _rules(Rule.EXACT_SCORE, "test val sums details warning")
-    | _rules(Rule.WITHHELD, "observed logged"),
+    | _rules(Rule.WITHHELD, "observed logged volumes"),
     Details: _rules(Rule.EXACT_SCORE, "labels everyone by_patient scores")
     | _rules(Rule.WITHHELD, "subgroups subgroup_scores withheld"),
     GroupSums: _rules(Rule.EXACT_SCORE, "patients overall positive"),

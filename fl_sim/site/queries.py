@@ -154,12 +154,12 @@ class QueryStorage(SiteStorage):
         record, is_lacking = split_of_runs(self._state, self._runs)
         with self._errors_kept_here():
             caches = [open_for(model) for model in self._models]
-            for model, cache in zip(self._models, caches, strict=True):
-                compare_examples(model.job, cache)
             task_for(job.settings).check_labels(
                 caches[0], job.classes, job.settings.data, job.settings
             )
             subgroups = site_subgroups(caches[0], job.settings, self._policy)
+        for model, cache in zip(self._models, caches, strict=True):
+            compare_examples(model.job, cache)  # the server gives the warnings
         indices, left_out = leave_out_seen(caches, record)
         images = Selection(caches[0], indices)
         self._require_enough_patients(images)
@@ -171,7 +171,8 @@ class QueryStorage(SiteStorage):
             predictions = self._predict(model, network, Selection(cache, indices))
             if not np.isfinite(predictions.logits).all():
                 raise InputError("the model's outputs are not finite.")
-            evaluations.append(self._exact(predictions, subgroups, "group" in cache.columns))
+            evaluation = self._exact(predictions, subgroups, "group" in cache.columns)
+            evaluations.append(evaluation.model_copy(update={"volumes": cache.volume_form}))
         counter = CohortCounter(images, job.classes)
         return SiteInfo(
             evaluations=tuple(evaluations),

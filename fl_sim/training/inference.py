@@ -16,7 +16,7 @@ from fl_sim.data.sources.registry import open_images
 from fl_sim.io.tensors import Tensors
 from fl_sim.metrics.state import Predictions, Threshold
 from fl_sim.models.factory import preprocessing
-from fl_sim.protocol.job import Job
+from fl_sim.protocol.job import ExampleKind, Job
 from fl_sim.protocol.plan import SERVER
 from fl_sim.protocol.queries import ModelSpec
 from fl_sim.tasks.registry import task_for
@@ -85,9 +85,8 @@ def open_for(model: ModelSpec) -> ImageCache:
     return open_images(settings.data, decoding, settings, task_for(settings))
 
 
-def compare_examples(job: Job, images: ImageCache) -> list[str]:
-    """Refuse examples that a model cannot be meant for, and warn of volumes unlike its own."""
-    kind = images.example_kind
+def require_same_examples(job: Job, kind: ExampleKind) -> None:
+    """Refuse a kind of example that a model cannot be meant for."""
     words = {"image": "single images", "bag": "bags of images", "volume": "volumes"}
     needs_bags = job.examples == "bag" and task_for(job.settings).pools_bags
     if (job.examples == "volume") != (kind == "volume") or (needs_bags and kind == "image"):
@@ -95,6 +94,11 @@ def compare_examples(job: Job, images: ImageCache) -> list[str]:
         raise InputError(
             f"the model was trained on {words[job.examples]}, and the data has {words[kind]}.{hint}"
         )
+
+
+def compare_examples(job: Job, images: ImageCache) -> list[str]:
+    """Refuse examples that a model cannot be meant for, and warn of volumes unlike its own."""
+    require_same_examples(job, images.example_kind)
     if not (job.volumes and images.volume_form):
         return []
     return job.volumes.differences(images.volume_form, "some of the data")

@@ -10,9 +10,10 @@ import nibabel
 import numpy as np
 import pytest
 import torch
-from local_sites import NODES
+from local_sites import NODES, entries
 from masks import SEGMENTING, dice
-from samples import TINY, command, outcome, read_csv, said, shared, split_of
+from PIL import Image
+from samples import TINY, command, outcome, page_text, read_csv, said, shared, split_of
 from scipy import ndimage
 from volumes import reoriented, save_multi_frame, save_nifti, save_series
 
@@ -426,3 +427,48 @@ def test_real_sites_say_how_their_volumes_are_read_unless_the_run_is_private(sit
     sites.train(method="fedavg", rounds=1, epsilon=8, out="private")
     jobs = [json.loads(Path(run, "run.json").read_text()) for run in ("run", "private")]
     assert ['"windowed"' in json.dumps(job) for job in jobs] == [True, False]
+    assert command("report", "a")[0] == 0
+    assert "how its volumes are read" in page_text("a/sent.html")
+
+
+ON_SITES = {"federation": "kit", "site_timeout": 0.01, "report": False}
+
+
+def write_ct_sites(sites, affines, **policy):
+    for site, affine in zip(NODES, affines, strict=True):
+        for seed in range(12):
+            save_nifti(f"{site}-ct/{'ab'[seed % 2]}/{seed}.nii", hounsfield(seed + 20), affine)
+        sites.point(site, Path(f"{site}-ct"), {}, **policy)
+
+
+def test_evaluate_names_the_real_site_whose_volumes_are_unlike_the_models(ct_model, sites):
+    write_ct_sites(sites, [AFFINE, np.diag([3, 1, 1, 1]), AFFINE])
+    warnings = fl_sim.evaluate(ct_model, **ON_SITES)["warnings"]
+    (warning,) = (one for one in warnings if "slices" in one)
+    assert "b's data has sagittal slices, and the model was trained on axial" in warning
+    assert "how its volumes are read" in entries("b", "score")[-1]["announcement"]
+
+
+@pytest.mark.parametrize("exact_scores", [False, True])
+def test_a_limited_site_does_not_say_how_its_volumes_are_read(ct_model, sites, exact_scores):
+    policy = {"epsilon": 8, "evaluate": True, "exact-scores": exact_scores}
+    write_ct_sites(sites, [AFFINE] * 3, **policy)
+    warnings = fl_sim.evaluate(ct_model, **ON_SITES, epsilon=1)["warnings"]
+    assert any("could not check that the volumes of a, b, c" in one for one in warnings)
+    assert "windowed" not in json.dumps(entries("a", "score"))
+
+
+@pytest.mark.parametrize("policy", [{}, {"epsilon": 8, "evaluate": True}])
+def test_a_real_site_with_pictures_refuses_a_model_of_volumes_and_spends_nothing(
+    ct_model, sites, policy
+):
+    write_ct_sites(sites, [AFFINE] * 3, **policy)
+    for seed in range(12):
+        Path("pictures", "ab"[seed % 2]).mkdir(parents=True, exist_ok=True)
+        picture = Image.fromarray(scan(seed)[0][..., 0].astype(np.uint8))
+        picture.save(f"pictures/{'ab'[seed % 2]}/{seed}.png")
+    shutil.rmtree("b")
+    sites.point("b", Path("pictures"), {}, **policy)
+    with pytest.raises(fl_sim.InputError, match="trained on volumes, and the data has single"):
+        fl_sim.evaluate(ct_model, **ON_SITES, epsilon=1)
+    assert not any(SiteState(Path(site)).read_ledger().runs for site in NODES)

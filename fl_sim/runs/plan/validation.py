@@ -1,6 +1,5 @@
 """The checks that refuse a model or a plan that could not run, before any training."""
 
-
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook

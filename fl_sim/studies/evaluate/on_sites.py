@@ -41,7 +41,8 @@ def score_on_sites(job: Job, models: Sequence[Model], put_query: PutQuery) -> Ou
             raise RunError(f"a site gave an unreadable answer: {str(error)[:200]}") from error
     cohorts = {site: _cohort(job, site, info, scored[0]) for site, info in answers.items()}
     unchecked = list(_unchecked(models, answers))
-    warnings = [*unchecked, *exact_sites_warnings(job.settings, cohorts)]
+    unlike = dict.fromkeys(_unlike_volumes(models, answers))
+    warnings = [*unchecked, *unlike, *exact_sites_warnings(job.settings, cohorts)]
     if len(answers) < len(replies):
         empty = [site for site in replies if site not in answers]
         warnings.append(f"{listing(empty)} had no image that the model had not seen.")
@@ -115,4 +116,22 @@ def _unchecked(models: Sequence[Model], answers: dict[str, SiteInfo]) -> Iterato
             yield (
                 f"the sites could not check whether {model.name} was trained on their patients "
                 f"outside their own runs, such as in a simulation. {consequence}"
+            )
+
+
+def _unlike_volumes(models: Sequence[Model], answers: dict[str, SiteInfo]) -> Iterator[str]:
+    """Warn of the sites whose volumes are unlike a model's own, or that do not say."""
+    for number, model in enumerate(models):
+        trained_on = model.spec.job.volumes
+        if not trained_on:
+            continue
+        forms = {site: info.evaluations[number].volumes for site, info in answers.items()}
+        for site, form in forms.items():
+            if form:
+                yield from trained_on.differences(form, f"some of {site}'s data")
+        silent = [site for site, form in forms.items() if not form]
+        if silent:
+            yield (
+                f"could not check that the volumes of {listing(silent)} have the model's modality, "
+                "plane and channels, since a site with a privacy limit does not say."
             )
