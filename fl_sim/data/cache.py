@@ -24,7 +24,7 @@ from fl_sim.data.cache_writer import (
     write_cache,
 )
 from fl_sim.data.mask_store import MASKS_FILE, MaskStore
-from fl_sim.data.near_duplicates import find_copies, join_units
+from fl_sim.data.near_duplicates import find_copies, first_of_each, join_units
 from fl_sim.data.partitions.samples import UNDECIDED, Samples
 from fl_sim.data.sources.listing import Source, file_stamp
 from fl_sim.io.files import read_json, restrict_to_owner, write_json, writing
@@ -152,9 +152,9 @@ class ImageCache:
 
     @cached_property
     def copies(self) -> np.ndarray:
-        """Give each image a number that its exact and near copies share. It is computed once."""
+        """Give each example the index of its first exact or near copy. It is computed once."""
         if self.example_kind != "image":  # two bags may well have one image alike
-            return np.asarray(np.unique(self.digests, return_inverse=True)[1])
+            return first_of_each(self.digests)
         with suppress(MachineError):
             return load_tensors(self.folder / _COPIES_FILE)[0]["copies"].copy()
         copies = find_copies(self.read_pixels, self.digests)

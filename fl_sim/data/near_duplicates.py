@@ -27,12 +27,12 @@ ReadImages = Callable[[np.ndarray], np.ndarray]
 def find_copies(read: ReadImages, digests: np.ndarray) -> np.ndarray:
     """Give each image but a blank one the index of its first copy."""
     thumbnails = _thumbnails(read, len(digests))
-    _, firsts, digest_numbers = np.unique(digests, return_index=True, return_inverse=True)
     is_blank = thumbnails.min(axis=(1, 2)) == thumbnails.max(axis=(1, 2))
     not_blank = np.flatnonzero(~is_blank)
-    first_exact_copy = firsts[digest_numbers]
-    copies = [np.stack([not_blank, first_exact_copy[not_blank]], axis=1)]
-    distinct = firsts[~is_blank[firsts]]
+    first_exact_copy = first_of_each(digests)[not_blank]
+    copies = [np.stack([not_blank, first_exact_copy], axis=1)]
+    distinct = not_blank[first_exact_copy == not_blank]
+    distinct = distinct[np.argsort(digests[distinct])]  # so that the files' order does not matter
     for mirror, pairs in _pairs_to_compare(thumbnails, distinct):
         alike = _are_alike(thumbnails[pairs[:, 0]], np.flip(thumbnails[pairs[:, 1]], mirror))
         for pair in pairs[alike]:
@@ -41,13 +41,21 @@ def find_copies(read: ReadImages, digests: np.ndarray) -> np.ndarray:
     return _connected_components(len(digests), np.concatenate(copies))
 
 
+def first_of_each(values: np.ndarray) -> np.ndarray:
+    """Give each value the index at which it first occurs."""
+    _, firsts, numbers = np.unique(values, return_index=True, return_inverse=True)
+    return np.asarray(firsts[numbers])
+
+
 def join_units(groups: np.ndarray, copies: np.ndarray) -> np.ndarray:
-    """Number the sets of images that are linked by having one patient, or by being copies."""
+    """Number the sets of images that are linked by having one patient, or by being copies.
+
+    `copies` has the index of each image's first copy.
+    """
     images = np.arange(len(groups))
     if np.array_equal(groups[copies], groups):
         return groups
-    first_of_group = np.unique(groups, return_index=True)[1][groups]
-    pairs = [np.stack([images, other], axis=1) for other in (first_of_group, copies)]
+    pairs = [np.stack([images, other], axis=1) for other in (first_of_each(groups), copies)]
     return _connected_components(len(groups), np.concatenate(pairs))
 
 
