@@ -24,6 +24,9 @@ class AttentionHead(nn.Module):
 
     def __init__(self, classify: nn.Linear) -> None:
         super().__init__()
+        # Attention follows the classifier, so a random one would lead it to arbitrary images.
+        for parameter in classify.parameters():
+            nn.init.zeros_(parameter)
         self.classify = classify
         self.content = nn.Linear(classify.in_features, _HIDDEN)
         self.gate = nn.Linear(classify.in_features, _HIDDEN)

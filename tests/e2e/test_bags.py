@@ -15,6 +15,7 @@ from samples import TINY, command, outcome, read_csv, shared, split_of
 
 import fl_sim
 from fl_sim.methods.registry import METHODS
+from fl_sim.models.bag_pooling import AttentionHead
 
 
 def write_bags(root, bags=36, sizes=(1, 2, 11), sites="ab"):
@@ -96,6 +97,16 @@ def test_attention_beats_the_mean_and_weighs_the_deciding_image_most(bags):
     assert sum(float(row["weight"]) for row in by_bag[0]) == pytest.approx(1, abs=1e-4)
 
 
+def test_attention_starts_from_a_classifier_that_prefers_no_image():
+    outputs = AttentionHead(torch.nn.Linear(8, 3))(torch.randn(5, 8))
+    assert not outputs[:, :3].any() and outputs[:, 3].std() > 0
+
+
+def test_a_method_that_wants_domains_offers_the_manifests_clients(bags):
+    with pytest.raises(fl_sim.InputError, match="set `partition` to manifest"):
+        fl_sim.run(**bags | {"method": "linear-probe"})
+
+
 def test_folders_make_the_same_bags_as_a_manifest(manifest):
     columns = "client=folder1,label=folder2,bag=folder3"
     splits = split_of(data=manifest), split_of(data=manifest.parent, columns=columns)
@@ -165,3 +176,39 @@ def test_the_dice_of_a_bag_of_files_is_over_the_whole_bag():
             for folder in ("masks/{}/images/{}.png", "data/{}/masks/{}.png")
         )
         assert float(row["dice"]) == pytest.approx(dice(predicted, true), abs=0.01)
+
+
+def with_patients(manifest, name, patient_of, keep=range(1000)):
+    """Write a manifest's bags again, with a patient for each."""
+    rows = ["path,label,bag,client,group"]
+    for row in read_csv(manifest):
+        number = int(row["bag"][1:])
+        if number in keep:
+            cells = manifest.parent / row["path"], row["label"], row["bag"], row["client"]
+            rows.append(",".join(map(str, (*cells, f"p{patient_of(number)}"))))
+    Path(name).write_text("\n".join(rows) + "\n")
+    return name
+
+
+def test_bags_are_independent_unless_they_share_a_patient_or_are_copies():
+    manifest = write_bags(Path("data").absolute(), 24, (2,), "a")
+    for copy, original in zip(
+        *(sorted(Path(f"data/a/well/b{n}").iterdir()) for n in (20, 2)), strict=True
+    ):
+        copy.write_bytes(original.read_bytes())
+    cache = split_of(data=with_patients(manifest, "m.csv", lambda bag: bag // 2)).cache
+    bags = {}
+    for name, unit in zip(cache.columns["path"], cache.independent_units, strict=True):
+        bags.setdefault(unit, []).append(int(name[1:]))
+    pairs = [[bag, bag + 1] for bag in range(0, 24, 2) if bag not in (2, 20)]
+    assert sorted(map(sorted, bags.values())) == sorted([*pairs, [2, 3, 20, 21]])
+
+
+def test_evaluate_scores_every_new_patients_bag_and_its_interval_counts_them(bags, manifest):
+    summary = fl_sim.run(**bags | {"data": with_patients(manifest, "old.csv", int, range(20))})
+    command("export", "run", "--out", "model")
+    tested = sum(client["n_test"] for client in summary["clients"].values())
+    both = fl_sim.evaluate("model", data=with_patients(manifest, "all.csv", int), report=False)
+    without_ids = fl_sim.evaluate("model", data=manifest, report=False)
+    assert both["overall"]["images"] == 16 + tested
+    assert both["overall"]["accuracy"] == without_ids["overall"]["accuracy"]

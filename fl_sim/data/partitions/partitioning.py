@@ -227,7 +227,11 @@ def _assign_clients(
             f"the target '{settings.target}' is the only domain, so none is left to train on."
         )
     if settings.partition.startswith("domain") and "" in domains:
-        raise InputError(f"the partition '{settings.partition}' cannot be made: {_NO_DOMAINS}")
+        other = "iid or dirichlet" if samples.clients is None else "manifest, to keep its clients"
+        raise InputError(
+            f"the partition '{settings.partition}' cannot be made: {_NO_DOMAINS} Or set "
+            f"`partition` to {other}."
+        )
     if settings.partition == "domain":
         return domains
     if settings.partition == "domain-dirichlet":
