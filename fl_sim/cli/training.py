@@ -16,7 +16,7 @@ from fl_sim.settings.layers import merge
 from fl_sim.settings.metadata import DATA, SPLIT
 from fl_sim.utils.errors import InputError
 from fl_sim.utils.imports import heavy_imports
-from fl_sim.utils.terminal import printable, warn
+from fl_sim.utils.terminal import printable, show_notes, warn
 
 log = logging.getLogger("fl_sim")
 
@@ -83,7 +83,8 @@ def data(
     split = split_data(_resolved_for_data(settings))
     # The page is written first, since a reader such as `head` may cut the printing off.
     page = data_report.write_page(split) if settings.out or not as_json else None
-    warn(data_report.all_warnings(split) + split.notes)
+    show_notes(split.notes)
+    warn(data_report.all_warnings(split))
     print(json.dumps(data_report.as_json(split)) if as_json else data_report.as_text(split))
     if page:
         log.info("plots and images: %s", page)

@@ -31,7 +31,9 @@ def model_card(about: Description, task: Task, onnx_error: float | None) -> str:
         threshold = about.operating_point.threshold if about.operating_point else None
         tables.append(positive_table({facts.scored_on: facts.positive}, threshold))
     if facts and facts.scores:
-        tables += task.card_tables(facts.scores, facts.scored_on, facts.at_threshold)
+        tables += task.card_tables(
+            facts.scores, facts.scored_on, facts.at_threshold, about.examples
+        )
     else:
         warnings.append("This very model has not been scored.")
     if facts and facts.grade_scores:

@@ -1,13 +1,16 @@
 """What a set's volumes are like, which a model's later inputs are checked against."""
 
-from collections.abc import Iterable
-from typing import Self
+from collections.abc import Iterable, Iterator
+from typing import Literal, Self
 
 from pydantic import Field
 
 from fl_sim.protocol.record import Record
 from fl_sim.settings.values import AXES
 from fl_sim.utils.errors import InputError, listing, plural, with_and
+
+Modality = Literal["CT", "MR", "PT", "NM", "US", "other", "unknown"]
+"""DICOM's code. A file that names none is CT if it has air, and otherwise unknown."""
 
 
 class VolumeForm(Record):
@@ -16,6 +19,7 @@ class VolumeForm(Record):
     channels: int = Field(ge=1, le=3)
     windowed: tuple[bool, ...] = Field(min_length=1, max_length=2)
     """True for the volumes that got a window as CT, and False for those scaled by percentiles."""
+    modalities: tuple[Modality, ...] = Field(default=("unknown",), min_length=1, max_length=7)
     axes: tuple[int, ...] = Field(min_length=1, max_length=3)
     """The first axis of their slices."""
     per_example: tuple[int, int]
@@ -35,6 +39,7 @@ class VolumeForm(Record):
         return cls(
             channels=next(iter(by_channels)),
             windowed=tuple(sorted({one for form in names for one in form.windowed})),
+            modalities=tuple(sorted({one for form in names for one in form.modalities})),
             axes=tuple(sorted({axis for form in names for axis in form.axes})),
             per_example=(min(sizes), max(sizes)),
         )
@@ -51,11 +56,7 @@ class VolumeForm(Record):
                 f"was trained on {self.channels}. Give all of a case's files together, as "
                 "case_0000 and case_0001, or one file with a fourth axis."
             )
-        found = []
-        if True not in self.windowed and True in other.windowed:
-            found.append("has CT, and the model was not trained on CT")
-        if False not in self.windowed and False in other.windowed:
-            found.append("was not recognized as CT, on which the model was trained")
+        found = list(self._other_modalities(other))
         if not set(other.axes) <= set(self.axes):
             found.append(f"has {other.planes} slices, and the model was trained on {self.planes}")
         fewest, most = self.per_example
@@ -65,3 +66,15 @@ class VolumeForm(Record):
             count = f"{unusual[0]} {plural('volume', unusual[0])}"
             found.append(f"has {count} in one bag, and the model was trained on {usual}")
         return [f"{name} {text}, so the result may be wrong." for text in found]
+
+    def _other_modalities(self, other: "VolumeForm") -> Iterator[str]:
+        new = set(other.modalities) - set(self.modalities)
+        named = sorted(new - {"CT", "unknown"})
+        if True in other.windowed and True not in self.windowed:
+            yield "has CT, and the model was not trained on CT"
+        is_unwindowed = False in other.windowed and False not in self.windowed
+        if is_unwindowed or (new and self.modalities == ("CT",)):
+            yield "was not recognized as CT, by its header or its air, and the model is for CT"
+        elif named and "unknown" not in self.modalities:
+            own = with_and(self.modalities)
+            yield f"has the modality {with_and(named)}, and the model was trained on {own}"

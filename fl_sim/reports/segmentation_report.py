@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 from fl_sim.metrics.assessment import MaskScores, StructureScores
 from fl_sim.metrics.confidence_intervals import Estimate
+from fl_sim.protocol.job import ExampleKind
 from fl_sim.reports.page import Part
 from fl_sim.reports.score_report import ScoreReport
 from fl_sim.reports.score_tables import with_interval
 from fl_sim.reports.table_formats import Table
 
-_HEADER = ["Dice, %", "IoU, %", "HD95, pixels or mm", "Missed", "False alarms"]
 _DEFINITIONS = (
     "Dice and IoU are taken at each mask's own resolution, for each image that has the structure, "
     "and averaged over those images and then over the structures. An image without it counts only "
@@ -50,25 +50,33 @@ class SegmentationReport(ScoreReport):
 
     def parts(self) -> list[Part]:
         rows = {self.overall_label: self.overall, **self.unseen}
-        parts: list[Part] = [scores_table("Scores on the test images", rows)]
+        kind = self.results.options.examples
+        parts: list[Part] = [scores_table(f"Scores on the test {kind}s", rows, kind)]
         if len(self.overall.per_class) > 1:
-            parts.append(structure_table(self.overall))
+            parts.append(structure_table(self.overall, kind))
         if len(self.clients) > 1:
-            parts.append(scores_table("Each client's scores", self.clients, explained=False))
+            parts.append(scores_table("Each client's scores", self.clients, kind, explained=False))
         return parts + self.subgroup_parts()
 
 
-def scores_table(title: str, rows: Mapping[str, MaskScores], explained: bool = True) -> Table:
+def scores_table(
+    title: str, rows: Mapping[str, MaskScores], kind: ExampleKind, explained: bool = True
+) -> Table:
     cells = [[name, f"{scores.images:,}", *_cells(scores)] for name, scores in rows.items()]
     notes = list(_DEFINITIONS) if explained else []
     if explained and any(scores.noised for scores in rows.values()):
         notes.append(_NOISED)
-    return Table(title, ["Images of", "Number", *_HEADER], cells, notes)
+    return Table(title, [f"{kind.capitalize()}s of", "Number", *_header(kind)], cells, notes)
 
 
-def structure_table(scores: MaskScores) -> Table:
+def structure_table(scores: MaskScores, kind: ExampleKind) -> Table:
     rows = [[name, *_cells(own)] for name, own in scores.per_class.items()]
-    return Table("By structure", ["Structure", *_HEADER], rows)
+    return Table("By structure", ["Structure", *_header(kind)], rows)
+
+
+def _header(kind: ExampleKind) -> list[str]:
+    unit = "mm" if kind == "volume" else "pixels"
+    return ["Dice, %", "IoU, %", f"HD95, {unit}", "Missed", "False alarms"]
 
 
 def _cells(scores: StructureScores) -> list[str]:

@@ -29,7 +29,9 @@ from fl_sim.site.split import listed_images, open_own_images, sizes_source
 from fl_sim.site.state import SiteState
 from fl_sim.site.watchdog import Watchdog
 from fl_sim.site.worker_supervisor import Worker
+from fl_sim.utils.diagnostics import messages
 from fl_sim.utils.errors import RunError
+from fl_sim.utils.terminal import show_notes, warn
 
 log = logging.getLogger("fl_sim")
 
@@ -80,8 +82,8 @@ class Node:
         diagnostics += diagnose_patients(
             images.samples(False), images.columns.get("path", ()), self._settings
         )
-        for diagnostic in diagnostics:
-            log.warning("%s", diagnostic.message)
+        show_notes(messages(diagnostics, "note"))
+        warn(messages(diagnostics, "warning"))
         patients = set(images.columns.get("group", ()))
         log.info(
             "site %s has %d images in %d classes%s",

@@ -26,6 +26,7 @@ from fl_sim.settings.fields import validate
 from fl_sim.settings.files import with_presets
 from fl_sim.tasks.registry import task_for
 from fl_sim.utils.errors import InputError, RunError
+from fl_sim.utils.terminal import show_notes, warn
 
 
 class Federated(Strategy):
@@ -83,8 +84,8 @@ class Federated(Strategy):
             )
         with exclusive(folder.path):
             plan = open_run(replace(prepared, plan=plan), folder)
-        for note in (*plan.warnings, *plan.notes):
-            logging.getLogger("fl_sim").warning("%s", note)
+        show_notes(plan.notes)
+        warn(plan.warnings)
         self._folder = folder
         self._state = State(plan, prepared.initial)
         self._exchange: MessageExchange | None = None

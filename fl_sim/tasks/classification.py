@@ -28,7 +28,7 @@ from fl_sim.metrics.rates import rates_by_class
 from fl_sim.metrics.results import EvaluationResults
 from fl_sim.metrics.state import MetricState, Predictions, Threshold
 from fl_sim.metrics.thresholds import OperatingPoint
-from fl_sim.protocol.job import Job
+from fl_sim.protocol.job import ExampleKind, Job
 from fl_sim.protocol.plan import Plan
 from fl_sim.settings.fields import Settings
 from fl_sim.tasks.comparison import ClassifierComparison
@@ -421,11 +421,13 @@ class Classification(Task):
 
         return ClinicalReport(results, overall_label)
 
-    def card_tables(self, scores: AnyScores, scored_on: str, at_threshold: bool) -> list["Table"]:
+    def card_tables(
+        self, scores: AnyScores, scored_on: str, at_threshold: bool, kind: ExampleKind
+    ) -> list["Table"]:
         from fl_sim.reports.score_tables import class_table, headline_table
 
         assert isinstance(scores, Assessment)
-        title = "Scores on test images"
+        title = f"Scores on test {kind}s"
         if at_threshold:
             title += ", at the threshold below"
         return [

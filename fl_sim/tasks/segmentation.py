@@ -40,7 +40,7 @@ from fl_sim.metrics.segmentation import (
 from fl_sim.metrics.state import MetricState, Predictions, pooled
 from fl_sim.metrics.thresholds import OperatingPoint
 from fl_sim.protocol.evaluation import Scores
-from fl_sim.protocol.job import Job
+from fl_sim.protocol.job import ExampleKind, Job
 from fl_sim.protocol.plan import Plan
 from fl_sim.settings.fields import Settings
 from fl_sim.tasks.comparison import Comparison
@@ -350,7 +350,9 @@ class Segmentation(Task):
             warnings.append(f"there is no Dice, since {cause}.")
         elif _never_found(state).any():
             never = listing(names[_never_found(state)].tolist())
-            warnings.append(f"the model never finds the structure {never} in a test image.")
+            warnings.append(
+                f"the model never finds the structure {never}: no prediction overlaps it."
+            )
         elif not is_noised(state) and not self.comparison.beats_chance([state]):
             warnings.append(
                 f"the Dice of {dice.value:.1f} is not clearly better than the "
@@ -402,11 +404,14 @@ class Segmentation(Task):
 
         return SegmentationReport(results, overall_label)
 
-    def card_tables(self, scores: AnyScores, scored_on: str, at_threshold: bool) -> list["Table"]:
+    def card_tables(
+        self, scores: AnyScores, scored_on: str, at_threshold: bool, kind: ExampleKind
+    ) -> list["Table"]:
         from fl_sim.reports.segmentation_report import scores_table, structure_table
 
         assert isinstance(scores, MaskScores)
-        return [scores_table("Scores on test images", {scored_on: scores}), structure_table(scores)]
+        overall = scores_table(f"Scores on test {kind}s", {scored_on: scores}, kind)
+        return [overall, structure_table(scores, kind)]
 
     def describe_prediction(self, point: OperatingPoint | None, is_summed: bool) -> tuple[str, str]:
         return (

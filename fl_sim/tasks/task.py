@@ -18,7 +18,7 @@ from fl_sim.metrics.results import EvaluationResults
 from fl_sim.metrics.state import MetricState, Predictions, Threshold
 from fl_sim.metrics.thresholds import OperatingPoint
 from fl_sim.protocol.evaluation import Scores
-from fl_sim.protocol.job import Job
+from fl_sim.protocol.job import ExampleKind, Job
 from fl_sim.protocol.plan import Plan
 from fl_sim.protocol.sums import Counts
 from fl_sim.settings.fields import Settings
@@ -375,11 +375,13 @@ class Task(LabelReader, ABC):
 
         return ScoreReport(results, overall_label)
 
-    def card_tables(self, scores: AnyScores, scored_on: str, at_threshold: bool) -> list["Table"]:
+    def card_tables(
+        self, scores: AnyScores, scored_on: str, at_threshold: bool, kind: ExampleKind
+    ) -> list["Table"]:
         from fl_sim.reports.score_report import metric_table
 
         assert isinstance(scores, MetricScores)
-        return [metric_table("Scores on test images", self.reported_metrics, {scored_on: scores})]
+        return [metric_table(f"Scores on test {kind}s", self.reported_metrics, {scored_on: scores})]
 
     def card_scores(self, state: MetricState, classes: Sequence[str]) -> AnyScores:
         """Assess a model for its card, without any score that would mislead."""

@@ -22,7 +22,8 @@ def printable(text: str) -> str:
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        label = getattr(record, "label", record.levelname.lower())
+        prefix = f"{label}: " if record.levelno >= logging.WARNING else ""
         return prefix + printable(super().format(record)).replace("\n", "\n" + " " * len(prefix))
 
 
@@ -90,6 +91,12 @@ def show_log(stream: TextIO, level: int = logging.INFO) -> None:
 def warn(texts: Iterable[str]) -> None:
     for text in texts:
         logging.getLogger("fl_sim").warning("%s", text)
+
+
+def show_notes(texts: Iterable[str]) -> None:
+    """Log notes at the level of warnings, so that a program without a log shows them too."""
+    for text in texts:
+        logging.getLogger("fl_sim").warning("%s", text, extra={"label": "note"})
 
 
 def percent(value: float | None) -> str:

@@ -311,13 +311,18 @@ def test_a_model_of_ct_windows_a_crop_without_air_as_it_does_the_same_series(ct_
     model = fl_sim.load(ct_model)
     assert torch.equal(model.preprocess_volume("crop.nii"), model.preprocess_volume("series"))
     assert model.preprocess_volume("crop.nii").shape[:2] == (6, 3)
-    assert "crop.nii" not in command("predict", ct_model, "crop.nii")[2]
+    save_nifti("whole.nii", hounsfield(20), AFFINE)
+    errors = command("predict", ct_model, "crop.nii", "whole.nii", "series")[2]
+    assert "crop.nii was not recognized as CT" in errors
+    assert "whole.nii" not in errors and errors.count("not recognized") == 1
 
 
 def save_odd(name):
     values, image = hounsfield(20), None
     if name == "mr":
         return save_series(Path(name), values, AFFINE, modality="MR")[0].parent
+    if name == "sparse":
+        return save_series(Path(name), values, AFFINE, "CT", SliceThickness=1.5)[0].parent
     if name == "sagittal":
         image = nibabel.Nifti1Image(values, np.diag([3, 1, 1, 1]))
     elif name == "unoriented":
@@ -326,6 +331,8 @@ def save_odd(name):
         image = nibabel.Nifti1Image(values, AFFINE)
         image.set_qform(np.diag([-1, 1, 1, 1]) @ AFFINE, "scanner")
     changed = {"offset": values + 1024, "mask": scan(20)[1], "slice": values[..., :1]}
+    changed["resampled-mr"] = scan(20)[0] - 30
+    changed["z-scored"] = (values - values.mean()) / values.std()
     nibabel.save(image or nibabel.Nifti1Image(changed[name], AFFINE), f"{name}.nii")
     return f"{name}.nii"
 
@@ -334,6 +341,9 @@ def save_odd(name):
     ("name", "warning"),
     [
         ("mr", "was not recognized as CT"),
+        ("resampled-mr", "was not recognized as CT"),
+        ("z-scored", "may be normalized"),
+        ("sparse", "some may be missing"),
         ("sagittal", "has sagittal slices, and the model was trained on axial"),
         ("unoriented", "has no orientation"),
         ("two-orientations", "a qform and an sform with different orientations"),
@@ -345,6 +355,20 @@ def save_odd(name):
 def test_a_volume_that_may_be_misread_gets_a_warning(ct_model, name, warning):
     status, _, errors = command("predict", ct_model, save_odd(name))
     assert status == 0 and warning in errors
+
+
+def test_a_model_of_mr_series_warns_of_pet_and_evaluate_offers_no_setting_that_it_lacks():
+    write_classes(lambda path, values, _: save_series(path, values, AFFINE))
+    fl_sim.run(**CLASSIFYING, slices="all", report=False, out="run")
+    command("export", "run", "--out", "model")
+    save_series(Path("pet"), scan(20)[0], AFFINE, modality="PT")
+    save_nifti("unnamed.nii", scan(20)[0], AFFINE)
+    errors = command("predict", "model", "pet", "unnamed.nii")[2]
+    assert "pet has the modality PT, and the model was trained on MR" in errors
+    assert "unnamed.nii" not in errors
+    errors = command("evaluate", "model", "--data", "data", "--window", "40,400")[2]
+    assert "note: read 12 volumes" in errors and "`axes`" not in errors
+    assert "warning: `window` has no effect: none of the volumes is CT." in errors
 
 
 def test_evaluate_and_predict_refuse_other_channels_and_name_part_of_a_series(ct_model):

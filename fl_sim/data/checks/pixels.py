@@ -98,7 +98,7 @@ def _diagnose_brightness(traits: list[ImageTraits], settings: Settings) -> list[
             "Set one in Hounsfield units: `--window 40,400` shows soft tissue."
         )
         diagnostics.append(Diagnostic.warning("no-window", text, window="40,400"))
-    if settings.window and not any(image.windowed for image in traits):
+    if settings.window and not any(image.windowed or image.grid for image in traits):
         diagnostics.append(WINDOW_UNUSED)
     return diagnostics
 

@@ -13,6 +13,8 @@ from fl_sim.utils.diagnostics import Diagnostic
 from fl_sim.utils.errors import listing
 
 _VOXELS_SAMPLED = 2**16
+_MIN_NEGATIVE_SHARE = 0.002
+_MIN_WINDOW_SHARE = 0.1
 
 
 def find_oddities(
@@ -27,9 +29,13 @@ def find_oddities(
     sample = values[::step, ::step, ::step]
     if all(len(np.unique(one)) <= MAX_MASK_VALUES for one in (sample, values)):
         yield "has so few values that it may be blank, or a mask"
+    if not is_windowed:
+        return
     centre, width = window or SOFT_TISSUE_WINDOW
-    if is_windowed and centre < width / 2 and not (values < 0).any():
-        yield "is windowed as CT, but has no negative value, so it may not be in Hounsfield units"
+    if centre < width / 2 and np.mean(sample < 0) < _MIN_NEGATIVE_SHARE:
+        yield "is windowed as CT, but is hardly ever negative, so it may not be in Hounsfield units"
+    elif np.ptp(sample.astype(np.float32)) < _MIN_WINDOW_SHARE * width:
+        yield "is windowed as CT, but its values span so little that they may be normalized"
 
 
 def form_of(paths: list[str], traits: list[ImageTraits]) -> VolumeForm | None:
@@ -52,6 +58,9 @@ def diagnose_volumes(
             f"scaled by their percentiles: {listing(others, most=3)}. If they are CT, set `window`."
         )
         yield Diagnostic.warning("mixed-scaling", text, window="40,400")
+    elif settings.window and others:
+        text = "`window` has no effect: none of the volumes is CT."
+        yield Diagnostic.warning("unused-window", text)
     elif not (others or settings.window):
         text = "the volumes are CT, and get the soft-tissue window. For another, set `window`."
         yield Diagnostic.note("default-window", text)

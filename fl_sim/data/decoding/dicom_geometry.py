@@ -50,6 +50,12 @@ def pixel_spacing(scan: Any, frame: int) -> np.ndarray:
     return np.zeros(2) if spacing is None or spacing.min() <= 0 else spacing[::-1]
 
 
+def slice_thickness(scan: Any) -> float:
+    """Return the first frame's thickness in millimetres, or 0 if it is not given."""
+    thickness = _numbers([frame_value(scan, 0, "PixelMeasuresSequence", "SliceThickness")], 1)
+    return 0 if thickness is None else float(thickness[0])
+
+
 def read_plane(scan: Any, frame: int, name: str) -> Plane | None:
     """Return a frame's plane, or None if its position or its orientation is not given."""
     position = frame_value(scan, frame, "PlanePositionSequence", "ImagePositionPatient")

@@ -19,6 +19,7 @@ from fl_sim.data.decoding.dicom_geometry import (
     pixel_spacing,
     read_plane,
     slice_order,
+    slice_thickness,
 )
 from fl_sim.data.decoding.volume import (
     Volume,
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from fl_sim.data.sources.listing import ImageFile
 
 _LOCALIZER = re.compile("locali[sz]er|scout", re.IGNORECASE)
+_SPARSE = 1.9  # times the thickness, which catches a series without every other slice
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class _Header:
     is_inverted: bool
     frames: int
     channels: int
+    thickness: float
     planes: list[Plane]
     """One plane for each frame, or only the first frame's if the file is a clip."""
     problem: str
@@ -119,6 +122,7 @@ def _read_header(file: "ImageFile") -> _Header:
             is_inverted=photometric == "MONOCHROME1",
             frames=frames,
             channels=3 if photometric == "PALETTE COLOR" else int(scan.get("SamplesPerPixel") or 1),
+            thickness=slice_thickness(scan),
             planes=planes,
             problem=problem,
         )
@@ -176,7 +180,18 @@ def read_series(series: Series) -> Volume:
             frames = [frames[index] for index in order]
         values = _stack(frames).transpose(2, 1, 0, 3)
     is_ct = (first.modality == "CT" and first.channels == 1) if first.modality else None
-    return Volume(to_canonical(values, grid), grid, is_ct, series.patient, first.is_inverted)
+    oddities = []
+    if len(planes) > 1 and 0 < _SPARSE * first.thickness <= grid.spacing[2]:
+        oddities.append("has slices that are much further apart than thick, so some may be missing")
+    return Volume(
+        to_canonical(values, grid),
+        grid,
+        is_ct,
+        series.patient,
+        first.is_inverted,
+        tuple(oddities),
+        first.modality,
+    )
 
 
 def _read_frames(file: "ImageFile") -> list[tuple[np.ndarray, float, float]]:

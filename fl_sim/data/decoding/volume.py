@@ -76,6 +76,8 @@ class Volume:
     """True for MONOCHROME1, in which the lowest value is white."""
     oddities: tuple[str, ...] = ()
     """The signs in its header that it may be misread, each worded to follow its name."""
+    modality: str = ""
+    """A DICOM file's Modality."""
 
 
 def to_canonical(values: np.ndarray, grid: Grid) -> np.ndarray:

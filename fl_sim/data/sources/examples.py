@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from typing import IO, NamedTuple, TypeVar
+from typing import IO, NamedTuple, TypeVar, get_args
 
 import numpy as np
 from PIL import Image
@@ -20,10 +20,12 @@ from fl_sim.data.decoding.nifti import is_nifti_name, read_nifti
 from fl_sim.data.decoding.slices import Slicing
 from fl_sim.data.decoding.volume import Volume, check_volume_size, grey_levels, looks_like_ct
 from fl_sim.data.sources.listing import ImageFile
-from fl_sim.protocol.volumes import VolumeForm
+from fl_sim.protocol.volumes import Modality, VolumeForm
 from fl_sim.utils import limits
 
 T = TypeVar("T")
+
+_MODALITIES: dict[str, Modality] = {code: code for code in get_args(Modality)}
 
 
 class Example(NamedTuple):
@@ -114,7 +116,9 @@ def _images_of(
     axes = slicing.axes_for(spacing)
     if not slicing.count and sum(volume.values.shape[axis] for axis in axes) > limits.BAG_IMAGES:
         raise UnreadableImageError(f"it has over {limits.BAG_IMAGES:,} slices; set `slices`")
-    levels, is_windowed = _levels(volume, scaling.window)
+    are_ct = _recognize_ct(volume)
+    levels, is_windowed = _levels(volume, scaling.window, are_ct)
+    modality = "CT" if any(are_ct) else volume.modality or "unknown"
     width, height = (side for axis, side in enumerate(levels.shape[:3]) if axis != axes[0])
     traits = ImageTraits(
         deep_peak=None,
@@ -127,7 +131,11 @@ def _images_of(
         grid=volume.grid,
         axis=axes[0],
         form=VolumeForm(
-            channels=levels.shape[3], windowed=(is_windowed,), axes=axes[:1], per_example=(1, 1)
+            channels=levels.shape[3],
+            windowed=(is_windowed,),
+            modalities=(_MODALITIES.get(modality, "other"),),
+            axes=axes[:1],
+            per_example=(1, 1),
         ),
         oddities=(*volume.oddities, *find_oddities(volume, is_windowed, scaling.window)),
     )
@@ -151,18 +159,23 @@ def read_volume(file: ImageFile) -> Volume:
     return replace(volumes[0], values=np.concatenate([one.values for one in volumes], axis=3))
 
 
-def _levels(volume: Volume, window: tuple[float, float] | None) -> tuple[np.ndarray, bool]:
-    """Scale a volume to uint8, and say whether any channel was taken for CT."""
+def _recognize_ct(volume: Volume) -> list[bool]:
+    """Say which channels are CT, by the file's header or else by their air."""
     channels = np.moveaxis(volume.values, 3, 0)
+    if volume.is_ct is not None:
+        return [volume.is_ct] * len(channels)
+    return [looks_like_ct(channel) for channel in channels]
+
+
+def _levels(
+    volume: Volume, window: tuple[float, float] | None, are_ct: list[bool]
+) -> tuple[np.ndarray, bool]:
+    """Scale a volume to uint8, and say whether any channel was windowed."""
     is_dicom = volume.is_ct is not None
-    if is_dicom and len(channels) == 3 and volume.values.dtype == np.uint8:  # a clip in colour
+    if is_dicom and len(are_ct) == 3 and volume.values.dtype == np.uint8:  # a clip in colour
         return volume.values, False
-    if is_dicom:
-        are_ct = [bool(volume.is_ct)] * len(channels)
-    elif window and len(channels) == 1:
+    if window and not is_dicom and len(are_ct) == 1:
         are_ct = [True]
-    else:
-        are_ct = [looks_like_ct(channel) for channel in channels]
     return grey_levels(volume, window, are_ct), any(are_ct)
 
 

@@ -19,6 +19,7 @@ from fl_sim.runs.results.printing import describe_overall
 from fl_sim.runs.results.summary import unfinished_summary
 from fl_sim.tasks.registry import task_for
 from fl_sim.utils.errors import MachineError
+from fl_sim.utils.terminal import show_notes, warn
 
 log = logging.getLogger("fl_sim")
 
@@ -62,8 +63,8 @@ def execute_run(
 
 def _log_start(plan: Plan, folder: RunFolder, progress: Progress) -> None:
     settings = plan.settings
-    for note in (*plan.warnings, *plan.notes):
-        log.warning("%s", note)
+    show_notes(plan.notes)
+    warn(plan.warnings)
     if settings.weights:
         pixels = preprocessing(settings, plan.job.image_size)
         log.info(

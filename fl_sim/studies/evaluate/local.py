@@ -29,6 +29,9 @@ from fl_sim.utils.errors import InputError, listing
 
 log = logging.getLogger("fl_sim")
 
+# They offer `axes`, which is the model's. A plane unlike its own has a warning of its own.
+_ABOUT_PLANES = ("default-plane", "mixed-planes")
+
 
 def score_here(
     job: Job, models: Sequence[Model], runs: Sequence[Path], given: Collection[str]
@@ -83,7 +86,7 @@ def score_here(
             threshold=predictions.threshold,
         )
         scored.append(Scored(model, results, SiteDetails()))
-    diagnostics = list(cache.diagnostics)
+    diagnostics = [item for item in cache.diagnostics if item.code not in _ABOUT_PLANES]
     diagnostics += diagnose_patients(cache.samples(False), cache.columns.get("path", ()), settings)
     return Outcome(
         job,

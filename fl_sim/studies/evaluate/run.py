@@ -20,7 +20,7 @@ from fl_sim.studies.evaluate.on_sites import score_on_sites
 from fl_sim.studies.evaluate.report import PAGE, write_evaluation
 from fl_sim.utils.errors import InputError, suggestion
 from fl_sim.utils.seeds import digest
-from fl_sim.utils.terminal import warn
+from fl_sim.utils.terminal import show_notes, warn
 
 
 def run_evaluation(
@@ -50,7 +50,7 @@ def run_evaluation(
     for file in (PAGE, PREDICTIONS_CSV, MISTAKES):  # they would be of an earlier evaluation
         (out / file).unlink(missing_ok=True)
     shutil.rmtree(out / PLOTS, ignore_errors=True)
-    warn(outcome.notes)
+    show_notes(outcome.notes)
     numbers = write_evaluation(out, outcome)
     warn(numbers["warnings"])
     return numbers, out
