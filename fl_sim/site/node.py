@@ -86,9 +86,10 @@ class Node:
         warn(messages(diagnostics, "warning"))
         patients = set(images.columns.get("group", ()))
         log.info(
-            "site %s has %d images in %d classes%s",
+            "site %s has %d %ss in %d classes%s",
             self._kit.name,
             len(images.labels),
+            images.example_kind,
             len(images.classes),
             f", of {len(patients):,} patients" if patients else ", and names no patients",
         )

@@ -64,7 +64,7 @@ def score_here(
     units = cache.independent_units[indices]
     scored = []
     for model, own_cache in zip(models, caches, strict=True):
-        log.info("scoring %s on %s images", model.name, f"{len(indices):,}")
+        log.info("scoring %s on %s %ss", model.name, f"{len(indices):,}", cache.example_kind)
         with preserve_torch_state():
             torch.set_num_threads(
                 settings.threads if "threads" in given else torch.get_num_threads()
