@@ -145,7 +145,8 @@ def _slicing(about: Description) -> str:
         )
     channels = "A slice's grey levels fill all three channels."
     if about.volumes and about.volumes.channels > 1:
-        channels = f"Its {about.volumes.channels} modalities are the channels, and any other is 0."
+        names = with_and(about.volumes.channel_names) or f"its {about.volumes.channels} modalities"
+        channels = f"The channels are {names}, in order, each scaled by itself. Any other is 0."
     return (
         f"Bring the volume to RAS+. Show CT through the window {centre:g},{width:g}, and scale "
         f"anything else between its 0.5th and 99.5th percentiles, to 8 bits. {which} The head, or "

@@ -22,7 +22,8 @@ from fl_sim.models.devices import autocast, choose_device
 from fl_sim.settings.fields import Settings, validate
 from fl_sim.tasks.registry import task_for
 from fl_sim.tasks.task import Columns, Task
-from fl_sim.utils.errors import InputError
+from fl_sim.utils.errors import InputError, with_and
+from fl_sim.utils.terminal import show_notes
 
 log = logging.getLogger("fl_sim")
 
@@ -54,6 +55,10 @@ def predict(model: ExportedModel, paths: list[str], request: Request) -> list[tu
     model.to(device)
     joins_volumes = bool(about.volumes and about.volumes.per_example[1] > 1)
     inputs = find_inputs(paths, kind, by_folder=kind == "bag" or joins_volumes)
+    if about.volumes and len(about.volumes.channel_names) > 1:
+        show_notes(
+            [f"the channels are taken for {with_and(about.volumes.channel_names)}, in order."]
+        )
     masks = mask_paths(request.out, inputs) if request.out else {}
     examples = _readable(model, [file for file, _ in inputs], paths, request.skip_unreadable)
     batch_size = _BATCH_SIZE if kind == "image" and not masks else 1

@@ -1,14 +1,17 @@
 """What a set's volumes are like, which a model's later inputs are checked against."""
 
 from collections.abc import Iterable, Iterator
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
 from fl_sim.protocol.record import Record
 from fl_sim.settings.values import AXES
 from fl_sim.utils.errors import InputError, listing, plural, with_and
+from fl_sim.utils.names import name_key
 
+MAX_CHANNEL_NAME = 32
+ChannelName = Annotated[str, Field(max_length=MAX_CHANNEL_NAME)]
 Modality = Literal["CT", "MR", "PT", "NM", "US", "other", "unknown"]
 """DICOM's code. A file that names none is CT if it has air, and otherwise unknown."""
 
@@ -17,6 +20,8 @@ class VolumeForm(Record):
     """The ways in which some volumes were read. Each set has every value that one of them has."""
 
     channels: int = Field(ge=1, le=3)
+    channel_names: tuple[ChannelName, ...] = Field(default=(), max_length=3)
+    """Their names in a dataset.json, if the data has one."""
     windowed: tuple[bool, ...] = Field(min_length=1, max_length=2)
     """True for the volumes that got a window as CT, and False for those scaled by percentiles."""
     modalities: tuple[Modality, ...] = Field(default=("unknown",), min_length=1, max_length=7)
@@ -35,9 +40,13 @@ class VolumeForm(Record):
             raise InputError(f"the volumes differ in their number of channels: {counts}.")
         if not names:
             return None
+        named = [form for form in names if form.channel_names]
+        for form in named[1:]:
+            named[0].require_same_order(form, names[form], names[named[0]])
         sizes = [size for form in names for size in form.per_example]
         return cls(
             channels=next(iter(by_channels)),
+            channel_names=named[0].channel_names if named else (),
             windowed=tuple(sorted({one for form in names for one in form.windowed})),
             modalities=tuple(sorted({one for form in names for one in form.modalities})),
             axes=tuple(sorted({axis for form in names for axis in form.axes})),
@@ -48,6 +57,16 @@ class VolumeForm(Record):
     def planes(self) -> str:
         return with_and([name for axis, name in enumerate(AXES) if axis in self.axes])
 
+    def require_same_order(self, other: "VolumeForm", name: str, own_name: str) -> None:
+        """Refuse channels of which one has its name at another position."""
+        positions = {name_key(channel): at for at, channel in enumerate(self.channel_names)}
+        for at, channel in enumerate(other.channel_names):
+            if at != positions.get(name_key(channel), at) and len(positions) == self.channels:
+                raise InputError(
+                    f"{name} has the channels {listing(other.channel_names)}, and {own_name} has "
+                    f"{listing(self.channel_names)}. Number their files in the same order."
+                )
+
     def differences(self, other: "VolumeForm", name: str) -> list[str]:
         """Warn of volumes that are unlike a model's own, or refuse those that it cannot take."""
         if other.channels != self.channels:
@@ -56,6 +75,7 @@ class VolumeForm(Record):
                 f"was trained on {self.channels}. Give all of a case's files together, as "
                 "case_0000 and case_0001, or one file with a fourth axis."
             )
+        self.require_same_order(other, name, "the model")
         found = list(self._other_modalities(other))
         if not set(other.axes) <= set(self.axes):
             found.append(f"has {other.planes} slices, and the model was trained on {self.planes}")

@@ -28,9 +28,10 @@ _TABLES = {
     "false_alarm_rate": "false alarms",
 }
 _NEVER_SENT = (
-    "No image, file name, patient's id or single prediction is ever part of a message. Exact "
-    "figures and weights without noise can reveal images all the same. The server also sees when "
-    "the site is connected, and how long it takes to reply."
+    "No image, file name, patient's id or single prediction is ever part of a message. Even so, a "
+    "small exact count, or the difference of two, can show one patient's result, and weights "
+    "without noise can reveal images. The server also sees when the site is connected, and how "
+    "long it takes to reply."
 )
 
 

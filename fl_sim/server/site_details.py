@@ -149,7 +149,10 @@ class DetailsReader:
                 if column not in {*one.subgroups, *one.subgroup_scores, *one.withheld}
             ]
             if partial:
-                yield f"the subgroups by {column} leave out the smallest at {listing(partial)}."
+                yield (
+                    f"the subgroups by {column} are incomplete, since {listing(partial)} withheld "
+                    "those with too few patients."
+                )
             if absent:
                 yield (
                     f"the subgroups by {column} leave out {listing(absent)}. A site sends them "

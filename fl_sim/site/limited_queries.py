@@ -33,6 +33,7 @@ from fl_sim.site.split import listed_images
 from fl_sim.site.stored_replies import Charge
 from fl_sim.tasks.registry import noised_table_names, score_options, task_for
 from fl_sim.training.inference import require_same_examples
+from fl_sim.utils.diagnostics import messages
 from fl_sim.utils.errors import InputError
 
 
@@ -106,7 +107,7 @@ class LimitedQueryStorage(QueryStorage):
         """Return the images to read, and a blank one on which the work is tried first."""
         self._errors_may_leak = True
         cache = decoded(self._budget.listed.inventory, settings, task_for(settings), image_size)
-        self._not_sent += [diagnostic.message for diagnostic in cache.diagnostics]
+        self._not_sent += messages(cache.diagnostics, "warning")
         splits = cache.samples(keep_official_splits=True).splits
         is_read = np.isin(splits, [SPLIT_NAMES.index(name) for name in self._splits])
         isolated = partial(Selection, cache, stated=SplitSizes())

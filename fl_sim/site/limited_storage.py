@@ -33,6 +33,7 @@ from fl_sim.tasks.registry import noised_table_names, task_for
 from fl_sim.training.model_runner import ModelRunner
 from fl_sim.training.privacy_costs import dp_sgd_for, score_costs
 from fl_sim.training.scoring import predictions_of, score
+from fl_sim.utils.diagnostics import messages
 from fl_sim.utils.errors import InputError
 from fl_sim.utils.seeds import digest
 
@@ -212,7 +213,7 @@ class LimitedStorage(SiteStorage):
         images = decoded(
             inventory, self.job.settings, task_for(self.job.settings), self.job.image_size
         )
-        self._not_sent += [diagnostic.message for diagnostic in images.diagnostics]
+        self._not_sent += messages(images.diagnostics, "warning")
         splits = images.samples(keep_official_splits=True).splits
         return {
             name: Selection(images, np.flatnonzero(splits == code))

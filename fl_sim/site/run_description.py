@@ -159,7 +159,7 @@ def describe_scoring(job: Job, models: Sequence[Job], policy: Policy) -> str:
             f"Would leave exactly: counts and scores that show none below {policy.min_count}."
         )
     if not policy.epsilon and any(model.examples == "volume" for model in models):
-        lines.append("So would how its volumes are read: their modality, channels and plane.")
+        lines.append("So would how its volumes are read: modality, channel names and plane.")
     lines += [details_sent(job.settings, policy), _NO_IMAGE_LEAVES]
     return "\n".join(filter(None, lines))
 

@@ -463,7 +463,8 @@ def _percent(part: int, whole: int) -> float | None:
 
 
 def _rounded(values: np.ndarray) -> list[object]:
-    return [round(value, 6) for value in values.tolist()]
+    """Round to six decimals, but keep a small probability's digits, on which its rank depends."""
+    return [round(one, 6) if one >= 0.001 else float(f"{one:.4g}") for one in values.tolist()]
 
 
 def _probability_columns(probabilities: np.ndarray, classes: Sequence[str]) -> Columns:

@@ -75,6 +75,7 @@ def test_the_page_opens_with_what_to_do_how_sure_that_is_and_a_new_hospital(fold
     text = page_text(given["out"] / "report.html")
     order = [*numbers["summary"], "Sensitivity", "A hospital that took no part", "Candidates"]
     assert [text.index(words) for words in order] == sorted(text.index(words) for words in order)
+    assert "the folds' probabilities are pooled" in text
     assert not broken_links(given["out"] / "report.html")
     assert not {"fold", "folds"} & set(tomllib.loads((given["out"] / "winner.toml").read_text()))
 

@@ -117,6 +117,8 @@ def test_a_run_on_sites_gives_the_simulations_subgroups_and_evaluate_repeats_it(
     on_site = fl_sim.evaluate(export("a", "at-a"), data="a.csv", report=False)
     assert on_site["checked"] and on_site["left_out"]["patients"] == 60
     shutil.rmtree("b/runs")
+    partly = fl_sim.evaluate("at-a", data="b.csv", report=False, out="partly")
+    assert not partly["checked"] and "patients of b, where" in partly["warnings"][0]
     assert "b could not check" in fl_sim.evaluate("model", **ON_SITES)["warnings"][0]
 
 
@@ -198,7 +200,7 @@ def test_a_value_that_one_patient_has_is_never_named(sites, data, model):
     numbers = fl_sim.evaluate(model, **ON_SITES, subgroups="sex")
     assert list(numbers["subgroups"]["sex"]) == ["F", "M"]
     assert "Ola" in Path("a.csv").read_text() and "Ola" not in Path("a/sent.jsonl").read_text()
-    assert "the subgroups by sex leave out the smallest at a." in numbers["warnings"]
+    assert any("by sex are incomplete, since a withheld" in one for one in numbers["warnings"])
 
 
 def test_min_count_withholds_small_groups_and_those_that_would_show_them(sites, data, model):

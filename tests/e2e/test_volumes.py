@@ -216,6 +216,31 @@ def test_the_decathlons_and_nnunets_modalities_are_the_same_channels():
     assert predicted("n/imagesTr", "--out", "out")[3]["mask"].endswith("/out/c3.nii.gz")
 
 
+def write_channels(root, names):
+    for seed in range(10):
+        values, mask = scan(seed)
+        save_nifti(f"{root}/labelsTr/c{seed}.nii.gz", mask, AFFINE)
+        for number, channel in enumerate((values, scan(seed + 50)[0])):
+            save_nifti(f"{root}/imagesTr/c{seed}_000{number}.nii.gz", channel, AFFINE)
+    described = {"labels": {"background": 0, "box": 1}, "channel_names": dict(enumerate(names))}
+    Path(root, "dataset.json").write_text(json.dumps(described))
+
+
+def test_channels_that_dataset_json_names_in_another_order_are_refused(sites):
+    write_channels("own", ["T2", "ADC"])
+    fl_sim.run(**CLASSIFYING | {"data": "own", "task": "segmentation", "rounds": 1}, out="first")
+    command("export", "first", "--out", "model")
+    assert "channels are T2 and ADC, in order" in Path("model/model-card.md").read_text()
+    assert "taken for T2 and ADC" in command("predict", "model", "own/imagesTr", "--out", "out")[2]
+    write_channels("other", ["adc", "T2"])
+    with pytest.raises(fl_sim.InputError, match="channels adc, T2, and the model has T2, ADC"):
+        fl_sim.evaluate("model", data="other")
+    for site, folder in zip(NODES, ("own", "own", "other"), strict=True):
+        sites.point(site, Path(folder), {"task": "segmentation"})
+    with pytest.raises(fl_sim.InputError, match="c has the channels adc, T2, and b has T2, ADC"):
+        sites.train(task="segmentation", method="fedavg", image_size=16)
+
+
 def test_a_mask_may_have_another_orientation_but_not_another_grid():
     write_site("data", range(10))
     before = cache_of(task="segmentation")[1].masks.digests.tolist()

@@ -1,13 +1,13 @@
 """Checks of how a set's volumes were scaled and sliced."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from fl_sim.data.checks.pixels import MAX_MASK_VALUES, ImageTraits
 from fl_sim.data.decoding.volume import SOFT_TISSUE_WINDOW, Volume
 from fl_sim.data.sources.listing import Listing
-from fl_sim.protocol.volumes import VolumeForm
+from fl_sim.protocol.volumes import MAX_CHANNEL_NAME, VolumeForm
 from fl_sim.settings.fields import Settings
 from fl_sim.utils.diagnostics import Diagnostic
 from fl_sim.utils.errors import listing
@@ -38,20 +38,27 @@ def find_oddities(
         yield "is windowed as CT, but its values span so little that they may be normalized"
 
 
-def form_of(paths: list[str], traits: list[ImageTraits]) -> VolumeForm | None:
+def form_of(
+    paths: list[str], traits: list[ImageTraits], channel_names: Sequence[str]
+) -> VolumeForm | None:
     examples = zip(paths, traits, strict=True)
-    return VolumeForm.of_all((path, one.form) for path, one in examples if one.form)
+    form = VolumeForm.of_all((path, one.form) for path, one in examples if one.form)
+    if not form or form.channels != len(channel_names):
+        return form
+    names = tuple(name[:MAX_CHANNEL_NAME] for name in channel_names)
+    return form.model_copy(update={"channel_names": names})
 
 
 def diagnose_volumes(
-    listed: Listing, traits: list[ImageTraits], says_ct: bool, settings: Settings
+    listed: Listing, traits: list[ImageTraits], channel_names: Sequence[str], settings: Settings
 ) -> Iterator[Diagnostic]:
-    """Say how volumes were read, and warn if not all alike. `says_ct` is from dataset.json."""
+    """Say how volumes were read, and warn if not all alike."""
     form, paths = listed.volumes, listed.columns["path"]
     if not form:
         return
     volumes = {path: one for path, one in zip(paths, traits, strict=True) if one.grid}
     others = [path for path, one in volumes.items() if not one.windowed]
+    says_ct = "ct" in map(str.lower, channel_names)
     if others and (says_ct or len(others) < len(volumes)):
         text = (
             f"{len(others):,} of the {len(volumes):,} volumes were not recognized as CT, and are "

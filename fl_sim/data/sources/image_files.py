@@ -95,6 +95,7 @@ def from_files(
     files = entries.files
     metadata = (_DECODER_VERSION, entries.labels, entries.splits, entries.columns, entries.left_out)
     stamp = hashlib.sha256(repr(metadata).encode())
+    stamp.update("\n".join(entries.channel_names).encode())
     for file in files:
         stamp.update(repr((file.name, file.stamp)).encode())
 
@@ -118,8 +119,8 @@ def from_files(
         if "group" in listing.columns:
             listing.columns["group"] = _groups(listing.columns, traits)
         diagnostics += diagnose_pixels(listing, traits, entries.diagnostics, settings)
-        listing.volumes = form_of(listing.columns["path"], traits)
-        diagnostics += diagnose_volumes(listing, traits, entries.says_ct, settings)
+        listing.volumes = form_of(listing.columns["path"], traits, entries.channel_names)
+        diagnostics += diagnose_volumes(listing, traits, entries.channel_names, settings)
         listing.diagnostics, listing.traits = diagnostics, traits
 
     def read() -> tuple[Listing, Iterator[np.ndarray]]:

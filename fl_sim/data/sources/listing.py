@@ -129,7 +129,8 @@ class Entries:
     masks: list[tuple[MaskFile, ...]] | None = None
     structures: dict[int, str] = field(default_factory=dict)
     """The names that the data itself gives to the numbers in its masks."""
-    says_ct: bool = False
+    channel_names: tuple[str, ...] = ()
+    """The modalities that a dataset.json lists."""
 
     def only(self, rows: Sequence[int]) -> Self:
         """Keep some of the entries, and count the others as left out."""

@@ -70,7 +70,7 @@ def mask_entries(root: Path, settings: Settings) -> Entries:
         left_out=len(images) - len(paired),
         masks=with_structures([tuple(pairs.masks[path]) for path in paths]),
         structures=description.labels,
-        says_ct="ct" in map(str.lower, description.modalities),
+        channel_names=description.modalities,
     )
     return with_bags(entries, settings)
 
@@ -78,7 +78,9 @@ def mask_entries(root: Path, settings: Settings) -> Entries:
 def _one_description(files: list[ImageFile]) -> nnunet.Description:
     descriptions = [nnunet.read_description(file) for file in files]
     if any(one != descriptions[0] for one in descriptions):
-        raise InputError(f"{listing(file.name for file in files)} name different labels.")
+        raise InputError(
+            f"{listing(file.name for file in files)} name different labels or channels."
+        )
     return descriptions[0] if descriptions else nnunet.Description()
 
 

@@ -34,7 +34,7 @@ def read_description(file: ImageFile) -> Description:
             content = json.load(opened)
         labels = dict(_label(*item) for item in content["labels"].items())
         channels = content.get("channel_names") or content.get("modality") or {}
-        modalities = tuple(map(str, channels.values()))
+        modalities = tuple(str(channels[key]) for key in sorted(channels))
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise InputError(f"cannot read the labels in {file.name}: {cause}.") from error

@@ -258,7 +258,7 @@ def _by_site(outcome: Outcome) -> str:
 
 def _gain(gap: Estimate | None) -> str:
     if gap is None:
-        return "too few test images of each class"
+        return "too few test patients of each class"
     return f"{gap.value:+z.1f} points, {gap.low:+z.1f} to {gap.high:+z.1f}"
 
 

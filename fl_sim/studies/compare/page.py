@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from fl_sim.metrics.auc import AUC
 from fl_sim.metrics.confidence_intervals import Estimate
 from fl_sim.protocol.job import counting_notes
 from fl_sim.reports import clinical_plots
@@ -37,6 +38,11 @@ _TERMS = (
     "Federated, the sites train together and no image leaves them. Alone, each trains by itself. "
     "Pooled, one party has all the images, which shows what could be reached."
 )
+_POOLED_FOLDS = (
+    "There, the folds' probabilities are pooled, though they come from different models. That "
+    "lowers an AUC if those are calibrated differently. The AUCs before it rank images only within "
+    "one fold and one site, and are the ones to decide by."
+)
 
 
 def write_comparison_page(
@@ -50,6 +56,8 @@ def write_comparison_page(
         *counting_notes(outcome.plans[0].job.examples),
         f"After the sites' tables, this page is {whose} clinical evaluation.",
     ]
+    if outcome.folds > 1 and outcome.metric.name == AUC.name:
+        details.append(_POOLED_FOLDS)
     parts: list[Part] = [Prose("Why", {"": details})]
     parts += [*_across_sites(outcome, across), *_candidates(out, outcome), *_sites(outcome)]
     results = outcome.results(outcome.winners) or outcome.winner.first.results

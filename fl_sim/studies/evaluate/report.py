@@ -92,7 +92,7 @@ def _summary(outcome: Outcome, report: ScoreReport | None) -> list[str]:
         whose = f" of {left_out.patients:,} patients" if left_out.patients < left_out.images else ""
         lines.append(
             f"{left_out.images:,} more {outcome.job.examples}s{whose} are left out, since they "
-            "were used to train or to validate "
+            "or their patients were used to train or to validate "
             f"{'either model' if len(outcome.scored) > 1 else 'the model'}."
         )
     elif outcome.is_checked:

@@ -25,15 +25,20 @@ def find_splits(
                 f"({listing(filter(None, wanted)) or 'its export names none'})."
             )
     records: list[SplitRecord] = []
+    sites_found: set[str] = set()
     for run in filter(None, wanted):
         if any(run in record.runs for record in records):
             continue
         folders = dict.fromkeys([*given, *remembered_folders(run), *_nearby(models)])
-        records += filter(
-            None, (_split_in(folder, run) for folder in folders if _holds(folder, run))
-        )
+        for folder in folders:
+            record = _split_in(folder, run) if _holds(folder, run) else None
+            state = site_state_in(folder) if record else None
+            if record:
+                records.append(record)
+            if state:
+                sites_found.add(state.read_info()["name"])
     known = {run for record in records for run in record.runs}
-    warnings = [text for model in models for text in _warnings(model, known)]
+    warnings = [text for model in models for text in _warnings(model, known, sites_found)]
     return SplitRecord.joined(records) if records else None, warnings
 
 
@@ -62,16 +67,30 @@ def _split_in(folder: Path, run: str) -> SplitRecord | None:
     return None
 
 
-def _warnings(model: Model, known: set[str]) -> Iterator[str]:
+def _warnings(model: Model, known: set[str], sites_found: set[str]) -> Iterator[str]:
     start = f"could not check whether {model.name} was trained on these patients"
     consequence = "If it was, the scores are too high."
     missing = [
         ancestor.run or "not named" for ancestor in model.lineage if ancestor.run not in known
     ]
+    other_sites = [site for site in _training_sites(model) if site not in sites_found]
     if missing:
         yield (
             f"{start}, since no record of its run ({listing(missing)}) is at hand. {consequence} "
             "Give that run's folder, or the site's kit or state, with --run."
         )
+    elif other_sites:
+        yield (
+            f"could not check whether these are patients of {listing(other_sites)}, where "
+            f"{model.name} was trained too. If they are, the scores are too high. Each site's "
+            "record stays with it, so use `--federation`, or give its kit or state with --run."
+        )
     elif any(ancestor.is_onboarded for ancestor in model.lineage):
         yield f"{start}, since onboarding keeps no record of the new site's. {consequence}"
+
+
+def _training_sites(model: Model) -> Sequence[str]:
+    """Name the real sites that trained a model together."""
+    facts = model.about.facts
+    is_federated = facts and facts.on_sites and facts.training.get("scope") != "alone"
+    return model.about.clients if is_federated else ()

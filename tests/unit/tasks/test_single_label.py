@@ -1,7 +1,9 @@
+import math
 import warnings
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import logsumexp, softmax
@@ -58,3 +60,10 @@ def test_the_area_from_summed_histograms_is_close_to_the_exact_one(classes, spre
     log_odds = [logits[:, k] - logsumexp(np.delete(logits, k, 1), axis=1) for k in range(classes)]
     areas = metrics.roc_auc_score(np.eye(classes)[labels], np.column_stack(log_odds))
     assert overall["auc"] == pytest.approx(100 * areas, abs=0.1)
+
+
+def test_written_probabilities_keep_their_order_however_small_they_are():
+    logits = torch.tensor([[30.0, 0], [25, 0], [20, 0]])
+    columns = SingleLabel().prediction_columns(logits, ("well", "ill"), None, True, ())
+    expected = [math.exp(-30), math.exp(-25), math.exp(-20)]
+    assert columns["probability of ill"] == pytest.approx(expected, rel=1e-3, abs=0)
