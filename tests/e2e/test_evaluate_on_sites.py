@@ -118,7 +118,7 @@ def test_a_run_on_sites_gives_the_simulations_subgroups_and_evaluate_repeats_it(
     assert on_site["checked"] and on_site["left_out"]["patients"] == 60
     shutil.rmtree("b/runs")
     partly = fl_sim.evaluate("at-a", data="b.csv", report=False, out="partly")
-    assert not partly["checked"] and "patients of b, where" in partly["warnings"][0]
+    assert not partly["checked"] and "only the patients of a, c" in partly["warnings"][0]
     assert "b could not check" in fl_sim.evaluate("model", **ON_SITES)["warnings"][0]
 
 

@@ -73,24 +73,26 @@ def _warnings(model: Model, known: set[str], sites_found: set[str]) -> Iterator[
     missing = [
         ancestor.run or "not named" for ancestor in model.lineage if ancestor.run not in known
     ]
-    other_sites = [site for site in _training_sites(model) if site not in sites_found]
+    sites = _training_sites(model)
     if missing:
         yield (
             f"{start}, since no record of its run ({listing(missing)}) is at hand. {consequence} "
             "Give that run's folder, or the site's kit or state, with --run."
         )
-    elif other_sites:
+    elif len(sites_found) < sites:
         yield (
-            f"could not check whether these are patients of {listing(other_sites)}, where "
-            f"{model.name} was trained too. If they are, the scores are too high. Each site's "
-            "record stays with it, so use `--federation`, or give its kit or state with --run."
+            f"could check only the patients of {listing(sorted(sites_found))}, and {model.name} "
+            f"was trained on {sites} sites. If these are another's patients, the scores are too "
+            "high. Use `--federation`, or give that site's kit or state with --run."
         )
     elif any(ancestor.is_onboarded for ancestor in model.lineage):
         yield f"{start}, since onboarding keeps no record of the new site's. {consequence}"
 
 
-def _training_sites(model: Model) -> Sequence[str]:
-    """Name the real sites that trained a model together."""
+def _training_sites(model: Model) -> int:
+    """Count the real sites that trained a model together. Its export does not name them."""
     facts = model.about.facts
-    is_federated = facts and facts.on_sites and facts.training.get("scope") != "alone"
-    return model.about.clients if is_federated else ()
+    if not (facts and facts.on_sites):
+        return 0
+    is_alone = facts.training.get("scope") == "alone" and not model.about.ancestors
+    return 0 if is_alone else facts.clients
