@@ -122,6 +122,17 @@ def test_a_run_on_sites_gives_the_simulations_subgroups_and_evaluate_repeats_it(
     assert "b could not check" in fl_sim.evaluate("model", **ON_SITES)["warnings"][0]
 
 
+@pytest.mark.long
+def test_a_sites_record_of_one_models_run_does_not_vouch_for_the_other_model(sites, data, weights):
+    for out in ("first", "second"):
+        sites.train(**weights, out=out)
+        export(out, f"{out}-model")
+    shutil.rmtree(SiteState(Path("b")).run(sites.job_of("second").run_id))
+    numbers = fl_sim.evaluate("first-model", "second-model", data="b.csv", report=False)
+    assert not numbers["checked"]
+    assert "only the patients of a, c, and second-model was" in numbers["warnings"][0]
+
+
 def test_two_models_get_unpaired_intervals_on_sites(data, model):
     other = export("own", "other", "--recalibrate")
     real = fl_sim.evaluate(model, other, **ON_SITES)["difference"]["positive_auc"]

@@ -1,5 +1,6 @@
 """Finding the records of who trained a model, since an export holds no patient's id or hash."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -25,20 +26,24 @@ def find_splits(
                 f"({listing(filter(None, wanted)) or 'its export names none'})."
             )
     records: list[SplitRecord] = []
-    sites_found: set[str] = set()
+    sites_by_run: dict[str, set[str]] = defaultdict(set)
     for run in filter(None, wanted):
         if any(run in record.runs for record in records):
             continue
         folders = dict.fromkeys([*given, *remembered_folders(run), *_nearby(models)])
         for folder in folders:
             record = _split_in(folder, run) if _holds(folder, run) else None
-            state = site_state_in(folder) if record else None
-            if record:
-                records.append(record)
+            if not record:
+                continue
+            records.append(record)
+            state = site_state_in(folder)
             if state:
-                sites_found.add(state.read_info()["name"])
+                for covered in record.runs:
+                    sites_by_run[covered].add(state.read_info()["name"])
     known = {run for record in records for run in record.runs}
-    warnings = [text for model in models for text in _warnings(model, known, sites_found)]
+    warnings: list[str] = []
+    for model in models:
+        warnings += _warnings(model, known, sites_by_run[model.about.run or ""])
     return SplitRecord.joined(records) if records else None, warnings
 
 
