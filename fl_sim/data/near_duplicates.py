@@ -69,7 +69,7 @@ def _connected_components(count: int, pairs: np.ndarray) -> np.ndarray:
 
     graph = coo_array((np.ones(len(pairs), bool), tuple(pairs.T)), shape=(count, count))
     labels = connected_components(graph, directed=False)[1]
-    return np.asarray(np.unique(labels, return_index=True)[1][labels], np.int64)
+    return first_of_each(labels)
 
 
 def _downsample(images: np.ndarray, size: int) -> np.ndarray:

@@ -36,6 +36,7 @@ from fl_sim.tasks.registry import task_for
 from fl_sim.training.inference import exported_network
 from fl_sim.utils.code_hashes import may_be_same_code
 from fl_sim.utils.errors import InputError, MachineError
+from fl_sim.utils.terminal import warn
 
 _CARD_FILE = "model-card.md"
 _IMAGES_PER_PASS = 64
@@ -171,8 +172,7 @@ class ExportedModel(nn.Module):
         warnings = [f"{file.name} {oddity}." for oddity in example.traits.oddities]
         if self._about.volumes and example.traits.form:
             warnings += self._about.volumes.differences(example.traits.form, file.name)
-        for warning in warnings:
-            logging.getLogger("fl_sim").warning("%s", warning)
+        warn(warnings)
         return example
 
     def normalize(self, pixels: np.ndarray) -> Tensor:

@@ -60,8 +60,10 @@ class VolumeForm(Record):
     def require_same_order(self, other: "VolumeForm", name: str, own_name: str) -> None:
         """Refuse channels of which one has its name at another position."""
         positions = {name_key(channel): at for at, channel in enumerate(self.channel_names)}
+        if len(positions) < self.channels:  # missing or repeated names show no order
+            return
         for at, channel in enumerate(other.channel_names):
-            if at != positions.get(name_key(channel), at) and len(positions) == self.channels:
+            if at != positions.get(name_key(channel), at):
                 raise InputError(
                     f"{name} has the channels {listing(other.channel_names)}, and {own_name} has "
                     f"{listing(self.channel_names)}. Number their files in the same order."

@@ -211,7 +211,8 @@ def test_a_value_that_one_patient_has_is_never_named(sites, data, model):
     numbers = fl_sim.evaluate(model, **ON_SITES, subgroups="sex")
     assert list(numbers["subgroups"]["sex"]) == ["F", "M"]
     assert "Ola" in Path("a.csv").read_text() and "Ola" not in Path("a/sent.jsonl").read_text()
-    assert any("by sex are incomplete, since a withheld" in one for one in numbers["warnings"])
+    warning = "the subgroups by sex are incomplete, since a withheld those with too few patients."
+    assert warning in numbers["warnings"]
 
 
 def test_min_count_withholds_small_groups_and_those_that_would_show_them(sites, data, model):

@@ -80,10 +80,10 @@ def read_example(
                 raise
             raise type(error)(f"{member.name}: {error}") from error
         traits.append(own_traits)
+        is_volume_in_bag = own_traits.grid and member is not file
         for name, picture in pictures:
             images.append(picture.pixels(*size, interpolation))
-            is_slice_in_bag = own_traits.grid and member is not file
-            names.append(f"{member.name} {name}" if is_slice_in_bag else name)
+            names.append(f"{member.name} {name}" if is_volume_in_bag else name)
         if len(images) > limits.BAG_IMAGES:
             raise UnreadableImageError(
                 f"it has over {limits.BAG_IMAGES:,} images or slices, which is the limit"
